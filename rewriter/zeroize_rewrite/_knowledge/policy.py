@@ -1,0 +1,291 @@
+"""Policies: the user's word, or a profile's, about a library. The format is described in docs/policy.md."""
+
+import difflib
+import fnmatch
+import re
+import tomllib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from zeroize_patches.abi import ANYTHING, SCALAR, VOID, Results
+from zeroize_rewrite._errors import InputError
+
+VERSION = 1
+MAX_FILE_BYTES = 4 << 20
+MAX_DEPTH = 8 << 20  # the whole of a default Linux stack
+MAX_STACK_ARGUMENTS = 64 << 10
+MAX_BUFFER = 16 << 20
+MAX_ARGUMENTS = 127  # what C promises
+
+RETURNS: Mapping[str, Results] = {
+    "void": VOID,
+    "bool": Results(rax=1),
+    "char": Results(rax=1, signed=True),
+    "unsigned char": Results(rax=1),
+    "short": Results(rax=2, signed=True),
+    "unsigned short": Results(rax=2),
+    "int": Results(rax=4),
+    "long": SCALAR,
+    "pointer": SCALAR,
+    "scalar": SCALAR,
+    "pair": Results(rax=8, rdx=8),
+    "float": Results(xmm0=4),
+    "double": Results(xmm0=8),
+    "double pair": Results(xmm0=8, xmm1=8),
+    "long double": Results(x87=1),
+    "vector": Results(xmm0=64),
+    "struct": Results(rax=8, rdx=8, xmm0=8, xmm1=8),
+    "unknown": ANYTHING,
+}
+
+_Name = Annotated[str, Meta(min_length=1, max_length=4096)]
+_Names = Annotated[tuple[_Name, ...], Meta(min_length=1)]
+_Depth = Annotated[int, Meta(ge=0, le=MAX_DEPTH)]
+_Length = Annotated[int, Meta(ge=1, le=MAX_BUFFER)]
+_Position = Annotated[int, Meta(ge=1, le=MAX_ARGUMENTS)]
+_Word = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A TOML table that refuses keys it does not know."""
+
+
+class SecretOutput(Table, frozen=True):
+    argument: _Position
+    length: _Length | None = None
+    length_argument: _Position | None = None
+
+    def __post_init__(self) -> None:
+        if (self.length is None) == (self.length_argument is None):
+            raise ValueError("give either `length` or `length_argument`")
+        if self.length_argument == self.argument:
+            raise ValueError("an argument cannot be its own length")
+
+
+class PointerRule(Table, frozen=True):
+    function: _Name
+    targets: _Names
+
+    def __post_init__(self) -> None:
+        _check_addresses(self.targets)
+
+
+class Buffer(Table, frozen=True):
+    size: _Length
+    secret: bool = False
+
+
+class CallRule(Table, frozen=True):
+    function: _Name
+    setup: tuple[_Name, ...] = ()
+    arguments: Annotated[tuple[_Word | Buffer, ...], Meta(max_length=MAX_ARGUMENTS)] = ()
+
+
+class Allowances(Table, frozen=True):
+    callback: _Depth | None = None
+    signal_handler: _Depth | None = None
+    unknown_import: _Depth | None = None
+    imports: Mapping[_Name, _Depth] = {}
+
+
+@dataclass(frozen=True)
+class FunctionRule:
+    """None means that the rule says nothing about that field."""
+
+    match: tuple[str, ...] = ()
+    results: Results | None = None
+    stack_bytes: int | None = None
+    variadic: bool | None = None
+    depth: int | None = None
+    waive: str | None = None
+    isolate: bool | None = None
+    wipe_heap: bool | None = None
+    secret_outputs: tuple[SecretOutput, ...] = ()
+
+
+@dataclass(frozen=True)
+class Policy:
+    source: str
+    functions: tuple[FunctionRule, ...] = ()
+    pointers: tuple[PointerRule, ...] = ()
+    allowances: Allowances = field(default_factory=Allowances)
+    entries: tuple[str, ...] = ()
+    calls: tuple[CallRule, ...] = ()
+
+    def rules_for(self, names: Sequence[str]) -> list[FunctionRule]:
+        """The rules that match any of a function's names, in file order."""
+        exact, globs = self._index
+        found = {position for name in names for position in exact.get(name, ())}
+        found.update(position for position, glob in globs if any(map(glob.match, names)))
+        return [self.functions[position] for position in sorted(found)]
+
+    @cached_property
+    def _index(self) -> tuple[dict[str, list[int]], list[tuple[int, re.Pattern[str]]]]:
+        exact: dict[str, list[int]] = {}
+        globs = []
+        for position, rule in enumerate(self.functions):
+            for pattern in rule.match:
+                exact.setdefault(pattern, []).append(position)
+            if wild := [fnmatch.translate(pattern) for pattern in rule.match if re.search(r"[*?\[]", pattern)]:
+                globs.append((position, re.compile("|".join(wild))))
+        return exact, globs
+
+
+class _FunctionTable(Table, frozen=True):
+    match: _Name | _Names
+    returns: str | None = None
+    stack_bytes: Annotated[int, Meta(ge=0, le=MAX_STACK_ARGUMENTS, multiple_of=8)] | None = None
+    variadic: bool | None = None
+    depth: _Depth | None = None
+    waive: str | None = None
+    isolate: bool | None = None
+    wipe_heap: bool | None = None
+    secret_outputs: tuple[SecretOutput, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.returns is not None and self.returns not in RETURNS:
+            raise ValueError(f"unknown `returns` value {self.returns!r}; {_choices(self.returns, RETURNS)}")
+        if self.waive is not None and not self.waive.strip():
+            raise ValueError("`waive` needs the reason as its value")
+        if len({output.argument for output in self.secret_outputs}) < len(self.secret_outputs):
+            raise ValueError("`secret_outputs` names one argument twice")
+
+    def rule(self) -> FunctionRule:
+        settings = msgspec.structs.asdict(self)
+        settings["match"] = (self.match,) if isinstance(self.match, str) else self.match
+        settings["results"] = RETURNS.get(settings.pop("returns"))
+        return FunctionRule(**settings)
+
+
+class _Document(Table, frozen=True):
+    version: int
+    entries: tuple[_Name, ...] = ()
+    allowances: Allowances = Allowances()
+    function: tuple[_FunctionTable, ...] = ()
+    pointer: tuple[PointerRule, ...] = ()
+    call: tuple[CallRule, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_addresses(self.entries)
+
+
+_TABLE_BY_KEY: Mapping[str, type[Table]] = {
+    "": _Document,
+    "allowances": Allowances,
+    "function": _FunctionTable,
+    "secret_outputs": SecretOutput,
+    "pointer": PointerRule,
+    "call": CallRule,
+    "arguments": Buffer,
+}
+_SETTINGS = tuple(setting.name for setting in fields(FunctionRule) if setting.name != "match")
+
+
+def load_policy(path: Path) -> Policy:
+    return parse_policy(read_toml(path), str(path))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    label = f"policy {str(path)!r}"
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"{label} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {label}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{label} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{label} is not valid TOML: {error}") from None
+
+
+def parse_policy(table: Mapping[str, Any], source: str) -> Policy:
+    if table.get("version") != VERSION:
+        found = f"has version {table['version']!r}" if "version" in table else "has no version"
+        raise InputError(f"policy {source!r} {found}; its first line must be `version = {VERSION}`")
+    try:
+        document = msgspec.convert(table, _Document)
+    except msgspec.ValidationError as error:
+        raise InputError(f"policy {source!r}: {_explain(str(error))}") from None
+    functions = tuple(function.rule() for function in document.function)
+    return Policy(source, functions, document.pointer, document.allowances, document.entries, document.call)
+
+
+def settle(policies: Sequence[Policy], names: Sequence[str]) -> FunctionRule:
+    """Merge every rule that matches one of a function's names. Field by field, the last rule that speaks wins."""
+    settings = {}
+    for policy in policies:
+        for rule in policy.rules_for(names):
+            for setting in _SETTINGS:
+                if (value := getattr(rule, setting)) not in (None, ()):
+                    settings[setting] = value
+    return FunctionRule(match=tuple(names), **settings)
+
+
+def check_names(policy: Policy, known: Collection[str], imports: Collection[str] | None = None) -> None:
+    """Refuse a name or glob that matches none of the library's functions, or of its imports where those are given."""
+    where = f"policy {policy.source!r}:"
+    known = frozenset(known)
+    for rule in policy.functions:
+        for pattern in rule.match:
+            require_match(pattern, known, f"{where} [[function]] match")
+    for pointer in policy.pointers:
+        require_match(pointer.function, known, f"{where} [[pointer]] function")
+        _require_names(pointer.targets, known, f"{where} [[pointer]] target")
+    _require_names(policy.entries, known, f"{where} entry")
+    for call in policy.calls:
+        _require_names((call.function, *call.setup), known, f"{where} [[call]] function")
+    if imports is not None:
+        for pattern in policy.allowances.imports:
+            require_match(pattern, imports, f"{where} [allowances.imports]")
+
+
+def require_match(pattern: str, known: Collection[str], what: str) -> None:
+    if pattern not in known and not fnmatch.filter(known, pattern):
+        raise InputError(f"{what} {pattern!r} matches nothing in the library{_nearest(pattern, known)}")
+
+
+def _require_names(names: Iterable[str], known: Collection[str], what: str) -> None:
+    for name in names:
+        if name not in known and not name.startswith("0x"):
+            raise InputError(f"{what} {name!r} is not the name of a function in the library{_nearest(name, known)}")
+
+
+def _check_addresses(names: Iterable[str]) -> None:
+    for name in names:
+        if name.startswith("0x") and not re.fullmatch(r"0x[0-9a-fA-F]{1,16}", name):
+            raise ValueError(f"{name!r} is not a hexadecimal address")
+
+
+def _nearest(word: str, candidates: Iterable[str]) -> str:
+    by_folded = {candidate.casefold(): candidate for candidate in sorted(candidates)}
+    close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f"; did you mean {by_folded[close[0]]!r}?" if close else ""
+
+
+def _choices(word: str, candidates: Collection[str]) -> str:
+    return _nearest(word, candidates).removeprefix("; ") or f"choose from {', '.join(candidates)}"
+
+
+def _explain(message: str) -> str:
+    """Reword one of msgspec's messages for someone who is looking at a TOML file."""
+    problem, _, path = message.rpartition(" - at ") if " - at " in message else (message, "", "")
+    path = path.partition("`$")[2].strip(".`")
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        table = _TABLE_BY_KEY.get(path.rpartition(".")[2].partition("[")[0], _Document)
+        problem = f"unknown key {unknown[1]!r}; {_choices(unknown[1], table.__struct_fields__)}"
+    elif problem == "Expected `array`, got `object`" and path in _TABLE_BY_KEY:
+        problem = f"write [[{path}]], with double brackets"
+    else:
+        problem = problem.replace("Object missing required field", "missing key").replace(" | null", "")
+        problem = problem.replace("Expected", "expected").replace("`object`", "`table`")
+    place = re.sub(r"\[(\d+)\]", lambda index: f" #{int(index[1]) + 1}", path.replace("[...]", "")).replace(".", ", ")
+    return f"{place}: {problem}" if place else problem
