@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
-
 from zeroize_patches.abi import ANYTHING, SCALAR, VOID, Results
+
 from zeroize_rewrite._errors import InputError
 
 VERSION = 1

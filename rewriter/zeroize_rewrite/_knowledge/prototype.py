@@ -25,27 +25,32 @@ class Prototype:
     variadic: bool
     source: str
     parameters: tuple[Parameter, ...] = ()
+    exact: bool = True  # False when `results` is a safe superset, so that a kept register may hold a leftover
+
+
+def widest(first: Results, second: Results) -> Results:
+    """What must be kept when the result may be either."""
+    rax = max(first.rax, second.rax)
+    if first.rax and second.rax and (first.rax, first.signed) != (second.rax, second.signed):
+        rax = max(rax, 4)  # the two are extended differently, so neither extension may be redone
+    return Results(
+        rax=rax,
+        rdx=max(first.rdx, second.rdx),
+        xmm0=max(first.xmm0, second.xmm0),
+        xmm1=max(first.xmm1, second.xmm1),
+        x87=max(first.x87, second.x87),
+        signed=rax < 4 and (first.signed or second.signed),
+    )
 
 
 def superset(first: Prototype, second: Prototype) -> Prototype:
     """A prototype that is safe for code that is called in both ways."""
-    a, b = first.results, second.results
-    rax = max(a.rax, b.rax)
-    if a.rax and b.rax and (a.rax, a.signed) != (b.rax, b.signed):
-        rax = max(rax, 4)  # the two are extended differently, so neither extension may be redone
-    results = Results(
-        rax=rax,
-        rdx=max(a.rdx, b.rdx),
-        xmm0=max(a.xmm0, b.xmm0),
-        xmm1=max(a.xmm1, b.xmm1),
-        x87=max(a.x87, b.x87),
-        signed=rax < 4 and (a.signed or b.signed),
-    )
-    unknown = first.stack_bytes is None or second.stack_bytes is None
+    sizes = [size for size in (first.stack_bytes, second.stack_bytes) if size is not None]
     return Prototype(
-        results=results,
-        stack_bytes=None if unknown else max(first.stack_bytes or 0, second.stack_bytes or 0),
+        results=widest(first.results, second.results),
+        stack_bytes=max(sizes) if len(sizes) == 2 else None,
         variadic=first.variadic or second.variadic,
         source=first.source,
         parameters=max(first.parameters, second.parameters, key=len),
+        exact=first.exact and second.exact and first.results == second.results,
     )

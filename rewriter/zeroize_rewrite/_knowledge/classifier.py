@@ -1,0 +1,260 @@
+"""The psABI's classification of arguments and results (section 3.2.3, "Parameter Passing").
+
+Compilers disagree at its edges, and a declaration does not tell which one built the library. So each type yields
+every way in which it may be passed, and a prototype covers them all.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache, reduce
+from itertools import product
+
+from zeroize_patches.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, SCALAR, VOID, Results
+
+from zeroize_rewrite._knowledge.datatypes import LARGEST_IN_REGISTERS, POINTER, Bits, Record, Scalar, Type, Unknown
+from zeroize_rewrite._knowledge.prototype import Parameter, Prototype, widest
+
+VECTOR_ARGUMENTS = 8  # xmm0 to xmm7
+SSE_BYTES = 16
+EIGHTBYTE = 8
+
+
+class Class(Enum):
+    NONE = auto()
+    INTEGER = auto()
+    SSE = auto()
+    SSEUP = auto()
+    X87 = auto()
+    MEMORY = auto()
+    REFERENCE = auto()  # the caller makes a copy and passes its address
+
+
+Way = tuple[Class, ...]  # one class an eightbyte, but one X87 a register, and MEMORY and REFERENCE stand alone
+IN_MEMORY: Way = (Class.MEMORY,)
+BY_REFERENCE: Way = (Class.REFERENCE,)
+
+
+@dataclass(frozen=True)
+class Signature:
+    result: Type
+    parameters: Sequence[tuple[str, Type]]
+    variadic: bool = False
+    prototyped: bool = True
+    may_take_vtt: bool = False  # a constructor or destructor gets one more pointer if its class has a virtual base
+
+
+def classify(signature: Signature, source: str, vector_bytes: int = SSE_BYTES) -> Prototype | None:
+    """`vector_bytes` is the widest vector that the library is known to pass in a register."""
+    result = signature.result
+    if isinstance(result, Unknown):
+        return None
+    ways = _ways(result, vector_bytes)
+    possible = {_results(result, way) for way in ways}
+    if isinstance(result, Scalar) and result.size > vector_bytes:
+        possible.add(Results(xmm0=SSE_BYTES, xmm1=SSE_BYTES))  # clang without AVX returns a vector in pieces
+    hidden = {int(way in (IN_MEMORY, BY_REFERENCE)) for way in ways}
+    parameters = [_parameter(name, type_) for name, type_ in signature.parameters]
+    if hidden == {1}:
+        parameters.insert(0, _parameter("result", POINTER))
+    if signature.may_take_vtt:
+        hidden.add(1)
+    types = [type_ for _, type_ in signature.parameters]
+    return Prototype(
+        results=reduce(widest, possible),
+        stack_bytes=_stack_bytes(types, hidden, vector_bytes) if signature.prototyped else None,
+        variadic=signature.variadic,
+        source=source,
+        parameters=tuple(parameters),
+        exact=len(possible) == 1,
+    )
+
+
+def _parameter(name: str, type_: Type) -> Parameter:
+    if not isinstance(type_, Scalar) or type_.kind == "x87" or type_.kind == "vector" or type_.size > EIGHTBYTE:
+        return Parameter(name, "other", type_.size, False)
+    return Parameter(name, type_.kind, type_.size, type_.const)
+
+
+def _results(type_: Type, way: Way) -> Results:
+    if way in (IN_MEMORY, BY_REFERENCE):
+        return SCALAR  # the address that the caller passed
+    if not way:
+        return VOID
+    general: list[int] = []
+    vector: list[int] = []
+    for index, class_ in enumerate(way):
+        used = min(EIGHTBYTE, 1 << (type_.size - EIGHTBYTE * index - 1).bit_length())
+        if class_ is Class.INTEGER:
+            general.append(max(used, 4) if general else used)
+        elif class_ is Class.SSE:
+            vector.append(max(used, 4))
+        elif class_ is Class.SSEUP:
+            vector[-1] += EIGHTBYTE
+    rax, rdx, *_ = *general, 0, 0
+    xmm0, xmm1, *_ = *vector, 0, 0
+    signed = isinstance(type_, Scalar) and type_.signed and type_.size < 4
+    return Results(rax, rdx, xmm0, xmm1, way.count(Class.X87), signed)
+
+
+_Used = tuple[int, int, int]  # general registers, vector registers, stack bytes
+
+
+def _stack_bytes(types: Sequence[Type], hidden: set[int], vector_bytes: int) -> int | None:
+    # Before version 18, clang miscounts the registers left around these, and splits a pair when one is left.
+    may_split = any(
+        isinstance(type_, Scalar) and type_.size == 16 and type_.kind in ("integer", "float") for type_ in types
+    )
+    states: set[_Used] = {(count, 0, 0) for count in hidden}
+    for type_ in types:
+        if isinstance(type_, Unknown) or type_.align > ARGUMENT_ALIGNMENT:
+            return None
+        deepest: dict[tuple[int, int], int] = {}
+        for state, way in product(states, _argument_ways(type_, vector_bytes)):
+            outcomes = [_place(state, way, type_.size, type_.align)]
+            if may_split and len(way) == 2 and Class.SSEUP not in way:
+                outcomes.append(_place(_place(state, way[:1], EIGHTBYTE, 1), way[1:], EIGHTBYTE, 1))
+            for general, vector, stack in outcomes:
+                deepest[general, vector] = max(stack, deepest.get((general, vector), 0))
+        states = {(*registers, stack) for registers, stack in deepest.items()}
+    return max(stack for _, _, stack in states)
+
+
+def _place(used: _Used, way: Way, size: int, align: int) -> _Used:
+    if way == BY_REFERENCE:
+        return _place(used, (Class.INTEGER,), POINTER.size, POINTER.align)
+    general, vector, stack = used
+    wanted = general + way.count(Class.INTEGER), vector + way.count(Class.SSE)
+    if way != IN_MEMORY and Class.X87 not in way and wanted[0] <= len(ARGUMENTS) and wanted[1] <= VECTOR_ARGUMENTS:
+        return *wanted, stack
+    return general, vector, _round_up(stack, align) + _round_up(size, EIGHTBYTE)
+
+
+def _argument_ways(type_: Type, vector_bytes: int) -> set[Way]:
+    ways = _ways(type_, vector_bytes)
+    if isinstance(type_, Record) and type_.kind == "union" and type_.fields:
+        first = type_.fields[0]
+        if not isinstance(first, Bits) and isinstance(first.type, Record) and first.type.size == type_.size:
+            ways |= _ways(first.type, vector_bytes)  # a transparent union is passed as its first member
+    if any(set(way) == {Class.NONE} for way in ways):
+        ways.add(IN_MEMORY)  # before version 8, gcc gave an empty C++ class a stack slot
+    return ways
+
+
+def _ways(type_: Type, vector_bytes: int) -> set[Way]:
+    if isinstance(type_, Scalar):
+        return {_scalar_way(type_), IN_MEMORY} if type_.size > vector_bytes else {_scalar_way(type_)}
+    if not isinstance(type_, Record):
+        return {()}
+    if type_.trivial is False:
+        return {BY_REFERENCE}
+    return _record_ways(type_) | (set() if type_.trivial else {BY_REFERENCE})
+
+
+def _scalar_way(scalar: Scalar) -> Way:
+    count = _round_up(scalar.size, EIGHTBYTE) // EIGHTBYTE
+    if scalar.kind == "x87":
+        return (Class.X87,)
+    if scalar.kind in ("float", "vector"):
+        return (Class.SSE, *[Class.SSEUP] * (count - 1))
+    return (Class.INTEGER,) * count
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    """A scalar or a bit-field, at its offset in the outermost record."""
+
+    bit_offset: int
+    type: Scalar | Bits
+    required_align: int  # every compiler passes the record in memory if the offset is not a multiple of this
+
+
+@dataclass(frozen=True)
+class _Layout:
+    leaves: frozenset[_Leaf]
+    may_be_memory: bool
+
+
+def _record_ways(record: Record) -> set[Way]:
+    if record.size > LARGEST_IN_REGISTERS:
+        return {IN_MEMORY}
+    layout = _flatten(record, 0)
+    if layout is None:
+        return _every_way(record)
+    scalars = {leaf.type for leaf in layout.leaves if isinstance(leaf.type, Scalar)}
+    has_x87 = any(scalar.kind == "x87" for scalar in scalars)
+    if record.kind == "complex" and has_x87:
+        return {(Class.X87, Class.X87)}
+    if record.size > SSE_BYTES:
+        return {IN_MEMORY, *(_scalar_way(scalar) for scalar in scalars if scalar.size == record.size)}
+    if any(leaf.bit_offset % (8 * leaf.required_align) for leaf in layout.leaves):
+        return {IN_MEMORY}
+    if has_x87:
+        # Where a long double shares its bytes, the outcome depends on the order in which members are merged.
+        alone = all(isinstance(leaf.type, Scalar) or not leaf.type.width for leaf in layout.leaves)
+        return {(Class.X87,)} if alone and len(scalars) == 1 and not layout.may_be_memory else _every_way(record)
+    choices = [set(_classes(layout, start)) for start in range(0, 8 * record.size, 64)]
+    ways = {_tidy(way) for way in product(*choices)}
+    return ways | {IN_MEMORY} if layout.may_be_memory else ways
+
+
+@lru_cache(maxsize=4096)
+def _flatten(record: Record, base: int) -> _Layout | None:
+    if record.fields is None:
+        return None
+    leaves = set()
+    may_be_memory = False
+    for field in record.fields:
+        offset = base + field.bit_offset
+        if isinstance(field, Bits):
+            leaves.add(_Leaf(offset, field, 1))
+            may_be_memory |= base % (8 * field.declared_align) != 0
+            continue
+        member = field.type
+        may_be_memory |= offset % (8 * max(member.align, field.declared_align)) != 0
+        if isinstance(member, Scalar):
+            leaves.add(_Leaf(offset, member, min(member.align, field.declared_align)))
+            may_be_memory |= member.kind == "float" and member.size == 16  # clang puts a __float128 member there
+        elif isinstance(member, Record) and (inner := _flatten(member, offset)):
+            may_be_memory |= inner.may_be_memory
+            later_element = record.kind == "array" and field.bit_offset  # gcc looks only at the first
+            leaves |= {_Leaf(leaf.bit_offset, leaf.type, 1) for leaf in inner.leaves} if later_element else inner.leaves
+        else:
+            return None
+    return _Layout(frozenset(leaves), may_be_memory)
+
+
+def _classes(layout: _Layout, start: int) -> Iterator[Class]:
+    """The classes that the eightbyte at bit `start` may have."""
+    found = set()
+    for leaf in layout.leaves:
+        width = leaf.type.width if isinstance(leaf.type, Bits) else 8 * leaf.type.size
+        if leaf.bit_offset >= start + 64 or leaf.bit_offset + width <= start:
+            continue
+        if isinstance(leaf.type, Scalar):
+            found.add(_scalar_way(leaf.type)[-1 if leaf.bit_offset < start else 0])
+        elif leaf.type.named:
+            found.add(Class.INTEGER)
+        else:
+            yield Class.INTEGER
+    yield next((class_ for class_ in (Class.INTEGER, Class.SSE, Class.SSEUP) if class_ in found), Class.NONE)
+
+
+def _tidy(way: Way) -> Way:
+    return (way[0], Class.SSE) if way[1:] == (Class.SSEUP,) and way[0] is not Class.SSE else way
+
+
+def _every_way(record: Record) -> set[Way]:
+    ways = {IN_MEMORY}
+    if record.size <= SSE_BYTES:
+        count = _round_up(record.size, EIGHTBYTE) // EIGHTBYTE
+        ways.update(product((Class.NONE, Class.INTEGER, Class.SSE), repeat=count))
+    if record.size == SSE_BYTES:
+        ways.add((Class.X87,))
+    if record.size == SSE_BYTES or record.size == record.align > SSE_BYTES:
+        ways.add(_scalar_way(Scalar("vector", record.size)))
+    return ways
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,83 @@
+"""Prototypes from C and C++ headers."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._knowledge.classifier import SSE_BYTES, classify
+from zeroize_rewrite._knowledge.compiler_headers import write_resource_directory
+from zeroize_rewrite._knowledge.prototype import Prototype, superset
+
+CXX_SUFFIXES = (".hh", ".hpp", ".hxx", ".h++", ".H", ".cc", ".cpp", ".cxx")
+C = ("-xc", "-std=gnu17")  # the last C in which `f()` does not promise that there are no arguments
+CXX = ("-xc++", "-std=gnu++20")
+# A header does not say which registers its library was built for. The user can, with the compiler's own macros.
+VECTOR_BYTES_BY_MACRO = {"__AVX__": 32, "__AVX2__": 32, "__AVX512F__": 64}
+
+
+def read_headers(headers: Sequence[Path], include_dirs: Sequence[Path], defines: Sequence[str]) -> dict[str, Prototype]:
+    """The functions that the headers declare, by linker name. They are included in order into one unit."""
+    if not headers:
+        return {}
+    from zeroize_rewrite._knowledge.declarations import signatures  # loads libclang
+
+    vector_bytes = max(
+        (VECTOR_BYTES_BY_MACRO.get(define.partition("=")[0], SSE_BYTES) for define in defines), default=SSE_BYTES
+    )
+    prototypes: dict[str, Prototype] = {}
+    unsettled = set()
+    try:
+        for name, file, signature in signatures(_parse(headers, include_dirs, defines)):
+            prototype = classify(signature, f"header {Path(file).name}", vector_bytes) if signature else None
+            if prototype is None:
+                unsettled.add(name)
+            else:
+                prototypes[name] = superset(prototypes.get(name, prototype), prototype)
+    except UnicodeError:
+        raise InputError(f"cannot read header {str(headers[0])!r}: a name or path is not UTF-8") from None
+    except RecursionError:
+        raise InputError(f"cannot read header {str(headers[0])!r}: its types are nested too deeply") from None
+    return {name: prototype for name, prototype in prototypes.items() if name not in unsettled}
+
+
+def _parse(headers: Sequence[Path], include_dirs: Sequence[Path], defines: Sequence[str]) -> Any:
+    from clang.cindex import Diagnostic, Index, TranslationUnit, TranslationUnitLoadError
+
+    arguments = ["--target=x86_64-linux-gnu", "-w", "-fno-builtin", "-ferror-limit=100"]
+    for header in headers:
+        if not os.path.isfile(header):
+            raise InputError(f"header {str(header)!r} is not a file")
+        arguments += ["-include", str(header.absolute())]
+    for directory in include_dirs:
+        if not os.path.isdir(directory):
+            raise InputError(f"-I {str(directory)!r} is not a directory")
+        arguments += ["-I", str(directory.absolute())]
+    for define in defines:
+        arguments += ["-D", define]
+
+    failures = []
+    with tempfile.TemporaryDirectory() as resources:
+        write_resource_directory(Path(resources))
+        # Many C++ headers end in .h too.
+        for language in [CXX] if any(header.suffix in CXX_SUFFIXES for header in headers) else [C, CXX]:
+            try:
+                unit = Index.create().parse(
+                    "headers",
+                    [*language, f"-resource-dir={resources}", *arguments],
+                    unsaved_files=[("headers", "")],
+                    options=TranslationUnit.PARSE_SKIP_FUNCTION_BODIES,
+                )
+            except TranslationUnitLoadError:
+                raise InputError(f"libclang could not read header {str(headers[0])!r}") from None
+            # After an error clang carries on with `int` in place of the type, so no part of the unit is believed.
+            errors = [diagnostic for diagnostic in unit.diagnostics if diagnostic.severity >= Diagnostic.Error]
+            if not errors:
+                return unit
+            failures.append(errors)
+    first = min(failures, key=len)[0]
+    place = f"{first.location.file.name!r}, line {first.location.line}" if first.location.file else "options"
+    cause = "".join(character if character.isprintable() else "?" for character in first.spelling)
+    raise InputError(f"header {place}: {cause}; give the -I, -D and earlier --header options that it needs")
