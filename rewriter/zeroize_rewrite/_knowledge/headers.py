@@ -73,11 +73,16 @@ def _parse(headers: Sequence[Path], include_dirs: Sequence[Path], defines: Seque
             except TranslationUnitLoadError:
                 raise InputError(f"libclang could not read header {str(headers[0])!r}") from None
             # After an error clang carries on with `int` in place of the type, so no part of the unit is believed.
-            errors = [diagnostic for diagnostic in unit.diagnostics if diagnostic.severity >= Diagnostic.Error]
+            errors = [_describe(found) for found in unit.diagnostics if found.severity >= Diagnostic.Error]
             if not errors:
                 return unit
             failures.append(errors)
-    first = min(failures, key=len)[0]
-    place = f"{first.location.file.name!r}, line {first.location.line}" if first.location.file else "options"
-    cause = "".join(character if character.isprintable() else "?" for character in first.spelling)
-    raise InputError(f"header {place}: {cause}; give the -I, -D and earlier --header options that it needs")
+    raise InputError(f"{min(failures, key=len)[0]}; give the -I, -D and earlier --header options that it needs")
+
+
+def _describe(diagnostic: Any) -> str:
+    """Call this while the diagnostic's unit is alive: the bindings do not keep it so."""
+    location = diagnostic.location
+    place = f"{location.file.name!r}, line {location.line}" if location.file else "options"
+    cause = "".join(character if character.isprintable() else "?" for character in diagnostic.spelling)
+    return f"header {place}: {cause}"
