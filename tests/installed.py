@@ -72,7 +72,7 @@ INSTALLED = {
     "mbedcrypto": Installed("libmbedcrypto.so.7", *_MBEDTLS),
     "mbedx509": Installed("libmbedx509.so.1", *_MBEDTLS),
     "mbedtls": Installed("libmbedtls.so.14", *_MBEDTLS),
-    "wolfssl": Installed("libwolfssl.so.35", "libwolfssl-dev", _WOLFSSL, ("tfm.h", "integer.h")),
+    "wolfssl": Installed("libwolfssl.so.35", "libwolfssl-dev", _WOLFSSL, ("tfm.h", "integer.h", "wc_kyber.h")),
     "libgcrypt": Installed("libgcrypt.so.20", "libgcrypt20-dev", ("gcrypt.h",)),
     "bearssl": Installed("libbearssl.so.0", "libbearssl-dev", ("bearssl/bearssl.h",)),
     "secp256k1": Installed("libsecp256k1.so.1", "libsecp256k1-dev", ("secp256k1*.h",)),
