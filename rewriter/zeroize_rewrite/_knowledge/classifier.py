@@ -187,7 +187,7 @@ def _record_ways(record: Record) -> set[Way]:
         return {(Class.X87, Class.X87)}
     if record.size > SSE_BYTES:
         return {IN_MEMORY, *(_scalar_way(scalar) for scalar in scalars if scalar.size == record.size)}
-    if any(leaf.bit_offset % (8 * leaf.required_align) for leaf in layout.leaves):
+    if any(leaf.bit_offset // 8 % leaf.required_align for leaf in layout.leaves):
         return {IN_MEMORY}
     if has_x87:
         # Where a long double shares its bytes, the outcome depends on the order in which members are merged.

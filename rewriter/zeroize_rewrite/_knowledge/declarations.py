@@ -45,6 +45,19 @@ def signatures(unit: Any) -> Iterator[tuple[str, str, Signature | None]]:
             yield name, cursor.location.file.name, signature
 
 
+def uninstantiated(unit: Any) -> list[str]:
+    """The instances of class templates that functions take or return by value, and that have no layout yet."""
+    names = set()
+    for cursor in _functions(unit.cursor):
+        for written in (cursor.result_type, *(argument.type for argument in cursor.get_arguments())):
+            type_ = written.get_canonical()
+            if type_._kind_id == TypeKind.RECORD.value and type_.get_size() < 0:
+                template = cindex.conf.lib.clang_getSpecializedCursorTemplate(type_.get_declaration())
+                if template is not None and template.get_definition() is not None:
+                    names.add(type_.spelling)
+    return sorted(names)
+
+
 def _functions(scope: Any) -> Iterator[Any]:
     for cursor in scope.get_children():
         if cursor._kind_id in _SCOPES:

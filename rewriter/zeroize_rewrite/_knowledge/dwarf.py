@@ -19,7 +19,7 @@ from elftools.elf.elffile import ELFFile
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._knowledge.classifier import Signature, classify
-from zeroize_rewrite._knowledge.datatypes import Void
+from zeroize_rewrite._knowledge.datatypes import Scalar, Void
 from zeroize_rewrite._knowledge.debug_files import find_debug_file, load_dwarf, section_bytes
 from zeroize_rewrite._knowledge.dwarf_types import TypeReader, children, text, value
 from zeroize_rewrite._knowledge.prototype import Prototype, superset
@@ -169,11 +169,10 @@ class _FunctionReader:
         """gcc does not record `ms_abi`, but it does record where the parameters are when the function starts."""
         if not text(die.cu.get_top_DIE(), "DW_AT_producer").startswith("GNU"):
             return False
-        leading = [parameter for parameter in prototype.parameters if parameter.kind != "float"][:2]
-        first_names = {parameter.name for parameter in leading if leading[0].kind != "other"}
+        first = self._first_in_general_register(die)
         for entry in _parameters(die):
             attribute = entry.attributes.get("DW_AT_location")
-            is_first = text(_origins(entry)[-1], "DW_AT_name") in first_names
+            is_first = _origins(entry)[-1] is first
             if attribute is None or not (is_first or attribute.form == "DW_FORM_exprloc"):
                 continue
             location = self._locations.parse_from_attribute(attribute, die.cu["version"], entry)
@@ -188,6 +187,17 @@ class _FunctionReader:
                 if in_frame and prototype.stack_bytes is not None and operation.args[0] >= prototype.stack_bytes:
                     return True
         return False
+
+    def _first_in_general_register(self, die: DIE) -> DIE | None:
+        """The parameter that the psABI puts in rdi, or in rsi behind the address of a result."""
+        declared = next(link for link in _origins(die) if "DW_AT_abstract_origin" not in link.attributes)
+        for entry in _parameters(declared):
+            type_ = self._types.type_of(entry)
+            if not isinstance(type_, Scalar):
+                break
+            if type_.kind in ("integer", "pointer", "callback"):
+                return entry
+        return None
 
 
 def _follows_psabi(unit: DIE) -> bool:

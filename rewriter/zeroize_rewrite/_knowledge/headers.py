@@ -13,7 +13,7 @@ from zeroize_rewrite._knowledge.prototype import Prototype, superset
 
 CXX_SUFFIXES = (".hh", ".hpp", ".hxx", ".h++", ".H", ".cc", ".cpp", ".cxx")
 C = ("-xc", "-std=gnu17")  # the last C in which `f()` does not promise that there are no arguments
-CXX = ("-xc++", "-std=gnu++20")
+CXX = ("-xc++", "-std=gnu++20", "-fno-access-control")
 # A header does not say which registers its library was built for. The user can, with the compiler's own macros.
 VECTOR_BYTES_BY_MACRO = {"__AVX__": 32, "__AVX2__": 32, "__AVX512F__": 64}
 
@@ -30,7 +30,7 @@ def read_headers(headers: Sequence[Path], include_dirs: Sequence[Path], defines:
     prototypes: dict[str, Prototype] = {}
     unsettled = set()
     try:
-        for name, file, signature in signatures(_parse(headers, include_dirs, defines)):
+        for name, file, signature in signatures(_parse(headers, _arguments(headers, include_dirs, defines))):
             prototype = classify(signature, f"header {Path(file).name}", vector_bytes) if signature else None
             if prototype is None:
                 unsettled.add(name)
@@ -43,9 +43,7 @@ def read_headers(headers: Sequence[Path], include_dirs: Sequence[Path], defines:
     return {name: prototype for name, prototype in prototypes.items() if name not in unsettled}
 
 
-def _parse(headers: Sequence[Path], include_dirs: Sequence[Path], defines: Sequence[str]) -> Any:
-    from clang.cindex import Diagnostic, Index, TranslationUnit, TranslationUnitLoadError
-
+def _arguments(headers: Sequence[Path], include_dirs: Sequence[Path], defines: Sequence[str]) -> list[str]:
     arguments = ["--target=x86_64-linux-gnu", "-w", "-fno-builtin", "-ferror-limit=100"]
     for header in headers:
         if not os.path.isfile(header):
@@ -57,27 +55,39 @@ def _parse(headers: Sequence[Path], include_dirs: Sequence[Path], defines: Seque
         arguments += ["-I", str(directory.absolute())]
     for define in defines:
         arguments += ["-D", define]
+    return arguments
+
+
+def _parse(headers: Sequence[Path], arguments: Sequence[str]) -> Any:
+    from zeroize_rewrite._knowledge.declarations import uninstantiated
 
     failures = []
     with tempfile.TemporaryDirectory() as resources:
         write_resource_directory(Path(resources))
         # Many C++ headers end in .h too.
         for language in [CXX] if any(header.suffix in CXX_SUFFIXES for header in headers) else [C, CXX]:
-            try:
-                unit = Index.create().parse(
-                    "headers",
-                    [*language, f"-resource-dir={resources}", *arguments],
-                    unsaved_files=[("headers", "")],
-                    options=TranslationUnit.PARSE_SKIP_FUNCTION_BODIES,
-                )
-            except TranslationUnitLoadError:
-                raise InputError(f"libclang could not read header {str(headers[0])!r}") from None
+            options = [*language, f"-resource-dir={resources}", *arguments]
+            unit, errors = _parse_unit(options, "")
             # After an error clang carries on with `int` in place of the type, so no part of the unit is believed.
-            errors = [_describe(found) for found in unit.diagnostics if found.severity >= Diagnostic.Error]
-            if not errors:
-                return unit
-            failures.append(errors)
+            if errors:
+                failures.append(errors)
+                continue
+            # A declaration alone does not instantiate `std::pair<int, int>`, but asking for its size does.
+            if language is CXX and (wanted := uninstantiated(unit)):
+                completed, errors = _parse_unit(options, "".join(f"static_assert(sizeof({name}));" for name in wanted))
+                return unit if errors else completed
+            return unit
     raise InputError(f"{min(failures, key=len)[0]}; give the -I, -D and earlier --header options that it needs")
+
+
+def _parse_unit(options: Sequence[str], text: str) -> tuple[Any, list[str]]:
+    from clang.cindex import Diagnostic, Index, TranslationUnit, TranslationUnitLoadError
+
+    try:
+        unit = Index.create().parse("unit", options, [("unit", text)], TranslationUnit.PARSE_SKIP_FUNCTION_BODIES)
+    except TranslationUnitLoadError:
+        raise InputError("libclang could not read the headers; check the --header and -D options") from None
+    return unit, [_describe(found) for found in unit.diagnostics if found.severity >= Diagnostic.Error]
 
 
 def _describe(diagnostic: Any) -> str:
