@@ -1,0 +1,1 @@
+"""What hardening costs: in each call, and in the rewrite itself."""

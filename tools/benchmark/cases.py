@@ -1,0 +1,140 @@
+"""The calls that are timed, and the overhead that each may have."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+
+LENGTHS = {128: "128 B", 1024: "1 KiB", 16384: "16 KiB"}
+SODIUM_TARGETS = {128: 0.20, 1024: 0.06, 16384: 0.006}
+CURVE_TARGET = 0.003
+MLKEM_TARGET = 0.02
+CRYPTO_LONG_TARGET, CRYPTO_SHORT_TARGET = 0.02, 0.12
+NID_ED25519 = 1087
+
+
+@dataclass(frozen=True)
+class Row:
+    operation: str
+    length: int | None = None
+    target: float | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.operation}, {LENGTHS[self.length]}" if self.length else self.operation
+
+
+@dataclass(frozen=True)
+class Case:
+    row: Row
+    function: str
+    arguments: tuple[int, ...]
+    success: int | None  # the int that a working call returns; None where it returns none
+    collect: Callable[[], object] = lambda: None  # moves a result held by the library into OUT
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One loaded copy of a library, whose functions take and return machine words."""
+
+    handle: ctypes.CDLL
+
+    def address(self, function: str) -> int:
+        return ctypes.cast(self.handle[function], ctypes.c_void_p).value or 0
+
+    def __call__(self, function: str, *arguments: int) -> int:
+        prototype = ctypes.CFUNCTYPE(ctypes.c_uint64, *[ctypes.c_uint64] * len(arguments))
+        return int(prototype(self.address(function))(*arguments))
+
+
+_buffers: list[ctypes.Array[ctypes.c_char]] = []
+
+
+def _buffer(contents: bytes) -> int:
+    _buffers.append(ctypes.create_string_buffer(contents, len(contents) + 63))
+    address = (ctypes.addressof(_buffers[-1]) + 63) & ~63  # a cache line, whatever the allocator gave
+    ctypes.memmove(address, contents, len(contents))
+    return address
+
+
+# Every copy works on the same buffers, so that their placement favours none.
+OUT_SIZE = max(LENGTHS) + 64
+OUT, TEXT = _buffer(bytes(OUT_SIZE)), _buffer(b"t" * max(LENGTHS))
+KEY, NONCE = _buffer(bytes(range(100, 164))), _buffer(bytes(range(32)))
+PUBLIC, SECRET, SEALED = _buffer(bytes(1184)), _buffer(bytes(2400)), _buffer(bytes(1088))
+WRITTEN, SIGNATURE_SIZE = _buffer(bytes(8)), _buffer((64).to_bytes(8, "little"))
+
+
+def libsodium(call: Copy) -> list[Case]:
+    call("sodium_init")
+    call("crypto_sign_seed_keypair", PUBLIC, SECRET, KEY)
+    call("crypto_sign_detached", SEALED, 0, TEXT, 128, SECRET)
+    streams = (
+        ("ChaCha20", "crypto_stream_chacha20_xor", (NONCE, KEY)),
+        ("Poly1305", "crypto_onetimeauth_poly1305", (KEY,)),
+        ("secretbox", "crypto_secretbox_easy", (NONCE, KEY)),
+    )
+    curves = (
+        ("X25519", "crypto_scalarmult", (OUT, KEY, NONCE)),
+        ("Ed25519 sign", "crypto_sign_detached", (OUT, 0, TEXT, 128, SECRET)),
+        ("Ed25519 verify", "crypto_sign_verify_detached", (SEALED, TEXT, 128, PUBLIC)),
+    )
+    return [
+        Case(Row(name, length, target), function, (OUT, TEXT, length, *keys), 0)
+        for name, function, keys in streams
+        for length, target in SODIUM_TARGETS.items()
+    ] + [Case(Row(name, target=CURVE_TARGET), function, arguments, 0) for name, function, arguments in curves]
+
+
+def mlkem(call: Copy) -> list[Case]:
+    call("mlkem768_keypair", PUBLIC, SECRET, KEY)
+    call("mlkem768_encapsulate", SEALED, OUT, PUBLIC, NONCE)
+    operations = {
+        "keypair": (OUT, OUT + 2048, KEY),
+        "encapsulate": (OUT, OUT + 2048, PUBLIC, NONCE),
+        "decapsulate": (OUT, SEALED, SECRET),
+    }
+    return [
+        Case(Row(f"ML-KEM-768 {name}", target=MLKEM_TARGET), f"mlkem768_{name}", arguments, None)
+        for name, arguments in operations.items()
+    ]
+
+
+def libcrypto(call: Copy) -> list[Case]:
+    cases = []
+    for name, getter in (("ChaCha20", "EVP_chacha20"), ("AES-256-CTR", "EVP_aes_256_ctr")):
+        context = call("EVP_CIPHER_CTX_new")
+        setup = (context, call(getter), 0, KEY, NONCE)
+        cases.append(Case(Row(f"{name} init"), "EVP_EncryptInit_ex", setup, 1))
+        for length, target in zip(LENGTHS, (None, CRYPTO_SHORT_TARGET, CRYPTO_LONG_TARGET), strict=True):
+            cases.append(Case(Row(name, length, target), "EVP_EncryptUpdate", (context, OUT, WRITTEN, TEXT, length), 1))
+
+    sha256, signer = call("EVP_sha256"), call("EVP_MD_CTX_new")
+    call("EVP_DigestSignInit", signer, 0, 0, 0, call("EVP_PKEY_new_raw_private_key", NID_ED25519, 0, KEY, 32))
+    numbers = (b"\x35" * 256, bytes(range(255, -1, -1)), b"\xd7" * 256)
+    power, operands = call("BN_new"), [call("BN_bin2bn", _buffer(number), 256, 0) for number in numbers]
+    return [
+        *cases,
+        Case(Row("HMAC-SHA-256", 128, CRYPTO_SHORT_TARGET), "HMAC", (sha256, KEY, 32, TEXT, 128, OUT, 0), None),
+        Case(
+            Row("PBKDF2, 100 rounds", target=CRYPTO_SHORT_TARGET),
+            "PKCS5_PBKDF2_HMAC",
+            (KEY, 32, NONCE, 16, 100, sha256, 32, OUT),
+            1,
+        ),
+        Case(
+            Row("Ed25519 sign", target=CRYPTO_LONG_TARGET),
+            "EVP_DigestSign",
+            (signer, OUT, SIGNATURE_SIZE, TEXT, 128),
+            1,
+        ),
+        Case(
+            Row("modexp, 2048 bits", target=CRYPTO_LONG_TARGET),
+            "BN_mod_exp_mont_consttime",
+            (power, *operands, call("BN_CTX_new"), 0),
+            1,
+            collect=lambda: call("BN_bn2bin", power, OUT),
+        ),
+    ]
+
+
+CASES = {"libsodium": libsodium, "mlkem": mlkem, "libcrypto": libcrypto}

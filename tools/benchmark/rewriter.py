@@ -1,0 +1,125 @@
+"""What a rewrite itself costs, verification included."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil  # type: ignore[import-untyped]
+
+from tools import markdown
+from tools.benchmark.generated import generated_library
+from tools.benchmark.variants import STOCKS
+from tools.benchmark.verdict import verdict
+from tools.cache import SHOWN_OUTPUT, ToolError, cached, fingerprint, progress
+from tools.harden import REPORT, WRITTEN, rewrite_command
+
+SCALING = "scaling"
+SMALL_FUNCTIONS, SCALE, SCALING_TARGET = 1000, 10, 12
+SAMPLE_SECONDS = 0.2
+MEGABYTE = 10**6
+
+# Prints the CPU time of the analysis alone, without the import and the loading that a rewrite also pays for.
+CFGFAST = """
+import sys, time, angr
+project = angr.Project(sys.argv[1], auto_load_libs=False)
+start = time.process_time()
+project.analyses.CFGFast()
+print(time.process_time() - start)
+"""
+
+
+@dataclass(frozen=True)
+class Targets:
+    times_cfgfast: float
+    megabytes: int
+    growth: float | None
+
+
+TARGETS = {"libsodium": Targets(1.5, 1000, 0.25), "libcrypto": Targets(0.4, 2000, None)}
+SUBJECTS = [*TARGETS, SCALING]
+
+
+@dataclass(frozen=True)
+class Usage:
+    exit_code: int
+    cpu_seconds: float
+    wall_seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.cpu_seconds:.1f} s CPU, {self.wall_seconds:.1f} s elapsed, {self.megabytes:,.0f} MB"
+
+
+def render(subjects: Sequence[str], options: Sequence[str], with_cfgfast: bool) -> str:
+    rows: list[Sequence[str]] = []
+    for subject in subjects:
+        rows += _scaling_rows(options) if subject == SCALING else _library_rows(subject, options, with_cfgfast)
+    return markdown.table(("measure", "result", "target"), rows)
+
+
+def _library_rows(name: str, options: Sequence[str], with_cfgfast: bool) -> Iterator[Sequence[str]]:
+    (file,), targets = STOCKS[name]().files, TARGETS[name]
+    usage, growth = _rewrite(file, options)
+    yield f"{name}: rewrite", str(usage), verdict(usage.megabytes, targets.megabytes, ",d").replace(" ", " MB ")
+    yield f"{name}: file growth", f"{growth:+.1%}", verdict(growth, targets.growth, ".0%") if targets.growth else ""
+    if with_cfgfast:
+        seconds, whole_process = _cfgfast(file)
+        ratio = usage.cpu_seconds / seconds
+        yield f"{name}: CFGFast", f"{seconds:.1f} s CPU (whole process: {whole_process})", ""
+        yield f"{name}: CPU time against CFGFast", f"{ratio:.2f} times", verdict(ratio, targets.times_cfgfast, "g")
+
+
+def _scaling_rows(options: Sequence[str]) -> Iterator[Sequence[str]]:
+    sizes = (SMALL_FUNCTIONS, SMALL_FUNCTIONS * SCALE)
+    small, large = (_rewrite(generated_library(size), options)[0] for size in sizes)
+    for size, usage in zip(sizes, (small, large), strict=True):
+        yield f"generated, {size:,} functions: rewrite", str(usage), ""
+    for measure, ratio in (
+        ("CPU time", large.cpu_seconds / small.cpu_seconds),
+        ("memory", large.megabytes / small.megabytes),
+    ):
+        yield f"generated, {SCALE} times as large: {measure}", f"{ratio:.1f} times", verdict(ratio, SCALING_TARGET, "d")
+
+
+def _rewrite(file: Path, options: Sequence[str]) -> tuple[Usage, float]:
+    progress(f"rewriting {file.name}")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        usage = _watch(rewrite_command(file, folder, options), folder)
+        if usage.exit_code not in WRITTEN or not (folder / REPORT).exists():
+            raise ToolError(f"the rewrite of {file} failed:\n{(folder / 'stderr').read_text()[-SHOWN_OUTPUT:]}")
+        return usage, (folder / file.name).stat().st_size / file.stat().st_size - 1
+
+
+def _cfgfast(file: Path) -> tuple[float, str]:
+    def fill(folder: Path) -> None:
+        usage = _watch([sys.executable, "-c", CFGFAST, str(file)], folder)
+        if usage.exit_code:
+            raise ToolError(f"CFGFast failed on {file}; see {folder / 'stderr'}")
+        (folder / "usage").write_text(str(usage))
+
+    folder = cached(f"cfgfast/{file.name}-{fingerprint([file, version('angr')])}", fill)
+    return float((folder / "stdout").read_text()), (folder / "usage").read_text()
+
+
+def _watch(command: list[str], folder: Path) -> Usage:
+    start, peak = time.monotonic(), 0
+    with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
+        process = subprocess.Popen(command, stdout=stdout, stderr=stderr)
+    # The kernel sums CPU time over children, but gives only the largest one's memory; so the sum is sampled.
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(process.pid)
+            peak = max(peak, sum(each.memory_full_info().pss for each in (parent, *parent.children(recursive=True))))
+        time.sleep(SAMPLE_SECONDS)
+    _, status, used = ended
+    process.returncode = os.waitstatus_to_exitcode(status)
+    megabytes = max(peak, used.ru_maxrss * 1024) / MEGABYTE
+    return Usage(process.returncode, used.ru_utime + used.ru_stime, time.monotonic() - start, megabytes)

@@ -1,0 +1,1 @@
+"""Harden real libraries and run other people's tests on them."""

@@ -1,0 +1,63 @@
+"""Suites written in Python: the tests of bindings, built against the stock library, and CPython's own."""
+
+import sys
+from pathlib import Path
+
+from tools.cache import cached, fingerprint, run
+from tools.corpus.trial import Results, Trial
+from tools.fetch import debian_packages, debian_source, pypi_source, python_environment
+from tools.libraries import Library, linker_name, pynacl_source
+
+PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-c", "/dev/null", "--rootdir=.")
+
+
+def pynacl(trial: Trial) -> Results:
+    source = pynacl_source()
+    python = _bindings("pynacl", trial.stock, source, "hypothesis", SODIUM_INSTALL="system")
+    return trial.junit(python, *PYTEST, "--hypothesis-seed=0", "tests", cwd=source)
+
+
+def argon2_cffi(trial: Trial) -> Results:
+    bindings, source = pypi_source("argon2-cffi-bindings", "21.2.0"), pypi_source("argon2-cffi", "23.1.0")
+    python = _bindings("argon2-cffi", trial.stock, bindings, "hypothesis", source, ARGON2_CFFI_USE_SYSTEM="1")
+    return trial.junit(python, *PYTEST, "--hypothesis-seed=0", "tests", cwd=source)
+
+
+def cpython_hashes(trial: Trial) -> Results:
+    return _cpython(trial, "test_hashlib", "test_hmac")
+
+
+def cpython_ssl(trial: Trial) -> Results:
+    return _cpython(trial, "test_ssl")
+
+
+def botan_bindings(trial: Trial) -> Results:
+    source = debian_source("botan")
+    pytest = (python_environment("pytest"), *PYTEST, "-o", "pythonpath=" + str(source / "src/python"))
+    (file,) = trial.library.files
+    (trial.scratch / linker_name(file)).symlink_to(file)  # the name that the bindings try first
+    search = f"{trial.scratch}:{trial.library.loader_environment['LD_LIBRARY_PATH']}"
+    return trial.junit(*pytest, "src/scripts/test_python.py", cwd=source, env={"LD_LIBRARY_PATH": search})
+
+
+def kyber_py(trial: Trial) -> Results:
+    python = python_environment("kyber-py==1.0.1", "pytest")
+    return trial.junit(python, *PYTEST, "check_against_kyber_py.py", cwd=Path(__file__).parent.parent / "mlkem")
+
+
+def _cpython(trial: Trial, *modules: str) -> Results:
+    # Debian's interpreter, since another build may lack the tests or carry its own OpenSSL.
+    parts = ("libpython3.11-testsuite", "python3.11-minimal", "libpython3.11-minimal", "libpython3.11-stdlib")
+    # The driver, unlike unittest, leaves out the tests that use the network.
+    return trial.junit(debian_packages(*parts) / "usr/bin/python3.11", "-I", "-m", "test", *modules)
+
+
+def _bindings(name: str, stock: Library, *requirements: str | Path, **env: str) -> Path:
+    def fill(folder: Path) -> None:
+        for file in stock.files:
+            (folder / linker_name(file)).symlink_to(file)
+        paths = {"CPATH": str(stock.root / "usr/include"), "LIBRARY_PATH": str(folder)}
+        run(sys.executable, "-m", "venv", folder)
+        run(folder / "bin/python", "-m", "pip", "install", "pytest", *requirements, env=paths | env)
+
+    return cached(f"build/{name}-{fingerprint(stock.files)}", fill) / "bin/python"

@@ -1,0 +1,55 @@
+"""Hardened copies, made by the command line and kept until the input, the options or the rewriter change."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from tools.cache import CHECKOUT, SHOWN_OUTPUT, ToolError, cached, fingerprint
+from tools.libraries import Library
+
+WRITTEN = (0, 1)  # exit codes after which there is an output file
+REPORT = "report.json"
+
+
+class RefusedError(ToolError):
+    """The rewriter wrote nothing."""
+
+
+@dataclass(frozen=True)
+class Hardened:
+    library: Library
+    reports: tuple[dict[str, Any], ...]
+
+
+def rewrite_command(stock: Path, folder: Path, options: Sequence[str] = ()) -> list[str]:
+    outputs = ["-o", str(folder / stock.name), "--report", str(folder / REPORT)]
+    return [sys.executable, "-m", "zeroize_rewrite", str(stock), *outputs, *options]
+
+
+def harden(stock: Library, options: Sequence[str] = ()) -> Hardened:
+    def fill(file: Path, folder: Path) -> None:
+        command = rewrite_command(file, folder, options)
+        done = subprocess.run(command, env=os.environ | stock.loader_environment, capture_output=True, text=True)
+        # Python's own crash exits 1 too.
+        if done.returncode not in WRITTEN or not (folder / REPORT).exists():
+            raise RefusedError(f"zeroize-rewrite exited {done.returncode} on {file}:\n{done.stderr[-SHOWN_OUTPUT:]}")
+
+    named_files = [Path(option) for option in options if os.path.isfile(option)]
+    key: list[str | Path] = [_rewriter_fingerprint(), *options, *named_files]
+    files = tuple(
+        cached(f"hardened/{file.name}-{fingerprint([file, *key])}", partial(fill, file)) / file.name
+        for file in stock.files
+    )
+    return Hardened(replace(stock, files=files), tuple(json.loads(f.with_name(REPORT).read_text()) for f in files))
+
+
+@cache
+def _rewriter_fingerprint() -> str:
+    files = sorted(CHECKOUT.glob("*/zeroize_*/**/*"))
+    return fingerprint(file for file in files if file.is_file() and file.suffix != ".pyc")
