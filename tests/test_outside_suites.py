@@ -13,13 +13,9 @@ OPTIONS = [
 ]
 
 
-def python(*words):
-    return subprocess.run([sys.executable, *words], cwd=CHECKOUT, capture_output=True, text=True)
-
-
 def corpus_results(*words):
     """The result column of the one library's row. The command fails unless the hardened file was the one loaded."""
-    done = python("-m", "tools.corpus", *words)
+    done = subprocess.run([sys.executable, "-m", "tools.corpus", *words], cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.splitlines()[2].split("|")[-2].strip().split("; ")
 
@@ -41,3 +37,43 @@ def test_libcrypto_passes_cpython_and_openssl_on_fibres(options):
     cpython, openssl = corpus_results("libcrypto", "--", *options)
     assert cpython.endswith(" pass, as stock")
     assert openssl.endswith(" pass, as stock")
+
+
+@pytest.fixture
+def answers(tmp_path, monkeypatch):
+    """Two copies of one library that return 0 and 1, and a maker of suites that exit with the answer."""
+    monkeypatch.syspath_prepend(CHECKOUT)
+    from tools.corpus.trial import Suite
+    from tools.libraries import Library
+
+    monkeypatch.setattr("tools.cache.CACHE", tmp_path)
+    monkeypatch.setattr("tools.corpus.trial.CACHE", tmp_path)
+    copies = []
+    for answer in (0, 1):
+        file = tmp_path / str(answer) / "libanswer.so"
+        file.parent.mkdir()
+        source = f"int answer(void) {{ return {answer}; }}"
+        subprocess.run(["cc", "-shared", "-o", file, "-xc", "-"], input=source, text=True, check=True)
+        copies.append(Library((file,), file.parent))
+
+    def suite_loading(name):
+        client = f"import ctypes, sys; sys.exit(ctypes.CDLL({str(name)!r}).answer())"
+        return Suite("answer", "answer", lambda trial: {"answer": trial.run(sys.executable, "-c", client)})
+
+    return *copies, suite_loading
+
+
+def test_a_changed_result_is_a_difference(answers):
+    from tools.corpus.comparison import compare
+
+    stock, changed, suite_loading = answers
+    assert compare(suite_loading("libanswer.so"), stock, changed).differences == {"answer": ("passed", "exit 1")}
+
+
+def test_a_suite_that_loads_the_stock_file_proves_nothing(answers):
+    from tools.cache import ToolError
+    from tools.corpus.comparison import compare
+
+    stock, changed, suite_loading = answers
+    with pytest.raises(ToolError, match="loaded"):
+        compare(suite_loading(stock.files[0]), stock, changed)

@@ -69,14 +69,15 @@ def pkcs11_tool(trial: Trial) -> Results:
 
     user = "--login --pin 1234"
     checked = ["--init-token --label corpus --so-pin 5678", "--init-pin --login --so-pin 5678 --pin 1234"]
+    checked.append(f"{user} --test")  # before there is an RSA key: SoftHSM lacks the OAEP variant that it would try
     for key, kind, mechanism in (("01", "rsa:2048", "SHA256-RSA-PKCS"), ("02", "EC:prime256v1", "ECDSA")):
         signing = f"{user} --id {key} --mechanism {mechanism} --input-file message"
         checked += [
-            f"{user} --keypairgen --usage-sign --key-type {kind} --id {key}",
+            f"{user} --keypairgen --key-type {kind} --id {key}",
             f"{signing} --sign --output-file {key}.sig",
             f"{signing} --verify --signature-file {key}.sig",
         ]
-    checked += [f"{user} --write-object message --type secrkey --key-type AES:32 --id 03", f"{user} --test"]
+    checked += [f"{user} --write-object message --type secrkey --key-type AES:32 --id 03"]
     compared = [
         "--hash --mechanism SHA256 --input-file message --output-file result",
         f"{user} --encrypt --id 03 --mechanism AES-CBC --iv {HEX_IV} --input-file message --output-file result",

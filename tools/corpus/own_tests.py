@@ -70,6 +70,8 @@ def wolfssl(trial: Trial) -> Results:
         link(trial.stock, folder, source / "testsuite/testsuite.c", *flags, "-DNO_MAIN_DRIVER", *parts)
 
     shutil.copytree(source / "certs", trial.scratch / "certs")
+    for name in ("input", "quit"):
+        shutil.copy(source / name, trial.scratch)
     return trial.run_each(programs("wolfssl", trial.stock, build), **_while_certificates_were_valid())
 
 
