@@ -5,7 +5,7 @@ every way in which it may be passed, and a prototype covers them all.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import lru_cache, reduce
 from itertools import product
@@ -207,7 +207,8 @@ def _flatten(record: Record, base: int) -> _Layout | None:
     for field in record.fields:
         offset = base + field.bit_offset
         if isinstance(field, Bits):
-            leaves.add(_Leaf(offset, field, 1))
+            # In a union gcc counts even a bit-field of no width.
+            leaves.add(_Leaf(offset, replace(field, width=field.width or 1) if record.kind == "union" else field, 1))
             may_be_memory |= base % (8 * field.declared_align) != 0
             continue
         member = field.type

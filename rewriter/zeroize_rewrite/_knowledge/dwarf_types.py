@@ -170,9 +170,15 @@ def _unseen_bits(record: Record, fields: list[Field | Bits]) -> Iterator[Bits]:
     end = 0
     for field in sorted(fields, key=lambda field: field.bit_offset) if record.kind == "struct" else ():
         if field.bit_offset >= end:
-            yield Bits(end, field.bit_offset - end, False)
+            yield _gap(end, field.bit_offset - end)
         end = max(end, field.bit_offset + (field.width if isinstance(field, Bits) else 8 * field.type.size))
-    yield Bits(end, max(8 * record.size - end, 0), False)
+    yield _gap(end, max(8 * record.size - end, 0))
+
+
+def _gap(offset: int, width: int) -> Bits:
+    return Bits(
+        offset, width, named=False, declared_align=max(size for size in (1, 2, 4, 8) if size <= max(width // 8, 1))
+    )
 
 
 def _own_triviality(die: DIE, entries: list[DIE]) -> bool | None:

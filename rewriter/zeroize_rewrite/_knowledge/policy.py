@@ -277,8 +277,8 @@ def _choices(word: str, candidates: Collection[str]) -> str:
 
 def _explain(message: str) -> str:
     """Reword one of msgspec's messages for someone who is looking at a TOML file."""
-    problem, _, path = message.rpartition(" - at ") if " - at " in message else (message, "", "")
-    path = path.partition("`$")[2].strip(".`")
+    located = re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.([\w.\[\]]*)`", message, re.DOTALL)
+    problem, path = located.groups() if located else (message, "")
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         table = _TABLE_BY_KEY.get(path.rpartition(".")[2].partition("[")[0], _Document)
         problem = f"unknown key {unknown[1]!r}; {_choices(unknown[1], table.__struct_fields__)}"
