@@ -293,6 +293,13 @@ def test_classes(tmp_path, origin):
     assert all(prototypes[name].results.xmm0 == 8 for name in prototypes if name.endswith("Key6secondEv"))
 
 
+def test_a_parameter_that_clang_leaves_out_is_not_lost(tmp_path):
+    source = 'struct Owner { ~Owner(); }; extern "C" void f(long, long, long, long, long, long, Owner) {}'
+    for level, stack_bytes in (("-O0", None), ("-O2", 8)):
+        library = build(tmp_path, source, level, compiler="clang++", suffix=".cc")
+        assert facts(from_dwarf(library)) == {"f": (VOID, stack_bytes)}
+
+
 def test_headers_share_one_unit_and_take_options(tmp_path):
     (tmp_path / "include").mkdir()
     (tmp_path / "include" / "base.h").write_text("typedef RESULT result;")

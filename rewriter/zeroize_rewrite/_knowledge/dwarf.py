@@ -27,6 +27,7 @@ from zeroize_rewrite._knowledge.prototype import Prototype, superset
 _C = {0x01, 0x02, 0x0C, 0x1D, 0x2C}  # DW_LANG_C89, C, C99, C11 and C17
 _CXX = {0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B}  # DW_LANG_C_plus_plus, and its versions 03 to 20
 _NORMAL_CONVENTION = 1  # DW_CC_normal
+_TYPED = ("DW_TAG_base_type", "DW_TAG_pointer_type")  # only a unit with full debug information has these
 _OTHER_ABI_OPTIONS = re.compile(
     r"-mabi=ms|-mlong-double-(64|128)|-fpcc-struct-return|-fcall-(saved|used)|-mno-80387|-msoft-float|-mno-fp-ret"
 )
@@ -146,7 +147,8 @@ class _FunctionReader:
         if not (typed or prototyped or self._unit_has_types(units[-1])) or not text(chain[-1], "DW_AT_name"):
             return None
         result = self._types.type_of(typed) if typed else Void()
-        prototyped = prototyped or any(value(unit, "DW_AT_language") in _CXX for unit in units)
+        if any(value(unit, "DW_AT_language") in _CXX for unit in units):
+            prototyped = not _may_omit_parameters(chain)
         candidates = []
         for link in chain:
             if "DW_AT_abstract_origin" not in link.attributes:  # such an instance may drop or reorder parameters
@@ -162,7 +164,7 @@ class _FunctionReader:
 
     def _unit_has_types(self, unit: DIE) -> bool:
         if unit not in self._has_types:
-            self._has_types[unit] = any(str(child.tag).endswith("_type") for child in children(unit))
+            self._has_types[unit] = any(child.tag in _TYPED for child in children(unit))
         return self._has_types[unit]
 
     def _looks_microsoft(self, die: DIE, prototype: Prototype) -> bool:
@@ -208,6 +210,13 @@ def _follows_psabi(unit: DIE) -> bool:
 def _is_ordinary(die: DIE) -> bool:
     made_up = "DW_AT_trampoline" in die.attributes or value(die, "DW_AT_artificial")
     return not made_up and value(die, "DW_AT_calling_convention", _NORMAL_CONVENTION) == _NORMAL_CONVENTION
+
+
+def _may_omit_parameters(chain: list[DIE]) -> bool:
+    """At -O0 clang leaves an unused class passed by invisible reference out of a definition's parameters."""
+    from_gcc = text(chain[0].cu.get_top_DIE(), "DW_AT_producer").startswith("GNU")
+    optimized = any(key in chain[0].attributes for key in ("DW_AT_call_all_calls", "DW_AT_GNU_all_call_sites"))
+    return not (from_gcc or optimized or "DW_AT_declaration" in chain[-1].attributes)
 
 
 def _subprograms(scope: DIE) -> Iterator[DIE]:
