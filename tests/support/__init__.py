@@ -1,0 +1,5 @@
+"""Builds the samples, hardens them, and measures what their calls leave behind."""
+
+import pytest
+
+pytest.register_assert_rewrite("support.running")

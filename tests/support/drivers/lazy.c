@@ -1,0 +1,8 @@
+#include "lazy.h"
+
+#include "residue.h"
+
+SCENARIO(libc) { SHOW("%ld", MEASURE(binds_libc, R_WORD)()); }
+SCENARIO(own_export) { SHOW("%ld", MEASURE(binds_own_export, R_WORD)(1)); }
+SCENARIO(dependency) { SHOW("%ld", MEASURE(binds_in_dependency, R_WORD)(1)); }
+SCENARIO(deep_dependency) { SHOW("%ld", MEASURE(uses_deep_dependency, R_WORD)(1)); }
