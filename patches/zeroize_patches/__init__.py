@@ -1,0 +1,1 @@
+"""Numbers in, machine code and unwind rules out. Private to zeroize-rewrite."""

@@ -1,0 +1,113 @@
+"""What the analysis found out. Depths are bytes below the caller's rsp before its `call`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+NOWHERE = -(1 << 40)  # a depth that no path reaches
+ENDLESS = 1 << 40  # a depth that only the run time knows
+RED_ZONE = 128
+MARK_STACK = 96  # room for the added code that records a depth
+
+
+class Problem(NamedTuple):
+    reason: str
+    address: int
+
+    def __str__(self) -> str:
+        return f"{self.reason} at {self.address:#x}"
+
+
+class Depth(NamedTuple):
+    """Upper bounds on how deep a point lies, over all paths to it."""
+
+    total: int  # below the caller's frame
+    fixed: int  # the same, over paths that pass no marked write to rsp
+    floating: int  # below the last marked write, over paths that pass one
+
+    def plus(self, size: int) -> "Depth":
+        return Depth(self.total + size, self.fixed + size, self.floating + size)
+
+    def deepest(self, other: "Depth") -> "Depth":
+        return self if self == other else Depth(*map(max, self, other))
+
+
+class Fates(NamedTuple):
+    """For each watched register, as a bit, what it may hold."""
+
+    unchanged: int
+    computed: int  # possibly a result
+    leftover: int  # what an import left in a register that its result does not use
+
+    def then(self, later: "Fates") -> "Fates":
+        through = later.unchanged
+        return Fates(
+            self.unchanged & through, self.computed & through | later.computed, self.leftover & through | later.leftover
+        )
+
+    def either(self, other: "Fates") -> "Fates":
+        return self if self == other else Fates(*(a | b for a, b in zip(self, other, strict=True)))
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    address: int
+    size: int
+    is_tail: bool
+    depth: Depth  # of the callee's caller frame
+    on_every_path: bool
+    returns: bool
+    route: Literal["direct", "slot", "pointer"]  # the first two can be retargeted in place
+    functions: tuple[int, ...] = ()
+    imports: tuple[str, ...] = ()
+    is_open: bool = False  # it may also reach a callback, or any function whose address escapes
+    slot: int | None = None
+    is_lazy: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    address: int
+    depth: Depth  # its own frame, red zone included
+    certain_depth: int  # reached on every path that returns
+    calls: tuple[Call, ...]
+    marked_writes: tuple[int, ...]  # instructions that must tell the run time how far they lower rsp
+    returns: bool
+    fates: Fates
+    preserved: frozenset[str]  # scratch registers that return as they came
+    saves_xmm6_to_15: bool  # or leaves them alone, as the Microsoft convention asks
+    saves_scratch: bool  # restores registers that the psABI lets it destroy
+    uses_x87: bool
+    stack_arguments: int
+    hidden_arguments: Problem | None  # why it may read more than `stack_arguments`
+    needs_caller: Problem | None  # why it must be called by its real caller
+    lost: Problem | None  # why its use of the stack is unknown
+    is_constant: bool
+
+
+class Instruction(NamedTuple):
+    address: int
+    size: int
+    mnemonic: str
+    text: str
+
+
+# Whole instructions around a marked write to rsp, at least a jump long, that can move elsewhere.
+Detour = tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    functions: Mapping[int, Function]
+    names: Mapping[int, str]
+    taken: frozenset[int]  # functions that a pointer can reach
+    escaping: frozenset[int]  # those whose address may reach the caller
+    escaping_imports: frozenset[str]  # imports that a pointer may lead to
+    pinned: Mapping[int, Problem]  # those whose taken addresses cannot be redirected
+    address_loads: Mapping[int, tuple[int, ...]]  # function -> ends of the `lea` instructions that take it
+    implementations: Mapping[int, tuple[int, ...]]  # IFUNC resolver -> what it may choose
+    detours: tuple[Detour, ...]
+    notes: tuple[str, ...]
+
+    def name(self, address: int) -> str:
+        return self.names.get(address) or f"sub_{address:x}"

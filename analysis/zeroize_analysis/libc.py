@@ -1,0 +1,73 @@
+"""What the C and C++ run-time libraries do with the stack. tests/test_allowances.py measures these allowances."""
+
+from dataclasses import dataclass
+
+# An import that nothing is known about.
+UNKNOWN_ALLOWANCE = 4096
+# The lazy resolver saves every vector register (2.5 KB with AVX-512), then looks the symbol up.
+LAZY_BINDING_ALLOWANCE = 4096
+# The user's own code, called through a pointer.
+CALLBACK_ALLOWANCE = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Import:
+    allowance: int
+    returns: bool = True
+    unwinds: bool = False  # an exception may come out of it
+    is_plain: bool = True  # no stack arguments, no x87, and a result in rax at most
+    needs_caller: bool = False  # it returns twice, or acts for whoever its return address belongs to
+
+
+_GROUPS = {
+    Import(0, returns=False): """
+        abort _exit _Exit exit quick_exit __assert_fail __stack_chk_fail __stack_chk_fail_local __chk_fail
+        __fortify_fail err errx verr verrx longjmp _longjmp siglongjmp __longjmp_chk _ZSt9terminatev
+        __cxa_pure_virtual""",
+    Import(192): """
+        memcpy memmove memset memcmp memchr memrchr mempcpy bcmp bzero explicit_bzero __explicit_bzero_chk
+        __memcpy_chk __memmove_chk __memset_chk strlen strnlen strcmp strncmp strchr strrchr strcpy strncpy stpcpy
+        strcat strncat __strcpy_chk __strncpy_chk __strcat_chk __strncat_chk __stpcpy_chk __errno_location
+        __ctype_b_loc __ctype_tolower_loc __ctype_toupper_loc tolower toupper pthread_self pthread_equal
+        pthread_getspecific getpid getuid geteuid getgid getegid getauxval __fdelt_chk htonl htons ntohl ntohs""",
+    Import(512): """
+        read write close lseek lseek64 fstat fstat64 stat stat64 lstat __fxstat __fxstat64 __xstat __xstat64 chmod
+        unlink mmap mmap64 munmap mprotect madvise mlock munlock poll select getrandom getentropy gettimeofday
+        clock_gettime time nanosleep sched_yield getrusage open open64 fcntl fcntl64 ioctl socket bind connect listen
+        accept shutdown send recv sendto recvfrom sendmsg recvmsg getsockopt setsockopt getsockname __read_chk
+        pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_mutex_init pthread_mutex_destroy
+        pthread_rwlock_rdlock pthread_rwlock_wrlock pthread_rwlock_unlock pthread_rwlock_init pthread_rwlock_destroy
+        pthread_key_create pthread_key_delete strcasecmp strncasecmp strspn strcspn strpbrk getenv secure_getenv
+        strtol strtoul strtoll strtoull atoi atol raise feof ferror fileno clearerr""",
+    Import(512, unwinds=True): "pthread_once",
+    Import(512, is_plain=False): "syscall",
+    Import(2560): """
+        malloc calloc realloc free posix_memalign aligned_alloc memalign strdup strndup strstr pthread_setspecific
+        signal sigaction __tls_get_addr _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm _ZdlPvSt11align_val_t _ZdlPvmSt11align_val_t""",
+    Import(2560, unwinds=True): "_Znwm _Znam _ZnwmSt11align_val_t",
+    Import(4096): """
+        fopen fopen64 fdopen fclose fread fwrite fflush fgets fputs fputc puts putchar fseek ftell setbuf sysconf
+        gmtime_r vsnprintf __vsnprintf_chk __cxa_atexit __cxa_finalize pthread_create pthread_join""",
+    Import(4096, is_plain=False): "snprintf sprintf __snprintf_chk __sprintf_chk sscanf __isoc99_sscanf",
+    # More would break the promise of at most 8 KiB beyond what a call uses, since these often take only 1.5 KB.
+    Import(6144, is_plain=False): "printf fprintf vfprintf __printf_chk __fprintf_chk __vfprintf_chk",
+    Import(6144, is_plain=False, needs_caller=True): "dlopen dlmopen dlsym dlvsym",
+    Import(512, is_plain=False, needs_caller=True): "setjmp _setjmp sigsetjmp __sigsetjmp getcontext vfork",
+    # Catching counts as throwing: the unwinder has been below this frame, whoever threw.
+    Import(8192, unwinds=True): "__cxa_begin_catch",
+    Import(8192, returns=False, unwinds=True): """
+        __cxa_throw __cxa_rethrow _Unwind_Resume __cxa_bad_cast __cxa_bad_typeid __cxa_throw_bad_array_new_length
+        __cxa_call_unexpected pthread_exit""",
+}
+_IMPORTS = {name: facts for facts, names in _GROUPS.items() for name in names.split()}
+_UNKNOWN = Import(UNKNOWN_ALLOWANCE, unwinds=True, is_plain=False)
+
+
+def is_known(name: str) -> bool:
+    return describe(name) is not _UNKNOWN
+
+
+def describe(name: str) -> Import:
+    if name.startswith("_ZSt") and "__throw_" in name:
+        return _IMPORTS["__cxa_throw"]
+    return _IMPORTS.get(name, _UNKNOWN)

@@ -1,0 +1,114 @@
+"""Where a branch leads: function starts, PLT stubs, GOT slots and jump tables."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from .decode import RIP, Decoder, operation
+from .elf import FUNC, IFUNC, Image, R
+from .unwind import Frame, Frames
+from .values import Case
+
+_MAX_CASES = 1 << 16
+
+
+class Destination(NamedTuple):
+    """A function in this file or an import, and the GOT slot on the way there."""
+
+    function: int | None = None
+    imported: str | None = None
+    slot: int | None = None
+    is_lazy: bool = False
+
+
+class Targets:
+    def __init__(self, image: Image, frames: Frames, decoder: Decoder) -> None:
+        self.image, self.frames, self.decoder = image, frames, decoder
+        symbols = [symbol for _, symbol in image.exports]
+        symbols += [s for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined and image.is_code(s.value)]
+        described = {frame.start for frame in frames.all if image.is_code(frame.start)}
+        # A `.cold` part has an FDE and a symbol too, but begins inside its parent's frame.
+        self.parts = {frame.start for frame in frames.all if frame.row(frame.start).depth != 8}
+        self.starts = (described | {symbol.value for symbol in symbols}) - self.parts
+        self.boundaries = described | self.starts | {frame.end for frame in frames.all}
+        self._sorted_boundaries = sorted(self.boundaries | {end for _, end in image.code_ranges})
+        self.extra_cases: defaultdict[int, set[int]] = defaultdict(set)  # by jump, from angr
+        self._stubs: dict[int, Destination | None] = {}
+        self._pointers = {target for cell in image.relocations if (target := image.pointer_at(cell)) is not None}
+        self._sorted_pointers = sorted(self._pointers)
+        self._exported = {symbol.value for _, symbol in image.exports}
+
+    def direct(self, address: int) -> Destination:
+        if address not in self._stubs:
+            self._stubs[address] = None if address in self._exported else self._plt_stub(address)
+        return self._stubs[address] or Destination(address)
+
+    def is_function(self, address: int) -> bool:
+        return address in self.starts or self.direct(address).slot is not None
+
+    def through(self, cell: int) -> Destination | None:
+        """Where a pointer that only the loader writes leads."""
+        relocation = self.image.relocations.get(cell)
+        if relocation is None or not (relocation.type in (R.JUMP_SLOT, R.GLOB_DAT) or self.image.is_constant(cell)):
+            return None
+        is_lazy = relocation.type in (R.JUMP_SLOT, R.TLSDESC) and self.image.binds_lazily
+        symbol, target = self.image.symbols[relocation.symbol], self.image.pointer_at(cell)
+        if target is not None:
+            return Destination(target, None, cell, is_lazy) if self.image.is_code(target) else None
+        if relocation.symbol and not symbol.defined and relocation.type != R.TLSDESC:
+            return Destination(None, symbol.name, cell, is_lazy)
+        return None
+
+    def extent(self, address: int) -> tuple[int, int]:
+        """The FDE around an address, or else the space between the known functions on either side."""
+        if frame := self.frames.at(address):
+            return frame.start, frame.end
+        index = bisect_right(self._sorted_boundaries, address)
+        return self._sorted_boundaries[index - 1] if index else 0, self._sorted_boundaries[index]
+
+    def cases(self, case: Case, jump: int, tables: Iterable[int]) -> Iterator[int]:
+        """Read a table up to the next one, or to the first entry that cannot be a case."""
+        assert case.base is not None
+        start, end = self.extent(jump)
+        limit = min((table - case.table for table in tables if table > case.table), default=4 * _MAX_CASES)
+        data = self.image.rest(case.table, limit)
+        boundaries = self.instruction_starts(start, end) if self.frames.at(jump) else range(start, end)
+        for at in range(0, len(data) - 3, 4):
+            target = case.base + int.from_bytes(data[at : at + 4], "little", signed=True)
+            if target in boundaries or self._is_cold_case(target, start):
+                yield target
+            elif target != end:  # a case that cannot happen points just past the function
+                break
+
+    def labels(self, jump: int) -> list[int]:
+        """Places in the function around a jump that a relocated pointer leads to (computed goto)."""
+        start, end = self.extent(jump)
+        pointers = self._sorted_pointers
+        return pointers[bisect_right(pointers, start) : bisect_right(pointers, end - 1)]
+
+    def instruction_starts(self, start: int, end: int) -> set[int]:
+        found = set()
+        while start < end and (instruction := self.decoder.at(start)):
+            found.add(start)
+            start += instruction.size
+        return found
+
+    def _is_cold_case(self, target: int, parent: int) -> bool:
+        frame: Frame | None = self.frames.at(target)
+        if frame is None or frame.start == parent or frame.start in self._exported:
+            return False
+        plausible = frame.start in self.parts or frame.start == target or frame.start < parent
+        return plausible and target in self.instruction_starts(frame.start, target + 1)
+
+    def _plt_stub(self, address: int) -> Destination | None:
+        for _ in range(3):
+            found = self.decoder.at(address)
+            if found is None:
+                break
+            op, address = operation(found.mnemonic, found.text), address + found.size
+            if op.name == "jmp" and op.memory and op.memory.base == RIP:
+                return self.through(address + op.memory.displacement)
+            if op.name != "endbr64" and not (op.name == "mov" and found.text.startswith("r11d, ")):  # mold's index
+                break
+        return None

@@ -1,0 +1,114 @@
+"""DWARF call-frame rules for the added code, and the tables that hold them.
+
+.cfa REG, N        the caller's rsp is REG + N
+.saved REG, N      REG is at that address + N
+.same REG          REG is the caller's again
+.at REG, BASE, N   REG is at BASE + N
+.shifted           the frame address is 8 above the caller's rsp
+.unshifted         it is the caller's rsp again
+.outermost         a backtrace ends here
+"""
+
+import struct
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+_NUMBERS = {
+    name: n for n, name in enumerate("rax rdx rcx rbx rsi rdi rbp rsp r8 r9 r10 r11 r12 r13 r14 r15 rip".split())
+}  # noqa: SIM905
+_PC_RELATIVE = b"\x1b"
+_OMIT = b"\xff"
+# Code alignment 1, data alignment -8, return address in column 16.
+_FACTORS = b"\x01\x78\x10"
+_AT_ENTRY = b"\x0c\x07\x08\x90\x01"
+
+
+class Description(NamedTuple):
+    start: int
+    size: int
+    program: bytes
+    landing: tuple[int, int] | None  # offsets of the end of a call, and of where its exceptions land
+
+
+def _leb(value: int, signed: bool = False) -> bytes:
+    low, rest = value & 127, value >> 7
+    is_last = rest == (-1 if signed and low & 64 else 0)
+    return bytes([low]) if is_last else bytes([low | 128]) + _leb(rest, signed)
+
+
+@lru_cache(maxsize=1024)
+def rule(directive: str, operands: Sequence[str]) -> bytes:
+    register = _NUMBERS[operands[0]] if operands else 0
+    match directive:
+        case ".cfa":
+            return bytes([0x0C, register]) + _leb(int(operands[1]))
+        case ".saved":
+            return bytes([0x80 | register]) + _leb(int(operands[1]) // -8)
+        case ".same":
+            return bytes([0x08, register])
+        case ".at":
+            expression = bytes([0x70 + _NUMBERS[operands[1]]]) + _leb(int(operands[2]), signed=True)
+            return bytes([0x10, register, len(expression)]) + expression
+        case ".shifted":
+            return b"\x14\x07\x01"
+        case ".unshifted":
+            return b"\x14\x07\x00"
+        case ".outermost":
+            return b"\x07\x10"
+    raise KeyError(directive)
+
+
+def program(rules: Iterable[tuple[int, bytes]]) -> bytes:
+    encoded, position = b"", 0
+    for offset, content in rules:
+        step, position = offset - position, offset
+        encoded += (
+            b"" if not step else bytes([0x40 | step]) if step < 64 else b"\x04" + struct.pack("<I", step)
+        ) + content
+    return encoded
+
+
+def _record(body: bytes) -> bytes:
+    body += bytes(-len(body) % 4)
+    return struct.pack("<I", len(body)) + body
+
+
+def eh_frame(descriptions: Sequence[Description], base: int, personality: int) -> tuple[bytes, list[tuple[int, int]]]:
+    """Landing tables, then CIEs and FDEs, to be placed at `base`; and each FDE's start and address."""
+    table = bytearray()
+    landings = {}
+    for call_end, pad in sorted({each.landing for each in descriptions if each.landing}):
+        landings[call_end, pad] = base + len(table)
+        sites = _leb(call_end - 1) + _leb(1) + _leb(pad) + _leb(0)
+        table += _OMIT + _OMIT + b"\x01" + _leb(len(sites)) + sites
+    table += bytes(-len(table) % 4)
+    plain = len(table)
+    table += _record(b"\0\0\0\0\x01zR\0" + _FACTORS + b"\x01" + _PC_RELATIVE + _AT_ENTRY)
+    cleaning = len(table)
+    if landings:
+        head = b"\0\0\0\0\x01zPLR\0" + _FACTORS + b"\x07" + _PC_RELATIVE
+        distance = struct.pack("<i", personality - (base + cleaning + 4 + len(head)))
+        table += _record(head + distance + _PC_RELATIVE * 2 + _AT_ENTRY)
+    index = []
+    for each in descriptions:
+        here = len(table)
+        index.append((each.start, base + here))
+        head = struct.pack(
+            "<Iii", here + 4 - (cleaning if each.landing else plain), each.start - base - here - 8, each.size
+        )
+        extra = b"\x04" + struct.pack("<i", landings[each.landing] - base - here - 17) if each.landing else b"\0"
+        table += _record(head + extra + each.program)
+    return bytes(table + bytes(4)), index
+
+
+def eh_frame_header(index: Iterable[tuple[int, int]], base: int, section: int) -> bytes:
+    """The search table over the library's FDEs and ours."""
+    rows = [struct.pack("<ii", start - base, record - base) for start, record in sorted(index)]
+    return b"\x01\x1b\x03\x3b" + struct.pack("<iI", section - base - 4, len(rows)) + b"".join(rows)
+
+
+def debug_frame(descriptions: Sequence[Description], offset: int) -> bytes:
+    """The same rules for gdb, which reads sections and ignores the search table. `offset` is where these will start."""
+    common = _record(b"\xff\xff\xff\xff\x01\0" + _FACTORS + _AT_ENTRY)
+    return common + b"".join(_record(struct.pack("<IQQ", offset, d.start, d.size) + d.program) for d in descriptions)

@@ -1,0 +1,38 @@
+"""Linux system calls, and small pieces that several routines share."""
+
+WRITE, MMAP, MPROTECT, MUNMAP, MADVISE, GETPID, KILL, MLOCK2 = 1, 9, 10, 11, 28, 39, 62, 325
+PKEY_MPROTECT, PKEY_ALLOC, PKEY_FREE = 329, 330, 331
+READ_WRITE = 3
+PRIVATE_ANONYMOUS = 0x22
+SYSCALL_FAILED = -4095  # as unsigned, this and above
+_STDERR, _SIGABRT = 2, 6
+
+
+def saving(*registers: str) -> tuple[str, str]:
+    """Pushes at the start of a routine and the pops that undo them, with their unwind rules."""
+    numbered = list(enumerate(registers))
+    push = "\n".join(f"push {register}\n.cfa rsp, {16 + 8 * index}" for index, register in numbered)
+    pop = "\n".join(f"pop {register}\n.cfa rsp, {8 + 8 * index}" for index, register in reversed(numbered))
+    return push, pop
+
+
+def die(name: str, reason: str) -> str:
+    message = f"zeroize-rewrite: {reason}\n".encode()
+    return f"""
+    .routine {name}
+        .outermost
+        mov edi, {_STDERR}
+        lea rsi, [rip + @{name}.message]
+        mov edx, {len(message)}
+        mov eax, {WRITE}
+        syscall
+        mov eax, {GETPID}
+        syscall
+        mov edi, eax
+        mov esi, {_SIGABRT}
+        mov eax, {KILL}
+        syscall
+        ud2
+    {name}.message:
+        .bytes {message.hex()}
+    """

@@ -1,0 +1,91 @@
+"""The code that stands in for an entry point."""
+
+from . import records, tripwire
+from .abi import ARGUMENT_ALIGNMENT, PAGE
+from .registers import finish_label, trim_integers
+from .specs import Entry, Settings, Stub
+from .stubs import stub_label
+from .wipe import FRAME, GRAIN
+
+# Beyond this the copy costs more than a record does.
+MOST_COPIED = 256
+# Room for what `arm` and `enter` push on their first call.
+LEAST_LENGTH = 256
+
+
+def entry_label(real: int) -> str:
+    return f"entry_{real:x}"
+
+
+def leave_label(entry: Entry) -> str:
+    return f"leave_{finish_label(entry.clearing)}"
+
+
+def _copy_area(copied: int) -> int:
+    """Moves rsp, with the return address and rbp, by a multiple of the alignment that an argument may have."""
+    return copied and -(-(copied + 16) // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT - 16
+
+
+def wipe_length(entry: Entry) -> int:
+    """Bytes below the saved rbp, which is 16 below the caller's frame."""
+    length = entry.reserve - 16 if entry.copied is None else entry.reserve + _copy_area(entry.copied)
+    return max(-(-length // GRAIN) * GRAIN, LEAST_LENGTH)
+
+
+def inner_stub(entry: Entry) -> Stub:
+    return Stub(entry.real, entry.reserve)
+
+
+def inside_check(entry: Entry) -> str:
+    """The library's own call through a pointer: the entry point that it came in by will wipe."""
+    if entry.from_inside is None:
+        return ""
+    return f"""
+        lea r11, [rip + @image_end]
+        sub r11, qword ptr [rsp]
+        cmp r11, qword ptr [rip + @image_size]
+        jb @{stub_label(inner_stub(entry)) if entry.from_inside == "mark" else hex(entry.real)}
+    """
+
+
+def trampoline(entry: Entry, settings: Settings) -> str:
+    name, length = entry_label(entry.real), wipe_length(entry)
+    endbr = "endbr64" * settings.branch_tracking
+    arm = "arm_deep" if length + tripwire.SPACING > PAGE else "arm"
+    head = f".routine {name}\n{endbr}\n{inside_check(entry)}"
+    call = f"call @{entry.real:#x}\n{name}.back:\n{trim_integers(entry.clearing.results, settings)}"
+    pad = f".landing {name}.back\n{endbr}"
+    if entry.copied is None:
+        return (
+            f"""
+        {head}
+        mov r11d, {length + 16}
+        call @enter
+        .at rbx, rbx, {records.SAVED_RBX}
+        call @{arm}
+        add rsp, 8                      ; the callee sees the caller's own frame
+        {records.IN_RECORD}
+        {call}
+        jmp @{leave_label(entry)}
+        """
+            + f"{pad}\njmp @unwind_record" * entry.unwinds
+        )
+    area = _copy_area(entry.copied)
+    copy = (f"mov r11, qword ptr [rbp + {16 + n}]\nmov qword ptr [rsp + {n}], r11" for n in range(0, entry.copied, 8))
+    forward = "\n".join([f"sub rsp, {area}", *copy]) if area else ""
+    return (
+        f"""
+        {head}
+        push rbp
+        .cfa rsp, 16
+        mov rbp, rsp
+        {FRAME}
+        lea r11, [rbp - {length}]
+        call @{arm}
+        {forward}
+        {call}
+        mov ecx, {length}
+        jmp @{finish_label(entry.clearing)}
+    """
+        + f"{pad}\nmov ecx, {length}\njmp @unwind" * entry.unwinds
+    )

@@ -1,0 +1,143 @@
+"""Builds the report of a rewrite."""
+
+import hashlib
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from zeroize_analysis.bounds import Bounded
+from zeroize_analysis.elf import Image
+from zeroize_analysis.reach import CALLBACK, LAZY_BINDING
+from zeroize_analysis.reserves import SLACK
+from zeroize_patches import tripwire
+from zeroize_patches.abi import SCALAR
+from zeroize_patches.specs import ALL_PARTS
+
+from ._harden import Hardened
+from ._plan.entries import EntryPoint
+from ._plan.study import Study
+from ._report import Allowance, Change, Choices, Entry, File, Frame, Report
+
+# A generated library may have paths of thousands of frames.
+_LONGEST_PATH = 64
+_PARTS = {
+    "stack": "the stack",
+    "general": "general registers",
+    "vector": "vector, mask and x87 registers",
+    "flags": "the flags",
+}
+
+
+def describe_file(path: Path, data: bytes) -> File:
+    return File(printable_path(path), hashlib.sha256(data).hexdigest(), len(data))
+
+
+def printable_path(path: Path | str) -> str:
+    return str(path).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def describe(study: Study, hardened: Hardened, output: Path, written: bool, runs: int, notes: list[str]) -> Report:
+    options, knowledge, manifest = study.knowledge.options, study.knowledge, hardened.manifest
+    trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
+    sources = {CALLBACK: "the user's code, called through a pointer", LAZY_BINDING: "the loader's resolver"}
+    allowances = [
+        Allowance(name, size, sources.get(name) or ("policy" if " " in name else study.allowances.describe(name)[1]))
+        for name, size in sorted(study.reserves.allowances.items())
+    ]
+    if options.signals != "ignore":
+        allowances.append(Allowance("signal handler", manifest.settings.handler_allowance, "below the kernel's frame"))
+    notes = [*notes, *knowledge.notes, *study.allowances.notes, *study.program.notes, *_notes(study, hardened)]
+    return Report(
+        tool_version=version("zeroize-rewrite"),
+        input=describe_file(study.path, study.image.data),
+        output=describe_file(output, hardened.data),
+        written=written,
+        settings=Choices(
+            signals=options.signals,
+            strategy=options.strategy,
+            step=options.step,
+            clear=list(manifest.settings.clear),
+            attacker=options.attacker,
+            isolate=options.isolate,
+            wipe_heap=options.wipe_heap,
+            profile=knowledge.profile.source if knowledge.profile else None,
+            policies=[printable_path(path) for path in options.policies],
+            headers=[printable_path(path) for path in options.headers],
+        ),
+        weakened=[f"--clear leaves {_PARTS[part]} as they are" for part in ALL_PARTS if part not in options.clear]
+        + ["--signals ignore leaves a signal's copy of the registers on the stack"] * (options.signals == "ignore"),
+        notes=[printable_path(note) for note in notes],
+        assumptions=_assumptions(hardened),
+        dependencies={printable_path(path): digest for path, digest in study.allowances.dependencies.items()},
+        allowances=allowances,
+        extra_stack=SLACK + tripwire.SPAN + tripwire.SPACING,
+        verified_runs=runs,
+        entries=[_entry(study, entry, trampolines.get(entry.address)) for entry in hardened.entries],
+        changes=_changes(study.image, hardened),
+    )
+
+
+def _entry(study: Study, entry: EntryPoint, trampoline: int | None) -> Entry:
+    bound, reserve = study.bounds[entry.address], study.reserves.functions[entry.address]
+    return Entry(
+        name=entry.names[0],
+        aliases=entry.names[1:],
+        kind="export" if entry.address in study.exports else "table",
+        address=entry.address,
+        trampoline=trampoline,
+        grade=entry.grade,
+        reason=entry.reason,
+        remedy=entry.remedy,
+        tracked=entry.spec is not None and reserve.is_tracked,
+        bound=bound.size if isinstance(bound, Bounded) else None,
+        path=[Frame(*step) for step in bound.path(_LONGEST_PATH)] if isinstance(bound, Bounded) else [],
+        reserve=entry.spec.reserve if entry.spec else None,
+        stack_arguments=entry.stack_arguments,
+        results_from=entry.results_from,
+        kept=entry.kept,
+        allowances={name: study.reserves.allowances[name] for name in sorted(reserve.allowances)} if entry.spec else {},
+    )
+
+
+def _notes(study: Study, hardened: Hardened) -> list[str]:
+    notes, program = [], study.program
+    blind = [address for address in sorted(program.escaping) if study.reach[address].lost or address in program.pinned]
+    if blind and CALLBACK in study.reserves.allowances:
+        names = ", ".join(map(program.name, blind))
+        notes.append(f"a call through a pointer may reach these, whose depth is not recorded: {names}")
+    if any(entry.spec and study.reach[entry.address].unwinds and not entry.spec.unwinds for entry in hardened.entries):
+        notes.append("the library has no relocation table to add to, so an exception passes without a wipe")
+    return notes
+
+
+def _assumptions(hardened: Hardened) -> list[str]:
+    scalars = sum(
+        1
+        for entry in hardened.entries
+        if entry.spec
+        and entry.spec.clearing.results == SCALAR
+        and re.search("scalar|profile", entry.results_from or "")
+    )
+    return [
+        "Code outside the file stays within its allowance; so does a function interposed for one of the library's own.",
+        "A pointer that the library keeps to itself is written only by instructions that the analysis saw.",
+        "The caller's buffers and contexts, the heap, and threads that the library starts are not wiped.",
+        "A call that is left by longjmp, and a signal taken on an alternate stack, are not wiped.",
+    ] + [
+        f"{scalars} entry points are taken to return all of rax; a void or narrower one may leave a value there."
+    ] * bool(scalars)
+
+
+def _changes(stock: Image, hardened: Hardened) -> list[Change]:
+    """By comparing the two files, so that nothing is missing; an edit only lends its purpose."""
+    image, changes = Image(hardened.data), []
+    purposes = {at + n: edit.purpose for at, edit in hardened.edits.items() for n in range(len(edit.content))}
+    for load in stock.loads:
+        old, new = (int.from_bytes(each.read(load.address, load.file_size), "little") for each in (stock, image))
+        for run in re.finditer(rb"[^\0]+(?:\0{1,3}[^\0]+)*", (old ^ new).to_bytes(load.file_size, "little")):
+            address, purpose = load.address + run.start(), purposes.get(load.address + run.start(), "loader's tables")
+            if changes and purpose == "loader's tables" == changes[-1].purpose and changes[-1].address >= load.address:
+                address = changes.pop().address
+            changes.append(Change(address, load.address + run.end() - address, purpose))
+    added = zip(image.loads[len(stock.loads) :], ("added code", "added data", "added tables"), strict=True)
+    return changes + [Change(load.address, load.size, purpose) for load, purpose in added]

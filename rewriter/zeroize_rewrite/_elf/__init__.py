@@ -1,0 +1,1 @@
+"""Edits a shared library without moving its code or data."""

@@ -1,0 +1,238 @@
+"""Adds code, data and unwind rules to a library, in three new segments behind the old ones.
+
+The program header table grows where it is, since strip accepts it nowhere else. The loader's tables behind it slide to
+make room, and those that no longer fit go to the new read-only segment.
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+
+from zeroize_analysis.elf import (
+    DYNAMIC,
+    EXECUTE,
+    PT,
+    READ,
+    SECTION,
+    SEGMENT,
+    SHT,
+    SYMBOL,
+    WRITE,
+    Image,
+    Segment,
+    align_up,
+)
+from zeroize_analysis.unwind import Frames
+from zeroize_patches import cfi
+from zeroize_patches.abi import PAGE
+from zeroize_patches.assembler import Assembly
+
+from zeroize_rewrite._manifest import encode_note
+
+from .edits import Edits
+from .sections import ALLOCATED, EXECUTABLE, WRITABLE, Name, Sections
+from .tables import Table, Tables
+
+_CACHE_LINE = 64
+_SECTION_TABLE_AT, _SEGMENT_COUNT_AT, _SECTION_COUNT_AT, _SEGMENT_TABLE_AT = 40, 56, 60, 32
+
+
+class Editor:
+    """Places `assembly` at once, so that its labels have addresses; `write` then gives the file."""
+
+    def __init__(
+        self, image: Image, frames: Frames, assembly: Assembly, data_size: int, imports: Sequence[str]
+    ) -> None:
+        self.image, self._frames, self._assembly = image, frames, assembly
+        self.edits = Edits()
+        self._data = bytearray(image.data)
+        table_at = struct.unpack_from("<Q", image.data, _SECTION_TABLE_AT)[0]
+        loaded_end = max(segment.offset + segment.file_size for segment in image.segments)
+        if image.sections and loaded_end <= table_at == len(image.data) - len(image.sections) * SECTION.size:
+            del self._data[table_at:]
+        self._end = image.end
+        self._code = self._new_segment(READ | EXECUTE, len(assembly.code), len(assembly.code))
+        slots_size = align_up(8 * len(imports) + 1, _CACHE_LINE)
+        self._variables = self._new_segment(READ | WRITE, slots_size, slots_size + data_size)
+        self._constants = self._new_segment(READ, 0, 0)
+        self.code_address, self.data_address = self._code.address, self._variables.address + slots_size
+        self._slots = {f"slot.{name}": self._variables.address + 8 * n for n, name in enumerate(imports)}
+        self._tables = Tables(image)
+        if imports:
+            self._tables.add_imports(imports, self._variables.address)
+        self._sections = Sections(image)
+        self._exports: dict[int, tuple[int, int]] = {}
+
+    def address(self, label: str) -> int:
+        return self._code.address + self._assembly.labels[label]
+
+    def point_export(self, index: int, address: int, size: int) -> None:
+        self._exports[index] = address, size
+
+    def write(self, variables: Mapping[str, int], manifest: bytes | None, names: Sequence[Name], prefix: str) -> bytes:
+        """`prefix` starts the names of the new sections."""
+        code, sections = self._code, self._sections
+        code_end = code.address + code.size
+        text_index = sections.add(f"{prefix}.text", SHT.PROGBITS, EXECUTABLE, *_place(code), _CACHE_LINE)
+        address, offset, size = _place(self._variables)
+        sections.add(f"{prefix}.got", SHT.PROGBITS, WRITABLE, address, offset, size, 8)
+        rest = self._variables.size - size
+        sections.add(f"{prefix}.bss", SHT.NOBITS, WRITABLE, address + size, offset + size, rest, _CACHE_LINE)
+
+        start = self._constant(struct.pack("<Q", code_end - self.image.loads[0].address), 8)
+        outside = {**variables, **self._slots, "image_end": code_end, "image_size": start}
+        self._data[code.offset : code.offset + code.size] = self._assembly.link(code.address, outside)
+        note = None if manifest is None else encode_note(self._constant(manifest, 1))
+        descriptions = self._descriptions()
+        personality = code.address + self._assembly.labels.get("personality", 0)
+        records, index = cfi.eh_frame(descriptions, self._next_constant(8), personality)
+        own_section = self._constant(records, 8)
+        sections.add(f"{prefix}.rodata", SHT.PROGBITS, 0, *self._since(start), 8)
+        segments = self._with_search_table(index, own_section)
+        if note is not None:
+            address, offset, size = self._since(self._constant(note, 4))
+            sections.add(f".note{prefix}", SHT.NOTE, 0, address, offset, size, 4)
+            segments.append(Segment(PT.NOTE, READ, offset, address, address, size, size, 4))
+        self._write_headers(segments)
+
+        for symbol, (address, size) in self._exports.items():
+            place = struct.pack(
+                "<HQQ", text_index if self.image.sections else self.image.symbols[symbol].section, address, size
+            )
+            self.edits.put(self._tables.symbol_address(symbol) + SYMBOL.size - len(place), place, "export")
+        if self.image.sections:
+            table_at, count, names_index = sections.write(
+                self._data, names, lambda at: cfi.debug_frame(descriptions, at)
+            )
+            struct.pack_into("<Q", self._data, _SECTION_TABLE_AT, table_at)
+            struct.pack_into("<HH", self._data, _SECTION_COUNT_AT, count, names_index)
+        return self.edits.apply(self._data, self._tables.moved)
+
+    def _new_segment(self, flags: int, file_size: int, size: int) -> Segment:
+        offset = align_up(len(self._data), _CACHE_LINE)
+        address = align_up(self._end, PAGE) + offset % PAGE
+        self._data += bytes(offset + file_size - len(self._data))
+        self._end = address + size
+        return Segment(PT.LOAD, flags, offset, address, address, file_size, size, PAGE)
+
+    def _next_constant(self, align: int) -> int:
+        self._data += bytes(-len(self._data) % align)
+        return self._constants.address + len(self._data) - self._constants.offset
+
+    def _constant(self, content: bytes, align: int) -> int:
+        address = self._next_constant(align)
+        self._data += content
+        return address
+
+    def _since(self, address: int) -> tuple[int, int, int]:
+        return address, self._offset(address), self._next_constant(1) - address
+
+    def _offset(self, address: int) -> int:
+        is_new = address >= self._constants.address
+        return address - self._constants.address + self._constants.offset if is_new else self.image.offset(address)
+
+    def _descriptions(self) -> list[cfi.Description]:
+        return [
+            cfi.Description(
+                self._code.address + routine.start,
+                routine.end - routine.start,
+                routine.unwind_program,
+                routine.landing and (routine.landing[0] - routine.start, routine.landing[1] - routine.start),
+            )
+            for routine in self._assembly.routines
+        ]
+
+    def _with_search_table(self, index: list[tuple[int, int]], own_section: int) -> list[Segment]:
+        index += [(frame.start, frame.record) for frame in self._frames.all]
+        header = cfi.eh_frame_header(index, self._next_constant(4), self._frames.section or own_section)
+        address, offset, size = self._since(self._constant(header, 4))
+        if old := self.image.segment(PT.EH_FRAME):
+            self._sections.move(old.address, old.size, address, offset, size)
+        else:
+            self._sections.add(".eh_frame_hdr", SHT.PROGBITS, 0, address, offset, size, 4)
+        new = Segment(PT.EH_FRAME, READ, offset, address, address, size, size, 4)
+        return [new if segment is old else segment for segment in self.image.segments] + [new] * (old is None)
+
+    def _write_headers(self, segments: list[Segment]) -> None:
+        image, size = self.image, (len(segments) + 3) * SEGMENT.size
+        table_at = self._make_room(size)
+        for table in self._tables.all:
+            self._place_table(table, segments)
+        if table_at is None:  # the loader does not mind, but strip does
+            table_at = self._constant(bytes(size), 8)
+        offset, constants_size = self._offset(table_at), self._since(self._constants.address)[2]
+        segments = [
+            Segment(s.type, s.flags, offset, table_at, table_at, size, size, 8) if s.type == PT.PHDR else s
+            for s in segments
+        ]
+        after = 1 + segments.index(image.loads[-1])
+        constants = self._constants._replace(file_size=constants_size, size=constants_size)
+        segments[after:after] = [self._code, self._variables, constants]
+        self._data[offset : offset + size] = b"".join(SEGMENT.pack(*segment) for segment in segments)
+        struct.pack_into("<Q", self._data, _SEGMENT_TABLE_AT, offset)
+        struct.pack_into("<H", self._data, _SEGMENT_COUNT_AT, len(segments))
+
+    def _make_room(self, size: int) -> int | None:
+        """Give every table its new address. The program headers' address, if `size` bytes fit there."""
+        image = self.image
+        load = next((s for s in image.loads if 0 <= image.segment_table - s.offset < s.file_size), None)
+        start = load.address + image.segment_table - load.offset if load else 0
+        behind, end = self._tables_behind(start + len(image.segments) * SEGMENT.size, load) if load else ([], 0)
+        fits = start + size <= end
+        staying = [table for table in behind if table.tag] if fits else []
+        floor = start + size
+        for piece in (
+            table for table in behind if not table.tag and fits
+        ):  # notes stay on the first page, for core files
+            if align_up(floor, piece.align) + piece.size <= end:
+                piece.new_address = align_up(floor, piece.align)
+                floor = piece.new_address + piece.size
+        while staying and _pack_down(staying, end) < floor:
+            staying.pop(0).new_address = 0
+        if fits:
+            self._data[self._offset(start) : self._offset(start) + end - start] = bytes(end - start)
+        for table in (table for table in self._tables.all if not table.new_address):
+            stays = len(table.content) == table.size and not (fits and table in behind)
+            table.new_address = table.address if stays else self._constant(table.content, table.align)
+        return start if fits else None
+
+    def _tables_behind(self, address: int, load: Segment) -> tuple[list[Table], int]:
+        """The run of tables from `address` on, and the end of the space that they and their padding take."""
+        tables, limit = self._tables.all, load.address + load.file_size
+        for section in self.image.sections:
+            movable = any(0 <= section.address - table.address < table.size for table in tables)
+            if section.flags & ALLOCATED and section.size and section.address >= address and not movable:
+                limit = min(limit, section.address)
+        behind = []
+        for table in (table for table in tables if address <= table.address < limit):
+            if not self.image.sections and any(self.image.read(address, table.address - address)):
+                break
+            behind.append(table)
+            address = table.address + table.size
+        return behind, limit if self.image.sections else address
+
+    def _place_table(self, table: Table, segments: list[Segment]) -> None:
+        offset, size = self._offset(table.new_address), len(table.content)
+        self._data[offset : offset + size] = table.content
+        self._sections.move(table.address, table.size, table.new_address, offset, size)
+        dynamic = self.image.segment(PT.DYNAMIC)
+        assert dynamic is not None
+        for row, (tag, _) in enumerate(self.image.dynamic):
+            if tag in (table.tag, table.size_tag):
+                value = table.new_address if tag == table.tag else size
+                DYNAMIC.pack_into(self._data, self.image.offset(dynamic.address) + row * DYNAMIC.size, tag, value)
+        for index, (segment, old) in enumerate(zip(segments, self.image.segments, strict=False)):
+            distance = old.address - table.address
+            if old.type in (PT.NOTE, PT.PROPERTY, PT.INTERP) and 0 <= distance < table.size:
+                address = table.new_address + distance
+                segments[index] = segment._replace(offset=offset + distance, address=address, physical=address)
+
+
+def _place(segment: Segment) -> tuple[int, int, int]:
+    return segment.address, segment.offset, segment.file_size
+
+
+def _pack_down(tables: list[Table], end: int) -> int:
+    """Leave each table where it is, or as near as those after it allow. Gives the start of the first."""
+    for table in reversed(tables):
+        end = table.new_address = min(table.address, (end - len(table.content)) // table.align * table.align)
+    return end

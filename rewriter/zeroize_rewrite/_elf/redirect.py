@@ -1,0 +1,50 @@
+"""Leads exports, taken addresses and calls to added code."""
+
+import struct
+
+from zeroize_analysis.elf import IFUNC, RELA, R
+from zeroize_analysis.facts import Program
+from zeroize_patches.assembler import branch
+
+from .editor import Editor
+
+_THROUGH_SLOT = (b"\xff\x15", b"\xff\x25")
+_INT3, _ADDRESS_SIZE_PREFIX = b"\xcc", b"\x67"
+
+
+def redirect_functions(editor: Editor, program: Program, destinations: dict[int, tuple[int, int]]) -> None:
+    """Make every pointer to each function lead to its (address, size) instead, so that pointers still compare equal."""
+    image, edits = editor.image, editor.edits
+    for index, symbol in image.exports:
+        if symbol.value in destinations and symbol.type != IFUNC:
+            editor.point_export(index, *destinations[symbol.value])
+    for cell, relocation in image.relocations.items():
+        if relocation.type == R.RELATIVE and relocation.addend in destinations:
+            pointer = struct.pack("<q", destinations[relocation.addend][0])
+            if relocation.record is not None:
+                edits.put(relocation.record + RELA.size - 8, pointer, "relocation")
+            if image.rest(cell, 8) == struct.pack("<q", relocation.addend):
+                edits.put(cell, pointer, "pointer")
+    for function, (address, _) in destinations.items():
+        for end in program.address_loads.get(function, ()):
+            edits.put(end - 4, struct.pack("<i", address - end), "taken address")
+
+
+def plt_stub(code: bytes, site: int) -> int | None:
+    """Where the call or jump `code` at `site` leads, unless it reads a slot itself."""
+    return None if code[-6:-4] in _THROUGH_SLOT else site + len(code) + int.from_bytes(code[-4:], "little", signed=True)
+
+
+def retarget(editor: Editor, site: int, size: int, target: int) -> None:
+    """The instruction keeps its end, which is the return address that the unwind tables know."""
+    opcode = editor.image.read(site, size)[-6:-4]
+    if opcode not in _THROUGH_SLOT:
+        editor.edits.put(site + size - 4, struct.pack("<i", target - site - size), "call")
+    elif opcode == _THROUGH_SLOT[0]:
+        editor.edits.put(site, _ADDRESS_SIZE_PREFIX * (size - 5) + branch("call", site + size - 5, target), "call")
+    else:
+        jump_away(editor, site, size, target, "call")
+
+
+def jump_away(editor: Editor, site: int, size: int, target: int, purpose: str) -> None:
+    editor.edits.put(site, branch("jmp", site, target).ljust(size, _INT3), purpose)

@@ -1,0 +1,105 @@
+"""Plan, assemble and patch: a study of a library in, the hardened file's bytes out."""
+
+import hashlib
+import struct
+from dataclasses import dataclass
+
+from zeroize_analysis.elf import Image
+from zeroize_patches import memory, runtime
+from zeroize_patches.assembler import Assembly
+from zeroize_patches.specs import HANDLER_ALLOWANCE, Settings, Stub
+from zeroize_patches.stubs import detour_label, stub_label
+from zeroize_patches.trampolines import entry_label
+
+from ._elf.editor import Editor
+from ._elf.edits import Edit
+from ._elf.redirect import jump_away, redirect_functions, retarget
+from ._elf.sections import Name
+from ._elf.tables import can_import
+from ._manifest import Manifest, code_digest, encode_manifest
+from ._plan.entries import EntryPoint, plan_entries
+from ._plan.inner import plan_inner
+from ._plan.study import Study
+
+_GNU_PROPERTY, _X86_FEATURES, _BRANCH_TRACKING = 5, 0xC0000002, 1
+
+
+@dataclass(frozen=True)
+class Hardened:
+    data: bytes
+    manifest: Manifest
+    entries: list[EntryPoint]
+    edits: dict[int, Edit]
+    assembly: Assembly
+
+
+def harden(study: Study) -> Hardened:
+    image, settings = study.image, _settings(study)
+    entries = plan_entries(study, can_import(image))
+    specs = [entry.spec for entry in entries if entry.spec]
+    wrapped = {spec.real for spec in specs}
+    inner = plan_inner(study, wrapped, any(study.reserves.functions[real].is_tracked for real in wrapped))
+    stubs = {way for way in inner.calls.values() if isinstance(way, Stub)}
+    assembly = runtime.assemble(specs, stubs, set(inner.pointers.values()), inner.detours, settings)
+
+    editor = Editor(image, study.frames, assembly, memory.SIZE, runtime.imports(specs))
+    sizes = {routine.name: routine.end - routine.start for routine in assembly.routines}
+    labels = {real: entry_label(real) for real in wrapped} | {real: stub_label(s) for real, s in inner.pointers.items()}
+    redirect_functions(
+        editor, study.program, {at: (editor.address(label), sizes.get(label, 0)) for at, label in labels.items()}
+    )
+    for (site, size), way in inner.calls.items():
+        retarget(editor, site, size, editor.address(stub_label(way)) if isinstance(way, Stub) else way)
+    for detour in inner.detours:
+        jump_away(editor, detour.start, detour.end - detour.start, editor.address(detour_label(detour)), "write to rsp")
+
+    places = assembly.labels
+    manifest = Manifest(
+        stock_sha256=hashlib.sha256(image.data).hexdigest(),
+        code_sha256=code_digest(
+            image, image.code_ranges, {at: edit.content for at, edit in editor.edits.queued.items()}
+        ),
+        settings=settings,
+        code=editor.code_address,
+        data=editor.data_address,
+        entries=tuple((places[entry_label(spec.real)], spec) for spec in specs),
+        stubs=tuple(sorted((places[stub_label(stub)], stub) for stub in {*stubs, *inner.pointers.values()})),
+        detours=tuple((places[detour_label(detour)], detour) for detour in inner.detours),
+    )
+    names = _names(study, editor, assembly, wrapped)
+    data = editor.write(memory.addresses(editor.data_address), encode_manifest(manifest), names, ".zeroize")
+    return Hardened(data, manifest, entries, editor.edits.queued, assembly)
+
+
+def _settings(study: Study) -> Settings:
+    options, handler = study.knowledge.options, study.allowances.signal_handler
+    return Settings(
+        signals=options.signals,
+        handler_allowance=HANDLER_ALLOWANCE if handler is None else handler,
+        strategy=options.strategy,
+        step=options.step,
+        clear=tuple(sorted(set(options.clear))),
+        speculative=options.attacker == "speculative",
+        branch_tracking=is_marked_for_branch_tracking(study.image),
+    )
+
+
+def is_marked_for_branch_tracking(image: Image) -> bool:
+    for note in (note for note in image.notes if (note.owner, note.type) == (b"GNU", _GNU_PROPERTY)):
+        for at in range(0, len(note.content) - 11, 8):
+            kind, size, features = struct.unpack_from("<III", note.content, at)
+            if (kind, size) == (_X86_FEATURES, 4):
+                return bool(features & _BRANCH_TRACKING)
+    # A caller may be built for it even so, and a function that has `endbr64` should keep it.
+    return any(image.rest(symbol.value, 4) == b"\xf3\x0f\x1e\xfa" for _, symbol in image.exports)
+
+
+def _names(study: Study, editor: Editor, assembly: Assembly, wrapped: set[int]) -> list[Name]:
+    """Each routine as `zeroize.NAME`, and each real function under the name that its trampoline took over."""
+    functions = {entry_label(real): study.names(real)[0].replace("@", ".") for real in wrapped}
+    names = [
+        Name(f"zeroize.{functions.get(r.name, r.name)}", editor.address(r.name), r.end - r.start)
+        for r in assembly.routines
+    ]
+    moved = {s.value: s for _, s in study.image.exports if s.value in wrapped}
+    return names + [Name(functions[entry_label(real)], real, symbol.size) for real, symbol in moved.items()]

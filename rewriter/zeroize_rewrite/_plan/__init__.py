@@ -1,0 +1,1 @@
+"""From facts and policy to what must be added and changed."""

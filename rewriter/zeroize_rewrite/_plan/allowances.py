@@ -1,0 +1,84 @@
+"""How much stack each import is allowed: by policy, by the table for libc, or by analysing the library that has it."""
+
+import fnmatch
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from zeroize_analysis import libc
+from zeroize_analysis.bounds import Bounded, find_bounds
+from zeroize_analysis.elf import DT, FUNC, Image
+from zeroize_analysis.errors import BinaryError
+from zeroize_analysis.program import analyse
+from zeroize_analysis.reach import Assumptions, find_reach
+from zeroize_analysis.reserves import find_reserves
+from zeroize_analysis.unwind import Frames
+
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._knowledge.policy import Policy
+from zeroize_rewrite._locate import read_library, search
+
+# These differ from machine to machine more than their allowances do.
+_SYSTEM = ("libc.*", "libc-*", "ld-*", "libpthread.*", "libdl.*", "librt.*", "libm.*", "libgcc_s.*", "libstdc++.*")
+# No mark can be put inside another file, so its rare paths are reserved only as far as the usual one leaves room.
+_BEYOND_CERTAIN = 5120
+
+
+class Allowances:
+    def __init__(self, path: Path, image: Image, policies: Sequence[Policy], beside: Sequence[Path] = ()) -> None:
+        """`beside` are other libraries of the same command; their folders are searched first."""
+        given = [policy.allowances for policy in reversed(policies)]
+        self.callback = next((a.callback for a in given if a.callback is not None), libc.CALLBACK_ALLOWANCE)
+        self.signal_handler = next((a.signal_handler for a in given if a.signal_handler is not None), None)
+        self._unknown = next((a.unknown_import for a in given if a.unknown_import is not None), libc.UNKNOWN_ALLOWANCE)
+        self.dependencies: dict[str, str] = {}  # path -> SHA-256
+        self.notes: list[str] = []
+        self.found: dict[str, tuple[int, str]] = {}  # import -> bytes, and where the figure comes from
+        imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
+        for name in imports:
+            sizes = (
+                size for a in given for glob, size in reversed([*a.imports.items()]) if fnmatch.fnmatchcase(name, glob)
+            )
+            if (size := next(sizes, None)) is not None:
+                self.found[name] = size, "policy"
+            elif libc.is_known(name):
+                self.found[name] = libc.describe(name).allowance, "table of the C library"
+        origin = str(path.resolve().parent)
+        paths = image.tag_strings(DT.RUNPATH) or image.tag_strings(DT.RPATH)
+        folders = [str(other.parent) for other in beside]
+        folders += [f.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for p in paths for f in p.split(":") if f]
+        for needed in image.tag_strings(DT.NEEDED):
+            if not any(fnmatch.fnmatchcase(needed, glob) for glob in _SYSTEM):
+                self._analyse(needed, [*folders, origin], set(imports) - self.found.keys())
+
+    def of(self, name: str) -> int:
+        return self.describe(name)[0]
+
+    def describe(self, name: str) -> tuple[int, str]:
+        return self.found.get(name, (self._unknown, "default for an unknown import"))
+
+    def _analyse(self, needed: str, folders: list[str], wanted: set[str]) -> None:
+        try:
+            path = search(Path(needed).name, folders) if Path(needed).name else None
+            if path is None:
+                raise InputError("it was not found")
+            image = read_library(path)
+            exports = {
+                s.name: s.value for _, s in image.exports if s.name in wanted and s.type == FUNC and not s.version
+            }
+            program = analyse(image, Frames(image), exports.values(), only_entries=True)
+        except (InputError, BinaryError, OSError) as error:
+            self.notes.append(f"{needed} was not analysed, so its functions get the default allowance: {error}")
+            return
+        self.dependencies[str(path)] = hashlib.sha256(image.data).hexdigest()
+        assumptions = Assumptions(callback=max(self.callback, self._unknown // 2))
+        reach = find_reach(program, assumptions)
+        reserves = find_reserves(program, assumptions, reach)
+        bounds = find_bounds(program, assumptions, reach, reserves)
+        for name, address in exports.items():
+            bound, most = bounds[address], reserves.functions[address].certain + _BEYOND_CERTAIN
+            if isinstance(bound, Bounded) and bound.size <= most:
+                self.found[name] = bound.size, f"analysis of {needed}"
+            else:
+                why = f"a rare path takes {bound.size} bytes" if isinstance(bound, Bounded) else str(bound)
+                self.found[name] = most, f"usual path in {needed}, which may go deeper ({why}); harden it too"

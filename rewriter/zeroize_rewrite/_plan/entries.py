@@ -1,0 +1,86 @@
+"""One verdict for each entry point: its grade, and the trampoline that earns it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from zeroize_analysis.bounds import Bounded
+from zeroize_analysis.elf import IFUNC
+from zeroize_analysis.facts import Problem
+from zeroize_patches.specs import Entry
+from zeroize_patches.trampolines import MOST_COPIED
+
+from zeroize_rewrite._report import Grade
+
+from .results import decide_results
+from .study import Study
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    address: int
+    names: list[str]
+    grade: Grade
+    reason: str
+    remedy: str | None = None
+    spec: Entry | None = None
+    stack_arguments: int | None = None  # None where their number is open
+    kept: list[str] = field(default_factory=list)
+    results_from: str | None = None
+
+
+def plan_entries(study: Study, can_unwind: bool) -> list[EntryPoint]:
+    addresses = study.exports.keys() | study.program.escaping | study.knowledge.entries()
+    unresolved = {symbol.value for _, symbol in study.image.exports if symbol.type == IFUNC} & study.exports.keys()
+    return [_decide(study, address, address in unresolved, can_unwind) for address in sorted(addresses)]
+
+
+def _obstacle(study: Study, address: int, is_resolver: bool) -> tuple[Problem, str] | None:
+    waive = "a `waive` in a --policy"
+    if is_resolver:
+        return Problem("what this IFUNC resolver chooses is not known", address), f"--entry for each choice, or {waive}"
+    if pinned := study.program.pinned.get(address):
+        return pinned, f"--entry {address:#x} if it is a function, or {waive}" if pinned.address == address else waive
+    if needs_caller := study.reach[address].needs_caller:
+        return needs_caller, waive
+    if study.program.functions[address].saves_scratch:
+        return Problem("it preserves scratch registers, which its caller may count on", address), waive
+    if lost := study.reach[address].lost:
+        return lost, f"a `depth` in a --policy, or {waive}"
+    return None
+
+
+def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> EntryPoint:
+    names, function, reach = study.names(address), study.program.functions[address], study.reach[address]
+    if waiver := study.knowledge.waiver(names):
+        return EntryPoint(address, names, "waived", waiver)
+    if reach.is_constant and not is_resolver:
+        return EntryPoint(address, names, "untouched", "it only returns a constant", stack_arguments=0)
+    if obstacle := _obstacle(study, address, is_resolver):
+        return EntryPoint(address, names, "uncovered", str(obstacle[0]), obstacle[1])
+    if not function.returns and not reach.unwinds:
+        return EntryPoint(address, names, "untouched", "it never returns")
+
+    prototype, reserve = study.knowledge.prototype(address, names), study.reserves.functions[address]
+    arguments: int | None = reach.stack_arguments
+    if prototype and prototype.stack_bytes is not None and not prototype.variadic:
+        arguments = max(reach.stack_arguments, prototype.stack_bytes)
+    elif reach.hidden_arguments or (prototype and prototype.variadic):
+        arguments = None
+    copied = None if reserve.is_tracked or arguments is None or arguments > MOST_COPIED else arguments
+    from_inside: Literal["jump", "mark"] | None = None
+    if address in study.program.taken:
+        from_inside = "mark" if address in study.reserves.marked_on_entry else "jump"
+    clearing, kept, source = decide_results(function, reach.uses_x87, prototype)
+    spec = Entry(address, reserve.size, copied, clearing, reach.unwinds and can_unwind, from_inside)
+
+    bound = study.bounds[address]
+    if not reserve.is_tracked:
+        reason = f"a static bound of {reserve.size} bytes"
+    elif isinstance(bound, Bounded):
+        reason = f"the depth is recorded at run time; it is at most {bound.size} bytes"
+    else:
+        reason = f"the depth is recorded at run time because of {bound}"
+    grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"
+    reason += ", with allowances for code outside the file" * bool(reserve.allowances)
+    remedy = "--header FILE, --returns scalar, or `returns` in a --policy" if kept else None
+    return EntryPoint(address, names, grade, reason, remedy, spec, arguments, kept, source)

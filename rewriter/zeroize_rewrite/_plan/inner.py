@@ -1,0 +1,46 @@
+"""What changes inside the library: calls that skip a trampoline or record a depth, and writes to rsp that do."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from zeroize_analysis.elf import R
+from zeroize_analysis.facts import Call
+from zeroize_patches.specs import Detour, Moved, Stub
+
+from zeroize_rewrite._elf.redirect import plt_stub
+
+from .study import Study
+
+
+@dataclass
+class Inner:
+    calls: dict[tuple[int, int], Stub | int] = field(default_factory=dict)  # (site, size) -> a stub, or the function
+    pointers: dict[int, Stub] = field(default_factory=dict)  # functions that mark and have no trampoline
+    detours: list[Detour] = field(default_factory=list)
+
+
+def plan_inner(study: Study, wrapped: Collection[int], tracks: bool) -> Inner:
+    """Without `tracks` nothing keeps a record, and so nothing needs a mark."""
+    inner, reserves = Inner(), study.reserves
+    below_marks: dict[int, int] = {}
+    for address, function in study.program.functions.items():
+        for call in function.calls:
+            is_cut = tracks and call.address in reserves.cut_calls
+            if is_cut or (call.route == "slot" and any(callee in wrapped for callee in call.functions)):
+                inner.calls[call.address, call.size] = _way(study, call, is_cut)
+        for site in function.marked_writes if tracks else ():
+            below_marks[site] = max(below_marks.get(site, 0), reserves.functions[address].below_marks)
+    for address in reserves.marked_on_entry - {*wrapped} - study.program.pinned.keys() if tracks else ():
+        inner.pointers[address] = Stub(address, reserves.functions[address].size)
+    for window in study.program.detours if tracks else ():
+        moved = (Moved(study.image.read(at, size), name, text, below_marks.get(at)) for at, size, name, text in window)
+        inner.detours.append(Detour(window[0].address, tuple(moved)))
+    return inner
+
+
+def _way(study: Study, call: Call, is_cut: bool) -> Stub | int:
+    sizes = [*study.assumptions.outside(call).values(), *(study.reserves.functions[at].size for at in call.functions)]
+    reserve, target = max(sizes, default=0) if is_cut else None, next(iter(call.functions), 0)
+    if call.slot is None or study.image.relocations[call.slot].type == R.RELATIVE:
+        return Stub(target, reserve) if is_cut else target
+    return Stub(target, reserve, call.slot, plt_stub(study.image.read(call.address, call.size), call.address))

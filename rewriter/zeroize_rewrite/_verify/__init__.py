@@ -1,0 +1,1 @@
+"""Checks a hardened library in Unicorn."""

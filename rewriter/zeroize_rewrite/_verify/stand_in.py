@@ -1,0 +1,143 @@
+"""One call through a trampoline, around a body that dirties all that it may, checked against the contract."""
+
+import struct
+from collections.abc import Callable
+
+from zeroize_analysis.decode import NAMES, R10, R11, RAX, RBP, RBX, RDI, RDX, RSI, RSP
+from zeroize_patches.abi import ARGUMENT_ALIGNMENT, RED_ZONE, SCRATCH
+from zeroize_patches.processor import AVX, SIGNAL_CONTEXT
+from zeroize_patches.specs import Entry, Settings
+
+from .bench import CALLER, FLAGS, REGISTER_AREA, RIP, STACK_TOP, Bench
+from .vector_model import WIDTH, BreachError, Registers
+
+SECRET, _PAINT, _INCOMING = 0xEE, 0xA5, 0x11
+_SECRET_WORD = int.from_bytes(bytes([SECRET]) * 8, "little")
+_BEFORE = {number: 0x1111_0000_0000_0101 * (number + 1) % (1 << 64) for number in range(16)}
+_SCRATCH = tuple(NAMES.index(name) for name in SCRATCH)
+_SAVED = tuple(number for number in range(16) if number not in _SCRATCH)
+_ARITHMETIC_FLAGS, _ZERO_AND_PARITY = 0x8D5, 0x44
+_CALLERS_FRAME = bytes(range(1, 256)) * 2
+# The most that hardening may touch below what the call reserved, besides a signal's frame and its handler.
+_BELOW = 4096
+_AMD_HOLE = (832, 2432)
+
+
+class Trial:
+    """`inside` runs in the middle of the body. It may send the processor on, and then takes over `on_arrival`."""
+
+    def __init__(self, bench: Bench, settings: Settings, entry: Entry, skew: int = 0) -> None:
+        self.bench, self.settings, self.entry = bench, settings, entry
+        self.top = STACK_TOP - 512 - skew  # the caller's rsp
+        self.deepest = self.top
+        self.inside: Callable[[], None] = self.leave_body
+        self._body_rsp = 0
+        self._saved: dict[int, int] = {}
+
+    def run(self, address: int, extra_depth: int = 0) -> None:
+        bench, cpu = self.bench, self.bench.cpu
+        signal = REGISTER_AREA[bench.level] + SIGNAL_CONTEXT + self.settings.handler_allowance
+        span = self.entry.reserve + extra_depth + signal + 2 * _BELOW
+        cpu.mem_write(self.top - span, bytes([_PAINT]) * (span - 8) + struct.pack("<Q", CALLER) + _CALLERS_FRAME)
+        bench.set_general(_BEFORE | {RSP: self.top - 8})
+        bench.registers = Registers.filled(_INCOMING, bench.level)
+        bench.on_arrival, bench.on_first_store = self._enter_body, self._check_vectors
+        bench.run(address)
+        if not self._body_rsp:
+            raise BreachError("it returns without calling the function")
+        self._check_general()
+        self._check_vectors()
+        self._check_stack(bytes(cpu.mem_read(self.top - span, span + len(_CALLERS_FRAME))), span, signal)
+
+    def dirty(self, low: int, high: int) -> None:
+        self.deepest = min(self.deepest, low)
+        self.bench.cpu.mem_write(low, bytes([SECRET]) * max(high - low, 0))
+
+    def signal(self, rsp: int) -> None:
+        """Leave what the kernel and a handler would, for a signal that came at this rsp."""
+        deepest, size = self.deepest, REGISTER_AREA[self.bench.level]
+        area = (rsp - RED_ZONE - size - 4) & -64
+        for start, end in ((0, 416), (464, _AMD_HOLE[0] if self.bench.level == AVX else size), (size - 8, size)):
+            self.dirty(area + start, area + end)
+        self.dirty(area - 448, area - 448 + 232)
+        self.dirty(area - 448 - self.settings.handler_allowance, area - 448 - self.settings.handler_allowance + 8)
+        self.deepest = deepest
+
+    def leave_body(self) -> None:
+        bench, clearing = self.bench, self.entry.clearing
+        bench.registers = Registers.filled(SECRET, bench.level, clearing.results.x87)
+        if not clearing.x87:
+            bench.registers.x87 = [_INCOMING] * 8
+        bench.set_general(dict.fromkeys(_SCRATCH, _SECRET_WORD) | self._saved | {RSP: self._body_rsp + 8})
+        (back,) = struct.unpack("<Q", bench.cpu.mem_read(self._body_rsp, 8))
+        bench.cpu.reg_write_batch([(FLAGS, 0x202 | _ARITHMETIC_FLAGS & ~_ZERO_AND_PARITY), (RIP, back)])
+        bench.on_arrival = _stray
+
+    def _enter_body(self, address: int) -> None:
+        if address != self.entry.real:
+            _stray(address)
+        bench, copied = self.bench, self.entry.copied
+        general = bench.general()
+        for number in range(16):
+            if number not in (RSP, RBX, RBP, R11) and general[number] != _BEFORE[number]:
+                raise BreachError(f"the argument or saved register {NAMES[number]} is lost")
+        if bench.registers != Registers.filled(_INCOMING, bench.level):
+            raise BreachError("a vector argument is lost")
+        rsp = self._body_rsp = general[RSP]
+        self._saved = {number: general[number] for number in _SAVED}
+        arguments = len(_CALLERS_FRAME) if copied is None else copied
+        if arguments and bench.cpu.mem_read(rsp + 8, arguments) != _CALLERS_FRAME[:arguments]:
+            raise BreachError("a stack argument is lost")
+        if (rsp + 8 - self.top) % (ARGUMENT_ALIGNMENT if arguments else 16):
+            raise BreachError("rsp is not aligned as the caller had it")
+        self.dirty(rsp + 8 - self.entry.reserve, rsp)
+        self.dirty(rsp + 8, rsp + 8 + (copied or 0))
+        self.inside()
+
+    def _check_general(self) -> None:
+        general, clearing = self.bench.general(), self.entry.clearing
+        results = clearing.results
+        for number in _SAVED:
+            if general[number] != (self.top if number == RSP else _BEFORE[number]):
+                raise BreachError(f"{NAMES[number]} is not restored")
+        widths = {RAX: results.rax, RDX: results.rdx} | dict.fromkeys((RSI, RDI), 8 * clearing.microsoft)
+        for number in _SCRATCH:
+            width = widths.get(number, 0)
+            mask = (1 << 8 * width) - 1
+            if (general[number] ^ _SECRET_WORD) & mask:
+                raise BreachError(f"the result in {NAMES[number]} is clobbered")
+            extension = 0xFFFF_FFFF & ~mask if number == RAX and results.signed and 0 < width < 4 else 0
+            if general[number] & ~mask != extension and ("general" in self.settings.clear or number >= R10):
+                raise BreachError(f"{NAMES[number]} is not cleared")
+        if self.bench.cpu.reg_read(FLAGS) & _ARITHMETIC_FLAGS != _ZERO_AND_PARITY:
+            raise BreachError("the flags are not constant")
+
+    def _check_vectors(self) -> None:
+        registers, clearing, clears = self.bench.registers, self.entry.clearing, "vector" in self.settings.clear
+        results, full = clearing.results, WIDTH[self.bench.level]
+        widths = {0: results.xmm0, 1: results.xmm1} | dict.fromkeys(range(6, 16), 16 * clearing.microsoft)
+        for number, value in enumerate(registers.vectors):
+            width = min(widths.get(number, 0), full)
+            if value.count(SECRET, 0, width) != width:
+                raise BreachError(f"the result in xmm{number} is clobbered")
+            if clears and value.count(0, width) != full - width:
+                raise BreachError(f"vector register {number} is not cleared before the stack is")
+        if registers.x87_used != results.x87 or (
+            clearing.x87 and registers.x87[: results.x87] != [SECRET] * results.x87
+        ):
+            raise BreachError("the result in st0 is clobbered")
+        if clears and (any(registers.masks) or SECRET in registers.x87[results.x87 :]):
+            raise BreachError("a mask or x87 register is not cleared")
+
+    def _check_stack(self, stack: bytes, span: int, signal: int) -> None:
+        if stack[span:] != _CALLERS_FRAME:
+            raise BreachError("the caller's frame is changed")
+        below = stack[: span - 8]
+        if "stack" in self.settings.clear and below.translate(None, bytes([0, _PAINT])):
+            raise BreachError(f"the stack is left dirty {len(below.lstrip(bytes([0, _PAINT]))) + 8} bytes down")
+        if self.top - len(below.lstrip(bytes([_PAINT]))) < self.deepest - signal - _BELOW:
+            raise BreachError("it writes far below the stack that the call used")
+
+
+def _stray(address: int) -> None:
+    raise BreachError(f"it goes to {address:#x} instead of the function")
