@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._documents import check_report_name, render
 from zeroize_rewrite._report import Grade, Report
 
 from .options import add_options, read_options
@@ -44,8 +44,7 @@ def parser() -> Parser:
 def run(arguments: argparse.Namespace) -> int:
     options = read_options(arguments)
     for path in arguments.report:
-        if path.suffix.lower() not in (".json", ".html"):
-            raise InputError(f"{path}: a report's name must end in .json or .html")
+        check_report_name(path)
     from zeroize_rewrite._files import write_all
     from zeroize_rewrite._rewrite import prepare
 
@@ -55,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     outcomes = prepare(libraries, arguments.output, options, arguments.dry_run, tell, every_report)
     hardened = {outcome.output: outcome.hardened.data for outcome in outcomes if not arguments.dry_run}
     documents = {
-        path: _render(outcome.report, path) for outcome, paths in zip(outcomes, reports, strict=True) for path in paths
+        path: render(outcome.report, path) for outcome, paths in zip(outcomes, reports, strict=True) for path in paths
     }
     write_all(hardened | documents, executable=hardened)
     for outcome in outcomes:
@@ -69,15 +68,12 @@ def _report_path(path: Path, library: str, count: int) -> Path:
     return path if count == 1 else path.with_name(f"{path.stem}.{Path(library).name}{path.suffix}")
 
 
-def _render(report: Report, path: Path) -> bytes:
-    return report.to_json()
-
-
 def _summary(report: Report) -> Iterator[str]:
     entries, grades = report.entries, Counter(entry.grade for entry in report.entries)
     tables = sum(entry.kind == "table" for entry in entries)
     profile = f", with the {report.settings.profile}" if report.settings.profile else ""
-    yield f"{report.input.path}: {len(entries)} entry points ({len(entries) - tables} exported, {tables} by pointer){profile}"
+    kinds = f"{len(entries) - tables} exported, {tables} by pointer"
+    yield f"{report.input.path}: {len(entries)} entry points ({kinds}){profile}"
     yield from (f"  {grade:10}{grades[grade]:6}" for grade in get_args(Grade) if grades[grade])
     deepest = sorted(
         (e for e in entries if e.bound and e.trampoline and e.kind == "export"), key=lambda e: -(e.bound or 0)
