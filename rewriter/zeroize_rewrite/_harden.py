@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from zeroize_analysis.elf import Image
 from zeroize_patches import memory, runtime
 from zeroize_patches.assembler import Assembly
-from zeroize_patches.specs import HANDLER_ALLOWANCE, Settings, Stub
+from zeroize_patches.specs import HANDLER_ALLOWANCE, Entry, Settings, Stub
 from zeroize_patches.stubs import detour_label, stub_label
 from zeroize_patches.trampolines import entry_label
 
@@ -16,8 +16,11 @@ from ._elf.edits import Edit
 from ._elf.redirect import jump_away, redirect_functions, retarget
 from ._elf.sections import Name
 from ._elf.tables import can_import
+from ._elf.hooks import LOAD, UNLOAD, hook, hooked
+from ._errors import InputError
+from ._plan.stronger import plan_isolation, wiping_functions
 from ._manifest import Manifest, code_digest, encode_manifest
-from ._plan.entries import EntryPoint, plan_entries
+from ._plan.entries import EntryPoint, plan_entries, watch_obstacle
 from ._plan.inner import plan_inner
 from ._plan.study import Study
 
@@ -34,19 +37,30 @@ class Hardened:
 
 
 def harden(study: Study) -> Hardened:
-    image, settings = study.image, _settings(study)
+    image = study.image
     entries = plan_entries(study, can_import(image))
     specs = [entry.spec for entry in entries if entry.spec]
     wrapped = {spec.real for spec in specs}
-    inner = plan_inner(study, wrapped, any(study.reserves.functions[real].is_tracked for real in wrapped))
+    settings = _settings(study, specs)
+    wiping = wiping_functions(study, [entry.address for entry in entries if entry.wipes_heap])
+    inner = plan_inner(study, wrapped, any(study.reserves.functions[real].is_tracked for real in wrapped), wiping)
     stubs = {way for way in inner.calls.values() if isinstance(way, Stub)}
-    assembly = runtime.assemble(specs, stubs, set(inner.pointers.values()), inner.detours, settings)
+    is_stronger = settings.isolation or any(stub.release for stub in stubs)
+    if is_stronger and not can_import(image):
+        raise InputError(f"{study.path}: it has no relocation table to add to, which --isolate and --wipe-heap need")
+    own = runtime.Hooks(hooked(image, LOAD), hooked(image, UNLOAD)) if is_stronger else runtime.Hooks(0, 0)
+    assembly = runtime.assemble(specs, stubs, set(inner.pointers.values()), inner.detours, settings, own)
 
-    editor = Editor(image, study.frames, assembly, memory.SIZE, runtime.imports(specs))
+    editor = Editor(image, study.frames, assembly, memory.SIZE, runtime.imports(specs, stubs, settings))
+    for when, label in ((LOAD, runtime.ON_LOAD), (UNLOAD, runtime.ON_UNLOAD)):
+        if label in assembly.labels:
+            hook(editor, when, editor.address(label))
     sizes = {routine.name: routine.end - routine.start for routine in assembly.routines}
     labels = {real: entry_label(real) for real in wrapped} | {real: stub_label(s) for real, s in inner.pointers.items()}
     redirect_functions(
-        editor, study.program, {at: (editor.address(label), sizes.get(label, 0)) for at, label in labels.items()}
+        editor,
+        study.program.address_loads,
+        {at: (editor.address(label), sizes.get(label, 0)) for at, label in labels.items()},
     )
     for (site, size), way in inner.calls.items():
         retarget(editor, site, size, editor.address(stub_label(way)) if isinstance(way, Stub) else way)
@@ -65,13 +79,17 @@ def harden(study: Study) -> Hardened:
         entries=tuple((places[entry_label(spec.real)], spec) for spec in specs),
         stubs=tuple(sorted((places[stub_label(stub)], stub) for stub in {*stubs, *inner.pointers.values()})),
         detours=tuple((places[detour_label(detour)], detour) for detour in inner.detours),
+        unwrapped=tuple(
+            (at, editor.address(labels[at]) if at in labels else at, watch_obstacle(study, at))
+            for at in (entry.address for entry in entries if not entry.spec)
+        ),
     )
     names = _names(study, editor, assembly, wrapped)
     data = editor.write(memory.addresses(editor.data_address), encode_manifest(manifest), names, ".zeroize")
     return Hardened(data, manifest, entries, editor.edits.queued, assembly)
 
 
-def _settings(study: Study) -> Settings:
+def _settings(study: Study, entries: list[Entry]) -> Settings:
     options, handler = study.knowledge.options, study.allowances.signal_handler
     return Settings(
         signals=options.signals,
@@ -81,6 +99,7 @@ def _settings(study: Study) -> Settings:
         clear=tuple(sorted(set(options.clear))),
         speculative=options.attacker == "speculative",
         branch_tracking=is_marked_for_branch_tracking(study.image),
+        isolation=plan_isolation(study, entries),
     )
 
 

@@ -27,6 +27,8 @@ class Manifest:
     entries: tuple[tuple[int, Entry], ...]
     stubs: tuple[tuple[int, Stub], ...]
     detours: tuple[tuple[int, Detour], ...]
+    # Entry points without a trampoline: the function, where pointers to it lead, and why an audit cannot watch it.
+    unwrapped: tuple[tuple[int, int, str | None], ...] = ()
 
 
 def code_digest(image: Image, ranges: list[tuple[int, int]], edits: dict[int, bytes]) -> str:

@@ -1,9 +1,9 @@
 """Leads exports, taken addresses and calls to added code."""
 
 import struct
+from collections.abc import Iterable, Mapping
 
 from zeroize_analysis.elf import IFUNC, RELA, R
-from zeroize_analysis.facts import Program
 from zeroize_patches.assembler import branch
 
 from .editor import Editor
@@ -12,7 +12,9 @@ _THROUGH_SLOT = (b"\xff\x15", b"\xff\x25")
 _INT3, _ADDRESS_SIZE_PREFIX = b"\xcc", b"\x67"
 
 
-def redirect_functions(editor: Editor, program: Program, destinations: dict[int, tuple[int, int]]) -> None:
+def redirect_functions(
+    editor: Editor, address_loads: Mapping[int, Iterable[int]], destinations: dict[int, tuple[int, int]]
+) -> None:
     """Make every pointer to each function lead to its (address, size) instead, so that pointers still compare equal."""
     image, edits = editor.image, editor.edits
     for index, symbol in image.exports:
@@ -20,14 +22,19 @@ def redirect_functions(editor: Editor, program: Program, destinations: dict[int,
             editor.point_export(index, *destinations[symbol.value])
     for cell, relocation in image.relocations.items():
         if relocation.type == R.RELATIVE and relocation.addend in destinations:
-            pointer = struct.pack("<q", destinations[relocation.addend][0])
-            if relocation.record is not None:
-                edits.put(relocation.record + RELA.size - 8, pointer, "relocation")
-            if image.rest(cell, 8) == struct.pack("<q", relocation.addend):
-                edits.put(cell, pointer, "pointer")
+            repoint(editor, cell, destinations[relocation.addend][0])
     for function, (address, _) in destinations.items():
-        for end in program.address_loads.get(function, ()):
+        for end in address_loads.get(function, ()):
             edits.put(end - 4, struct.pack("<i", address - end), "taken address")
+
+
+def repoint(editor: Editor, cell: int, address: int) -> None:
+    """Change where a relative relocation leads. A packed one keeps its addend in the cell, and some others a copy."""
+    relocation, pointer = editor.image.relocations[cell], struct.pack("<q", address)
+    if relocation.record is not None:
+        editor.edits.put(relocation.record + RELA.size - 8, pointer, "relocation")
+    if editor.image.rest(cell, 8) == struct.pack("<q", relocation.addend):
+        editor.edits.put(cell, pointer, "pointer")
 
 
 def plt_stub(code: bytes, site: int) -> int | None:

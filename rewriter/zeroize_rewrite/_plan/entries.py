@@ -12,6 +12,7 @@ from zeroize_patches.trampolines import MOST_COPIED
 from zeroize_rewrite._report import Grade
 
 from .results import decide_results
+from .stronger import plan_isolated, wants_isolation, wants_wiped_heap
 from .study import Study
 
 
@@ -26,6 +27,8 @@ class EntryPoint:
     stack_arguments: int | None = None  # None where their number is open
     kept: list[str] = field(default_factory=list)
     results_from: str | None = None
+    not_isolated: str | None = None  # why, where it was asked for
+    wipes_heap: bool = False
 
 
 def plan_entries(study: Study, can_unwind: bool) -> list[EntryPoint]:
@@ -47,6 +50,13 @@ def _obstacle(study: Study, address: int, is_resolver: bool) -> tuple[Problem, s
     if lost := study.reach[address].lost:
         return lost, f"a `depth` in a --policy, or {waive}"
     return None
+
+
+def watch_obstacle(study: Study, address: int) -> str | None:
+    """Why an audit cannot stand between this entry point and its caller. It needs no depth for that."""
+    is_resolver = address in study.program.implementations
+    obstacle = _obstacle(study, address, is_resolver)
+    return str(obstacle[0]) if obstacle and obstacle[0] is not study.reach[address].lost else None
 
 
 def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> EntryPoint:
@@ -71,7 +81,8 @@ def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> 
     if address in study.program.taken:
         from_inside = "mark" if address in study.reserves.marked_on_entry else "jump"
     clearing, kept, source = decide_results(function, reach.uses_x87, prototype)
-    spec = Entry(address, reserve.size, copied, clearing, reach.unwinds and can_unwind, from_inside)
+    isolated = plan_isolated(study, names, arguments, prototype)
+    spec = Entry(address, reserve.size, copied, clearing, reach.unwinds and can_unwind, from_inside, isolated)
 
     bound = study.bounds[address]
     if not reserve.is_tracked:
@@ -83,4 +94,9 @@ def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> 
     grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"
     reason += ", with allowances for code outside the file" * bool(reserve.allowances)
     remedy = "--header FILE, --returns scalar, or `returns` in a --policy" if kept else None
-    return EntryPoint(address, names, grade, reason, remedy, spec, arguments, kept, source)
+    exposed = None
+    if isolated is None and wants_isolation(study, names):
+        why = "it is variadic" if prototype and prototype.variadic else reach.hidden_arguments
+        exposed = f"{why}, so its stack arguments cannot be counted; give --header FILE, or `stack_bytes` in a --policy"
+    wipes_heap = wants_wiped_heap(study, names)
+    return EntryPoint(address, names, grade, reason, remedy, spec, arguments, kept, source, exposed, wipes_heap)
