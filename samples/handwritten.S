@@ -90,13 +90,13 @@ function reads_text
     ret
 end reads_text
 
-/* Data that reads as code: a frame, calls and returns. The exported table has no type either. */
+/* Data that reads as code: a frame, calls and returns. Then an exported table with no type: SHA-512's constants. */
     .balign 8
 .Lconstants:
     .quad 0xc300001000ec8148, 0xc3c3c3fffffff3e8, 0xffffffffffffffff
     .globl table_in_text
 table_in_text:
-    .quad 0xc3c9e5894855, 0x428a2f98d728ae22, 0x7137449123ef65cd, 0xb5c0fbcfec4d3b2f
+    .quad 0x428a2f98d728ae22, 0x7137449123ef65cd, 0xb5c0fbcfec4d3b2f, 0xe9b5dba58189dbbc
 
 function dirty_char
     leak -8

@@ -25,7 +25,7 @@ def sweep(workshop):
 
 def assert_within_bounds(calls, report):
     """Returns the names of the functions that have a bound."""
-    bounds = {call.name: report.entry(call.name).bound for call in calls if not report.entry(call.name).tracked}
+    bounds = {call.name: report.entry(call.name).bound for call in calls}
     bounds = {name: bound for name, bound in bounds.items() if bound is not None}
     too_deep = [(call.name, call.depth, bounds[call.name]) for call in calls if call.depth > bounds.get(call.name, 1e9)]
     assert_none(too_deep, "go past their bound (name, depth, bound)")

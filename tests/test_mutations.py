@@ -7,11 +7,14 @@ import pytest
 from support.building import SUPPORT, tool
 
 BATCH, IN_CI, IN_ALL = 50, 100, 1000
+MOST_MIB = 1024
 BATCHES = [pytest.param(start, marks=[pytest.mark.slow] * (start >= IN_CI)) for start in range(0, IN_ALL, BATCH)]
 
 
 def is_orderly(outcome):
     ending = outcome["status"], outcome["written"]
+    if outcome["peak_mib"] > MOST_MIB:
+        return False
     return ending in {(0, True), (1, True), (2, False)} and "Traceback" not in outcome["printed"]
 
 
@@ -28,7 +31,7 @@ def test_mutations(workshop, tmp_path, start):
     outcomes = [json.loads(line) for line in (tmp_path / "outcomes.jsonl").read_text().splitlines()]
     assert len(outcomes) == BATCH
     faults = [
-        f"{outcome['file']} {outcome['changes']}: status {outcome['status']}\n{outcome['printed'][-600:]}"
+        f"{outcome['file']} {outcome['changes']}: status {outcome['status']}, {outcome['peak_mib']} MiB\n{outcome['printed'][-600:]}"
         for outcome in outcomes
         if not is_orderly(outcome)
     ]

@@ -135,14 +135,15 @@ def test_an_output_that_is_the_input(refused, library, tmp_path, way):
     refused("input", library, "-o", output)
 
 
-def test_a_report_that_is_the_input(refused, library):
-    refused("input", library, "--report", library)
+def test_a_report_that_is_the_input(refused, library, tmp_path):
+    (tmp_path / "report.json").symlink_to(library)
+    refused("input", library, "--report", tmp_path / "report.json")
 
 
 @pytest.mark.parametrize("option", ["-o", "--report"])
 def test_an_output_that_cannot_be_written(refused, library, tmp_path, option):
     (tmp_path / "plain").touch()
-    refused("writ|not a directory", library, option, tmp_path / "plain" / "out")
+    refused("writ|not a directory", library, option, tmp_path / "plain" / "out.json")
 
 
 @pytest.mark.parametrize("name", ["libsmall.chk", "libsmall.so.hmac", ".libsmall.so.hmac"])

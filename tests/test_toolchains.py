@@ -93,17 +93,22 @@ def test_depth_known_only_at_run_time(workshop, harden, toolchain):
 @pytest.mark.parametrize("toolchain", [param for param in TOOLCHAINS if "musl" not in param.id])
 def test_unwinding(workshop, harden, toolchain):
     stock, driver = workshop.library("unwinding", toolchain), workshop.driver("unwinding")
+    hardened = harden(stock, headers=(header("unwinding"),))
     for cpu in PROCESSORS:
-        assert_no_secret(*run_both(driver, stock, harden(stock).path, cpu=cpu))
+        assert_no_secret(*run_both(driver, stock, hardened.path, cpu=cpu))
 
 
 @pytest.mark.parametrize("toolchain", [Toolchain("gcc"), Toolchain("clang", flags="-O0")], ids=str)
 def test_ymm_arguments_and_results(workshop, harden, toolchain):
     stock = workshop.library("vectors", toolchain, "-mavx")
     driver = workshop.program(DRIVERS / "vectors.c", stock, "-mavx")
+    informed = harden(stock, headers=(header("vectors"),))
     for cpu in ["Haswell", *[None] * ("avx" in Path("/proc/cpuinfo").read_text().split())]:
         assert_stack_clean(*run_both(driver, stock, harden(stock).path, cpu=cpu))
-        assert_clean(*run_both(driver, stock, harden(stock, headers=(header("vectors"),)).path, cpu=cpu))
+        # A header does not say whether the library was built with AVX. Without it, the result is in rax or xmm1 too.
+        for call in run_both(driver, stock, informed.path, cpu=cpu)[1].calls:
+            assert call.dirty_bytes == 0
+            assert set(call.dirty_registers) <= set(informed.report.entry(call.name).kept) & {"rax", "xmm1"}
 
 
 @pytest.mark.parametrize("linker", LINKERS[1:])

@@ -16,7 +16,7 @@ from elftools.elf.elffile import ELFFile
 from zeroize_rewrite._cli import main
 
 SECONDS = 120
-EXTRA_ADDRESS_SPACE = 3 << 30  # Unicorn reserves 1 GiB for each emulator
+EXTRA_ADDRESS_SPACE = 8 << 30  # Unicorn reserves 1 GiB for each emulator and touches little of it
 RAISED = 70
 EDGE_VALUES = (0, 1, 0x7F, 0xFF, 0xFFFF, 0x7FFFFFFF, 0xFFFFFFFF, 1 << 32, 1 << 47, (1 << 63) - 1, (1 << 64) - 1)
 
@@ -59,7 +59,8 @@ def mutate(image, places, seed):
 
 def harden_in_child(library, output, log):
     if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        _, status, usage = os.wait4(child, 0)
+        return os.waitstatus_to_exitcode(status), usage.ru_maxrss // 1024
     status = RAISED
     try:
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT)
@@ -88,10 +89,10 @@ def run_mutations(library, directory, seeds):
             source, output, log = (directory / f"{seed}.{suffix}" for suffix in ("so", "out", "log"))
             source.write_bytes(damaged)
             sys.stdout.flush()
-            status = harden_in_child(source, output, log)
+            status, peak_mib = harden_in_child(source, output, log)
             printed = log.read_text(errors="replace")
             outcome = {"file": str(source), "changes": changes, "status": status, "written": output.exists()}
-            print(json.dumps(outcome | {"printed": printed}), file=outcomes, flush=True)
+            print(json.dumps(outcome | {"peak_mib": peak_mib, "printed": printed}), file=outcomes, flush=True)
 
 
 if __name__ == "__main__":

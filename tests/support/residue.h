@@ -19,6 +19,7 @@ extern "C" {
 #define R_INT RESULTS(4, 0, 0, 0, 0)
 #define R_WORD RESULTS(8, 0, 0, 0, 0)
 #define R_PAIR RESULTS(8, 8, 0, 0, 0)
+#define R_UNDECLARED RESULTS(8, 8, 64, 16, 0)
 #define R_FLOAT RESULTS(0, 0, 4, 0, 0)
 #define R_DOUBLE RESULTS(0, 0, 8, 0, 0)
 

@@ -23,7 +23,7 @@ static int classify(const unsigned char *code) {
     for (; *code == NOTRACK || *code == BND || *code == REP || (*code & 0xf0) == 0x40; code++)
         if (*code == NOTRACK) tracked = 0;
     if (*code == 0xe8) return CALL;
-    if (*code == 0xc3) return RETURN;
+    if (*code == 0xc3 || *code == 0xc2) return RETURN;
     if (*code != 0xff) return OTHER;
     int operation = code[1] >> 3 & 7;
     return operation == 2 ? CALL | tracked : operation == 4 ? tracked : OTHER;

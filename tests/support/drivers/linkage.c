@@ -21,9 +21,10 @@ SCENARIO(symbols) {
 SCENARIO(versions) {
     SHOW("%ld", MEASURE(versioned, R_WORD)(1));
 #ifdef __GLIBC__
+    /* The header declares only the default version. */
     unary *first = dlvsym(RTLD_DEFAULT, "versioned", "V1"), *second = dlvsym(RTLD_DEFAULT, "versioned", "V2");
     if (first) /* mold's LTO drops it */
-        SHOW("%ld", MEASURE_AS("versioned", first, R_WORD)(1));
+        SHOW("%ld", MEASURE_AS("versioned", first, R_UNDECLARED)(1));
     SHOW("%ld", MEASURE_AS("versioned", second, R_WORD)(1));
 #endif
 }
@@ -49,7 +50,7 @@ SCENARIO(pointer_identity) {
     SHOW("%ld", MEASURE(from_code, R_WORD)(1));
     SHOW("%ld", MEASURE(from_data, R_WORD)(1));
     /* No header declares this one, so rdx and the like may be kept. */
-    SHOW("%ld", MEASURE(private, RESULTS(8, 8, 64, 16, 0))(1));
+    SHOW("%ld", MEASURE(private, R_UNDECLARED)(1));
 }
 
 SCENARIO(interposition) {

@@ -135,6 +135,6 @@ SCENARIO(classes) {
     SHOW("%ld %ld %a", cipher->encrypt(1), cipher->handle(Handle(2)).value, cipher->rate());
     enum { ENCRYPT_SLOT = 2 }; // after the two destructors
     auto encrypt = (*(long (***)(Cipher *, long))cipher)[ENCRYPT_SLOT];
-    SHOW("%ld", MEASURE(encrypt, RESULTS(8, 8, 64, 16, 0))(cipher, 1));
+    SHOW("%ld", MEASURE(encrypt, R_UNDECLARED)(cipher, 1));
     delete cipher;
 }
