@@ -105,6 +105,7 @@ class Effects:
         self.site_bits: dict[int, int] = {}
         self.stack_arguments = self.written = 0
         self.hidden_arguments: Problem | None = None
+        self.indexes_frame: Problem | None = None
         self.needs_caller: Problem | None = None
         self.is_odd = self.rewrites_return = self.saves_xmm6_to_15 = False
         self.pushed_scratch: set[int] = set()
@@ -206,6 +207,8 @@ class Effects:
             value = state.registers[source.number]
         elif name in ("mov", "movabs") and isinstance(source, int) and target.size >= 4:
             value = source
+        elif target.number == RSP and target.size < 4 and (name, source) in (("mov", 0), ("xor", target)):
+            value = self._somewhere_below(state, at, state.rsp, (1 << 8 * target.size) - 1)  # gcc's `and rsp, -256`
         elif name == "xor" and source == target and target.size >= 4:
             value = 0
         elif target.size != 8 or len(op.operands) != 2:
@@ -284,7 +287,7 @@ class Effects:
         if target.number != RSP and isinstance(value, Stack):
             # Before it realigns its frame, gcc keeps the address of the arguments in a register.
             after = self.decoder.at(at.address + at.size)
-            if not (after and after.mnemonic == "and" and after.text.startswith("rsp,")):
+            if not (after and after.text.startswith(("rsp, 0xff", "spl,", "sp,"))):
                 self.use(value, at)
         return value
 
@@ -305,7 +308,7 @@ class Effects:
         for part in parts:
             self.flows.leak(part)
             if isinstance(part, Stack) and part.base == ENTRY_BASE:
-                self.hide_arguments("it indexes its frame, and so perhaps an argument", at.address)
+                self.indexes_frame = Problem("it indexes its frame, and so perhaps a struct argument", at.address)
         return Vague.ON_STACK if any(isinstance(part, Stack) or part is Vague.ON_STACK for part in parts) else None, 0
 
     def _access(self, state: State, at: Instruction, op: Operation, memory: Memory) -> bool:

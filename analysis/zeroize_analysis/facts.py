@@ -80,6 +80,7 @@ class Function:
     uses_x87: bool
     stack_arguments: int
     hidden_arguments: Problem | None  # why it may read more than `stack_arguments`
+    indexes_frame: Problem | None  # the same, but only if it takes a struct by value
     needs_caller: Problem | None  # why it must be called by its real caller
     lost: Problem | None  # why its use of the stack is unknown
     is_constant: bool

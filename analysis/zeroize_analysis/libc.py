@@ -41,14 +41,17 @@ _GROUPS = {
         strtol strtoul strtoll strtoull atoi atol raise feof ferror fileno clearerr""",
     Import(512, unwinds=True): "pthread_once",
     Import(512, is_plain=False): "syscall",
+    # A thread's first allocation may count the processors, in a 1 KiB buffer. There is room for --wipe-heap too.
     Import(2560): """
-        malloc calloc realloc free posix_memalign aligned_alloc memalign strdup strndup strstr pthread_setspecific
+        malloc calloc realloc reallocarray free posix_memalign aligned_alloc memalign strdup strndup strstr pthread_setspecific
         signal sigaction __tls_get_addr _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm _ZdlPvSt11align_val_t _ZdlPvmSt11align_val_t""",
     Import(2560, unwinds=True): "_Znwm _Znam _ZnwmSt11align_val_t",
     Import(4096): """
         fopen fopen64 fdopen fclose fread fwrite fflush fgets fputs fputc puts putchar fseek ftell setbuf sysconf
-        gmtime_r vsnprintf __vsnprintf_chk __cxa_atexit __cxa_finalize pthread_create pthread_join""",
-    Import(4096, is_plain=False): "snprintf sprintf __snprintf_chk __sprintf_chk sscanf __isoc99_sscanf",
+        gmtime_r __cxa_atexit __cxa_finalize pthread_create pthread_join""",
+    Import(4096, is_plain=False): """
+        snprintf sprintf vsnprintf vsprintf __snprintf_chk __sprintf_chk __vsnprintf_chk sscanf __isoc99_sscanf strtod
+        strtof strtold atof""",
     # More would break the promise of at most 8 KiB beyond what a call uses, since these often take only 1.5 KB.
     Import(6144, is_plain=False): "printf fprintf vfprintf __printf_chk __fprintf_chk __vfprintf_chk",
     Import(6144, is_plain=False, needs_caller=True): "dlopen dlmopen dlsym dlvsym",
@@ -61,6 +64,15 @@ _GROUPS = {
 }
 _IMPORTS = {name: facts for facts, names in _GROUPS.items() for name in names.split()}
 _UNKNOWN = Import(UNKNOWN_ALLOWANCE, unwinds=True, is_plain=False)
+
+
+# musl converts floating-point numbers in buffers of 8 KB on the stack.
+_MUSL_CONVERSIONS = 10240
+
+
+def allowance(name: str, is_musl: bool) -> int:
+    converts = name.endswith(("printf", "scanf", "strtod", "strtof", "strtold", "atof"))
+    return _MUSL_CONVERSIONS if is_musl and converts else describe(name).allowance
 
 
 def is_known(name: str) -> bool:

@@ -191,6 +191,7 @@ class _Survey:
             uses_x87=bool(effects.written & (IN_X87 | IN_MMX)),
             stack_arguments=effects.stack_arguments,
             hidden_arguments=effects.hidden_arguments,
+            indexes_frame=effects.indexes_frame,
             needs_caller=effects.needs_caller,
             lost=trace.lost or next(no_room, None),
             is_constant=trace.is_constant and exit is not None,

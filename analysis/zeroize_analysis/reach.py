@@ -38,6 +38,7 @@ class Reach(NamedTuple):
     # Arguments and the return address pass on only through tail calls.
     stack_arguments: int
     hidden_arguments: Problem | None
+    indexes_frame: Problem | None
     needs_caller: Problem | None
     is_constant: bool
 
@@ -69,7 +70,7 @@ def find_reach(program: Program, assumptions: Assumptions) -> dict[int, Reach]:
 def _reach(function: Function, known: Mapping[int, Reach]) -> Reach:
     lost, unwinds, throws, x87 = function.lost, False, False, function.uses_x87
     arguments, needs_caller, is_constant = function.stack_arguments, function.needs_caller, function.is_constant
-    hidden = function.hidden_arguments or function.lost
+    hidden, indexes = function.hidden_arguments or function.lost, function.indexes_frame
     for call in function.calls:
         callees = [known[callee] for callee in call.functions if callee in known]
         imports = [libc.describe(name) for name in call.imports]
@@ -87,6 +88,6 @@ def _reach(function: Function, known: Mapping[int, Reach]) -> Reach:
         for name in (name for name in call.imports if libc.describe(name).needs_caller):
             needs_caller = needs_caller or Problem(f"it jumps on to {name}, which must see the caller", call.address)
         for callee in callees:
-            arguments = max(arguments, callee.stack_arguments)
+            arguments, indexes = max(arguments, callee.stack_arguments), indexes or callee.indexes_frame
             hidden, needs_caller = hidden or callee.hidden_arguments, needs_caller or callee.needs_caller
-    return Reach(lost, unwinds, throws, x87, arguments, hidden, needs_caller, is_constant)
+    return Reach(lost, unwinds, throws, x87, arguments, hidden, indexes, needs_caller, is_constant)

@@ -97,8 +97,10 @@ class Frames:
 
     def _records(self) -> list[int]:
         segment = self._image.segment(PT.EH_FRAME)
-        if segment is None or not segment.size:
-            return []
+        if segment is None or not segment.size:  # musl-gcc links without a search table
+            sections = zip(self._image.section_names, self._image.sections, strict=True)
+            self.section = next((section.address for name, section in sections if name == ".eh_frame"), 0)
+            return self._listed() if self.section else []
         header = _Reader(self._image.read(segment.address, segment.size), segment.address)
         _, section_encoding, count_encoding, table_encoding = header.take(4)
         self.section = header.pointer(section_encoding, segment.address)
@@ -107,7 +109,10 @@ class Frames:
             if count > segment.size:
                 raise ValueError("more entries than bytes")
             return [header.pointer(table_encoding, segment.address) for _ in range(2 * count)][1::2]
-        records, at = [], self.section  # the linker made no search table
+        return self._listed()
+
+    def _listed(self) -> list[int]:
+        records, at = [], self.section
         while len(head := self._image.rest(at, 8)) == 8 and any(head[:4]):
             records += [at] * any(head[4:])
             at += 4 + int.from_bytes(head[:4], "little")

@@ -19,7 +19,7 @@ from . import cfi
 _PLACEHOLDER = 0x11223344
 _REFERENCE = re.compile(r"@([\w.]+)")
 _NUMBER = re.compile(r"(?<![\w(])(?:- ?)?(?:0x[0-9a-f]+|\d+)\b")
-_SIZE = re.compile(r"\w+ ptr ")
+_SIZE = re.compile(r"(\w*(word|byte) )?ptr ")
 _INT3 = b"\xcc"
 # Keystone rejects these, or is known to get them wrong.
 _BY_HAND = {

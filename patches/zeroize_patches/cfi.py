@@ -14,9 +14,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-_NUMBERS = {
-    name: n for n, name in enumerate("rax rdx rcx rbx rsi rdi rbp rsp r8 r9 r10 r11 r12 r13 r14 r15 rip".split())
-}  # noqa: SIM905
+_NAMES = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", *(f"r{n}" for n in range(8, 16)), "rip")
+_NUMBERS = {name: number for number, name in enumerate(_NAMES)}
 _PC_RELATIVE = b"\x1b"
 _OMIT = b"\xff"
 # Code alignment 1, data alignment -8, return address in column 16.

@@ -15,6 +15,11 @@ _CONTINUE_UNWIND = 8
 _LIBGCC_SPAN = 1 << 17
 
 
+def resume(frame: int) -> str:
+    """With rsp at the caller's return address, `frame` below the frame address."""
+    return f"push rdx\n.cfa rsp, {frame + 8}\nmov rdi, rax\ncall qword ptr [rip + @slot.{RESUME}]\nud2"
+
+
 def routines(settings: Settings) -> str:
     # With the length changed the tripwire is not found, so the signal margin is wiped as well.
     extra = _UNWINDER - _LEAST_MARGIN * (settings.signals != "ignore")
@@ -37,22 +42,14 @@ def routines(settings: Settings) -> str:
         .cfa rsp, 8
         .same rbp
         call @unwind_wipe
-        push rdx
-        .cfa rsp, 16
-        mov rdi, rax
-        call qword ptr [rip + @slot.{RESUME}]
-        ud2
+        {resume(8)}
 
     {records.leave("unwind_record")}
         pop rbp                         ; the frame address stays shifted: the handler was found by it
         .cfa rsp, 16
         .same rbp
         call @unwind_wipe
-        push rdx
-        .cfa rsp, 24
-        mov rdi, rax
-        call qword ptr [rip + @slot.{RESUME}]
-        ud2
+        {resume(16)}
 
     .routine unwind_wipe
         push rbp

@@ -18,11 +18,12 @@ _SIZES = {
     "shallow": 4,
     "all_records": 8,
     "protection_key": 4,
-    "thread_key": 4,
-    "isolation_state": 32,
+    "key_bits": 4,  # the key's two bits in PKRU
+    "thread_key": 4,  # plus one
+    "measurable": 4,
+    "stack_cursor": 24,
     "pool_used": 8,
-    "retired_count": 8,
-    "all_stacks": 48,
+    "retired_count": 56,
     "buckets": CELL << BUCKET_BITS,
     "stack_buckets": 8 << BUCKET_BITS,
     "retired": 8 * RETIRED_SLOTS,

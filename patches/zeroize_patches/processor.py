@@ -1,6 +1,7 @@
 """Asks the processor, on the first call, which registers it has and how large a signal frame is."""
 
 from .specs import Settings
+from .system import saving
 
 SSE2, AVX, AVX512 = 1, 2, 3
 
@@ -22,28 +23,23 @@ def margin(register_area: int, settings: Settings) -> int:
 
 def detect(settings: Settings) -> str:
     """Preserves every register. Threads may race here: they store the same values."""
+    push, pop = saving("rax", "rbx", "rcx", "rdx", "rsi", "rdi", "r11")
     return f"""
     .routine detect
-        .outermost
-        push rax
-        push rbx
-        push rcx
-        push rdx
-        push rsi
-        push rdi
+        {push}
+        .saved rbx, -24
         mov esi, {SSE2}
         mov edi, {FXSAVE_AREA}
         mov eax, 1
         cpuid
         test ecx, {_OSXSAVE}
         je @detect.sized
-        push rcx
+        mov r11d, ecx
         mov eax, 13
         xor ecx, ecx
         cpuid
         mov edi, ebx
-        pop rbx
-        test ebx, {_HAS_AVX}
+        test r11d, {_HAS_AVX}
         je @detect.sized
         xor ecx, ecx
         xgetbv                          ; what the kernel has enabled, not what the processor could do
@@ -75,12 +71,7 @@ def detect(settings: Settings) -> str:
         sete al                         ; Valgrind objects to the tripwire, so the margin is always wiped there
         mov dword ptr [rip + @level], esi
         mov byte ptr [rip + @wired], al
-        pop rdi
-        pop rsi
-        pop rdx
-        pop rcx
-        pop rbx
-        pop rax
+        {pop}
         ret
     detect.request:
         .bytes {_RUNNING_ON_VALGRIND.to_bytes(48, "little").hex()}

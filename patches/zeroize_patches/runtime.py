@@ -1,14 +1,36 @@
 """Puts together all the code that one library gains."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
-from . import exceptions, processor, records, registers, stubs, trampolines, tripwire, wipe
+from . import (
+    exceptions,
+    heap,
+    isolation,
+    private_stacks,
+    processor,
+    records,
+    registers,
+    stubs,
+    trampolines,
+    tripwire,
+    wipe,
+)
 from .assembler import Assembly
 from .specs import Detour, Entry, Settings, Stub
+from .system import saving
 
+ON_LOAD, ON_UNLOAD = "on_load", "on_unload"
 # Stubs have no names of their own, and share unwind records: few enough to one that a lookup stays quick.
 _STUBS_A_ROUTINE = 32
+
+
+class Hooks(NamedTuple):
+    """The library's first constructor and last destructor, which ours stand in for."""
+
+    on_load: int
+    on_unload: int
 
 
 def assemble(
@@ -17,9 +39,10 @@ def assemble(
     pointer_stubs: Collection[Stub],
     detours: Sequence[Detour],
     settings: Settings,
+    hooks: Hooks,
 ) -> Assembly:
     assembly = Assembly()
-    for source in _shared(entries, settings):
+    for source in (*_shared(entries, settings), *_options(entries, _releases(call_stubs), settings, hooks)):
         assembly.add(source)
     for entry in entries:
         assembly.add(trampolines.trampoline(entry, settings))
@@ -36,9 +59,34 @@ def assemble(
     return assembly
 
 
-def imports(entries: Sequence[Entry]) -> list[str]:
+def imports(entries: Sequence[Entry], call_stubs: Collection[Stub], settings: Settings) -> list[str]:
     """Weak imports, each reached through a slot labelled `slot.NAME`."""
-    return [exceptions.PERSONALITY, exceptions.RESUME] if any(entry.unwinds for entry in entries) else []
+    names = [exceptions.PERSONALITY, exceptions.RESUME] if any(entry.unwinds for entry in entries) else []
+    releases = _releases(call_stubs)
+    return names + [*private_stacks.IMPORTS] * bool(settings.isolation) + heap.imports(releases) * bool(releases)
+
+
+def _releases(call_stubs: Collection[Stub]) -> set[str]:
+    return {stub.release for stub in call_stubs if stub.release}
+
+
+def _options(entries: Sequence[Entry], releases: set[str], settings: Settings, hooks: Hooks) -> Iterator[str]:
+    """What --isolate and --wipe-heap add. Only these need code to run as the library loads."""
+    endbr = "endbr64" * settings.branch_tracking
+    if releases:
+        yield heap.routines(releases)
+    if settings.isolation:
+        yield private_stacks.lifetime(settings.isolation, endbr) + private_stacks.provide(settings.isolation)
+        yield isolation.failures() + private_stacks.shut_key()
+        if any(entry.unwinds for entry in entries):
+            yield private_stacks.give_back("give_back_and_resume", exceptions.resume(8))
+        yield private_stacks.take(settings.isolation)
+        yield private_stacks.give_back("give_back", "lfence\n" * settings.is_fenced + "ret")
+        yield f".routine {ON_UNLOAD}\n{endbr}\npush rax\n.cfa rsp, 16\ncall @{hooks.on_unload:#x}"
+        yield "pop rax\n.cfa rsp, 8\njmp @end_isolation"
+    if starts := ["call @start_heap"] * bool(releases) + ["call @start_isolation"] * bool(settings.isolation):
+        push, pop = saving("rdi", "rsi", "rdx")  # glibc gives constructors argc, argv and the environment
+        yield "\n".join([f".routine {ON_LOAD}", endbr, push, *starts, pop, f"jmp @{hooks.on_load:#x}"])
 
 
 def _shared(entries: Sequence[Entry], settings: Settings) -> list[str]:

@@ -7,10 +7,17 @@ from .abi import Results
 
 Signals = Literal["detect", "always", "ignore"]
 Strategy = Literal["auto", "unrolled", "loop", "loop-fenced"]
+Keys = Literal["use", "require", "off"]
 Part = Literal["stack", "general", "vector", "flags"]
 ALL_PARTS: tuple[Part, ...] = ("stack", "general", "vector", "flags")
 # What a signal handler may use below the kernel's frame; it pushes some of the interrupted registers again.
 HANDLER_ALLOWANCE = 1024
+
+
+@dataclass(frozen=True)
+class Isolation:
+    stack_size: int
+    keys: Keys
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class Settings:
     clear: tuple[Part, ...] = ALL_PARTS
     speculative: bool = False
     branch_tracking: bool = False  # the library is marked for CET, so indirect branches need `endbr64`
+    isolation: Isolation | None = None
 
     @property
     def uses_tripwire(self) -> bool:
@@ -41,6 +49,21 @@ class Clearing:
     microsoft: bool = False  # rsi, rdi and xmm6 to xmm15 go back as the function left them
 
 
+class SecretOutput(NamedTuple):
+    """Positions count integer and pointer arguments, from 1."""
+
+    argument: int
+    length: int | None
+    length_argument: int | None
+    has_narrow_length: bool = False  # the length is an int, so the top half of its register is undefined
+
+
+@dataclass(frozen=True)
+class Isolated:
+    stack_arguments: int
+    outputs: tuple[SecretOutput, ...] = ()
+
+
 @dataclass(frozen=True)
 class Entry:
     real: int
@@ -50,6 +73,7 @@ class Entry:
     unwinds: bool = False
     # Where a pointer in the library leads here too: "jump" to the function, or "mark" first.
     from_inside: Literal["jump", "mark"] | None = None
+    isolated: Isolated | None = None
 
 
 class Stub(NamedTuple):
@@ -60,6 +84,7 @@ class Stub(NamedTuple):
     # The call went through this slot. It takes the short way only while the slot holds our trampoline.
     slot: int | None = None
     fallback: int | None = None  # the PLT stub, where there is one
+    release: str | None = None  # the import that frees a block, to be reached through its wiping stand-in
 
 
 class Moved(NamedTuple):

@@ -2,12 +2,13 @@
 
 import re
 
+from . import heap
 from .abi import RED_ZONE
 from .specs import Detour, Moved, Settings, Stub
 
 
 def stub_label(stub: Stub) -> str:
-    return "stub_" + "_".join("" if part is None else f"{part:x}" for part in stub)
+    return "stub_" + "_".join(f"{part:x}" if isinstance(part, int) else part or "" for part in stub)
 
 
 def detour_label(detour: Detour) -> str:
@@ -21,6 +22,8 @@ def stub(spec: Stub, trampoline: str | None, settings: Settings, is_pointed_to: 
     mark = "" if spec.reserve is None else f"push {spec.reserve}\n.cfa rsp, 16\ncall @mark\n.cfa rsp, 8"
     far = f"@{spec.fallback:#x}" if spec.fallback is not None else f"qword ptr [rip + @{spec.slot or 0:#x}]"
     head = f"{name}:\n{'endbr64' * (settings.branch_tracking and is_pointed_to)}\n{mark}"
+    if spec.release:
+        return f"{head}\njmp @{heap.label(spec.release)}"
     if spec.slot is None:
         return f"{head}\njmp @{spec.target:#x}"
     if trampoline is None:

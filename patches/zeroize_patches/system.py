@@ -1,7 +1,7 @@
 """Linux system calls, and small pieces that several routines share."""
 
 WRITE, MMAP, MPROTECT, MUNMAP, MADVISE, GETPID, KILL, MLOCK2 = 1, 9, 10, 11, 28, 39, 62, 325
-PKEY_MPROTECT, PKEY_ALLOC, PKEY_FREE = 329, 330, 331
+SIGPROCMASK, PKEY_MPROTECT, PKEY_ALLOC, PKEY_FREE = 14, 329, 330, 331
 READ_WRITE = 3
 PRIVATE_ANONYMOUS = 0x22
 SYSCALL_FAILED = -4095  # as unsigned, this and above

@@ -1,7 +1,8 @@
 """The code that stands in for an entry point."""
 
-from . import records, tripwire
+from . import isolation, records, tripwire
 from .abi import ARGUMENT_ALIGNMENT, PAGE
+from .memory import SAVED_RBX
 from .registers import finish_label, trim_integers
 from .specs import Entry, Settings, Stub
 from .stubs import stub_label
@@ -49,19 +50,26 @@ def inside_check(entry: Entry) -> str:
 
 
 def trampoline(entry: Entry, settings: Settings) -> str:
-    name, length = entry_label(entry.real), wipe_length(entry)
-    endbr = "endbr64" * settings.branch_tracking
-    arm = "arm_deep" if length + tripwire.SPACING > PAGE else "arm"
+    name, endbr = entry_label(entry.real), "endbr64" * settings.branch_tracking
     head = f".routine {name}\n{endbr}\n{inside_check(entry)}"
+    if entry.isolated is None:
+        return head + _wiping(name, entry, settings, endbr)
+    inner = f"isolated_{entry.real:x}"
+    outer = isolation.outer(name, inner, entry, entry.isolated, endbr)
+    return f"{head}{outer}\n.routine {inner}\n{_wiping(inner, entry, settings, endbr)}"
+
+
+def _wiping(name: str, entry: Entry, settings: Settings, endbr: str) -> str:
+    length = wipe_length(entry)
+    arm = "arm_deep" if length + tripwire.SPACING > PAGE else "arm"
     call = f"call @{entry.real:#x}\n{name}.back:\n{trim_integers(entry.clearing.results, settings)}"
     pad = f".landing {name}.back\n{endbr}"
     if entry.copied is None:
         return (
             f"""
-        {head}
         mov r11d, {length + 16}
         call @enter
-        .at rbx, rbx, {records.SAVED_RBX}
+        .at rbx, rbx, {SAVED_RBX}
         call @{arm}
         add rsp, 8                      ; the callee sees the caller's own frame
         {records.IN_RECORD}
@@ -75,7 +83,6 @@ def trampoline(entry: Entry, settings: Settings) -> str:
     forward = "\n".join([f"sub rsp, {area}", *copy]) if area else ""
     return (
         f"""
-        {head}
         push rbp
         .cfa rsp, 16
         mov rbp, rsp

@@ -81,6 +81,9 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
     )
     return f"""
         {head}
+        xor r8d, r8d
+        xor r9d, r9d
+        {"xor r11d, r11d" * (settings.signals != "detect")}
         {_signal_check(name, settings)}
     {name}.sized:
         xor r10d, r10d
@@ -110,10 +113,9 @@ def _signal_check(name: str, settings: Settings) -> str:
     if settings.signals != "detect":
         return "mov r8d, dword ptr [rip + @margin]\nadd rcx, r8" if settings.signals == "always" else ""
     return f"""
-        xor r8d, r8d
-        xor r9d, r9d
         mov r11, rbp
         sub r11, rcx
+        xor r10d, r10d
         cmp byte ptr [rip + @wired], 1
         jne @{name}.signalled
         {tripwire.check()}

@@ -15,6 +15,7 @@ from zeroize_patches.specs import ALL_PARTS
 
 from ._harden import Hardened
 from ._plan.entries import EntryPoint
+from ._plan.stronger import unwiped_releases
 from ._plan.study import Study
 from ._report import Allowance, Change, Choices, Entry, File, Frame, Report
 
@@ -25,6 +26,13 @@ _PARTS = {
     "general": "general registers",
     "vector": "vector, mask and x87 registers",
     "flags": "the flags",
+}
+
+
+_KEYS = {
+    "use": "other threads can read it where the processor has no protection keys, and where it has, signals wait for the call",
+    "require": "loading fails without protection keys, and signals wait for the call",
+    "off": "without protection keys, other threads can read it during a call",
 }
 
 
@@ -59,6 +67,7 @@ def describe(study: Study, hardened: Hardened, output: Path, written: bool, runs
             clear=list(manifest.settings.clear),
             attacker=options.attacker,
             isolate=options.isolate,
+            protection_keys=options.protection_keys,
             wipe_heap=options.wipe_heap,
             profile=knowledge.profile.source if knowledge.profile else None,
             policies=[printable_path(path) for path in options.policies],
@@ -96,6 +105,9 @@ def _entry(study: Study, entry: EntryPoint, trampoline: int | None) -> Entry:
         results_from=entry.results_from,
         kept=entry.kept,
         allowances={name: study.reserves.allowances[name] for name in sorted(reserve.allowances)} if entry.spec else {},
+        isolated=bool(entry.spec and entry.spec.isolated),
+        not_isolated=entry.not_isolated,
+        wipes_heap=entry.wipes_heap,
     )
 
 
@@ -107,6 +119,14 @@ def _notes(study: Study, hardened: Hardened) -> list[str]:
         notes.append(f"a call through a pointer may reach these, whose depth is not recorded: {names}")
     if any(entry.spec and study.reach[entry.address].unwinds and not entry.spec.unwinds for entry in hardened.entries):
         notes.append("the library has no relocation table to add to, so an exception passes without a wipe")
+    if isolation := hardened.manifest.settings.isolation:
+        notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {_KEYS[isolation.keys]}")
+    if any(entry.wipes_heap for entry in hardened.entries):
+        notes.append("under an allocator that lacks malloc_usable_size, blocks are not wiped, and loading says so")
+        if names := ", ".join(unwiped_releases(study)):
+            notes.append(f"a block that is released through a pointer to {names} is not wiped")
+        if not any(stub.release for _, stub in hardened.manifest.stubs):
+            notes.append("--wipe-heap found no call to free, realloc or operator delete")
     return notes
 
 
@@ -130,7 +150,7 @@ def _assumptions(hardened: Hardened) -> list[str]:
 
 def _changes(stock: Image, hardened: Hardened) -> list[Change]:
     """By comparing the two files, so that nothing is missing; an edit only lends its purpose."""
-    image, changes = Image(hardened.data), []
+    image, changes = Image(hardened.data), list[Change]()
     purposes = {at + n: edit.purpose for at, edit in hardened.edits.items() for n in range(len(edit.content))}
     for load in stock.loads:
         old, new = (int.from_bytes(each.read(load.address, load.file_size), "little") for each in (stock, image))

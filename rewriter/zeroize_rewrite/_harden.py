@@ -13,15 +13,15 @@ from zeroize_patches.trampolines import entry_label
 
 from ._elf.editor import Editor
 from ._elf.edits import Edit
+from ._elf.hooks import LOAD, UNLOAD, hook, hooked
 from ._elf.redirect import jump_away, redirect_functions, retarget
 from ._elf.sections import Name
 from ._elf.tables import can_import
-from ._elf.hooks import LOAD, UNLOAD, hook, hooked
 from ._errors import InputError
-from ._plan.stronger import plan_isolation, wiping_functions
 from ._manifest import Manifest, code_digest, encode_manifest
 from ._plan.entries import EntryPoint, plan_entries, watch_obstacle
 from ._plan.inner import plan_inner
+from ._plan.stronger import plan_isolation, wiping_functions
 from ._plan.study import Study
 
 _GNU_PROPERTY, _X86_FEATURES, _BRANCH_TRACKING = 5, 0xC0000002, 1

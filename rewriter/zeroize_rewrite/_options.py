@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from zeroize_patches.specs import ALL_PARTS, Part, Signals, Strategy
+from zeroize_patches.specs import ALL_PARTS, Keys, Part, Signals, Strategy
 
 from ._errors import InputError
 
@@ -31,7 +31,7 @@ class Options:
     clear: Sequence[Part] = ALL_PARTS
     attacker: Attacker = "sequential"
     isolate: bool = False
-    require_protection_keys: bool = False
+    protection_keys: Keys = "use"
     wipe_heap: bool = False
     ignore_integrity: bool = False
 
@@ -39,13 +39,15 @@ class Options:
         for name in ("only", "skip", "entries", "headers", "include_dirs", "defines", "policies", "clear"):
             if isinstance(getattr(self, name), str | Path):
                 raise InputError(f"{name} takes a list, not a single value")
-        given = [
+        given: list[tuple[str, object, Sequence[object]]] = [
             ("returns", self.returns, (None, "scalar")),
             ("signals", self.signals, get_args(Signals)),
             ("strategy", self.strategy, get_args(Strategy)),
+            ("protection_keys", self.protection_keys, get_args(Keys)),
             ("step", self.step, STEPS),
             ("attacker", self.attacker, get_args(Attacker)),
-            *(("clear", part, ALL_PARTS) for part in self.clear or [""]),
+            *(("clear", part, ALL_PARTS) for part in self.clear),
+            *[("clear", "", ALL_PARTS)] * (not self.clear),
         ]
         for name, value, allowed in given:
             if value not in allowed:

@@ -37,6 +37,9 @@ class Entry(msgspec.Struct, frozen=True):
     results_from: str | None
     kept: list[str]
     allowances: dict[str, int]
+    isolated: bool = False
+    not_isolated: str | None = None
+    wipes_heap: bool = False
 
 
 class Allowance(msgspec.Struct, frozen=True):
@@ -60,6 +63,7 @@ class Choices(msgspec.Struct, frozen=True):
     clear: list[str]
     attacker: str
     isolate: bool
+    protection_keys: str
     wipe_heap: bool
     profile: str | None
     policies: list[str]
@@ -94,6 +98,47 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.json.encode(self) + b"\n"
 
 
+class Body(msgspec.Struct, frozen=True, kw_only=True):
+    """The real code of one wrapped entry point, run in both libraries."""
+
+    name: str
+    kind: Literal["export", "table"]
+    given: bool  # its calls come from a profile or policy
+    calls: int = 0  # that ran to their return and kept the contract
+    depth: int | None = None  # the most stack that one of them used
+    stock_left_residue: bool = False
+    not_checked: str | None = None  # why a call did not; completes "it ..."
+
+
+class Dependence(msgspec.Struct, frozen=True, order=True):
+    """A place in the vendor's code that depends on a secret."""
+
+    address: int
+    kind: Literal["branch", "address", "import"]
+    place: str
+    instruction: str  # or the name of the import
+
+
+class Timing(msgspec.Struct, frozen=True, kw_only=True):
+    """The branches and addresses of one entry point under different secrets."""
+
+    name: str
+    secrets_declared: bool  # otherwise every buffer counted as one
+    calls: int = 0  # that were compared under every secret
+    not_checked: str | None = None
+    dependences: list[Dependence] = []
+    wipe_follows: bool = False  # the stack used depends on the secret, and so the wipe does
+
+
 class Verification(msgspec.Struct, frozen=True, kw_only=True):
     trampolines: int
-    runs: int
+    runs: int  # around stand-in bodies
+    bodies: list[Body]
+    timings: list[Timing] | None  # None unless asked for
+    notes: list[str]
+
+    def body(self, name: str) -> Body:
+        return {body.name: body for body in self.bodies}[name]
+
+    def timing(self, name: str) -> Timing:
+        return {timing.name: timing for timing in self.timings or ()}[name]

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from typing import get_args
 
-from zeroize_patches.specs import ALL_PARTS, Signals, Strategy
+from zeroize_patches.specs import ALL_PARTS, Keys, Signals, Strategy
 
 from zeroize_rewrite._options import STEPS, Attacker, Options
 
@@ -41,9 +41,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     stronger.add_argument("--attacker", choices=get_args(Attacker), help="speculative: fence the way out")
     stronger.add_argument("--isolate", action="store_true", help="run each call on a private, protected stack")
     stronger.add_argument(
-        "--require-protection-keys",
-        action="store_true",
-        help="with --isolate: fail at load where the processor has none",
+        "--protection-keys",
+        choices=get_args(Keys),
+        help="with --isolate: use them where the processor has them (default), fail at load without them, or do without",
     )
     stronger.add_argument("--wipe-heap", action="store_true", help="zero each block that the library frees")
 

@@ -60,7 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
     for outcome in outcomes:
         show(*_summary(outcome.report))
     entries = [entry for outcome in outcomes for entry in outcome.report.entries]
-    has_gap = any(e.grade == "uncovered" or (arguments.strict and (e.allowances or e.kept)) for e in entries)
+    has_gap = any(
+        e.grade == "uncovered" or e.not_isolated or (arguments.strict and (e.allowances or e.kept)) for e in entries
+    )
     return ExitCode.GAPS if has_gap or (arguments.strict and outcomes[0].report.weakened) else ExitCode.CLEAN
 
 
@@ -83,6 +85,7 @@ def _summary(report: Report) -> Iterator[str]:
     for entry in entries:
         if entry.grade == "uncovered":
             yield f"uncovered: {entry.name}: {entry.reason}; settle it with {entry.remedy}"
+    yield from (f"not isolated: {entry.name}: {entry.not_isolated}" for entry in entries if entry.not_isolated)
     kept = [entry for entry in entries if entry.kept]
     yield from (f"kept: {entry.name}: {' '.join(entry.kept)}" for entry in kept)
     if kept:

@@ -82,9 +82,10 @@ class Tables:
         for table in (tables[tag] for tag in (DT.RELA, DT.JMPREL) if tag in tables):
             records = RELA.iter_unpack(table.content[: table.size // RELA.size * RELA.size])
             table.content = b"".join(RELA.pack(a, kind, self._renumbered(symbol), b) for a, kind, symbol, b in records)
+        # Not GLOB_DAT, which gives an executable's PLT stub where that has taken the function's address.
         for slot, name in enumerate(names):
             index = at + new.index(name) if name in new else self._renumbered(known[name])
-            tables[DT.RELA].content += RELA.pack(first_slot + 8 * slot, R.GLOB_DAT, index, 0)
+            tables[DT.RELA].content += RELA.pack(first_slot + 8 * slot, R.JUMP_SLOT, index, 0)
         self._renumber_hashes()
 
     def _renumbered(self, index: int) -> int:

@@ -76,6 +76,13 @@ class PointerRule(Table, frozen=True):
         _check_addresses(self.targets)
 
 
+class TableRule(Table, frozen=True):
+    """Names the functions behind a run of pointers, which is known by its length and by the word before it."""
+
+    preceded_by: Annotated[tuple[Annotated[str, Meta(pattern="^([0-9a-f]{2}){1,8}$")], ...], Meta(min_length=1)]
+    functions: _Names
+
+
 class Buffer(Table, frozen=True):
     size: _Length
     secret: bool = False
@@ -102,6 +109,7 @@ class FunctionRule:
     results: Results | None = None
     stack_bytes: int | None = None
     variadic: bool | None = None
+    structs_by_value: bool | None = None
     depth: int | None = None
     waive: str | None = None
     isolate: bool | None = None
@@ -117,6 +125,7 @@ class Policy:
     allowances: Allowances = field(default_factory=Allowances)
     entries: tuple[str, ...] = ()
     calls: tuple[CallRule, ...] = ()
+    tables: tuple[TableRule, ...] = ()
 
     def rules_for(self, names: Sequence[str]) -> list[FunctionRule]:
         """The rules that match any of a function's names, in file order."""
@@ -142,6 +151,7 @@ class _FunctionTable(Table, frozen=True):
     returns: str | None = None
     stack_bytes: Annotated[int, Meta(ge=0, le=MAX_STACK_ARGUMENTS, multiple_of=8)] | None = None
     variadic: bool | None = None
+    structs_by_value: bool | None = None
     depth: _Depth | None = None
     waive: str | None = None
     isolate: bool | None = None
@@ -170,6 +180,7 @@ class _Document(Table, frozen=True):
     function: tuple[_FunctionTable, ...] = ()
     pointer: tuple[PointerRule, ...] = ()
     call: tuple[CallRule, ...] = ()
+    table: tuple[TableRule, ...] = ()
 
     def __post_init__(self) -> None:
         _check_addresses(self.entries)
@@ -182,6 +193,7 @@ _TABLE_BY_KEY: Mapping[str, type[Table]] = {
     "secret_outputs": SecretOutput,
     "pointer": PointerRule,
     "call": CallRule,
+    "table": TableRule,
     "arguments": Buffer,
 }
 _SETTINGS = tuple(setting.name for setting in fields(FunctionRule) if setting.name != "match")
@@ -216,7 +228,9 @@ def parse_policy(table: Mapping[str, Any], source: str) -> Policy:
     except msgspec.ValidationError as error:
         raise InputError(f"policy {source!r}: {_explain(str(error))}") from None
     functions = tuple(function.rule() for function in document.function)
-    return Policy(source, functions, document.pointer, document.allowances, document.entries, document.call)
+    return Policy(
+        source, functions, document.pointer, document.allowances, document.entries, document.call, document.table
+    )
 
 
 def settle(policies: Sequence[Policy], names: Sequence[str]) -> FunctionRule:

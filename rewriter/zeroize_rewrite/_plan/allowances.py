@@ -35,6 +35,7 @@ class Allowances:
         self.notes: list[str] = []
         self.found: dict[str, tuple[int, str]] = {}  # import -> bytes, and where the figure comes from
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
+        is_musl = any(name == "libc.so" or "musl" in name for name in image.tag_strings(DT.NEEDED))
         for name in imports:
             sizes = (
                 size for a in given for glob, size in reversed([*a.imports.items()]) if fnmatch.fnmatchcase(name, glob)
@@ -42,7 +43,7 @@ class Allowances:
             if (size := next(sizes, None)) is not None:
                 self.found[name] = size, "policy"
             elif libc.is_known(name):
-                self.found[name] = libc.describe(name).allowance, "table of the C library"
+                self.found[name] = libc.allowance(name, is_musl), "table of the C library"
         origin = str(path.resolve().parent)
         paths = image.tag_strings(DT.RUNPATH) or image.tag_strings(DT.RPATH)
         folders = [str(other.parent) for other in beside]

@@ -72,9 +72,11 @@ def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> 
 
     prototype, reserve = study.knowledge.prototype(address, names), study.reserves.functions[address]
     arguments: int | None = reach.stack_arguments
+    no_structs = study.knowledge.rule(names).structs_by_value is False
+    hidden = reach.hidden_arguments or (None if no_structs else reach.indexes_frame)
     if prototype and prototype.stack_bytes is not None and not prototype.variadic:
         arguments = max(reach.stack_arguments, prototype.stack_bytes)
-    elif reach.hidden_arguments or (prototype and prototype.variadic):
+    elif hidden or (prototype and prototype.variadic):
         arguments = None
     copied = None if reserve.is_tracked or arguments is None or arguments > MOST_COPIED else arguments
     from_inside: Literal["jump", "mark"] | None = None
@@ -96,7 +98,7 @@ def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> 
     remedy = "--header FILE, --returns scalar, or `returns` in a --policy" if kept else None
     exposed = None
     if isolated is None and wants_isolation(study, names):
-        why = "it is variadic" if prototype and prototype.variadic else reach.hidden_arguments
+        why = "it is variadic" if prototype and prototype.variadic else hidden
         exposed = f"{why}, so its stack arguments cannot be counted; give --header FILE, or `stack_bytes` in a --policy"
     wipes_heap = wants_wiped_heap(study, names)
     return EntryPoint(address, names, grade, reason, remedy, spec, arguments, kept, source, exposed, wipes_heap)

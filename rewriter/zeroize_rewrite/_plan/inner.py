@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from zeroize_analysis.elf import R
 from zeroize_analysis.facts import Call
+from zeroize_patches import heap
 from zeroize_patches.specs import Detour, Moved, Stub
 
 from zeroize_rewrite._elf.redirect import plt_stub
@@ -19,15 +20,18 @@ class Inner:
     detours: list[Detour] = field(default_factory=list)
 
 
-def plan_inner(study: Study, wrapped: Collection[int], tracks: bool) -> Inner:
+def plan_inner(study: Study, wrapped: Collection[int], tracks: bool, wiping: Collection[int]) -> Inner:
     """Without `tracks` nothing keeps a record, and so nothing needs a mark."""
     inner, reserves = Inner(), study.reserves
     below_marks: dict[int, int] = {}
     for address, function in study.program.functions.items():
         for call in function.calls:
             is_cut = tracks and call.address in reserves.cut_calls
-            if is_cut or (call.route == "slot" and any(callee in wrapped for callee in call.functions)):
-                inner.calls[call.address, call.size] = _way(study, call, is_cut)
+            if address in wiping and call.route == "slot" and call.imports and call.imports[0] in heap.RELEASES:
+                reserve = max(study.assumptions.outside(call).values(), default=0) if is_cut else None
+                inner.calls[call.address, call.size] = Stub(0, reserve, release=call.imports[0])
+            elif is_cut or (call.route == "slot" and any(callee in wrapped for callee in call.functions)):
+                inner.calls.setdefault((call.address, call.size), _way(study, call, is_cut))
         for site in function.marked_writes if tracks else ():
             below_marks[site] = max(below_marks.get(site, 0), reserves.functions[address].below_marks)
     for address in reserves.marked_on_entry - {*wrapped} - study.program.pinned.keys() if tracks else ():

@@ -66,6 +66,19 @@ class Knowledge:
             found.setdefault(rule.function, set()).update(self.address(name, "pointer target") for name in rule.targets)
         return found
 
+    def table_names(self) -> dict[int, list[str]]:
+        image, found = self._image, dict[int, list[str]]()
+        starts = [cell for cell in image.relocations if cell - 8 not in image.relocations]
+        for rule in (rule for policy in self.policies for rule in policy.tables):
+            prefixes = tuple(map(bytes.fromhex, rule.preceded_by))
+            for start in (start for start in starts if image.rest(start - 8, 8).startswith(prefixes)):
+                functions = [image.pointer_at(start + 8 * index) or 0 for index in range(len(rule.functions))]
+                for address, name in (
+                    zip(functions, rule.functions, strict=True) if all(map(image.is_code, functions)) else ()
+                ):
+                    found[address] = [*dict.fromkeys([*found.get(address, ()), name])]
+        return found
+
     def rule(self, names: Sequence[str]) -> FunctionRule:
         return settle(self.policies, names)
 

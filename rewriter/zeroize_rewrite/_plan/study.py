@@ -34,9 +34,10 @@ class Study:
     reserves: Reserves
     bounds: dict[int, Bound]
     exports: dict[int, list[str]]  # by function; an IFUNC export names each of its implementations
+    table_names: dict[int, list[str]]
 
     def names(self, address: int) -> list[str]:
-        return self.exports.get(address) or [self.program.name(address)]
+        return self.exports.get(address) or self.table_names.get(address) or [self.program.name(address)]
 
     def known_names(self) -> set[str]:
         return {name for address in self.program.functions for name in self.names(address)}
@@ -60,10 +61,11 @@ def study(path: Path, image: Image, options: Options, beside: Sequence[Path] = (
             exports[address].append(symbol.full_name)
     for aliases in exports.values():
         aliases.sort(key=lambda name: ("@" in name, name.startswith("_"), name))
-    depths = {}
+    depths, table_names = {}, knowledge.table_names()
     if any(rule.depth is not None for policy in knowledge.policies for rule in policy.functions):
         rules = {
-            address: knowledge.rule(exports.get(address) or [program.name(address)]) for address in program.functions
+            address: knowledge.rule(exports.get(address) or table_names.get(address) or [program.name(address)])
+            for address in program.functions
         }
         depths = {address: rule.depth for address, rule in rules.items() if rule.depth is not None}
     assumptions = Assumptions(allowances.of, allowances.callback, depths)
@@ -71,7 +73,18 @@ def study(path: Path, image: Image, options: Options, beside: Sequence[Path] = (
     reserves = find_reserves(program, assumptions, reach)
     bounds = find_bounds(program, assumptions, reach, reserves)
     return Study(
-        path, image, frames, knowledge, allowances, assumptions, program, reach, reserves, bounds, dict(exports)
+        path,
+        image,
+        frames,
+        knowledge,
+        allowances,
+        assumptions,
+        program,
+        reach,
+        reserves,
+        bounds,
+        dict(exports),
+        table_names,
     )
 
 

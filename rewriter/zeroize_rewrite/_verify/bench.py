@@ -14,6 +14,7 @@ from zeroize_patches.abi import PAGE
 from zeroize_patches.processor import AVX, AVX512, SSE2
 
 from . import vector_model
+from .kernel import KEY, KEY_BITS, Kernel
 from .vector_model import BreachError, Registers, Stores
 
 BASE = 0x7F00_0000_0000
@@ -24,8 +25,11 @@ RIP, FLAGS = x86.UC_X86_REG_RIP, x86.UC_X86_REG_EFLAGS
 REGISTER_AREA = {SSE2: 512, AVX: 2440, AVX512: 2696}  # of a signal frame; the middle one is AMD's, with its hole
 _ENABLED_STATE = {SSE2: 0x3, AVX: 0x7, AVX512: 0xE7}
 _STACK_SIZE = 1 << 26
+_ABOVE = 32 * PAGE  # for the most stack arguments that a policy can declare
+_TRANSLATION_CACHE = 64 << 20  # instead of 1 GiB, which `ulimit -v` may refuse
 _THREAD = 0x6600_0000_0000
 _TRAP, _BREAKPOINT = b"\xcc", 3
+_SYSTEM = ("cpuid", "xgetbv", "rdpkru", "wrpkru")
 _MAX_INSTRUCTIONS = 20_000_000
 _TIMEOUT_TRAPS = 2_000_000
 
@@ -50,21 +54,30 @@ class Bench:
         self._runs: dict[int, tuple[list[Operation | Stores], int]] = {}
         self._traps = 0
         self.cpu: Any = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
+        self.cpu.ctl_set_tcg_buffer_size(_TRANSLATION_CACHE)
         self.cpu.mem_map(BASE, align_up(image.end, PAGE))
         for load in image.loads:
             content = image.read(load.address, load.file_size)
             self.cpu.mem_write(BASE + load.address, content if load.address >= start else _TRAP * len(content))
         for address, found in code.items():
-            if found.mnemonic in ("cpuid", "xgetbv") or vector_model.is_modelled(operation(found.mnemonic, found.text)):
+            if found.mnemonic in _SYSTEM or vector_model.is_modelled(operation(found.mnemonic, found.text)):
                 self.cpu.mem_write(BASE + address, _TRAP)
-        self.cpu.mem_map(STACK_TOP - _STACK_SIZE, _STACK_SIZE + PAGE)
+        self.cpu.mem_map(STACK_TOP - _STACK_SIZE, _STACK_SIZE + _ABOVE)
         for page in (CALLER, _THREAD):
             self.cpu.mem_map(page, PAGE)
         self.cpu.mem_write(CALLER, _TRAP)
         self.cpu.mem_write(_THREAD, struct.pack("<Q", _THREAD))
         self.cpu.reg_write(x86.UC_X86_REG_FS_BASE, _THREAD)
         self.cpu.hook_add(unicorn.UC_HOOK_INTR, self._trap)
+        self.kernel, self.has_key = Kernel(), False
+        self.cpu.hook_add(unicorn.UC_HOOK_INSN, self.kernel.call, None, 1, 0, x86.UC_X86_INS_SYSCALL)
         self._returned = False
+
+    def give_key(self, variables: dict[str, int]) -> None:
+        """As the library's constructor does where the processor has protection keys."""
+        for name, value in (("protection_key", KEY), ("key_bits", KEY_BITS)):
+            self.cpu.mem_write(BASE + variables[name], struct.pack("<I", value))
+        self.has_key = True
 
     def general(self) -> tuple[int, ...]:
         return tuple(self.cpu.reg_read_batch(GENERAL))
@@ -101,7 +114,7 @@ class Bench:
         steps: list[Operation | Stores] = []
         while found := self._code.get(address):
             op = operation(found.mnemonic, found.text)
-            if op.name not in ("cpuid", "xgetbv") and not vector_model.is_modelled(op):
+            if op.name not in _SYSTEM and not vector_model.is_modelled(op):
                 break
             if vector_model.level_needed(op) > self.level:
                 raise BreachError(f"`{found.mnemonic} {found.text}` at {address:#x} does not exist on this processor")
@@ -119,6 +132,12 @@ class Bench:
             self._store(step)
         elif step.name == "xgetbv":
             self.set_general({0: _ENABLED_STATE[self.level], 2: 0})
+        elif step.name == "rdpkru":
+            self.set_general({0: self.kernel.pkru, 2: 0})
+        elif step.name == "wrpkru":
+            self.kernel.pkru, ecx, edx = (value & 0xFFFF_FFFF for value in self.general()[:3])
+            if ecx or edx:
+                raise BreachError("`wrpkru` faults")
         elif step.name == "cpuid":
             features = 0 if self.level == SSE2 else 1 << 27 | 1 << 28
             is_state = self.cpu.reg_read(GENERAL[0]) == 13
@@ -128,8 +147,8 @@ class Bench:
 
     def _store(self, stores: Stores) -> None:
         base, rsp = self.cpu.reg_read_batch((GENERAL[stores.base], GENERAL[RSP]))
-        if self.on_first_store:
-            self.on_first_store, check = None, self.on_first_store
+        if check := self.on_first_store:
+            self.on_first_store = None
             check()
         lowest = base + stores.lowest
         if stores.aligned and lowest % stores.width:

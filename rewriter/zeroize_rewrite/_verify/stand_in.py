@@ -30,24 +30,28 @@ class Trial:
         self.bench, self.settings, self.entry = bench, settings, entry
         self.top = STACK_TOP - 512 - skew  # the caller's rsp
         self.deepest = self.top
+        self.before, self.frame = dict(_BEFORE), _CALLERS_FRAME
+        self.forwarded = len(self.frame) if entry.copied is None else entry.copied
         self.inside: Callable[[], None] = self.leave_body
-        self._body_rsp = 0
+        self.body_rsp = 0
         self._saved: dict[int, int] = {}
 
     def run(self, address: int, extra_depth: int = 0) -> None:
         bench, cpu = self.bench, self.bench.cpu
         signal = REGISTER_AREA[bench.level] + SIGNAL_CONTEXT + self.settings.handler_allowance
         span = self.entry.reserve + extra_depth + signal + 2 * _BELOW
-        cpu.mem_write(self.top - span, bytes([_PAINT]) * (span - 8) + struct.pack("<Q", CALLER) + _CALLERS_FRAME)
-        bench.set_general(_BEFORE | {RSP: self.top - 8})
+        cpu.mem_write(self.top - span, bytes([_PAINT]) * (span - 8) + struct.pack("<Q", CALLER) + self.frame)
+        bench.set_general(self.before | {RSP: self.top - 8})
         bench.registers = Registers.filled(_INCOMING, bench.level)
-        bench.on_arrival, bench.on_first_store = self._enter_body, self._check_vectors
+        bench.on_arrival, bench.on_first_store = self._enter_body, self._check_before_wipe
         bench.run(address)
-        if not self._body_rsp:
+        if not self.body_rsp:
             raise BreachError("it returns without calling the function")
         self._check_general()
         self._check_vectors()
-        self._check_stack(bytes(cpu.mem_read(self.top - span, span + len(_CALLERS_FRAME))), span, signal)
+        if cpu.mem_read(self.top, len(self.frame)) != self.frame:
+            raise BreachError("the caller's frame is changed")
+        self.check_stack(span, signal)
 
     def dirty(self, low: int, high: int) -> None:
         self.deepest = min(self.deepest, low)
@@ -68,31 +72,44 @@ class Trial:
         bench.registers = Registers.filled(SECRET, bench.level, clearing.results.x87)
         if not clearing.x87:
             bench.registers.x87 = [_INCOMING] * 8
-        bench.set_general(dict.fromkeys(_SCRATCH, _SECRET_WORD) | self._saved | {RSP: self._body_rsp + 8})
-        (back,) = struct.unpack("<Q", bench.cpu.mem_read(self._body_rsp, 8))
+        bench.set_general(dict.fromkeys(_SCRATCH, _SECRET_WORD) | self._saved | {RSP: self.body_rsp + 8})
+        (back,) = struct.unpack("<Q", bench.cpu.mem_read(self.body_rsp, 8))
         bench.cpu.reg_write_batch([(FLAGS, 0x202 | _ARITHMETIC_FLAGS & ~_ZERO_AND_PARITY), (RIP, back)])
         bench.on_arrival = _stray
 
     def _enter_body(self, address: int) -> None:
         if address != self.entry.real:
             _stray(address)
-        bench, copied = self.bench, self.entry.copied
+        bench = self.bench
         general = bench.general()
-        for number in range(16):
-            if number not in (RSP, RBX, RBP, R11) and general[number] != _BEFORE[number]:
-                raise BreachError(f"the argument or saved register {NAMES[number]} is lost")
-        if bench.registers != Registers.filled(_INCOMING, bench.level):
-            raise BreachError("a vector argument is lost")
-        rsp = self._body_rsp = general[RSP]
+        rsp = self.body_rsp = general[RSP]
         self._saved = {number: general[number] for number in _SAVED}
-        arguments = len(_CALLERS_FRAME) if copied is None else copied
-        if arguments and bench.cpu.mem_read(rsp + 8, arguments) != _CALLERS_FRAME[:arguments]:
-            raise BreachError("a stack argument is lost")
-        if (rsp + 8 - self.top) % (ARGUMENT_ALIGNMENT if arguments else 16):
-            raise BreachError("rsp is not aligned as the caller had it")
+        self.check_arguments(
+            list(general), bench.cpu.mem_read(rsp + 8, self.forwarded) if self.forwarded else bytearray(), rsp
+        )
         self.dirty(rsp + 8 - self.entry.reserve, rsp)
-        self.dirty(rsp + 8, rsp + 8 + (copied or 0))
+        self.dirty(rsp + 8, rsp + 8 + (self.entry.copied or 0))
         self.inside()
+
+    def check_arguments(self, general: list[int], frame: bytearray, rsp: int) -> None:
+        for number in range(16):
+            if number not in (RSP, RBX, RBP, R11) and general[number] != self.before[number]:
+                raise BreachError(f"the argument or saved register {NAMES[number]} is lost")
+        if self.bench.registers != Registers.filled(_INCOMING, self.bench.level):
+            raise BreachError("a vector argument is lost")
+        if frame != self.frame[: self.forwarded]:
+            raise BreachError("a stack argument is lost")
+        if (rsp + 8 - self.top) % (ARGUMENT_ALIGNMENT if self.forwarded else 16):
+            raise BreachError("rsp is not aligned as the caller had it")
+
+    def _check_before_wipe(self) -> None:
+        """A signal during the wipe would spill them again."""
+        self._check_vectors()
+        clearing, general = self.entry.clearing, self.bench.general()
+        kept = {RAX: clearing.results.rax, RDX: clearing.results.rdx, RSI: clearing.microsoft, RDI: clearing.microsoft}
+        for number in _SCRATCH if "general" in self.settings.clear else ():
+            if general[number] == _SECRET_WORD and not kept.get(number):
+                raise BreachError(f"{NAMES[number]} is not cleared before the stack is")
 
     def _check_general(self) -> None:
         general, clearing = self.bench.general(), self.entry.clearing
@@ -129,14 +146,16 @@ class Trial:
         if clears and (any(registers.masks) or SECRET in registers.x87[results.x87 :]):
             raise BreachError("a mask or x87 register is not cleared")
 
-    def _check_stack(self, stack: bytes, span: int, signal: int) -> None:
-        if stack[span:] != _CALLERS_FRAME:
-            raise BreachError("the caller's frame is changed")
-        below = stack[: span - 8]
-        if "stack" in self.settings.clear and below.translate(None, bytes([0, _PAINT])):
-            raise BreachError(f"the stack is left dirty {len(below.lstrip(bytes([0, _PAINT]))) + 8} bytes down")
+    def check_stack(self, span: int, signal: int) -> None:
+        below = self.check_wiped(self.top - span, self.top - 8)
         if self.top - len(below.lstrip(bytes([_PAINT]))) < self.deepest - signal - _BELOW:
             raise BreachError("it writes far below the stack that the call used")
+
+    def check_wiped(self, low: int, high: int) -> bytes:
+        stack = bytes(self.bench.cpu.mem_read(low, high - low))
+        if "stack" in self.settings.clear and stack.translate(None, bytes([0, _PAINT])):
+            raise BreachError(f"the stack is left dirty {len(stack.lstrip(bytes([0, _PAINT]))) + 8} bytes down")
+        return stack
 
 
 def _stray(address: int) -> None:

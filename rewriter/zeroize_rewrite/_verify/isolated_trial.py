@@ -1,0 +1,71 @@
+"""A trial of an entry point that runs on a private stack."""
+
+from zeroize_analysis.decode import NAMES
+from zeroize_patches.abi import ARGUMENTS
+from zeroize_patches.private_stacks import GUARD
+from zeroize_patches.specs import Entry, Settings
+
+from .bench import STACK_TOP, Bench
+from .kernel import KEY_BITS
+from .stand_in import SECRET, Trial
+from .vector_model import BreachError
+
+_LENGTH = 40  # of an output whose length is an argument
+_BUFFERS = STACK_TOP - (1 << 25)
+
+
+class IsolatedTrial(Trial):
+    def __init__(self, bench: Bench, settings: Settings, entry: Entry, skew: int = 0) -> None:
+        super().__init__(bench, settings, entry, skew)
+        assert entry.isolated
+        self.forwarded = min(entry.isolated.stack_arguments, len(self.frame))
+        self._buffers: dict[int, range] = {}
+        at = _BUFFERS
+        for output in entry.isolated.outputs:
+            self._buffers[output.argument] = buffer = range(at, at + (output.length or _LENGTH))
+            bench.cpu.mem_write(at, bytes(len(buffer) + 1))
+            self._pass(output.argument, at)
+            if output.length_argument:
+                self._pass(output.length_argument, _LENGTH)
+            at = buffer.stop + 1
+
+    def _pass(self, position: int, value: int) -> None:
+        if position <= len(ARGUMENTS):
+            self.before[NAMES.index(ARGUMENTS[position - 1])] = value
+        else:
+            at = 8 * (position - 7)
+            self.frame = self.frame[:at] + value.to_bytes(8, "little") + self.frame[at + 8 :]
+
+    def check_arguments(self, general: list[int], frame: bytearray, rsp: int) -> None:
+        kernel = self.bench.kernel
+        if rsp not in kernel.mapping:
+            raise BreachError("the function does not run on a private stack")
+        if self.bench.has_key and (kernel.pkru & KEY_BITS or not kernel.blocked):
+            raise BreachError("the private stack is shut, or a signal could come to it")
+        self.deepest = rsp
+        for position, buffer in self._buffers.items():  # check each pointer, then put the caller's back
+            if position <= len(ARGUMENTS):
+                number = NAMES.index(ARGUMENTS[position - 1])
+                pointer, general[number] = general[number], buffer.start
+            else:
+                place = slice(8 * (position - 7), 8 * (position - 6))
+                pointer, frame[place] = int.from_bytes(frame[place], "little"), self.frame[place]
+            if pointer not in kernel.mapping:
+                raise BreachError("a secret output is not computed on the private stack")
+            self.dirty(pointer, pointer + len(buffer))
+        super().check_arguments(general, frame, self.top - 8 + (rsp + 8) % 64 if self.forwarded else self.top - 8)
+        self.dirty(rsp + 8, rsp + 8 + self.forwarded)
+
+    def check_stack(self, span: int, signal: int) -> None:
+        cpu, kernel = self.bench.cpu, self.bench.kernel
+        self.check_wiped(self.top - span, self.top - 8)
+        self.check_wiped(self.deepest - signal - GUARD // 16, kernel.mapping.stop - GUARD)
+        if not kernel.pkru & KEY_BITS or kernel.blocked:
+            raise BreachError("the protection key or the signal mask is not restored")
+        for buffer in self._buffers.values():
+            if cpu.mem_read(buffer.start, len(buffer) + 1) != bytes([SECRET]) * len(buffer) + b"\0":
+                raise BreachError("a secret output is not copied out exactly")
+
+
+def trial_of(bench: Bench, settings: Settings, entry: Entry, skew: int = 0) -> Trial:
+    return (IsolatedTrial if entry.isolated else Trial)(bench, settings, entry, skew)
