@@ -1,13 +1,26 @@
 """Rewrites an x86-64 shared library so that its entry points clear the registers and the stack that they used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ._audit.limits import DEFAULT_WINDOW
+from ._audit.report import Audit
 from ._errors import InputError, VerificationError, ZeroizeError
 from ._options import Options
 from ._report import Report, Verification
 
-__all__ = ["InputError", "Options", "Report", "Verification", "VerificationError", "ZeroizeError", "rewrite", "verify"]
+__all__ = [
+    "Audit",
+    "InputError",
+    "Options",
+    "Report",
+    "Verification",
+    "VerificationError",
+    "ZeroizeError",
+    "audit",
+    "rewrite",
+    "verify",
+]
 
 
 # The engines are imported on first use, so that `--help` does not wait for them.
@@ -29,8 +42,36 @@ def rewrite(
     return outcome.report
 
 
-def verify(stock: Path | str, hardened: Path | str) -> Verification:
+def verify(
+    stock: Path | str,
+    hardened: Path | str,
+    *,
+    only: Sequence[str] = (),
+    policies: Sequence[Path | str] = (),
+    headers: Sequence[Path | str] = (),
+    include_dirs: Sequence[Path | str] = (),
+    defines: Sequence[str] = (),
+    constant_time: bool = False,
+    time_limit: float = 120,
+    progress: Callable[[str], None] = lambda message: None,
+) -> Verification:
     """Check a hardened library against the stock one. Raises `VerificationError` if it breaks the contract."""
     from ._verify.command import verify_files
 
-    return verify_files(stock, hardened)
+    options = Options(only=only, policies=policies, headers=headers, include_dirs=include_dirs, defines=defines)
+    return verify_files(stock, hardened, options, constant_time, time_limit, progress)
+
+
+def audit(
+    library: Path | str,
+    command: Sequence[Path | str],
+    options: Options | None = None,
+    *,
+    secrets: Sequence[bytes] = (),
+    window: int = DEFAULT_WINDOW,
+    progress: Callable[[str], None] = lambda message: None,
+) -> Audit:
+    """Run `command` on an instrumented copy of `library`. The verdict is never "clean" if the command failed."""
+    from ._audit.run import run_audit
+
+    return run_audit(library, command, options or Options(), secrets, window, progress)

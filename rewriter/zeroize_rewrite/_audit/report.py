@@ -37,7 +37,7 @@ class AuditEntry(msgspec.Struct, frozen=True):
     address: int
     wrapped: bool  # it has a trampoline
     verdict: Verdict
-    calls: int
+    calls: int  # from outside the library
     dirty_calls: int
     unobserved: dict[str, int]  # reason -> calls that could not be observed in full
     depth: int  # of the deepest byte that changed, the wipe's own stores included
@@ -47,6 +47,7 @@ class AuditEntry(msgspec.Struct, frozen=True):
     registers: list[str]  # left by any call, and known to hold no result
     possible_results: list[str]  # changed, and may hold a result; not judged
     secrets: list[Sighting]
+    nested_calls: int = 0  # made by a callback during another call, and judged as part of that one
 
 
 class Audit(msgspec.Struct, frozen=True, kw_only=True):
