@@ -1,22 +1,116 @@
 """zeroize-rewrite verify STOCK HARDENED"""
 
 import argparse
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from zeroize_rewrite import verify
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._report import Body, Dependence, Timing
 
-from .terminal import ExitCode, Parser, show
+from .terminal import ExitCode, Parser, show, tell
+
+_NAMES_SHOWN, _REASONS_SHOWN, _PLACES_SHOWN = 3, 12, 40
+_EPILOG = """exit codes: 0 nothing found; 1 the vendor's code depends on a secret; 2 bad usage or input;
+3 the contract is broken, or hardening added a dependence on a secret"""
+_KINDS = {"branch": "secret branch", "address": "secret address", "import": "secret-dependent call"}
 
 
 def parser() -> Parser:
     parser = Parser(
-        prog="zeroize-rewrite verify", description="Check a hardened library against the stock one, in Unicorn."
+        prog="zeroize-rewrite verify",
+        description="Check a hardened library against the stock one, in Unicorn.",
+        epilog=_EPILOG,
     )
     parser.add_argument("stock", metavar="STOCK")
     parser.add_argument("hardened", metavar="HARDENED")
+    parser.add_argument("--constant-time", action="store_true", help="compare traces under different secrets")
+    for flag, name, value, text in (
+        ("--only", "only", "GLOB", "run the real code of only these entry points"),
+        ("--policy", "policies", "FILE.toml", "calls to run, with their secrets"),
+        ("--header", "headers", "FILE", "prototypes, for generated calls and their results"),
+        ("-I", "include_dirs", "DIR", "where the headers' includes are"),
+        ("-D", "defines", "MACRO", "define a macro for the headers"),
+    ):
+        parser.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=text)
+    parser.add_argument(
+        "--time-limit",
+        type=float,
+        default=argparse.SUPPRESS,
+        metavar="SECONDS",
+        help="for the real code, and again for --constant-time (default: 120)",
+    )
+    parser.add_argument("-v", "--verbose", action="store_true", help="shorten no list")
     return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
-    result = verify(arguments.stock, arguments.hardened)
+    keywords = dict(vars(arguments))
+    verbose = keywords.pop("verbose")
+    result = verify(**keywords, progress=tell)
     show(f"{result.trampolines} trampolines keep the contract on SSE2, AVX and AVX-512 ({result.runs} runs)")
+    show(*_bodies(result.bodies, verbose), *(f"note: {note}" for note in result.notes))
+    if result.timings is None:
+        return ExitCode.CLEAN
+    show(*_timings(result.timings, verbose))
+    if any(timing.dependences for timing in result.timings):
+        return ExitCode.GAPS
+    if not any(timing.calls for timing in result.timings):
+        raise InputError("--constant-time could compare no call; give one as a [[call]] in a --policy")
     return ExitCode.CLEAN
+
+
+def _bodies(bodies: Sequence[Body], verbose: bool) -> Iterator[str]:
+    for kind, label in (("export", "wrapped exports"), ("table", "entry points by pointer")):
+        if group := [body for body in bodies if body.kind == kind]:
+            count = sum(bool(body.calls) for body in group)
+            yield f"real code: {count} of {len(group)} {label} ran to their return ({100 * count // len(group)}%)"
+    if ran := [body for body in bodies if body.calls]:
+        given = sum(body.calls for body in ran if body.given)
+        calls = f"{given} given and {sum(body.calls for body in ran) - given} generated calls"
+        yield f"  {calls}: the same results and buffers, nothing left, depth within the bound"
+        yield f"  the stock library left residue in {sum(body.stock_left_residue for body in ran)} of these {len(ran)}"
+    yield from _not_checked(bodies, verbose)
+
+
+def _timings(timings: Sequence[Timing], verbose: bool) -> Iterator[str]:
+    compared = [timing for timing in timings if timing.calls]
+    yield f"constant time: compared {len(compared)} of {len(timings)} entry points under different secrets"
+    if compared:
+        yield "  hardening added no dependence on them"
+    if guessed := [timing.name for timing in timings if not timing.secrets_declared]:
+        yield f"  every buffer counted as secret, for lack of a [[call]] that names one: {_some(guessed, verbose)}"
+    if clean := [timing.name for timing in compared if not timing.dependences and not timing.not_checked]:
+        yield f"  no dependence seen in the vendor's code: {_some(clean, verbose)}"
+    places: defaultdict[Dependence, list[str]] = defaultdict(list)
+    for timing in timings:
+        for dependence in timing.dependences:
+            places[dependence].append(timing.name)
+    lines = [
+        f"  vendor's {_KINDS[each.kind]} at {each.address:#x} ({each.place}): {each.instruction};"
+        f" reached from {_some(names, verbose)}"
+        for each, names in sorted(places.items())
+    ]
+    yield from _shortened(lines, _PLACES_SHOWN, verbose)
+    if follows := [timing.name for timing in timings if timing.wipe_follows]:
+        yield f"  the vendor's use of the stack depends on the secret, and the wipe follows: {_some(follows, verbose)}"
+    yield from _not_checked(timings, verbose)
+
+
+def _not_checked(results: Sequence[Body | Timing], verbose: bool) -> Iterator[str]:
+    by_reason: defaultdict[str, list[str]] = defaultdict(list)
+    for result in results:
+        if result.not_checked:
+            by_reason[result.not_checked].append(result.name + " (in part)" * bool(result.calls))
+    ordered = sorted(by_reason.items(), key=lambda pair: -len(pair[1]))
+    lines = [f"  not checked: {len(names)}, as the call {reason}: {_some(names, verbose)}" for reason, names in ordered]
+    yield from _shortened(lines, _REASONS_SHOWN, verbose)
+
+
+def _some(names: Sequence[str], verbose: bool) -> str:
+    shown = names if verbose else names[:_NAMES_SHOWN]
+    return ", ".join(shown) + f" and {len(names) - len(shown)} more" * (len(names) > len(shown))
+
+
+def _shortened(lines: list[str], most: int, verbose: bool) -> list[str]:
+    return lines if verbose or len(lines) <= most else [*lines[:most], f"  {len(lines) - most} more lines with -v"]

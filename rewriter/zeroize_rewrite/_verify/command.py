@@ -1,21 +1,95 @@
-"""Checks a library that was hardened earlier."""
+"""Checks a library that was hardened earlier: the added code around stand-ins, then around the real functions."""
 
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from zeroize_rewrite._errors import InputError
+from zeroize_analysis.unwind import Frames
+
+from zeroize_rewrite._emulate.machine import Machine
+from zeroize_rewrite._errors import InputError, VerificationError
 from zeroize_rewrite._locate import locate, read_library
 from zeroize_rewrite._manifest import read_manifest
-from zeroize_rewrite._report import Verification
-from zeroize_rewrite._rewrite import translated
+from zeroize_rewrite._options import Options
+from zeroize_rewrite._plan.knowledge import Knowledge
+from zeroize_rewrite._report import Body, Timing, Verification
+from zeroize_rewrite._rewrite import Progress, translated
 
+from .bodies import Bodies
+from .constant_time import ConstantTime, secret_calls
+from .structure import check_origin
+from .subjects import Subject, find_subjects, libraries
 from .trampolines import check_hardened
+from .vector_model import BreachError
+
+_OUT_OF_TIME = "was not reached within the time limit"
+_MOST_BREACHES = 3
+_Result = TypeVar("_Result")
 
 
-def verify_files(stock_name: Path | str, hardened_name: Path | str) -> Verification:
-    path = locate(hardened_name)
-    stock, hardened = read_library(locate(stock_name)), read_library(path)
+def verify_files(
+    stock_name: Path | str,
+    hardened_name: Path | str,
+    options: Options,
+    constant_time: bool,
+    time_limit: float,
+    progress: Progress,
+) -> Verification:
+    if not time_limit > 0:
+        raise InputError(f"the time limit cannot be {time_limit}; give a number of seconds above zero")
+    stock_path, path = locate(stock_name), locate(hardened_name)
+    stock, hardened = read_library(stock_path), read_library(path)
     with translated(path):
         manifest = read_manifest(hardened)
         if manifest is None:
             raise InputError(f"{path}: it is not hardened; give the stock library first and the hardened one second")
-        return Verification(trampolines=len(manifest.entries), runs=check_hardened(stock, hardened, manifest))
+        check_origin(stock, manifest)
+        knowledge = Knowledge(stock_path, stock, Frames(stock), options)
+        stock_library, hardened_library = libraries(stock, hardened, manifest)
+        machine = Machine(stock_library)
+        subjects = find_subjects(machine, manifest, knowledge, options.only)
+        progress(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
+        runs = check_hardened(stock, hardened, manifest)
+        timings = None
+        try:
+            progress(f"running the real code of {len(subjects)} entry points")
+            bodies = _each(subjects, Bodies(machine, hardened_library, manifest).check, _unreached_body, time_limit)
+            if constant_time:
+                declared = [subject for subject in subjects if secret_calls(subject)]
+                chosen = declared if declared and not options.only else subjects
+                progress(f"comparing the traces of {len(chosen)} entry points under different secrets")
+                check = ConstantTime(machine, hardened_library, manifest).check
+                timings = _each(chosen, check, _unreached_timing, time_limit)
+        except BreachError as breach:
+            raise VerificationError(str(breach)) from None
+    notes = [*knowledge.notes]
+    if machine.unconstructed:
+        notes.append(f"a constructor {machine.unconstructed}, so both libraries ran half initialised")
+    return Verification(trampolines=len(manifest.entries), runs=runs, bodies=bodies, timings=timings, notes=notes)
+
+
+def _each(
+    subjects: Sequence[Subject],
+    check: Callable[[Subject], _Result],
+    unreached: Callable[[Subject], _Result],
+    time_limit: float,
+) -> list[_Result]:
+    deadline, results, breaches = time.monotonic() + time_limit, [], []
+    for subject in subjects:
+        try:
+            results.append(check(subject) if time.monotonic() < deadline else unreached(subject))
+        except BreachError as breach:
+            breaches.append(str(breach))
+    if breaches:
+        more = len(breaches) - _MOST_BREACHES
+        raise BreachError("; ".join([*breaches[:_MOST_BREACHES], *[f"and {more} more"] * (more > 0)]))
+    return results
+
+
+def _unreached_body(subject: Subject) -> Body:
+    return Body(name=subject.name, kind=subject.kind, given=bool(subject.given), not_checked=_OUT_OF_TIME)
+
+
+def _unreached_timing(subject: Subject) -> Timing:
+    return Timing(name=subject.name, secrets_declared=bool(secret_calls(subject)), not_checked=_OUT_OF_TIME)

@@ -1,0 +1,182 @@
+"""Models of the C library's functions. They use no stack, and the process has no files and no environment."""
+
+import errno
+import struct
+from collections.abc import Callable
+from itertools import count
+from typing import NoReturn
+
+from zeroize_patches import system as calls
+from zeroize_patches.abi import PAGE
+
+from .endings import AbortedError
+from .system import CLOSE, ERRNO, GETRANDOM, MLOCK, MUNLOCK, NOW, OPEN, THREAD, TLS_ADDRESS, System
+
+Model = Callable[..., int]  # takes the six argument registers
+CALLBACK = "(callback)"
+_SC_PAGESIZE, _SC_NPROCESSORS = 30, (83, 84)
+_INT = 0xFFFF_FFFF
+_ADDED_KEYS = 512
+
+_DO_NOTHING = f"""
+    {CALLBACK} getenv secure_getenv getauxval getuid geteuid getgid getegid __cxa_atexit __cxa_finalize atexit
+    __register_atfork pthread_atfork pthread_key_delete sched_yield pthread_mutex_init pthread_mutex_destroy
+    pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_mutexattr_init pthread_mutexattr_settype
+    pthread_mutexattr_destroy pthread_rwlock_init pthread_rwlock_destroy pthread_rwlock_rdlock pthread_rwlock_wrlock
+    pthread_rwlock_unlock _ZNSt8ios_base4InitC1Ev"""
+_ABORT = "abort raise exit _exit __assert_fail __stack_chk_fail __chk_fail _ZSt9terminatev"
+_SYSTEM_CALLS = {
+    "mmap mmap64": calls.MMAP,
+    "munmap": calls.MUNMAP,
+    "mprotect": calls.MPROTECT,
+    "madvise": calls.MADVISE,
+    "mlock": MLOCK,
+    "munlock": MUNLOCK,
+    "getrandom": GETRANDOM,
+    "getpid": calls.GETPID,
+    "open open64": OPEN,
+    "close": CLOSE,
+}
+
+
+class Imports:
+    def __init__(self, system: System, observe: Callable[..., None]) -> None:
+        """`observe` is told the values on which the real function's branches and addresses would depend."""
+        self._system, self._memory, self._observe = system, system.memory, observe
+        groups: dict[str, Model] = {
+            _DO_NOTHING: lambda *_: 0,
+            _ABORT: _abort,
+            "memcpy memmove": self._copy,
+            "__memcpy_chk __memmove_chk": _checked(self._copy),
+            "mempcpy": lambda to, source, size, *_: self._copy(to, source, size) + size,
+            "memset": self._set,
+            "__memset_chk": _checked(self._set),
+            "bzero explicit_bzero __explicit_bzero_chk": lambda to, size, *_: self._set(to, 0, size),
+            "memcmp bcmp": lambda a, b, size, *_: self._compare(self._read(a, size), self._read(b, size)),
+            "memchr": lambda at, byte, size, *_: self._found(at, self._read(at, size).find(byte & 0xFF)),
+            "strlen": lambda at, *_: len(self._string(at)),
+            "strnlen": lambda at, limit, *_: len(self._string(at, limit)),
+            "strcmp": lambda a, b, *_: self._compare(self._string(a), self._string(b)),
+            "strncmp": lambda a, b, limit, *_: self._compare(self._string(a, limit), self._string(b, limit)),
+            "strcasecmp": lambda a, b, *_: self._compare(self._string(a).lower(), self._string(b).lower()),
+            "strchr": lambda at, byte, *_: self._found(at, (self._string(at) + b"\0").find(byte & 0xFF)),
+            "strrchr": lambda at, byte, *_: self._found(at, (self._string(at) + b"\0").rfind(byte & 0xFF)),
+            "strstr": lambda at, part, *_: self._found(at, self._string(at).find(self._string(part))),
+            "strcpy": lambda to, source, *_: self._copy(to, source, len(self._string(source)) + 1),
+            "strncpy": lambda to, at, size, *_: self._copy(self._set(to, 0, size), at, len(self._string(at, size))),
+            "strdup": self._duplicate,
+            "malloc _Znwm _Znam": lambda size, *_: self._allocate(size),
+            "calloc": lambda count, size, *_: self._set(block := self._allocate(count * size), 0, self._size(block)),
+            "aligned_alloc memalign": lambda alignment, size, *_: self._allocate(size, alignment),
+            "posix_memalign": self._allocate_into,
+            "realloc": self._reallocate,
+            "free _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm": self._free,
+            "malloc_usable_size": self._size,
+            "getentropy": lambda to, size, *_: self._call(GETRANDOM, (to, size, 0, 0)) - size,
+            "syscall": lambda number, *rest: self._call(number, rest),
+            "fopen fopen64 opendir": lambda *_: self._fail(errno.ENOENT, 0),
+            "sysconf": lambda name, *_: {_SC_PAGESIZE: PAGE, **dict.fromkeys(_SC_NPROCESSORS, 1)}.get(name & _INT, -1),
+            "time": lambda to, *_: self._store(to, struct.pack("<q", NOW)) + NOW,
+            "gettimeofday": lambda to, *_: self._store(to, struct.pack("<qq", NOW, 0)),
+            "clock_gettime": lambda clock, to, *_: self._store(to, struct.pack("<qq", NOW, 0)),
+            "__errno_location": lambda *_: ERRNO,
+            "__tls_get_addr": lambda index, *_: self._memory.word(TLS_ADDRESS) + self._memory.word(index + 8),
+            "pthread_self": lambda *_: THREAD,
+            "pthread_key_create": self._create_key,
+            "pthread_getspecific": lambda key, *_: system.state.thread_keys.get(key & _INT, 0),
+            "pthread_setspecific": self._set_key,
+        }
+        for names, number in _SYSTEM_CALLS.items():
+            groups[names] = self._wrapper(number)
+        self.models = {name: model for names, model in groups.items() for name in names.split()}
+
+    def _read(self, address: int, size: int) -> bytes:
+        self._observe(address, size)
+        return self._memory.read(address, size)
+
+    def _string(self, address: int, limit: int = 1 << 63) -> bytes:
+        text = self._memory.string(address, limit)
+        self._observe(address, len(text))
+        return text
+
+    def _store(self, address: int, content: bytes) -> int:
+        self._memory.write(address, content * bool(address))
+        return 0
+
+    def _copy(self, to: int, source: int, size: int, *_: int) -> int:
+        self._observe(to)
+        self._memory.write(to, self._read(source, size))
+        return to
+
+    def _set(self, to: int, byte: int, size: int, *_: int) -> int:
+        self._observe(to, size)
+        self._memory.fill(to, byte, size)
+        return to
+
+    def _compare(self, first: bytes, second: bytes) -> int:
+        same = next(
+            (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+        )
+        self._observe(same)
+        return sum(first[same : same + 1]) - sum(second[same : same + 1])
+
+    def _found(self, address: int, index: int) -> int:
+        self._observe(index + 1)
+        return address + index if index >= 0 else 0
+
+    def _duplicate(self, address: int, *_: int) -> int:
+        size = len(self._string(address)) + 1
+        return self._copy(self._allocate(size), address, size)
+
+    def _allocate(self, size: int, alignment: int = 16) -> int:
+        self._observe(size)
+        return self._system.allocate(size, alignment) or self._fail(errno.ENOMEM, 0)
+
+    def _allocate_into(self, cell: int, alignment: int, size: int, *_: int) -> int:
+        block = self._system.allocate(size, alignment)
+        return self._store(cell, struct.pack("<Q", block)) if block else errno.ENOMEM
+
+    def _size(self, block: int, *_: int) -> int:
+        return self._system.usable(block)
+
+    def _free(self, block: int, *_: int) -> int:
+        self._system.free(block)
+        return 0
+
+    def _reallocate(self, old: int, size: int, *_: int) -> int:
+        if old and not size:
+            return self._free(old)
+        if new := self._allocate(size):
+            self._copy(new, old, min(size, self._size(old)))
+            self._free(old)
+        return new
+
+    def _create_key(self, cell: int, *_: int) -> int:
+        keys = self._system.state.thread_keys
+        key = next(key for key in count(_ADDED_KEYS * self._system.for_added_code) if key not in keys)
+        self._memory.write(cell, struct.pack("<I", key))
+        return self._set_key(key, 0)
+
+    def _set_key(self, key: int, value: int, *_: int) -> int:
+        self._system.state.thread_keys[key & _INT] = value
+        return 0
+
+    def _fail(self, error: int, result: int) -> int:
+        self._memory.write(ERRNO, struct.pack("<i", error))
+        return result
+
+    def _call(self, number: int, arguments: tuple[int, ...]) -> int:
+        result = self._system.call(number, *arguments)
+        return self._fail(-result, -1) if result < 0 else result
+
+    def _wrapper(self, number: int) -> Model:
+        return lambda *arguments: self._call(number, arguments)
+
+
+def _abort(*_: int) -> NoReturn:
+    raise AbortedError
+
+
+def _checked(model: Model) -> Model:
+    """The form that _FORTIFY_SOURCE calls, which is also told how much room there is."""
+    return lambda to, source, size, room, *_: model(to, source, size) if size <= room else _abort()

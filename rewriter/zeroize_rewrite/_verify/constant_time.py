@@ -1,0 +1,117 @@
+"""Compares the branches and addresses of one call under different secrets, stock beside hardened."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from zeroize_analysis.decode import Decoder
+from zeroize_analysis.program import function_names
+from zeroize_analysis.unwind import Frames
+
+from zeroize_rewrite._emulate.calls import GIVEN_BUDGET, Buffer, Call, Filling
+from zeroize_rewrite._emulate.endings import StoppedError
+from zeroize_rewrite._emulate.machine import Library, Machine
+from zeroize_rewrite._manifest import Manifest
+from zeroize_rewrite._report import Dependence, Timing
+
+from .bodies import with_room_for_marks
+from .divergence import Site, divergences, steps
+from .subjects import Subject
+from .vector_model import BreachError
+
+# The others are compared with the first. Zeros and ones between them flip every bit of it.
+_SECRETS: tuple[tuple[Filling, int], ...] = (("random", 0), ("random", 1), ("zeros", 0), ("ones", 0))
+
+
+def secret_calls(subject: Subject) -> list[Call]:
+    return [call for call in subject.given if any(isinstance(a, Buffer) and a.secret for a in call.arguments)]
+
+
+class ConstantTime:
+    def __init__(self, stock: Machine, hardened: Library, manifest: Manifest) -> None:
+        self._generator, self._manifest = stock, manifest
+        self._stock, self._hardened = (Machine(each, traces_accesses=True) for each in (stock.library, hardened))
+        image = stock.library.image
+        self._names, self._frames, self._decoder = function_names(image), Frames(image), Decoder(image)
+        self._starts = {*self._names, *hardened.trampolines}
+        # A detour holds copies of the vendor's instructions.
+        self._own_end = manifest.code + min((offset for offset, _ in manifest.detours), default=hardened.image.end)
+
+    def check(self, subject: Subject) -> Timing:
+        declared = secret_calls(subject)
+        calls = declared or subject.given or subject.generate(self._generator)
+        sites: set[Site] = set()
+        compared, reasons, follows = 0, [str(calls)] * isinstance(calls, StoppedError), False
+        for call in () if isinstance(calls, StoppedError) else calls:
+            variants = [_with_secret(call, *secret, is_declared=bool(declared)) for secret in _SECRETS]
+            if variants[0] == variants[1]:
+                reasons.append("takes no buffer that could hold a secret")
+                continue
+            stock = self._compare(self._stock, subject, variants)
+            hardened = self._compare(self._hardened, subject, [*map(with_room_for_marks, variants)])
+            stops = [each for each in (*stock, *hardened) if isinstance(each, StoppedError)]
+            reasons += [f"{stop} with one of the secrets" for stop in stops]
+            compared += not stops
+            for vendors, found in zip(stock, hardened, strict=True):
+                if not isinstance(vendors, StoppedError):
+                    sites |= vendors
+                    follows |= not isinstance(found, StoppedError) and self._judge(subject, vendors, found)
+        return Timing(
+            name=subject.name,
+            secrets_declared=bool(declared),
+            calls=compared,
+            not_checked=next(iter(reasons), None),
+            dependences=sorted({self._describe(site) for site in sites}),
+            wipe_follows=follows,
+        )
+
+    def _compare(self, machine: Machine, subject: Subject, variants: Sequence[Call]) -> list[set[Site] | StoppedError]:
+        """Each later variant against the first. Naming the instructions is slow, so it waits for a difference."""
+        function, found = subject.entry.real, list[set[Site] | StoppedError]()
+        first, named = machine.run(function, variants[0]), None
+        for variant in variants[1:]:
+            run = first if first.stop else machine.run(function, variant)
+            if run.stop or run.trace == first.trace:
+                found.append(run.stop or set())
+                continue
+            machine.names_accesses = True
+            named = named or steps(machine.run(function, variants[0]).trace, machine.lines)
+            sites = divergences(named, steps(machine.run(function, variant).trace, machine.lines))
+            machine.names_accesses = False
+            found.append(sites or StoppedError("differs at a place that cannot be named"))
+        return found
+
+    def _judge(self, subject: Subject, vendors: set[Site], hardened: set[Site]) -> bool:
+        """Raises if hardening added a dependence. True if the added code only follows one of the vendor's."""
+        base = self._hardened.base
+        ours = {s for s in hardened if self._manifest.code <= s.address - base < self._own_end}
+        moves_the_stack = any(site.kind == "branch" or site.touched in self._stock.stack for site in vendors)
+        if added := (set() if moves_the_stack else ours) if vendors else ours or hardened:
+            site = min(added)
+            raise BreachError(
+                f"{subject.name}: hardening added a secret-dependent {site.kind} at {site.address - base:#x}"
+            )
+        return bool(ours)
+
+    def _describe(self, site: Site) -> Dependence:
+        imported = self._stock.import_at(site.address)
+        address = (site.caller if imported else site.address) - self._stock.base
+        found = self._decoder.at(address)
+        if found is None:  # the entry point jumped to the import
+            return Dependence(0, "import", "its last call", imported or "")
+        frame = self._frames.at(address)
+        start = frame.start if frame else max((start for start in self._starts if start <= address), default=address)
+        place = f"{self._names.get(start, f'sub_{start:x}')}+{address - start:#x}"
+        if imported:
+            return Dependence(address, "import", place, imported)
+        return Dependence(address, site.kind, place, f"{found.mnemonic} {found.text}".strip())
+
+
+def _with_secret(call: Call, filling: Filling, seed: int, is_declared: bool) -> Call:
+    """Where no secret is declared, every buffer counts as one."""
+    arguments = (
+        replace(each, filling=filling, seed=seed)
+        if isinstance(each, Buffer) and (each.secret or not is_declared)
+        else each
+        for each in call.arguments
+    )
+    return Call(tuple(arguments), call.setup, GIVEN_BUDGET)
