@@ -30,10 +30,6 @@ def test_mutations(workshop, tmp_path, start):
     )
     outcomes = [json.loads(line) for line in (tmp_path / "outcomes.jsonl").read_text().splitlines()]
     assert len(outcomes) == BATCH
-    faults = [
-        f"{outcome['file']} {outcome['changes']}: status {outcome['status']}, {outcome['peak_mib']} MiB\n{outcome['printed'][-600:]}"
-        for outcome in outcomes
-        if not is_orderly(outcome)
-    ]
+    faults = [str(outcome | {"printed": outcome["printed"][-600:]}) for outcome in outcomes if not is_orderly(outcome)]
     assert not faults, "\n".join(faults)
     assert {outcome["written"] for outcome in outcomes} == {True, False}, "the mutations must reach both endings"
