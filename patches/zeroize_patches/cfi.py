@@ -4,6 +4,7 @@
 .saved REG, N      REG is at that address + N
 .same REG          REG is the caller's again
 .at REG, BASE, N   REG is at BASE + N
+.is REG, BASE, N   REG is BASE + N
 .shifted           the frame address is 8 above the caller's rsp
 .unshifted         it is the caller's rsp again
 .outermost         a backtrace ends here
@@ -46,9 +47,9 @@ def rule(directive: str, operands: Sequence[str]) -> bytes:
             return bytes([0x80 | register]) + _leb(int(operands[1]) // -8)
         case ".same":
             return bytes([0x08, register])
-        case ".at":
+        case ".at" | ".is":
             expression = bytes([0x70 + _NUMBERS[operands[1]]]) + _leb(int(operands[2]), signed=True)
-            return bytes([0x10, register, len(expression)]) + expression
+            return bytes([0x10 if directive == ".at" else 0x16, register, len(expression)]) + expression
         case ".shifted":
             return b"\x14\x07\x01"
         case ".unshifted":
