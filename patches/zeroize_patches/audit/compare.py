@@ -1,4 +1,4 @@
-"""Looks at what a call left, and adds it to the tally. The row is in r12, the thread in r13, the caller's rsp in r14."""
+"""Adds what a call left to the tally. The row is in r12, the thread in r13, the caller's rsp in r14."""
 
 from .layout import BLOCK, EDGE, MAP_BLOCKS, PAINT, SNAPSHOT_BYTES, WORD, Find, Row, Secret, Tally, Thread
 

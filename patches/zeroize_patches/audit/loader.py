@@ -2,7 +2,6 @@
 
 from zeroize_patches.assembler import Assembly
 
-EXPORTS = ("la_version", "la_objsearch")
 _STAT = 4
 _STAT_BYTES, _DEVICE, _INODE = 144, 0, 8
 

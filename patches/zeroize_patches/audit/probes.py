@@ -21,6 +21,8 @@ _JUMP_BYTES = 5
 _SIGALTSTACK, _STACK_T_BYTES, _STACK_T_FLAGS, _ON_STACK = 131, 24, 8, 1
 # The most that the probe puts on the caller's stack, below the return address.
 _FOOTPRINT = _FRAME + 8 + _STACK_T_BYTES
+# libgcc tells frames apart by their address, and a trampoline's frame below this one may be as empty as this one is.
+_IN_SLOT = f".cfa rsp, 12\n.is rsp, rsp, 0\n.at rip, rbx, {RETURN_ADDRESS}\n.at rbx, rbx, {SAVED_RBX}"
 
 
 def probe_label(target: int) -> str:
@@ -95,9 +97,10 @@ def _watch() -> str:
         jbe @watch.give_up
         cmp rax, qword ptr [r13 + {Thread.HIGH}]
         ja @watch.give_up
-        lea rcx, [rip + @watch.back]
-        cmp rcx, qword ptr [rax - 8]
-        je @watch.nested
+        lea rcx, [rip + @image_end]     ; an open call's return address is ours, or a trampoline's
+        sub rcx, qword ptr [rax - 8]
+        cmp rcx, qword ptr [rip + @image_size]
+        jb @watch.nested
     watch.give_up:                      ; left by longjmp or an exception, or its stack was copied away for a while
         mov qword ptr [rbx + {RECORD}], 0
     watch.new_slot:
@@ -135,7 +138,7 @@ def _watch() -> str:
         {FILL}
         {POP_ALL}
         mov rsp, qword ptr [rsp]
-        {records.IN_RECORD}
+        {_IN_SLOT}
         call r11
     watch.back:
         cmp qword ptr [rbx + {RECORD}], 0

@@ -112,7 +112,8 @@ def _summary(result: Audit) -> Iterator[str]:
         yield f"not judged, as they may hold results: {_some(unsettled, _NAMES_SHOWN)}"
         yield "  settle them with --header FILE, --returns scalar, or `returns` in a --policy"
     if never := [e for e in result.entries if not e.calls and not e.nested_calls]:
-        yield f"never called: {_some([e.name for e in sorted(never, key=lambda e: (e.kind, e.name[:1] == '_', e.name))], _NAMES_SHOWN)}"
+        never.sort(key=lambda entry: (entry.kind, entry.name.startswith("_"), entry.name))
+        yield f"never called: {_some([entry.name for entry in never], _NAMES_SHOWN)}"
     yield from (f"note: {text}" for text in result.notes)
     dirty = [entry for entry in called if entry.dirty_calls]
     yield {
