@@ -1,6 +1,7 @@
 """Every way of passing arguments and results, and every kind of export, works as before and leaves nothing."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from support.building import DRIVERS, SAMPLES, Toolchain, compile_library, header, tool
@@ -74,9 +75,19 @@ def test_grades_say_what_is_known(workshop, harden):
     assert report.entry("returns_nothing").kept == []
 
 
+def assert_clean_by_dwarf(driver, stock, hardened):
+    # DWARF omits an `int : 0` between two floats, with which gcc before 12 returns them in a general register.
+    doubtful = "returns_three_floats"
+    before, after = run_both(driver, stock, hardened.path)
+    assert_stack_clean(before, after)
+    assert_clean(before, replace(after, calls=[call for call in after.calls if call.name != doubtful]))
+    (call,) = (call for call in after.calls if call.name == doubtful)
+    assert set(call.dirty_registers) <= set(hardened.report.entry(doubtful).kept)
+
+
 def test_embedded_dwarf_does_the_work_of_a_header(workshop, harden):
     stock = workshop.library("conventions", WITH_DWARF)
-    assert_clean(*run_both(workshop.driver("conventions"), stock, harden(stock).path))
+    assert_clean_by_dwarf(workshop.driver("conventions"), stock, harden(stock))
 
 
 def test_dwarf_is_found_by_debuglink(workshop, harden, tmp_path):
@@ -84,7 +95,7 @@ def test_dwarf_is_found_by_debuglink(workshop, harden, tmp_path):
     shutil.copy(workshop.library("conventions", WITH_DWARF), stock)
     tool("objcopy", "--only-keep-debug", stock, "conventions.debug", cwd=tmp_path)
     tool("objcopy", "--strip-all", "--add-gnu-debuglink=conventions.debug", stock, cwd=tmp_path)
-    assert_clean(*run_both(workshop.driver("conventions"), stock, harden(stock).path))
+    assert_clean_by_dwarf(workshop.driver("conventions"), stock, harden(stock))
 
 
 def test_returns_scalar_clears_all_but_rax(workshop, harden):
