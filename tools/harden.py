@@ -14,11 +14,12 @@ from tools.cache import CHECKOUT, SHOWN_OUTPUT, ToolError, cached, fingerprint
 from tools.libraries import Library
 
 WRITTEN = (0, 1)  # exit codes after which there is an output file
+REFUSED = 2
 REPORT = "report.json"
 
 
 class RefusedError(ToolError):
-    """The rewriter wrote nothing."""
+    """The rewriter does not accept these options for this library."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def harden(stock: Library, options: Sequence[str] = ()) -> Hardened:
         done = subprocess.run(command, env=os.environ | stock.loader_environment, capture_output=True, text=True)
         # Python's own crash exits 1 too.
         if done.returncode not in WRITTEN or not (folder / REPORT).exists():
-            raise RefusedError(f"zeroize-rewrite exited {done.returncode} on {file}:\n{done.stderr[-SHOWN_OUTPUT:]}")
+            error = RefusedError if done.returncode == REFUSED else ToolError
+            raise error(f"zeroize-rewrite exited {done.returncode} on {file}:\n{done.stderr[-SHOWN_OUTPUT:]}")
 
     named_files = [Path(option) for option in options if os.path.isfile(option)]
     key: list[str | Path] = [_rewriter_fingerprint(), *options, *named_files]
