@@ -82,6 +82,8 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
     specs = {spec.real: spec for _, spec in manifest.entries}
     places = [(spec.real, manifest.code + offset, None) for offset, spec in manifest.entries]
     watched, notes, local_names = [], list(knowledge.notes), function_names(image)
+    if manifest.settings.isolation:
+        notes.append("isolated calls run on private stacks, which were not looked at; the caller's stack was")
     for address, target, obstacle in sorted([*places, *manifest.unwrapped], key=lambda place: place[0]):
         names = exports.get(target) or [local_names.get(address, f"sub_{address:x}")]
         if obstacle:
