@@ -41,13 +41,14 @@ _GROUPS = {
         strtol strtoul strtoll strtoull atoi atol raise feof ferror fileno clearerr""",
     Import(512, unwinds=True): "pthread_once",
     Import(512, is_plain=False): "syscall",
-    # A thread's first allocation may count the processors, in a 1 KiB buffer. There is room for --wipe-heap too.
-    Import(2560): """
-        malloc calloc realloc reallocarray free posix_memalign aligned_alloc memalign strdup strndup strstr pthread_setspecific
-        signal sigaction __tls_get_addr _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm _ZdlPvSt11align_val_t _ZdlPvmSt11align_val_t""",
-    Import(2560, unwinds=True): "_Znwm _Znam _ZnwmSt11align_val_t",
+    # With room for --wipe-heap. Once in a process glibc goes deeper, to count the processors for its ninth arena.
+    Import(768): "malloc calloc realloc reallocarray free posix_memalign aligned_alloc memalign strdup strndup",
+    Import(2560): "strstr signal sigaction __tls_get_addr",
+    # These call malloc or free through a PLT of their own, which may be bound lazily.
+    Import(4096, unwinds=True): "_Znwm _Znam _ZnwmSt11align_val_t",
     Import(4096): """
         fopen fopen64 fdopen fclose fread fwrite fflush fgets fputs fputc puts putchar fseek ftell setbuf sysconf
+        _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm _ZdlPvSt11align_val_t _ZdlPvmSt11align_val_t pthread_setspecific
         gmtime_r __cxa_atexit __cxa_finalize pthread_create pthread_join""",
     Import(4096, is_plain=False): """
         snprintf sprintf vsnprintf vsprintf __snprintf_chk __sprintf_chk __vsnprintf_chk sscanf __isoc99_sscanf strtod

@@ -9,8 +9,9 @@ from .reach import CALLBACK, Assumptions, Reach, call_order
 # How far a reserve may exceed the depth that every path reaches. With the tripwire below it this keeps a call
 # within 8 KiB of what it really uses.
 SLACK = 4608
-# A function that keeps a record anyway pays little for one more mark: about as much as for wiping this.
-TRACKED_SLACK = 768
+# A function that calls through an open pointer keeps a record anyway, and its other deep calls are mostly error
+# paths. Less than this puts marks on the hot paths of HMAC and the like; more makes short cipher calls wipe more.
+DISPATCHER_SLACK = 1280
 # What a path that ends in abort or a callback's exception may use without being reserved. An exception wipes more.
 DYING_PATH = 2048
 
@@ -39,23 +40,14 @@ def find_reserves(program: Program, assumptions: Assumptions, reach: dict[int, R
     unmarked = max(
         [assumptions.callback, *(min(assumptions.imports(name), SLACK) for name in program.escaping_imports)]
     )
-    first = _Planner(program, assumptions, reach, unmarked, frozenset()).plan(order)
-    pinned = [first.functions[address].size for address in program.escaping & program.pinned.keys()]
-    tracked = frozenset(address for address, reserve in first.functions.items() if reserve.is_tracked)
-    return _Planner(program, assumptions, reach, max([unmarked, *pinned]), tracked).plan(order)
+    first = _Planner(program, assumptions, reach, unmarked).plan(order)
+    pinned = max((first.functions[address].size for address in program.escaping & program.pinned.keys()), default=0)
+    return first if pinned <= unmarked else _Planner(program, assumptions, reach, min(pinned, SLACK)).plan(order)
 
 
 class _Planner:
-    def __init__(
-        self,
-        program: Program,
-        assumptions: Assumptions,
-        reach: dict[int, Reach],
-        unmarked: int,
-        tracked: frozenset[int],
-    ) -> None:
+    def __init__(self, program: Program, assumptions: Assumptions, reach: dict[int, Reach], unmarked: int) -> None:
         self.program, self.assumptions, self.reach, self.unmarked = program, assumptions, reach, unmarked
-        self.tracked = tracked  # by the first round
         self.result = Reserves()
         self.shared: dict[frozenset[str], frozenset[str]] = {}
 
@@ -93,7 +85,8 @@ class _Planner:
         for call in function.calls:
             if call.on_every_path and call.route != "pointer" and call.functions and call.functions[0] in done:
                 certain = max(certain, call.depth.fixed + done[call.functions[0]].certain)
-        limit = max(certain, function.depth.fixed) + (TRACKED_SLACK if address in self.tracked else SLACK)
+        is_dispatcher = any(call.is_open and call.returns for call in function.calls)
+        limit = max(certain, function.depth.fixed) + (DISPATCHER_SLACK if is_dispatcher else SLACK)
         depth, is_tracked, names = function.depth, bool(function.marked_writes), set[str]()
         for call in function.calls:
             if self.is_dying(call):

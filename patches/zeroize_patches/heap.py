@@ -137,10 +137,17 @@ def _start(deletes: list[str]) -> str:
     def file_of(name: str) -> str:
         return f"mov rdi, qword ptr [rip + @slot.{name}]\ncall @file_of"
 
-    check_deletes = "\n".join(
-        f"{file_of(name)}\ncmp rax, rbx\nje @start_heap.{name}\ncmp rax, qword ptr [rsp]\njne @start_heap.warn\nstart_heap.{name}:"
-        for name in deletes
-    )
+    def check(name: str) -> str:
+        return f"""
+        {file_of(name)}
+        cmp rax, rbx
+        je @start_heap.{name}
+        cmp rax, qword ptr [rsp]
+        jne @start_heap.warn
+    start_heap.{name}:
+        """
+
+    cxx_library = f"{file_of(_IN_CXX_LIBRARY)}\nmov qword ptr [rsp], rax" if deletes else ""
     return f"""
     .routine start_heap
         push rbx
@@ -156,8 +163,8 @@ def _start(deletes: list[str]) -> str:
         cmp rax, rbx
         jne @start_heap.warn
         mov byte ptr [rip + @measurable], {_MALLOC}
-        {f"{file_of(_IN_CXX_LIBRARY)}{chr(10)}mov qword ptr [rsp], rax" if deletes else ""}
-        {check_deletes}
+        {cxx_library}
+        {"".join(map(check, deletes))}
         mov byte ptr [rip + @measurable], {_MALLOC | _NEW}
     start_heap.done:
         add rsp, 16

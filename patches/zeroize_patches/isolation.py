@@ -79,7 +79,14 @@ def _wipe_arguments(size: int, name: str) -> str:
 
 
 def _wipe_up_to_rbx(name: str) -> str:
-    return f"mov rcx, rbx\n{name}.wipe:\nsub rcx, 8\nmov qword ptr [rcx - 8], 0\nmov qword ptr [rcx], 0\ncmp rcx, rsp\nja @{name}.wipe"
+    return f"""
+        mov rcx, rbx
+    {name}.wipe:
+        sub rcx, 8
+        mov qword ptr [rcx], 0
+        cmp rcx, rsp
+        jae @{name}.wipe
+    """
 
 
 def _argument(position: int) -> str:

@@ -2,8 +2,10 @@
 
 # A record: one call in progress, and how deep it has gone. Records are cache lines of their own.
 CELL = 64
-TOP, LOW, NEXT, SLOT, NEXT_OF_ALL = 0, 8, 16, 24, 32
-# A slot: what that call needs to return. It shares TOP and LOW, so that a retired slot can be its own record.
+TOP, LOW, NEXT, SLOT, NEXT_OF_ALL = 0, 8, 16, 24, 48
+# The first record of a bucket counts the OTHERS that are in use, and is their HEAD.
+HEAD, OTHERS = 32, 40
+# A slot: what that call needs to return. It shares TOP, LOW and HEAD, so a retired slot can be its own record.
 RETURN_ADDRESS, SAVED_RBX, RECORD = 40, 48, 56
 CLAIMED = 1  # a TOP that holds no rsp
 

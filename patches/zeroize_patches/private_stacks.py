@@ -281,7 +281,15 @@ def provide(isolation: Isolation) -> str:
 
 
 def _on_stack(call: int, argument: int, size: int) -> str:
-    return f"mov rdi, rbx\nmov esi, {size}\nmov edx, {argument}\nmov eax, {call}\nsyscall\ntest rax, rax\njne @no_private_stack"
+    return f"""
+        mov rdi, rbx
+        mov esi, {size}
+        mov edx, {argument}
+        mov eax, {call}
+        syscall
+        test rax, rax
+        jne @no_private_stack
+    """
 
 
 def _ask_for_release(size: int) -> str:

@@ -10,9 +10,11 @@ from .memory import (
     BUCKET_BITS,
     CELL,
     CLAIMED,
+    HEAD,
     LOW,
     NEXT,
     NEXT_OF_ALL,
+    OTHERS,
     POOL_BYTES,
     RECORD,
     RETIRED_SLOTS,
@@ -53,6 +55,10 @@ def enter() -> str:
         jne @enter.look
         test rax, rax
         jne @enter.retire
+        mov rax, qword ptr [rdx + {HEAD}]
+        test rax, rax
+        jne @enter.count
+    enter.counted:
         mov rax, qword ptr [rdx + {SLOT}]
         test rax, rax
         je @enter.first_use
@@ -70,6 +76,9 @@ def enter() -> str:
         .cfa rsp, 40
         .same rbx
 
+    enter.count:
+        lock inc qword ptr [rax + {OTHERS}]
+        jmp @enter.counted
     enter.in_use:                       ; a call whose frame we are about to overwrite was left by longjmp
         cmp rax, rsi
         ja @enter.next
@@ -83,6 +92,10 @@ def enter() -> str:
         jmp @enter.look
     enter.append:
         call @allocate
+        mov rcx, qword ptr [rdx + {HEAD}]
+        test rcx, rcx
+        cmove rcx, rdx
+        mov qword ptr [rax + {HEAD}], rcx
         mov rcx, rax
     enter.link:
         xor eax, eax
@@ -144,6 +157,11 @@ def leave(name: str) -> str:
         mov rcx, rbp
         sub rcx, qword ptr [r8 + {LOW}]
         mov qword ptr [r8 + {TOP}], 0   ; last: another thread may take it now
+        mov r8, qword ptr [r8 + {HEAD}]
+        test r8, r8
+        je @{name}.first
+        lock dec qword ptr [r8 + {OTHERS}]
+    {name}.first:
     """
 
 
@@ -207,7 +225,7 @@ def mark(settings: Settings) -> str:
         jae @mark.search
         cmp rcx, qword ptr [rdx + {LOW}]
         jb @mark.search
-        cmp qword ptr [rdx + {NEXT}], 0
+        cmp qword ptr [rdx + {OTHERS}], 0
         jne @mark.search
         {pop}
         ret 8

@@ -30,7 +30,7 @@ _PARTS = {
 
 
 _KEYS = {
-    "use": "other threads can read it where the processor has no protection keys, and where it has, signals wait for the call",
+    "use": "without protection keys other threads can read it during a call; with them, signals wait for the call",
     "require": "loading fails without protection keys, and signals wait for the call",
     "off": "without protection keys, other threads can read it during a call",
 }

@@ -43,7 +43,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     stronger.add_argument(
         "--protection-keys",
         choices=get_args(Keys),
-        help="with --isolate: use them where the processor has them (default), fail at load without them, or do without",
+        help="with --isolate: use them where there are any (default), fail at load without them, or do without",
     )
     stronger.add_argument("--wipe-heap", action="store_true", help="zero each block that the library frees")
 

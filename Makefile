@@ -1,0 +1,47 @@
+# Each target installs what it needs: Debian packages with apt-get, Python packages into .venv.
+PYTHON ?= python3
+LIB ?= libsodium.so
+BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+debian = dpkg-query -W -f='$${db:Status-Status}\n' $(1) 2>&1 | grep -qvx installed || exit 0; \
+	$(SUDO) apt-get update -qq && \
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1) >/dev/null
+
+.PHONY: harden demo test test-slow lint corpus benchmark test-packages
+
+harden: .venv/installed
+	@$(if $(filter libsodium.so,$(LIB)),$(call debian,libsodium23))
+	$(BIN)/zeroize-rewrite $(LIB)
+
+demo: .venv/installed
+	$(BIN)/zeroize-rewrite demo
+
+test: lint test-packages
+	$(BIN)/pytest -q -n 2
+
+test-slow: .venv/dev test-packages
+	$(BIN)/pytest -q -n 2 -m slow
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+corpus benchmark: .venv/dev test-packages
+	$(BIN)/python -m tools.$@ $(ARGS)
+
+test-packages:
+	@$(call debian,$(shell grep -v '^#' tests/debian-packages.txt))
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { $(call debian,python3-venv); }
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e .
+	@touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e '.[dev]'
+	@touch .venv/installed $@

@@ -1,0 +1,34 @@
+"""What the code alone shows about results and arguments, scored against the libraries' own headers."""
+
+import pytest
+from installed import INSTALLED
+from zeroize_rewrite import Options
+from zeroize_rewrite._locate import read_library
+from zeroize_rewrite._plan import knowledge
+from zeroize_rewrite._plan.entries import plan_entries
+from zeroize_rewrite._plan.study import study
+
+QUICK = ["libsodium", "nettle", "mbedcrypto", "libgcrypt"]
+SLOW = ["libcrypto", "wolfssl", "mbedtls", "mbedx509"]
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+def test_no_result_is_cleared_and_no_argument_lost(name, monkeypatch):
+    monkeypatch.setattr(knowledge, "find_profile", lambda *_: None)
+    monkeypatch.setattr(knowledge, "read_dwarf", lambda _: {})
+    library, prototypes = INSTALLED[name].path, INSTALLED[name].prototypes()
+    studied = study(library, read_library(library), Options())
+    exports = [entry for entry in plan_entries(studied, can_unwind=True) if entry.address in studied.exports]
+    scored, cleared, lost = 0, [], []
+    for entry in (entry for entry in exports if entry.spec):
+        for declared in filter(None, map(prototypes.get, entry.names)):
+            scored += 1
+            kept, copied = entry.spec.clearing.results, entry.spec.copied
+            if any(getattr(kept, at) < getattr(declared.results, at) for at in ("rax", "rdx", "xmm0", "xmm1", "x87")):
+                cleared.append(entry.names[0])
+            if copied is not None and (declared.variadic or copied < (declared.stack_bytes or 0)):
+                lost.append(entry.names[0])
+    print(f"\n{name}: {scored} scored, {sum(bool(entry.kept) for entry in exports) / len(exports):.0%} keep a register")
+    assert scored > 50
+    assert cleared == []
+    assert lost == []

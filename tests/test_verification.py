@@ -1,0 +1,87 @@
+"""Verification rejects added code that is broken on purpose, and files that were changed afterwards."""
+
+import re
+
+import pytest
+from zeroize_analysis.elf import Image
+from zeroize_patches import private_stacks, records, registers, stubs, trampolines, tripwire, wipe
+from zeroize_rewrite import InputError, Options, VerificationError, rewrite, verify
+from zeroize_rewrite._cli import main
+
+# The emitter to break, the text to replace in what it emits, and what verification must say.
+BREAKS = {
+    "short wipe": (trampolines, "trampoline", r"mov ecx, \d+", "mov ecx, 64", {"signals": "ignore"}, "left dirty"),
+    "missed general register": (registers, "finish", "xor esi, esi", "", {}, "rsi is not cleared"),
+    "missed SSE register": (registers, "finish", "xorps xmm9, xmm9", "", {}, "SSE2: vector register 9"),
+    "missed upper half": (registers, "finish", "vpxor xmm9, xmm9, xmm9", "xorps xmm9, xmm9", {}, "AVX: vector reg"),
+    "missed zmm": (registers, "finish", "vpxord zmm31, zmm31, zmm31", "", {}, "AVX-512: vector register 31"),
+    "missed mask": (registers, "finish", "kxorw k3, k3, k3", "", {}, "mask or x87"),
+    "missed x87": (registers, "finish", "fldz\nfstp st.0.", "", {}, "mask or x87"),
+    "flags": (wipe, "wipes", "sub ecx, ecx", "xor ecx, ecx\nstc", {}, "flags are not constant"),
+    "lost stack argument": (trampolines, "trampoline", r"\[rbp \+ 16\]", "[rbp + 24]", {}, "stack argument is lost"),
+    "lost register argument": (tripwire, "arm", "arm.done:", "arm.done:\nxor eax, eax", {}, "rax is lost"),
+    "clobbered result": (registers, "finish", "xor edi, edi", "xor edi, edi\nxor eax, eax", {}, "rax is clobbered"),
+    "misaligned store": (wipe, "wipes", "and r8, -32", "and r8, -16", {}, "misaligned"),
+    "AVX on SSE2": (registers, "finish", "xorps xmm9, xmm9", "vpxor xmm9, xmm9, xmm9", {}, "does not exist"),
+    "store below rsp": (wipe, "wipes", "mov rsp, r8", "", {}, "below the red zone"),
+    "blind tripwire": (wipe, "wipes", r"(r11 - 2696\]\n\s*)jne \S+", r"\1xor r10d, r10d", {}, "after a signal"),
+    "mark that does nothing": (records, "mark", "jb @mark.search", "", {}, "the stub at .* left dirty"),
+    "stub that clobbers": (stubs, "stub", "call @mark", "call @mark\nxor r9d, r9d", {}, "changes r9"),
+    "no fence": (wipe, "wipes", "lfence", "", {"attacker": "speculative"}, "before the branches"),
+    "key left open": (private_stacks, "shut_key", "wrpkru", "", {"isolate": True}, "key or the signal mask"),
+    "no private stack": (trampolines, "trampoline", "mov rsp, r11", "sub rsp, 56", {"isolate": True}, "private stack"),
+}
+
+
+@pytest.fixture
+def small(workshop):
+    return workshop.library("small")
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_broken_code_is_rejected_and_nothing_is_written(workshop, monkeypatch, tmp_path, name):
+    module, emitter, old, new, options, complaint = BREAKS[name]
+    emit = getattr(module, emitter)
+    monkeypatch.setattr(module, emitter, lambda *arguments: re.sub(old, new, emit(*arguments)))
+    sample = "conventions" if "x87" in name or "stack argument" in name else "depth" if "mark" in name else "small"
+    with pytest.raises(VerificationError, match=complaint):
+        rewrite(workshop.library(sample), tmp_path / "out.so", Options(**options))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_detour_that_reserves_too_little_is_rejected(workshop, monkeypatch):
+    emit = stubs.detour
+
+    def shallow(detour):
+        moved = (each._replace(reserve=each.reserve and -2048) for each in detour.instructions)
+        return emit(detour._replace(instructions=tuple(moved)))
+
+    monkeypatch.setattr(stubs, "detour", shallow)
+    with pytest.raises(VerificationError, match="the detour for"):
+        rewrite(workshop.library("depth"), options=Options(signals="ignore"), dry_run=True)
+
+
+def test_a_failed_verification_exits_with_3(small, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        registers, "finish", lambda *given, emit=registers.finish: emit(*given).replace("xor edi, edi", "")
+    )
+    assert main([str(small), "-o", str(tmp_path / "out.so"), "--report", str(tmp_path / "report.json")]) == 3
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("place", ["trampoline", "address"])
+def test_verify_rejects_a_file_changed_afterwards(small, harden, tmp_path, place):
+    hardened = harden(small)
+    verify(small, hardened.path)
+    data = bytearray(hardened.path.read_bytes())
+    data[Image(bytes(data)).offset(getattr(hardened.report.entry("length"), place))] = 0xC3
+    (tmp_path / "changed.so").write_bytes(data)
+    with pytest.raises(VerificationError):
+        verify(small, tmp_path / "changed.so")
+
+
+def test_verify_needs_the_right_pair(workshop, small, harden):
+    with pytest.raises(InputError, match="not hardened"):
+        verify(harden(small).path, small)
+    with pytest.raises(InputError, match="another file"):
+        verify(workshop.library("depth"), harden(small).path)
