@@ -211,6 +211,7 @@ def test_rare_declarations(tmp_path):
         "two_x87": (Results(x87=2), 0),
         "half": (Results(xmm0=4), 0),
         "old_style": (INT, None),
+        "microsoft": (VOID, None),
         "completed": (INT, 16),
         "takes_incomplete": (VOID, None),
         "label": (INT, 0),
@@ -362,11 +363,13 @@ def test_assembly_is_not_taken_for_void(tmp_path):
 
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("level", ["-O0", "-O2"])
-def test_another_convention_gives_nothing(tmp_path, compiler, level):
+def test_the_microsoft_convention_gives_only_the_result(tmp_path, compiler, level):
     source = (
         "__attribute__((ms_abi)) long microsoft(long a, long b) { return a * b; }\nint ordinary(int a) { return a; }"
     )
-    assert list(from_dwarf(build(tmp_path, source, level, compiler=compiler))) == ["ordinary"]
+    prototypes = from_dwarf(build(tmp_path, source, level, compiler=compiler))
+    assert facts(prototypes) == {"microsoft": (SCALAR, None), "ordinary": (INT, 0)}
+    assert prototypes["microsoft"].parameters == ()
 
 
 def test_clones_and_cold_parts_give_nothing(tmp_path):

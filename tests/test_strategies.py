@@ -1,14 +1,11 @@
 """Every strategy at every store width leaves nothing, and a weakened setting says so."""
 
-from dataclasses import replace
-
 import pytest
 from support.building import header
 from support.running import assert_clean, run_both
 from zeroize_rewrite import InputError, Options
 
 STRATEGIES = ["auto", "unrolled", "loop", "loop-fenced"]
-KEEPS = "windows_arguments"
 
 
 @pytest.fixture
@@ -16,10 +13,7 @@ def measure(workshop, harden):
     def measure(sample, cpu=None, **options):
         stock = workshop.library(sample)
         hardened = harden(stock, headers=(header(sample),), **options)
-        before, after = run_both(workshop.driver(sample), stock, hardened.path, cpu=cpu)
-        # A header says nothing of an ms_abi function's result, so the report names the registers that it keeps.
-        assert [entry.name for entry in hardened.report.entries if entry.kept and entry.kind == "export"] == [KEEPS]
-        return hardened.report, before, replace(after, calls=[call for call in after.calls if call.name != KEEPS])
+        return hardened.report, *run_both(workshop.driver(sample), stock, hardened.path, cpu=cpu)
 
     return measure
 

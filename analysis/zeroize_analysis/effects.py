@@ -367,7 +367,7 @@ class Effects:
         if not isinstance(value, Stack):
             if not isinstance(value, Vague):
                 raise LostError("a switch to another stack")
-            if (popped := self._popped_before_return(at)) is not None:
+            if at.mnemonic not in ("sub", "and") and (popped := self._popped_before_return(at)) is not None:
                 state.registers[RSP] = AT_ENTRY.moved(-popped)
                 return
             if value is Vague.RELOADED:
@@ -410,7 +410,7 @@ class Effects:
                 popped += 8
             elif op.name == "add" and op.writes == (RSP,) and isinstance(op.operands[1], int):
                 popped += op.operands[1]
-            elif op.is_branch or op.name == "push" or RSP in op.writes:
+            elif op.is_branch or op.name in ("push", "pushfq", "leave") or RSP in op.writes:
                 break
         return None
 

@@ -89,6 +89,11 @@ class Frames:
             self.all = sorted(map(self._frame, self._records()), key=lambda frame: frame.start)
         except (IndexError, KeyError, ValueError) as error:
             raise CorruptError("the unwind tables cannot be read") from error
+        if (
+            self.all
+            and not 0 <= min(self.all[0].start, self.section) <= max(self.all[-1].start, self.section) <= image.end
+        ):
+            raise CorruptError("the unwind tables describe code outside the file")
         self._starts = [frame.start for frame in self.all]
 
     def at(self, address: int) -> Frame | None:

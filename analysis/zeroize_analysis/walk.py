@@ -330,11 +330,12 @@ class _Walker:
         """A jump to nowhere known may lead to any part of its function that nothing else reaches."""
         for jump, state in self.unresolved.items():
             start, end = self.targets.extent(jump)
-            described = self.targets.frames.at(jump) is not None
-            if not described and _at_entry(state):
+            frame = self.targets.frames.at(jump)
+            if frame is None and _at_entry(state):
                 continue
             for address in sorted(self.targets.instruction_starts(start, end) - self.trace.visited):
-                if self.targets.decoder.past_padding(address, set()) == address:
+                in_same_frame = frame is None or frame.row(address).depth == frame.row(jump).depth
+                if in_same_frame and self.targets.decoder.past_padding(address, set()) == address:
                     self.trace.switches.add(jump)
                     return self.go_quietly(address, state, jump)
         return None

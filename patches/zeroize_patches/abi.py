@@ -6,6 +6,8 @@ RED_ZONE = 128
 PAGE = 4096
 # A __m512 argument is the most aligned one that a caller puts on the stack without an attribute.
 ARGUMENT_ALIGNMENT = 64
+# C++ reads an odd pointer to a member function as a vtable offset, and some programs keep tags in the low bits.
+FUNCTION_ALIGNMENT = 8
 
 ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 SCRATCH = ("rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11")

@@ -3,7 +3,7 @@
 import re
 
 from . import heap
-from .abi import RED_ZONE
+from .abi import FUNCTION_ALIGNMENT, RED_ZONE
 from .specs import Detour, Moved, Settings, Stub
 
 
@@ -21,7 +21,10 @@ def stub(spec: Stub, trampoline: str | None, settings: Settings, is_pointed_to: 
     # The return address is part of the reserve, and is already pushed.
     mark = "" if spec.reserve is None else f"push {spec.reserve}\n.cfa rsp, 16\ncall @mark\n.cfa rsp, 8"
     far = f"@{spec.fallback:#x}" if spec.fallback is not None else f"qword ptr [rip + @{spec.slot or 0:#x}]"
-    head = f"{name}:\n{'endbr64' * (settings.branch_tracking and is_pointed_to)}\n{mark}"
+    start = (
+        f".align {FUNCTION_ALIGNMENT}\n{name}:\n{'endbr64' * settings.branch_tracking}" if is_pointed_to else f"{name}:"
+    )
+    head = f"{start}\n{mark}"
     if spec.release:
         return f"{head}\njmp @{heap.label(spec.release)}"
     if spec.slot is None:

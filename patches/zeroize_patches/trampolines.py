@@ -1,7 +1,7 @@
 """The code that stands in for an entry point."""
 
 from . import isolation, records, tripwire
-from .abi import ARGUMENT_ALIGNMENT, PAGE
+from .abi import ARGUMENT_ALIGNMENT, FUNCTION_ALIGNMENT, PAGE
 from .memory import SAVED_RBX
 from .registers import finish_label, trim_integers
 from .specs import Entry, Settings, Stub
@@ -51,7 +51,7 @@ def inside_check(entry: Entry) -> str:
 
 def trampoline(entry: Entry, settings: Settings) -> str:
     name, endbr = entry_label(entry.real), "endbr64" * settings.branch_tracking
-    head = f".routine {name}\n{endbr}\n{inside_check(entry)}"
+    head = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n{endbr}\n{inside_check(entry)}"
     if entry.isolated is None:
         return head + _wiping(name, entry, settings, endbr)
     inner = f"isolated_{entry.real:x}"

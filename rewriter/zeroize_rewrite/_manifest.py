@@ -1,8 +1,8 @@
 """The note that marks a hardened library, and tells `verify` and `audit` what it claims."""
 
 import hashlib
+import lzma
 import struct
-import zlib
 from dataclasses import dataclass
 
 import msgspec
@@ -43,7 +43,7 @@ def code_digest(image: Image, ranges: list[tuple[int, int]], edits: dict[int, by
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return zlib.compress(msgspec.json.encode(manifest), 9)
+    return lzma.compress(msgspec.json.encode(manifest), preset=4)
 
 
 def encode_note(address: int) -> bytes:
@@ -64,7 +64,9 @@ def read_manifest(image: Image) -> Manifest | None:
         _, version, address = note.split()
         if int(version) != VERSION:
             raise InputError(f"the library was hardened in format {int(version)}; install a newer zeroize-rewrite")
-        content = zlib.decompressobj().decompress(image.rest(int(address, 16), _MAX_BYTES), _MAX_BYTES)
+        content = lzma.LZMADecompressor(lzma.FORMAT_XZ, _MAX_BYTES).decompress(
+            image.rest(int(address, 16), _MAX_BYTES), _MAX_BYTES
+        )
         return msgspec.json.decode(content, type=Manifest)
-    except (ValueError, zlib.error, msgspec.DecodeError) as error:
+    except (ValueError, lzma.LZMAError, msgspec.DecodeError) as error:
         raise InputError(f"the library's zeroize-rewrite note is damaged ({error}); harden it again") from None

@@ -56,6 +56,7 @@ def prepare(
     dry_run: bool,
     progress: Progress,
     other_outputs: Sequence[Path] = (),
+    processes: int = 1,
 ) -> list[Outcome]:
     paths = [locate(library) for library in libraries]
     images = [read_library(path) for path in paths]
@@ -79,7 +80,7 @@ def prepare(
             progress(f"patching {each.path}")
             hardened = harden(each)
             progress(f"verifying {len(hardened.manifest.entries)} trampolines on SSE2, AVX and AVX-512")
-            runs = check_hardened(each.image, Image(hardened.data), hardened.manifest)
+            runs = check_hardened(each.image, Image(hardened.data), hardened.manifest, processes)
             outcomes.append(Outcome(target, each, hardened, describe(each, hardened, target, not dry_run, runs, noted)))
     return outcomes
 

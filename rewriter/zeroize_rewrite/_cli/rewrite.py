@@ -1,6 +1,7 @@
 """zeroize-rewrite LIB"""
 
 import argparse
+import os
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -51,7 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
     libraries = arguments.libraries
     reports = [[_report_path(path, library, len(libraries)) for path in arguments.report] for library in libraries]
     every_report = [path for paths in reports for path in paths]
-    outcomes = prepare(libraries, arguments.output, options, arguments.dry_run, tell, every_report)
+    outcomes = prepare(
+        libraries, arguments.output, options, arguments.dry_run, tell, every_report, len(os.sched_getaffinity(0))
+    )
     hardened = {outcome.output: outcome.hardened.data for outcome in outcomes if not arguments.dry_run}
     documents = {
         path: render(outcome.report, path) for outcome, paths in zip(outcomes, reports, strict=True) for path in paths

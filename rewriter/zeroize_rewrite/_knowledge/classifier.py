@@ -12,7 +12,16 @@ from itertools import product
 
 from zeroize_patches.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, SCALAR, VOID, Results
 
-from zeroize_rewrite._knowledge.datatypes import LARGEST_IN_REGISTERS, POINTER, Bits, Record, Scalar, Type, Unknown
+from zeroize_rewrite._knowledge.datatypes import (
+    LARGEST_IN_REGISTERS,
+    POINTER,
+    Bits,
+    Record,
+    Scalar,
+    Type,
+    Unknown,
+    Void,
+)
 from zeroize_rewrite._knowledge.prototype import Parameter, Prototype, widest
 
 VECTOR_ARGUMENTS = 8  # xmm0 to xmm7
@@ -42,6 +51,12 @@ class Signature:
     variadic: bool = False
     prototyped: bool = True
     may_take_vtt: bool = False  # a constructor or destructor gets one more pointer if its class has a virtual base
+
+
+def microsoft_signature(result: Type) -> Signature | None:
+    """All that carries over from an `ms_abi` declaration: such a result is where System V has it."""
+    is_shared = isinstance(result, Scalar) and result.kind not in ("x87", "vector") and result.size <= EIGHTBYTE
+    return Signature(result, (), prototyped=False) if is_shared or isinstance(result, Void) else None
 
 
 def classify(signature: Signature, source: str, vector_bytes: int = SSE_BYTES) -> Prototype | None:

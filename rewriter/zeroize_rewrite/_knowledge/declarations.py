@@ -9,7 +9,7 @@ from clang import cindex
 from clang.cindex import CursorKind, LinkageKind, TypeKind
 
 from zeroize_rewrite._knowledge import datatypes
-from zeroize_rewrite._knowledge.classifier import Signature
+from zeroize_rewrite._knowledge.classifier import Signature, microsoft_signature
 from zeroize_rewrite._knowledge.datatypes import Bits, Field, Record, Scalar, Type, Unknown, Void
 
 
@@ -20,6 +20,7 @@ def _values(*kinds: Any) -> frozenset[int]:
 
 _FLOAT16, _BFLOAT16 = 32, 39  # CXTypeKind
 _SYSTEM_V = (1, 11)  # CXCallingConv_C and CXCallingConv_X86_64SysV
+_MICROSOFT = 10  # CXCallingConv_Win64
 _UNSIGNED = range(TypeKind.BOOL.value, TypeKind.UINT128.value + 1)
 _SIGNED = range(TypeKind.CHAR_S.value, TypeKind.INT128.value + 1)
 _FLOATS = _values(TypeKind.FLOAT, TypeKind.DOUBLE, TypeKind.FLOAT128) | {_FLOAT16, _BFLOAT16}
@@ -81,12 +82,12 @@ class _TypeReader:
 
     def signature(self, cursor: Any) -> Signature | None:
         function = cursor.type.get_canonical()
-        if (
-            _library().clang_getFunctionTypeCallingConv(function) not in _SYSTEM_V
-            or "no_caller_saved" in function.spelling
-        ):
+        convention = _library().clang_getFunctionTypeCallingConv(function)
+        if convention not in (*_SYSTEM_V, _MICROSOFT) or "no_caller_saved" in function.spelling:
             return None
         result = self.read(function.get_result())
+        if convention == _MICROSOFT:
+            return microsoft_signature(result)
         if function._kind_id != TypeKind.FUNCTIONPROTO.value:
             return Signature(result, (), prototyped=False)
         names = [argument.spelling for argument in cursor.get_arguments()]

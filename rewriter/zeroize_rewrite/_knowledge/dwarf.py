@@ -18,7 +18,7 @@ from elftools.dwarf.ranges import BaseAddressEntry
 from elftools.elf.elffile import ELFFile
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._knowledge.classifier import Signature, classify
+from zeroize_rewrite._knowledge.classifier import Signature, classify, microsoft_signature
 from zeroize_rewrite._knowledge.datatypes import Scalar, Void
 from zeroize_rewrite._knowledge.debug_files import find_debug_file, load_dwarf, section_bytes
 from zeroize_rewrite._knowledge.dwarf_types import TypeReader, children, text, value
@@ -27,6 +27,7 @@ from zeroize_rewrite._knowledge.prototype import Prototype, superset
 _C = {0x01, 0x02, 0x0C, 0x1D, 0x2C}  # DW_LANG_C89, C, C99, C11 and C17
 _CXX = {0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B}  # DW_LANG_C_plus_plus, and its versions 03 to 20
 _NORMAL_CONVENTION = 1  # DW_CC_normal
+_MICROSOFT_CONVENTION = 0xC1  # DW_CC_LLVM_Win64
 _TYPED = ("DW_TAG_base_type", "DW_TAG_pointer_type")  # only a unit with full debug information has these
 _OTHER_ABI_OPTIONS = re.compile(
     r"-mabi=ms|-mlong-double-(64|128)|-fpcc-struct-return|-fcall-(saved|used)|-mno-80387|-msoft-float|-mno-fp-ret"
@@ -160,7 +161,11 @@ class _FunctionReader:
                     return None
                 candidates.append(candidate)
         prototype = reduce(superset, candidates)
-        return None if self._looks_microsoft(chain[0], prototype) else prototype
+        is_declared = any(value(link, "DW_AT_calling_convention") == _MICROSOFT_CONVENTION for link in chain)
+        if is_declared or self._looks_microsoft(chain[0], prototype):
+            reduced = microsoft_signature(result)
+            return reduced and classify(reduced, self._source)
+        return prototype
 
     def _unit_has_types(self, unit: DIE) -> bool:
         if unit not in self._has_types:
@@ -209,7 +214,8 @@ def _follows_psabi(unit: DIE) -> bool:
 
 def _is_ordinary(die: DIE) -> bool:
     made_up = "DW_AT_trampoline" in die.attributes or value(die, "DW_AT_artificial")
-    return not made_up and value(die, "DW_AT_calling_convention", _NORMAL_CONVENTION) == _NORMAL_CONVENTION
+    convention = value(die, "DW_AT_calling_convention", _NORMAL_CONVENTION)
+    return not made_up and convention in (_NORMAL_CONVENTION, _MICROSOFT_CONVENTION)
 
 
 def _may_omit_parameters(chain: list[DIE]) -> bool:

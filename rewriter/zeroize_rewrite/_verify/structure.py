@@ -3,6 +3,7 @@
 import hashlib
 
 from zeroize_analysis.elf import DT, EXECUTE, IFUNC, WRITE, Image, R
+from zeroize_patches.abi import FUNCTION_ALIGNMENT
 
 from zeroize_rewrite._elf.hooks import LOAD, UNLOAD
 from zeroize_rewrite._errors import InputError
@@ -31,7 +32,12 @@ def check_structure(stock: Image, hardened: Image, manifest: Manifest) -> None:
     wrapped = {entry.real for _, entry in manifest.entries}
 
     def check(what: str, old: int | None, new: int | None, must_move: bool = True) -> None:
-        if new is None or stand_for.get(new, new) != old or (must_move and new in wrapped):
+        if (
+            new is None
+            or (new in stand_for and new % FUNCTION_ALIGNMENT)
+            or stand_for.get(new, new) != old
+            or (must_move and new in wrapped)
+        ):
             raise BreachError(f"{what} does not lead where it should")
 
     exports = {symbol.full_name: symbol.value for _, symbol in hardened.exports}

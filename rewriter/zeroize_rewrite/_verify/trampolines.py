@@ -1,8 +1,11 @@
 """Runs every trampoline, stub and detour of a hardened image, on each processor level."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from multiprocessing import get_context
 
 from zeroize_analysis.elf import Image
 from zeroize_analysis.facts import Instruction
@@ -10,7 +13,7 @@ from zeroize_patches import memory
 from zeroize_patches.abi import RED_ZONE
 from zeroize_patches.processor import AVX, AVX512, SSE2
 from zeroize_patches.specs import Entry
-from zeroize_patches.trampolines import LEAST_LENGTH
+from zeroize_patches.trampolines import LEAST_LENGTH, wipe_length
 
 from zeroize_rewrite._errors import VerificationError
 from zeroize_rewrite._manifest import Manifest
@@ -25,6 +28,9 @@ from .vector_model import BreachError
 
 LEVELS = {SSE2: "SSE2", AVX: "AVX", AVX512: "AVX-512"}
 _DETOUR_DEPTH = 1 << 16
+_WORTH_FORKING = 200
+# In a worker: its jobs, which it gets by the fork itself rather than by pickling the image.
+_inherited: list[Callable[[], int]] = []
 
 
 @contextmanager
@@ -35,32 +41,41 @@ def _blaming(what: str) -> Iterator[None]:
         raise VerificationError(f"{what}: {breach}") from None
 
 
-def check_hardened(stock: Image, hardened: Image, manifest: Manifest) -> int:
-    """Gives the number of runs."""
+def check_hardened(stock: Image, hardened: Image, manifest: Manifest, processes: int = 1) -> int:
+    """Gives the number of runs. More than one process means forking, which only a program without threads may do."""
     with _blaming("the file"):
         check_structure(stock, hardened, manifest)
     code = added_code(hardened, manifest.code)
-    names = {symbol.value: symbol.full_name for _, symbol in stock.exports}
-    entries = [(manifest.code + offset, entry) for offset, entry in manifest.entries]
     if manifest.settings.speculative:
-        reals = {hex(entry.real) for _, entry in entries}
+        reals = {hex(entry.real) for _, entry in manifest.entries}
         starts = [at + i.size for at, i in code.items() if i.mnemonic == "call" and i.text in reals]
         with _blaming("speculation"):
             check_fences(code, starts)
-    runs = 0
-    for level, level_name in LEVELS.items():
-        bench, shapes = Bench(hardened, manifest.code, code, level), set[Entry]()
-        if level == AVX512 and manifest.settings.isolation:
-            bench.give_key(memory.addresses(manifest.data))
-        for number, (address, entry) in enumerate(entries):
-            with _blaming(f"{names.get(entry.real, f'sub_{entry.real:x}')} on {level_name}"):
-                trial_of(bench, manifest.settings, entry, skew=number % 4 * 16).run(address)
-                runs += 1
-                if (shape := replace(entry, real=0, reserve=entry.reserve // 64, from_inside=None)) not in shapes:
-                    shapes.add(shape)
-                    runs += _check_shape(bench, manifest, address, entry)
-        if level == AVX:  # these use no vector register
-            runs += _check_inner_paths(bench, manifest, entries, code)
+    names = {symbol.value: symbol.full_name for _, symbol in stock.exports}
+    jobs = [partial(_check_level, hardened, manifest, code, names, level) for level in LEVELS]
+    jobs.append(partial(_check_inner_paths, hardened, manifest, code))
+    if processes == 1 or len(manifest.entries) < _WORTH_FORKING:
+        return sum(job() for job in jobs)
+    with ProcessPoolExecutor(min(processes, len(jobs)), get_context("fork"), _inherited.extend, (jobs,)) as pool:
+        return sum(pool.map(_run_inherited, range(len(jobs))))
+
+
+def _run_inherited(index: int) -> int:
+    return _inherited[index]()
+
+
+def _check_level(
+    hardened: Image, manifest: Manifest, code: dict[int, Instruction], names: dict[int, str], level: int
+) -> int:
+    bench, shapes, runs = Bench(hardened, manifest.code, code, level), set(), len(manifest.entries)
+    if level == AVX512 and manifest.settings.isolation:
+        bench.give_key(memory.addresses(manifest.data))
+    for number, (offset, entry) in enumerate(manifest.entries):
+        with _blaming(f"{names.get(entry.real, f'sub_{entry.real:x}')} on {LEVELS[level]}"):
+            trial_of(bench, manifest.settings, entry, skew=number % 4 * 16).run(manifest.code + offset)
+            if (shape := (wipe_length(entry), entry.copied, entry.isolated)) not in shapes:
+                shapes.add(shape)
+                runs += _check_shape(bench, manifest, manifest.code + offset, entry)
     return runs
 
 
@@ -82,9 +97,10 @@ def _check_shape(bench: Bench, manifest: Manifest, address: int, entry: Entry) -
     return 3
 
 
-def _check_inner_paths(
-    bench: Bench, manifest: Manifest, entries: list[tuple[int, Entry]], code: dict[int, Instruction]
-) -> int:
+def _check_inner_paths(hardened: Image, manifest: Manifest, code: dict[int, Instruction]) -> int:
+    """On one level only: these use no vector register."""
+    entries = [(manifest.code + offset, entry) for offset, entry in manifest.entries]
+    bench = Bench(hardened, manifest.code, code, AVX)
     if not entries:
         return 0
     address, host = min(entries, key=lambda pair: (pair[1].copied is not None, pair[1].reserve))
