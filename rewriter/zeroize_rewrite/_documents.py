@@ -1,10 +1,13 @@
 """A report as the bytes of a file, in the form that the file's name asks for."""
 
+import json
+import re
 from pathlib import Path
 
 import msgspec
 
-from zeroize_rewrite._errors import InputError
+from ._errors import InputError
+from ._page import page
 
 
 def check_report_name(path: Path) -> None:
@@ -15,6 +18,6 @@ def check_report_name(path: Path) -> None:
 def render(report: msgspec.Struct, path: Path) -> bytes:
     """`report` is the document of a rewrite or of an audit."""
     check_report_name(path)
-    if path.suffix.lower() == ".html":
-        raise InputError(f"{path}: this version writes only .json reports")
-    return msgspec.json.encode(report) + b"\n"
+    # All ASCII: a terminal obeys some characters that JSON lets pass, such as U+009B.
+    document = re.sub(r"[^ -~]+", lambda run: json.dumps(run[0])[1:-1], msgspec.json.encode(report).decode())
+    return (page(document) if path.suffix.lower() == ".html" else document + "\n").encode()

@@ -9,7 +9,7 @@ from .endings import StoppedError
 
 # Work is counted in bytes of code run, and this much for each block, import or traced access: about a microsecond.
 EVENT_COST = 100
-GIVEN_BUDGET, GENERATED_BUDGET = 400_000_000, 12_000_000
+GIVEN_BUDGET, GENERATED_BUDGET, FIRST_BUDGET = 400_000_000, 12_000_000, 400_000
 
 Filling = Literal["random", "zeros", "ones", "text", "pointers"]
 

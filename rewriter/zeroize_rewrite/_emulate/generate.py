@@ -28,7 +28,7 @@ _MOST_HOPELESS = 2
 
 
 def generate(
-    machine: Machine, function: int, count: int, parameters: Sequence[Parameter], setup: tuple[int, ...]
+    machine: Machine, function: int, count: int, parameters: Sequence[Parameter], setup: tuple[int, ...], budget: int
 ) -> list[Call] | StoppedError:
     """Calls that return, or why none did. `count` is the most arguments that it may take.
 
@@ -42,9 +42,9 @@ def generate(
         buffer = Buffer(_BUFFER_SIZE, filling)
         by_kind: dict[str, Argument] = {"pointer": buffer, "callback": "callback"}
         arguments = (*(by_kind.get(kind, number) for kind in kinds), *[number] * (count - len(kinds)))
-        call, run = _find_pointers(machine, function, Call(arguments, setup * bool(stops)), buffer, len(kinds))
+        call, run = _find_pointers(machine, function, Call(arguments, setup * bool(stops), budget), buffer, len(kinds))
         if run.stop is None:
-            longer = Call(tuple(_LONG if isinstance(each, int) else each for each in call.arguments), setup)
+            longer = Call(tuple(_LONG if isinstance(each, int) else each for each in call.arguments), setup, budget)
             other = machine.run(function, longer)
             return [call, longer] if other.stop is None and other.trace != run.trace else [call]
         stops.append(run.stop)

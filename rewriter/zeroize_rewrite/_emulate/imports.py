@@ -9,8 +9,8 @@ from typing import NoReturn
 from zeroize_patches import system as calls
 from zeroize_patches.abi import PAGE
 
-from .endings import AbortedError
-from .system import CLOSE, ERRNO, GETRANDOM, MLOCK, MUNLOCK, NOW, OPEN, THREAD, TLS_ADDRESS, System
+from .endings import AbortedError, UnmodelledError
+from .system import C_LIBRARY, CLOSE, ERRNO, GETRANDOM, MLOCK, MUNLOCK, NOW, OPEN, THREAD, TLS_ADDRESS, System
 
 Model = Callable[..., int]  # takes the six argument registers
 CALLBACK = "(callback)"
@@ -81,6 +81,7 @@ class Imports:
             "clock_gettime": lambda clock, to, *_: self._store(to, struct.pack("<qq", NOW, 0)),
             "__errno_location": lambda *_: ERRNO,
             "__tls_get_addr": lambda index, *_: self._memory.word(TLS_ADDRESS) + self._memory.word(index + 8),
+            "dladdr": self._describe_address,
             "pthread_self": lambda *_: THREAD,
             "pthread_key_create": self._create_key,
             "pthread_getspecific": lambda key, *_: system.state.thread_keys.get(key & _INT, 0),
@@ -146,10 +147,20 @@ class Imports:
     def _reallocate(self, old: int, size: int, *_: int) -> int:
         if old and not size:
             return self._free(old)
+        if old and self._size(old) // 2 <= size <= self._size(old):  # as --wipe-heap decides, so that addresses agree
+            self._set(old + size, 0, self._size(old) - size)
+            return old
         if new := self._allocate(size):
             self._copy(new, old, min(size, self._size(old)))
             self._free(old)
         return new
+
+    def _describe_address(self, address: int, info: int, *_: int) -> int:
+        """Enough for --wipe-heap, which asks whether two imports come from one file."""
+        if not self._system.for_added_code:
+            raise UnmodelledError("calls dladdr, which is not modelled")
+        self._memory.write(info, struct.pack("<4Q", 0, C_LIBRARY * bool(address), 0, 0))
+        return int(bool(address))
 
     def _create_key(self, cell: int, *_: int) -> int:
         keys = self._system.state.thread_keys

@@ -31,7 +31,9 @@ _VECTOR = """
     pmov[sz]x(b[wdq]|w[dq]|dq) pblend(w|vb) blendv?p[sd] shufp[sd] unpck[hl]p[sd] (insert|extract)ps
     (and|andn|or|xor)p[sd] (add|sub|mul|div|sqrt|min|max)[sp][sd] cmpn?(eq|lt|le|ord|unord)[sp][sd] u?comis[sd]
     cvtt?(s[sdi]|p[sd]|dq)2(s[sdi]|p[sd]|dq) aes(enc|dec)(last)? aesimc aeskeygenassist pclmul.*qdq stmxcsr"""
-_X87 = "fld[z1]? fild fi?stp? fxch fi?(add|subr?|mul|divr?)p? fchs fabs fu?com(i|ip|pi) fcmov.* fnstcw fldcw wait"
+_X87 = """
+    fld[z1]? fild fi?stp? fxch fi?(add|subr?|mul|divr?)p? fchs fabs fu?com(i|ip|pi) fcmov.* fnstcw fldcw wait
+    fx(save|rstor)(64)?"""
 _TRUSTED = re.compile("|".join(f"{_INTEGER} {_VECTOR} {_X87}".split()))
 _PREFIXES = {"lock", "rep", "repe", "repne", "repz", "repnz", "bnd", "notrack"}
 _SYSTEM_REGISTER = re.compile(r"\b([cd]r\d+|[c-gs]s)\b(?!:)|\bgs:")

@@ -20,23 +20,25 @@ from .endings import AbortedError, FaultError, StoppedError, TooLongError, Unmod
 from .imports import CALLBACK, Imports
 from .instructions import CPUID, read_line
 from .memory import EXECUTE, READ, WORD_MASK, WRITE, Memory, Region
-from .system import ERRNO, HEAP, THREAD, System
+from .system import C_LIBRARY, ERRNO, HEAP, THREAD, System
 
 STACK_END, PAINT = 0x7FFF_0000_0000, 0xA5
-_GLUE, _BUFFERS, _BUFFER_SPACING = 0x4000_0000_0000, 0x5000_0000_0000, 0x1_0000_0000
+_BUFFERS, _BUFFER_SPACING = 0x5000_0000_0000, 0x1_0000_0000
 _GENERAL = tuple(getattr(x86, f"UC_X86_REG_{name.upper()}") for name in NAMES)
 _VECTORS = tuple(x86.UC_X86_REG_XMM0 + number for number in range(16))
 _ARGUMENTS, _SYSTEM_ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9), (RDI, RSI, RDX, R10, R8, R9)
 _CALLERS_FRAME = 2 * PAGE
 _UNMAPPED = 1 << 32  # an imported variable lies this far past its cell
+_TRANSLATIONS = 128 << 20  # Unicorn would reserve 1 GiB for each machine
+_SAVES_SSE = 1 << 9  # without this bit of cr4, `fxsave` skips the xmm registers
 _TRAP_COST = 15 * EVENT_COST
 _ONE_AND_A_HALF = 0x3FF8_0000_3FC0_0000  # about that as a double, and exactly as a float
 _MXCSR_CONTROL, _TRACE_MASK, _BREAKPOINT = 0xFFC0, (1 << 62) - 1, 3
 
 # The code outside the library, in cells of 16 bytes. Each import is `int3; ret`.
 _CELL = 16
-_ONCE, _TLS_RESOLVER, _RETURNS, _IMPORTS = (_GLUE + _CELL * cell for cell in (0, 1, 2, 4))
-_GLUE_CODE = {
+_ONCE, _TLS_RESOLVER, _RETURNS, _IMPORTS = (C_LIBRARY + _CELL * cell for cell in (0, 1, 2, 4))
+_OWN_CODE = {
     _ONCE: "50 ffd6 58 31c0 c3",  # push rax; call rsi; pop rax; xor eax, eax; ret
     _TLS_RESOLVER: "488b4008 c3",  # mov rax, [rax + 8]; ret
 }
@@ -67,12 +69,14 @@ class Machine:
     def __init__(self, library: Library, setting: Setting = USUAL, traces_accesses: bool = False) -> None:
         self.library, self.setting, self.base = library, setting, setting.base
         self._cpu: Any = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
+        self._cpu.ctl_set_tcg_buffer_size(_TRANSLATIONS)
         self.memory = Memory(self._cpu)
         self.stack = self.memory.map(STACK_END - library.stack_size, library.stack_size)
         self.top = STACK_END - _CALLERS_FRAME - setting.shift  # the caller's rsp
         self.system = System(self.memory)
         self.lines: dict[int, Instruction | None] = {}  # by block: the branch that ends it, if one does
         self.entry_rsp: int | None = None  # with which the last call reached the library's own code
+        self.timeouts = 0
         self.names_accesses = False  # each access in a trace is then preceded by ~address of its instruction
         self._painted = bytes([setting.paint]) * len(self.stack.pages)
         self._models = Imports(self.system, self._observe).models
@@ -124,6 +128,7 @@ class Machine:
     def _prepare_processor(self) -> None:
         cpu = self._cpu
         cpu.reg_write(x86.UC_X86_REG_FS_BASE, THREAD)
+        cpu.reg_write(x86.UC_X86_REG_CR4, _SAVES_SSE)
         cpu.reg_write(x86.UC_X86_REG_FPCW, 0x37F)
         cpu.reg_write(x86.UC_X86_REG_FPTAG, 0xFFFF)
         cpu.reg_write(x86.UC_X86_REG_MXCSR, 0x1F80)
@@ -136,9 +141,9 @@ class Machine:
 
     def _load(self) -> StoppedError | None:
         image, memory = self.library.image, self.memory
-        glue = memory.map(_GLUE, _IMPORTS - _GLUE + _CELL * len(self._import_addresses), READ | EXECUTE)
+        glue = memory.map(C_LIBRARY, _IMPORTS - C_LIBRARY + _CELL * len(self._import_addresses), READ | EXECUTE)
         glue.reset(b"\xcc\xc3".ljust(_CELL, b"\xc3") * (len(glue.pages) // _CELL))
-        for address, code in _GLUE_CODE.items():
+        for address, code in _OWN_CODE.items():
             memory.write(address, bytes.fromhex(code), READ)
         loader.map_segments(memory, image, self.base)
         first_stop = None
@@ -235,6 +240,7 @@ class Machine:
         self._trace.append(address)
         self._budget -= size + EVENT_COST
         if self._budget < 0:
+            self.timeouts += 1
             raise TooLongError
 
     def _admit(self, address: int, size: int) -> bool:

@@ -12,7 +12,7 @@ from .endings import AbortedError, FaultError, UnmodelledError
 from .memory import WRITE, Memory
 
 # Far enough apart that an overrun of one area does not land in the next.
-HEAP, ADDED_HEAP, THREAD = 0x1000_0000_0000, 0x2000_0000_0000, 0x3000_0000_0000
+HEAP, ADDED_HEAP, THREAD, C_LIBRARY = 0x1000_0000_0000, 0x2000_0000_0000, 0x3000_0000_0000, 0x4000_0000_0000
 HEAP_SIZE, ADDED_HEAP_SIZE = 64 << 20, 256 << 20
 CANARY, ERRNO, TLS_ADDRESS = THREAD + 0x28, THREAD + 0x100, THREAD + 0x108
 PROCESS_ID, NOW = 4242, 1_700_000_000
@@ -79,6 +79,9 @@ class System:
             return self.allocate(align_up(second, PAGE), PAGE, heap) or -errno.ENOMEM
         if number == calls.MADVISE:
             self.memory.fill(first, 0, align_up(second, PAGE) * (third & 0xFFFF_FFFF == _MADV_DONTNEED))
+            return 0
+        if number == calls.SIGPROCMASK:
+            self.memory.write(third, bytes(8 * bool(third)))
             return 0
         if number == GETRANDOM:
             self.random(first, second)

@@ -1,7 +1,7 @@
 """Runs each entry point's real code in the stock library and in the hardened one, and compares the two."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import zip_longest
@@ -10,8 +10,8 @@ from zeroize_analysis.decode import RAX, RDI, RDX, RSI
 from zeroize_analysis.elf import align_up
 from zeroize_patches.abi import PAGE
 
-from zeroize_rewrite._emulate.calls import GENERATED_BUDGET, Aftermath, Call, Run
-from zeroize_rewrite._emulate.endings import StoppedError, UnmodelledError
+from zeroize_rewrite._emulate.calls import FIRST_BUDGET, GENERATED_BUDGET, Aftermath, Call, Run
+from zeroize_rewrite._emulate.endings import StoppedError, TooLongError, UnmodelledError
 from zeroize_rewrite._emulate.machine import DISTURBED, Library, Machine
 from zeroize_rewrite._manifest import Manifest
 from zeroize_rewrite._report import Body
@@ -34,6 +34,10 @@ class Bodies:
         self.stock, self.hardened, self._manifest = stock, Machine(hardened), manifest
         self._stands_for = {manifest.code + at: stub.target for at, stub in manifest.stubs if stub.slot is None}
         self._stands_for |= {trampoline: real for real, trampoline in hardened.trampolines.items()}
+        # A call that passes one of these may go deeper than its reserve.
+        marks = [at for at, stub in manifest.stubs if stub.reserve is not None] + [at for at, _ in manifest.detours]
+        marks += [at for at, entry in manifest.entries if entry.from_inside != "jump"]
+        self._marks = {self.hardened.base + manifest.code + at for at in marks}
         stop = self.hardened.unconstructed
         if stop and not stock.unconstructed and not isinstance(stop, UnmodelledError):
             raise BreachError(f"a constructor {stop}, while the stock one returns")
@@ -41,6 +45,15 @@ class Bodies:
     @cached_property
     def _disturbed(self) -> Machine:
         return Machine(self.stock.library, DISTURBED)
+
+    def schedule(self, subjects: Sequence[Subject]) -> Iterator[Subject]:
+        """Each with a small budget, then again those that ran out of it: endless loops must not starve the rest."""
+        again = []
+        for subject in subjects:
+            timeouts = self.stock.timeouts
+            yield replace(subject, budget=FIRST_BUDGET)
+            again += [subject] * (self.stock.timeouts > timeouts and not subject.given)
+        yield from again
 
     def check(self, subject: Subject) -> Body:
         calls = subject.given or subject.generate(self.stock)
@@ -76,6 +89,8 @@ class Bodies:
         run = self.hardened.run(entry.real, with_room_for_marks(call))
         if isinstance(run.stop, UnmodelledError):
             raise run.stop
+        if isinstance(run.stop, TooLongError):  # wiping a large block takes a step for each byte
+            raise StoppedError("runs too long in the hardened library")
         if run.stop:
             self._unstable(subject, call, stock_run, stock)
             raise BreachError(f"it {run.stop}, while the stock one returns")
@@ -87,7 +102,7 @@ class Bodies:
             raise BreachError(f"{name} differs from the stock one's{f' at byte {offset}' * bool(offset)}")
         if lost := unrestored(hardened) - unrestored(stock):
             raise BreachError(f"{', '.join(sorted(lost))} is not restored")
-        if "stack" in settings.clear and stock.depth > entry.reserve and not self._passed_a_mark(run):
+        if "stack" in settings.clear and stock.depth > entry.reserve and self._marks.isdisjoint(run.trace[1:]):
             raise BreachError(f"it uses {stock.depth} bytes of stack, more than its bound of {entry.reserve}")
         if left := [*residue(hardened, entry.clearing, settings.clear), *self._private_residue(stock.depth)]:
             raise BreachError(f"it leaves {', '.join(left)}")
@@ -119,16 +134,11 @@ class Bodies:
         """Where the stock library's own output changes with its address, or with what was on the stack before."""
         machine, shift = self._disturbed, self._disturbed.base - self.stock.base
         other = machine.run(subject.entry.real, call)
-        if other.stop or any(a != b and a + shift != b for a, b in zip_longest(run.trace, other.trace, fillvalue=0)):
+        blocks = zip_longest(run.trace[:-1], other.trace[:-1], fillvalue=0)  # the last one is the caller's
+        if other.stop or any(b not in (a, a + shift) for a, b in blocks):
             raise StoppedError("branches on addresses or on uninitialised memory, so two runs cannot be compared")
         visible = self._visible(subject, stock), self._visible(subject, machine.aftermath())
         return _differences(*visible, lambda first, second: first + shift == second)
-
-    def _passed_a_mark(self, run: Run) -> bool:
-        """Whether added code ran in the middle of the call, and so may have recorded more than the reserve."""
-        base, start, end = self.hardened.base, self._manifest.code, self.hardened.library.image.end
-        places = "".join("a" if start <= at - base < end else "l" if at >= base else "" for at in run.trace)
-        return "a" in places.strip("a")
 
     def _private_residue(self, depth: int) -> Iterator[str]:
         """With --isolate the function ran on a stack that the added code mapped."""

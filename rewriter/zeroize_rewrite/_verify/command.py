@@ -1,7 +1,8 @@
 """Checks a library that was hardened earlier: the added code around stand-ins, then around the real functions."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -54,36 +55,34 @@ def verify_files(
         timings = None
         try:
             progress(f"running the real code of {len(subjects)} entry points")
-            bodies = _each(subjects, Bodies(machine, hardened_library, manifest).check, _unreached_body, time_limit)
+            runner = Bodies(machine, hardened_library, manifest)
+            ran = _each(runner.schedule(subjects), runner.check, time_limit)
+            bodies = [ran.get(subject.entry.real) or _unreached_body(subject) for subject in subjects]
             if constant_time:
                 declared = [subject for subject in subjects if secret_calls(subject)]
                 chosen = declared if declared and not options.only else subjects
                 progress(f"comparing the traces of {len(chosen)} entry points under different secrets")
-                check = ConstantTime(machine, hardened_library, manifest).check
-                timings = _each(chosen, check, _unreached_timing, time_limit)
+                compared = _each(chosen, ConstantTime(machine, hardened_library, manifest).check, time_limit)
+                timings = [compared.get(subject.entry.real) or _unreached_timing(subject) for subject in chosen]
         except BreachError as breach:
             raise VerificationError(str(breach)) from None
     notes = [*knowledge.notes]
-    if machine.unconstructed:
-        notes.append(f"a constructor {machine.unconstructed}, so both libraries ran half initialised")
+    if stop := machine.unconstructed or runner.hardened.unconstructed:
+        notes.append(f"a constructor {stop}, so the calls ran on a library that was half initialised")
     return Verification(trampolines=len(manifest.entries), runs=runs, bodies=bodies, timings=timings, notes=notes)
 
 
-def _each(
-    subjects: Sequence[Subject],
-    check: Callable[[Subject], _Result],
-    unreached: Callable[[Subject], _Result],
-    time_limit: float,
-) -> list[_Result]:
-    deadline, results, breaches = time.monotonic() + time_limit, [], []
-    for subject in subjects:
+def _each(subjects: Iterable[Subject], check: Callable[[Subject], _Result], time_limit: float) -> dict[int, _Result]:
+    """By address. A subject that comes twice keeps its later result."""
+    deadline, results, breaches = time.monotonic() + time_limit, {}, {}
+    for subject in takewhile(lambda _: time.monotonic() < deadline, subjects):
         try:
-            results.append(check(subject) if time.monotonic() < deadline else unreached(subject))
+            results[subject.entry.real] = check(subject)
         except BreachError as breach:
-            breaches.append(str(breach))
+            breaches[subject.entry.real] = str(breach)
     if breaches:
-        more = len(breaches) - _MOST_BREACHES
-        raise BreachError("; ".join([*breaches[:_MOST_BREACHES], *[f"and {more} more"] * (more > 0)]))
+        shown, more = [*breaches.values()][:_MOST_BREACHES], len(breaches) - _MOST_BREACHES
+        raise BreachError("; ".join(shown) + f"; and {more} more" * (more > 0))
     return results
 
 

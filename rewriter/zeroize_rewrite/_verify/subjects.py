@@ -11,7 +11,7 @@ from zeroize_analysis.program import function_names
 from zeroize_patches.abi import PAGE, Results
 from zeroize_patches.specs import Entry
 
-from zeroize_rewrite._emulate.calls import GIVEN_BUDGET, Buffer, Call
+from zeroize_rewrite._emulate.calls import GENERATED_BUDGET, GIVEN_BUDGET, Buffer, Call
 from zeroize_rewrite._emulate.endings import StoppedError
 from zeroize_rewrite._emulate.generate import generate
 from zeroize_rewrite._emulate.machine import Library, Machine
@@ -35,11 +35,12 @@ class Subject:
     parameters: tuple[Parameter, ...]
     given: tuple[Call, ...]
     setup: tuple[int, ...]  # for generated calls: what the first given call that has any sets up
+    budget: int = GENERATED_BUDGET
 
     def generate(self, stock: Machine) -> list[Call] | StoppedError:
         copied = self.entry.copied
         count = _MOST_ARGUMENTS if copied is None else min(_IN_REGISTERS + copied // 8, _MOST_ARGUMENTS)
-        return generate(stock, self.entry.real, count, self.parameters, self.setup)
+        return generate(stock, self.entry.real, count, self.parameters, self.setup, self.budget)
 
 
 def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Library, Library]:

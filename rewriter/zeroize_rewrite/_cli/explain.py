@@ -1,0 +1,65 @@
+"""zeroize-rewrite explain LIB SYMBOL"""
+
+import argparse
+from collections.abc import Iterator
+from itertools import accumulate
+
+from zeroize_rewrite._report import Entry, Report
+
+from .options import add_options, read_options
+from .terminal import ExitCode, Parser, show, tell
+
+
+def parser() -> Parser:
+    parser = Parser(
+        prog="zeroize-rewrite explain",
+        description="Show why an entry point gets its grade, with these options. Nothing is written.",
+    )
+    parser.add_argument("library", metavar="LIB", help="the stock library")
+    parser.add_argument("symbol", metavar="SYMBOL", help="a name, or an address as 0x1a2b0 or sub_1a2b0")
+    add_options(parser)
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = read_options(arguments)
+    from zeroize_rewrite._explain import explain
+
+    found = explain(arguments.library, arguments.symbol, options, tell)
+    show(*_verdict(found.entry), *_path(found.entry), *_allowances(found.report, found.entry))
+    if found.listing:
+        show("", "trampoline:", *found.listing)
+    return ExitCode.CLEAN
+
+
+def _verdict(entry: Entry) -> Iterator[str]:
+    yield f"{entry.name} at {entry.address:#x}, {'exported' if entry.kind == 'export' else 'reached by pointer'}"
+    facts = {"also named": ", ".join(entry.aliases), "grade": f"{entry.grade}: {entry.reason}"}
+    if entry.trampoline is not None:
+        arguments = entry.stack_arguments
+        facts |= {
+            "reserve": f"{entry.reserve:,} bytes" + ", and whatever the call records beyond that" * entry.tracked,
+            "stack arguments": "any number" if arguments is None else f"{arguments} bytes",
+            "results from": entry.results_from or "",
+            "kept registers": f"{' '.join(entry.kept)}, which may hold a result" if entry.kept else "none but results",
+            "private stack": "yes" if entry.isolated else f"no: {entry.not_isolated}" * bool(entry.not_isolated),
+            "freed blocks": "wiped" * entry.wipes_heap,
+        }
+    facts["settle it with"] = entry.remedy or ""
+    yield from (f"  {name + ':':17}{text}" for name, text in facts.items() if text)
+
+
+def _path(entry: Entry) -> Iterator[str]:
+    if entry.path:
+        yield from ("", f"deepest path, {entry.bound:,} bytes:", "     frame     total  function")
+        for frame, total in zip(entry.path, accumulate(frame.size for frame in entry.path), strict=True):
+            yield f"{frame.size:10,}{total:10,}  {frame.function}"
+    elif entry.trampoline is not None:
+        yield from ("", "deepest path: there is no static bound, so no path is the deepest")
+
+
+def _allowances(report: Report, entry: Entry) -> Iterator[str]:
+    sources = {allowance.name: allowance.source for allowance in report.allowances}
+    if entry.allowances:
+        yield from ("", "allowances, in bytes:")
+        yield from (f"{size:10,}  {name}: {sources[name]}" for name, size in entry.allowances.items())

@@ -1,0 +1,366 @@
+"use strict";
+// Draws the report of a rewrite or of an audit. Text reaches the page only through `fill`, as text nodes.
+
+const report = JSON.parse(document.getElementById("report").textContent);
+const PAGE_ROWS = 25;
+
+// ---- Elements
+
+// A control character in a name is shown, never obeyed: some would reorder the text around them.
+const plain = (text) =>
+  text.replace(/[\p{C}\p{Zl}\p{Zp}]/gu, (character) => {
+    const code = character.codePointAt(0);
+    const [mark, digits] = code < 0x100 ? ["x", 2] : code < 0x10000 ? ["u", 4] : ["U", 8];
+    return `\\${mark}${code.toString(16).padStart(digits, "0")}`;
+  });
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  const present = children.flat(Infinity).filter((child) => child || child === 0);
+  element.replaceChildren(...present.map((child) => (child instanceof Node ? child : plain(String(child)))));
+  return element;
+}
+const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const count = (value) => (value === null ? "" : value.toLocaleString("en-US"));
+const bytes = (value) => value !== null && `${count(value)} bytes`;
+const hex = (value) => value !== null && `0x${value.toString(16)}`;
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const baseName = (path) => path.split("/").pop();
+const tone = (name) => name.replace(" ", "-");
+const tag = (name, text = name) => html("span", { class: `tag ${tone(name)}` }, text);
+const code = (text) => text && html("span", { class: "code" }, text);
+const faint = (...text) => html("p", { class: "faint" }, text);
+const lines = (items) => items.length > 0 && items.map((item) => html("div", {}, item));
+const list = (items) => html("ul", {}, items.map((item) => html("li", {}, item)));
+const section = (id, title, ...content) => html("section", { id }, html("h2", {}, title), content);
+const facts = (pairs) =>
+  html("dl", {}, pairs.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+const file = ({ path, size, sha256 }) => lines([`${path}, ${bytes(size)}`, code(`SHA-256 ${sha256}`)]);
+
+// ---- Tables
+
+// A column has a title, a `value` to sort and search by, and may have a `show` for its cell.
+// Only one page of rows is in the document at a time, so tens of thousands cost nothing.
+function table(rows, columns, { what, words = () => "", choose = null }) {
+  const search = html("input", { type: "search", placeholder: `Search ${what}`, "aria-label": `Search ${what}` });
+  const [previous, next] = ["Previous", "Next"].map((text) => html("button", { class: text.toLowerCase() }, text));
+  const status = html("span", { class: "faint", role: "status" });
+  const body = html("tbody", {});
+  const kind = (column) => ({ class: column.isNumber ? "number" : "" });
+  const heads = columns.map((column) => html("th", kind(column), html("button", {}, column.title)));
+  const searched = (row) => columns.map((column) => (column.text ?? column.value)(row));
+  const items = rows.map((row) => ({ row, text: plain([...searched(row), words(row)].join(" ")).toLowerCase() }));
+  let [matches, first, chosen, keep] = [items, 0, rows[0], () => true];
+
+  function draw() {
+    const shown = matches.slice(first, first + PAGE_ROWS);
+    fill(body, {}, shown.map(({ row }) => drawRow(row)));
+    const range = `${count(first + 1)}–${count(first + shown.length)} of ${count(matches.length)}`;
+    fill(status, {}, [shown.length ? range : "No match"]);
+    previous.disabled = first === 0;
+    next.disabled = first + PAGE_ROWS >= matches.length;
+  }
+
+  function drawRow(row) {
+    const cells = columns.map((column) => (column.show ?? column.value)(row));
+    if (choose) cells[0] = html("button", {}, cells[0]); // for the keyboard
+    const element = html("tr", {}, cells.map((cell, index) => html("td", kind(columns[index]), cell)));
+    if (choose) {
+      element.className = row === chosen ? "choosable chosen" : "choosable";
+      element.onclick = () => {
+        body.querySelector(".chosen")?.classList.remove("chosen");
+        element.classList.add("chosen");
+        choose((chosen = row));
+      };
+    }
+    return element;
+  }
+
+  function select() {
+    const terms = search.value.toLowerCase().split(/\s+/);
+    matches = items.filter(({ row, text }) => keep(row) && terms.every((term) => text.includes(term)));
+    first = 0;
+    draw();
+  }
+
+  heads.forEach((head, index) => {
+    const { value, isNumber } = columns[index];
+    head.onclick = () => {
+      const now = head.getAttribute("aria-sort");
+      const sign = now === "ascending" || (!now && isNumber) ? -1 : 1;
+      heads.forEach((other) => other.removeAttribute("aria-sort"));
+      head.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+      items.sort((one, other) => {
+        const [a, b] = [value(one.row), value(other.row)];
+        return a === null || b === null ? (a === null) - (b === null) : sign * ((a > b) - (a < b));
+      });
+      select();
+    };
+  });
+  search.oninput = select;
+  previous.onclick = () => draw((first -= PAGE_ROWS));
+  next.onclick = () => draw((first += PAGE_ROWS));
+  draw();
+  const grid = html("table", {}, html("thead", {}, html("tr", {}, heads)), body);
+  const tools = html("div", { class: "tools" }, search, status, previous, next);
+  return { element: html("div", {}, tools, html("div", { class: "rows" }, grid)), filter: (test) => select((keep = test)) };
+}
+
+const column = (title, value, show) => ({ title, value, show });
+const number = (title, value) => ({ title, value, show: (row) => count(value(row)), isNumber: true });
+const address = (title, value) => ({ title, value, show: (row) => code(hex(value(row))), text: (row) => hex(value(row)) });
+const nameColumn = (title) => column(title, (row) => row.name, (row) => code(row.name));
+
+// The counts by class, and the table that they filter. `meanings` lists the classes, those that need attention first.
+function entrySections(title, summary, meanings, classOf, weightOf, columns, words, describe) {
+  const order = Object.keys(meanings);
+  const rank = (entry) => order.indexOf(classOf(entry));
+  const entries = [...report.entries].sort((a, b) => rank(a) - rank(b) || weightOf(b) - weightOf(a));
+  const detail = html("aside", { id: "detail" });
+  const choose = (entry) => fill(detail, {}, [html("h3", {}, entry.name), describe(entry)]);
+  const view = table(entries, [nameColumn("Entry point"), ...columns], {
+    what: "entry points",
+    words: (entry) => [...entry.aliases, hex(entry.address), words(entry)].join(" "),
+    choose,
+  });
+  if (entries.length) choose(entries[0]);
+  const totals = order.map((name) => entries.filter((entry) => classOf(entry) === name).length);
+  const bar = html("div", { class: "bar" });
+  const cards = order.map((name, index) => {
+    const content = [html("b", {}, count(totals[index])), tag(name), html("small", { class: "faint" }, meanings[name])];
+    const card = html("button", { "aria-pressed": false, "data-class": name }, content);
+    card.disabled = !totals[index];
+    card.onclick = () => {
+      const isOn = card.getAttribute("aria-pressed") === "false";
+      cards.forEach((other) => other.setAttribute("aria-pressed", other === card && isOn));
+      view.filter((entry) => !isOn || classOf(entry) === name);
+    };
+    if (totals[index]) bar.appendChild(html("span", { class: tone(name), title: name })).style.flexGrow = totals[index];
+    return card;
+  });
+  return [
+    section("coverage", title, summary, bar, html("div", { class: "cards" }, cards)),
+    section("entries", "Entry points", html("div", { class: "split" }, view.element, detail)),
+  ];
+}
+
+// ---- The picture of the stack
+
+// Each side has a title and blocks {start, end, tone, label}, in bytes below the caller's rsp.
+function stackPicture(depth, sides, legend) {
+  const [LEFT, WIDTH, GAP, TOP, HEIGHT, LETTER] = [48, 156, 12, 20, 230, 6.6];
+  const y = (offset) => TOP + (HEIGHT * offset) / (depth * 1.08);
+  const parts = sides.map(({ title, blocks }, index) => {
+    const x = LEFT + index * (WIDTH + GAP);
+    const drawn = blocks.map(({ start, end, tone, label }) => {
+      const height = Math.max(y(end) - y(start), 1.5);
+      const most = Math.floor((WIDTH - 8) / LETTER);
+      const short = label && (plain(label).length > most ? `…${plain(label).slice(1 - most)}` : label);
+      const shape = { x, y: y(start), width: WIDTH, height, class: label && height > 3 ? `${tone} framed` : tone };
+      return [
+        svg("rect", shape, svg("title", {}, label ? `${label}: ` : "", `${count(start)} to ${bytes(end)}`)),
+        short && height > 13 && svg("text", { x: x + 5, y: y(start) + height / 2 + 4, class: "inside" }, short),
+      ];
+    });
+    return [svg("text", { x, y: 12 }, title), svg("rect", { x, y: TOP, width: WIDTH, height: HEIGHT }), drawn];
+  });
+  const ticks = [0, Math.round(depth / 2), depth].map((offset) =>
+    svg("text", { x: LEFT - 5, y: y(offset) + 4, "text-anchor": "end" }, count(offset)),
+  );
+  const frame = { viewBox: `0 0 ${LEFT + 2 * WIDTH + GAP} ${TOP + HEIGHT + 6}`, role: "img" };
+  return [
+    svg("svg", { ...frame, "aria-label": `The stack: ${sides.map((side) => side.title).join(", and ")}` }, parts, ticks),
+    html("div", { class: "legend" }, Object.entries(legend).map(([name, text]) => tag(name, text))),
+  ];
+}
+
+// ---- A rewrite
+
+const GRADES = {
+  uncovered: "could not be wrapped safely",
+  waived: "left out, with a reason",
+  assumed: "wiped, with an allowance for code outside the file",
+  tracked: "wiped to a depth recorded at run time",
+  bounded: "wiped to a static bound",
+  untouched: "leaves nothing, or never returns",
+};
+
+function plannedStack(entry) {
+  const depth = entry.bound ?? entry.reserve;
+  if (!depth || entry.grade === "untouched") return null;
+  let end = 0;
+  const frames = entry.path.length ? entry.path : [{ function: entry.name, size: depth }];
+  const used = frames.map((frame) => ({ start: end, end: (end += frame.size), tone: "residue", label: frame.function }));
+  const isWiped = entry.trampoline !== null && report.settings.clear.includes("stack");
+  const sides = [
+    { title: "Before: stock", blocks: used },
+    { title: "After: hardened", blocks: isWiped ? [{ start: 0, end: depth, tone: "zero", label: "zero" }] : used },
+  ];
+  const scope = entry.bound === null ? "the reserve only; a call may go deeper" : "the deepest path";
+  return [
+    stackPicture(depth, sides, { residue: "may be left behind", zero: "zeroed if used", "as-before": "not used" }),
+    faint(`Bytes below the caller once the call returns. Drawn from the analysis, not measured: ${scope}.`),
+  ];
+}
+
+const describePlan = (entry) => [
+  html("p", {}, tag(entry.grade), `: ${entry.reason}`),
+  plannedStack(entry),
+  facts([
+    ["Settle it with", entry.remedy],
+    ["Also named", code(entry.aliases.join(", "))],
+    ["Address", code(hex(entry.address))],
+    ["Trampoline", code(hex(entry.trampoline))],
+    ["Stack arguments", entry.trampoline !== null && (bytes(entry.stack_arguments) || "any number")],
+    ["Results from", entry.results_from],
+    ["Kept registers", entry.kept.join(" ")],
+    ["Private stack", entry.isolated ? "yes" : entry.not_isolated && `no: ${entry.not_isolated}`],
+    ["Freed blocks", entry.wipes_heap && "wiped"],
+    ["Deepest path", lines(entry.path.map((frame) => [code(frame.function), ` ${count(frame.size)}`]))],
+    ["Allowances", Object.entries(entry.allowances).map(([name, size]) => `${name} ${count(size)}`).join(", ")],
+  ]),
+];
+
+function rewritePage() {
+  const { entries, changes, settings } = report;
+  const howMany = (test) => count(entries.filter(test).length);
+  const summary = [
+    html("p", {},
+      `${howMany((entry) => entry.trampoline !== null)} of ${count(entries.length)} entry points are wrapped. `,
+      `Gaps: ${howMany((entry) => entry.grade === "uncovered")} uncovered, `,
+      `${howMany((entry) => entry.grade === "waived")} waived, `,
+      `${howMany((entry) => entry.kept.length)} that keep a register which may hold a result.`),
+    report.weakened.map((text) => html("p", { class: "warning" }, `Weakened: ${text}`)),
+  ];
+  const columns = [
+    column("Kind", (entry) => entry.kind, (entry) => html("span", { class: "number" }, entry.kind)),
+    column("Grade", (entry) => entry.grade, (entry) => tag(entry.grade)),
+    number("Bound", (entry) => entry.bound),
+    number("Reserve", (entry) => entry.reserve),
+    column("Kept", (entry) => entry.kept.join(" ") || null),
+  ];
+  const ranges = [
+    address("From", (change) => change.address),
+    address("Up to", (change) => change.address + change.size),
+    number("Bytes", (change) => change.size),
+    column("Purpose", (change) => change.purpose),
+  ];
+  const allowances = [nameColumn("Name"), number("Bytes", (row) => row.size), column("Source", (row) => row.source)];
+  const setting = (value) => (Array.isArray(value) ? value.join(", ") : value === true ? "yes" : value === false ? "no" : value);
+  return {
+    title: `Rewrite of ${baseName(report.input.path)}`,
+    subtitle: report.written ? `written to ${report.output.path}` : "a dry run: no library was written",
+    sections: [
+      entrySections("Coverage", summary, GRADES, (entry) => entry.grade, (entry) => entry.bound ?? 0, columns,
+        (entry) => entry.reason, describePlan),
+      section("limits", "Assumptions and limits", list([
+        ...report.assumptions,
+        `A call may need up to ${bytes(report.extra_stack)} more stack than with the stock library.`,
+        `The added code was checked in ${count(report.verified_runs)} emulated runs, around stand-in functions.`,
+        ...report.notes,
+      ])),
+      section("allowances", "Allowances", faint("Stack that code outside the file is assumed to stay within."),
+        table(report.allowances, allowances, { what: "allowances" }).element),
+      section("changes", "Changed bytes",
+        faint(`${count(changes.length)} ranges, ${bytes(sum(changes.map((change) => change.size)))}, by address in the output.`),
+        table(changes, ranges, { what: "changes" }).element),
+      section("files", "Files", facts([
+        ["Stock", file(report.input)],
+        ["Hardened", file(report.output)],
+        ...Object.entries(report.dependencies).map(([path, hash]) => ["Dependency", lines([path, code(`SHA-256 ${hash}`)])]),
+      ])),
+      section("settings", "Settings",
+        facts(Object.entries(settings).map(([name, value]) => [name.replaceAll("_", " "), setting(value)]))),
+    ],
+  };
+}
+
+// ---- An audit
+
+const VERDICTS = {
+  residue: "a call left something on the stack or in a register",
+  incomplete: "nothing was seen, but a call was not observed in full",
+  clean: "every call left nothing",
+  "not called": "this run says nothing about it",
+};
+
+function measuredStack(entry) {
+  const depth = Math.max(entry.depth, ...entry.residue.map((span) => span.end));
+  if (!depth) return null;
+  const blocks = [{ start: 0, end: depth, tone: "zero" }, ...entry.residue.map((span) => ({ ...span, tone: "residue" }))];
+  const sides = [{ title: "Before the call", blocks: [] }, { title: "After the call", blocks }];
+  return [
+    stackPicture(depth, sides, { residue: "left behind", zero: "zero or as before", "as-before": "unchanged" }),
+    faint("Bytes below the caller, as measured over all calls."),
+  ];
+}
+
+function sighting({ secret, words, of_words, whole, depth, registers }) {
+  const places = [depth !== null && `on the stack down to ${bytes(depth)}`, registers.length && `in ${registers.join(" ")}`];
+  return `secret ${secret}: ${whole ? "whole" : `${words} of ${of_words} words`}, ${places.filter(Boolean).join(" and ")}`;
+}
+
+const describeMeasurement = (entry) => [
+  html("p", {}, tag(entry.verdict), entry.calls > 0 && `: ${count(entry.dirty_calls)} of ${count(entry.calls)} calls left something`),
+  measuredStack(entry),
+  facts([
+    ["Secrets", lines(entry.secrets.map(sighting))],
+    ["Stack left", entry.calls && bytes(entry.stack_bytes)],
+    ["Registers left", entry.registers.join(" ")],
+    ["Possible results", entry.possible_results.join(" ")],
+    ["Not observed", lines(Object.entries(entry.unobserved).map(([reason, calls]) => `${count(calls)} calls: ${reason}`))],
+    ["Nested calls", entry.nested_calls > 0 && `${count(entry.nested_calls)}, judged as part of the outer call`],
+    ["Also named", code(entry.aliases.join(", "))],
+    ["Address", code(hex(entry.address))],
+    ["Trampoline", entry.wrapped ? "yes" : "no"],
+  ]),
+];
+
+function auditPage() {
+  const called = report.entries.filter((entry) => entry.calls);
+  const exposing = count(called.filter((entry) => entry.secrets.length).length);
+  const summary = html("p", {}, html("b", {}, tag(report.verdict)),
+    `: ${count(sum(called.map((entry) => entry.dirty_calls)))} of ${count(sum(called.map((entry) => entry.calls)))} calls`,
+    ` left something. ${count(called.length)} of ${count(report.entries.length)} entry points were called.`,
+    report.secrets > 0 && ` Entry points that left a given secret: ${exposing}.`);
+  const measured = (title, value) => number(title, (entry) => (entry.calls ? value(entry) : null));
+  const columns = [
+    column("Verdict", (entry) => entry.verdict, (entry) => tag(entry.verdict)),
+    number("Calls", (entry) => entry.calls),
+    measured("Depth", (entry) => entry.depth),
+    number("Bound", (entry) => entry.bound),
+    measured("Bytes left", (entry) => entry.stack_bytes),
+    measured("Registers", (entry) => entry.registers.length),
+    ...(report.secrets ? [measured("Secrets", (entry) => entry.secrets.length)] : []),
+  ];
+  return {
+    title: `Audit of ${baseName(report.library.path)}`,
+    subtitle: `the ${report.hardened ? "hardened" : "stock"} library, under ${report.program}`,
+    sections: [
+      entrySections("Result", summary, VERDICTS, (entry) => entry.verdict, (entry) => entry.stack_bytes, columns,
+        (entry) => entry.registers.join(" "), describeMeasurement),
+      section("limits", "Assumptions and limits", list([
+        "An audit speaks only for the calls that this program made, and for the code that this processor was given.",
+        `The registers seen are those of ${report.registers_seen}. Up to ${bytes(report.window)} were watched below each call.`,
+        "A register that may hold a result is listed, and not judged.",
+        "The caller's buffers and contexts, the heap, and threads that the library starts are not looked at.",
+        ...report.notes,
+      ])),
+      section("files", "Files", facts([
+        ["Library", file(report.library)],
+        ["Program", `${report.program}, exit status ${report.exit_status}`],
+      ])),
+    ],
+  };
+}
+
+const { title, subtitle, sections } = report.format === "zeroize-rewrite/audit" ? auditPage() : rewritePage();
+document.title = plain(title);
+fill(document.querySelector("main"), {}, [
+  html("h1", {}, title),
+  faint(`zeroize-rewrite ${report.tool_version}; ${subtitle}`),
+  sections,
+]);

@@ -1,0 +1,169 @@
+"""The JSON and its schema, and the page as headless Chromium shows it."""
+
+import html
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import msgspec
+import pytest
+from support.building import SAMPLES, compile_library, need, tool
+from zeroize_rewrite._cli import main
+from zeroize_rewrite._documents import render
+from zeroize_rewrite._report import Change
+
+ROOT = Path(__file__).parents[1]
+HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[31m\x9b\u202e&amp;"
+SHOWN = r"</script><img src=x onerror=alert(1)>\x1b[31m\x9b\u202e&amp;"
+OBEYED = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
+
+# Drives the page from outside, as a user would. The page's own policy would refuse a script that was added to it.
+HARNESS = """<!doctype html><meta charset="utf-8"><pre></pre><iframe src="page.html" width="1300" height="900"></iframe>
+<script>
+document.querySelector("iframe").onload = ({ target }) => {
+  const page = target.contentDocument, one = (css) => page.querySelector(css);
+  const all = (css) => [...page.querySelectorAll(css)];
+  const cells = (id, n) => all(`#${id} tbody td:nth-child(${n})`).map((cell) => cell.textContent);
+  const status = (id) => one(`#${id} [role=status]`).textContent;
+  const sort = (id, title) => all(`#${id} th button`).find((button) => button.textContent === title).click();
+  const type = (id, text) => Object.assign(one(`#${id} input`), { value: text }).dispatchEvent(new Event("input"));
+  const seen = {};
+  try { STEPS } catch (error) { seen.error = String(error); }
+  document.querySelector("pre").textContent = JSON.stringify(seen);
+};
+</script>"""
+
+
+def browse(folder, page, steps, *flags):
+    need("chromium")
+    (folder / "page.html").write_bytes(page)
+    (folder / "harness.html").write_text(HARNESS.replace("STEPS", steps))
+    options = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files", *flags]
+    options += ["--disable-background-networking", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    dom = tool(
+        "chromium", *options, f"--user-data-dir={folder}/profile", "--dump-dom", (folder / "harness.html").as_uri()
+    )
+    seen = json.loads(html.unescape(re.search(r"<pre>(.*?)</pre>", dom, re.DOTALL)[1]))
+    assert "error" not in seen, seen["error"]
+    return seen
+
+
+def command(*words, **environment):
+    done = subprocess.run(
+        [sys.executable, "-m", "zeroize_rewrite", *words], capture_output=True, text=True, env=os.environ | environment
+    )
+    assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    """Every output for a library in which `secret_index` has a hostile name, by the name of its file or command."""
+    folder = tmp_path_factory.mktemp("hostile")
+    (folder / "main.c").write_text("int secret_index(); char b[32]; int main(void) { secret_index(b, b, b); }")
+    for source in (SAMPLES / "timing.c", folder / "main.c"):
+        tool("gcc", "-O2", "-fPIC", "-c", source, cwd=folder)
+        placeholder = "x" * len(HOSTILE.encode())
+        tool("objcopy", f"--redefine-sym=secret_index={placeholder}", f"{source.stem}.o", cwd=folder)
+        made = folder / f"{source.stem}.o"
+        made.write_bytes(made.read_bytes().replace(placeholder.encode(), HOSTILE.encode()))
+    stock, hardened = compile_library(folder / "timing.o", folder / "libtiming.so"), folder / "out" / "libtiming.so"
+    tool("gcc", "main.o", stock, "-o", "main", cwd=folder)
+    reports = {kind: [f"--report={folder}/{kind}.{end}" for end in ("json", "html")] for kind in ("rewrite", "audit")}
+    outputs = {
+        "rewrite": command(stock, "-o", hardened, *reports["rewrite"]),
+        "audit": command("audit", stock, *reports["audit"], "--", folder / "main", LD_LIBRARY_PATH=str(folder)),
+        "verify": command("verify", stock, hardened, "--constant-time", "-v"),
+        "explain": command("explain", stock, HOSTILE),
+    }
+    return outputs | {path.name: path.read_bytes() for kind in reports for path in folder.glob(f"{kind}.*")}
+
+
+def test_the_published_schemas_are_current():
+    script = "from tools.schemas import schemas; assert all(p.read_text() == text for p, text in schemas().items())"
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0, "run python -m tools.schemas"
+
+
+@pytest.mark.parametrize("kind", ["rewrite", "audit"])
+def test_a_real_report_fits_its_schema_and_is_the_data_of_its_page(hostile, kind):
+    schema, report = (
+        json.loads((ROOT / "docs/schema" / f"{kind}.json").read_text()),
+        json.loads(hostile[f"{kind}.json"]),
+    )
+    jsonschema.validate(report, schema)
+    assert json.loads(re.search(rb'id="report">(.*?)</script>', hostile[f"{kind}.html"])[1]) == report
+    assert HOSTILE in [entry["name"] for entry in report["entries"]]
+    assert not OBEYED.search(hostile[f"{kind}.json"].decode())
+    report["entries"][0]["address"] = "0x10"
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(report, schema)
+
+
+@pytest.mark.parametrize("name", ["rewrite", "audit", "verify", "explain"])
+def test_a_hostile_name_is_plain_text_in_the_terminal(hostile, name):
+    assert SHOWN in hostile[name]
+    assert not OBEYED.search(hostile[name])
+
+
+@pytest.mark.parametrize(("kind", "scheme"), [("rewrite", "light"), ("audit", "dark")])
+def test_a_hostile_name_is_plain_text_on_the_page(hostile, tmp_path, kind, scheme):
+    steps = """
+        type("entries", "onerror"); one("#entries tbody button").click();
+        seen.names = cells("entries", 1); seen.heading = one("#detail h3").textContent;
+        seen.text = one("main").textContent; seen.foreign = all("img, [src], [href], main script").length;
+        seen.residue = all("#detail svg rect.residue").length;
+        seen.background = page.defaultView.getComputedStyle(page.body).backgroundColor;"""
+    flags = [f"--blink-settings=preferredColorScheme={int(scheme == 'light')}"]
+    seen = browse(tmp_path, hostile[f"{kind}.html"], steps, *flags)
+    assert seen["names"] == [seen["heading"]] == [SHOWN]
+    assert not seen["foreign"] and not OBEYED.search(seen["text"])
+    assert seen["residue"]
+    assert seen["background"] == {"light": "rgb(255, 255, 255)", "dark": "rgb(20, 23, 28)"}[scheme]
+    report = json.loads(hostile[f"{kind}.json"])
+    files = [report[key] for key in ("input", "output", "library") if key in report]
+    for text in [*(file["sha256"] for file in files), *report.get("assumptions", ()), *report["notes"]]:
+        assert text in seen["text"]
+
+
+def test_a_large_report_is_searched_sorted_and_paged(workshop, harden, tmp_path):
+    report = harden(workshop.library("timing")).report
+    entries = [
+        msgspec.structs.replace(
+            report.entry("constant"),
+            name=f"f{n}",
+            bound=None if n == 5 else n * 7919 % 9000,
+            grade="waived" if n % 1000 == 1 else "bounded",
+        )
+        for n in range(9000)
+    ]
+    changes = [Change(0x100000 + 16 * n, 4, "call") for n in range(40000)]
+    steps = """
+        seen.first = [status("entries"), status("changes"), all("tbody tr").length < 100];
+        sort("entries", "Bound"); seen.down = cells("entries", 4).slice(0, 2);
+        one("#entries .next").click(); seen.next = cells("entries", 4)[0];
+        sort("entries", "Bound"); seen.up = cells("entries", 4).slice(0, 3);
+        type("entries", "F8999"); seen.found = cells("entries", 1);
+        type("entries", "nothing such"); seen.none = status("entries");
+        type("entries", ""); one("[data-class=waived]").click(); seen.waived = cells("entries", 3);
+        type("changes", "0x19c3f0"); seen.change = cells("changes", 2);"""
+    page = render(msgspec.structs.replace(report, entries=entries, changes=changes), Path("r.HTML"))
+    assert browse(tmp_path, page, steps) == {
+        "first": ["1\u201325 of 9,000", "1\u201325 of 40,000", True],
+        "down": ["8,999", "8,998"],
+        "next": "8,974",
+        "up": ["0", "1", "2"],
+        "found": ["f8999"],
+        "none": "No match",
+        "waived": ["waived"] * 9,
+        "change": ["0x19c3f4"],
+    }
+
+
+def test_another_suffix_is_refused_before_the_work(workshop, tmp_path, capsys):
+    assert main([str(workshop.library("timing")), "-o", f"{tmp_path}/", "--report", str(tmp_path / "r.txt")]) == 2
+    assert "must end in .json or .html" in capsys.readouterr().err
+    assert not [*tmp_path.iterdir()]

@@ -1,0 +1,23 @@
+"""Writes the JSON schemas of the reports: python -m tools.schemas"""
+
+import json
+from pathlib import Path
+
+import msgspec
+from zeroize_rewrite._audit.report import Audit
+from zeroize_rewrite._report import Report
+
+FOLDER = Path(__file__).parents[1] / "docs" / "schema"
+
+
+def schemas() -> dict[Path, str]:
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return {
+        FOLDER / f"{name}.json": json.dumps(dialect | msgspec.json.schema(document), indent=2) + "\n"
+        for name, document in (("rewrite", Report), ("audit", Audit))
+    }
+
+
+if __name__ == "__main__":
+    for path, text in schemas().items():
+        path.write_text(text)
