@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -64,7 +65,7 @@ def test_a_dry_run_writes_only_the_report(small):
 
 def test_strict_fails_on_a_kept_register_or_an_allowance(small, capsys):
     assert main([small, "--strict", "--only", "fold"]) == 1
-    assert "kept: fold: rax" in capsys.readouterr().out
+    assert re.search(r"^kept rax.*: fold$", capsys.readouterr().out, re.MULTILINE)
     assert main([small, "--strict", "--only", "fold", "--returns", "scalar"]) == 0
     assert main([small, "--strict", "--only", "length", "--returns", "scalar"]) == 1
 

@@ -11,6 +11,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from support.building import DRIVERS, GCC, SAMPLES, header, need, tool
 from support.kernel import cloud_kernel
+from support.running import run_both
 
 SECRET = struct.pack("<Q", 0x5EC2E7D1C0DEF00D)
 BOTH = {"isolate": True, "wipe_heap": True}
@@ -99,6 +100,22 @@ def test_a_secret_output_appears_only_once_it_is_final(stock, harden, play, tmp_
     assert [entry.name for entry in hardened.report.entries if entry.isolated] == ["derive"]
     assert play("output", stock, 3001) == ["meanwhile 11", "1 22 22 99"]
     assert play("output", hardened.path, 3001) == ["meanwhile 99", "1 22 22 99"]
+
+
+@pytest.mark.parametrize("sample", ["conventions", "linkage", "unwinding", "handwritten", "depth"])
+def test_the_samples_behave_as_before(workshop, harden, sample):
+    stock = workshop.library(sample)
+    hardened = harden(stock, headers=(header(sample),), **BOTH)
+    assert sum(entry.isolated for entry in hardened.report.entries) > 3
+    _, run = run_both(workshop.driver(sample), stock, hardened.path)
+    assert run.calls
+
+
+def test_a_fibre_moves_between_threads_where_keys_are_off(workshop, harden):
+    stock = workshop.library("depth")
+    hardened = harden(stock, **BOTH, protection_keys="off").path
+    _, run = run_both(workshop.program(DRIVERS / "fibres.c", stock), stock, hardened, "resumed_on_another_thread")
+    assert run.output
 
 
 def test_arguments_that_cannot_be_counted_are_named(workshop, harden):

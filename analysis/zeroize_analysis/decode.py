@@ -139,6 +139,7 @@ def operation(mnemonic: str, text: str) -> Operation:
 
 class Decoder:
     _CHUNK = 240  # bytes decoded at a miss: most runs end sooner, and data may follow
+    _KEPT = 1 << 18
 
     def __init__(self, image: Image) -> None:
         self._image = image
@@ -148,6 +149,8 @@ class Decoder:
     def at(self, address: int) -> Instruction | None:
         found = self._decoded.get(address)
         if found is None and self._image.is_code(address):
+            if len(self._decoded) > self._KEPT:
+                self._decoded.clear()
             for row in self._capstone.disasm_lite(self._image.rest(address, self._CHUNK), address):
                 self._decoded[row[0]] = Instruction._make(row)
             found = self._decoded.get(address)

@@ -64,6 +64,9 @@ _GROUPS = {
         __cxa_call_unexpected pthread_exit""",
 }
 _IMPORTS = {name: facts for facts, names in _GROUPS.items() for name in names.split()}
+# Not a symbol. Its slow path saves every register, then calls __tls_get_addr.
+TLS_DESCRIPTOR = "TLS descriptor"
+_IMPORTS[TLS_DESCRIPTOR] = Import(4096)
 _UNKNOWN = Import(UNKNOWN_ALLOWANCE, unwinds=True, is_plain=False)
 
 

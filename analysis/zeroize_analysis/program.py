@@ -1,6 +1,5 @@
 """Walks every function that the library can run, and settles where its pointers lead."""
 
-import re
 import sys
 from collections.abc import Callable, Collection, Iterable
 
@@ -11,14 +10,13 @@ from .elf import FUNC, IFUNC, NOTYPE, Image, R
 from .facts import Call, Fates, Function, Problem, Program
 from .pointers import Pointee, Pointers
 from .switches import EngineError, jump_targets
-from .targets import Targets
+from .targets import LEA_SIZE, Targets
 from .unwind import Frames
 from .values import Address
 from .walk import Site, Trace, walk
 
 # A callee is walked in the middle of its caller; Python's own frames do not use the C stack.
 _RECURSION_LIMIT = 2_000_000
-_LEA = re.compile(rb"(?=[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
 DeclaredTargets = Callable[[int], Collection[int] | None]
 
 
@@ -144,13 +142,10 @@ class _Survey:
 
     def find_unvisited_loads(self) -> None:
         """Every taken address of a function must agree, also one in code that the walk could not reach."""
-        for start, end in self.image.code_ranges:
-            for match in _LEA.finditer(self.image.read(start, end - start)):
-                after = start + match.start() + 7
-                target = after + int.from_bytes(match[1], "little", signed=True)
-                if target in self.traces and after - 7 not in self.visited:
-                    self.flows.loads[target].add(after)
-                    self.flows.leak(Address(frozenset([target])))
+        for after, target in self.targets.address_loads.items():
+            if target in self.traces and after - LEA_SIZE not in self.visited:
+                self.flows.loads[target].add(after)
+                self.flows.leak(Address(frozenset([target])))
 
     def pinned(self, functions: dict[int, Function], taken: set[int]) -> dict[int, Problem]:
         found = self.flows.pinned | self.flows.computed

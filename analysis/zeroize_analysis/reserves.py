@@ -86,7 +86,9 @@ class _Planner:
             if call.on_every_path and call.route != "pointer" and call.functions and call.functions[0] in done:
                 certain = max(certain, call.depth.fixed + done[call.functions[0]].certain)
         is_dispatcher = any(call.is_open and call.returns for call in function.calls)
-        limit = max(certain, function.depth.fixed) + (DISPATCHER_SLACK if is_dispatcher else SLACK)
+        limit = min(
+            certain + SLACK, max(certain, function.depth.fixed) + (DISPATCHER_SLACK if is_dispatcher else SLACK)
+        )
         depth, is_tracked, names = function.depth, bool(function.marked_writes), set[str]()
         for call in function.calls:
             if self.is_dying(call):

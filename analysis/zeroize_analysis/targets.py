@@ -1,16 +1,20 @@
 """Where a branch leads: function starts, PLT stubs, GOT slots and jump tables."""
 
+import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from . import libc
 from .decode import RIP, Decoder, operation
 from .elf import FUNC, IFUNC, Image, R
 from .unwind import Frame, Frames
 from .values import Case
 
 _MAX_CASES = 1 << 16
+LEA_SIZE = 7
+_LEA = re.compile(rb"(?=[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
 
 
 class Destination(NamedTuple):
@@ -37,6 +41,13 @@ class Targets:
         self._stubs: dict[int, Destination | None] = {}
         self._pointers = {target for cell in image.relocations if (target := image.pointer_at(cell)) is not None}
         self._sorted_pointers = sorted(self._pointers)
+        # By their bytes, so also those in code that nothing is seen to reach: end of the `lea` -> what it loads.
+        self.address_loads = {
+            (after := start + match.start() + LEA_SIZE): after + int.from_bytes(match[1], "little", signed=True)
+            for start, end in image.code_ranges
+            for match in _LEA.finditer(image.read(start, end - start))
+        }
+        self._loaded = sorted(set(self.address_loads.values()))
         self._exported = {symbol.value for _, symbol in image.exports}
 
     def direct(self, address: int) -> Destination:
@@ -50,13 +61,15 @@ class Targets:
     def through(self, cell: int) -> Destination | None:
         """Where a pointer that only the loader writes leads."""
         relocation = self.image.relocations.get(cell)
+        if relocation and relocation.type == R.TLSDESC:
+            return Destination(None, libc.TLS_DESCRIPTOR, cell, self.image.binds_lazily)
         if relocation is None or not (relocation.type in (R.JUMP_SLOT, R.GLOB_DAT) or self.image.is_constant(cell)):
             return None
-        is_lazy = relocation.type in (R.JUMP_SLOT, R.TLSDESC) and self.image.binds_lazily
+        is_lazy = relocation.type == R.JUMP_SLOT and self.image.binds_lazily
         symbol, target = self.image.symbols[relocation.symbol], self.image.pointer_at(cell)
         if target is not None:
             return Destination(target, None, cell, is_lazy) if self.image.is_code(target) else None
-        if relocation.symbol and not symbol.defined and relocation.type != R.TLSDESC:
+        if relocation.symbol and not symbol.defined:
             return Destination(None, symbol.name, cell, is_lazy)
         return None
 
@@ -67,19 +80,26 @@ class Targets:
         index = bisect_right(self._sorted_boundaries, address)
         return self._sorted_boundaries[index - 1] if index else 0, self._sorted_boundaries[index]
 
-    def cases(self, case: Case, jump: int, tables: Iterable[int]) -> Iterator[int]:
-        """Read a table up to the next one, or to the first entry that cannot be a case."""
+    def entries(self, case: Case) -> Iterator[int]:
+        """Where a table of offsets leads, read up to the next address that the code takes."""
         assert case.base is not None
+        following = self._loaded[(at := bisect_right(self._loaded, case.table)) : at + 1]
+        data = self.image.rest(case.table, min([4 * _MAX_CASES, *(table - case.table for table in following)]))
+        return (
+            case.base + int.from_bytes(data[at : at + 4], "little", signed=True) for at in range(0, len(data) - 3, 4)
+        )
+
+    def cases(self, case: Case, jump: int) -> set[int]:
+        """Those up to the first that cannot be a case, and those that angr found."""
         start, end = self.extent(jump)
-        limit = min((table - case.table for table in tables if table > case.table), default=4 * _MAX_CASES)
-        data = self.image.rest(case.table, limit)
         boundaries = self.instruction_starts(start, end) if self.frames.at(jump) else range(start, end)
-        for at in range(0, len(data) - 3, 4):
-            target = case.base + int.from_bytes(data[at : at + 4], "little", signed=True)
-            if target in boundaries or self._is_cold_case(target, start):
-                yield target
+        found = set(self.extra_cases.get(jump, ()))
+        for target in self.entries(case):
+            if target in boundaries or target in found or self._is_cold_case(target, start):
+                found.add(target)
             elif target != end:  # a case that cannot happen points just past the function
                 break
+        return found
 
     def labels(self, jump: int) -> list[int]:
         """Places in the function around a jump that a relocated pointer leads to (computed goto)."""

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from . import libc
 from .decode import (
@@ -28,7 +29,7 @@ from .decode import (
 from .effects import CALLEE_SAVED, Effects, Flows, LostError, State
 from .facts import Depth, Fates, Instruction, Problem
 from .targets import Destination, Targets
-from .values import ENTRY_BASE, Address, Case, Incoming, Loaded, Stack, Vague, Value, join, only
+from .values import AT_ENTRY, ENTRY_BASE, Address, Case, Incoming, Loaded, Stack, Vague, Value, join, only
 
 SCRATCH = (RAX, RCX, RDX, RSI, RDI, R8, R9, R10, R11)
 _ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
@@ -104,8 +105,8 @@ class _Walker:
         self.growth: dict[int, int] = {}
         self.pending: list[int] = []
         self.steps = 0
+        self.framed_jumps: set[int] = set()  # through a pointer, and too deep to be tail calls
         self.unresolved: dict[int, State] = {}
-        self.tables: dict[int, tuple[Case, State]] = {}
 
     def run(self, entry: int) -> Trace:
         self.go(entry, State.at_entry(), entry)
@@ -114,9 +115,10 @@ class _Walker:
                 leader = heapq.heappop(self.pending)
                 if leader not in self.pending[:3]:
                     self.run_block(leader, self.states[leader].copy())
-            self.follow_tables()
-            if not self.pending:
-                self.adopt_orphans()
+            self.adopt_orphans()
+        for jump in self.framed_jumps - self.trace.switches:
+            if not self.targets.labels(jump) and not self.trace.exit:
+                self.trace.lost = self.trace.lost or Problem("a jump to a place that is not known", jump)
         effects, exit = self.effects, self.trace.exit
         if rare := [site for site in effects.large_frames if exit and not exit.passed & effects.bit(site)]:
             effects.marks.update(dict.fromkeys(rare, False))
@@ -222,24 +224,38 @@ class _Walker:
             return True
         self.flows.leaders.add(after)
         returns = self.transfer(state, at, *self.destination(state, at, op), is_tail=False)
+        if self.trace.sites[at.address].is_tail:  # a retpoline
+            return False
         if frame := self.targets.frames.at(at.address):
             for pad in (site.landing_pad for site in frame.call_sites if site.start <= at.address < site.end):
                 thrown = state.copy()
                 thrown.registers[RSP] = state.rsp.moved(frame.row(at.address).pushed_arguments)
                 thrown.fates = _ANYTHING
                 self.go(pad, thrown, at.address)
+        # What follows a call that never returns is other code. The unwind table shows that where the callee does not.
+        is_certain = returns and all(
+            self.is_seen_to_return(to) for to in self.trace.sites[at.address].destinations or [None]
+        )
         following = self.targets.decoder.past_padding(after, self.targets.boundaries)
-        if following in self.targets.boundaries or self.targets.decoder.at(following) is None:
+        is_inside = is_certain and frame is not None and following < frame.end
+        if (following in self.targets.boundaries and not is_inside) or self.targets.decoder.at(following) is None:
             return False
         if frame:
             depth = frame.row(at.address).depth
-            # The unwind table knows of a call that never returns, and gives a second opinion on the depth.
-            if depth != frame.row(following).depth:
+            if depth != frame.row(following).depth and not (is_certain and following == after and self.pops(after)):
                 return False
             if depth is not None and state.rsp.base == ENTRY_BASE and depth > state.rsp.depth.total:
                 site = self.trace.sites[at.address]
                 site.depth = site.depth.deepest(state.rsp.depth.plus(depth - state.rsp.depth.total))
         return returns
+
+    def is_seen_to_return(self, to: Destination | None) -> bool:
+        return to is not None and (to.imported is None or libc.is_known(to.imported))
+
+    def pops(self, address: int) -> bool:
+        """Hand-written unwind rules often come before the instruction that they describe."""
+        found = self.targets.decoder.at(address)
+        return found is not None and (found.mnemonic in ("pop", "leave") or found.text.startswith("rsp,"))
 
     def destination(
         self, state: State, at: Instruction, op: Operation
@@ -251,6 +267,9 @@ class _Walker:
             in_place = op.memory is not None and op.memory.base == RIP
             if found := self.targets.through(cell + value.offset):
                 return found, in_place
+        if isinstance(value, Case) and value.base is not None:
+            functions = frozenset(takewhile(self.targets.starts.__contains__, self.targets.entries(value)))
+            value = Address(functions) if functions else None
         if isinstance(value, Address | Loaded):
             return value, False
         self.flows.leak(value)
@@ -270,6 +289,8 @@ class _Walker:
             site.destinations.add(to)
             facts = libc.describe(to.imported)
             fates, returns = _AFTER_PLAIN_IMPORT if facts.is_plain else _ANYTHING, facts.returns
+            if to.imported == libc.TLS_DESCRIPTOR:
+                fates, preserved = Fates(WATCHED & ~IN_RAX, IN_RAX, 0), frozenset(SCRATCH) - {RAX}
         else:
             assert to.function is not None
             other = self.callee(to.function)
@@ -285,6 +306,8 @@ class _Walker:
                     self.effects.saves_xmm6_to_15 |= is_tail and other.effects.saves_xmm6_to_15
         for number in _ARGUMENTS:
             self.effects.use(state.registers[number], at)
+            if state.registers[number] is AT_ENTRY:
+                self.effects.hide_arguments("it passes on the address of its caller's frame", at.address)
         for number in SCRATCH:
             if number not in preserved:
                 state.registers[number] = None
@@ -300,8 +323,15 @@ class _Walker:
         value: Value = state.registers[operand.number] if isinstance(operand, Register) else None
         if isinstance(value, Case) and value.base is not None:
             self.trace.switches.add(at.address)
-            self.tables[at.address] = value, state
-            return
+            if cases := self.targets.cases(value, at.address):
+                for target in sorted(cases):
+                    self.go(target, state, at.address)
+                start, end = self.targets.extent(at.address)
+                if (
+                    self.targets.frames.at(at.address) and not start <= value.table < end
+                ):  # in case the table was longer
+                    self.unresolved[at.address] = state
+                return
         if isinstance(value, Address) and not value.choices & self.targets.starts:
             for choice in value.choices:
                 self.go(choice, state, at.address)
@@ -315,16 +345,8 @@ class _Walker:
             self.transfer(state, at, to, in_place, is_tail=True)
         elif isinstance(to, Destination):
             raise LostError("a jump out of the function with its frame still in place")
-
-    def follow_tables(self) -> None:
-        """Run once no other path is left, when the function's tables are known and each ends the one before it."""
-        tables, self.tables = self.tables, {}
-        for jump, (case, state) in tables.items():
-            cases = {*self.targets.cases(case, jump, self.flows.loads), *self.targets.extra_cases.get(jump, ())}
-            if not cases:
-                self.unresolved[jump] = state
-            for target in sorted(cases):
-                self.go_quietly(target, state, jump)
+        else:
+            self.framed_jumps.add(at.address)
 
     def adopt_orphans(self) -> None:
         """A jump to nowhere known may lead to any part of its function that nothing else reaches."""
@@ -335,16 +357,14 @@ class _Walker:
                 continue
             for address in sorted(self.targets.instruction_starts(start, end) - self.trace.visited):
                 in_same_frame = frame is None or frame.row(address).depth == frame.row(jump).depth
-                if in_same_frame and self.targets.decoder.past_padding(address, set()) == address:
+                if (
+                    in_same_frame
+                    and address not in self.states
+                    and self.targets.decoder.past_padding(address, set()) == address
+                ):
                     self.trace.switches.add(jump)
-                    return self.go_quietly(address, state, jump)
+                    return self.go(address, state, jump)
         return None
-
-    def go_quietly(self, target: int, state: State, source: int) -> None:
-        try:
-            self.go(target, state, source)
-        except LostError as error:
-            self.trace.lost = self.trace.lost or Problem(str(error), target)
 
 
 def _at_entry(state: State) -> bool:

@@ -36,6 +36,7 @@ GUARD = 16 * PAGE
 LOCKED = 16 * PAGE
 _NO_RESERVE, _DONT_NEED, _DONT_DUMP, _ON_FAULT, _DISABLE_ACCESS = 0x4000, 4, 16, 1, 1
 _BLOCK, _SET_MASK = 0, 2
+_BAD_ADDRESS = 14
 # SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV and SIGSYS cannot wait.
 _DEFERRED = ~sum(1 << number - 1 for number in (4, 5, 7, 8, 11, 31))
 _SAVED_STATE = 0xE7  # x87, SSE, AVX and AVX-512
@@ -69,6 +70,7 @@ def take(isolation: Isolation) -> str:
         test rax, rax
         jne @take_stack.busy
     take_stack.claim:
+        mov qword ptr [rbp - {CELL_AT}], rdx ; first: a frame that does not name its cell counts as gone
         lock cmpxchg qword ptr [rdx + {CALLER}], rbp
         jne @take_stack.next
         mov r11, qword ptr [rdx + {BOTTOM}]
@@ -76,7 +78,6 @@ def take(isolation: Isolation) -> str:
         je @take_stack.map
     take_stack.mapped:
         add r11, {isolation.stack_size}
-        mov qword ptr [rbp - {CELL_AT}], rdx
         cmp dword ptr [rip + @key_bits], 0
         jne @take_stack.open
     take_stack.done:
@@ -96,6 +97,9 @@ def take(isolation: Isolation) -> str:
         mov qword ptr [rbp - {CELL_AT}], 0
         jmp @take_stack.done
     take_stack.none:
+        call @find_abandoned
+        test rdx, rdx
+        jne @take_stack.claim
         call @adopt_cell
         xor eax, eax
         jmp @take_stack.claim
@@ -206,6 +210,36 @@ def provide(isolation: Isolation) -> str:
     push, pop = saving(*_SYSCALL_REGISTERS)
     size = isolation.stack_size
     return f"""
+    .routine find_abandoned             ; a cell of the thread in r11 whose caller's frame is gone: in rdx, that in rax
+        {push}
+        {_HEAD}
+        mov r9, rax
+        mov r8, rdx
+    find_abandoned.next:
+        mov r8, qword ptr [r8 + {NEXT}]
+        test r8, r8
+        je @find_abandoned.done
+        cmp r9, qword ptr [r8 + {OWNER}]
+        jne @find_abandoned.next
+        mov rsi, qword ptr [r8 + {CALLER}]
+        sub rsi, {CELL_AT}
+        mov edi, -1                     ; the kernel reads the word, then refuses the request
+        xor edx, edx
+        mov r10d, 8
+        mov eax, {SIGPROCMASK}
+        syscall
+        cmp eax, {-_BAD_ADDRESS}
+        je @find_abandoned.done
+        cmp r8, qword ptr [rsi]
+        je @find_abandoned.next
+    find_abandoned.done:
+        mov rdx, r8
+        lea rax, [rsi + {CELL_AT}]
+        {pop}
+        xor ecx, ecx
+        {_erase(5, "rcx")}
+        ret
+
     .routine adopt_cell                 ; one that an ended thread left, or a new one, for the thread in r11; in rdx
         {_HEAD}
     adopt_cell.next:

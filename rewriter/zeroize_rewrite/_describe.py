@@ -29,9 +29,10 @@ _PARTS = {
 }
 
 
+_KEYED = "signals wait until a call returns, and a fibre cannot resume a call on another thread"
 _KEYS = {
-    "use": "without protection keys other threads can read it during a call; with them, signals wait for the call",
-    "require": "loading fails without protection keys, and signals wait for the call",
+    "use": "without protection keys other threads can read it during a call; with them, " + _KEYED,
+    "require": "loading fails without protection keys; with them, " + _KEYED,
     "off": "without protection keys, other threads can read it during a call",
 }
 
@@ -49,7 +50,11 @@ def describe(study: Study, hardened: Hardened, output: Path, written: bool, runs
     trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
     sources = {CALLBACK: "the user's code, called through a pointer", LAZY_BINDING: "the loader's resolver"}
     allowances = [
-        Allowance(name, size, sources.get(name) or ("policy" if " " in name else study.allowances.describe(name)[1]))
+        Allowance(
+            name,
+            size,
+            sources.get(name) or ("policy" if name.startswith("declared ") else study.allowances.describe(name)[1]),
+        )
         for name, size in sorted(study.reserves.allowances.items())
     ]
     if options.signals != "ignore":
@@ -79,7 +84,7 @@ def describe(study: Study, hardened: Hardened, output: Path, written: bool, runs
         assumptions=_assumptions(hardened),
         dependencies={printable_path(path): digest for path, digest in study.allowances.dependencies.items()},
         allowances=allowances,
-        extra_stack=SLACK + tripwire.SPAN + tripwire.SPACING,
+        extra_stack=max([SLACK, *study.reserves.allowances.values()]) + tripwire.SPAN + tripwire.SPACING,
         verified_runs=runs,
         entries=[_entry(study, entry, trampolines.get(entry.address)) for entry in hardened.entries],
         changes=_changes(study.image, hardened),

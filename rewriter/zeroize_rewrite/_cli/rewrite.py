@@ -5,6 +5,7 @@ import os
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
 
@@ -38,6 +39,7 @@ def parser() -> Parser:
     )
     parser.add_argument("--dry-run", action="store_true", help="do everything but write the library")
     parser.add_argument("--strict", action="store_true", help="exit 1 for an allowance or a kept register too")
+    parser.add_argument("--version", action="version", version=version("zeroize-rewrite"))
     add_options(parser)
     return parser
 
@@ -90,7 +92,9 @@ def _summary(report: Report) -> Iterator[str]:
             yield f"uncovered: {entry.name}: {entry.reason}; settle it with {entry.remedy}"
     yield from (f"not isolated: {entry.name}: {entry.not_isolated}" for entry in entries if entry.not_isolated)
     kept = [entry for entry in entries if entry.kept]
-    yield from (f"kept: {entry.name}: {' '.join(entry.kept)}" for entry in kept)
+    for registers in sorted({tuple(entry.kept) for entry in kept}):
+        names = ", ".join(entry.name for entry in kept if tuple(entry.kept) == registers)
+        yield f"kept {' '.join(registers)}: {names}"
     if kept:
         yield f"{len(kept)} entry points keep registers that may hold a result; settle them with {kept[0].remedy}"
     yield from (f"weakened: {text}" for text in report.weakened)

@@ -35,6 +35,7 @@ class Allowances:
         self.notes: list[str] = []
         self.found: dict[str, tuple[int, str]] = {}  # import -> bytes, and where the figure comes from
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
+        imports.append(libc.TLS_DESCRIPTOR)
         is_musl = any(name == "libc.so" or "musl" in name for name in image.tag_strings(DT.NEEDED))
         for name in imports:
             sizes = (

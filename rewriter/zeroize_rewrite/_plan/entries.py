@@ -43,6 +43,8 @@ def _obstacle(study: Study, address: int, is_resolver: bool) -> tuple[Problem, s
         return Problem("what this IFUNC resolver chooses is not known", address), f"--entry for each choice, or {waive}"
     if pinned := study.program.pinned.get(address):
         return pinned, f"--entry {address:#x} if it is a function, or {waive}" if pinned.address == address else waive
+    if address not in study.exports and address not in study.program.taken:
+        return Problem("no pointer to it is found that could be redirected", address), waive
     if needs_caller := study.reach[address].needs_caller:
         return needs_caller, waive
     if study.program.functions[address].saves_scratch:

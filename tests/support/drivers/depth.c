@@ -102,17 +102,18 @@ SCENARIO(longjmps) {
 }
 
 static pid_t child;
-static void split(void) { child = fork(); }
+static int status;
+/* The parent waits at once, so that the two report in a fixed order. */
+static void split(void) {
+    if ((child = fork())) waitpid(child, &status, 0);
+}
 
 SCENARIO(fork) {
-    int status;
     /* Unmeasured, this binds fork: the dynamic linker's frames are not the library's. */
     split();
     if (!child) _exit(0);
-    waitpid(child, &status, 0);
 
     long result = MEASURE(pauses_in_recursion, R_WORD)(20, 1000, split);
-    if (child) waitpid(child, &status, 0);
     SHOW("%ld", result);
     SHOW("%ld", MEASURE(recursive, R_WORD)(500));
     if (!child) _exit(0);
