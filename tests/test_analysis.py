@@ -5,7 +5,8 @@ from support.building import tool
 from zeroize_rewrite import Options, rewrite
 
 RED_ZONE = 128
-DEEP = "deep: .cfi_startproc; sub rsp, 3000; .cfi_def_cfa_offset 3008; add rsp, 3000; .cfi_def_cfa_offset 8; ret; .cfi_endproc"
+DEEP = """deep: .cfi_startproc; sub rsp, 3000; .cfi_def_cfa_offset 3008
+    add rsp, 3000; .cfi_def_cfa_offset 8; ret; .cfi_endproc"""
 
 
 @pytest.fixture
@@ -52,6 +53,11 @@ def test_a_table_of_offsets_may_hold_functions(entry_of, branch):
     body = f"lea rdx, [rip+table]; movsxd rax, dword ptr [rdx+rdi*4]; add rax, rdx; {branch}"
     rest = f".globl exported; .protected exported; exported: {DEEP}; .section .rodata; table: .long deep - table"
     assert entry_of(body, rest).bound >= 3000
+
+
+def test_an_empty_cold_part_is_not_followed_into_the_next_function(entry_of):
+    body = "push rbx; .cfi_def_cfa_offset 16; cmp edi, 5; ja deep; pop rbx; .cfi_def_cfa_offset 8; ret"
+    assert entry_of(body, DEEP).bound == 16 + RED_ZONE
 
 
 def test_an_unwind_rule_written_too_early_does_not_end_the_function(entry_of):

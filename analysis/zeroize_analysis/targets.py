@@ -47,7 +47,9 @@ class Targets:
             for start, end in image.code_ranges
             for match in _LEA.finditer(image.read(start, end - start))
         }
-        self._loaded = sorted(set(self.address_loads.values()))
+        self._loaded = sorted(
+            {*self.address_loads.values(), *(each.address for each in (*image.sections, *image.segments))}
+        )
         self._exported = {symbol.value for _, symbol in image.exports}
 
     def direct(self, address: int) -> Destination:
@@ -95,7 +97,7 @@ class Targets:
         boundaries = self.instruction_starts(start, end) if self.frames.at(jump) else range(start, end)
         found = set(self.extra_cases.get(jump, ()))
         for target in self.entries(case):
-            if target in boundaries or target in found or self._is_cold_case(target, start):
+            if target in boundaries or target in found or self._is_cold_case(target, jump, start):
                 found.add(target)
             elif target != end:  # a case that cannot happen points just past the function
                 break
@@ -114,12 +116,23 @@ class Targets:
             start += instruction.size
         return found
 
-    def _is_cold_case(self, target: int, parent: int) -> bool:
+    def frames_differ(self, source: int, target: int) -> bool:
+        """Whether the unwind rules show that a jump between two FDEs cannot be taken."""
+        here, there = self.frames.at(source), self.frames.at(target)
+        if here is None or there is None or here is there:
+            return False
+        return here.row(source).depth != there.row(target).depth
+
+    def _is_cold_case(self, target: int, jump: int, parent: int) -> bool:
         frame: Frame | None = self.frames.at(target)
         if frame is None or frame.start == parent or frame.start in self._exported:
             return False
         plausible = frame.start in self.parts or frame.start == target or frame.start < parent
-        return plausible and target in self.instruction_starts(frame.start, target + 1)
+        return (
+            plausible
+            and not self.frames_differ(jump, target)
+            and target in self.instruction_starts(frame.start, target + 1)
+        )
 
     def _plt_stub(self, address: int) -> Destination | None:
         for _ in range(3):

@@ -202,6 +202,8 @@ class _Walker:
         # A short jump cannot be retargeted, so what it leads to counts as part of this function.
         elif at.size >= _NEAR_JUMP and _at_entry(state) and self.targets.is_function(target):
             self.transfer(state.copy(), at, self.targets.direct(target), is_tail=True, in_place=True)
+        elif op.name == "ja" and target in self.targets.boundaries and self.targets.frames_differ(at.address, target):
+            pass  # a switch's impossible default: an empty `.cold` part, where another function's begins
         else:
             for number in op.writes:
                 state.registers[number] = None
