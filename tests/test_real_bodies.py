@@ -1,17 +1,26 @@
 """`verify` on the real code of samples and of libsodium."""
 
 import ctypes
+import itertools
+import mmap
+import random
+import re
 
+import capstone
+import keystone
 import pytest
+import unicorn
 from installed import INSTALLED
 from support.building import GCC, SAMPLES, Toolchain, compile_library
 from zeroize_analysis.elf import Image
 from zeroize_rewrite import InputError, Options, VerificationError, rewrite, verify
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._emulate.calls import Buffer, Call
+from zeroize_rewrite._emulate.instructions import is_trusted
 from zeroize_rewrite._emulate.machine import Library, Machine
 
 SODIUM = INSTALLED["libsodium"].path
+COUNTS = ("", ", 0x1", ", 0x11", ", 0x9b")
 RETURNING = {
     "uses_the_runtime",
     "deep",
@@ -131,7 +140,7 @@ def test_what_the_time_limit_cuts_off_is_not_counted(stock, harden, capsys):
     assert main(["verify", str(stock), str(harden(stock).path), "--time-limit", "1e-12"]) == 0
     output = capsys.readouterr().out
     assert "real code: 0 of 14 wrapped exports" in output
-    assert "was not reached within the time limit" in output
+    assert "was not run in full within the time limit" in output
 
 
 def test_mistakes_are_named(stock, harden, workshop, tmp_path):
@@ -181,3 +190,38 @@ def test_the_emulator_computes_what_the_processor_does(name, arguments):
     ]
     assert native.sodium_init() >= 0 and native[name](*values) == 0
     assert machine.aftermath().memory["argument 1"][: arguments[0].size] == values[0].raw != arguments[0].content(0, 0)
+
+
+def test_trusted_vector_instructions_give_what_the_processor_gives():
+    assembler, reader = (
+        keystone.Ks(keystone.KS_ARCH_X86, keystone.KS_MODE_64),
+        capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64),
+    )
+    names = sorted({reader.insn_name(number) for number in range(1, capstone.x86.X86_INS_ENDING)} - {"cmpsd"})
+    forms = [f"{pair}{count}" for pair in ("xmm1, xmm2", "xmm1, xmm1", "rax, xmm1", "xmm1, rax") for count in COUNTS]
+    forms += [f"xmm1{count}" for count in COUNTS[1:]]
+    cpu, pages = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64), mmap.mmap(-1, 4096, prot=7)
+    cpu.mem_map(0, 1 << 22)
+    native = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(ctypes.addressof(ctypes.c_char.from_buffer(pages)))
+    enter = "movdqu xmm0, [rdi]; movdqu xmm1, [rdi + 0x10]; movdqu xmm2, [rdi + 0x20]; mov rax, [rdi + 0x30]"
+    leave = "movdqu [rdi + 0x10], xmm1; mov [rdi + 0x30], rax"
+    chance, address, tried, wrong = random.Random(1), 4096, set(), set()
+    for name, form in itertools.product(filter(is_trusted, names), forms):
+        try:
+            code = bytes(assembler.asm(f"{enter}; {name} {form}; {leave}; ret")[0])
+        except keystone.KsError:
+            continue
+        tried.add(name)
+        pages[: len(code)], address = code, address + 64
+        cpu.mem_write(address, code)
+        for round in range(12):
+            # No NaN: Unicorn and the processor choose differently between two of them.
+            edges = [0, 0, 1, 7, 0x80, 0x3E] if re.search(r"[sp][sd]($|2)", name) else [0, 0, 1, 0x7F, 0x80, 0xFF]
+            values = bytes(chance.choice(edges) if round % 2 else chance.randrange(0x7F) for _ in range(64))
+            buffer = ctypes.create_string_buffer(values, 64)
+            native(buffer)
+            cpu.mem_write(0, values)
+            cpu.emu_start(address, address + len(code) - 1)
+            if cpu.mem_read(0, 64) != buffer.raw:
+                wrong.add(f"{name} {form}")
+    assert len(tried) > 190 and not sorted(wrong)

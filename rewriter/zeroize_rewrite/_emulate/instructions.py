@@ -22,7 +22,7 @@ _INTEGER = """
     rcr bt[src]? bsf bsr tzcnt lzcnt popcnt crc32 cbw cwde cdqe cwd cdq cqo clc stc cmc cld std lahf sahf xlatb
     (set|cmov|j)n?([abgl]e?|[ceopsz]) jmp j[er]cxz loop(n?e)? call ret (movs|stos|lods|scas|cmps)[bwdq]
     nop endbr64 pause [lms]fence prefetch.* clflush int3"""
-# Left out because Unicorn differs from the processor: approximate reciprocals, horizontal sums, string compares.
+# tests/test_real_bodies.py compares their register forms with the processor.
 _VECTOR = """
     mov[dq] movdq[au] movq2dq movdq2q mov[aulh]p[sd] movs[sd] movhlps movlhps movddup movs[hl]dup movmskp[sd] lddqu
     movnt(q|dqa?|p[sd]) emms pand pandn por pxor p(add|sub)([bwdq]|u?s[bw]) pmul(l[wd]|hu?w|hrsw|u?dq) pmadd(wd|ubsw)

@@ -20,6 +20,7 @@ from .residue import ARITHMETIC_FLAGS, MICROSOFT_VECTORS, ZERO_AND_PARITY, resid
 from .subjects import Subject
 from .vector_model import BreachError
 
+OUT_OF_TIME = "was not run in full within the time limit"
 _DIRECTION_FLAG = 0x400
 # A wipe may go this far below a call, and the emulated stack must have room for it.
 _HEADROOM = 16 * PAGE
@@ -57,6 +58,8 @@ class Bodies:
 
     def check(self, subject: Subject) -> Body:
         calls = subject.given or subject.generate(self.stock)
+        if isinstance(calls, TooLongError) and subject.budget == FIRST_BUDGET:
+            calls = StoppedError(OUT_OF_TIME)  # stands unless its second turn comes
         depths, leaks, reasons = [], False, []
         for call in () if isinstance(calls, StoppedError) else calls:
             try:

@@ -17,14 +17,13 @@ from zeroize_rewrite._plan.knowledge import Knowledge
 from zeroize_rewrite._report import Body, Timing, Verification
 from zeroize_rewrite._rewrite import Progress, translated
 
-from .bodies import Bodies
+from .bodies import OUT_OF_TIME, Bodies
 from .constant_time import ConstantTime, secret_calls
 from .structure import check_origin
 from .subjects import Subject, find_subjects, libraries
 from .trampolines import check_hardened
 from .vector_model import BreachError
 
-_OUT_OF_TIME = "was not reached within the time limit"
 _MOST_BREACHES = 3
 _Result = TypeVar("_Result")
 
@@ -87,8 +86,8 @@ def _each(subjects: Iterable[Subject], check: Callable[[Subject], _Result], time
 
 
 def _unreached_body(subject: Subject) -> Body:
-    return Body(name=subject.name, kind=subject.kind, given=bool(subject.given), not_checked=_OUT_OF_TIME)
+    return Body(name=subject.name, kind=subject.kind, given=bool(subject.given), not_checked=OUT_OF_TIME)
 
 
 def _unreached_timing(subject: Subject) -> Timing:
-    return Timing(name=subject.name, secrets_declared=bool(secret_calls(subject)), not_checked=_OUT_OF_TIME)
+    return Timing(name=subject.name, secrets_declared=bool(secret_calls(subject)), not_checked=OUT_OF_TIME)
