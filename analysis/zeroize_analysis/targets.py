@@ -47,9 +47,8 @@ class Targets:
             for start, end in image.code_ranges
             for match in _LEA.finditer(image.read(start, end - start))
         }
-        self._loaded = sorted(
-            {*self.address_loads.values(), *(each.address for each in (*image.sections, *image.segments))}
-        )
+        starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
+        self._loaded = sorted({*self.address_loads.values(), *starts})
         self._exported = {symbol.value for _, symbol in image.exports}
 
     def direct(self, address: int) -> Destination:

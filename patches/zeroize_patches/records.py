@@ -206,6 +206,14 @@ def mark(settings: Settings) -> str:
     wire = f"""
         cmp byte ptr [rip + @wired], 1
         jne @lower.store
+    lower.stride:                       ; a long way down only the pages need touching, for the sake of a guard page
+        lea rsi, [rax - {2 * tripwire.SPAN}]
+        cmp rcx, rsi
+        mov esi, 1
+        jae @lower.step
+        sub rax, {tripwire.SPAN}
+        mov qword ptr [rax - {tripwire.OFFSETS[-1]}], rsi
+        jmp @lower.stride
     lower.step:                         ; in steps, so that the words that stay below the mark stay where they are
         sub rax, {tripwire.SPACING}
         mov qword ptr [rax - {tripwire.OFFSETS[-1]}], {tripwire.PAINT}
@@ -254,13 +262,13 @@ def mark(settings: Settings) -> str:
         {pop}
         ret 8
 
-    .routine lower                      ; the record in rdx to the address in rcx; counts a match in esi
+    .routine lower                      ; the record in rdx to the address in rcx; sets esi on a match
         cmp rsp, qword ptr [rdx + {TOP}]
         jae @lower.done
         mov rax, qword ptr [rdx + {LOW}]
         cmp rsp, rax
         jb @lower.done
-        inc esi
+        mov esi, 1
         cmp rcx, rax
         jae @lower.done
         {wire if settings.uses_tripwire else ""}

@@ -12,6 +12,7 @@ from . import (
     processor,
     records,
     registers,
+    stack_lifetime,
     stubs,
     trampolines,
     tripwire,
@@ -63,7 +64,7 @@ def imports(entries: Sequence[Entry], call_stubs: Collection[Stub], settings: Se
     """Weak imports, each reached through a slot labelled `slot.NAME`."""
     names = [exceptions.PERSONALITY, exceptions.RESUME] if any(entry.unwinds for entry in entries) else []
     releases = _releases(call_stubs)
-    return names + [*private_stacks.IMPORTS] * bool(settings.isolation) + heap.imports(releases) * bool(releases)
+    return names + [*stack_lifetime.IMPORTS] * bool(settings.isolation) + heap.imports(releases) * bool(releases)
 
 
 def _releases(call_stubs: Collection[Stub]) -> set[str]:
@@ -76,7 +77,7 @@ def _options(entries: Sequence[Entry], releases: set[str], settings: Settings, h
     if releases:
         yield heap.routines(releases)
     if settings.isolation:
-        yield private_stacks.lifetime(settings.isolation, endbr) + private_stacks.provide(settings.isolation)
+        yield stack_lifetime.lifetime(settings.isolation, endbr) + stack_lifetime.provide(settings.isolation)
         yield isolation.failures() + private_stacks.shut_key()
         if any(entry.unwinds for entry in entries):
             yield private_stacks.give_back("give_back_and_resume", exceptions.resume(8))

@@ -10,7 +10,7 @@ from .specs import Settings
 
 FRAME = ".cfa rbp, 16\n.saved rbp, -16"
 ZERO = 2  # the vector register to store from: scratch in every convention, and never a result
-GRAIN = 64  # every length is a multiple of the widest store
+GRAIN = 32  # every fixed length is a multiple of the usual store
 # Past this a loop is as fast, and the ladder only fills the instruction cache.
 AUTO_LADDER = 4096
 LONGEST_LADDER = 65536
@@ -38,6 +38,7 @@ def wipes(settings: Settings, lengths: Collection[int]) -> str:
         rungs = sorted({*rungs, *(length + _overhang(settings) for length in rungs)})
     elif limit and settings.strategy == "auto":
         rungs.append(limit)
+    rungs = sorted({-(-length // settings.step) * settings.step for length in rungs})
     forms = [(min(settings.step, 16), False), (min(settings.step, 32), True)]
     if settings.step < 64:
         return "".join(_wipe(step, has_avx, settings, rungs) for step, has_avx in forms)

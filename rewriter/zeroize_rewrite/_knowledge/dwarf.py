@@ -164,7 +164,7 @@ class _FunctionReader:
         is_declared = any(value(link, "DW_AT_calling_convention") == _MICROSOFT_CONVENTION for link in chain)
         if is_declared or self._looks_microsoft(chain[0], prototype):
             reduced = microsoft_signature(result)
-            return reduced and classify(reduced, self._source)
+            return classify(reduced, self._source) if reduced else None
         return prototype
 
     def _unit_has_types(self, unit: DIE) -> bool:

@@ -2,8 +2,8 @@
 
 from zeroize_analysis.decode import NAMES
 from zeroize_patches.abi import ARGUMENTS
-from zeroize_patches.private_stacks import GUARD
 from zeroize_patches.specs import Entry, Settings
+from zeroize_patches.stack_lifetime import GUARD
 
 from .bench import STACK_TOP, Bench
 from .kernel import KEY_BITS
