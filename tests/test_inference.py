@@ -1,7 +1,10 @@
 """What the code alone shows about results and arguments, scored against the libraries' own headers."""
 
+import re
+
 import pytest
 from installed import INSTALLED
+from support.building import tool
 from zeroize_rewrite import Options
 from zeroize_rewrite._locate import read_library
 from zeroize_rewrite._plan import knowledge
@@ -10,6 +13,21 @@ from zeroize_rewrite._plan.study import study
 
 QUICK = ["libsodium", "nettle", "mbedcrypto", "libgcrypt"]
 SLOW = ["libcrypto", "wolfssl", "mbedtls", "mbedx509"]
+
+
+def may_read_stack_arguments(library, name):
+    """By objdump. A build may leave a declared argument unused, and then there is nothing to lose."""
+    listing = tool("objdump", "-Mintel", "--no-show-raw-insn", f"--disassemble={name}", library)
+    (frame,) = re.findall(r"sub +rsp,(0x\w+)", listing) or ["0"]
+    rest = re.sub(r"(sub|add) +rsp,0x\w+", "", listing)
+    beyond = any(int(offset, 16) >= int(frame, 16) for offset in re.findall(r"\[rsp\+(0x\w+)\]", rest))
+    other_uses = re.search(r"rsp(?!\+0x\w+\])|lea .*rsp", rest)
+    jumps_out = any(not target.startswith(f"<{name}") for target in re.findall(r"\tj\w+ +(?:\w+ )?(\S+)", listing))
+    return beyond or bool(other_uses) or jumps_out
+
+
+def test_the_oracle_sees_a_stack_argument():
+    assert may_read_stack_arguments(INSTALLED["libsodium"].path, "crypto_aead_chacha20poly1305_encrypt")
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
@@ -31,4 +49,4 @@ def test_no_result_is_cleared_and_no_argument_lost(name, monkeypatch):
     print(f"\n{name}: {scored} scored, {sum(bool(entry.kept) for entry in exports) / len(exports):.0%} keep a register")
     assert scored > 50
     assert cleared == []
-    assert lost == []
+    assert [name for name in lost if may_read_stack_arguments(library, name)] == []
