@@ -1,5 +1,10 @@
 //! A cdylib with the standard library: stack probes, trait objects, the heap and a caught panic.
-use std::hint::black_box;
+
+/// `std::hint::black_box` is newer than Debian 12's compiler.
+fn black_box<T>(value: T) -> T {
+    unsafe { std::arch::asm!("/* {0} */", in(reg) &value) };
+    value
+}
 
 const SECRET: u64 = 0x5ec2e7d1c0def00d;
 
@@ -31,7 +36,8 @@ pub extern "C" fn rust_large_frame(a: u64) -> u64 {
 }
 
 fn descend(levels: u64) -> u64 {
-    leak::<16>();
+    // Deep enough that the frames of the allocator, called next, do not overwrite it all.
+    leak::<256>();
     let next: Box<dyn Fn() -> u64> = Box::new(move || if levels == 0 { 0 } else { descend(levels - 1) });
     black_box(&next)() + levels
 }

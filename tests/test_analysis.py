@@ -93,6 +93,13 @@ def test_a_named_entry_that_no_pointer_leads_to_is_not_claimed(entry_of):
     assert (entry.grade, entry.trampoline) == ("uncovered", None)
 
 
+@pytest.mark.parametrize("name", ["getcontext", "swapcontext"])
+def test_an_entry_point_that_runs_a_fibre_does_not_hold_its_signals(entry_of, name):
+    body, options = f"push rax; call {name}@PLT; pop rcx; ret", {"isolate": True}
+    assert "fibre" in entry_of(body, **options).not_isolated
+    assert entry_of(body, **options, protection_keys="off").isolated
+
+
 def test_every_pointer_to_a_function_is_aligned(workshop, harden):
     """C++ takes an odd pointer to a member function for a virtual one."""
     trampolines = [entry.trampoline for entry in harden(workshop.library("conventions")).report.entries]

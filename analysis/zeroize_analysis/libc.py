@@ -64,6 +64,8 @@ _GROUPS = {
         __cxa_call_unexpected pthread_exit""",
 }
 _IMPORTS = {name: facts for facts, names in _GROUPS.items() for name in names.split()}
+# A fibre starts with the signal mask that getcontext saw.
+FIBRE_CALLS = frozenset(("getcontext", "setcontext", "swapcontext"))
 # Not a symbol. Its slow path saves every register, then calls __tls_get_addr.
 TLS_DESCRIPTOR = "TLS descriptor"
 _IMPORTS[TLS_DESCRIPTOR] = Import(4096)

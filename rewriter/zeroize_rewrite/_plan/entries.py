@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from zeroize_analysis import libc
 from zeroize_analysis.bounds import Bounded
 from zeroize_analysis.elf import IFUNC
 from zeroize_analysis.facts import Problem
@@ -85,7 +86,9 @@ def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> 
     if address in study.program.taken:
         from_inside = "mark" if address in study.reserves.marked_on_entry else "jump"
     clearing, kept, source = decide_results(function, reach.uses_x87, prototype)
-    isolated = plan_isolated(study, names, arguments, prototype)
+    # The program's own code would run on the fibre for as long as it likes, with its signals blocked.
+    holds_signals = study.knowledge.options.protection_keys != "off" and reserve.allowances & libc.FIBRE_CALLS
+    isolated = None if holds_signals else plan_isolated(study, names, arguments, prototype)
     spec = Entry(address, reserve.size, copied, clearing, reach.unwinds and can_unwind, from_inside, isolated)
 
     bound = study.bounds[address]
@@ -99,7 +102,9 @@ def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> 
     reason += ", with allowances for code outside the file" * bool(reserve.allowances)
     remedy = "--header FILE, --returns scalar, or `returns` in a --policy" if kept else None
     exposed = None
-    if isolated is None and wants_isolation(study, names):
+    if holds_signals and wants_isolation(study, names):
+        exposed = "it makes or runs a fibre, where signals would stay blocked; --protection-keys off isolates it"
+    elif isolated is None and wants_isolation(study, names):
         why = "it is variadic" if prototype and prototype.variadic else hidden
         exposed = f"{why}, so its stack arguments cannot be counted; give --header FILE, or `stack_bytes` in a --policy"
     wipes_heap = wants_wiped_heap(study, names)
