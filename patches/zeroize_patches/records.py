@@ -24,7 +24,7 @@ from .memory import (
     TOP,
 )
 from .specs import Settings
-from .system import MMAP, PRIVATE_ANONYMOUS, READ_WRITE, SYSCALL_FAILED, die, saving
+from .system import die, map_zeros, saving
 
 # While the callee runs on the caller's own frame, rbx leads to what the stack would have held. The frame address is
 # shifted because libgcc tells frames apart by it, and this frame is empty.
@@ -183,16 +183,7 @@ def allocate() -> str:
         ret
     allocate.map:
         {push}
-        xor edi, edi
-        mov esi, {PAGE}
-        mov edx, {READ_WRITE}
-        mov r10d, {PRIVATE_ANONYMOUS}
-        mov r8, -1
-        xor r9d, r9d
-        mov eax, {MMAP}
-        syscall
-        cmp rax, {SYSCALL_FAILED}
-        jae @out_of_memory
+        {map_zeros(PAGE)}
         {pop}
         ret
     {die("out_of_memory", "out of memory")}

@@ -36,3 +36,19 @@ def die(name: str, reason: str) -> str:
     {name}.message:
         .bytes {message.hex()}
     """
+
+
+def map_zeros(size: int) -> str:
+    """New memory in rax, or a jump to `out_of_memory`. Destroys the registers of a system call."""
+    return f"""
+        xor edi, edi
+        mov esi, {size}
+        mov edx, {READ_WRITE}
+        mov r10d, {PRIVATE_ANONYMOUS}
+        mov r8, -1
+        xor r9d, r9d
+        mov eax, {MMAP}
+        syscall
+        cmp rax, {SYSCALL_FAILED}
+        jae @out_of_memory
+    """

@@ -1,6 +1,6 @@
 """Joins a process to the tally, and learns where each of its threads has its stack."""
 
-from zeroize_patches.system import MMAP, PRIVATE_ANONYMOUS, READ_WRITE, SYSCALL_FAILED, WRITE
+from zeroize_patches.system import MMAP, READ_WRITE, SYSCALL_FAILED, WRITE, map_zeros
 
 from .layout import Tally, Thread
 from .snapshot import FILL
@@ -89,16 +89,7 @@ def find_thread() -> str:
         jne @measure_stack
         ret
     find_thread.new:
-        xor edi, edi
-        mov esi, {_OWN_STACK + Thread.SIZE}
-        mov edx, {READ_WRITE}
-        mov r10d, {PRIVATE_ANONYMOUS}
-        mov r8, -1
-        xor r9d, r9d
-        mov eax, {MMAP}
-        syscall
-        cmp rax, {SYSCALL_FAILED}
-        jae @out_of_memory
+        {map_zeros(_OWN_STACK + Thread.SIZE)}
         lea r13, [rax + {_OWN_STACK}]
         mov qword ptr [r13 + {Thread.POINTER}], rbp
     find_thread.link:
