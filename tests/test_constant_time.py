@@ -5,7 +5,7 @@ import re
 import pytest
 from installed import INSTALLED
 from support.building import GCC, Toolchain
-from zeroize_patches import trampolines
+from zeroize_patches.x86_64.wiping import trampolines
 from zeroize_rewrite import Options, rewrite, verify
 from zeroize_rewrite._cli import main
 

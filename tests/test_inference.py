@@ -6,10 +6,10 @@ import pytest
 from installed import INSTALLED
 from support.building import tool
 from zeroize_rewrite import Options
-from zeroize_rewrite._locate import read_library
-from zeroize_rewrite._plan import knowledge
+from zeroize_rewrite._inputs.locate import read_library
+from zeroize_rewrite._knowledge import library as knowledge
+from zeroize_rewrite._plan.analysed import analyse_library
 from zeroize_rewrite._plan.entries import plan_entries
-from zeroize_rewrite._plan.study import study
 
 QUICK = ["libsodium", "nettle", "mbedcrypto", "libgcrypt"]
 SLOW = ["libcrypto", "wolfssl", "mbedtls", "mbedx509"]
@@ -35,7 +35,7 @@ def test_no_result_is_cleared_and_no_argument_lost(name, monkeypatch):
     monkeypatch.setattr(knowledge, "find_profile", lambda *_: None)
     monkeypatch.setattr(knowledge, "read_dwarf", lambda _: {})
     library, prototypes = INSTALLED[name].path, INSTALLED[name].prototypes()
-    studied = study(library, read_library(library), Options())
+    studied = analyse_library(library, read_library(library), Options())
     exports = [entry for entry in plan_entries(studied, can_unwind=True) if entry.address in studied.exports]
     scored, cleared, lost = 0, [], []
     for entry in (entry for entry in exports if entry.spec):

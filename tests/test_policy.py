@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from zeroize_patches.abi import SCALAR, VOID, Results
+from zeroize_patches.x86_64.abi import SCALAR, VOID, Results
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._knowledge.policy import (
     MAX_FILE_BYTES,

@@ -2,7 +2,7 @@
 
 import pytest
 from installed import INSTALLED, exports
-from zeroize_patches.abi import SCALAR, VOID
+from zeroize_patches.x86_64.abi import SCALAR, VOID
 from zeroize_rewrite._knowledge.policy import Buffer, settle
 from zeroize_rewrite._knowledge.profiles import all_profiles, find_profile
 

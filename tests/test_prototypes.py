@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from abi_oracle import Program
 from elftools.elf.elffile import ELFFile
-from zeroize_patches.abi import SCALAR, VOID, Results
+from zeroize_patches.x86_64.abi import SCALAR, VOID, Results
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._knowledge import debug_files
 from zeroize_rewrite._knowledge.dwarf import read_dwarf

@@ -12,7 +12,7 @@ import pytest
 import unicorn
 from installed import INSTALLED
 from support.building import GCC, SAMPLES, Toolchain, compile_library
-from zeroize_analysis.elf import Image
+from zeroize_analysis.elf.image import Image
 from zeroize_rewrite import InputError, Options, VerificationError, rewrite, verify
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._emulate.calls import Buffer, Call

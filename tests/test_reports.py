@@ -13,8 +13,8 @@ import msgspec
 import pytest
 from support.building import SAMPLES, compile_library, need, tool
 from zeroize_rewrite._cli import main
-from zeroize_rewrite._documents import render
-from zeroize_rewrite._report import Change
+from zeroize_rewrite._report.documents import render
+from zeroize_rewrite._report.model import Change
 
 ROOT = Path(__file__).parents[1]
 HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[31m\x9b\u202e&amp;"

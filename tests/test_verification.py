@@ -3,8 +3,9 @@
 import re
 
 import pytest
-from zeroize_analysis.elf import Image
-from zeroize_patches import private_stacks, records, registers, stubs, trampolines, tripwire, wipe
+from zeroize_analysis.elf.image import Image
+from zeroize_patches.x86_64.isolation import private_stacks
+from zeroize_patches.x86_64.wiping import records, registers, stubs, trampolines, tripwire, wipe
 from zeroize_rewrite import InputError, Options, VerificationError, rewrite, verify
 from zeroize_rewrite._cli import main
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 from zeroize_rewrite._audit.report import Audit
-from zeroize_rewrite._report import Report
+from zeroize_rewrite._report.model import Report
 
 FOLDER = Path(__file__).parents[1] / "docs" / "schema"
 

@@ -32,25 +32,25 @@ class Depth(NamedTuple):
         return self if self == other else Depth(*map(max, self, other))
 
 
-class Fates(NamedTuple):
+class RegisterEffects(NamedTuple):
     """For each watched register, as a bit, what it may hold."""
 
     unchanged: int
     computed: int  # possibly a result
     leftover: int  # what an import left in a register that its result does not use
 
-    def then(self, later: "Fates") -> "Fates":
+    def then(self, later: "RegisterEffects") -> "RegisterEffects":
         through = later.unchanged
-        return Fates(
+        return RegisterEffects(
             self.unchanged & through, self.computed & through | later.computed, self.leftover & through | later.leftover
         )
 
-    def either(self, other: "Fates") -> "Fates":
-        return self if self == other else Fates(*(a | b for a, b in zip(self, other, strict=True)))
+    def either(self, other: "RegisterEffects") -> "RegisterEffects":
+        return self if self == other else RegisterEffects(*(a | b for a, b in zip(self, other, strict=True)))
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CallSite:
     address: int
     size: int
     is_tail: bool
@@ -70,10 +70,10 @@ class Function:
     address: int
     depth: Depth  # its own frame, red zone included
     certain_depth: int  # reached on every path that returns
-    calls: tuple[Call, ...]
+    calls: tuple[CallSite, ...]
     marked_writes: tuple[int, ...]  # instructions that must tell the run time how far they lower rsp
     returns: bool
-    fates: Fates
+    fates: RegisterEffects
     preserved: frozenset[str]  # scratch registers that return as they came
     saves_xmm6_to_15: bool  # or leaves them alone, as the Microsoft convention asks
     saves_scratch: bool  # restores registers that the psABI lets it destroy

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .abi import Results
+from zeroize_patches.x86_64.abi import Results
 
 Signals = Literal["detect", "always", "ignore"]
 Strategy = Literal["auto", "unrolled", "loop", "loop-fenced"]
@@ -65,7 +65,7 @@ class Isolated:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Trampoline:
     real: int
     reserve: int  # stack that the function may use without passing a mark
     copied: int | None  # bytes of stack arguments; None keeps a record and shares the caller's frame

@@ -6,8 +6,9 @@ from pathlib import Path
 from ._audit.limits import DEFAULT_WINDOW
 from ._audit.report import Audit
 from ._errors import InputError, VerificationError, ZeroizeError
-from ._options import Options
-from ._report import Report, Verification
+from ._inputs.options import Options
+from ._progress import Progress
+from ._report.model import Report, Verification
 
 __all__ = [
     "Audit",
@@ -33,10 +34,10 @@ def rewrite(
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
     """Write a verified, hardened copy of `library` to a file or into a folder; by default into `hardened/`."""
-    from ._files import write_all
-    from ._rewrite import prepare
+    from ._inputs.outputs import write_all
+    from ._pipeline import prepare
 
-    (outcome,) = prepare([library], output, options or Options(), dry_run, progress)
+    (outcome,) = prepare([library], output, options or Options(), dry_run, Progress(progress))
     if not dry_run:
         write_all({outcome.output: outcome.hardened.data}, executable=[outcome.output])
     return outcome.report
@@ -59,7 +60,7 @@ def verify(
     from ._verify.command import verify_files
 
     options = Options(only=only, policies=policies, headers=headers, include_dirs=include_dirs, defines=defines)
-    return verify_files(stock, hardened, options, constant_time, time_limit, progress)
+    return verify_files(stock, hardened, options, constant_time, time_limit, Progress(progress))
 
 
 def audit(
@@ -74,4 +75,4 @@ def audit(
     """Run `command` on an instrumented copy of `library`. The verdict is never "clean" if the command failed."""
     from ._audit.run import run_audit
 
-    return run_audit(library, command, options or Options(), secrets, window, progress)
+    return run_audit(library, command, options or Options(), secrets, window, Progress(progress))

@@ -5,13 +5,12 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from zeroize_patches.audit import peek
-from zeroize_patches.audit.layout import WORD
+from zeroize_patches.x86_64.audit import peek
+from zeroize_patches.x86_64.audit.layout import WORD
 
+from zeroize_rewrite._elf.module import shared_library
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._locate import search
-
-from .module import shared_library
+from zeroize_rewrite._inputs.locate import search
 
 KEY_BYTES, MESSAGE_BYTES, DEAD_BYTES = 32, 1024, 8192
 _NONCE = bytes(12)

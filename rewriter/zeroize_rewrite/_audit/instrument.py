@@ -1,7 +1,7 @@
 """Makes the copy of a library in which every pointer to an entry point leads to a probe."""
 
-from zeroize_analysis.elf import DT, DYNAMIC, PT
-from zeroize_patches.audit import layout, probes, process
+from zeroize_analysis.elf.image import DT, DYNAMIC, PT
+from zeroize_patches.x86_64.audit import layout, probes, process
 
 from zeroize_rewrite._elf.editor import Editor
 from zeroize_rewrite._elf.redirect import redirect_functions
@@ -9,20 +9,20 @@ from zeroize_rewrite._elf.sections import Name
 from zeroize_rewrite._elf.tables import can_import
 from zeroize_rewrite._errors import InputError
 
-from .subject import Subject
+from .watched import WatchedLibrary
 
 
-def instrument(subject: Subject, tally_path: bytes) -> bytes:
-    image = subject.image
+def instrument(library: WatchedLibrary, tally_path: bytes) -> bytes:
+    image = library.image
     if not can_import(image):
-        raise InputError(f"{subject.path}: it has no relocation table to add to, which an audit needs")
-    targets = [each.target for each in subject.watched]
+        raise InputError(f"{library.path}: it has no relocation table to add to, which an audit needs")
+    targets = [each.target for each in library.watched]
     assembly = probes.assemble(targets, tally_path, image.tags.get(DT.INIT))
-    editor = Editor(image, subject.frames, assembly, layout.DATA_SIZE, process.IMPORTS)
+    editor = Editor(image, library.frames, assembly, layout.DATA_SIZE, process.IMPORTS)
     sizes = {routine.name: routine.end - routine.start for routine in assembly.routines}
     labels = {target: probes.probe_label(target) for target in targets}
     destinations = {target: (editor.address(label), sizes[label]) for target, label in labels.items()}
-    redirect_functions(editor, subject.address_loads, destinations)
+    redirect_functions(editor, library.address_loads, destinations)
     dynamic = image.segment(PT.DYNAMIC)
     assert dynamic is not None
     for row, (tag, _) in enumerate(image.dynamic):

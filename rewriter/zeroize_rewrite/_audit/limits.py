@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from zeroize_patches.audit.layout import MOST_SECRETS, MOST_WORDS, PAINT, WORD
+from zeroize_patches.x86_64.audit.layout import MOST_SECRETS, MOST_WORDS, PAINT, WORD
 
 from zeroize_rewrite._errors import InputError
 

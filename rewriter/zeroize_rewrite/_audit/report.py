@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from zeroize_rewrite._report import File
+from zeroize_rewrite._report.model import File
 
 # "incomplete": nothing was seen, but some call could not be observed in full.
 Verdict = Literal["residue", "incomplete", "clean", "not called"]

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from zeroize_rewrite._describe import describe_file, printable_path
-from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._locate import locate, read_library
-from zeroize_rewrite._options import Options
-from zeroize_rewrite._refusals import integrity_sign
-from zeroize_rewrite._rewrite import Progress, translated
+from zeroize_rewrite._errors import InputError, translated
+from zeroize_rewrite._inputs.locate import locate, read_library
+from zeroize_rewrite._inputs.options import Options
+from zeroize_rewrite._inputs.refusals import integrity_sign
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._report.describe import describe_file, printable_path
 
 from . import tally
 from .instrument import instrument
 from .limits import check_request
 from .report import Audit, AuditEntry, Verdict
-from .subject import examine
 from .substitute import substitute
+from .watched import examine
 
 
 def run_audit(
@@ -35,24 +35,24 @@ def run_audit(
     image = read_library(path)
     if shutil.which(command[0]) is None:
         raise InputError(f"{program}: no such program, or it is not executable")
-    progress(f"instrumenting a copy of {path}")
+    progress.begin(f"instrumenting a copy of {path}")
     with translated(path):
-        subject = examine(path, image, options)
+        examined = examine(path, image, options)
     with (
-        tally.shared_tally(len(subject.watched)) as (counters, tally_path),
+        tally.shared_tally(len(examined.watched)) as (counters, tally_path),
         tempfile.TemporaryDirectory(prefix="zeroize-audit-") as folder,
     ):
         with translated(path):
-            environment = substitute(path, image.soname, instrument(subject, tally_path), Path(folder).absolute())
-        tally.prepare(counters, subject.watched, secrets, window)
-        progress(f"running {program}")
+            environment = substitute(path, image.soname, instrument(examined, tally_path), Path(folder).absolute())
+        tally.prepare(counters, examined.watched, secrets, window)
+        progress.begin(f"running {program}")
         try:
             status = subprocess.run(command, env=environment, close_fds=False, check=False).returncode
         except OSError as error:
             raise InputError(f"{program}: cannot run it: {error.strerror}") from None
-        entries = tally.read_entries(counters, subject.watched, secrets)
+        entries = tally.read_entries(counters, examined.watched, secrets)
         registers, was_loaded = tally.registers_seen(counters), tally.was_loaded(counters)
-    notes = list(subject.notes)
+    notes = list(examined.notes)
     if not was_loaded:
         notes.append("no process reported loading the library")
     if sign := integrity_sign(path, image):
@@ -60,7 +60,7 @@ def run_audit(
     return Audit(
         tool_version=version("zeroize-rewrite"),
         library=describe_file(path, image.data),
-        hardened=subject.hardened,
+        hardened=examined.hardened,
         program=program,
         exit_status=status,
         verdict=_verdict(entries, status),

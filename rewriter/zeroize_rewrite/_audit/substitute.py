@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from zeroize_patches.audit import loader
+from zeroize_patches.x86_64.audit import loader
 
-from zeroize_rewrite._files import output_path
-
-from .module import shared_library
+from zeroize_rewrite._elf.module import shared_library
+from zeroize_rewrite._inputs.outputs import output_path
 
 
 def substitute(library: Path, soname: str | None, content: bytes, folder: Path) -> dict[str, str]:

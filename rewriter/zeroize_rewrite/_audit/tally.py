@@ -7,8 +7,8 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from zeroize_patches.audit import probes
-from zeroize_patches.audit.layout import (
+from zeroize_patches.x86_64.audit import probes
+from zeroize_patches.x86_64.audit.layout import (
     BLOCK,
     MAP_BLOCKS,
     REGISTERS,
@@ -22,7 +22,7 @@ from zeroize_patches.audit.layout import (
 
 from .limits import words_of
 from .report import AuditEntry, Sighting, Span, Verdict
-from .subject import Watched
+from .watched import Watched
 
 FOREIGN = "it ran on a fibre's or a signal's stack, or on one whose end the C library does not tell"
 TOO_DEEP = "it reached the end of the watched stack; try a larger --window"

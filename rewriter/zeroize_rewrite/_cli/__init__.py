@@ -9,7 +9,7 @@ from zeroize_rewrite._errors import InputError, VerificationError
 
 from .terminal import ExitCode, tell
 
-_COMMANDS = ("verify", "audit", "explain", "demo")
+_COMMANDS = ("verify", "audit", "explain", "demo", "search", "app", "status")
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 

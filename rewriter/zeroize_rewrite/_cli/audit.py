@@ -10,7 +10,8 @@ from zeroize_rewrite import audit
 from zeroize_rewrite._audit.limits import DEFAULT_WINDOW, LONGEST_SECRET
 from zeroize_rewrite._audit.report import Audit, AuditEntry, Sighting
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._options import Options
+from zeroize_rewrite._inputs.options import Options
+from zeroize_rewrite._inputs.secrets import read_hex_secret
 
 from .terminal import ExitCode, Parser, show, tell
 
@@ -54,13 +55,13 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zeroize_rewrite._documents import check_report_name, render
-    from zeroize_rewrite._files import check_writable, write_all
-    from zeroize_rewrite._locate import locate
+    from zeroize_rewrite._inputs.locate import locate
+    from zeroize_rewrite._inputs.outputs import check_writable, write_all
+    from zeroize_rewrite._report.documents import check_report_name, render
 
     if not arguments.command:
         raise InputError("no command to run; put it after --, as in `zeroize-rewrite audit LIB -- your-program`")
-    secrets = [_read_secret(text, number) for number, text in enumerate(arguments.secrets, 1)]
+    secrets = [read_hex_secret(text, number, LONGEST_SECRET) for number, text in enumerate(arguments.secrets, 1)]
     known = ("entries", "headers", "include_dirs", "defines", "policies", "returns")
     options = Options(**{name: getattr(arguments, name) for name in known})
     reports, library = [*map(Path, arguments.reports)], locate(arguments.library)
@@ -79,18 +80,6 @@ def run(arguments: argparse.Namespace) -> int:
     if result.verdict == "not called":
         raise InputError("; ".join([f"{result.program} never called {result.library.path}", *result.notes]))
     return ExitCode.CLEAN if result.verdict == "clean" else ExitCode.GAPS
-
-
-def _read_secret(text: str, number: int) -> bytes:
-    try:
-        if text.startswith("@"):
-            with open(text[1:], encoding="utf-8-sig") as file:
-                text = file.read(16 * LONGEST_SECRET)
-        return bytes.fromhex(text.strip().removeprefix("0x").replace(":", " "))
-    except OSError as error:
-        raise InputError(f"secret {number}: cannot read its file: {error.strerror}") from None
-    except ValueError:
-        raise InputError(f"secret {number} is not pairs of hexadecimal digits") from None
 
 
 def _summary(result: Audit) -> Iterator[str]:

@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Iterator
 from itertools import accumulate
 
-from zeroize_rewrite._report import Entry, Report
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._report.model import Entry, Report
 
 from .options import add_options, read_options
 from .terminal import ExitCode, Parser, show, tell
@@ -23,9 +24,9 @@ def parser() -> Parser:
 
 def run(arguments: argparse.Namespace) -> int:
     options = read_options(arguments)
-    from zeroize_rewrite._explain import explain
+    from .explanation import explain
 
-    found = explain(arguments.library, arguments.symbol, options, tell)
+    found = explain(arguments.library, arguments.symbol, options, Progress(tell))
     show(*_verdict(found.entry), *_path(found.entry), *_allowances(found.report, found.entry))
     if found.listing:
         show("", "trampoline:", *found.listing)

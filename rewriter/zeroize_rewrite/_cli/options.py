@@ -6,7 +6,7 @@ from typing import get_args
 
 from zeroize_patches.specs import ALL_PARTS, Keys, Signals, Strategy
 
-from zeroize_rewrite._options import STEPS, Attacker, Options
+from zeroize_rewrite._inputs.options import STEPS, Attacker, Options
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
 
-from zeroize_rewrite._documents import check_report_name, render
-from zeroize_rewrite._report import Grade, Report
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._report.documents import check_report_name, render
+from zeroize_rewrite._report.model import Grade, Report
 
 from .options import add_options, read_options
 from .terminal import ExitCode, Parser, show, tell
@@ -48,14 +49,20 @@ def run(arguments: argparse.Namespace) -> int:
     options = read_options(arguments)
     for path in arguments.report:
         check_report_name(path)
-    from zeroize_rewrite._files import write_all
-    from zeroize_rewrite._rewrite import prepare
+    from zeroize_rewrite._inputs.outputs import write_all
+    from zeroize_rewrite._pipeline import prepare
 
     libraries = arguments.libraries
     reports = [[_report_path(path, library, len(libraries)) for path in arguments.report] for library in libraries]
     every_report = [path for paths in reports for path in paths]
     outcomes = prepare(
-        libraries, arguments.output, options, arguments.dry_run, tell, every_report, len(os.sched_getaffinity(0))
+        libraries,
+        arguments.output,
+        options,
+        arguments.dry_run,
+        Progress(tell),
+        every_report,
+        len(os.sched_getaffinity(0)),
     )
     hardened = {outcome.output: outcome.hardened.data for outcome in outcomes if not arguments.dry_run}
     documents = {

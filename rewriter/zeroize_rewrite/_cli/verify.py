@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from zeroize_rewrite import verify
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._report import Body, Dependence, Timing
+from zeroize_rewrite._report.model import Body, Dependence, Timing
 
 from .terminal import ExitCode, Parser, show, tell
 

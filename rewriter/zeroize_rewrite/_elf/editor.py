@@ -7,7 +7,7 @@ make room, and those that no longer fit go to the new read-only segment.
 import struct
 from collections.abc import Mapping, Sequence
 
-from zeroize_analysis.elf import (
+from zeroize_analysis.elf.image import (
     DYNAMIC,
     EXECUTE,
     PT,
@@ -21,12 +21,12 @@ from zeroize_analysis.elf import (
     Segment,
     align_up,
 )
-from zeroize_analysis.unwind import Frames
-from zeroize_patches import cfi
-from zeroize_patches.abi import PAGE
-from zeroize_patches.assembler import Assembly
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_patches.x86_64 import cfi
+from zeroize_patches.x86_64.abi import PAGE
+from zeroize_patches.x86_64.assembler import Assembly
 
-from zeroize_rewrite._manifest import encode_note
+from zeroize_rewrite._inputs.manifest import encode_note
 
 from .edits import Edits
 from .sections import ALLOCATED, EXECUTABLE, WRITABLE, Name, Sections
@@ -40,7 +40,7 @@ class Editor:
     """Places `assembly` at once, so that its labels have addresses; `write` then gives the file."""
 
     def __init__(
-        self, image: Image, frames: Frames, assembly: Assembly, data_size: int, imports: Sequence[str]
+        self, image: Image, frames: UnwindTables, assembly: Assembly, data_size: int, imports: Sequence[str]
     ) -> None:
         self.image, self._frames, self._assembly = image, frames, assembly
         self.edits = Edits()

@@ -2,7 +2,7 @@
 
 import struct
 
-from zeroize_analysis.elf import DT, DYNAMIC, PT, Image, R
+from zeroize_analysis.elf.image import DT, DYNAMIC, PT, Image, R
 
 from zeroize_rewrite._errors import InputError
 

@@ -3,8 +3,8 @@
 import struct
 from collections.abc import Iterable, Mapping
 
-from zeroize_analysis.elf import IFUNC, RELA, R
-from zeroize_patches.assembler import branch
+from zeroize_analysis.elf.image import IFUNC, RELA, R
+from zeroize_patches.x86_64.assembler import branch
 
 from .editor import Editor
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from zeroize_analysis.elf import FUNC, SECTION, SHT, SYMBOL, Image, Section, align_up
+from zeroize_analysis.elf.image import FUNC, SECTION, SHT, SYMBOL, Image, Section, align_up
 from zeroize_analysis.errors import CorruptError
 
 WRITABLE, ALLOCATED, EXECUTABLE = 1, 2, 4

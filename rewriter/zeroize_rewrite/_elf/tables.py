@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from zeroize_analysis.elf import DT, PT, RELA, SYMBOL, Image, R
+from zeroize_analysis.elf.image import DT, PT, RELA, SYMBOL, Image, R
 from zeroize_analysis.errors import CorruptError
 
 _WEAK_NOTYPE = 0x20

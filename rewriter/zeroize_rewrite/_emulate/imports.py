@@ -6,8 +6,8 @@ from collections.abc import Callable
 from itertools import count
 from typing import NoReturn
 
-from zeroize_patches import system as calls
-from zeroize_patches.abi import PAGE
+from zeroize_patches.x86_64 import system as calls
+from zeroize_patches.x86_64.abi import PAGE
 
 from .endings import AbortedError, UnmodelledError
 from .system import C_LIBRARY, CLOSE, ERRNO, GETRANDOM, MLOCK, MUNLOCK, NOW, OPEN, THREAD, TLS_ADDRESS, System

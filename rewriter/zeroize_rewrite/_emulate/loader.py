@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from itertools import groupby
 
-from zeroize_analysis.elf import ABSOLUTE, DT, IFUNC, PT, Image, R, Symbol, align_up
-from zeroize_analysis.elf import EXECUTE as IS_EXECUTABLE
-from zeroize_analysis.elf import WRITE as IS_WRITABLE
+from zeroize_analysis.elf.image import ABSOLUTE, DT, IFUNC, PT, Image, R, Symbol, align_up
+from zeroize_analysis.elf.image import EXECUTE as IS_EXECUTABLE
+from zeroize_analysis.elf.image import WRITE as IS_WRITABLE
 from zeroize_analysis.errors import UnsupportedError
-from zeroize_patches.abi import PAGE
+from zeroize_patches.x86_64.abi import PAGE
 
 from .memory import EXECUTE, READ, WRITE, Memory
 from .system import CANARY, THREAD, TLS_ADDRESS

@@ -8,11 +8,11 @@ from typing import Any
 
 import unicorn
 from unicorn import x86_const as x86
-from zeroize_analysis.decode import NAMES, R8, R9, R10, R11, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP
-from zeroize_analysis.elf import OBJECT, Image, Symbol, align_up
+from zeroize_analysis.elf.image import OBJECT, Image, Symbol, align_up
 from zeroize_analysis.errors import CorruptError
 from zeroize_analysis.facts import Instruction
-from zeroize_patches.abi import PAGE
+from zeroize_analysis.x86_64.decode import NAMES, R8, R9, R10, R11, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP
+from zeroize_patches.x86_64.abi import PAGE
 
 from . import loader
 from .calls import EVENT_COST, GIVEN_BUDGET, Aftermath, Buffer, Call, Registers, Run

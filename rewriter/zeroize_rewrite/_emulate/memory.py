@@ -6,8 +6,8 @@ import struct
 from typing import Any
 
 import unicorn
-from zeroize_analysis.elf import align_up
-from zeroize_patches.abi import PAGE
+from zeroize_analysis.elf.image import align_up
+from zeroize_patches.x86_64.abi import PAGE
 
 from .endings import FaultError
 

@@ -4,9 +4,9 @@ import errno
 import hashlib
 from dataclasses import dataclass, field, replace
 
-from zeroize_analysis.elf import align_up
-from zeroize_patches import system as calls
-from zeroize_patches.abi import PAGE
+from zeroize_analysis.elf.image import align_up
+from zeroize_patches.x86_64 import system as calls
+from zeroize_patches.x86_64.abi import PAGE
 
 from .endings import AbortedError, FaultError, UnmodelledError
 from .memory import WRITE, Memory

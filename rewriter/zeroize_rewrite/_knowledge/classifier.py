@@ -10,19 +10,10 @@ from enum import Enum, auto
 from functools import lru_cache, reduce
 from itertools import product
 
-from zeroize_patches.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, SCALAR, VOID, Results
+from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, SCALAR, VOID, Results
 
-from zeroize_rewrite._knowledge.datatypes import (
-    LARGEST_IN_REGISTERS,
-    POINTER,
-    Bits,
-    Record,
-    Scalar,
-    Type,
-    Unknown,
-    Void,
-)
-from zeroize_rewrite._knowledge.prototype import Parameter, Prototype, widest
+from .datatypes import LARGEST_IN_REGISTERS, POINTER, Bits, Record, Scalar, Type, Unknown, Void
+from .prototype import Parameter, Prototype, widest
 
 VECTOR_ARGUMENTS = 8  # xmm0 to xmm7
 SSE_BYTES = 16

@@ -8,9 +8,9 @@ from typing import Any
 from clang import cindex
 from clang.cindex import CursorKind, LinkageKind, TypeKind
 
-from zeroize_rewrite._knowledge import datatypes
-from zeroize_rewrite._knowledge.classifier import Signature, microsoft_signature
-from zeroize_rewrite._knowledge.datatypes import Bits, Field, Record, Scalar, Type, Unknown, Void
+from . import datatypes
+from .classifier import Signature, microsoft_signature
+from .datatypes import Bits, Field, Record, Scalar, Type, Unknown, Void
 
 
 def _values(*kinds: Any) -> frozenset[int]:

@@ -18,11 +18,12 @@ from elftools.dwarf.ranges import BaseAddressEntry
 from elftools.elf.elffile import ELFFile
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._knowledge.classifier import Signature, classify, microsoft_signature
-from zeroize_rewrite._knowledge.datatypes import Scalar, Void
-from zeroize_rewrite._knowledge.debug_files import find_debug_file, load_dwarf, section_bytes
-from zeroize_rewrite._knowledge.dwarf_types import TypeReader, children, text, value
-from zeroize_rewrite._knowledge.prototype import Prototype, superset
+
+from .classifier import Signature, classify, microsoft_signature
+from .datatypes import Scalar, Void
+from .debug_files import find_debug_file, load_dwarf, section_bytes
+from .dwarf_types import TypeReader, children, text, value
+from .prototype import Prototype, superset
 
 _C = {0x01, 0x02, 0x0C, 0x1D, 0x2C}  # DW_LANG_C89, C, C99, C11 and C17
 _CXX = {0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B}  # DW_LANG_C_plus_plus, and its versions 03 to 20

@@ -7,8 +7,8 @@ from typing import Any
 
 from elftools.dwarf.die import DIE
 
-from zeroize_rewrite._knowledge import datatypes
-from zeroize_rewrite._knowledge.datatypes import Bits, Field, Record, Scalar, Type, Unknown, Void
+from . import datatypes
+from .datatypes import Bits, Field, Record, Scalar, Type, Unknown, Void
 
 _ALIASES = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "DW_TAG_restrict_type")
 _POINTERS = ("DW_TAG_pointer_type", "DW_TAG_reference_type", "DW_TAG_rvalue_reference_type")

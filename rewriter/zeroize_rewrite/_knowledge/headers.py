@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._knowledge.classifier import SSE_BYTES, classify
-from zeroize_rewrite._knowledge.compiler_headers import write_resource_directory
-from zeroize_rewrite._knowledge.prototype import Prototype, superset
+
+from .classifier import SSE_BYTES, classify
+from .compiler_headers import write_resource_directory
+from .prototype import Prototype, superset
 
 CXX_SUFFIXES = (".hh", ".hpp", ".hxx", ".h++", ".H", ".cc", ".cpp", ".cxx")
 C = ("-xc", "-std=gnu17")  # the last C in which `f()` does not promise that there are no arguments
@@ -22,7 +23,7 @@ def read_headers(headers: Sequence[Path], include_dirs: Sequence[Path], defines:
     """The functions that the headers declare, by linker name. They are included in order into one unit."""
     if not headers:
         return {}
-    from zeroize_rewrite._knowledge.declarations import signatures  # loads libclang
+    from .declarations import signatures  # loads libclang
 
     vector_bytes = max(
         (VECTOR_BYTES_BY_MACRO.get(define.partition("=")[0], SSE_BYTES) for define in defines), default=SSE_BYTES
@@ -59,7 +60,7 @@ def _arguments(headers: Sequence[Path], include_dirs: Sequence[Path], defines: S
 
 
 def _parse(headers: Sequence[Path], arguments: Sequence[str]) -> Any:
-    from zeroize_rewrite._knowledge.declarations import uninstantiated
+    from .declarations import uninstantiated
 
     failures = []
     with tempfile.TemporaryDirectory() as resources:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
-from zeroize_patches.abi import ANYTHING, SCALAR, VOID, Results
+from zeroize_patches.x86_64.abi import ANYTHING, SCALAR, VOID, Results
 
 from zeroize_rewrite._errors import InputError
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from zeroize_rewrite._knowledge.policy import Policy, Table, parse_policy, read_toml
+from .policy import Policy, Table, parse_policy, read_toml
 
 # auditwheel renames libfoo.so.1.2 to libfoo-0123abcd.so.1.2, and again each time that a wheel is repaired.
 _WHEEL_HASH = re.compile(r"(-[0-9a-f]{8})+(?=\.so)")

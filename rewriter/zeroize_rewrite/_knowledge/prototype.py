@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from zeroize_patches.abi import Results
+from zeroize_patches.x86_64.abi import Results
 
 ParameterKind = Literal["integer", "pointer", "float", "other", "callback"]
 

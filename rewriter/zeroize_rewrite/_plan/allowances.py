@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zeroize_analysis import libc
-from zeroize_analysis.bounds import Bounded, find_bounds
-from zeroize_analysis.elf import DT, FUNC, Image
+from zeroize_analysis.elf.image import DT, FUNC, Image
+from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.errors import BinaryError
-from zeroize_analysis.program import analyse
-from zeroize_analysis.reach import Assumptions, find_reach
-from zeroize_analysis.reserves import find_reserves
-from zeroize_analysis.unwind import Frames
+from zeroize_analysis.program.bounds import Bounded, find_bounds
+from zeroize_analysis.program.reach import Assumptions, find_reach
+from zeroize_analysis.program.schedule import analyse
 
 from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._inputs.locate import read_library, search
 from zeroize_rewrite._knowledge.policy import Policy
-from zeroize_rewrite._locate import read_library, search
+
+from .reserves import find_reserves
 
 # These differ from machine to machine more than their allowances do.
 _SYSTEM = ("libc.*", "libc-*", "ld-*", "libpthread.*", "libdl.*", "librt.*", "libm.*", "libgcc_s.*", "libstdc++.*")
@@ -68,7 +69,7 @@ class Allowances:
             exports = {
                 s.name: s.value for _, s in image.exports if s.name in wanted and s.type == FUNC and not s.version
             }
-            program = analyse(image, Frames(image), exports.values(), only_entries=True)
+            program = analyse(image, UnwindTables(image), exports.values(), only_entries=True)
         except (InputError, BinaryError, OSError) as error:
             self.notes.append(f"{needed} was not analysed, so its functions get the default allowance: {error}")
             return
@@ -76,7 +77,7 @@ class Allowances:
         assumptions = Assumptions(callback=max(self.callback, self._unknown // 2))
         reach = find_reach(program, assumptions)
         reserves = find_reserves(program, assumptions, reach)
-        bounds = find_bounds(program, assumptions, reach, reserves)
+        bounds = find_bounds(program, assumptions, reach, reserves.dying_calls)
         for name, address in exports.items():
             bound, most = bounds[address], reserves.functions[address].certain + _BEYOND_CERTAIN
             if isinstance(bound, Bounded) and bound.size <= most:

@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from zeroize_analysis import libc
-from zeroize_analysis.bounds import Bounded
-from zeroize_analysis.elf import IFUNC
+from zeroize_analysis.elf.image import IFUNC
 from zeroize_analysis.facts import Problem
-from zeroize_patches.specs import Entry
-from zeroize_patches.trampolines import MOST_COPIED
+from zeroize_analysis.program.bounds import Bounded
+from zeroize_patches.specs import Trampoline
+from zeroize_patches.x86_64.wiping.trampolines import MOST_COPIED
 
-from zeroize_rewrite._report import Grade
+from zeroize_rewrite._report.model import Grade
 
+from .analysed import AnalysedLibrary
+from .isolation import plan_isolated, wants_isolation, wants_wiped_heap
 from .results import decide_results
-from .stronger import plan_isolated, wants_isolation, wants_wiped_heap
-from .study import Study
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class EntryPoint:
     grade: Grade
     reason: str
     remedy: str | None = None
-    spec: Entry | None = None
+    spec: Trampoline | None = None
     stack_arguments: int | None = None  # None where their number is open
     kept: list[str] = field(default_factory=list)
     results_from: str | None = None
@@ -32,50 +32,50 @@ class EntryPoint:
     wipes_heap: bool = False
 
 
-def plan_entries(study: Study, can_unwind: bool) -> list[EntryPoint]:
-    addresses = study.exports.keys() | study.program.escaping | study.knowledge.entries()
-    unresolved = {symbol.value for _, symbol in study.image.exports if symbol.type == IFUNC} & study.exports.keys()
-    return [_decide(study, address, address in unresolved, can_unwind) for address in sorted(addresses)]
+def plan_entries(library: AnalysedLibrary, can_unwind: bool) -> list[EntryPoint]:
+    addresses = library.exports.keys() | library.program.escaping | library.knowledge.entries()
+    unresolved = {symbol.value for _, symbol in library.image.exports if symbol.type == IFUNC} & library.exports.keys()
+    return [_decide(library, address, address in unresolved, can_unwind) for address in sorted(addresses)]
 
 
-def _obstacle(study: Study, address: int, is_resolver: bool) -> tuple[Problem, str] | None:
+def _obstacle(library: AnalysedLibrary, address: int, is_resolver: bool) -> tuple[Problem, str] | None:
     waive = "a `waive` in a --policy"
     if is_resolver:
         return Problem("what this IFUNC resolver chooses is not known", address), f"--entry for each choice, or {waive}"
-    if pinned := study.program.pinned.get(address):
+    if pinned := library.program.pinned.get(address):
         return pinned, f"--entry {address:#x} if it is a function, or {waive}" if pinned.address == address else waive
-    if address not in study.exports and address not in study.program.taken:
+    if address not in library.exports and address not in library.program.taken:
         return Problem("no pointer to it is found that could be redirected", address), waive
-    if needs_caller := study.reach[address].needs_caller:
+    if needs_caller := library.reach[address].needs_caller:
         return needs_caller, waive
-    if study.program.functions[address].saves_scratch:
+    if library.program.functions[address].saves_scratch:
         return Problem("it preserves scratch registers, which its caller may count on", address), waive
-    if lost := study.reach[address].lost:
+    if lost := library.reach[address].lost:
         return lost, f"a `depth` in a --policy, or {waive}"
     return None
 
 
-def watch_obstacle(study: Study, address: int) -> str | None:
+def watch_obstacle(library: AnalysedLibrary, address: int) -> str | None:
     """Why an audit cannot stand between this entry point and its caller. It needs no depth for that."""
-    is_resolver = address in study.program.implementations
-    obstacle = _obstacle(study, address, is_resolver)
-    return str(obstacle[0]) if obstacle and obstacle[0] is not study.reach[address].lost else None
+    is_resolver = address in library.program.implementations
+    obstacle = _obstacle(library, address, is_resolver)
+    return str(obstacle[0]) if obstacle and obstacle[0] is not library.reach[address].lost else None
 
 
-def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> EntryPoint:
-    names, function, reach = study.names(address), study.program.functions[address], study.reach[address]
-    if waiver := study.knowledge.waiver(names):
+def _decide(library: AnalysedLibrary, address: int, is_resolver: bool, can_unwind: bool) -> EntryPoint:
+    names, function, reach = library.names(address), library.program.functions[address], library.reach[address]
+    if waiver := library.knowledge.waiver(names):
         return EntryPoint(address, names, "waived", waiver)
     if reach.is_constant and not is_resolver:
         return EntryPoint(address, names, "untouched", "it only returns a constant", stack_arguments=0)
-    if obstacle := _obstacle(study, address, is_resolver):
+    if obstacle := _obstacle(library, address, is_resolver):
         return EntryPoint(address, names, "uncovered", str(obstacle[0]), obstacle[1])
     if not function.returns and not reach.unwinds:
         return EntryPoint(address, names, "untouched", "it never returns")
 
-    prototype, reserve = study.knowledge.prototype(address, names), study.reserves.functions[address]
+    prototype, reserve = library.knowledge.prototype(address, names), library.reserves.functions[address]
     arguments: int | None = reach.stack_arguments
-    no_structs = study.knowledge.rule(names).structs_by_value is False
+    no_structs = library.knowledge.rule(names).structs_by_value is False
     hidden = reach.hidden_arguments or (None if no_structs else reach.indexes_frame)
     if prototype and prototype.stack_bytes is not None and not prototype.variadic:
         arguments = max(reach.stack_arguments, prototype.stack_bytes)
@@ -83,15 +83,15 @@ def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> 
         arguments = None
     copied = None if reserve.is_tracked or arguments is None or arguments > MOST_COPIED else arguments
     from_inside: Literal["jump", "mark"] | None = None
-    if address in study.program.taken:
-        from_inside = "mark" if address in study.reserves.marked_on_entry else "jump"
+    if address in library.program.taken:
+        from_inside = "mark" if address in library.reserves.marked_on_entry else "jump"
     clearing, kept, source = decide_results(function, reach.uses_x87, prototype)
     # The program's own code would run on the fibre for as long as it likes, with its signals blocked.
-    holds_signals = study.knowledge.options.protection_keys != "off" and reserve.allowances & libc.FIBRE_CALLS
-    isolated = None if holds_signals else plan_isolated(study, names, arguments, prototype)
-    spec = Entry(address, reserve.size, copied, clearing, reach.unwinds and can_unwind, from_inside, isolated)
+    holds_signals = library.knowledge.options.protection_keys != "off" and reserve.allowances & libc.FIBRE_CALLS
+    isolated = None if holds_signals else plan_isolated(library, names, arguments, prototype)
+    spec = Trampoline(address, reserve.size, copied, clearing, reach.unwinds and can_unwind, from_inside, isolated)
 
-    bound = study.bounds[address]
+    bound = library.bounds[address]
     if not reserve.is_tracked:
         reason = f"a static bound of {reserve.size} bytes"
     elif isinstance(bound, Bounded):
@@ -102,10 +102,10 @@ def _decide(study: Study, address: int, is_resolver: bool, can_unwind: bool) -> 
     reason += ", with allowances for code outside the file" * bool(reserve.allowances)
     remedy = "--header FILE, --returns scalar, or `returns` in a --policy" if kept else None
     exposed = None
-    if holds_signals and wants_isolation(study, names):
+    if holds_signals and wants_isolation(library, names):
         exposed = "it makes or runs a fibre, where signals would stay blocked; --protection-keys off isolates it"
-    elif isolated is None and wants_isolation(study, names):
+    elif isolated is None and wants_isolation(library, names):
         why = "it is variadic" if prototype and prototype.variadic else hidden
         exposed = f"{why}, so its stack arguments cannot be counted; give --header FILE, or `stack_bytes` in a --policy"
-    wipes_heap = wants_wiped_heap(study, names)
+    wipes_heap = wants_wiped_heap(library, names)
     return EntryPoint(address, names, grade, reason, remedy, spec, arguments, kept, source, exposed, wipes_heap)

@@ -2,30 +2,30 @@
 
 from typing import NamedTuple
 
-from zeroize_analysis.decode import IN_RAX, IN_RDX, IN_X87, IN_XMM0, IN_XMM1, IN_XMM6_TO_15
 from zeroize_analysis.facts import Function
-from zeroize_patches.abi import ANYTHING, Results
+from zeroize_analysis.x86_64.decode import IN_RAX, IN_RDX, IN_X87, IN_XMM0, IN_XMM1, IN_XMM6_TO_15
 from zeroize_patches.specs import Clearing
+from zeroize_patches.x86_64.abi import ANYTHING, Results
 
 from zeroize_rewrite._knowledge.prototype import Prototype
 
 _BITS = {"rax": IN_RAX, "rdx": IN_RDX, "xmm0": IN_XMM0, "xmm1": IN_XMM1}
 
 
-class Verdict(NamedTuple):
+class ResultDecision(NamedTuple):
     clearing: Clearing
     kept: list[str]
     source: str
 
 
-def decide_results(function: Function, uses_x87: bool, prototype: Prototype | None) -> Verdict:
+def decide_results(function: Function, uses_x87: bool, prototype: Prototype | None) -> ResultDecision:
     fates = function.fates
     is_declared = bool(prototype and prototype.parameters)  # a header or DWARF, which give only psABI functions
     microsoft = not is_declared and {"rsi", "rdi"} <= function.preserved and function.saves_xmm6_to_15
     kept = ["xmm6-xmm15"] * bool(microsoft and fates.computed & IN_XMM6_TO_15)
     if prototype and prototype.exact:
         results = prototype.results
-        return Verdict(Clearing(results, uses_x87, microsoft), kept, prototype.source)
+        return ResultDecision(Clearing(results, uses_x87, microsoft), kept, prototype.source)
 
     # A register holds no result if, on every path, the last to write it was an import that returns none there.
     most = prototype.results if prototype else ANYTHING
@@ -33,4 +33,4 @@ def decide_results(function: Function, uses_x87: bool, prototype: Prototype | No
     x87 = most.x87 * bool(uses_x87 and fates.computed & IN_X87)
     unsettled = [name for name, bit in _BITS.items() if widths[name] and (fates.computed | fates.leftover) & bit]
     results = Results(**widths, x87=x87, signed=most.signed)
-    return Verdict(Clearing(results, uses_x87, microsoft), unsettled + ["st0", "st1"][:x87] + kept, "inference")
+    return ResultDecision(Clearing(results, uses_x87, microsoft), unsettled + ["st0", "st1"][:x87] + kept, "inference")

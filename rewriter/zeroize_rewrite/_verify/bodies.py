@@ -6,18 +6,18 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import zip_longest
 
-from zeroize_analysis.decode import RAX, RDI, RDX, RSI
-from zeroize_analysis.elf import align_up
-from zeroize_patches.abi import PAGE
+from zeroize_analysis.elf.image import align_up
+from zeroize_analysis.x86_64.decode import RAX, RDI, RDX, RSI
+from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._emulate.calls import FIRST_BUDGET, GENERATED_BUDGET, Aftermath, Call, Run
 from zeroize_rewrite._emulate.endings import StoppedError, TooLongError, UnmodelledError
 from zeroize_rewrite._emulate.machine import DISTURBED, Library, Machine
-from zeroize_rewrite._manifest import Manifest
-from zeroize_rewrite._report import Body
+from zeroize_rewrite._inputs.manifest import Manifest
+from zeroize_rewrite._report.model import Body
 
+from .entry_points import WrappedEntry
 from .residue import ARITHMETIC_FLAGS, MICROSOFT_VECTORS, ZERO_AND_PARITY, residue, unrestored
-from .subjects import Subject
 from .vector_model import BreachError
 
 OUT_OF_TIME = "was not run in full within the time limit"
@@ -47,42 +47,42 @@ class Bodies:
     def _disturbed(self) -> Machine:
         return Machine(self.stock.library, DISTURBED)
 
-    def schedule(self, subjects: Sequence[Subject]) -> Iterator[Subject]:
+    def schedule(self, entry_points: Sequence[WrappedEntry]) -> Iterator[WrappedEntry]:
         """Each with a small budget, then again those that ran out of it: endless loops must not starve the rest."""
         again = []
-        for subject in subjects:
+        for wrapped in entry_points:
             timeouts = self.stock.timeouts
-            yield replace(subject, budget=FIRST_BUDGET)
-            again += [subject] * (self.stock.timeouts > timeouts and not subject.given)
+            yield replace(wrapped, budget=FIRST_BUDGET)
+            again += [wrapped] * (self.stock.timeouts > timeouts and not wrapped.given)
         yield from again
 
-    def check(self, subject: Subject) -> Body:
-        calls = subject.given or subject.generate(self.stock)
-        if isinstance(calls, TooLongError) and subject.budget == FIRST_BUDGET:
+    def check(self, wrapped: WrappedEntry) -> Body:
+        calls = wrapped.given or wrapped.generate(self.stock)
+        if isinstance(calls, TooLongError) and wrapped.budget == FIRST_BUDGET:
             calls = StoppedError(OUT_OF_TIME)  # stands unless its second turn comes
         depths, leaks, reasons = [], False, []
         for call in () if isinstance(calls, StoppedError) else calls:
             try:
-                stock = self._check_call(subject, call)
+                stock = self._check_call(wrapped, call)
             except StoppedError as stop:
                 reasons.append(str(stop))
             except BreachError as breach:
-                raise BreachError(f"{subject.name}: {breach}, when called with {call}") from None
+                raise BreachError(f"{wrapped.name}: {breach}, when called with {call}") from None
             else:
                 depths.append(stock.depth)
-                leaks = leaks or any(residue(stock, subject.entry.clearing))
+                leaks = leaks or any(residue(stock, wrapped.entry.clearing))
         return Body(
-            name=subject.name,
-            kind=subject.kind,
-            given=bool(subject.given),
+            name=wrapped.name,
+            kind=wrapped.kind,
+            given=bool(wrapped.given),
             calls=len(depths),
             depth=max(depths, default=None),
             stock_left_residue=leaks,
             not_checked=str(calls) if isinstance(calls, StoppedError) else next(iter(reasons), None),
         )
 
-    def _check_call(self, subject: Subject, call: Call) -> Aftermath:
-        entry, settings = subject.entry, self._manifest.settings
+    def _check_call(self, wrapped: WrappedEntry, call: Call) -> Aftermath:
+        entry, settings = wrapped.entry, self._manifest.settings
         stock_run = self.stock.run(entry.real, call)
         if stock_run.stop:
             raise stock_run.stop
@@ -95,11 +95,11 @@ class Bodies:
         if isinstance(run.stop, TooLongError):  # wiping a large block takes a step for each byte
             raise StoppedError("runs too long in the hardened library")
         if run.stop:
-            self._unstable(subject, call, stock_run, stock)
+            self._unstable(wrapped, call, stock_run, stock)
             raise BreachError(f"it {run.stop}, while the stock one returns")
         hardened = self.hardened.aftermath()
-        if different := _differences(self._visible(subject, stock), self._visible(subject, hardened), self._same):
-            different -= self._unstable(subject, call, stock_run, stock)
+        if different := _differences(self._visible(wrapped, stock), self._visible(wrapped, hardened), self._same):
+            different -= self._unstable(wrapped, call, stock_run, stock)
         if different:
             name, offset = min(different)
             raise BreachError(f"{name} differs from the stock one's{f' at byte {offset}' * bool(offset)}")
@@ -113,9 +113,9 @@ class Bodies:
             raise BreachError("the flags are not constant")
         return stock
 
-    def _visible(self, subject: Subject, call: Aftermath) -> dict[str, bytes]:
+    def _visible(self, wrapped: WrappedEntry, call: Aftermath) -> dict[str, bytes]:
         """All that point 3 of the contract says is as with the stock library."""
-        after, results = call.after, subject.results
+        after, results = call.after, wrapped.results
         values = {
             "the result in rax": (after.general[RAX], results.rax),
             "the result in rdx": (after.general[RDX], results.rdx),
@@ -124,7 +124,7 @@ class Bodies:
             "the direction flag": (after.flags & _DIRECTION_FLAG, 8),
         }
         values |= {f"the result in st{n}": (after.x87[n][1] << 64 | after.x87[n][0], 16) for n in range(results.x87)}
-        if subject.entry.clearing.microsoft:
+        if wrapped.entry.clearing.microsoft:
             values |= {"rsi": (after.general[RSI], 8), "rdi": (after.general[RDI], 8)}
             values |= {f"xmm{number}": (after.vectors[number], 16) for number in MICROSOFT_VECTORS}
         registers = {name: value.to_bytes(16, "little")[:width] for name, (value, width) in values.items()}
@@ -133,14 +133,14 @@ class Bodies:
     def _same(self, stock: int, hardened: int) -> bool:
         return self._stands_for.get(hardened - self.hardened.base) == stock - self.stock.base
 
-    def _unstable(self, subject: Subject, call: Call, run: Run, stock: Aftermath) -> set[Place]:
+    def _unstable(self, wrapped: WrappedEntry, call: Call, run: Run, stock: Aftermath) -> set[Place]:
         """Where the stock library's own output changes with its address, or with what was on the stack before."""
         machine, shift = self._disturbed, self._disturbed.base - self.stock.base
-        other = machine.run(subject.entry.real, call)
+        other = machine.run(wrapped.entry.real, call)
         blocks = zip_longest(run.trace[:-1], other.trace[:-1], fillvalue=0)  # the last one is the caller's
         if other.stop or any(b not in (a, a + shift) for a, b in blocks):
             raise StoppedError("branches on addresses or on uninitialised memory, so two runs cannot be compared")
-        visible = self._visible(subject, stock), self._visible(subject, machine.aftermath())
+        visible = self._visible(wrapped, stock), self._visible(wrapped, machine.aftermath())
         return _differences(*visible, lambda first, second: first + shift == second)
 
     def _private_residue(self, depth: int) -> Iterator[str]:

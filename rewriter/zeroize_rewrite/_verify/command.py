@@ -6,21 +6,21 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
-from zeroize_analysis.unwind import Frames
+from zeroize_analysis.elf.unwind import UnwindTables
 
 from zeroize_rewrite._emulate.machine import Machine
-from zeroize_rewrite._errors import InputError, VerificationError
-from zeroize_rewrite._locate import locate, read_library
-from zeroize_rewrite._manifest import read_manifest
-from zeroize_rewrite._options import Options
-from zeroize_rewrite._plan.knowledge import Knowledge
-from zeroize_rewrite._report import Body, Timing, Verification
-from zeroize_rewrite._rewrite import Progress, translated
+from zeroize_rewrite._errors import InputError, VerificationError, translated
+from zeroize_rewrite._inputs.locate import locate, read_library
+from zeroize_rewrite._inputs.manifest import read_manifest
+from zeroize_rewrite._inputs.options import Options
+from zeroize_rewrite._knowledge.library import Knowledge
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._report.model import Body, Timing, Verification
 
 from .bodies import OUT_OF_TIME, Bodies
 from .constant_time import ConstantTime, secret_calls
+from .entry_points import WrappedEntry, find_wrapped_entries, libraries
 from .structure import check_origin
-from .subjects import Subject, find_subjects, libraries
 from .trampolines import check_hardened
 from .vector_model import BreachError
 
@@ -45,24 +45,24 @@ def verify_files(
         if manifest is None:
             raise InputError(f"{path}: it is not hardened; give the stock library first and the hardened one second")
         check_origin(stock, manifest)
-        knowledge = Knowledge(stock_path, stock, Frames(stock), options)
+        knowledge = Knowledge(stock_path, stock, UnwindTables(stock), options)
         stock_library, hardened_library = libraries(stock, hardened, manifest)
         machine = Machine(stock_library)
-        subjects = find_subjects(machine, manifest, knowledge, options.only)
-        progress(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
+        entry_points = find_wrapped_entries(machine, manifest, knowledge, options.only)
+        progress.begin(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
         runs = check_hardened(stock, hardened, manifest)
         timings = None
         try:
-            progress(f"running the real code of {len(subjects)} entry points")
+            progress.begin(f"running the real code of {len(entry_points)} entry points")
             runner = Bodies(machine, hardened_library, manifest)
-            ran = _each(runner.schedule(subjects), runner.check, time_limit)
-            bodies = [ran.get(subject.entry.real) or _unreached_body(subject) for subject in subjects]
+            ran = _each(runner.schedule(entry_points), runner.check, time_limit)
+            bodies = [ran.get(wrapped.entry.real) or _unreached_body(wrapped) for wrapped in entry_points]
             if constant_time:
-                declared = [subject for subject in subjects if secret_calls(subject)]
-                chosen = declared if declared and not options.only else subjects
-                progress(f"comparing the traces of {len(chosen)} entry points under different secrets")
+                declared = [wrapped for wrapped in entry_points if secret_calls(wrapped)]
+                chosen = declared if declared and not options.only else entry_points
+                progress.begin(f"comparing the traces of {len(chosen)} entry points under different secrets")
                 compared = _each(chosen, ConstantTime(machine, hardened_library, manifest).check, time_limit)
-                timings = [compared.get(subject.entry.real) or _unreached_timing(subject) for subject in chosen]
+                timings = [compared.get(wrapped.entry.real) or _unreached_timing(wrapped) for wrapped in chosen]
         except BreachError as breach:
             raise VerificationError(str(breach)) from None
     notes = [*knowledge.notes]
@@ -71,23 +71,25 @@ def verify_files(
     return Verification(trampolines=len(manifest.entries), runs=runs, bodies=bodies, timings=timings, notes=notes)
 
 
-def _each(subjects: Iterable[Subject], check: Callable[[Subject], _Result], time_limit: float) -> dict[int, _Result]:
-    """By address. A subject that comes twice keeps its later result."""
+def _each(
+    entry_points: Iterable[WrappedEntry], check: Callable[[WrappedEntry], _Result], time_limit: float
+) -> dict[int, _Result]:
+    """By address. A wrapped that comes twice keeps its later result."""
     deadline, results, breaches = time.monotonic() + time_limit, {}, {}
-    for subject in takewhile(lambda _: time.monotonic() < deadline, subjects):
+    for wrapped in takewhile(lambda _: time.monotonic() < deadline, entry_points):
         try:
-            results[subject.entry.real] = check(subject)
+            results[wrapped.entry.real] = check(wrapped)
         except BreachError as breach:
-            breaches[subject.entry.real] = str(breach)
+            breaches[wrapped.entry.real] = str(breach)
     if breaches:
         shown, more = [*breaches.values()][:_MOST_BREACHES], len(breaches) - _MOST_BREACHES
         raise BreachError("; ".join(shown) + f"; and {more} more" * (more > 0))
     return results
 
 
-def _unreached_body(subject: Subject) -> Body:
-    return Body(name=subject.name, kind=subject.kind, given=bool(subject.given), not_checked=OUT_OF_TIME)
+def _unreached_body(wrapped: WrappedEntry) -> Body:
+    return Body(name=wrapped.name, kind=wrapped.kind, given=bool(wrapped.given), not_checked=OUT_OF_TIME)
 
 
-def _unreached_timing(subject: Subject) -> Timing:
-    return Timing(name=subject.name, secrets_declared=bool(secret_calls(subject)), not_checked=OUT_OF_TIME)
+def _unreached_timing(wrapped: WrappedEntry) -> Timing:
+    return Timing(name=wrapped.name, secrets_declared=bool(secret_calls(wrapped)), not_checked=OUT_OF_TIME)

@@ -3,27 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from zeroize_analysis.decode import Decoder
-from zeroize_analysis.program import function_names
-from zeroize_analysis.unwind import Frames
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.program.schedule import function_names
+from zeroize_analysis.x86_64.decode import Decoder
 
 from zeroize_rewrite._emulate.calls import GIVEN_BUDGET, Buffer, Call, Filling
 from zeroize_rewrite._emulate.endings import StoppedError
 from zeroize_rewrite._emulate.machine import Library, Machine
-from zeroize_rewrite._manifest import Manifest
-from zeroize_rewrite._report import Dependence, Timing
+from zeroize_rewrite._inputs.manifest import Manifest
+from zeroize_rewrite._report.model import Dependence, Timing
 
 from .bodies import with_room_for_marks
 from .divergence import Site, divergences, steps
-from .subjects import Subject
+from .entry_points import WrappedEntry
 from .vector_model import BreachError
 
 # The others are compared with the first. Zeros and ones between them flip every bit of it.
 _SECRETS: tuple[tuple[Filling, int], ...] = (("random", 0), ("random", 1), ("zeros", 0), ("ones", 0))
 
 
-def secret_calls(subject: Subject) -> list[Call]:
-    return [call for call in subject.given if any(isinstance(a, Buffer) and a.secret for a in call.arguments)]
+def secret_calls(wrapped: WrappedEntry) -> list[Call]:
+    return [call for call in wrapped.given if any(isinstance(a, Buffer) and a.secret for a in call.arguments)]
 
 
 class ConstantTime:
@@ -31,14 +31,14 @@ class ConstantTime:
         self._generator, self._manifest = stock, manifest
         self._stock, self._hardened = (Machine(each, traces_accesses=True) for each in (stock.library, hardened))
         image = stock.library.image
-        self._names, self._frames, self._decoder = function_names(image), Frames(image), Decoder(image)
+        self._names, self._frames, self._decoder = function_names(image), UnwindTables(image), Decoder(image)
         self._starts = {*self._names, *hardened.trampolines}
         # A detour holds copies of the vendor's instructions.
         self._own_end = manifest.code + min((offset for offset, _ in manifest.detours), default=hardened.image.end)
 
-    def check(self, subject: Subject) -> Timing:
-        declared = secret_calls(subject)
-        calls = declared or subject.given or subject.generate(self._generator)
+    def check(self, wrapped: WrappedEntry) -> Timing:
+        declared = secret_calls(wrapped)
+        calls = declared or wrapped.given or wrapped.generate(self._generator)
         sites: set[Site] = set()
         compared, reasons, follows = 0, [str(calls)] * isinstance(calls, StoppedError), False
         for call in () if isinstance(calls, StoppedError) else calls:
@@ -46,17 +46,17 @@ class ConstantTime:
             if variants[0] == variants[1]:
                 reasons.append("takes no buffer that could hold a secret")
                 continue
-            stock = self._compare(self._stock, subject, variants)
-            hardened = self._compare(self._hardened, subject, [*map(with_room_for_marks, variants)])
+            stock = self._compare(self._stock, wrapped, variants)
+            hardened = self._compare(self._hardened, wrapped, [*map(with_room_for_marks, variants)])
             stops = [each for each in (*stock, *hardened) if isinstance(each, StoppedError)]
             reasons += [f"{stop} with one of the secrets" for stop in stops]
             compared += not stops
             for vendors, found in zip(stock, hardened, strict=True):
                 if not isinstance(vendors, StoppedError):
                     sites |= vendors
-                    follows |= not isinstance(found, StoppedError) and self._judge(subject, vendors, found)
+                    follows |= not isinstance(found, StoppedError) and self._judge(wrapped, vendors, found)
         return Timing(
-            name=subject.name,
+            name=wrapped.name,
             secrets_declared=bool(declared),
             calls=compared,
             not_checked=next(iter(reasons), None),
@@ -64,9 +64,11 @@ class ConstantTime:
             wipe_follows=follows,
         )
 
-    def _compare(self, machine: Machine, subject: Subject, variants: Sequence[Call]) -> list[set[Site] | StoppedError]:
+    def _compare(
+        self, machine: Machine, wrapped: WrappedEntry, variants: Sequence[Call]
+    ) -> list[set[Site] | StoppedError]:
         """Each later variant against the first. Naming the instructions is slow, so it waits for a difference."""
-        function, found = subject.entry.real, list[set[Site] | StoppedError]()
+        function, found = wrapped.entry.real, list[set[Site] | StoppedError]()
         first, named = machine.run(function, variants[0]), None
         for variant in variants[1:]:
             run = first if first.stop else machine.run(function, variant)
@@ -80,7 +82,7 @@ class ConstantTime:
             found.append(sites or StoppedError("differs at a place that cannot be named"))
         return found
 
-    def _judge(self, subject: Subject, vendors: set[Site], hardened: set[Site]) -> bool:
+    def _judge(self, wrapped: WrappedEntry, vendors: set[Site], hardened: set[Site]) -> bool:
         """Raises if hardening added a dependence. True if the added code only follows one of the vendor's."""
         base = self._hardened.base
         ours = {s for s in hardened if self._manifest.code <= s.address - base < self._own_end}
@@ -88,7 +90,7 @@ class ConstantTime:
         if added := (set() if moves_the_stack else ours) if vendors else ours or hardened:
             site = min(added)
             raise BreachError(
-                f"{subject.name}: hardening added a secret-dependent {site.kind} at {site.address - base:#x}"
+                f"{wrapped.name}: hardening added a secret-dependent {site.kind} at {site.address - base:#x}"
             )
         return bool(ours)
 

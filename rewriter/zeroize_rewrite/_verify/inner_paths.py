@@ -2,13 +2,13 @@
 
 import struct
 
-from zeroize_analysis.decode import NAMES, R11, RSP, Memory, Register, operation
 from zeroize_analysis.facts import MARK_STACK, Instruction
-from zeroize_patches.abi import RED_ZONE
+from zeroize_analysis.x86_64.decode import NAMES, R11, RSP, Memory, Register, operation
 from zeroize_patches.specs import Detour, Stub
+from zeroize_patches.x86_64.abi import RED_ZONE
 
-from .bench import BASE, RIP
 from .stand_in import Trial
+from .trampoline_emulator import BASE, RIP
 from .vector_model import BreachError
 
 GROWTH = 0x400  # by which a computed write lowers rsp here
@@ -17,22 +17,23 @@ _INTERPOSER = 8  # an address in the library's header, which traps like its code
 
 def through_stub(trial: Trial, address: int, stub: Stub, trampoline: int | None, interposed: bool = False) -> None:
     """`trampoline` is where the stub's slot leads when nothing is interposed."""
-    bench, before = trial.bench, list[int]()
+    emulator, before = trial.emulator, list[int]()
     is_short = stub.slot is None or (trampoline is not None and not interposed)
     expected = stub.target if is_short else stub.fallback or _INTERPOSER
 
     def call() -> None:
         if stub.slot is not None:
-            bench.cpu.mem_write(BASE + stub.slot, struct.pack("<Q", BASE + (trampoline if is_short else _INTERPOSER)))  # type: ignore[operator]
-        bench.set_general({RSP: trial.deepest + MARK_STACK - 8})
-        before.extend(bench.general())
-        bench.on_arrival = arrive
-        bench.cpu.reg_write(RIP, BASE + address)
+            held = trampoline if is_short and trampoline is not None else _INTERPOSER
+            emulator.cpu.mem_write(BASE + stub.slot, struct.pack("<Q", BASE + held))
+        emulator.set_general({RSP: trial.deepest + MARK_STACK - 8})
+        before.extend(emulator.general())
+        emulator.on_arrival = arrive
+        emulator.cpu.reg_write(RIP, BASE + address)
 
     def arrive(at: int) -> None:
         if at != expected:
             raise BreachError(f"it goes to {at:#x} instead of {expected:#x}")
-        _same(before, bench.general(), R11 if stub.slot else -1)
+        _same(before, emulator.general(), R11 if stub.slot else -1)
         if stub.reserve:
             trial.dirty(before[RSP] + 8 - stub.reserve, before[RSP])
         trial.leave_body()
@@ -42,7 +43,7 @@ def through_stub(trial: Trial, address: int, stub: Stub, trampoline: int | None,
 
 def through_detour(trial: Trial, address: int, detour: Detour, code: dict[int, Instruction]) -> None:
     """The other moved instructions are copies, which would fault on made-up operands; they are skipped."""
-    bench, before = trial.bench, list[int]()
+    emulator, before = trial.emulator, list[int]()
     marked = [moved for moved in detour.instructions if moved.reserve is not None]
     at = address
     for moved in detour.instructions:
@@ -51,7 +52,7 @@ def through_detour(trial: Trial, address: int, detour: Detour, code: dict[int, I
         if found is None or (not moved.mnemonic.startswith("j") and found.size != len(moved.code)):
             raise BreachError(f"the moved `{moved.mnemonic} {moved.operands}` is missing")
         if moved.reserve is None:
-            bench.cpu.mem_write(BASE + at, b"\x90" * found.size)
+            emulator.cpu.mem_write(BASE + at, b"\x90" * found.size)
         at += found.size
 
     def jump() -> None:
@@ -60,13 +61,13 @@ def through_detour(trial: Trial, address: int, detour: Detour, code: dict[int, I
         for moved in marked:
             for operand in operation(moved.mnemonic, moved.operands).operands:
                 values = _lowering(moved.mnemonic, operand, rsp, trial) | values
-        bench.set_general(values)
-        before.extend(bench.general())
-        bench.on_arrival = arrive
-        bench.cpu.reg_write(RIP, BASE + address)
+        emulator.set_general(values)
+        before.extend(emulator.general())
+        emulator.on_arrival = arrive
+        emulator.cpu.reg_write(RIP, BASE + address)
 
     def arrive(at: int) -> None:
-        after = bench.general()
+        after = emulator.general()
         if at != detour.end:
             raise BreachError(f"it goes on at {at:#x} instead of {detour.end:#x}")
         if all(moved.mnemonic != "xchg" for moved in marked):
@@ -88,7 +89,7 @@ def _lowering(mnemonic: str, operand: object, rsp: int, trial: Trial) -> dict[in
     if mnemonic == "lea":
         return index | {operand.base: value - operand.displacement}
     cell = rsp + operand.displacement if operand.base == RSP else rsp
-    trial.bench.cpu.mem_write(cell, struct.pack("<Q", value))
+    trial.emulator.cpu.mem_write(cell, struct.pack("<Q", value))
     return index | {operand.base: cell - operand.displacement}
 
 

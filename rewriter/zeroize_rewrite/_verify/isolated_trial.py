@@ -1,13 +1,13 @@
 """A trial of an entry point that runs on a private stack."""
 
-from zeroize_analysis.decode import NAMES
-from zeroize_patches.abi import ARGUMENTS
-from zeroize_patches.specs import Entry, Settings
-from zeroize_patches.stack_lifetime import GUARD
+from zeroize_analysis.x86_64.decode import NAMES
+from zeroize_patches.specs import Settings, Trampoline
+from zeroize_patches.x86_64.abi import ARGUMENTS
+from zeroize_patches.x86_64.isolation.stack_lifetime import GUARD
 
-from .bench import STACK_TOP, Bench
 from .kernel import KEY_BITS
 from .stand_in import SECRET, Trial
+from .trampoline_emulator import STACK_TOP, TrampolineEmulator
 from .vector_model import BreachError
 
 _LENGTH = 40  # of an output whose length is an argument
@@ -15,15 +15,15 @@ _BUFFERS = STACK_TOP - (1 << 25)
 
 
 class IsolatedTrial(Trial):
-    def __init__(self, bench: Bench, settings: Settings, entry: Entry, skew: int = 0) -> None:
-        super().__init__(bench, settings, entry, skew)
+    def __init__(self, emulator: TrampolineEmulator, settings: Settings, entry: Trampoline, skew: int = 0) -> None:
+        super().__init__(emulator, settings, entry, skew)
         assert entry.isolated
         self.forwarded = min(entry.isolated.stack_arguments, len(self.frame))
         self._buffers: dict[int, range] = {}
         at = _BUFFERS
         for output in entry.isolated.outputs:
             self._buffers[output.argument] = buffer = range(at, at + (output.length or _LENGTH))
-            bench.cpu.mem_write(at, bytes(len(buffer) + 1))
+            emulator.cpu.mem_write(at, bytes(len(buffer) + 1))
             self._pass(output.argument, at)
             if output.length_argument:
                 self._pass(output.length_argument, _LENGTH)
@@ -37,10 +37,10 @@ class IsolatedTrial(Trial):
             self.frame = self.frame[:at] + value.to_bytes(8, "little") + self.frame[at + 8 :]
 
     def check_arguments(self, general: list[int], frame: bytearray, rsp: int) -> None:
-        kernel = self.bench.kernel
+        kernel = self.emulator.kernel
         if rsp not in kernel.mapping:
             raise BreachError("the function does not run on a private stack")
-        if self.bench.has_key and (kernel.pkru & KEY_BITS or not kernel.blocked):
+        if self.emulator.has_key and (kernel.pkru & KEY_BITS or not kernel.blocked):
             raise BreachError("the private stack is shut, or a signal could come to it")
         self.deepest = rsp
         for position, buffer in self._buffers.items():  # check each pointer, then put the caller's back
@@ -57,7 +57,7 @@ class IsolatedTrial(Trial):
         self.dirty(rsp + 8, rsp + 8 + self.forwarded)
 
     def check_stack(self, span: int, signal: int) -> None:
-        cpu, kernel = self.bench.cpu, self.bench.kernel
+        cpu, kernel = self.emulator.cpu, self.emulator.kernel
         self.check_wiped(self.top - span, self.top - 8)
         self.check_wiped(self.deepest - signal - GUARD // 16, kernel.mapping.stop - GUARD)
         if not kernel.pkru & KEY_BITS or kernel.blocked:
@@ -67,5 +67,5 @@ class IsolatedTrial(Trial):
                 raise BreachError("a secret output is not copied out exactly")
 
 
-def trial_of(bench: Bench, settings: Settings, entry: Entry, skew: int = 0) -> Trial:
-    return (IsolatedTrial if entry.isolated else Trial)(bench, settings, entry, skew)
+def trial_of(emulator: TrampolineEmulator, settings: Settings, entry: Trampoline, skew: int = 0) -> Trial:
+    return (IsolatedTrial if entry.isolated else Trial)(emulator, settings, entry, skew)

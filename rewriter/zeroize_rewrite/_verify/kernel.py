@@ -4,8 +4,8 @@ import struct
 from typing import Any
 
 from unicorn import x86_const as x86
-from zeroize_patches import system
-from zeroize_patches.abi import PAGE
+from zeroize_patches.x86_64 import system
+from zeroize_patches.x86_64.abi import PAGE
 
 from .vector_model import BreachError
 

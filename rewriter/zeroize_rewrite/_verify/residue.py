@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from zeroize_analysis.decode import NAMES, RAX, RDI, RDX, RSI, RSP
-from zeroize_patches.abi import CALLEE_SAVED, SCRATCH
+from zeroize_analysis.x86_64.decode import NAMES, RAX, RDI, RDX, RSI, RSP
 from zeroize_patches.specs import ALL_PARTS, Clearing, Part
+from zeroize_patches.x86_64.abi import CALLEE_SAVED, SCRATCH
 
 from zeroize_rewrite._emulate.calls import Aftermath
 from zeroize_rewrite._emulate.machine import PAINT

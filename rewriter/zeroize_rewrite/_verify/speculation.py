@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from zeroize_analysis.decode import operation
 from zeroize_analysis.facts import Instruction
+from zeroize_analysis.x86_64.decode import operation
 
 from .vector_model import BreachError
 

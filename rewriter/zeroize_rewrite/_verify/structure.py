@@ -2,12 +2,12 @@
 
 import hashlib
 
-from zeroize_analysis.elf import DT, EXECUTE, IFUNC, WRITE, Image, R
-from zeroize_patches.abi import FUNCTION_ALIGNMENT
+from zeroize_analysis.elf.image import DT, EXECUTE, IFUNC, WRITE, Image, R
+from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 
 from zeroize_rewrite._elf.hooks import LOAD, UNLOAD
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._manifest import Manifest, code_digest
+from zeroize_rewrite._inputs.manifest import Manifest, code_digest
 
 from .vector_model import BreachError
 

@@ -7,23 +7,23 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 
-from zeroize_analysis.elf import Image
+from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import Instruction
-from zeroize_patches import memory
-from zeroize_patches.abi import RED_ZONE
-from zeroize_patches.processor import AVX, AVX512, SSE2
-from zeroize_patches.specs import Entry
-from zeroize_patches.trampolines import LEAST_LENGTH, wipe_length
+from zeroize_patches.specs import Trampoline
+from zeroize_patches.x86_64 import memory
+from zeroize_patches.x86_64.abi import RED_ZONE
+from zeroize_patches.x86_64.processor import AVX, AVX512, SSE2
+from zeroize_patches.x86_64.wiping.trampolines import LEAST_LENGTH, wipe_length
 
 from zeroize_rewrite._errors import VerificationError
-from zeroize_rewrite._manifest import Manifest
+from zeroize_rewrite._inputs.manifest import Manifest
 
-from .bench import Bench, added_code
 from .inner_paths import through_detour, through_stub
 from .isolated_trial import trial_of
 from .speculation import check_fences
 from .stand_in import Trial
 from .structure import check_structure
+from .trampoline_emulator import TrampolineEmulator, added_code
 from .vector_model import BreachError
 
 LEVELS = {SSE2: "SSE2", AVX: "AVX", AVX512: "AVX-512"}
@@ -67,32 +67,32 @@ def _run_inherited(index: int) -> int:
 def _check_level(
     hardened: Image, manifest: Manifest, code: dict[int, Instruction], names: dict[int, str], level: int
 ) -> int:
-    bench, shapes, runs = Bench(hardened, manifest.code, code, level), set(), len(manifest.entries)
+    emulator, shapes, runs = TrampolineEmulator(hardened, manifest.code, code, level), set(), len(manifest.entries)
     if level == AVX512 and manifest.settings.isolation:
-        bench.give_key(memory.addresses(manifest.data))
+        emulator.give_key(memory.addresses(manifest.data))
     for number, (offset, entry) in enumerate(manifest.entries):
         with _blaming(f"{names.get(entry.real, f'sub_{entry.real:x}')} on {LEVELS[level]}"):
-            trial_of(bench, manifest.settings, entry, skew=number % 4 * 16).run(manifest.code + offset)
+            trial_of(emulator, manifest.settings, entry, skew=number % 4 * 16).run(manifest.code + offset)
             if (shape := (wipe_length(entry), entry.copied, entry.isolated)) not in shapes:
                 shapes.add(shape)
-                runs += _check_shape(bench, manifest, manifest.code + offset, entry)
+                runs += _check_shape(emulator, manifest, manifest.code + offset, entry)
     return runs
 
 
-def _check_shape(bench: Bench, manifest: Manifest, address: int, entry: Entry) -> int:
+def _check_shape(emulator: TrampolineEmulator, manifest: Manifest, address: int, entry: Trampoline) -> int:
     """What depends only on the kind of trampoline: a caller that misaligns rsp, and signals."""
-    trial_of(bench, manifest.settings, entry, skew=8).run(address)
+    trial_of(emulator, manifest.settings, entry, skew=8).run(address)
     if manifest.settings.signals == "ignore":
         return 1
     for is_deep in (True, False):
-        trial = trial_of(bench, manifest.settings, entry, skew=16 * is_deep)
+        trial = trial_of(emulator, manifest.settings, entry, skew=16 * is_deep)
 
         def interrupt(trial: Trial = trial, is_deep: bool = is_deep) -> None:
             trial.signal(trial.deepest + RED_ZONE if is_deep else trial.body_rsp)
             trial.leave_body()
 
         trial.inside = interrupt
-        with _blaming(f"the function at {entry.real:#x}, after a signal on {LEVELS[bench.level]}"):
+        with _blaming(f"the function at {entry.real:#x}, after a signal on {LEVELS[emulator.level]}"):
             trial.run(address)
     return 3
 
@@ -100,7 +100,7 @@ def _check_shape(bench: Bench, manifest: Manifest, address: int, entry: Entry) -
 def _check_inner_paths(hardened: Image, manifest: Manifest, code: dict[int, Instruction]) -> int:
     """On one level only: these use no vector register."""
     entries = [(manifest.code + offset, entry) for offset, entry in manifest.entries]
-    bench = Bench(hardened, manifest.code, code, AVX)
+    emulator = TrampolineEmulator(hardened, manifest.code, code, AVX)
     if not entries:
         return 0
     address, host = min(entries, key=lambda pair: (pair[1].copied is not None, pair[1].reserve))
@@ -110,13 +110,13 @@ def _check_inner_paths(hardened: Image, manifest: Manifest, code: dict[int, Inst
     for offset, stub in (pair for pair in manifest.stubs if not pair[1].release):
         for interposed in (False, True) if stub.slot and stub.target in trampolines else (False,):
             with _blaming(f"the stub at {manifest.code + offset:#x}"):
-                trial = trial_of(bench, manifest.settings, host)
+                trial = trial_of(emulator, manifest.settings, host)
                 through_stub(trial, manifest.code + offset, stub, trampolines.get(stub.target), interposed)
                 trial.run(address, stub.reserve or 0)
                 runs += 1
     for offset, detour in manifest.detours:
         with _blaming(f"the detour for {detour.start:#x}"):
-            trial = trial_of(bench, manifest.settings, host)
+            trial = trial_of(emulator, manifest.settings, host)
             through_detour(trial, manifest.code + offset, detour, code)
             trial.run(address, _DETOUR_DEPTH + max(moved.reserve or 0 for moved in detour.instructions))
     return runs + len(manifest.detours)

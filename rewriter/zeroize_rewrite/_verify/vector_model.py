@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from zeroize_analysis.decode import Memory, Operation
-from zeroize_patches.processor import AVX, AVX512, SSE2
+from zeroize_analysis.x86_64.decode import Memory, Operation
+from zeroize_patches.x86_64.processor import AVX, AVX512, SSE2
 
 WIDTH = {SSE2: 16, AVX: 32, AVX512: 64}
 COUNT = {SSE2: 16, AVX: 16, AVX512: 32}

@@ -1,0 +1,1 @@
+"""What follows from the summaries of all the functions together."""

@@ -1,0 +1,94 @@
+"""What is true of a function because of anything that it can call."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from zeroize_analysis import libc
+from zeroize_analysis.facts import CallSite, Function, Problem, Program
+
+from .graph import callees_first
+
+CALLBACK = "callback"
+LAZY_BINDING = "lazy binding"
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What is taken on trust."""
+
+    imports: Callable[[str], int] = lambda name: libc.describe(name).allowance
+    callback: int = libc.CALLBACK_ALLOWANCE
+    depths: Mapping[int, int] = field(default_factory=dict)  # functions whose depth the user gives
+
+    def outside(self, call: CallSite) -> dict[str, int]:
+        """The allowances for the code outside this file that a call can reach."""
+        found = {name: self.imports(name) for name in call.imports}
+        if call.is_lazy:
+            found[LAZY_BINDING] = libc.LAZY_BINDING_ALLOWANCE
+        if call.is_open:
+            found[CALLBACK] = self.callback
+        return {name: size for name, size in found.items() if size}
+
+
+class Reach(NamedTuple):
+    lost: Problem | None
+    unwinds: bool  # an exception may pass through it
+    throws: bool  # one may start in an import
+    uses_x87: bool
+    # Arguments and the return address pass on only through tail calls.
+    stack_arguments: int
+    hidden_arguments: Problem | None
+    indexes_frame: Problem | None
+    needs_caller: Problem | None
+    is_constant: bool
+
+
+def call_order(program: Program) -> list[int]:
+    functions = program.functions
+    return callees_first(functions, lambda at: (callee for call in functions[at].calls for callee in call.functions))
+
+
+def find_reach(program: Program, assumptions: Assumptions) -> dict[int, Reach]:
+    reach: dict[int, Reach] = {}
+    order, changed = call_order(program), True
+    position = {address: index for index, address in enumerate(order)}
+    while changed:  # more than twice only for cycles
+        changed = False
+        for address in order:
+            old, new = reach.get(address), _reach(program.functions[address], reach)
+            for call in (call for call in program.functions[address].calls if call.route == "pointer"):
+                cyclic = (callee for callee in call.functions if position[callee] >= position[address])
+                if any(callee in program.pinned or callee not in program.taken for callee in cyclic):
+                    new = new._replace(lost=Problem("recursion through an address that is computed", call.address))
+            if address in assumptions.depths:
+                new = new._replace(lost=None, uses_x87=True)
+            if old is None or [*map(bool, old), old.stack_arguments] != [*map(bool, new), new.stack_arguments]:
+                reach[address], changed = new, True
+    return reach
+
+
+def _reach(function: Function, known: Mapping[int, Reach]) -> Reach:
+    lost, unwinds, throws, x87 = function.lost, False, False, function.uses_x87
+    arguments, needs_caller, is_constant = function.stack_arguments, function.needs_caller, function.is_constant
+    hidden, indexes = function.hidden_arguments or function.lost, function.indexes_frame
+    for call in function.calls:
+        callees = [known[callee] for callee in call.functions if callee in known]
+        imports = [libc.describe(name) for name in call.imports]
+        is_foreign = call.is_open or not all(facts.is_plain for facts in imports)
+        lost = lost or next((callee.lost for callee in callees if callee.lost), None)
+        throws |= any(callee.throws for callee in callees) or any(facts.unwinds for facts in imports)
+        unwinds |= throws or call.is_open or any(callee.unwinds for callee in callees)
+        x87 |= call.returns and (is_foreign or any(callee.uses_x87 for callee in callees))
+        # Behind a slot the callee may be interposed, but then it is the interposer that leaves something.
+        is_constant &= len(callees) == 1 and callees[0].is_constant and not call.is_lazy
+        if not call.is_tail:
+            continue
+        if is_foreign:
+            hidden = hidden or Problem("it jumps on to code whose arguments are unknown", call.address)
+        for name in (name for name in call.imports if libc.describe(name).needs_caller):
+            needs_caller = needs_caller or Problem(f"it jumps on to {name}, which must see the caller", call.address)
+        for callee in callees:
+            arguments, indexes = max(arguments, callee.stack_arguments), indexes or callee.indexes_frame
+            hidden, needs_caller = hidden or callee.hidden_arguments, needs_caller or callee.needs_caller
+    return Reach(lost, unwinds, throws, x87, arguments, hidden, indexes, needs_caller, is_constant)

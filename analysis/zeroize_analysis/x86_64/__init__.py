@@ -1,0 +1,1 @@
+"""Decodes and walks one function, and gives a frozen summary of it."""

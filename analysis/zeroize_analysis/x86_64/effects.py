@@ -1,0 +1,420 @@
+"""What one instruction that is not a branch does to the registers and the stack."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem, RegisterEffects
+
+from .decode import (
+    IN_XMM6_TO_15,
+    R8,
+    R9,
+    R11,
+    RAX,
+    RBP,
+    RBX,
+    RCX,
+    RIP,
+    RSP,
+    WATCHED,
+    Decoder,
+    Memory,
+    Operand,
+    Operation,
+    Register,
+    operation,
+)
+from .values import (
+    AT_ENTRY,
+    ENTRY_BASE,
+    Address,
+    AtMost,
+    Case,
+    Incoming,
+    Loaded,
+    Stack,
+    Vague,
+    Value,
+    address,
+    only,
+    pointers_in,
+)
+
+CALLEE_SAVED = (RBX, RBP, 12, 13, 14, 15)
+# A frame this large is reserved only when it is really made, so that a rare path does not deepen the usual one.
+LARGE_FRAME = 4096
+_POINTERS = (Address, Loaded)
+_XMM6_TO_15 = {f"xmm{number}" for number in range(6, 16)}
+_UNDEFINED = tuple(Incoming(number) for number in (RAX, R11, *CALLEE_SAVED))
+_MAX_INDIRECTIONS = 3
+_MAX_EPILOGUE = 64
+_MAX_ALIGNMENT = 1 << 20
+
+
+@dataclass
+class Flows:
+    """Where addresses in the image go, over the whole library."""
+
+    leaked: set[Address | Loaded] = field(default_factory=set)  # to somewhere that is not followed
+    stores: set[tuple[Address | Loaded, int, int, Address | Loaded | None]] = field(default_factory=set)
+    loads: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))  # address -> ends of `lea`s
+    pinned: dict[int, Problem] = field(default_factory=dict)
+    computed: dict[int, Problem] = field(default_factory=dict)
+    leaders: set[int] = field(default_factory=set)  # where control arrives other than by falling through
+
+    def leak(self, value: Value) -> None:
+        if value is not None:
+            self.leaked |= pointers_in(value)
+
+
+@dataclass(slots=True)
+class State:
+    registers: list[Value]
+    slots: dict[tuple[int, int], Value]  # saved registers and stack addresses; replaced, never changed
+    fates: RegisterEffects
+    passed: int = 0  # bits of the sites that every path here has run
+    reached: int = 8  # depth that every path here has reached
+    lowered_at: int = 0  # the last `sub rsp` or the like
+
+    @staticmethod
+    def at_entry() -> "State":
+        return State([AT_ENTRY if n == RSP else Incoming(n) for n in range(16)], {}, RegisterEffects(WATCHED, 0, 0))
+
+    def copy(self) -> "State":
+        return State(self.registers.copy(), self.slots, self.fates, self.passed, self.reached, self.lowered_at)
+
+    @property
+    def rsp(self) -> Stack:
+        value = self.registers[RSP]
+        assert isinstance(value, Stack)
+        return value
+
+
+class LostError(Exception):
+    """The path cannot be followed."""
+
+
+class Effects:
+    """Applies instructions to states, and gathers what they show about one function."""
+
+    def __init__(self, image: Image, decoder: Decoder, flows: Flows, marks: dict[int, bool]) -> None:
+        self.image, self.decoder, self.flows = image, decoder, flows
+        self.marks = marks  # write to rsp -> whether its total is endless
+        self.depth = AT_ENTRY.depth.plus(RED_ZONE)
+        self.large_frames: set[int] = set()
+        self.site_bits: dict[int, int] = {}
+        self.stack_arguments = self.written = 0
+        self.hidden_arguments: Problem | None = None
+        self.indexes_frame: Problem | None = None
+        self.needs_caller: Problem | None = None
+        self.is_odd = self.rewrites_return = self.saves_xmm6_to_15 = False
+        self.pushed_scratch: set[int] = set()
+
+    def bit(self, site: int) -> int:
+        return self.site_bits.setdefault(site, 1 << len(self.site_bits))
+
+    def apply(self, state: State, at: Instruction, op: Operation) -> None:
+        name, operands, registers = op.name, op.operands, state.registers
+        if op.watched:
+            fates, bits = state.fates, op.watched
+            self.written |= bits
+            if (fates.unchanged | fates.leftover | ~fates.computed) & bits:
+                state.fates = RegisterEffects(fates.unchanged & ~bits, fates.computed | bits, fates.leftover & ~bits)
+        if name in ("push", "pushfq"):
+            return self.push(state, at, operands[0] if operands else "flags")
+        if name in ("pop", "popfq"):
+            return self._pop(state, at, operands[0] if operands else "flags")
+        if name == "cdqe" and isinstance(registers[RAX], Case):
+            return None
+        if name == "leave":
+            self._set(state, at, RSP, registers[RBP])
+            return self._pop(state, at, Register(RBP, 8))
+        if name in ("enter", "retf", "retfq", "iretq", "iretd", "ljmp", "lcall", "sysenter", "pushf", "popf"):
+            raise LostError(f"an unsupported `{name}`")
+        if operands and isinstance(target := operands[0], Register) and self._compute(state, at, op, target):
+            return None
+
+        value: Value = None
+        if op.memory and self._access(state, at, op, op.memory):
+            return None
+        for number in op.reads:
+            if (read := registers[number]) is not None:
+                self.use(read, at)
+                value = Vague.ON_STACK if isinstance(read, Stack) or read is Vague.ON_STACK else value
+        if name in ("movq", "vmovq"):
+            value = Vague.RELOADED
+        for number in op.writes:
+            self._set(state, at, number, value)
+        return None
+
+    def use(self, value: Value, at: Instruction) -> None:
+        """The value goes where the walk does not follow it."""
+        if not isinstance(value, Stack):
+            self.flows.leak(value)
+        elif value.base == ENTRY_BASE and value.offset >= 0 and value is not AT_ENTRY:
+            self.hide_arguments("it takes the address of a stack argument", at.address)
+
+    def hide_arguments(self, reason: str, site: int) -> None:
+        self.hidden_arguments = self.hidden_arguments or Problem(reason, site)
+
+    def read(self, state: State, at: Instruction, operand: Operand) -> Value:
+        """The value of a 64-bit operand."""
+        if isinstance(operand, Register):
+            return state.registers[operand.number]
+        if not isinstance(operand, Memory):
+            return operand if isinstance(operand, int) else None
+        base, offset = self._locate(state, at, operand)
+        if isinstance(base, Stack):
+            slot = self._touch(base.moved(offset), operand.size, at, writes=False)
+            return state.slots.get(slot, Vague.RELOADED)
+        if isinstance(base, _POINTERS) and _indirections(base) < _MAX_INDIRECTIONS:
+            return Loaded(base, offset)
+        self.flows.leak(base)
+        return Vague.RELOADED if base is Vague.ON_STACK else None
+
+    def push(self, state: State, at: Instruction, operand: Operand) -> None:
+        # A realigned frame starts with a copy of the return address, which nothing depends on.
+        copies_return = isinstance(operand, Memory) and operand.base not in (RSP, RBP) and operand.displacement == -8
+        reason = self.needs_caller
+        value = self.read(state, at, operand)
+        if copies_return:
+            self.needs_caller = reason
+        if isinstance(value, Incoming) and value.register in (RCX, R8, R9):
+            self.pushed_scratch.add(value.register)
+        self.flows.leak(value)
+        top = self._move_rsp(state, state.rsp.moved(-8))
+        self._store(
+            state, self._touch(top, 8, at, writes=True), 8, value if isinstance(value, Incoming | Stack) else None
+        )
+
+    def _pop(self, state: State, at: Instruction, operand: Operand) -> None:
+        value = self.read(state, at, Memory(RSP, None, False, 0, 8))
+        state.registers[RSP] = state.rsp.moved(8)
+        if isinstance(operand, Register):
+            self._set(state, at, operand.number, value)
+
+    def _compute(self, state: State, at: Instruction, op: Operation, target: Register) -> bool:
+        """The instructions whose result is followed. False for any other."""
+        name, source, old = op.name, op.operands[-1], state.registers[target.number]
+        value: Value
+        if name in ("mov", "movsxd") and isinstance(source, Memory) and source.size == 4 and source.indexed:
+            tables = [only(state.registers[n]) for n in (source.base, source.index_register) if n not in (None, RIP)]
+            table = next(filter(None, tables), None)
+            if table is None or not self.image.is_constant(table):
+                return False
+            value = Case(table + source.displacement)
+        elif name == "movsxd" and isinstance(source, Register) and isinstance(state.registers[source.number], Case):
+            value = state.registers[source.number]
+        elif name in ("mov", "movabs") and isinstance(source, int) and target.size >= 4:
+            value = source
+        elif target.number == RSP and target.size < 4 and (name, source) in (("mov", 0), ("xor", target)):
+            value = self._somewhere_below(state, at, state.rsp, (1 << 8 * target.size) - 1)  # gcc's `and rsp, -256`
+        elif name == "xor" and source == target and target.size >= 4:
+            value = 0
+        elif target.size != 8 or len(op.operands) != 2:
+            return False
+        elif name == "mov":
+            value = self.read(state, at, source)
+            if isinstance(source, Register) and target.number != RSP and isinstance(value, Stack) and value.offset > 0:
+                self.use(value, at)
+        elif name == "lea" and isinstance(source, Memory):
+            value = self._address_of(state, at, source, target)
+        elif name in ("add", "sub"):
+            amount = self.read(state, at, source)
+            if name == "sub" and isinstance(old, Stack) and isinstance(amount, AtMost):
+                value = self._somewhere_below(state, at, old, amount.limit)
+            else:
+                value = self._add(old, amount, at, -1 if name == "sub" else 1)
+            if target.number != RSP and isinstance(value, Stack):
+                self.use(value, at)
+        elif name == "and" and isinstance(old, Stack) and isinstance(source, int):
+            slack = ~source & (1 << 64) - 1
+            small = AtMost(source) if 0 <= source < _MAX_ALIGNMENT else None
+            value = self._somewhere_below(state, at, old, slack) if slack < _MAX_ALIGNMENT else small
+        elif name.startswith("cmov"):
+            other = self.read(state, at, source)
+            if not (isinstance(old, Address) and isinstance(other, Address)):
+                return False
+            value = Address(old.choices | other.choices)
+        elif name == "xchg" and isinstance(source, Register):
+            value = state.registers[source.number]
+            self._set(state, at, source.number, old)
+        else:
+            return False
+        self._set(state, at, target.number, value)
+        return True
+
+    @staticmethod
+    def _somewhere_below(state: State, at: Instruction, start: Stack, slack: int) -> Stack:
+        state.slots = {slot: saved for slot, saved in state.slots.items() if slot[0] != at.address}
+        return Stack(at.address, 0, start.depth.plus(slack))
+
+    def _add(self, left: Value, right: Value, at: Instruction, sign: int) -> Value:
+        if sign > 0 and (isinstance(left, int) or isinstance(right, Case)):
+            left, right = right, left
+        if isinstance(right, int):
+            distance = sign * ((right + (1 << 63)) % (1 << 64) - (1 << 63))
+            if isinstance(left, Stack):
+                return left.moved(distance)
+            if isinstance(left, AtMost) and distance >= 0:
+                return AtMost(left.limit + distance)
+            if (start := only(left)) is not None and "0x" not in at.text and self.image.load_at(start + distance):
+                # The large code model adds an offset in a register to the address of the code or the GOT.
+                self.flows.computed[start + distance] = Problem("its address is computed", at.address)
+                self._pin(left, at)
+                return address(start + distance)
+        if isinstance(left, Case) and left.base is None and (base := only(right)) is not None:
+            self._pin(right, at)
+            return Case(left.table, base)
+        for value in (left, right):
+            self.use(value, at)
+            if sign > 0:
+                self._pin(value, at)
+        on_stack = any(isinstance(value, Stack) or value is Vague.ON_STACK for value in (left, right))
+        return Vague.ON_STACK if on_stack else Vague.RELOADED if left is Vague.RELOADED else None
+
+    def _address_of(self, state: State, at: Instruction, memory: Memory, target: Register) -> Value:
+        if memory.base == RIP:
+            end = at.address + at.size
+            self.flows.loads[end + memory.displacement].add(end)
+            return address(end + memory.displacement)
+        value = None if memory.base is None else state.registers[memory.base]
+        if memory.index_register is not None:
+            value = self._add(value, state.registers[memory.index_register] if "*" not in at.text else None, at, 1)
+            self.use(state.registers[memory.index_register], at)
+        if memory.displacement:
+            value = self._add(value, memory.displacement, at, 1)
+        if target.number != RSP and isinstance(value, Stack):
+            # Before it realigns its frame, gcc keeps the address of the arguments in a register.
+            after = self.decoder.at(at.address + at.size)
+            if not (after and after.text.startswith(("rsp, 0xff", "spl,", "sp,"))):
+                self.use(value, at)
+        return value
+
+    def _pin(self, value: Value, at: Instruction) -> None:
+        if isinstance(value, Address):
+            for choice in value.choices:
+                self.flows.pinned.setdefault(choice, Problem("its address is used as data", at.address))
+
+    def _locate(self, state: State, at: Instruction, memory: Memory) -> tuple[Value, int]:
+        if memory.base == RIP:
+            return address(at.address + at.size + memory.displacement), 0
+        base = None if memory.base is None else state.registers[memory.base]
+        self._pin(base, at)
+        self.is_odd = self.is_odd or (type(base) is Incoming and base in _UNDEFINED)
+        if not memory.indexed:
+            return base, memory.displacement
+        parts = (base, None if memory.index_register is None else state.registers[memory.index_register])
+        for part in parts:
+            self.flows.leak(part)
+            if isinstance(part, Stack) and part.base == ENTRY_BASE:
+                self.indexes_frame = Problem("it indexes its frame, and so perhaps a struct argument", at.address)
+        return Vague.ON_STACK if any(isinstance(part, Stack) or part is Vague.ON_STACK for part in parts) else None, 0
+
+    def _access(self, state: State, at: Instruction, op: Operation, memory: Memory) -> bool:
+        """True if that was all: a pointer stored in the image, where it is followed further."""
+        base, offset = self._locate(state, at, memory)
+        source = op.operands[-1]
+        value = state.registers[source.number] if op.name == "mov" and isinstance(source, Register) else None
+        value = value if memory.size == 8 else None
+        if op.name == "lea":
+            self.use(base.moved(offset) if isinstance(base, Stack) else base, at)
+        elif isinstance(base, Stack):
+            if op.name in ("or", "add", "shl") and source == 0:  # a probe or a fence
+                self.depth = self.depth.deepest(base.moved(offset).depth)
+                return False
+            slot = self._touch(base.moved(offset), memory.size, at, writes=op.stores)
+            if op.stores:
+                saved = isinstance(value, Stack) or (isinstance(value, Incoming) and value.register in CALLEE_SAVED)
+                self._store(state, slot, memory.size, value if saved else None)
+                self.saves_xmm6_to_15 |= source in _XMM6_TO_15 and not state.fates.computed & IN_XMM6_TO_15
+        elif isinstance(base, _POINTERS):
+            if op.stores:
+                self.flows.stores.add((base, offset, memory.size, value if isinstance(value, _POINTERS) else None))
+                if isinstance(value, _POINTERS):
+                    return True
+            if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):
+                self.flows.leaked.update(Loaded(base, offset + step) for step in range(0, memory.size - 7, 8))
+        else:
+            self.flows.leak(base)
+        return False
+
+    def _touch(self, place: Stack, size: int, at: Instruction, writes: bool) -> tuple[int, int]:
+        if place.depth.fixed > self.depth.fixed or place.depth.floating > self.depth.floating:
+            self.depth = self.depth.deepest(place.depth)
+        if place.base == ENTRY_BASE and place.offset + size > 0:
+            if place.offset >= 8:
+                self.stack_arguments = max(self.stack_arguments, (place.offset + size - 1) // 8 * 8)
+            elif place.offset >= 0:
+                self.rewrites_return |= writes
+                self.needs_caller = self.needs_caller or Problem("it uses its own return address", at.address)
+        return place.base, place.offset
+
+    @staticmethod
+    def _store(state: State, slot: tuple[int, int], size: int, value: Value) -> None:
+        if value is not None:
+            state.slots = {**state.slots, slot: value}
+        elif state.slots:
+            stale = [key for step in range(0, size, 8) if (key := (slot[0], slot[1] + step)) in state.slots]
+            if stale and size < 64:  # 64 also stands for an unknown size
+                state.slots = {key: saved for key, saved in state.slots.items() if key not in stale}
+
+    def _set(self, state: State, at: Instruction, number: int, value: Value) -> None:
+        if number != RSP:
+            state.registers[number] = value
+            return
+        old = state.rsp
+        if not isinstance(value, Stack):
+            if not isinstance(value, Vague):
+                raise LostError("a switch to another stack")
+            if at.mnemonic not in ("sub", "and") and (popped := self._popped_before_return(at)) is not None:
+                state.registers[RSP] = AT_ENTRY.moved(-popped)
+                return
+            if value is Vague.RELOADED:
+                raise LostError("a write to rsp from memory")
+            self.marks[at.address] = True
+            value = old
+        if at.address in self.marks:
+            self.depth = self.depth.deepest(old.depth.plus(RED_ZONE + MARK_STACK))
+            endless = self.marks[at.address]
+            place = (at.address, 0) if endless else value[:2]
+            value = Stack(*place, Depth(ENDLESS if endless else value.depth.total, NOWHERE, 0))
+        elif value.depth.total - old.depth.total >= LARGE_FRAME:
+            self.large_frames.add(at.address)
+            state.passed |= self.bit(at.address)
+        if value.depth.total > old.depth.total:
+            state.lowered_at = at.address
+        self._move_rsp(state, value)
+
+    def _move_rsp(self, state: State, value: Stack) -> Stack:
+        state.registers[RSP] = value
+        state.reached = max(state.reached, value.depth.fixed)
+        self.depth = self.depth.deepest(value.depth.plus(RED_ZONE))
+        return value
+
+    def end_probe_loop(self, state: State, limit: Stack) -> None:
+        """`sub rsp, 0x1000` has repeated until rsp reached `limit`."""
+        marked = state.lowered_at in self.marks
+        self._move_rsp(state, limit._replace(depth=Depth(limit.depth.total, NOWHERE, 0)) if marked else limit)
+
+    def _popped_before_return(self, at: Instruction) -> int | None:
+        popped = 0
+        for _ in range(_MAX_EPILOGUE):
+            following = self.decoder.at(at.address + at.size)
+            if following is None:
+                break
+            at, op = following, operation(following.mnemonic, following.text)
+            if op.name == "ret":
+                return popped
+            if op.name in ("pop", "popfq"):
+                popped += 8
+            elif op.name == "add" and op.writes == (RSP,) and isinstance(op.operands[1], int):
+                popped += op.operands[1]
+            elif op.is_branch or op.name in ("push", "pushfq", "leave") or RSP in op.writes:
+                break
+        return None
+
+
+def _indirections(value: Address | Loaded) -> int:
+    return 1 + _indirections(value.pointer) if isinstance(value, Loaded) else 0

@@ -1,0 +1,147 @@
+"""Where a branch leads: function starts, PLT stubs, GOT slots and jump tables."""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from zeroize_analysis import libc
+from zeroize_analysis.elf.image import FUNC, IFUNC, Image, R
+from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
+
+from .decode import RIP, Decoder, operation
+from .values import Case
+
+_MAX_CASES = 1 << 16
+LEA_SIZE = 7
+_LEA = re.compile(rb"(?=[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
+
+
+class Destination(NamedTuple):
+    """A function in this file or an import, and the GOT slot on the way there."""
+
+    function: int | None = None
+    imported: str | None = None
+    slot: int | None = None
+    is_lazy: bool = False
+
+
+class Targets:
+    def __init__(self, image: Image, frames: UnwindTables, decoder: Decoder) -> None:
+        self.image, self.frames, self.decoder = image, frames, decoder
+        symbols = [symbol for _, symbol in image.exports]
+        symbols += [s for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined and image.is_code(s.value)]
+        described = {frame.start for frame in frames.all if image.is_code(frame.start)}
+        # A `.cold` part has an FDE and a symbol too, but begins inside its parent's frame.
+        self.parts = {frame.start for frame in frames.all if frame.row(frame.start).depth != 8}
+        self.starts = (described | {symbol.value for symbol in symbols}) - self.parts
+        self.boundaries = described | self.starts | {frame.end for frame in frames.all}
+        self._sorted_boundaries = sorted(self.boundaries | {end for _, end in image.code_ranges})
+        self.extra_cases: defaultdict[int, set[int]] = defaultdict(set)  # by jump, from angr
+        self._stubs: dict[int, Destination | None] = {}
+        self._pointers = {target for cell in image.relocations if (target := image.pointer_at(cell)) is not None}
+        self._sorted_pointers = sorted(self._pointers)
+        # By their bytes, so also those in code that nothing is seen to reach: end of the `lea` -> what it loads.
+        self.address_loads = {
+            (after := start + match.start() + LEA_SIZE): after + int.from_bytes(match[1], "little", signed=True)
+            for start, end in image.code_ranges
+            for match in _LEA.finditer(image.read(start, end - start))
+        }
+        starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
+        self._loaded = sorted({*self.address_loads.values(), *starts})
+        self._exported = {symbol.value for _, symbol in image.exports}
+
+    def direct(self, address: int) -> Destination:
+        if address not in self._stubs:
+            self._stubs[address] = None if address in self._exported else self._plt_stub(address)
+        return self._stubs[address] or Destination(address)
+
+    def is_function(self, address: int) -> bool:
+        return address in self.starts or self.direct(address).slot is not None
+
+    def through(self, cell: int) -> Destination | None:
+        """Where a pointer that only the loader writes leads."""
+        relocation = self.image.relocations.get(cell)
+        if relocation and relocation.type == R.TLSDESC:
+            return Destination(None, libc.TLS_DESCRIPTOR, cell, self.image.binds_lazily)
+        if relocation is None or not (relocation.type in (R.JUMP_SLOT, R.GLOB_DAT) or self.image.is_constant(cell)):
+            return None
+        is_lazy = relocation.type == R.JUMP_SLOT and self.image.binds_lazily
+        symbol, target = self.image.symbols[relocation.symbol], self.image.pointer_at(cell)
+        if target is not None:
+            return Destination(target, None, cell, is_lazy) if self.image.is_code(target) else None
+        if relocation.symbol and not symbol.defined:
+            return Destination(None, symbol.name, cell, is_lazy)
+        return None
+
+    def extent(self, address: int) -> tuple[int, int]:
+        """The FDE around an address, or else the space between the known functions on either side."""
+        if frame := self.frames.at(address):
+            return frame.start, frame.end
+        index = bisect_right(self._sorted_boundaries, address)
+        return self._sorted_boundaries[index - 1] if index else 0, self._sorted_boundaries[index]
+
+    def entries(self, case: Case) -> Iterator[int]:
+        """Where a table of offsets leads, read up to the next address that the code takes."""
+        assert case.base is not None
+        following = self._loaded[(at := bisect_right(self._loaded, case.table)) : at + 1]
+        data = self.image.rest(case.table, min([4 * _MAX_CASES, *(table - case.table for table in following)]))
+        return (
+            case.base + int.from_bytes(data[at : at + 4], "little", signed=True) for at in range(0, len(data) - 3, 4)
+        )
+
+    def cases(self, case: Case, jump: int) -> set[int]:
+        """Those up to the first that cannot be a case, and those that angr found."""
+        start, end = self.extent(jump)
+        boundaries = self.instruction_starts(start, end) if self.frames.at(jump) else range(start, end)
+        found = set(self.extra_cases.get(jump, ()))
+        for target in self.entries(case):
+            if target in boundaries or target in found or self._is_cold_case(target, jump, start):
+                found.add(target)
+            elif target != end:  # a case that cannot happen points just past the function
+                break
+        return found
+
+    def labels(self, jump: int) -> list[int]:
+        """Places in the function around a jump that a relocated pointer leads to (computed goto)."""
+        start, end = self.extent(jump)
+        pointers = self._sorted_pointers
+        return pointers[bisect_right(pointers, start) : bisect_right(pointers, end - 1)]
+
+    def instruction_starts(self, start: int, end: int) -> set[int]:
+        found = set()
+        while start < end and (instruction := self.decoder.at(start)):
+            found.add(start)
+            start += instruction.size
+        return found
+
+    def frames_differ(self, source: int, target: int) -> bool:
+        """Whether the unwind rules show that a jump between two FDEs cannot be taken."""
+        here, there = self.frames.at(source), self.frames.at(target)
+        if here is None or there is None or here is there:
+            return False
+        return here.row(source).depth != there.row(target).depth
+
+    def _is_cold_case(self, target: int, jump: int, parent: int) -> bool:
+        frame: FrameDescription | None = self.frames.at(target)
+        if frame is None or frame.start == parent or frame.start in self._exported:
+            return False
+        plausible = frame.start in self.parts or frame.start == target or frame.start < parent
+        return (
+            plausible
+            and not self.frames_differ(jump, target)
+            and target in self.instruction_starts(frame.start, target + 1)
+        )
+
+    def _plt_stub(self, address: int) -> Destination | None:
+        for _ in range(3):
+            found = self.decoder.at(address)
+            if found is None:
+                break
+            op, address = operation(found.mnemonic, found.text), address + found.size
+            if op.name == "jmp" and op.memory and op.memory.base == RIP:
+                return self.through(address + op.memory.displacement)
+            if op.name != "endbr64" and not (op.name == "mov" and found.text.startswith("r11d, ")):  # mold's index
+                break
+        return None

@@ -1,0 +1,102 @@
+"""What the walk knows about the content of a register. None stands for anything."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from zeroize_analysis.facts import NOWHERE, Depth
+
+ENTRY_BASE = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Incoming:
+    """What a register held when the function was called."""
+
+    register: int
+
+
+class Stack(NamedTuple):
+    """An address on the stack, exactly `offset` from the rsp that the instruction at `base` left."""
+
+    base: int
+    offset: int
+    depth: Depth
+
+    def moved(self, distance: int) -> "Stack":
+        return Stack(self.base, self.offset + distance, self.depth.plus(-distance))
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    """One of some addresses in the image."""
+
+    choices: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """The word at `pointer + offset` in the image."""
+
+    pointer: "Address | Loaded"
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Perhaps:
+    """Anything, these pointers included. They get out only if it is used: most such registers are dead."""
+
+    pointers: frozenset[Address | Loaded]
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """An entry of a table of 32-bit offsets, and what has been added to it."""
+
+    table: int
+    base: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AtMost:
+    """A small number worked out from rsp, as generated assembly does to align its frame."""
+
+    limit: int
+
+
+class Vague(Enum):
+    ON_STACK = 1  # computed from a stack address
+    RELOADED = 2  # read back from the stack or a vector register, so possibly a saved rsp
+
+
+Value = Incoming | Stack | Address | Loaded | Perhaps | Case | AtMost | Vague | int | None
+AT_ENTRY = Stack(ENTRY_BASE, 0, Depth(8, 8, NOWHERE))
+_MAX_CHOICES = 16
+
+
+def address(value: int) -> Address:
+    return Address(frozenset((value,)))
+
+
+def only(value: Value) -> int | None:
+    """The address, if it is known exactly."""
+    return next(iter(value.choices)) if isinstance(value, Address) and len(value.choices) == 1 else None
+
+
+def pointers_in(value: Value) -> frozenset[Address | Loaded]:
+    if isinstance(value, Address | Loaded):
+        return frozenset((value,))
+    return value.pointers if isinstance(value, Perhaps) else frozenset()
+
+
+def join(old: Value, new: Value) -> Value:
+    """What is known where two paths with different values meet."""
+    if isinstance(old, Stack) and isinstance(new, Stack) and old[:2] == new[:2]:
+        return Stack(old.base, old.offset, old.depth.deepest(new.depth))
+    if isinstance(old, Address) and isinstance(new, Address):
+        choices = old.choices | new.choices
+        return Address(choices) if len(choices) <= _MAX_CHOICES else None
+    if pointers := pointers_in(old) | pointers_in(new):
+        return Perhaps(pointers)
+    on_stack = all(isinstance(value, Stack) or value is Vague.ON_STACK for value in (old, new))
+    return Vague.ON_STACK if on_stack else None

@@ -1,0 +1,1 @@
+"""The added code for x86-64."""

@@ -1,0 +1,153 @@
+"""Assembly text in, position-independent code out. Keystone encodes each instruction and Capstone reads it back.
+
+Beyond Intel syntax a line may hold `label:`, a reference `@label` or `@0x1234` (an address in the library), a comment
+after `;`, or a directive: `.routine NAME` starts a function, `.align N` pads, and the rest are unwind rules
+(see cfi.py). Every reference takes 32 bits, so the layout is known before the addresses are.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import capstone
+import keystone
+
+from zeroize_patches.errors import EncodingError
+
+from . import cfi
+
+_PLACEHOLDER = 0x11223344
+_REFERENCE = re.compile(r"@([\w.]+)")
+_NUMBER = re.compile(r"(?<![\w(])(?:- ?)?(?:0x[0-9a-f]+|\d+)\b")
+_SIZE = re.compile(r"(\w*(word|byte) )?ptr ")
+_INT3 = b"\xcc"
+# Keystone rejects these, or is known to get them wrong.
+_BY_HAND = {
+    "endbr64": "f30f1efa",
+    "notrack jmp r9": "3e41ffe1",
+    "mov rax, qword ptr fs:[0]": "64488b042500000000",
+    "rdpkru": "0f01ee",
+    "wrpkru": "0f01ef",
+}
+
+
+class _Encoded(NamedTuple):
+    code: bytes
+    field: int  # where the placeholder is, or -1
+
+
+@dataclass
+class Routine:
+    name: str
+    start: int
+    end: int = 0
+    rules: list[tuple[int, bytes]] = field(default_factory=list)
+    landing: tuple[int, int] | None = None  # the end of the call that may throw, and its landing pad
+
+    @property
+    def unwind_program(self) -> bytes:
+        return cfi.program((offset - self.start, rule) for offset, rule in self.rules)
+
+
+@cache
+def _engines() -> tuple[keystone.Ks, capstone.Cs]:
+    assembler = keystone.Ks(keystone.KS_ARCH_X86, keystone.KS_MODE_64)
+    return assembler, capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+
+
+def _value(number: re.Match[str]) -> int:
+    return int(number[0].replace(" ", ""), 0)
+
+
+def _canonical(text: str, with_sizes: bool) -> str:
+    text = text.replace("movabs", "mov").replace(" + 0]", "]").replace(" - ", " + -").replace("*1", "")
+    text = _NUMBER.sub(
+        lambda number: str(_value(number) % (1 << 32 if -(1 << 31) <= _value(number) < 0 else 1 << 64)), text
+    )
+    # Capstone prints a negative immediate as unsigned, at the width of the operand.
+    text = re.sub(
+        r"\d{20}", lambda wide: str(int(wide[0]) % (1 << 32)) if int(wide[0]) >> 31 == (1 << 33) - 1 else wide[0], text
+    )
+    return (text if with_sizes else _SIZE.sub("", text)).strip()
+
+
+@lru_cache(maxsize=1 << 14)
+def _encode(text: str) -> _Encoded:
+    assembler, reader = _engines()
+    try:
+        # Keystone reads decimal as hex once anyone in the process has set its syntax.
+        in_hex = _NUMBER.sub(lambda number: hex(_value(number)), text)
+        code = bytes.fromhex(_BY_HAND[text]) if text in _BY_HAND else bytes(assembler.asm(in_hex, 0)[0] or ())
+    except keystone.KsError as error:
+        raise EncodingError(f"Keystone rejects `{text}`: {error}") from None
+    read = " / ".join(f"{mnemonic} {operands}" for _, _, mnemonic, operands in reader.disasm_lite(code, 0))
+    if _canonical(read, "ptr" in text) != _canonical(text, "ptr" in text):
+        raise EncodingError(f"Keystone turned `{text}` into `{read}`")
+    if hex(_PLACEHOLDER) not in text:
+        return _Encoded(code, -1)
+    return _Encoded(code, code.index(_PLACEHOLDER.to_bytes(4, "little")) if "rip" in text else len(code) - 4)
+
+
+def size_of(instruction: str) -> int:
+    return len(_encode(instruction).code)
+
+
+class Assembly:
+    def __init__(self) -> None:
+        self.code = bytearray()
+        self.labels: dict[str, int] = {}
+        self.routines: list[Routine] = []
+        self._references: list[tuple[int, int, str]] = []  # field, end of instruction, label
+
+    def add(self, source: str) -> None:
+        for line in source.splitlines():
+            line = line.partition(";")[0].strip()
+            if line.endswith(":"):
+                self._define(line[:-1])
+            elif line.startswith("."):
+                self._direct(*line.replace(",", "").split())
+            elif line:
+                self._instruction(line)
+
+    def link(self, base: int, outside: Mapping[str, int]) -> bytes:
+        code = bytearray(self.code)
+        for at, end, label in self._references:
+            inside = self.labels.get(label)
+            target = base + inside if inside is not None else int(label, 16) if label[0] == "0" else outside[label]
+            code[at : at + 4] = (target - base - end).to_bytes(4, "little", signed=True)
+        return bytes(code)
+
+    def _define(self, label: str) -> None:
+        if self.labels.setdefault(label, len(self.code)) != len(self.code):
+            raise EncodingError(f"the label {label} is defined twice")
+
+    def _direct(self, directive: str, *operands: str) -> None:
+        here = len(self.code)
+        if directive == ".align":
+            self.code += _INT3 * (-here % int(operands[0]))
+        elif directive == ".routine":
+            self._define(operands[0])
+            self.routines.append(Routine(operands[0], here))
+        elif directive == ".bytes":
+            self.code += bytes.fromhex(operands[0])
+            self.routines[-1].end = len(self.code)
+        elif directive == ".landing":
+            self.routines[-1].landing = self.labels[operands[0]], here
+        else:
+            self.routines[-1].rules.append((here, cfi.rule(directive, operands)))
+
+    def _instruction(self, line: str) -> None:
+        reference = _REFERENCE.search(line) if "@" in line else None
+        code, at = _encode(line.replace(reference[0], hex(_PLACEHOLDER)) if reference else line)
+        if reference:
+            self._references.append((len(self.code) + at, len(self.code) + len(code), reference[1]))
+        self.code += code
+        self.routines[-1].end = len(self.code)
+
+
+def branch(mnemonic: str, source: int, target: int) -> bytes:
+    """A near call or jump at `source`."""
+    code, at = _encode(f"{mnemonic} {_PLACEHOLDER:#x}")
+    return code[:at] + (target - source - len(code)).to_bytes(4, "little", signed=True)

@@ -1,0 +1,214 @@
+"""The code that stands in for an entry point under audit: it paints the stack, makes the call, and has a look.
+
+It works on a stack of its own, so that neither its frames nor a signal that interrupts it land on the painted one.
+The callee runs on the caller's own frame, and so nothing need be known about its arguments.
+"""
+
+from collections.abc import Sequence
+
+from zeroize_patches.x86_64.assembler import Assembly
+from zeroize_patches.x86_64.memory import RECORD, RETURN_ADDRESS, SAVED_RBX, TOP
+from zeroize_patches.x86_64.wiping import records
+
+from . import compare, process, snapshot
+from .layout import BLOCK, PAINT, Row, Tally, Thread
+from .snapshot import COPY, FILL, POP_ALL, PUSH_ALL, PUSHED
+
+AT_LOAD = "at_load"
+_FRAME = 8 * len(PUSHED)
+_RBX, _R11 = (8 * PUSHED.index(register) for register in ("rbx", "r11"))
+_JUMP_BYTES = 5
+_SIGALTSTACK, _STACK_T_BYTES, _STACK_T_FLAGS, _ON_STACK = 131, 24, 8, 1
+# The most that the probe puts on the caller's stack, below the return address.
+_FOOTPRINT = _FRAME + 8 + _STACK_T_BYTES
+# libgcc tells frames apart by their address, and a trampoline's frame below this one may be as empty as this one is.
+_IN_SLOT = f".cfa rsp, 12\n.is rsp, rsp, 0\n.at rip, rbx, {RETURN_ADDRESS}\n.at rbx, rbx, {SAVED_RBX}"
+
+
+def probe_label(target: int) -> str:
+    return f"probe_{target:x}"
+
+
+def tally_size(rows: int) -> int:
+    return Tally.ROWS + rows * Row.SIZE
+
+
+def assemble(targets: Sequence[int], tally_path: bytes, initialiser: int | None) -> Assembly:
+    """Each target is counted in the row of its index. `AT_LOAD` can stand in for the library's `initialiser`."""
+    assembly = Assembly()
+    for source in (
+        _watch(),
+        _is_own_stack(),
+        process.attach(tally_path, tally_size(len(targets))),
+        process.find_thread(),
+        snapshot.routines(),
+        compare.routines(),
+        records.allocate(),
+        *(_probe(target, Tally.ROWS + index * Row.SIZE) for index, target in enumerate(targets)),
+    ):
+        assembly.add(source)
+    if initialiser is not None:  # before the program can give up the right to open the tally
+        assembly.add(f".routine {AT_LOAD}\n.outermost\n{PUSH_ALL}\ncall @attach\n{POP_ALL}\njmp @{initialiser:#x}")
+    return assembly
+
+
+def _probe(target: int, row: int) -> str:
+    name = probe_label(target)
+    return f"""
+    .routine {name}
+        endbr64
+        lea r11, [rip + @image_end]
+        sub r11, qword ptr [rsp]
+        cmp r11, qword ptr [rip + @image_size]
+        jb @{name}.way                  ; the library's own call
+        lea r11, [rip + @{name}.way]
+        jmp @watch
+    {name}.way:
+        jmp @{target:#x}
+        .bytes {row.to_bytes(4, "little").hex()}
+    """
+
+
+def _watch() -> str:
+    """r11 leads to the function. A slot holds the way back; its RECORD is the thread, or zero once it is given up."""
+    repaint = "\n".join(f"mov dword ptr [rsp - {at}], {compare.PAINTED_WORD}" for at in range(4, _FOOTPRINT + 4, 4))
+    return f"""
+    .routine watch
+        .outermost
+        {PUSH_ALL}
+        call @attach
+        test rax, rax
+        je @watch.pass
+        mov r11, qword ptr [rsp + {_R11}]
+        mov r12d, dword ptr [r11 + {_JUMP_BYTES}]
+        add r12, rax
+        call @find_thread
+        lea r14, [rsp + {_FRAME + 8}]   ; the caller's rsp
+        call @is_own_stack
+        jne @watch.foreign
+        lea rsp, [r13 - {_FRAME + 8}]
+        mov rbx, qword ptr [r13 + {Thread.SLOT}]
+        test rbx, rbx
+        je @watch.new_slot
+        cmp qword ptr [r13 + {Thread.BUSY}], 0
+        je @watch.begin
+        mov rax, qword ptr [rbx + {TOP}]
+        cmp rax, r14
+        jbe @watch.give_up
+        cmp rax, qword ptr [r13 + {Thread.HIGH}]
+        ja @watch.give_up
+        lea rcx, [rip + @image_end]     ; an open call's return address is ours, or a trampoline's
+        sub rcx, qword ptr [rax - 8]
+        cmp rcx, qword ptr [rip + @image_size]
+        jb @watch.nested
+    watch.give_up:                      ; left by longjmp or an exception, or its stack was copied away for a while
+        mov qword ptr [rbx + {RECORD}], 0
+    watch.new_slot:
+        call @allocate
+        mov rbx, rax
+        mov qword ptr [rbx + {RECORD}], r13
+        mov qword ptr [r13 + {Thread.SLOT}], rbx
+    watch.begin:
+        lock inc qword ptr [r12 + {Row.CALLS}]
+        mov qword ptr [r13 + {Thread.BUSY}], 1
+        mov qword ptr [r13 + {Thread.ROW}], r12
+        mov qword ptr [rbx + {TOP}], r14
+        mov qword ptr [rsp + {_FRAME}], r14
+        lea rsi, [r14 - {_FRAME + 8}]
+        mov rdi, rsp
+        mov ecx, {_FRAME}
+        {COPY}
+        mov rsi, rsp
+        lea rdi, [r13 + {Thread.BEFORE}]
+        call @snapshot
+        mov rax, qword ptr [rsp + {_RBX}]
+        mov qword ptr [rbx + {SAVED_RBX}], rax
+        mov qword ptr [rsp + {_RBX}], rbx
+        mov rax, qword ptr [r14 - 8]
+        mov qword ptr [rbx + {RETURN_ADDRESS}], rax
+        mov rcx, r14
+        sub rcx, qword ptr [r13 + {Thread.LOW}]
+        cmp rcx, qword ptr [r12 + {Row.WINDOW}]
+        cmova rcx, qword ptr [r12 + {Row.WINDOW}]
+        and rcx, {-BLOCK}
+        mov qword ptr [r13 + {Thread.LENGTH}], rcx
+        mov rdi, r14
+        sub rdi, rcx
+        mov eax, {PAINT}
+        {FILL}
+        {POP_ALL}
+        mov rsp, qword ptr [rsp]
+        {_IN_SLOT}
+        call r11
+    watch.back:
+        cmp qword ptr [rbx + {RECORD}], 0
+        .outermost
+        je @watch.given_up
+        mov rsp, qword ptr [rbx + {RECORD}]
+        push rax                        ; room for the rsp to return with
+        {PUSH_ALL}
+        mov r13, qword ptr [rbx + {RECORD}]
+        mov r12, qword ptr [r13 + {Thread.ROW}]
+        mov r14, qword ptr [rbx + {TOP}]
+        mov rsi, rsp
+        lea rdi, [r13 + {Thread.AFTER}]
+        call @snapshot
+        call @compare
+        call @restore_state
+        mov rax, qword ptr [rbx + {SAVED_RBX}]
+        mov qword ptr [rsp + {_RBX}], rax
+        mov rax, qword ptr [rbx + {RETURN_ADDRESS}]
+        sub r14, 8
+        mov qword ptr [r14], rax
+        mov qword ptr [rsp + {_FRAME}], r14
+        mov qword ptr [r13 + {Thread.BUSY}], 0
+        {POP_ALL}
+        mov rsp, qword ptr [rsp]
+        ret
+    watch.given_up:
+        push qword ptr [rbx + {RETURN_ADDRESS}]
+        mov rbx, qword ptr [rbx + {SAVED_RBX}]
+        ret
+
+    watch.nested:                       ; the outer call is judged on what this one leaves
+        lea rsp, [r14 - {_FRAME + 8}]
+        lock inc qword ptr [r12 + {Row.NESTED}]
+        jmp @watch.pass
+    watch.foreign:
+        lock inc qword ptr [r12 + {Row.CALLS}]
+        lock inc qword ptr [r12 + {Row.FOREIGN}]
+    watch.pass:
+        {POP_ALL}
+        {repaint}
+        jmp r11
+    """
+
+
+def _is_own_stack() -> str:
+    """Sets ZF if all that lies between r14 and the end of the thread's stack is dead."""
+    return f"""
+    .routine is_own_stack
+        .outermost
+        cmp r14, qword ptr [r13 + {Thread.HIGH}]
+        ja @is_own_stack.done
+        cmp rsp, qword ptr [r13 + {Thread.LOW}]
+        jb @is_own_stack.done
+        xor edi, edi                    ; a signal stack, or a fibre's, may be an array in a frame of this one
+        lea rsi, [rsp - {_STACK_T_BYTES}]
+        mov eax, {_SIGALTSTACK}
+        syscall
+        test byte ptr [rsi + {_STACK_T_FLAGS}], {_ON_STACK}
+        jne @is_own_stack.done
+        mov rax, qword ptr [rip + @fibre_mark]
+        test rax, rax
+        je @is_own_stack.done
+        lea rdi, [r14 - 8]
+        mov rcx, qword ptr [r13 + {Thread.HIGH}]
+        sub rcx, rdi
+        shr rcx, 3
+        repne scasq rax, qword ptr [rdi]
+        sete al
+        test al, al
+    is_own_stack.done:
+        ret
+    """

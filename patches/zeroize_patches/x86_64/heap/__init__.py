@@ -1,0 +1,1 @@
+"""Zeroes heap blocks as they are freed."""

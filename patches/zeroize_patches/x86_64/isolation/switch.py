@@ -1,0 +1,159 @@
+"""The outer trampoline of an isolated entry point: it moves to a private stack and calls the ordinary one there."""
+
+from zeroize_patches.specs import Isolated, SecretOutput, Trampoline
+from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS
+from zeroize_patches.x86_64.system import die
+from zeroize_patches.x86_64.wiping.wipe import FRAME
+
+from .private_stacks import SCRATCH
+
+# Room on the private stack for outputs whose length is an argument.
+LONGEST_OUTPUT = 16 << 20
+# For each output, on the private stack: the caller's pointer, ours, the length.
+_NOTE = 24
+_UNROLLED = 256
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT
+
+
+def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: str) -> str:
+    area = _aligned(isolated.stack_arguments)
+    outputs = list(enumerate(isolated.outputs))
+    # With outputs, rbx holds the top of what is ours on the private stack; the caller's rbx lies just above it.
+    keep = f"mov qword ptr [rbp - {SCRATCH - 8}], rbx\n.saved rbx, {-SCRATCH - 8}\nmov rbx, rsp" if outputs else ""
+    notes = _aligned(_NOTE * len(outputs) + 24)
+    restore = f"mov rbx, qword ptr [rbp - {SCRATCH - 8}]" if outputs else ""
+    wipe = _wipe_up_to_rbx(name) if outputs else _wipe_arguments(isolated.stack_arguments, name)
+    pad = f"""
+        .landing {name}.back
+        {endbr}
+        {wipe.replace(f"{name}.", f"{name}.thrown.")}
+        {restore}
+        jmp @give_back_and_resume
+    """
+    return f"""
+        push rbp
+        .cfa rsp, 16
+        mov rbp, rsp
+        {FRAME}
+        push 0
+        call @take_stack
+        mov rsp, r11
+        {keep}
+        {f"sub rsp, {notes}" * bool(outputs)}
+        {"".join(_copy_in(f"{name}.in{index}", output, _NOTE * (index + 1) + 24) for index, output in outputs)}
+        {f"sub rsp, {area}" * bool(area)}
+        {_forward(isolated.stack_arguments, name)}
+        {"".join(_substitute(output, _NOTE * (index + 1) + 24) for index, output in outputs)}
+        call @{inner}
+    {name}.back:
+        {"".join(_copy_out(f"{name}.out{index}", _NOTE * (index + 1) + 24, entry) for index, _ in outputs)}
+        {wipe}
+        {restore}
+        jmp @give_back
+        {pad * entry.unwinds}
+    """
+
+
+def _forward(size: int, name: str) -> str:
+    if size <= _UNROLLED:
+        return "\n".join(
+            f"mov r11, qword ptr [rbp + {16 + n}]\nmov qword ptr [rsp + {n}], r11" for n in range(0, size, 8)
+        )
+    return f"""
+        mov r11d, {size}
+    {name}.forward:
+        push qword ptr [rbp + r11 + 8]
+        pop qword ptr [rsp + r11 - 8]
+        sub r11, 8
+        jne @{name}.forward
+    """
+
+
+def _wipe_arguments(size: int, name: str) -> str:
+    """And the return address below them. The inner trampoline has left r10 zero, but the unwinder has not."""
+    if size <= _UNROLLED:
+        return "\n".join(f"mov qword ptr [rsp + {n}], 0".replace("+ -", "- ") for n in range(-8, size, 8))
+    return f"mov ecx, {size + 8}\n{name}.wipe:\nmov qword ptr [rsp + rcx - 16], 0\nsub ecx, 8\njne @{name}.wipe"
+
+
+def _wipe_up_to_rbx(name: str) -> str:
+    return f"""
+        mov rcx, rbx
+    {name}.wipe:
+        sub rcx, 8
+        mov qword ptr [rcx], 0
+        cmp rcx, rsp
+        jae @{name}.wipe
+    """
+
+
+def _argument(position: int) -> str:
+    return ARGUMENTS[position - 1] if position <= len(ARGUMENTS) else f"qword ptr [rbp + {16 + 8 * (position - 7)}]"
+
+
+def _moving(source: int, target: int, note: int) -> str:
+    """Copies with no register holding the bytes; the three that it needs are kept just below rbx."""
+    registers = list(enumerate(("rsi", "rdi", "rcx"), 1))
+    return "\n".join(
+        [
+            *(f"mov qword ptr [rbx - {8 * n}], {register}" for n, register in registers),
+            f"mov rsi, qword ptr [rbx - {note - source}]",
+            f"mov rdi, qword ptr [rbx - {note - target}]",
+            f"mov rcx, qword ptr [rbx - {note - 16}]",
+            "rep movsb byte ptr [rdi], byte ptr [rsi]",
+            *(f"mov {register}, qword ptr [rbx - {8 * n}]" for n, register in registers),
+        ]
+    )
+
+
+def _copy_in(name: str, output: SecretOutput, note: int) -> str:
+    """The old content too, so that bytes which the function does not write go back unchanged."""
+    length = output.length if output.length_argument is None else _argument(output.length_argument)
+    return f"""
+        mov r11, {_argument(output.argument)}
+        mov qword ptr [rbx - {note}], r11
+        mov qword ptr [rbx - {note - 8}], r11
+        test r11, r11
+        je @{name}.null
+        mov r11, {length}
+        {"mov r11d, r11d" * output.has_narrow_length}
+        cmp r11, {LONGEST_OUTPUT}
+        ja @output_too_long
+        mov qword ptr [rbx - {note - 16}], r11
+        sub rsp, r11
+        and rsp, {-ARGUMENT_ALIGNMENT}
+        mov qword ptr [rbx - {note - 8}], rsp
+        {_moving(0, 8, note)}
+    {name}.null:
+    """
+
+
+def _substitute(output: SecretOutput, note: int) -> str:
+    if output.argument <= len(ARGUMENTS):
+        return f"mov {_argument(output.argument)}, qword ptr [rbx - {note - 8}]\n"
+    return f"mov r11, qword ptr [rbx - {note - 8}]\nmov qword ptr [rsp + {8 * (output.argument - 7)}], r11\n"
+
+
+def _copy_out(name: str, note: int, entry: Trampoline) -> str:
+    result = f"""
+        mov rcx, rax                    ; a pointer into our copy goes back as one into the caller's buffer
+        sub rcx, qword ptr [rbx - {note - 8}]
+        cmp rcx, qword ptr [rbx - {note - 16}]
+        ja @{name}.null
+        add rcx, qword ptr [rbx - {note}]
+        mov rax, rcx
+    """
+    return f"""
+        cmp qword ptr [rbx - {note}], 0
+        je @{name}.null
+        {_moving(8, 0, note)}
+        {result * (entry.clearing.results.rax == 8)}
+    {name}.null:
+    """
+
+
+def failures() -> str:
+    return die("output_too_long", f"a secret output is longer than {LONGEST_OUTPUT >> 20} MiB")

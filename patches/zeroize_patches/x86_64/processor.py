@@ -1,0 +1,79 @@
+"""Asks the processor, on the first call, which registers it has and how large a signal frame is."""
+
+from zeroize_patches.specs import Settings
+
+from .system import saving
+
+SSE2, AVX, AVX512 = 1, 2, 3
+
+_OSXSAVE, _HAS_AVX = 1 << 27, 1 << 28
+_AVX_STATE, _AVX512_STATE = 0b110, 0b1110_0110
+FXSAVE_AREA = 512
+# The kernel's rt_sigframe lies below the register area; both are aligned.
+SIGNAL_CONTEXT = 440 + 64 + 16
+# With AMX the kernel saves the tiles only for threads that use them, so no more than this is certain.
+_CERTAIN_AREA = 2400
+# The margin must cover the tripwire itself, whatever the processor.
+_LEAST_AREA = 2560
+_RUNNING_ON_VALGRIND = 0x1001
+
+
+def margin(register_area: int, settings: Settings) -> int:
+    return max(register_area, _LEAST_AREA) + SIGNAL_CONTEXT + settings.handler_allowance
+
+
+def detect(settings: Settings) -> str:
+    """Preserves every register. Threads may race here: they store the same values."""
+    push, pop = saving("rax", "rbx", "rcx", "rdx", "rsi", "rdi", "r11")
+    return f"""
+    .routine detect
+        {push}
+        .saved rbx, -24
+        mov esi, {SSE2}
+        mov edi, {FXSAVE_AREA}
+        mov eax, 1
+        cpuid
+        test ecx, {_OSXSAVE}
+        je @detect.sized
+        mov r11d, ecx
+        mov eax, 13
+        xor ecx, ecx
+        cpuid
+        mov edi, ebx
+        test r11d, {_HAS_AVX}
+        je @detect.sized
+        xor ecx, ecx
+        xgetbv                          ; what the kernel has enabled, not what the processor could do
+        not eax
+        test al, {_AVX_STATE}
+        jne @detect.sized
+        mov esi, {AVX}
+        test al, {_AVX512_STATE}
+        jne @detect.sized
+        mov esi, {AVX512}
+    detect.sized:
+        mov eax, {_CERTAIN_AREA}
+        cmp edi, eax
+        cmovb eax, edi
+        mov dword ptr [rip + @shallow], eax
+        mov eax, {_LEAST_AREA}
+        cmp edi, eax
+        cmova eax, edi
+        add eax, {margin(0, settings) - _LEAST_AREA}
+        mov dword ptr [rip + @margin], eax
+        lea rax, [rip + @detect.request]
+        xor edx, edx
+        rol rdi, 3                      ; Valgrind's client request: these five do nothing anywhere else
+        rol rdi, 13
+        rol rdi, 61
+        rol rdi, 51
+        xchg rbx, rbx
+        test edx, edx
+        sete al                         ; Valgrind objects to the tripwire, so the margin is always wiped there
+        mov dword ptr [rip + @level], esi
+        mov byte ptr [rip + @wired], al
+        {pop}
+        ret
+    detect.request:
+        .bytes {_RUNNING_ON_VALGRIND.to_bytes(48, "little").hex()}
+    """

@@ -1,0 +1,1 @@
+"""Clears the registers and the stack as a call returns."""

@@ -1,0 +1,73 @@
+"""Clears the scratch registers that this processor has, then goes on to the wipe."""
+
+from zeroize_patches.specs import Clearing, Settings
+from zeroize_patches.x86_64.abi import Results
+from zeroize_patches.x86_64.processor import AVX
+
+from .wipe import FRAME, ZERO, wipe_label
+
+_X87_REGISTERS = 8
+_MICROSOFT_SAVED = range(6, 16)
+
+
+def trim_integers(results: Results, settings: Settings) -> str:
+    if "general" not in settings.clear:
+        return ""
+    extend = "movsx" if results.signed else "movzx"
+    rax = {0: "xor eax, eax", 1: f"{extend} eax, al", 2: f"{extend} eax, ax", 4: "mov eax, eax", 8: ""}
+    rdx = {0: "xor edx, edx", 4: "mov edx, edx", 8: ""}
+    return f"{rax[results.rax]}\n{rdx[results.rdx]}"
+
+
+def finish_label(clearing: Clearing) -> str:
+    """Entry points share all but `trim_integers`."""
+    results = clearing.results
+    x87 = f"_st{results.x87}" if clearing.x87 else ""
+    return f"finish_{results.xmm0}_{results.xmm1}{x87}{'_ms' * clearing.microsoft}"
+
+
+def _low_vectors(clearing: Clearing, settings: Settings, has_avx: bool) -> str:
+    v = "v" if has_avx else ""  # the VEX forms zero the register above what they write
+    kept = {0: clearing.results.xmm0, 1: clearing.results.xmm1}
+    kept |= dict.fromkeys(_MICROSOFT_SAVED, 16) if clearing.microsoft else {}
+    lines = []
+    for number in range(16) if "vector" in settings.clear else [ZERO]:
+        xmm = f"xmm{number}"
+        lines += {
+            0: [f"vpxor {xmm}, {xmm}, {xmm}" if has_avx else f"xorps {xmm}, {xmm}"],
+            4: [f"{v}movd r8d, {xmm}", f"{v}movd {xmm}, r8d"],
+            8: [f"{v}movq {xmm}, {xmm}"],
+            16: [f"vmovaps {xmm}, {xmm}"] * has_avx,
+            32: [f"vmovaps ymm{number}, ymm{number}"] * has_avx,
+            64: [],
+        }[kept.get(number, 0)]
+    return "\n".join(lines)
+
+
+def finish(clearing: Clearing, settings: Settings) -> str:
+    """Entered by a jump, in a frame on rbp, with the bytes to wipe below it in rcx."""
+    name, vectors = finish_label(clearing), "vector" in settings.clear
+    free = (_X87_REGISTERS - clearing.results.x87) * (clearing.x87 and vectors)
+    general = "xor esi, esi\nxor edi, edi" if "general" in settings.clear and not clearing.microsoft else ""
+    rest = "fldz\n" * free + "fstp st(0)\n" * free + general
+    high = [f"vpxord zmm{n}, zmm{n}, zmm{n}" for n in range(16, 32)] + [f"kxorw k{n}, k{n}, k{n}" for n in range(8)]
+    high_vectors = "\n".join(high * vectors)
+    return f"""
+    .align 16
+    .routine {name}
+        {FRAME}
+        cmp dword ptr [rip + @level], {AVX}
+        jne @{name}.other
+    {name}.avx:
+        {_low_vectors(clearing, settings, has_avx=True)}
+        {rest}
+        jmp @{wipe_label(min(settings.step, 32), has_avx=True) if settings.step < 64 else "wipe_widest"}
+    {name}.other:
+        jb @{name}.sse
+        {high_vectors}
+        jmp @{name}.avx
+    {name}.sse:
+        {_low_vectors(clearing, settings, has_avx=False)}
+        {rest}
+        jmp @{wipe_label(min(settings.step, 16), has_avx=False)}
+    """

@@ -1,0 +1,71 @@
+"""Words below the deepest point of a call that show whether a signal came.
+
+The kernel leaves holes in a signal frame (1,600 bytes on AMD processors without AVX-512), but always writes the
+416 bytes that hold the x87 and SSE registers. The words lie closer together than that, down to where those bytes
+fall for a signal at the deepest point. A signal that they miss put those bytes inside the wiped area; only a call
+deeper than the register area leaves room for that, and such a call always wipes OVERHANG more.
+"""
+
+from zeroize_patches.specs import Settings
+from zeroize_patches.x86_64.abi import PAGE
+from zeroize_patches.x86_64.processor import SIGNAL_CONTEXT
+
+SPACING = 384
+WORDS = 8
+SPAN = SPACING * WORDS
+PAINT = -0x5A17C0DF
+OFFSETS = tuple(8 + SPACING * word for word in range(WORDS))  # below the low-water mark, from high to low
+
+
+def overhang(settings: Settings) -> int:
+    return SIGNAL_CONTEXT + settings.handler_allowance
+
+
+def arm(settings: Settings) -> str:
+    """r11 is the low-water mark. Preserves every other register."""
+    stores = "\n".join(f"mov qword ptr [r11 - {offset}], {PAINT}" for offset in OFFSETS)
+    return f"""
+    .align 16
+    .routine arm
+        cmp byte ptr [rip + @wired], 1
+        jne @arm.unwired
+        {stores if settings.uses_tripwire else ""}
+    arm.done:
+        ret
+    arm.unwired:
+        cmp dword ptr [rip + @level], 0
+        jne @arm.done
+        call @detect
+        jmp @arm
+
+    .routine arm_deep                   ; touches each page on the way, so that a guard page is not jumped
+        cmp byte ptr [rip + @wired], 1
+        je @arm_deep.wired
+        cmp dword ptr [rip + @level], 0
+        jne @arm.done
+        call @detect
+        jmp @arm_deep
+    arm_deep.wired:
+        push rax
+        .cfa rsp, 16
+        mov rax, rsp
+    arm_deep.page:
+        cmp byte ptr [rax], 0
+        sub rax, {PAGE}
+        cmp rax, r11
+        ja @arm_deep.page
+        pop rax
+        .cfa rsp, 8
+        jmp @arm
+    """
+
+
+def check() -> str:
+    """r11 is the low-water mark. Sets ZF if every word is as it was armed."""
+    adds = "\n".join(f"add r10, qword ptr [r11 - {offset}]" for offset in OFFSETS)
+    return f"mov r10, {-PAINT * WORDS}\n{adds}"
+
+
+def erase() -> str:
+    """After a check that passed, which leaves r10 zero."""
+    return "\n".join(f"mov qword ptr [r11 - {offset}], r10" for offset in OFFSETS)

@@ -1,0 +1,172 @@
+"""Zeroes the stack below a frame, then returns from it. The registers are clear by now: a signal spills nothing."""
+
+from collections.abc import Collection
+
+from zeroize_patches.specs import Settings
+from zeroize_patches.x86_64.abi import RED_ZONE
+from zeroize_patches.x86_64.assembler import size_of
+from zeroize_patches.x86_64.processor import AVX512
+
+from . import tripwire
+
+FRAME = ".cfa rbp, 16\n.saved rbp, -16"
+ZERO = 2  # the vector register to store from: scratch in every convention, and never a result
+GRAIN = 32  # every fixed length is a multiple of the usual store
+# Past this a loop is as fast, and the ladder only fills the instruction cache.
+AUTO_LADDER = 4096
+LONGEST_LADDER = 65536
+_STORES_A_ROUND = 4
+# Keeps every displacement too large for one byte: the rungs are of one size, and Keystone mis-scales short zmm ones.
+_BIAS = 0x2000
+
+
+def wipe_label(step: int, has_avx: bool) -> str:
+    return f"wipe_{'avx' if has_avx else 'sse'}_{step}"
+
+
+def _store(step: int, has_avx: bool, place: str, aligned: bool = True) -> str:
+    if step == 8:
+        return f"mov qword ptr [{place}], r10"
+    register, suffix = {16: ("xmm", ""), 32: ("ymm", ""), 64: ("zmm", "64")}[step]
+    return f"{'v' * has_avx}movdq{'a' if aligned else 'u'}{suffix} {register}word ptr [{place}], {register}{ZERO}"
+
+
+def wipes(settings: Settings, lengths: Collection[int]) -> str:
+    """`lengths` are those of the entry points that have a fixed one."""
+    limit = {"auto": 0 if settings.speculative else AUTO_LADDER, "unrolled": LONGEST_LADDER}.get(settings.strategy, 0)
+    rungs = sorted({length for length in lengths if length <= limit})
+    if settings.strategy == "unrolled" and settings.uses_tripwire:
+        rungs = sorted({*rungs, *(length + _overhang(settings) for length in rungs)})
+    elif limit and settings.strategy == "auto":
+        rungs.append(limit)
+    rungs = sorted({-(-length // settings.step) * settings.step for length in rungs})
+    forms = [(min(settings.step, 16), False), (min(settings.step, 32), True)]
+    if settings.step < 64:
+        return "".join(_wipe(step, has_avx, settings, rungs) for step, has_avx in forms)
+    choice = f"""
+    .routine wipe_widest
+        {FRAME}
+        cmp dword ptr [rip + @level], {AVX512}
+        je @{wipe_label(64, has_avx=True)}
+        jmp @{wipe_label(32, has_avx=True)}
+    """
+    return choice + "".join(_wipe(step, has_avx, settings, rungs) for step, has_avx in [*forms, (64, True)])
+
+
+def _overhang(settings: Settings) -> int:
+    return -(-tripwire.overhang(settings) // GRAIN) * GRAIN
+
+
+def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str:
+    name = wipe_label(step, has_avx)
+    leave = f"""
+        xor r8d, r8d
+        xor r9d, r9d
+        xor r11d, r11d
+        sub ecx, ecx                    ; the last to set the flags
+        leave
+        .cfa rsp, 8
+        .same rbp
+        mov qword ptr [rsp - 8], rcx
+        {"lfence" * settings.is_fenced} ; the caller runs only once every branch above is settled
+        ret
+        {FRAME}
+    """
+    head = f"\n.align 16\n.routine {name}\n{FRAME}\n"
+    if "stack" not in settings.clear:
+        return f"{head}xor r10d, r10d\n{leave}"
+    narrow = min(step, 16)
+    unaligned_top = "\n".join(_store(narrow, has_avx, f"rbp - {n}", False) for n in range(narrow, step + 1, narrow))
+    round_size = step * _STORES_A_ROUND
+    loop_stores = "\n".join(
+        _store(step, has_avx, f"rcx + {_BIAS + round_size - n}") for n in range(step, round_size + 1, step)
+    )
+    return f"""
+        {head}
+        xor r8d, r8d
+        xor r9d, r9d
+        {"xor r11d, r11d" * (settings.signals != "detect")}
+        {_signal_check(name, settings)}
+    {name}.sized:
+        xor r10d, r10d
+        {unaligned_top}
+        mov r8, rbp
+        and r8, {-step}
+        {_ladder(name, step, has_avx, settings, rungs) + leave if rungs else ""}
+    {name}.loop:
+        add rcx, {round_size - 1}
+        and rcx, {-round_size}
+        mov r9, r8
+        sub r9, rcx
+        mov rsp, r9                     ; first, so that neither a signal nor Valgrind sees stores below rsp
+        lea rcx, [r8 - {_BIAS}]
+        sub r9, {_BIAS}
+    {name}.round:
+        sub rcx, {round_size}           ; from high to low, so that a guard page is met
+        {loop_stores}
+        cmp rcx, r9
+        ja @{name}.round
+        {leave}
+        {_signal_paths(name, settings)}
+    """
+
+
+def _signal_check(name: str, settings: Settings) -> str:
+    if settings.signals != "detect":
+        return "mov r8d, dword ptr [rip + @margin]\nadd rcx, r8" if settings.signals == "always" else ""
+    return f"""
+        mov r11, rbp
+        sub r11, rcx
+        xor r10d, r10d
+        cmp byte ptr [rip + @wired], 1
+        jne @{name}.signalled
+        {tripwire.check()}
+        jne @{name}.signalled
+        {tripwire.erase()}
+        lea r8, [rcx - {RED_ZONE - 16}]
+        cmp r8d, dword ptr [rip + @shallow]
+        jg @{name}.deep
+    """
+
+
+def _signal_paths(name: str, settings: Settings) -> str:
+    return f"""
+    {name}.deep:
+        add rcx, {_overhang(settings)}
+        jmp @{name}.sized
+    {name}.signalled:
+        mov r8d, dword ptr [rip + @margin]
+        add rcx, r8
+        jmp @{name}.sized
+    """ * (settings.signals == "detect")
+
+
+def _ladder(name: str, step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str:
+    """One run of stores from high to low, entered at the rung for the length in rcx."""
+    lines = []
+    for height in range(rungs[-1], 0, -step):
+        lines += [f"{name}.rung{height}:"] * (settings.speculative and height in rungs)
+        lines.append(_store(step, has_avx, f"rcx + {_BIAS + height - step}"))
+    if settings.speculative:  # an indirect jump could be steered anywhere
+        choice = "\n".join(f"cmp r9d, {height}\njbe @{name}.to{height}" for height in rungs)
+        ways = "\n".join(
+            f"{name}.to{height}:\nsub r8, {height}\n{_lower()}\njmp @{name}.rung{height}" for height in rungs
+        )
+        enter = f"mov r9, rcx\n{choice}\n{ways}"
+    else:
+        enter = f"""
+        add ecx, {step - 1}
+        and ecx, {-step}
+        sub r8, rcx
+        shr ecx, {step.bit_length() - 1}
+        imul ecx, ecx, {size_of(lines[-1])}
+        lea r9, [rip + @{name}.bottom]
+        sub r9, rcx
+        {_lower()}
+        notrack jmp r9
+        """
+    return "\n".join([f"cmp rcx, {rungs[-1]}", f"ja @{name}.loop", enter, *lines, f"{name}.bottom:"])
+
+
+def _lower() -> str:
+    return f"mov rsp, r8\nlea rcx, [r8 - {_BIAS}]"

@@ -1,0 +1,124 @@
+"""The library under audit: its entry points, stock or hardened, and what is known of their results."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from zeroize_analysis.elf.image import IFUNC, Image
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.program.bounds import Bounded
+from zeroize_analysis.program.schedule import function_names
+from zeroize_patches.specs import Settings, Trampoline
+from zeroize_patches.x86_64.abi import ANYTHING, Results
+from zeroize_patches.x86_64.wiping import tripwire
+from zeroize_patches.x86_64.wiping.trampolines import wipe_length
+
+from zeroize_rewrite._inputs.manifest import Manifest, read_manifest
+from zeroize_rewrite._inputs.options import Options
+from zeroize_rewrite._inputs.refusals import check_rewritable
+from zeroize_rewrite._knowledge.library import Knowledge
+from zeroize_rewrite._plan.analysed import analyse_library, check_user_names
+from zeroize_rewrite._plan.entries import watch_obstacle
+
+_LEA = re.compile(rb"(?=[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
+_LEA_BYTES = 7
+_RETURN_ADDRESS_AND_RBP = 16
+
+
+@dataclass(frozen=True)
+class Watched:
+    names: list[str]
+    is_export: bool
+    address: int
+    target: int  # where pointers to it lead: the function, or what hardening put before it
+    wrapped: bool
+    bound: int | None
+    results: Results
+    results_are_known: bool  # or else `results` is the most that it may return
+
+
+@dataclass(frozen=True)
+class WatchedLibrary:
+    path: Path
+    image: Image
+    frames: UnwindTables
+    hardened: bool
+    watched: list[Watched]
+    address_loads: Mapping[int, Iterable[int]]
+    notes: list[str]
+
+
+def examine(path: Path, image: Image, options: Options) -> WatchedLibrary:
+    manifest = read_manifest(image)
+    return _stock(path, image, options) if manifest is None else _hardened(path, image, options, manifest)
+
+
+def _stock(path: Path, image: Image, options: Options) -> WatchedLibrary:
+    check_rewritable(path, image)
+    found = analyse_library(path, image, options)
+    check_user_names([found])
+    watched, notes = [], list(found.knowledge.notes)
+    for address in sorted(found.exports.keys() | found.program.escaping | found.knowledge.entries()):
+        names, bound = found.names(address), found.bounds[address]
+        if obstacle := watch_obstacle(found, address):
+            notes.append(_not_watched(names, obstacle))
+            continue
+        size = bound.size if isinstance(bound, Bounded) else None
+        results = _results(found.knowledge, address, names)
+        watched.append(Watched(names, address in found.exports, address, address, False, size, *results))
+    return WatchedLibrary(path, image, found.frames, False, watched, found.program.address_loads, notes)
+
+
+def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) -> WatchedLibrary:
+    """The manifest says where the entry points are. What it says of their results is not used."""
+    frames = UnwindTables(image)
+    knowledge = Knowledge(path, image, frames, options)
+    exports: defaultdict[int, list[str]] = defaultdict(list)
+    for _, symbol in sorted(image.exports, key=lambda row: (bool(row[1].version), row[1].name[:1] == "_", row[1].name)):
+        exports[symbol.value].append(symbol.full_name)
+    chosen_at_load = {symbol.name for _, symbol in image.exports if symbol.type == IFUNC}
+    specs = {spec.real: spec for _, spec in manifest.entries}
+    places = [(spec.real, manifest.code + offset, None) for offset, spec in manifest.entries]
+    watched, notes, local_names = [], list(knowledge.notes), function_names(image)
+    if manifest.settings.isolation:
+        notes.append("isolated calls run on private stacks, which were not looked at; the caller's stack was")
+    for address, target, obstacle in sorted([*places, *manifest.unwrapped], key=lambda place: place[0]):
+        names = exports.get(target) or [local_names.get(address, f"sub_{address:x}")]
+        if obstacle:
+            notes.append(_not_watched(names, obstacle))
+            continue
+        spec, is_export = specs.get(address), target in exports or names[0] in chosen_at_load
+        bound = _wiped(spec, manifest.settings) if spec else None
+        results = _results(knowledge, address, names)
+        watched.append(Watched(names, is_export, address, target, spec is not None, bound, *results))
+    return WatchedLibrary(path, image, frames, True, watched, _address_loads(image, {w.target for w in watched}), notes)
+
+
+def _not_watched(names: list[str], obstacle: str) -> str:
+    return f"{names[0]} was not watched, so the verdict does not cover it: {obstacle}"
+
+
+def _results(knowledge: Knowledge, address: int, names: list[str]) -> tuple[Results, bool]:
+    prototype = knowledge.prototype(address, names)
+    return (prototype.results, prototype.exact) if prototype else (ANYTHING, False)
+
+
+def _wiped(spec: Trampoline, settings: Settings) -> int | None:
+    """How deep the trampoline writes when no signal comes, where the manifest settles that."""
+    if spec.copied is None or spec.isolated or settings.signals == "always":
+        return None
+    below = max(tripwire.SPAN, tripwire.overhang(settings) + tripwire.SPACING) * settings.uses_tripwire
+    return _RETURN_ADDRESS_AND_RBP + wipe_length(spec) + below
+
+
+def _address_loads(image: Image, targets: Collection[int]) -> dict[int, list[int]]:
+    """The added code has some too: it compares a slot with a trampoline to see whether a function is interposed."""
+    found: dict[int, list[int]] = {}
+    for start, end in image.code_ranges:
+        for match in _LEA.finditer(image.read(start, end - start)):
+            after = start + match.start() + _LEA_BYTES
+            if (target := after + int.from_bytes(match[1], "little", signed=True)) in targets:
+                found.setdefault(target, []).append(after)
+    return found

@@ -1,0 +1,56 @@
+"""What the user can ask of a rewrite."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from zeroize_patches.specs import ALL_PARTS, Keys, Part, Signals, Strategy
+
+from zeroize_rewrite._errors import InputError
+
+STEPS = (8, 16, 32, 64)
+Attacker = Literal["sequential", "speculative"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is the command-line option of the same name; docs/command-line.md describes them."""
+
+    only: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    entries: Sequence[str] = ()
+    headers: Sequence[Path | str] = ()
+    include_dirs: Sequence[Path | str] = ()
+    defines: Sequence[str] = ()
+    returns: Literal["scalar"] | None = None
+    policies: Sequence[Path | str] = ()
+    signals: Signals = "detect"
+    strategy: Strategy = "auto"
+    step: int = 32
+    clear: Sequence[Part] = ALL_PARTS
+    attacker: Attacker = "sequential"
+    isolate: bool = False
+    protection_keys: Keys = "use"
+    wipe_heap: bool = False
+    ignore_integrity: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("only", "skip", "entries", "headers", "include_dirs", "defines", "policies", "clear"):
+            if isinstance(getattr(self, name), str | Path):
+                raise InputError(f"{name} takes a list, not a single value")
+        given: list[tuple[str, object, Sequence[object]]] = [
+            ("returns", self.returns, (None, "scalar")),
+            ("signals", self.signals, get_args(Signals)),
+            ("strategy", self.strategy, get_args(Strategy)),
+            ("protection_keys", self.protection_keys, get_args(Keys)),
+            ("step", self.step, STEPS),
+            ("attacker", self.attacker, get_args(Attacker)),
+            *(("clear", part, ALL_PARTS) for part in self.clear),
+            *[("clear", "", ALL_PARTS)] * (not self.clear),
+        ]
+        for name, value, allowed in given:
+            if value not in allowed:
+                raise InputError(f"{name} cannot be {value!r}; choose from {', '.join(map(str, allowed))}")
+        if self.attacker == "speculative" and self.strategy == "loop":
+            raise InputError("an unfenced loop cannot stop a speculative attacker; use --strategy loop-fenced")

@@ -1,0 +1,119 @@
+"""Everything that the user, a profile or debug information says about one library."""
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.program.schedule import function_names
+from zeroize_patches.x86_64.abi import ANYTHING, SCALAR
+
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._inputs.options import Options
+
+from .dwarf import read_dwarf
+from .headers import read_headers
+from .policy import FunctionRule, load_policy, require_match, settle
+from .profiles import find_profile
+from .prototype import Prototype, superset
+
+
+class Knowledge:
+    def __init__(self, path: Path, image: Image, frames: UnwindTables, options: Options) -> None:
+        self.options, self._image, self._frames = options, image, frames
+        self.notes: list[str] = []
+        exports = {symbol.name for _, symbol in image.exports}
+        self.profile = find_profile(image.soname or path.name, exports)
+        self.user_policies = [load_policy(Path(policy)) for policy in options.policies]
+        self.policies = [*filter(None, [self.profile]), *self.user_policies]
+        self._addresses = {name: address for address, name in function_names(image).items()}
+        self._addresses |= {symbol.full_name: symbol.value for _, symbol in image.exports}
+        headers, folders = [*map(Path, options.headers)], [*map(Path, options.include_dirs)]
+        self._headers = read_headers(headers, folders, options.defines) if headers else {}
+        if headers and not exports & self._headers.keys():
+            self.notes.append("the headers declare none of the library's exports")
+        try:
+            self._dwarf = read_dwarf(path)
+        except InputError as error:
+            self._dwarf = {}
+            self.notes.append(f"debug information was not used: {error}")
+
+    def address(self, name: str, what: str) -> int:
+        """Of a function given by its symbol, as 0x1234, or as the report names it."""
+        if name in self._addresses:
+            return self._addresses[name]
+        try:
+            address = int(name.removeprefix("sub_"), 16) if name.startswith(("0x", "sub_")) else None
+        except ValueError:
+            address = None
+        if address is None:
+            require_match(name, self._addresses.keys(), what)
+            raise InputError(f"{what} {name!r} is a glob; name each function")
+        frame = self._frames.at(address)
+        if not self._image.is_code(address) or (frame and frame.row(address).depth != 8):
+            raise InputError(f"{what} {name} is not the start of a function in the library")
+        return address
+
+    def entries(self) -> set[int]:
+        named = [*self.options.entries, *(name for policy in self.policies for name in policy.entries)]
+        return {self.address(name, "entry") for name in named}
+
+    def pointer_targets(self) -> dict[str, set[int]]:
+        """By glob over the functions that call through the pointers."""
+        found: dict[str, set[int]] = {}
+        for rule in (rule for policy in self.policies for rule in policy.pointers):
+            found.setdefault(rule.function, set()).update(self.address(name, "pointer target") for name in rule.targets)
+        return found
+
+    def table_names(self) -> dict[int, list[str]]:
+        image, found = self._image, dict[int, list[str]]()
+        starts = [cell for cell in image.relocations if cell - 8 not in image.relocations]
+        for rule in (rule for policy in self.policies for rule in policy.tables):
+            prefixes = tuple(map(bytes.fromhex, rule.preceded_by))
+            for start in (start for start in starts if image.rest(start - 8, 8).startswith(prefixes)):
+                functions = [image.pointer_at(start + 8 * index) or 0 for index in range(len(rule.functions))]
+                for address, name in (
+                    zip(functions, rule.functions, strict=True) if all(map(image.is_code, functions)) else ()
+                ):
+                    found[address] = [*dict.fromkeys([*found.get(address, ()), name])]
+        return found
+
+    def rule(self, names: Sequence[str]) -> FunctionRule:
+        return settle(self.policies, names)
+
+    def waiver(self, names: Sequence[str]) -> str | None:
+        def matches(patterns: Sequence[str]) -> bool:
+            return any(name == glob or fnmatch.fnmatchcase(name, glob) for name in names for glob in patterns)
+
+        if matches(self.options.skip):
+            return "left out by --skip"
+        return "left out by --only" if self.options.only and not matches(self.options.only) else self.rule(names).waive
+
+    def prototype(self, address: int, names: Sequence[str]) -> Prototype | None:
+        """One function may have been folded from several, so every name must be accounted for."""
+        known = [self._prototype(address if len(names) == 1 else None, name) for name in names]
+        merged = known[0]
+        for other in known[1:]:
+            merged = merged and other and superset(merged, other)
+        return merged
+
+    def _prototype(self, address: int | None, name: str) -> Prototype | None:
+        found = self._headers.get(name) or self._dwarf.get(address or -1)
+        if found is None and self.profile:
+            found = _ruled(None, settle([self.profile], [name]), self.profile.source)
+        if self.options.returns and (found is None or found.results == ANYTHING):
+            found = _ruled(found, FunctionRule(results=SCALAR), "--returns scalar")
+        return _ruled(found, settle(self.user_policies, [name]), "policy")
+
+
+def _ruled(prototype: Prototype | None, rule: FunctionRule, source: str) -> Prototype | None:
+    if rule.results is None and rule.stack_bytes is None and rule.variadic is None:
+        return prototype
+    prototype = prototype or Prototype(ANYTHING, None, False, source, exact=False)
+    if rule.results is not None:
+        prototype = replace(prototype, results=rule.results, source=source, exact=rule.results != ANYTHING)
+    if rule.stack_bytes is not None:
+        prototype = replace(prototype, stack_bytes=rule.stack_bytes)
+    return prototype if rule.variadic is None else replace(prototype, variadic=rule.variadic)

@@ -1,0 +1,96 @@
+"""The two libraries as the emulator loads them, and the entry points and calls to try on them."""
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from zeroize_analysis.elf.image import IFUNC, Image, align_up
+from zeroize_analysis.program.schedule import function_names
+from zeroize_patches.specs import Trampoline
+from zeroize_patches.x86_64.abi import PAGE, Results
+
+from zeroize_rewrite._emulate.calls import GENERATED_BUDGET, GIVEN_BUDGET, Buffer, Call
+from zeroize_rewrite._emulate.endings import StoppedError
+from zeroize_rewrite._emulate.generate import generate
+from zeroize_rewrite._emulate.machine import Library, Machine
+from zeroize_rewrite._inputs.manifest import Manifest
+from zeroize_rewrite._knowledge.library import Knowledge
+from zeroize_rewrite._knowledge.policy import MAX_DEPTH, require_match
+from zeroize_rewrite._knowledge.prototype import Parameter
+
+_STACK = 256 << 10  # beyond the largest reserve
+_IN_REGISTERS, _MOST_ARGUMENTS = 6, 16
+
+
+@dataclass(frozen=True)
+class WrappedEntry:
+    """A wrapped entry point."""
+
+    name: str
+    kind: Literal["export", "table"]
+    entry: Trampoline
+    results: Results  # that must be the same: what the trampoline keeps, or what the user's declaration says
+    parameters: tuple[Parameter, ...]
+    given: tuple[Call, ...]
+    setup: tuple[int, ...]  # for generated calls: what the first given call that has any sets up
+    budget: int = GENERATED_BUDGET
+
+    def generate(self, stock: Machine) -> list[Call] | StoppedError:
+        copied = self.entry.copied
+        count = _MOST_ARGUMENTS if copied is None else min(_IN_REGISTERS + copied // 8, _MOST_ARGUMENTS)
+        return generate(stock, self.entry.real, count, self.parameters, self.setup, self.budget)
+
+
+def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Library, Library]:
+    imports = list(dict.fromkeys(s.name for image in (stock, hardened) for s in image.symbols if not s.defined))
+    reserve = min(max((entry.reserve for _, entry in manifest.entries), default=0), 2 * MAX_DEPTH)
+    stack = _STACK + align_up(reserve, PAGE)
+    trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
+    return Library(stock, imports, stack, {}, stock.end), Library(hardened, imports, stack, trampolines, manifest.code)
+
+
+def find_wrapped_entries(
+    stock: Machine, manifest: Manifest, knowledge: Knowledge, only: Sequence[str]
+) -> list[WrappedEntry]:
+    """Those with given calls come first, then exports, so that a time limit cuts off the least."""
+    image = stock.library.image
+    chosen = {s.value: stock.resolve(s.value) for _, s in image.exports if s.type == IFUNC}
+    exports: defaultdict[int, list[str]] = defaultdict(list)
+    for _, symbol in image.exports:
+        exports[chosen.get(symbol.value) or symbol.value].append(symbol.full_name)
+    exported, local = {name for names in exports.values() for name in names}, function_names(image)
+
+    def address(name: str) -> int:
+        found = knowledge.address(name, "[[call]] function")
+        return chosen.get(found) or found
+
+    given: defaultdict[int, list[Call]] = defaultdict(list)
+    for policy in knowledge.policies:
+        for rule in policy.calls:
+            # A profile serves several versions and builds of its library.
+            if policy is not knowledge.profile or {rule.function, *rule.setup} <= exported:
+                arguments = (a if isinstance(a, int) else Buffer(a.size, secret=a.secret) for a in rule.arguments)
+                given[address(rule.function)].append(
+                    Call(tuple(arguments), tuple(map(address, rule.setup)), GIVEN_BUDGET)
+                )
+
+    setup = next((call.setup for calls in given.values() for call in calls if call.setup), ())
+    entry_points, known = [], set[str]()
+    for _, entry in manifest.entries:
+        names = sorted(exports.get(entry.real, ()), key=lambda name: ("@" in name, name.startswith("_"), name))
+        names = names or [local.get(entry.real, f"sub_{entry.real:x}")]
+        known.update(names)
+        if only and not any(name == glob or fnmatch.fnmatchcase(name, glob) for name in names for glob in only):
+            continue
+        prototype, results = knowledge.prototype(entry.real, names), entry.clearing.results
+        # A profile's "scalar" is wider than what a header may have told the rewrite.
+        if prototype and prototype.exact and not (knowledge.profile and prototype.source == knowledge.profile.source):
+            results = prototype.results
+        parameters = prototype.parameters if prototype else ()
+        kind: Literal["export", "table"] = "export" if entry.real in exports else "table"
+        entry_points.append(WrappedEntry(names[0], kind, entry, results, parameters, (*given[entry.real],), setup))
+    for glob in only:
+        require_match(glob, known, "among the wrapped entry points, --only")
+    return sorted(entry_points, key=lambda wrapped: (not wrapped.given, wrapped.kind, wrapped.name))
