@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from zeroize_rewrite import audit
 from zeroize_rewrite._audit.limits import DEFAULT_WINDOW, LONGEST_SECRET
 from zeroize_rewrite._audit.report import Audit, AuditEntry, Sighting
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.secrets import read_hex_secret
 
-from .terminal import ExitCode, Parser, show, tell
+from .terminal import ExitCode, Parser, progress_display, show
 
 _ROWS_SHOWN, _NAMES_SHOWN, _REGISTERS_SHOWN, _NAME_COLUMN = 40, 5, 4, 48
 _EPILOG = """exit codes: 0 clean; 1 residue, or a call that could not be observed in full;
@@ -55,6 +54,7 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from zeroize_rewrite._audit.run import run_audit
     from zeroize_rewrite._inputs.locate import locate
     from zeroize_rewrite._inputs.outputs import check_writable, write_all
     from zeroize_rewrite._report.documents import check_report_name, render
@@ -68,7 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
     for path in reports:
         check_report_name(path)
     check_writable(reports, [library, *map(Path, [*options.policies, *options.headers])])
-    result = audit(library, arguments.command, options, secrets=secrets, window=arguments.window, progress=tell)
+    with progress_display(runs_a_program=True) as progress:
+        result = run_audit(library, arguments.command, options, secrets, arguments.window, progress)
     write_all({path: render(result, path) for path in reports})
     if result.verdict != "not called":
         show(*_summary(result))

@@ -9,7 +9,7 @@ from pathlib import Path
 from zeroize_rewrite import Options, rewrite
 from zeroize_rewrite._audit.limits import words_of
 
-from .terminal import ExitCode, Parser, show, tell
+from .terminal import ExitCode, Parser, progress_display, show
 
 
 def parser() -> Parser:
@@ -29,7 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
         folder = Path(name).absolute()
         stock = demo.build_sample(folder) if arguments.sample else demo.find_cipher(folder)
         hardened = replace(stock, library=folder / "hardened.so")
-        rewrite(stock.library, hardened.library, Options(only=[stock.function], returns="scalar"), progress=tell)
+        options = Options(only=[stock.function], returns="scalar")
+        with progress_display() as progress:
+            rewrite(stock.library, hardened.library, options, progress=progress.begin)
         before, after = demo.steal(stock, key, folder), demo.steal(hardened, key, folder)
 
     show(

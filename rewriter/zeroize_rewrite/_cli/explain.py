@@ -4,11 +4,10 @@ import argparse
 from collections.abc import Iterator
 from itertools import accumulate
 
-from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._report.model import Entry, Report
 
 from .options import add_options, read_options
-from .terminal import ExitCode, Parser, show, tell
+from .terminal import ExitCode, Parser, progress_display, show
 
 
 def parser() -> Parser:
@@ -26,7 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
     options = read_options(arguments)
     from .explanation import explain
 
-    found = explain(arguments.library, arguments.symbol, options, Progress(tell))
+    with progress_display() as progress:
+        found = explain(arguments.library, arguments.symbol, options, progress)
     show(*_verdict(found.entry), *_path(found.entry), *_allowances(found.report, found.entry))
     if found.listing:
         show("", "trampoline:", *found.listing)

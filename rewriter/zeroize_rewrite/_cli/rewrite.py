@@ -9,12 +9,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
 
-from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._report.documents import check_report_name, render
 from zeroize_rewrite._report.model import Grade, Report
 
 from .options import add_options, read_options
-from .terminal import ExitCode, Parser, show, tell
+from .terminal import ExitCode, Parser, progress_display, show
 
 _DEEPEST_SHOWN = 3
 _EPILOG = """other commands:
@@ -55,15 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
     libraries = arguments.libraries
     reports = [[_report_path(path, library, len(libraries)) for path in arguments.report] for library in libraries]
     every_report = [path for paths in reports for path in paths]
-    outcomes = prepare(
-        libraries,
-        arguments.output,
-        options,
-        arguments.dry_run,
-        Progress(tell),
-        every_report,
-        len(os.sched_getaffinity(0)),
-    )
+    processes = len(os.sched_getaffinity(0))
+    with progress_display() as progress:
+        outcomes = prepare(libraries, arguments.output, options, arguments.dry_run, progress, every_report, processes)
     hardened = {outcome.output: outcome.hardened.data for outcome in outcomes if not arguments.dry_run}
     documents = {
         path: render(outcome.report, path) for outcome, paths in zip(outcomes, reports, strict=True) for path in paths

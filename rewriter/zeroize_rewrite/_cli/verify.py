@@ -4,13 +4,14 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from zeroize_rewrite import verify
 from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._report.model import Body, Dependence, Timing
 
-from .terminal import ExitCode, Parser, show, tell
+from .terminal import ExitCode, Parser, progress_display, show
 
 _NAMES_SHOWN, _REASONS_SHOWN, _PLACES_SHOWN = 3, 12, 40
+_TIME_LIMIT = 120  # seconds, as in the public `verify`
 _EPILOG = """exit codes: 0 nothing found; 1 the vendor's code depends on a secret; 2 bad usage or input;
 3 the contract is broken, or hardening added a dependence on a secret"""
 _KINDS = {"branch": "secret branch", "address": "secret address", "import": "secret-dependent call"}
@@ -36,18 +37,23 @@ def parser() -> Parser:
     parser.add_argument(
         "--time-limit",
         type=float,
-        default=argparse.SUPPRESS,
+        default=_TIME_LIMIT,
         metavar="SECONDS",
-        help="for the real code, and again for --constant-time (default: 120)",
+        help="for the real code, and again for --constant-time (default: %(default)s)",
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="shorten no list")
     return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
-    keywords = dict(vars(arguments))
-    verbose = keywords.pop("verbose")
-    result = verify(**keywords, progress=tell)
+    from zeroize_rewrite._verify.command import verify_files
+
+    known = ("only", "policies", "headers", "include_dirs", "defines")
+    options, verbose = Options(**{name: getattr(arguments, name) for name in known}), arguments.verbose
+    with progress_display() as progress:
+        result = verify_files(
+            arguments.stock, arguments.hardened, options, arguments.constant_time, arguments.time_limit, progress
+        )
     show(f"{result.trampolines} trampolines keep the contract on SSE2, AVX and AVX-512 ({result.runs} runs)")
     show(*_bodies(result.bodies, verbose), *(f"note: {note}" for note in result.notes))
     if result.timings is None:
