@@ -44,7 +44,7 @@ def answers(tmp_path, monkeypatch):
     """Two copies of one library that return 0 and 1, and a maker of suites that exit with the answer."""
     monkeypatch.syspath_prepend(CHECKOUT)
     from tools.corpus.trial import Suite
-    from tools.libraries import Library
+    from tools.libraries import LibrarySet
 
     monkeypatch.setattr("tools.cache.CACHE", tmp_path)
     monkeypatch.setattr("tools.corpus.trial.CACHE", tmp_path)
@@ -54,7 +54,7 @@ def answers(tmp_path, monkeypatch):
         file.parent.mkdir()
         source = f"int answer(void) {{ return {answer}; }}"
         subprocess.run(["cc", "-shared", "-o", file, "-xc", "-"], input=source, text=True, check=True)
-        copies.append(Library((file,), file.parent))
+        copies.append(LibrarySet((file,), file.parent))
 
     def suite_loading(name):
         client = f"import ctypes, sys; sys.exit(ctypes.CDLL({str(name)!r}).answer())"

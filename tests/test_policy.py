@@ -9,12 +9,12 @@ from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._knowledge.policy import (
     MAX_FILE_BYTES,
     RETURNS,
-    Allowances,
-    Buffer,
+    AllowanceRules,
+    BufferArgument,
     CallRule,
     FunctionRule,
     PointerRule,
-    SecretOutput,
+    SecretOutputRule,
     check_names,
     load_policy,
     require_match,
@@ -40,9 +40,11 @@ def test_the_manuals_example(load):
     policy = load(EXAMPLE, version="")
     check_names(policy, NAMES, imports={"hsm_send"})
     assert policy.entries == ("0x1a2b0",)
-    assert policy.allowances == Allowances(4096, 2048, 8192, {"hsm_*": 16384})
+    assert policy.allowances == AllowanceRules(4096, 2048, 8192, {"hsm_*": 16384})
     assert policy.pointers == (PointerRule("acme_hash", ("sha256_block", "0x2c400")),)
-    assert policy.calls == (CallRule("acme_sign", ("acme_init",), (Buffer(64), Buffer(32, secret=True), 32)),)
+    assert policy.calls == (
+        CallRule("acme_sign", ("acme_init",), (BufferArgument(64), BufferArgument(32, secret=True), 32)),
+    )
     assert settle([policy], ["acme_sign"]) == FunctionRule(
         ("acme_sign",),
         Results(rax=4),
@@ -50,7 +52,7 @@ def test_the_manuals_example(load):
         depth=24576,
         isolate=True,
         wipe_heap=True,
-        secret_outputs=(SecretOutput(1, 64),),
+        secret_outputs=(SecretOutputRule(1, 64),),
     )
     assert settle([policy], ["acme_log"]).variadic
     assert settle([policy], ["acme_abort"]).waive == "ends the process"

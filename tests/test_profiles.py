@@ -3,7 +3,7 @@
 import pytest
 from installed import INSTALLED, exports
 from zeroize_patches.x86_64.abi import SCALAR, VOID
-from zeroize_rewrite._knowledge.policy import Buffer, settle
+from zeroize_rewrite._knowledge.policy import BufferArgument, settle
 from zeroize_rewrite._knowledge.profiles import all_profiles, find_profile
 
 SODIUM = INSTALLED["libsodium"]
@@ -50,9 +50,9 @@ def test_libsodiums_calls_fit_the_headers():
     }
     for call in calls:
         assert all(prototypes[name].parameters == () for name in call.setup)
-        assert any(isinstance(argument, Buffer) and argument.secret for argument in call.arguments)
+        assert any(isinstance(argument, BufferArgument) and argument.secret for argument in call.arguments)
         for argument, parameter in zip(call.arguments, prototypes[call.function].parameters, strict=True):
-            assert argument == 0 or isinstance(argument, Buffer) == (parameter.kind == "pointer"), call.function
+            assert argument == 0 or isinstance(argument, BufferArgument) == (parameter.kind == "pointer"), call.function
 
 
 @pytest.mark.parametrize(

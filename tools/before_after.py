@@ -44,9 +44,9 @@ def words(stack: bytes) -> list[bytes]:
 
 
 def kind(word: bytes) -> str:
-    return (
-        "part of the key" if word in KEY_WORDS else {bytes(4): "zero", PAINT * 4: "not touched"}.get(word, "other data")
-    )
+    if word in KEY_WORDS:
+        return "part of the key"
+    return {bytes(4): "zero", PAINT * 4: "not touched"}.get(word, "other data")
 
 
 def panel(title: str, stack: bytes, rows: int, x: int) -> Iterator[str]:
@@ -71,7 +71,7 @@ def draw(stock: bytes, hardened: bytes) -> str:
         '<rect width="100%" height="100%" rx="6" fill="white"/>',
         f'<text x="{LEFT}" y="28" font-size="15">The stack after libsodium\'s {FUNCTION} returns</text>',
         *panel("Stock", stock, rows, LEFT),
-        *panel("Hardened", hardened, rows, LEFT + WIDTH + GAP),
+        *panel("HardenedSet", hardened, rows, LEFT + WIDTH + GAP),
     ]
     for row in range(0, rows, 4):
         parts.append(f'<text x="{LEFT - 6}" y="{TOP + row * CELL + 9}" text-anchor="end" font-size="10">')

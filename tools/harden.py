@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.cache import CHECKOUT, SHOWN_OUTPUT, ToolError, cached, fingerprint
-from tools.libraries import Library
+from tools.libraries import LibrarySet
 
 WRITTEN = (0, 1)  # exit codes after which there is an output file
 REFUSED = 2
@@ -23,8 +23,8 @@ class RefusedError(ToolError):
 
 
 @dataclass(frozen=True)
-class Hardened:
-    library: Library
+class HardenedSet:
+    library: LibrarySet
     reports: tuple[dict[str, Any], ...]
 
 
@@ -33,7 +33,7 @@ def rewrite_command(stock: Path, folder: Path, options: Sequence[str] = ()) -> l
     return [sys.executable, "-m", "zeroize_rewrite", str(stock), *outputs, *options]
 
 
-def harden(stock: Library, options: Sequence[str] = ()) -> Hardened:
+def harden(stock: LibrarySet, options: Sequence[str] = ()) -> HardenedSet:
     def fill(file: Path, folder: Path) -> None:
         command = rewrite_command(file, folder, options)
         done = subprocess.run(command, env=os.environ | stock.loader_environment, capture_output=True, text=True)
@@ -48,7 +48,7 @@ def harden(stock: Library, options: Sequence[str] = ()) -> Hardened:
         cached(f"hardened/{file.name}-{fingerprint([file, *key])}", partial(fill, file)) / file.name
         for file in stock.files
     )
-    return Hardened(replace(stock, files=files), tuple(json.loads(f.with_name(REPORT).read_text()) for f in files))
+    return HardenedSet(replace(stock, files=files), tuple(json.loads(f.with_name(REPORT).read_text()) for f in files))
 
 
 @cache

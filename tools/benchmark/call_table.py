@@ -1,7 +1,7 @@
 """The table of overheads for one library."""
 
 from tools import markdown
-from tools.benchmark.timing import Timing
+from tools.benchmark.timing import RowTiming
 from tools.benchmark.variants import DEFAULT, KEYLESS, PEER, STOCK
 from tools.benchmark.verdict import verdict
 
@@ -9,12 +9,12 @@ PEER_THRESHOLD, PEER_SHARE = 0.05, 2 / 3  # where the peer costs more than the f
 ISOLATE_TICKS = 60
 
 
-def render(library: str, timings: list[Timing], in_ticks: bool) -> str:
+def render(library: str, timings: list[RowTiming], in_ticks: bool) -> str:
     rows = [_cells(library, timing, in_ticks) for timing in timings]
     return markdown.table(list(rows[0]), [list(row.values()) for row in rows])
 
 
-def _cells(library: str, timing: Timing, in_ticks: bool) -> dict[str, str]:
+def _cells(library: str, timing: RowTiming, in_ticks: bool) -> dict[str, str]:
     cells = {library: timing.row.label, "stock, ticks": f"{timing.ticks(STOCK):,.0f}"}
     for variant in timing.variants:
         if variant != STOCK:
@@ -27,7 +27,7 @@ def _cells(library: str, timing: Timing, in_ticks: bool) -> dict[str, str]:
     return cells
 
 
-def _default_verdicts(timing: Timing) -> dict[str, str]:
+def _default_verdicts(timing: RowTiming) -> dict[str, str]:
     overhead, target = timing.overhead(DEFAULT), timing.row.target
     cells = {"target": "" if target is None else verdict(overhead, target, ".1%")}
     if PEER in timing.variants:

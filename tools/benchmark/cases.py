@@ -13,7 +13,7 @@ NID_ED25519 = 1087
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     operation: str
     length: int | None = None
     target: float | None = None
@@ -24,8 +24,8 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Case:
-    row: Row
+class TimedCall:
+    row: TableRow
     function: str
     arguments: tuple[int, ...]
     success: int | None  # the int that a working call returns; None where it returns none
@@ -33,7 +33,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Copy:
+class LoadedCopy:
     """One loaded copy of a library, whose functions take and return machine words."""
 
     handle: ctypes.CDLL
@@ -64,7 +64,7 @@ PUBLIC, SECRET, SEALED = _buffer(bytes(1184)), _buffer(bytes(2400)), _buffer(byt
 WRITTEN, SIGNATURE_SIZE = _buffer(bytes(8)), _buffer((64).to_bytes(8, "little"))
 
 
-def libsodium(call: Copy) -> list[Case]:
+def libsodium(call: LoadedCopy) -> list[TimedCall]:
     call("sodium_init")
     call("crypto_sign_seed_keypair", PUBLIC, SECRET, KEY)
     call("crypto_sign_detached", SEALED, 0, TEXT, 128, SECRET)
@@ -79,13 +79,13 @@ def libsodium(call: Copy) -> list[Case]:
         ("Ed25519 verify", "crypto_sign_verify_detached", (SEALED, TEXT, 128, PUBLIC)),
     )
     return [
-        Case(Row(name, length, target), function, (OUT, TEXT, length, *keys), 0)
+        TimedCall(TableRow(name, length, target), function, (OUT, TEXT, length, *keys), 0)
         for name, function, keys in streams
         for length, target in SODIUM_TARGETS.items()
-    ] + [Case(Row(name, target=CURVE_TARGET), function, arguments, 0) for name, function, arguments in curves]
+    ] + [TimedCall(TableRow(name, target=CURVE_TARGET), function, arguments, 0) for name, function, arguments in curves]
 
 
-def mlkem(call: Copy) -> list[Case]:
+def mlkem(call: LoadedCopy) -> list[TimedCall]:
     call("mlkem768_keypair", PUBLIC, SECRET, KEY)
     call("mlkem768_encapsulate", SEALED, OUT, PUBLIC, NONCE)
     operations = {
@@ -94,19 +94,21 @@ def mlkem(call: Copy) -> list[Case]:
         "decapsulate": (OUT, SEALED, SECRET),
     }
     return [
-        Case(Row(f"ML-KEM-768 {name}", target=MLKEM_TARGET), f"mlkem768_{name}", arguments, None)
+        TimedCall(TableRow(f"ML-KEM-768 {name}", target=MLKEM_TARGET), f"mlkem768_{name}", arguments, None)
         for name, arguments in operations.items()
     ]
 
 
-def libcrypto(call: Copy) -> list[Case]:
+def libcrypto(call: LoadedCopy) -> list[TimedCall]:
     cases = []
     for name, getter in (("ChaCha20", "EVP_chacha20"), ("AES-256-CTR", "EVP_aes_256_ctr")):
         context = call("EVP_CIPHER_CTX_new")
         setup = (context, call(getter), 0, KEY, NONCE)
-        cases.append(Case(Row(f"{name} init"), "EVP_EncryptInit_ex", setup, 1))
+        cases.append(TimedCall(TableRow(f"{name} init"), "EVP_EncryptInit_ex", setup, 1))
         for length, target in zip(LENGTHS, (None, CRYPTO_SHORT_TARGET, CRYPTO_LONG_TARGET), strict=True):
-            cases.append(Case(Row(name, length, target), "EVP_EncryptUpdate", (context, OUT, WRITTEN, TEXT, length), 1))
+            cases.append(
+                TimedCall(TableRow(name, length, target), "EVP_EncryptUpdate", (context, OUT, WRITTEN, TEXT, length), 1)
+            )
 
     sha256, signer = call("EVP_sha256"), call("EVP_MD_CTX_new")
     call("EVP_DigestSignInit", signer, 0, 0, 0, call("EVP_PKEY_new_raw_private_key", NID_ED25519, 0, KEY, 32))
@@ -114,21 +116,23 @@ def libcrypto(call: Copy) -> list[Case]:
     power, operands = call("BN_new"), [call("BN_bin2bn", _buffer(number), 256, 0) for number in numbers]
     return [
         *cases,
-        Case(Row("HMAC-SHA-256", 128, CRYPTO_SHORT_TARGET), "HMAC", (sha256, KEY, 32, TEXT, 128, OUT, 0), None),
-        Case(
-            Row("PBKDF2, 100 rounds", target=CRYPTO_SHORT_TARGET),
+        TimedCall(
+            TableRow("HMAC-SHA-256", 128, CRYPTO_SHORT_TARGET), "HMAC", (sha256, KEY, 32, TEXT, 128, OUT, 0), None
+        ),
+        TimedCall(
+            TableRow("PBKDF2, 100 rounds", target=CRYPTO_SHORT_TARGET),
             "PKCS5_PBKDF2_HMAC",
             (KEY, 32, NONCE, 16, 100, sha256, 32, OUT),
             1,
         ),
-        Case(
-            Row("Ed25519 sign", target=CRYPTO_LONG_TARGET),
+        TimedCall(
+            TableRow("Ed25519 sign", target=CRYPTO_LONG_TARGET),
             "EVP_DigestSign",
             (signer, OUT, SIGNATURE_SIZE, TEXT, 128),
             1,
         ),
-        Case(
-            Row("modexp, 2048 bits", target=CRYPTO_LONG_TARGET),
+        TimedCall(
+            TableRow("modexp, 2048 bits", target=CRYPTO_LONG_TARGET),
             "BN_mod_exp_mont_consttime",
             (power, *operands, call("BN_CTX_new"), 0),
             1,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tools.benchmark.cases import LENGTHS
-from tools.benchmark.timing import Timing
+from tools.benchmark.timing import RowTiming
 from tools.benchmark.variants import DEFAULT, OPTIONS, PEER
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -22,7 +22,7 @@ HEADER = 60
 GRID = (0.001, 0.01, 0.1, 1.0, 10.0)  # overheads; anything outside is drawn at the edge
 
 
-def draw(timings: dict[str, list[Timing]]) -> str:
+def draw(timings: dict[str, list[RowTiming]]) -> str:
     series = defaultdict(list)
     for library, rows in timings.items():
         for timing in rows:
@@ -63,7 +63,7 @@ def _axes(title: str) -> Iterator[str]:
         yield f'<text x="{_x(length)}" y="{BOTTOM + 18}" text-anchor="middle">{label}</text>'
 
 
-def _lines(rows: list[Timing]) -> Iterator[str]:
+def _lines(rows: list[RowTiming]) -> Iterator[str]:
     for variant in reversed(COLOURS):  # the default comes out on top
         if variant in rows[0].variants:
             points = " ".join(f"{_x(n)},{_y(row.overhead(variant))}" for n, row in zip(LENGTHS, rows, strict=True))

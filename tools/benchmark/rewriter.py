@@ -36,13 +36,13 @@ print(time.process_time() - start)
 
 
 @dataclass(frozen=True)
-class Targets:
+class ResourceGoals:
     times_cfgfast: float
     megabytes: int
     growth: float | None
 
 
-TARGETS = {"libsodium": Targets(1.5, 1000, 0.25), "libcrypto": Targets(0.4, 2000, None)}
+TARGETS = {"libsodium": ResourceGoals(1.5, 1000, 0.25), "libcrypto": ResourceGoals(0.4, 2000, None)}
 SUBJECTS = [*TARGETS, SCALING]
 
 

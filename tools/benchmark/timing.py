@@ -12,7 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.benchmark.cases import CASES, OUT, OUT_SIZE, Case, Copy, Row
+from tools.benchmark.cases import CASES, OUT, OUT_SIZE, LoadedCopy, TableRow, TimedCall
 from tools.benchmark.variants import KEYLESS, STOCK
 from tools.cache import ToolError, cached, fingerprint, run
 
@@ -25,8 +25,8 @@ Round = dict[str, float]  # variant -> ticks a call
 
 
 @dataclass(frozen=True)
-class Timing:
-    row: Row
+class RowTiming:
+    row: TableRow
     rounds: list[Round]
 
     @property
@@ -44,14 +44,14 @@ class Timing:
         return statistics.median(turns[variant] - turns[base] for turns in self.rounds)
 
 
-def measure(library: str, files: dict[str, Path], processes: int) -> list[Timing]:
+def measure(library: str, files: dict[str, Path], processes: int) -> list[RowTiming]:
     """Each process has its own address layout, which alone can move a short call by a few percent."""
     source = Path(__file__).with_name("shim.c")
     shim = cached(
         f"build/shim-{fingerprint([source])}",
         lambda folder: run("cc", "-O2", "-shared", "-fPIC", "-o", folder / "shim.so", source),
     )
-    rounds: dict[Row, list[Round]] = defaultdict(list)
+    rounds: dict[TableRow, list[Round]] = defaultdict(list)
     for seed in range(processes):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             try:
@@ -60,10 +60,10 @@ def measure(library: str, files: dict[str, Path], processes: int) -> list[Timing
                 raise ToolError(f"{library} crashed while being timed, as one of {', '.join(files)}") from None
         for row, more in measured.items():
             rounds[row] += more
-    return [Timing(*item) for item in rounds.items()]
+    return [RowTiming(*item) for item in rounds.items()]
 
 
-def _measure_here(library: str, files: dict[str, Path], shim_file: Path, seed: int) -> dict[Row, list[Round]]:
+def _measure_here(library: str, files: dict[str, Path], shim_file: Path, seed: int) -> dict[TableRow, list[Round]]:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     shuffler = random.Random(seed)
     order = shuffler.sample(list(files), len(files))
@@ -78,16 +78,16 @@ def _measure_here(library: str, files: dict[str, Path], shim_file: Path, seed: i
         if outputs[variant] != outputs[STOCK]:
             raise ToolError(f"{library}, {variant}: the output differs from the stock library's")
 
-    shim = Copy(ctypes.CDLL(str(shim_file)))
+    shim = LoadedCopy(ctypes.CDLL(str(shim_file)))
     return {
         case.row: _take_turns(shim, {v: (copies[v], cases[v][index]) for v in files}, shuffler)
         for index, case in enumerate(cases[STOCK])
     }
 
 
-def _load(file: Path) -> Copy:
+def _load(file: Path) -> LoadedCopy:
     # With DEEPBIND a copy's calls to its own exports stay in that copy.
-    return Copy(ctypes.CDLL(str(file), os.RTLD_LOCAL | os.RTLD_DEEPBIND))
+    return LoadedCopy(ctypes.CDLL(str(file), os.RTLD_LOCAL | os.RTLD_DEEPBIND))
 
 
 def _take_all_protection_keys() -> None:
@@ -96,7 +96,7 @@ def _take_all_protection_keys() -> None:
         pass
 
 
-def _output(variant: str, copy: Copy, case: Case) -> bytes:
+def _output(variant: str, copy: LoadedCopy, case: TimedCall) -> bytes:
     ctypes.memset(OUT, 0, OUT_SIZE)
     returned = ctypes.c_int(copy(case.function, *case.arguments)).value
     if case.success not in (None, returned):
@@ -105,7 +105,9 @@ def _output(variant: str, copy: Copy, case: Case) -> bytes:
     return ctypes.string_at(OUT, OUT_SIZE)
 
 
-def _take_turns(shim: Copy, contenders: dict[str, tuple[Copy, Case]], shuffler: random.Random) -> list[Round]:
+def _take_turns(
+    shim: LoadedCopy, contenders: dict[str, tuple[LoadedCopy, TimedCall]], shuffler: random.Random
+) -> list[Round]:
     time_calls = shim.handle.time_calls
     time_calls.restype, time_calls.argtypes = ctypes.c_uint64, (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint64)
     turns = {

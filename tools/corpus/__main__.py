@@ -11,19 +11,19 @@ from tools.arguments import one_of, split_rewriter_options
 from tools.cache import ToolError, progress
 from tools.corpus.comparison import compare
 from tools.corpus.subjects import SUBJECTS
-from tools.corpus.summary import Outcome, render
+from tools.corpus.summary import SubjectResult, render
 from tools.corpus.trial import Suite
 from tools.harden import harden
 
 
-def examine(name: str, suites: list[Suite], options: list[str]) -> Outcome:
+def examine(name: str, suites: list[Suite], options: list[str]) -> SubjectResult:
     stock = SUBJECTS[name].stock()
     hardened = harden(stock, options)
     comparisons = []
     for suite in suites:
         progress(f"{name}: running {suite.title}")
         comparisons.append(compare(suite, stock, hardened.library))
-    return Outcome(name, hardened, comparisons)
+    return SubjectResult(name, hardened, comparisons)
 
 
 def main() -> int:

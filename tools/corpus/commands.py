@@ -3,7 +3,7 @@
 import re
 import sys
 
-from tools.corpus.trial import PASSED, Results, Trial
+from tools.corpus.trial import PASSED, Results, SuiteTrial
 from tools.fetch import debian_source
 
 MESSAGE = bytes(range(32))
@@ -11,7 +11,7 @@ ED25519_KEY = bytes.fromhex("302e020100300506032b657004220420") + bytes(range(32
 HEX_KEY, HEX_IV = bytes(range(32)).hex(), bytes(range(16)).hex()
 
 
-def openssl(trial: Trial) -> Results:
+def openssl(trial: SuiteTrial) -> Results:
     program = trial.stock.root / "usr/bin/openssl"
     (trial.scratch / "message").write_bytes(MESSAGE)
     (trial.scratch / "fixed.der").write_bytes(ED25519_KEY)
@@ -43,7 +43,7 @@ def openssl(trial: Trial) -> Results:
     return results | {line: trial.produce("result", program, *line.split()) for line in compared}
 
 
-def botan(trial: Trial) -> Results:
+def botan(trial: SuiteTrial) -> Results:
     source = debian_source("botan")
     script = source / "src/scripts/test_cli.py"
     names = re.findall(r"^ {8}(cli_\w+),$", script.read_text(), re.M)
@@ -60,7 +60,7 @@ def botan(trial: Trial) -> Results:
     return {name: trial.run(*command, f"^{name}$", cwd=source) for name in names if name not in left_out}
 
 
-def pkcs11_tool(trial: Trial) -> Results:
+def pkcs11_tool(trial: SuiteTrial) -> Results:
     (trial.scratch / "tokens").mkdir()
     (trial.scratch / "softhsm2.conf").write_text(f"directories.tokendir = {trial.scratch / 'tokens'}\n")
     (trial.scratch / "message").write_bytes(MESSAGE)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools.cache import ToolError, cached, fingerprint
 from tools.corpus.trial import PASSED, SKIPPED, Results, Suite, conduct
-from tools.libraries import Library
+from tools.libraries import LibrarySet
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def failures(results: Results) -> list[str]:
     return [name for name, result in results.items() if not result.startswith((PASSED, SKIPPED))]
 
 
-def stock_results(suite: Suite, stock: Library) -> Results:
+def stock_results(suite: Suite, stock: LibrarySet) -> Results:
     def fill(folder: Path) -> None:
         results, log = conduct(suite, stock, stock)
         if len(passes(results)) <= len(failures(results)):
@@ -49,7 +49,7 @@ def stock_results(suite: Suite, stock: Library) -> Results:
     return dict(json.loads((folder / "results.json").read_text()))
 
 
-def compare(suite: Suite, stock: Library, hardened: Library) -> Comparison:
+def compare(suite: Suite, stock: LibrarySet, hardened: LibrarySet) -> Comparison:
     """The run's folder is kept only if the results differ."""
     comparison = Comparison(suite, stock_results(suite, stock), *conduct(suite, stock, hardened))
     if not comparison.differences:

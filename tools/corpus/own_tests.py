@@ -7,11 +7,11 @@ from pathlib import Path
 
 from tools.cache import run
 from tools.corpus.build import compile_objects, include_flags, link, programs
-from tools.corpus.trial import Results, Trial
+from tools.corpus.trial import Results, SuiteTrial
 from tools.fetch import debian_packages, debian_source
 
 
-def libsodium(trial: Trial) -> Results:
+def libsodium(trial: SuiteTrial) -> Results:
     tests = debian_source("libsodium") / "test/default"
 
     def build(folder: Path) -> None:
@@ -22,7 +22,7 @@ def libsodium(trial: Trial) -> Results:
     return trial.run_each(programs("libsodium", trial.stock, build))
 
 
-def nettle(trial: Trial) -> Results:
+def nettle(trial: SuiteTrial) -> Results:
     source = debian_source("nettle")
 
     def build(folder: Path) -> None:
@@ -40,7 +40,7 @@ def nettle(trial: Trial) -> Results:
     )
 
 
-def mbedtls(trial: Trial) -> Results:
+def mbedtls(trial: SuiteTrial) -> Results:
     tests = debian_source("mbedtls") / "tests"
 
     def build(folder: Path) -> None:
@@ -58,7 +58,7 @@ def mbedtls(trial: Trial) -> Results:
     return trial.run_each(programs("mbedtls", trial.stock, build), **_while_certificates_were_valid())
 
 
-def wolfssl(trial: Trial) -> Results:
+def wolfssl(trial: SuiteTrial) -> Results:
     source = debian_source("wolfssl")
 
     def build(folder: Path) -> None:
@@ -75,7 +75,7 @@ def wolfssl(trial: Trial) -> Results:
     return trial.run_each(programs("wolfssl", trial.stock, build), **_while_certificates_were_valid())
 
 
-def libgcrypt(trial: Trial) -> Results:
+def libgcrypt(trial: SuiteTrial) -> Results:
     source = debian_source("libgcrypt20")
 
     def build(folder: Path) -> None:
@@ -91,7 +91,7 @@ def libgcrypt(trial: Trial) -> Results:
     return trial.run_each(programs("libgcrypt", trial.stock, build), srcdir=str(source / "tests"))
 
 
-def bearssl(trial: Trial) -> Results:
+def bearssl(trial: SuiteTrial) -> Results:
     source = debian_source("bearssl")
 
     def build(folder: Path) -> None:
@@ -103,7 +103,7 @@ def bearssl(trial: Trial) -> Results:
     return {name: trial.run(crypto, name) for name in names} | {"x509": trial.run(x509, cwd=source)}
 
 
-def secp256k1(trial: Trial) -> Results:
+def secp256k1(trial: SuiteTrial) -> Results:
     """Its unit tests include the library's source, so only the examples and the benchmark can use a shared copy."""
     source = debian_source("libsecp256k1")
 

@@ -4,34 +4,34 @@ import sys
 from pathlib import Path
 
 from tools.cache import cached, fingerprint, run
-from tools.corpus.trial import Results, Trial
+from tools.corpus.trial import Results, SuiteTrial
 from tools.fetch import debian_packages, debian_source, pypi_source, python_environment
-from tools.libraries import Library, linker_name, pynacl_source
+from tools.libraries import LibrarySet, linker_name, pynacl_source
 
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-c", "/dev/null", "--rootdir=.")
 
 
-def pynacl(trial: Trial) -> Results:
+def pynacl(trial: SuiteTrial) -> Results:
     source = pynacl_source()
     python = _bindings("pynacl", trial.stock, source, "hypothesis", SODIUM_INSTALL="system")
     return trial.junit(python, *PYTEST, "--hypothesis-seed=0", "tests", cwd=source)
 
 
-def argon2_cffi(trial: Trial) -> Results:
+def argon2_cffi(trial: SuiteTrial) -> Results:
     bindings, source = pypi_source("argon2-cffi-bindings", "21.2.0"), pypi_source("argon2-cffi", "23.1.0")
     python = _bindings("argon2-cffi", trial.stock, bindings, "hypothesis", source, ARGON2_CFFI_USE_SYSTEM="1")
     return trial.junit(python, *PYTEST, "--hypothesis-seed=0", "tests", cwd=source)
 
 
-def cpython_hashes(trial: Trial) -> Results:
+def cpython_hashes(trial: SuiteTrial) -> Results:
     return _cpython(trial, "test_hashlib", "test_hmac")
 
 
-def cpython_ssl(trial: Trial) -> Results:
+def cpython_ssl(trial: SuiteTrial) -> Results:
     return _cpython(trial, "test_ssl")
 
 
-def botan_bindings(trial: Trial) -> Results:
+def botan_bindings(trial: SuiteTrial) -> Results:
     source = debian_source("botan")
     pytest = (python_environment("pytest"), *PYTEST, "-o", "pythonpath=" + str(source / "src/python"))
     (file,) = trial.library.files
@@ -40,19 +40,19 @@ def botan_bindings(trial: Trial) -> Results:
     return trial.junit(*pytest, "src/scripts/test_python.py", cwd=source, env={"LD_LIBRARY_PATH": search})
 
 
-def kyber_py(trial: Trial) -> Results:
+def kyber_py(trial: SuiteTrial) -> Results:
     python = python_environment("kyber-py==1.0.1", "pytest")
     return trial.junit(python, *PYTEST, "check_against_kyber_py.py", cwd=Path(__file__).parent.parent / "mlkem")
 
 
-def _cpython(trial: Trial, *modules: str) -> Results:
+def _cpython(trial: SuiteTrial, *modules: str) -> Results:
     # Debian's interpreter, since another build may lack the tests or carry its own OpenSSL.
     parts = ("libpython3.11-testsuite", "python3.11-minimal", "libpython3.11-minimal", "libpython3.11-stdlib")
     # The driver, unlike unittest, leaves out the tests that use the network.
     return trial.junit(debian_packages(*parts) / "usr/bin/python3.11", "-I", "-m", "test", *modules)
 
 
-def _bindings(name: str, stock: Library, *requirements: str | Path, **env: str) -> Path:
+def _bindings(name: str, stock: LibrarySet, *requirements: str | Path, **env: str) -> Path:
     def fill(folder: Path) -> None:
         for file in stock.files:
             (folder / linker_name(file)).symlink_to(file)

@@ -10,7 +10,7 @@ from tools.corpus.trial import Suite
 
 @dataclass(frozen=True)
 class Subject:
-    stock: Callable[[], libraries.Library]
+    stock: Callable[[], libraries.LibrarySet]
     suites: list[Suite]
 
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from tools import markdown
 from tools.corpus.comparison import Comparison, failures, passes
-from tools.harden import Hardened
+from tools.harden import HardenedSet
 
 REQUIRED_COVERAGE = 0.995
 SHOWN_DIFFERENCES = 20
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SubjectResult:
     name: str
-    hardened: Hardened
+    hardened: HardenedSet
     comparisons: list[Comparison]
 
     @property
@@ -40,13 +40,13 @@ class Outcome:
         return self.coverage >= REQUIRED_COVERAGE and not any(each.differences for each in self.comparisons)
 
 
-def render(outcomes: list[Outcome]) -> str:
+def render(outcomes: list[SubjectResult]) -> str:
     heading = ("library", "entry points", "covered", "waived", "keep a register", "size", "suite", "result")
     notes = [note for outcome in outcomes for note in _notes(outcome)]
     return "\n".join([markdown.table(heading, map(_row, outcomes)), "", *notes])
 
 
-def _row(outcome: Outcome) -> list[str]:
+def _row(outcome: SubjectResult) -> list[str]:
     entries = outcome.entries
     return [
         outcome.name,
@@ -64,10 +64,11 @@ def _result(comparison: Comparison) -> str:
     if comparison.differences:
         return f"**{len(comparison.differences):,} differ from stock**"
     failed = len(failures(comparison.hardened))
-    return f"{len(passes(comparison.hardened)):,} pass{f' and {failed} fail' if failed else ''}, as stock"
+    passed = len(passes(comparison.hardened))
+    return f"{passed:,} pass and {failed} fail, as stock" if failed else f"{passed:,} pass, as stock"
 
 
-def _notes(outcome: Outcome) -> Iterator[str]:
+def _notes(outcome: SubjectResult) -> Iterator[str]:
     if outcome.coverage < REQUIRED_COVERAGE:
         yield f"- {outcome.name}: **less than {REQUIRED_COVERAGE:.1%} is covered**"
     by_reason = defaultdict(list)

@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from tools.cache import CACHE, ToolError, fingerprint
-from tools.libraries import Library, linker_name
+from tools.libraries import LibrarySet, linker_name
 
 PASSED, SKIPPED = "passed", "skipped"
 AUTOMAKE_SKIP = 77
@@ -20,9 +20,9 @@ Results = dict[str, str]  # test name -> PASSED (perhaps with a digest of its ou
 
 
 @dataclass(frozen=True)
-class Trial:
-    stock: Library  # what test programs are built against
-    library: Library  # what they run against
+class SuiteTrial:
+    stock: LibrarySet  # what test programs are built against
+    library: LibrarySet  # what they run against
     scratch: Path
 
     @property
@@ -46,7 +46,9 @@ class Trial:
                 ).returncode
             except subprocess.TimeoutExpired:
                 return "hung"
-        return {0: PASSED, AUTOMAKE_SKIP: SKIPPED}.get(code, f"exit {code}" if code > 0 else f"signal {-code}")
+        if code < 0:
+            return f"signal {-code}"
+        return {0: PASSED, AUTOMAKE_SKIP: SKIPPED}.get(code, f"exit {code}")
 
     def run_each(self, programs: Iterable[Path], **env: str) -> Results:
         return {program.name: self.run(program, env=env) for program in programs}
@@ -84,13 +86,13 @@ class Trial:
 class Suite:
     name: str
     title: str
-    tests: Callable[[Trial], Results]
+    tests: Callable[[SuiteTrial], Results]
 
 
-def conduct(suite: Suite, stock: Library, library: Library) -> tuple[Results, Path]:
+def conduct(suite: Suite, stock: LibrarySet, library: LibrarySet) -> tuple[Results, Path]:
     """The suite's results on `library`, and the log of what it printed."""
     (CACHE / "runs").mkdir(exist_ok=True)
-    trial = Trial(stock, library, Path(tempfile.mkdtemp(prefix=f"{suite.name}-", dir=CACHE / "runs")))
+    trial = SuiteTrial(stock, library, Path(tempfile.mkdtemp(prefix=f"{suite.name}-", dir=CACHE / "runs")))
     results = suite.tests(trial)
     expected, loaded = {file.resolve() for file in library.files}, trial.loaded()
     if loaded != expected:

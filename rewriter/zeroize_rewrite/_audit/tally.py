@@ -106,14 +106,13 @@ def _entry(row: bytes, watched: Watched, secrets: Sequence[bytes]) -> AuditEntry
     }
     unobserved = {reason: count for reason, count in gaps.items() if count > 0}
     left, judged = _count(row, Row.LEFT, _MASK_BYTES), _count(row, Row.JUDGED, _MASK_BYTES)
-    verdict: Verdict = "residue" if dirty else "incomplete" if unobserved else "clean" if calls else "not called"
     return AuditEntry(
         name=watched.names[0],
         aliases=watched.names[1:],
         kind="export" if watched.is_export else "table",
         address=watched.address,
         wrapped=watched.wrapped,
-        verdict=verdict,
+        verdict=_verdict(calls, dirty, unobserved),
         calls=calls,
         dirty_calls=dirty,
         unobserved=unobserved,
@@ -126,6 +125,14 @@ def _entry(row: bytes, watched: Watched, secrets: Sequence[bytes]) -> AuditEntry
         secrets=list(_sightings(row, secrets)),
         nested_calls=_count(row, Row.NESTED),
     )
+
+
+def _verdict(calls: int, dirty_calls: int, unobserved: dict[str, int]) -> Verdict:
+    if dirty_calls:
+        return "residue"
+    if unobserved:
+        return "incomplete"
+    return "clean" if calls else "not called"
 
 
 def _spans(blocks: int, depth: int) -> list[Span]:

@@ -20,7 +20,7 @@ SSE_BYTES = 16
 EIGHTBYTE = 8
 
 
-class Class(Enum):
+class AbiClass(Enum):
     NONE = auto()
     INTEGER = auto()
     SSE = auto()
@@ -30,9 +30,10 @@ class Class(Enum):
     REFERENCE = auto()  # the caller makes a copy and passes its address
 
 
-Way = tuple[Class, ...]  # one class an eightbyte, but one X87 a register, and MEMORY and REFERENCE stand alone
-IN_MEMORY: Way = (Class.MEMORY,)
-BY_REFERENCE: Way = (Class.REFERENCE,)
+# One way to pass a value: a class for each eightbyte. X87 stands for a whole register; MEMORY and REFERENCE are alone.
+Way = tuple[AbiClass, ...]
+IN_MEMORY: Way = (AbiClass.MEMORY,)
+BY_REFERENCE: Way = (AbiClass.REFERENCE,)
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,17 @@ def classify(signature: Signature, source: str, vector_bytes: int = SSE_BYTES) -
     possible = {_results(result, way) for way in ways}
     if isinstance(result, Scalar) and result.size > vector_bytes:
         possible.add(Results(xmm0=SSE_BYTES, xmm1=SSE_BYTES))  # clang without AVX returns a vector in pieces
-    hidden = {int(way in (IN_MEMORY, BY_REFERENCE)) for way in ways}
+    # How many arguments the caller may pass before the declared ones: a result in memory adds its address.
+    hidden_counts = {1 if way in (IN_MEMORY, BY_REFERENCE) else 0 for way in ways}
     parameters = [_parameter(name, type_) for name, type_ in signature.parameters]
-    if hidden == {1}:
+    if hidden_counts == {1}:
         parameters.insert(0, _parameter("result", POINTER))
     if signature.may_take_vtt:
-        hidden.add(1)
+        hidden_counts.add(1)
     types = [type_ for _, type_ in signature.parameters]
     return Prototype(
         results=reduce(widest, possible),
-        stack_bytes=_stack_bytes(types, hidden, vector_bytes) if signature.prototyped else None,
+        stack_bytes=_stack_bytes(types, hidden_counts, vector_bytes) if signature.prototyped else None,
         variadic=signature.variadic,
         source=source,
         parameters=tuple(parameters),
@@ -89,36 +91,36 @@ def _results(type_: Type, way: Way) -> Results:
         return VOID
     general: list[int] = []
     vector: list[int] = []
-    for index, class_ in enumerate(way):
+    for index, abi_class in enumerate(way):
         used = min(EIGHTBYTE, 1 << (type_.size - EIGHTBYTE * index - 1).bit_length())
-        if class_ is Class.INTEGER:
+        if abi_class is AbiClass.INTEGER:
             general.append(max(used, 4) if general else used)
-        elif class_ is Class.SSE:
+        elif abi_class is AbiClass.SSE:
             vector.append(max(used, 4))
-        elif class_ is Class.SSEUP:
+        elif abi_class is AbiClass.SSEUP:
             vector[-1] += EIGHTBYTE
     rax, rdx, *_ = *general, 0, 0
     xmm0, xmm1, *_ = *vector, 0, 0
     signed = isinstance(type_, Scalar) and type_.signed and type_.size < 4
-    return Results(rax, rdx, xmm0, xmm1, way.count(Class.X87), signed)
+    return Results(rax, rdx, xmm0, xmm1, way.count(AbiClass.X87), signed)
 
 
-_Used = tuple[int, int, int]  # general registers, vector registers, stack bytes
+_UsedSoFar = tuple[int, int, int]  # general registers, vector registers, stack bytes
 
 
-def _stack_bytes(types: Sequence[Type], hidden: set[int], vector_bytes: int) -> int | None:
+def _stack_bytes(types: Sequence[Type], hidden_counts: set[int], vector_bytes: int) -> int | None:
     # Before version 18, clang miscounts the registers left around these, and splits a pair when one is left.
     may_split = any(
         isinstance(type_, Scalar) and type_.size == 16 and type_.kind in ("integer", "float") for type_ in types
     )
-    states: set[_Used] = {(count, 0, 0) for count in hidden}
+    states: set[_UsedSoFar] = {(count, 0, 0) for count in hidden_counts}
     for type_ in types:
         if isinstance(type_, Unknown) or type_.align > ARGUMENT_ALIGNMENT:
             return None
         deepest: dict[tuple[int, int], int] = {}
         for state, way in product(states, _argument_ways(type_, vector_bytes)):
             outcomes = [_place(state, way, type_.size, type_.align)]
-            if may_split and len(way) == 2 and Class.SSEUP not in way:
+            if may_split and len(way) == 2 and AbiClass.SSEUP not in way:
                 outcomes.append(_place(_place(state, way[:1], EIGHTBYTE, 1), way[1:], EIGHTBYTE, 1))
             for general, vector, stack in outcomes:
                 deepest[general, vector] = max(stack, deepest.get((general, vector), 0))
@@ -126,12 +128,12 @@ def _stack_bytes(types: Sequence[Type], hidden: set[int], vector_bytes: int) -> 
     return max(stack for _, _, stack in states)
 
 
-def _place(used: _Used, way: Way, size: int, align: int) -> _Used:
+def _place(used: _UsedSoFar, way: Way, size: int, align: int) -> _UsedSoFar:
     if way == BY_REFERENCE:
-        return _place(used, (Class.INTEGER,), POINTER.size, POINTER.align)
+        return _place(used, (AbiClass.INTEGER,), POINTER.size, POINTER.align)
     general, vector, stack = used
-    wanted = general + way.count(Class.INTEGER), vector + way.count(Class.SSE)
-    if way != IN_MEMORY and Class.X87 not in way and wanted[0] <= len(ARGUMENTS) and wanted[1] <= VECTOR_ARGUMENTS:
+    wanted = general + way.count(AbiClass.INTEGER), vector + way.count(AbiClass.SSE)
+    if way != IN_MEMORY and AbiClass.X87 not in way and wanted[0] <= len(ARGUMENTS) and wanted[1] <= VECTOR_ARGUMENTS:
         return *wanted, stack
     return general, vector, _round_up(stack, align) + _round_up(size, EIGHTBYTE)
 
@@ -142,7 +144,7 @@ def _argument_ways(type_: Type, vector_bytes: int) -> set[Way]:
         first = type_.fields[0]
         if not isinstance(first, Bits) and isinstance(first.type, Record) and first.type.size == type_.size:
             ways |= _ways(first.type, vector_bytes)  # a transparent union is passed as its first member
-    if any(set(way) == {Class.NONE} for way in ways):
+    if any(set(way) == {AbiClass.NONE} for way in ways):
         ways.add(IN_MEMORY)  # before version 8, gcc gave an empty C++ class a stack slot
     return ways
 
@@ -160,10 +162,10 @@ def _ways(type_: Type, vector_bytes: int) -> set[Way]:
 def _scalar_way(scalar: Scalar) -> Way:
     count = _round_up(scalar.size, EIGHTBYTE) // EIGHTBYTE
     if scalar.kind == "x87":
-        return (Class.X87,)
+        return (AbiClass.X87,)
     if scalar.kind in ("float", "vector"):
-        return (Class.SSE, *[Class.SSEUP] * (count - 1))
-    return (Class.INTEGER,) * count
+        return (AbiClass.SSE, *[AbiClass.SSEUP] * (count - 1))
+    return (AbiClass.INTEGER,) * count
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,7 @@ def _record_ways(record: Record) -> set[Way]:
     scalars = {leaf.type for leaf in layout.leaves if isinstance(leaf.type, Scalar)}
     has_x87 = any(scalar.kind == "x87" for scalar in scalars)
     if record.kind == "complex" and has_x87:
-        return {(Class.X87, Class.X87)}
+        return {(AbiClass.X87, AbiClass.X87)}
     if record.size > SSE_BYTES:
         return {IN_MEMORY, *(_scalar_way(scalar) for scalar in scalars if scalar.size == record.size)}
     if any(leaf.bit_offset // 8 % leaf.required_align for leaf in layout.leaves):
@@ -198,9 +200,9 @@ def _record_ways(record: Record) -> set[Way]:
     if has_x87:
         # Where a long double shares its bytes, the outcome depends on the order in which members are merged.
         alone = all(isinstance(leaf.type, Scalar) or not leaf.type.width for leaf in layout.leaves)
-        return {(Class.X87,)} if alone and len(scalars) == 1 and not layout.may_be_memory else _every_way(record)
+        return {(AbiClass.X87,)} if alone and len(scalars) == 1 and not layout.may_be_memory else _every_way(record)
     choices = [set(_classes(layout, start)) for start in range(0, 8 * record.size, 64)]
-    ways = {_tidy(way) for way in product(*choices)}
+    ways = {_without_stray_sseup(way) for way in product(*choices)}
     return ways | {IN_MEMORY} if layout.may_be_memory else ways
 
 
@@ -231,7 +233,7 @@ def _flatten(record: Record, base: int) -> _Layout | None:
     return _Layout(frozenset(leaves), may_be_memory)
 
 
-def _classes(layout: _Layout, start: int) -> Iterator[Class]:
+def _classes(layout: _Layout, start: int) -> Iterator[AbiClass]:
     """The classes that the eightbyte at bit `start` may have."""
     found = set()
     for leaf in layout.leaves:
@@ -241,23 +243,26 @@ def _classes(layout: _Layout, start: int) -> Iterator[Class]:
         if isinstance(leaf.type, Scalar):
             found.add(_scalar_way(leaf.type)[-1 if leaf.bit_offset < start else 0])
         elif leaf.type.named:
-            found.add(Class.INTEGER)
+            found.add(AbiClass.INTEGER)
         else:
-            yield Class.INTEGER
-    yield next((class_ for class_ in (Class.INTEGER, Class.SSE, Class.SSEUP) if class_ in found), Class.NONE)
+            yield AbiClass.INTEGER
+    yield next(
+        (abi_class for abi_class in (AbiClass.INTEGER, AbiClass.SSE, AbiClass.SSEUP) if abi_class in found),
+        AbiClass.NONE,
+    )
 
 
-def _tidy(way: Way) -> Way:
-    return (way[0], Class.SSE) if way[1:] == (Class.SSEUP,) and way[0] is not Class.SSE else way
+def _without_stray_sseup(way: Way) -> Way:
+    return (way[0], AbiClass.SSE) if way[1:] == (AbiClass.SSEUP,) and way[0] is not AbiClass.SSE else way
 
 
 def _every_way(record: Record) -> set[Way]:
     ways = {IN_MEMORY}
     if record.size <= SSE_BYTES:
         count = _round_up(record.size, EIGHTBYTE) // EIGHTBYTE
-        ways.update(product((Class.NONE, Class.INTEGER, Class.SSE), repeat=count))
+        ways.update(product((AbiClass.NONE, AbiClass.INTEGER, AbiClass.SSE), repeat=count))
     if record.size == SSE_BYTES:
-        ways.add((Class.X87,))
+        ways.add((AbiClass.X87,))
     if record.size == SSE_BYTES or record.size == record.align > SSE_BYTES:
         ways.add(_scalar_way(Scalar("vector", record.size)))
     return ways

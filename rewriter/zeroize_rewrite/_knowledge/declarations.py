@@ -39,7 +39,7 @@ def signatures(unit: Any) -> Iterator[tuple[str, str, Signature | None]]:
     """Linker name, file and signature of each function; no signature where the convention is not System V's."""
     # A later declaration inherits from the earlier ones, and may add parameters or an asm label.
     latest = {cursor.get_usr(): cursor for cursor in _functions(unit.cursor)}
-    reader = _TypeReader()
+    reader = _ClangTypeReader()
     for cursor in latest.values():
         signature = reader.signature(cursor)
         for name in _structor_names(cursor) if cursor._kind_id in _STRUCTORS else [cursor.mangled_name]:
@@ -76,13 +76,13 @@ def _in_template(cursor: Any) -> bool:
     return False
 
 
-class _TypeReader:
+class _ClangTypeReader:
     def __init__(self) -> None:
         self._records: dict[int, Type] = {}
 
     def signature(self, cursor: Any) -> Signature | None:
         function = cursor.type.get_canonical()
-        convention = _library().clang_getFunctionTypeCallingConv(function)
+        convention = _libclang().clang_getFunctionTypeCallingConv(function)
         if convention not in (*_SYSTEM_V, _MICROSOFT) or "no_caller_saved" in function.spelling:
             return None
         result = self.read(function.get_result())
@@ -138,9 +138,8 @@ class _TypeReader:
         # libclang shows the members of a template, not those of its instances, and never the offset of a base.
         template = cindex.conf.lib.clang_getSpecializedCursorTemplate(declaration)
         bodies = [declaration] if template is None else [declaration, template.get_definition()]
-        if any(body is None or not any(True for _ in body.get_children()) for body in bodies[1:]) or any(
-            map(_has_base, bodies)
-        ):
+        members_are_hidden = any(body is None or not list(body.get_children()) for body in bodies[1:])
+        if members_are_hidden or any(map(_has_base, bodies)):
             return Record(type_.get_size(), type_.get_align(), None, True if type_.is_pod() and not template else None)
         verdicts = {_own_triviality(body) for body in bodies}
         own = verdicts.pop() if len(verdicts) == 1 else None
@@ -178,29 +177,29 @@ def _own_triviality(declaration: Any) -> bool | None:
     return None if special or any(method.is_move_assignment_operator_method() for method in methods) else True
 
 
-class _String(ctypes.Structure):
+class _ClangString(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("flags", ctypes.c_uint))
 
 
-class _StringSet(ctypes.Structure):
-    _fields_ = (("strings", ctypes.POINTER(_String)), ("count", ctypes.c_uint))
+class _ClangStringSet(ctypes.Structure):
+    _fields_ = (("strings", ctypes.POINTER(_ClangString)), ("count", ctypes.c_uint))
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def _libclang() -> ctypes.CDLL:
     """The functions of libclang that its bindings leave out."""
     library = ctypes.CDLL(cindex.conf.get_filename())
     library.clang_getFunctionTypeCallingConv.argtypes = [cindex.Type]
     library.clang_Cursor_getCXXManglings.argtypes = [cindex.Cursor]
-    library.clang_Cursor_getCXXManglings.restype = ctypes.POINTER(_StringSet)
-    library.clang_getCString.argtypes = [_String]
+    library.clang_Cursor_getCXXManglings.restype = ctypes.POINTER(_ClangStringSet)
+    library.clang_getCString.argtypes = [_ClangString]
     library.clang_getCString.restype = ctypes.c_char_p
     return library
 
 
 def _structor_names(cursor: Any) -> list[str]:
     """A constructor or destructor has up to three."""
-    library = _library()
+    library = _libclang()
     found = library.clang_Cursor_getCXXManglings(cursor)
     names = [library.clang_getCString(string).decode() for string in found.contents.strings[: found.contents.count]]
     library.clang_disposeStringSet(found)

@@ -22,7 +22,7 @@ from zeroize_rewrite._errors import InputError
 from .classifier import Signature, classify, microsoft_signature
 from .datatypes import Scalar, Void
 from .debug_files import find_debug_file, load_dwarf, section_bytes
-from .dwarf_types import TypeReader, children, text, value
+from .dwarf_types import DwarfTypeReader, children, text, value
 from .prototype import Prototype, superset
 
 _C = {0x01, 0x02, 0x0C, 0x1D, 0x2C}  # DW_LANG_C89, C, C99, C11 and C17
@@ -76,14 +76,14 @@ def _by_address(definitions: list[_Definition], symbols: dict[int, set[str]]) ->
         for address in addresses:
             placed[address].append(definition)
         if not addresses:
-            unplaced[_plain(definition.name)].append(definition)
+            unplaced[_without_variant(definition.name)].append(definition)
     prototypes = {}
     for address, here in placed.items():
-        names = {_plain(name) for name in symbols[address]}
+        names = {_without_variant(name) for name in symbols[address]}
         if any("." in name for name in names):
             continue
         # gcc gives a static C++ function no linkage name, so a lone symbol is believed without comparing.
-        others = names - {_plain(definition.name) for definition in here} if len(names) > 1 else set()
+        others = names - {_without_variant(definition.name) for definition in here} if len(names) > 1 else set()
         sharing = here + [definition for name in sorted(others) for definition in unplaced[name]]
         known = [definition.prototype for definition in sharing if definition.prototype]
         if len(known) == len(sharing) and all(unplaced[name] for name in others):
@@ -91,7 +91,7 @@ def _by_address(definitions: list[_Definition], symbols: dict[int, set[str]]) ->
     return prototypes
 
 
-def _plain(name: str) -> str:
+def _without_variant(name: str) -> str:
     name = _RENAMED.sub("", name)
     return _STRUCTOR_VARIANT.sub("", name) if name.startswith("_Z") else name
 
@@ -113,7 +113,7 @@ class _FunctionReader:
     def __init__(self, dwarf: DWARFInfo, source: str) -> None:
         self._dwarf = dwarf
         self._source = source
-        self._types = TypeReader()
+        self._types = DwarfTypeReader()
         self._ranges = dwarf.range_lists()
         self._locations = LocationParser(dwarf.location_lists())
         self._has_types: dict[DIE, bool] = {}

@@ -28,7 +28,9 @@ def text(die: DIE, name: str) -> str:
 
 def children(parent: DIE) -> Iterator[DIE]:
     """Like DIE.iter_children, which never ends on a sibling link that points backwards."""
-    offset, depth = parent.offset + parent.size, int(bool(parent.has_children))
+    if not parent.has_children:
+        return
+    offset, depth = parent.offset + parent.size, 1
     while depth:
         die = parent.cu.get_DIE_from_refaddr(offset)
         offset += die.size
@@ -44,7 +46,7 @@ def children(parent: DIE) -> Iterator[DIE]:
             depth += 1
 
 
-class TypeReader:
+class DwarfTypeReader:
     def __init__(self) -> None:
         self._types: dict[DIE, Type] = {}
 
@@ -160,7 +162,8 @@ def _field(member: DIE, type_: Type) -> Field | Bits | None:
     if width is None:
         return Field(offset, type_)
     if (from_top := value(member, "DW_AT_bit_offset")) is not None:
-        from_top -= 1 << 64 if from_top >= 1 << 63 else 0
+        if from_top >= 1 << 63:  # a negative number, written without a sign
+            from_top -= 1 << 64
         offset += 8 * value(member, "DW_AT_byte_size", type_.size) - from_top - width
     return Bits(offset, width, True, type_.align)
 
@@ -176,9 +179,8 @@ def _unseen_bits(record: Record, fields: list[Field | Bits]) -> Iterator[Bits]:
 
 
 def _gap(offset: int, width: int) -> Bits:
-    return Bits(
-        offset, width, named=False, declared_align=max(size for size in (1, 2, 4, 8) if size <= max(width // 8, 1))
-    )
+    widest_integer = max((size for size in (2, 4, 8) if 8 * size <= width), default=1)
+    return Bits(offset, width, named=False, declared_align=widest_integer)
 
 
 def _own_triviality(die: DIE, entries: list[DIE]) -> bool | None:

@@ -52,11 +52,11 @@ _Position = Annotated[int, Meta(ge=1, le=MAX_ARGUMENTS)]
 _Word = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 
-class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class StrictTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A TOML table that refuses keys it does not know."""
 
 
-class SecretOutput(Table, frozen=True):
+class SecretOutputRule(StrictTable, frozen=True):
     argument: _Position
     length: _Length | None = None
     length_argument: _Position | None = None
@@ -68,7 +68,7 @@ class SecretOutput(Table, frozen=True):
             raise ValueError("an argument cannot be its own length")
 
 
-class PointerRule(Table, frozen=True):
+class PointerRule(StrictTable, frozen=True):
     function: _Name
     targets: _Names
 
@@ -76,25 +76,25 @@ class PointerRule(Table, frozen=True):
         _check_addresses(self.targets)
 
 
-class TableRule(Table, frozen=True):
+class TableRule(StrictTable, frozen=True):
     """Names the functions behind a run of pointers, which is known by its length and by the word before it."""
 
     preceded_by: Annotated[tuple[Annotated[str, Meta(pattern="^([0-9a-f]{2}){1,8}$")], ...], Meta(min_length=1)]
     functions: _Names
 
 
-class Buffer(Table, frozen=True):
+class BufferArgument(StrictTable, frozen=True):
     size: _Length
     secret: bool = False
 
 
-class CallRule(Table, frozen=True):
+class CallRule(StrictTable, frozen=True):
     function: _Name
     setup: tuple[_Name, ...] = ()
-    arguments: Annotated[tuple[_Word | Buffer, ...], Meta(max_length=MAX_ARGUMENTS)] = ()
+    arguments: Annotated[tuple[_Word | BufferArgument, ...], Meta(max_length=MAX_ARGUMENTS)] = ()
 
 
-class Allowances(Table, frozen=True):
+class AllowanceRules(StrictTable, frozen=True):
     callback: _Depth | None = None
     signal_handler: _Depth | None = None
     unknown_import: _Depth | None = None
@@ -114,7 +114,7 @@ class FunctionRule:
     waive: str | None = None
     isolate: bool | None = None
     wipe_heap: bool | None = None
-    secret_outputs: tuple[SecretOutput, ...] = ()
+    secret_outputs: tuple[SecretOutputRule, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Policy:
     source: str
     functions: tuple[FunctionRule, ...] = ()
     pointers: tuple[PointerRule, ...] = ()
-    allowances: Allowances = field(default_factory=Allowances)
+    allowances: AllowanceRules = field(default_factory=AllowanceRules)
     entries: tuple[str, ...] = ()
     calls: tuple[CallRule, ...] = ()
     tables: tuple[TableRule, ...] = ()
@@ -146,7 +146,7 @@ class Policy:
         return exact, globs
 
 
-class _FunctionTable(Table, frozen=True):
+class _FunctionTable(StrictTable, frozen=True):
     match: _Name | _Names
     returns: str | None = None
     stack_bytes: Annotated[int, Meta(ge=0, le=MAX_STACK_ARGUMENTS, multiple_of=8)] | None = None
@@ -156,7 +156,7 @@ class _FunctionTable(Table, frozen=True):
     waive: str | None = None
     isolate: bool | None = None
     wipe_heap: bool | None = None
-    secret_outputs: tuple[SecretOutput, ...] = ()
+    secret_outputs: tuple[SecretOutputRule, ...] = ()
 
     def __post_init__(self) -> None:
         if self.returns is not None and self.returns not in RETURNS:
@@ -173,10 +173,10 @@ class _FunctionTable(Table, frozen=True):
         return FunctionRule(**settings)
 
 
-class _Document(Table, frozen=True):
+class _Document(StrictTable, frozen=True):
     version: int
     entries: tuple[_Name, ...] = ()
-    allowances: Allowances = Allowances()
+    allowances: AllowanceRules = AllowanceRules()
     function: tuple[_FunctionTable, ...] = ()
     pointer: tuple[PointerRule, ...] = ()
     call: tuple[CallRule, ...] = ()
@@ -186,15 +186,15 @@ class _Document(Table, frozen=True):
         _check_addresses(self.entries)
 
 
-_TABLE_BY_KEY: Mapping[str, type[Table]] = {
+_TABLE_BY_KEY: Mapping[str, type[StrictTable]] = {
     "": _Document,
-    "allowances": Allowances,
+    "allowances": AllowanceRules,
     "function": _FunctionTable,
-    "secret_outputs": SecretOutput,
+    "secret_outputs": SecretOutputRule,
     "pointer": PointerRule,
     "call": CallRule,
     "table": TableRule,
-    "arguments": Buffer,
+    "arguments": BufferArgument,
 }
 _SETTINGS = tuple(setting.name for setting in fields(FunctionRule) if setting.name != "match")
 

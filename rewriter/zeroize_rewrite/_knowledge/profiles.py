@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from .policy import Policy, Table, parse_policy, read_toml
+from .policy import Policy, StrictTable, parse_policy, read_toml
 
 # auditwheel renames libfoo.so.1.2 to libfoo-0123abcd.so.1.2, and again each time that a wheel is repaired.
 _WHEEL_HASH = re.compile(r"(-[0-9a-f]{8})+(?=\.so)")
 
 
-class Identity(Table, frozen=True):
+class Identity(StrictTable, frozen=True):
     name: str
     exports: tuple[str, ...]  # all must be present: a SONAME alone proves little
     sonames: tuple[str, ...] = ()  # globs; none means any
