@@ -28,6 +28,11 @@ class Depth(NamedTuple):
     def plus(self, size: int) -> "Depth":
         return Depth(self.total + size, self.fixed + size, self.floating + size)
 
+    @property
+    def is_marked(self) -> bool:
+        """Whether some path here has passed a marked write to rsp."""
+        return self.floating > NOWHERE // 2
+
     def deepest(self, other: "Depth") -> "Depth":
         return self if self == other else Depth(*map(max, self, other))
 
@@ -72,11 +77,14 @@ class Function:
     certain_depth: int  # reached on every path that returns
     calls: tuple[CallSite, ...]
     marked_writes: tuple[int, ...]  # instructions that must tell the run time how far they lower rsp
+    releases: tuple[int, ...]  # instructions that raise rsp again after one of those
+    returns_at: tuple[int, ...]  # its `ret` instructions
     returns: bool
     fates: RegisterEffects
     preserved: frozenset[str]  # scratch registers that return as they came
     saves_xmm6_to_15: bool  # or leaves them alone, as the Microsoft convention asks
     saves_scratch: bool  # restores registers that the psABI lets it destroy
+    foreign_convention: Problem | None  # why it does not seem to keep to the psABI
     uses_x87: bool
     stack_arguments: int
     hidden_arguments: Problem | None  # why it may read more than `stack_arguments`
@@ -93,10 +101,6 @@ class Instruction(NamedTuple):
     text: str
 
 
-# Whole instructions around a marked write to rsp, at least a jump long, that can move elsewhere.
-Detour = tuple[Instruction, ...]
-
-
 @dataclass(frozen=True)
 class Program:
     functions: Mapping[int, Function]
@@ -107,7 +111,8 @@ class Program:
     pinned: Mapping[int, Problem]  # those whose taken addresses cannot be redirected
     address_loads: Mapping[int, tuple[int, ...]]  # function -> ends of the `lea` instructions that take it
     implementations: Mapping[int, tuple[int, ...]]  # IFUNC resolver -> what it may choose
-    detours: tuple[Detour, ...]
+    instructions: frozenset[int]  # where each instruction starts that some function can run
+    leaders: frozenset[int]  # where control may arrive other than by falling through
     notes: tuple[str, ...]
 
     def name(self, address: int) -> str:

@@ -7,7 +7,6 @@ from zeroize_analysis.elf.image import FUNC, IFUNC, NOTYPE, Image, R
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import CallSite, Function, Problem, Program, RegisterEffects
 from zeroize_analysis.x86_64.decode import IN_MMX, IN_X87, IN_XMM6_TO_15, NAMES, R8, R9, RCX, Decoder
-from zeroize_analysis.x86_64.detours import find_detours
 from zeroize_analysis.x86_64.effects import Flows
 from zeroize_analysis.x86_64.targets import LEA_SIZE, Targets
 from zeroize_analysis.x86_64.values import Address
@@ -33,26 +32,29 @@ def analyse(
     declared_targets: DeclaredTargets = lambda _: None,
     also: Iterable[int] = (),
     only_entries: bool = False,
+    large_frame: int = 4096,
 ) -> Program:
     """`entries` and `also` are functions on the user's word; `declared_targets` says where one's pointer calls lead.
 
     With `only_entries` nothing else is looked at, and so every pointer counts as open.
+    A frame of `large_frame` bytes or more that only some paths make counts as a marked write to rsp.
     """
     targets = Targets(image, frames, Decoder(image))
     targets.starts |= {*(entries := set(entries)), *also}
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(_RECURSION_LIMIT)
     try:
-        survey = _Survey(targets, entries, only_entries)
+        survey = _Survey(targets, entries, only_entries, large_frame)
         if not only_entries and survey.consult_angr():
-            survey = _Survey(targets, entries, only_entries)
+            survey = _Survey(targets, entries, only_entries, large_frame)
         return survey.conclude(declared_targets)
     finally:
         sys.setrecursionlimit(limit)
 
 
 class _Survey:
-    def __init__(self, targets: Targets, entries: set[int], only_entries: bool) -> None:
+    def __init__(self, targets: Targets, entries: set[int], only_entries: bool, large_frame: int) -> None:
+        self.large_frame = large_frame
         self.targets, self.image, self.only_entries = targets, targets.image, only_entries
         self.entries, self.flows = entries, Flows()
         self.traces: dict[int, Trace] = {}
@@ -87,12 +89,12 @@ class _Survey:
             return address in self.targets.starts
         if frame or address in self.visited or (address in self.flows.pinned and address in self.flows.loads):
             return False
-        return walk(address, self.targets, Flows(), self.traces.get).is_plausible
+        return walk(address, self.targets, Flows(), self.traces.get, self.large_frame).is_plausible
 
     def trace(self, address: int) -> Trace | None:
         if address not in self.started:
             self.started.add(address)
-            self.traces[address] = trace = walk(address, self.targets, self.flows, self.trace)
+            self.traces[address] = trace = walk(address, self.targets, self.flows, self.trace, self.large_frame)
             self.visited |= trace.visited
             trace.visited = set()
         return self.traces.get(address)
@@ -116,11 +118,9 @@ class _Survey:
         sites = [site for trace in self.traces.values() for site in trace.sites.values()]
         self.find_unvisited_loads()
         pointers = Pointers(self.image, self.flows, {value for site in sites for value in site.pointers if value})
-        marked = {site for trace in self.traces.values() for site in trace.effects.marks}
         taken = self.taken_code()
-        detours, stuck = find_detours(marked, self.targets, self.flows.leaders | taken, self.visited)
         functions = {
-            address: self.function(address, trace, pointers, declared_targets(address), stuck)
+            address: self.function(address, trace, pointers, declared_targets(address))
             for address, trace in sorted(self.traces.items())
         }
         taken &= functions.keys()
@@ -137,7 +137,8 @@ class _Survey:
                 resolver: tuple(sorted(self.traces[resolver].returned & functions.keys()))
                 for resolver in self.resolvers & self.traces.keys()
             },
-            detours=tuple(detours),
+            instructions=frozenset(self.visited),
+            leaders=frozenset(self.flows.leaders | self.taken_code()),
             notes=tuple(self.notes),
         )
 
@@ -167,29 +168,29 @@ class _Survey:
     def escaping_imports(self, leaked: set[Pointee]) -> set[str]:
         return {symbol.name for symbol in self.image.symbols if symbol.type == FUNC and symbol.name in leaked}
 
-    def function(
-        self, address: int, trace: Trace, pointers: Pointers, declared: Collection[int] | None, stuck: set[int]
-    ) -> Function:
+    def function(self, address: int, trace: Trace, pointers: Pointers, declared: Collection[int] | None) -> Function:
         effects, exit = trace.effects, trace.exit
         calls = tuple(self.call(at, site, trace, pointers, declared) for at, site in sorted(trace.sites.items()))
-        no_room = (Problem("a write to rsp with no room for a detour", site) for site in effects.marks if site in stuck)
         return Function(
             address=address,
             depth=effects.depth,
             certain_depth=exit.reached if exit else 0,
             calls=calls,
             marked_writes=tuple(sorted(effects.marks)),
+            releases=tuple(sorted(effects.releases)),
+            returns_at=tuple(sorted(trace.returns_at)),
             returns=exit is not None or trace.lost is not None,
             fates=exit.fates if exit and not trace.lost else RegisterEffects(0, -1, 0),
             preserved=frozenset(NAMES[number] for number in trace.preserved),
             saves_xmm6_to_15=effects.saves_xmm6_to_15 or bool(exit and not exit.fates.computed & IN_XMM6_TO_15),
             saves_scratch={RCX, R8, R9} <= effects.pushed_scratch & trace.preserved,
+            foreign_convention=trace.unrestored or effects.reads_undefined,
             uses_x87=bool(effects.written & (IN_X87 | IN_MMX)),
             stack_arguments=effects.stack_arguments,
             hidden_arguments=effects.hidden_arguments,
             indexes_frame=effects.indexes_frame,
             needs_caller=effects.needs_caller,
-            lost=trace.lost or next(no_room, None),
+            lost=trace.lost,
             is_constant=trace.is_constant and exit is not None,
         )
 

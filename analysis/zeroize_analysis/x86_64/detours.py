@@ -2,22 +2,23 @@
 
 from collections.abc import Collection
 
-from zeroize_analysis.facts import Detour, Instruction
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.facts import Instruction, Program
 
-from .decode import RIP, RSP, operation
-from .targets import Targets
+from .decode import RIP, RSP, Decoder, operation
+
+Window = tuple[Instruction, ...]
 
 _JUMP = 5
 _LONGEST_INSTRUCTION = 15
 
 
-def find_detours(
-    sites: Collection[int], targets: Targets, leaders: set[int], visited: set[int]
-) -> tuple[list[Detour], set[int]]:
+def find_detours(sites: Collection[int], image: Image, program: Program) -> tuple[list[Window], set[int]]:
     """The detours, and the sites that have no room for one."""
+    decoder, leaders, visited = Decoder(image), program.leaders, program.instructions
 
     def movable(address: int) -> Instruction | None:
-        found = targets.decoder.at(address) if address in visited else None
+        found = decoder.at(address) if address in visited else None
         if found is None:
             return None
         op = operation(found.mnemonic, found.text)

@@ -8,6 +8,7 @@ from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth
 
 from .decode import (
     IN_XMM6_TO_15,
+    NAMES,
     R8,
     R9,
     R11,
@@ -42,8 +43,6 @@ from .values import (
 )
 
 CALLEE_SAVED = (RBX, RBP, 12, 13, 14, 15)
-# A frame this large is reserved only when it is really made, so that a rare path does not deepen the usual one.
-LARGE_FRAME = 4096
 _POINTERS = (Address, Loaded)
 _XMM6_TO_15 = {f"xmm{number}" for number in range(6, 16)}
 _UNDEFINED = tuple(Incoming(number) for number in (RAX, R11, *CALLEE_SAVED))
@@ -98,10 +97,13 @@ class LostError(Exception):
 class Effects:
     """Applies instructions to states, and gathers what they show about one function."""
 
-    def __init__(self, image: Image, decoder: Decoder, flows: Flows, marks: dict[int, bool]) -> None:
+    def __init__(self, image: Image, decoder: Decoder, flows: Flows, marks: dict[int, bool], large_frame: int) -> None:
         self.image, self.decoder, self.flows = image, decoder, flows
         self.marks = marks  # write to rsp -> whether its total is endless
         self.depth = AT_ENTRY.depth.plus(RED_ZONE)
+        self.large_frame = large_frame
+        self.releases: set[int] = set()
+        self.reads_undefined: Problem | None = None
         self.large_frames: set[int] = set()
         self.site_bits: dict[int, int] = {}
         self.stack_arguments = self.written = 0
@@ -141,6 +143,8 @@ class Effects:
         for number in op.reads:
             if (read := registers[number]) is not None:
                 self.use(read, at)
+                if op.name != "mov" and number not in op.writes:  # a save, or a destination such as `bsr`'s
+                    self._note_input(read, at)
                 value = Vague.ON_STACK if isinstance(read, Stack) or read is Vague.ON_STACK else value
         if name in ("movq", "vmovq"):
             value = Vague.RELOADED
@@ -154,6 +158,11 @@ class Effects:
             self.flows.leak(value)
         elif value.base == ENTRY_BASE and value.offset >= 0 and value is not AT_ENTRY:
             self.hide_arguments("it takes the address of a stack argument", at.address)
+
+    def _note_input(self, value: Value, at: Instruction) -> None:
+        """The psABI passes nothing in these two, and the added code uses them."""
+        if type(value) is Incoming and value.register in (RBP, R11) and self.reads_undefined is None:
+            self.reads_undefined = Problem(f"it takes an argument in {NAMES[value.register]}", at.address)
 
     def hide_arguments(self, reason: str, site: int) -> None:
         self.hidden_arguments = self.hidden_arguments or Problem(reason, site)
@@ -302,7 +311,9 @@ class Effects:
             return address(at.address + at.size + memory.displacement), 0
         base = None if memory.base is None else state.registers[memory.base]
         self._pin(base, at)
-        self.is_odd = self.is_odd or (type(base) is Incoming and base in _UNDEFINED)
+        if type(base) is Incoming and base in _UNDEFINED:
+            self.is_odd = True
+            self._note_input(base, at)
         if not memory.indexed:
             return base, memory.displacement
         parts = (base, None if memory.index_register is None else state.registers[memory.index_register])
@@ -369,6 +380,8 @@ class Effects:
             if not isinstance(value, Vague):
                 raise LostError("a switch to another stack")
             if at.mnemonic not in ("sub", "and") and (popped := self._popped_before_return(at)) is not None:
+                if old.depth.is_marked:
+                    self.releases.add(at.address)
                 state.registers[RSP] = AT_ENTRY.moved(-popped)
                 return
             if value is Vague.RELOADED:
@@ -380,7 +393,14 @@ class Effects:
             endless = self.marks[at.address]
             place = (at.address, 0) if endless else value[:2]
             value = Stack(*place, Depth(ENDLESS if endless else value.depth.total, NOWHERE, 0))
-        elif value.depth.total - old.depth.total >= LARGE_FRAME:
+        elif old.depth.is_marked and _releases(at, value):
+            self.releases.add(at.address)
+            if value.depth.is_marked and value.depth.floating < 0:
+                total = value.depth.total
+                is_computed = total >= ENDLESS // 2
+                floating = Depth(total, value.depth.fixed, 0)
+                value = value._replace(depth=floating if is_computed else Depth(total, total, NOWHERE))
+        elif value.depth.total - old.depth.total >= self.large_frame:
             self.large_frames.add(at.address)
             state.passed |= self.bit(at.address)
         if value.depth.total > old.depth.total:
@@ -414,6 +434,15 @@ class Effects:
             elif op.is_branch or op.name in ("push", "pushfq", "leave") or RSP in op.writes:
                 break
         return None
+
+
+def _releases(at: Instruction, rsp: Stack) -> bool:
+    """Whether a write to rsp may give back what a marked one took. A step by a constant shows how far it goes."""
+    op = operation(at.mnemonic, at.text)
+    is_step = op.name in ("sub", "and") or (op.name == "add" and isinstance(op.operands[1], int))
+    if is_step or (op.name == "lea" and op.memory is not None and op.memory.base == RSP and not op.memory.indexed):
+        return rsp.depth.floating < 0
+    return True
 
 
 def _indirections(value: Address | Loaded) -> int:

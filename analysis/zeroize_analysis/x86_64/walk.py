@@ -12,6 +12,7 @@ from .decode import (
     IN_MMX,
     IN_RAX,
     IN_X87,
+    NAMES,
     R8,
     R9,
     R10,
@@ -66,6 +67,8 @@ class Trace:
     returned: set[int] = field(default_factory=set)  # addresses that it returns in rax
     switches: set[int] = field(default_factory=set)  # jumps through tables, or to places not found
     visited: set[int] = field(default_factory=set)
+    returns_at: set[int] = field(default_factory=set)
+    unrestored: Problem | None = None
     lost: Problem | None = None
     is_constant: bool = True
 
@@ -84,11 +87,11 @@ class _Restart(Exception):
     """A write to rsp turned out to need a mark."""
 
 
-def walk(entry: int, targets: Targets, flows: Flows, callee: Callable[[int], Trace | None]) -> Trace:
+def walk(entry: int, targets: Targets, flows: Flows, callee: Callable[[int], Trace | None], large_frame: int) -> Trace:
     """`callee` gives another function's trace, or None while that is itself being walked."""
     marks: dict[int, bool] = {}
     for _ in range(_MAX_RESTARTS):
-        walker = _Walker(targets, Effects(targets.image, targets.decoder, flows, marks), callee)
+        walker = _Walker(targets, Effects(targets.image, targets.decoder, flows, marks, large_frame), callee)
         try:
             return walker.run(entry)
         except _Restart:
@@ -214,6 +217,11 @@ class _Walker:
     def leave(self, state: State, at: Instruction, op: Operation | None = None) -> None:
         if (state.rsp.base == ENTRY_BASE and state.rsp.offset) or (op and op.operands):
             raise LostError("a return that leaves rsp moved")
+        if op:
+            self.trace.returns_at.add(at.address)
+        for number in CALLEE_SAVED:
+            if state.registers[number] not in (Incoming(number), Vague.RELOADED) and not self.trace.unrestored:
+                self.trace.unrestored = Problem(f"it does not restore {NAMES[number]}", at.address)
         if isinstance(result := state.registers[RAX], Address):
             self.trace.returned |= result.choices
         self.flows.leak(result)

@@ -3,15 +3,16 @@
 import fnmatch
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from zeroize_analysis.elf.image import IFUNC, Image
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_analysis.facts import Program
+from zeroize_analysis.facts import Problem, Program
 from zeroize_analysis.program.bounds import Bound, find_bounds
 from zeroize_analysis.program.reach import Assumptions, Reach, find_reach
 from zeroize_analysis.program.schedule import analyse, function_names
+from zeroize_analysis.x86_64.detours import Window, find_detours
 
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._knowledge.library import Knowledge
@@ -35,6 +36,7 @@ class AnalysedLibrary:
     bounds: dict[int, Bound]
     exports: dict[int, list[str]]  # by function; an IFUNC export names each of its implementations
     table_names: dict[int, list[str]]
+    windows: list[Window]
 
     def names(self, address: int) -> list[str]:
         return self.exports.get(address) or self.table_names.get(address) or [self.program.name(address)]
@@ -54,6 +56,13 @@ def analyse_library(path: Path, image: Image, options: Options, beside: Sequence
         return set().union(*(found for glob, found in declared.items() if fnmatch.fnmatchcase(name, glob))) or None
 
     program = analyse(image, frames, knowledge.entries(), declared_targets, also=set().union(*declared.values()))
+    windows, stuck = find_detours({at for f in program.functions.values() for at in f.marked_writes}, image, program)
+    no_room = {
+        address: replace(function, lost=function.lost or Problem("a write to rsp with no room for a detour", site))
+        for address, function in program.functions.items()
+        for site in stuck.intersection(function.marked_writes)
+    }
+    program = replace(program, functions={**program.functions, **no_room})
     exports: defaultdict[int, list[str]] = defaultdict(list)
     for _, symbol in image.exports:
         chosen = program.implementations.get(symbol.value) if symbol.type == IFUNC else None
@@ -85,6 +94,7 @@ def analyse_library(path: Path, image: Image, options: Options, beside: Sequence
         bounds,
         dict(exports),
         table_names,
+        windows,
     )
 
 

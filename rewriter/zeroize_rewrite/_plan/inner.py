@@ -36,7 +36,7 @@ def plan_inner(library: AnalysedLibrary, wrapped: Collection[int], tracks: bool,
             below_marks[site] = max(below_marks.get(site, 0), reserves.functions[address].below_marks)
     for address in reserves.marked_on_entry - {*wrapped} - library.program.pinned.keys() if tracks else ():
         inner.pointers[address] = Stub(address, reserves.functions[address].size)
-    for window in library.program.detours if tracks else ():
+    for window in library.windows if tracks else ():
         moved = (
             Moved(library.image.read(at, size), name, text, below_marks.get(at)) for at, size, name, text in window
         )
