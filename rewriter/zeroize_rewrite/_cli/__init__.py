@@ -3,39 +3,83 @@
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from zeroize_rewrite._errors import InputError, VerificationError
 
-from .terminal import ExitCode, tell
+from .interrupts import Interrupts
+from .terminal import ExitCode, StreamError, complain, prepare_streams, show
 
 _COMMANDS = ("verify", "audit", "explain", "demo", "search", "app", "status")
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    command = importlib.import_module(f"{__name__}.{words.pop(0) if words and words[0] in _COMMANDS else 'rewrite'}")
+    """Without `argv` the process is the command's own, so it takes charge of the streams and of Ctrl-C."""
+    if argv is None:
+        code, message = _run_as_process()
+    else:
+        code, message = _run(list(argv))
+    if message:
+        complain(message)
+    return code
+
+
+def _run_as_process() -> tuple[int, str]:
+    """Python's own exit code for an exception is 1, which would read as "written, with gaps"."""
+    interrupts = Interrupts()
     try:
-        code = int(
-            command.run(
-                command.parser().parse_intermixed_args(words)
-                if "--" not in words
-                else command.parser().parse_args(words)
-            )
-        )
-        sys.stdout.flush()
-        return code
-    except SystemExit as exit:
-        return int(exit.code or 0)
-    except InputError as error:
-        tell(f"zeroize-rewrite: {error}")
-        return ExitCode.BAD_INPUT
-    except VerificationError as error:
-        tell(f"zeroize-rewrite: verification failed: {error}")
-        return ExitCode.NOT_VERIFIED
+        with interrupts.handled():
+            prepare_streams()
+            ending = _run(sys.argv[1:])
     except KeyboardInterrupt:
-        return _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-        return _PIPE_CLOSED
+        ending = ExitCode.INTERRUPTED, "interrupted"
+    except MemoryError:
+        ending = ExitCode.BAD_INPUT, "out of memory"
+    except Exception as error:
+        ending = ExitCode.INTERNAL_ERROR, f"internal error ({type(error).__name__}); please report it"
+        if not interrupts.came:
+            complain(*traceback.format_exc().splitlines())
+    # Code that is interrupted may turn that into an error of its own.
+    return (ExitCode.INTERRUPTED, "interrupted") if interrupts.came else ending
+
+
+def _run(words: list[str]) -> tuple[int, str]:
+    """The exit code, and the message if the command failed."""
+    try:
+        show()  # fails before the work if there is no standard output
+        code = _dispatch(words)
+        show()  # flushes what argparse printed
+        return code, ""
+    except InputError as error:
+        return ExitCode.BAD_INPUT, str(error)
+    except VerificationError as error:
+        return ExitCode.NOT_VERIFIED, f"verification failed: {error}"
+    except KeyboardInterrupt:
+        return ExitCode.INTERRUPTED, "interrupted"
+    except StreamError as error:
+        if isinstance(error.__cause__, BrokenPipeError):  # as after `| head`, which is no fault
+            return ExitCode.PIPE_CLOSED, ""
+        return ExitCode.BAD_INPUT, str(error)
+    except OSError as error:
+        return ExitCode.BAD_INPUT, _describe(error)
+
+
+def _dispatch(words: list[str]) -> int:
+    name = words.pop(0) if words and words[0] in _COMMANDS else "rewrite"
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = command.parser()
+    parse = parser.parse_args if "--" in words else parser.parse_intermixed_args
+    try:
+        return int(command.run(parse(words)))
+    except SystemExit as exit:  # from --help and --version
+        return int(exit.code or 0)
+
+
+def _describe(error: OSError) -> str:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return "the current folder has been deleted; change to one that exists"
+    cause = error.strerror or str(error)
+    return f"{error.filename}: {cause}" if error.filename else cause

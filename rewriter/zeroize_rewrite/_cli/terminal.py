@@ -1,11 +1,13 @@
 """Printing, progress, and exit codes."""
 
 import argparse
+import io
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from enum import IntEnum
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
@@ -13,6 +15,12 @@ from zeroize_rewrite._progress import Progress
 
 class ExitCode(IntEnum):
     CLEAN, GAPS, BAD_INPUT, NOT_VERIFIED = 0, 1, 2, 3
+    INTERNAL_ERROR = os.EX_SOFTWARE
+    INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+class StreamError(Exception):
+    """The command cannot write to its own standard output or error."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,12 +34,39 @@ def plain(text: str) -> str:
 
 
 def show(*lines: str) -> None:
-    for line in lines:
-        print(plain(line))
+    _write(sys.stdout, "standard output", lines)
 
 
 def tell(line: str) -> None:
-    print(plain(line), file=sys.stderr)
+    _write(sys.stderr, "standard error", [line])
+
+
+def complain(*lines: str) -> None:
+    """The command's last words. They go to standard output if standard error takes none."""
+    for write in (tell, show):
+        with suppress(StreamError):
+            for line in lines:
+                write(f"zeroize-rewrite: {line}")
+            return
+
+
+def prepare_streams() -> None:
+    if sys.stderr is None:  # closed, as by 2>&-, which asks for silence
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale cannot write
+
+
+def _write(stream: TextIO | None, name: str, lines: Iterable[str]) -> None:
+    if stream is None or stream.closed:
+        raise StreamError(f"{name} is closed; to discard it, redirect it to {os.devnull}")
+    try:
+        stream.writelines(f"{plain(line)}\n" for line in lines)
+        stream.flush()
+    except OSError as error:
+        with suppress(OSError):
+            stream.close()  # or Python tries again as it exits, and changes the exit code
+        raise StreamError(f"cannot write to {name}: {error.strerror}") from error
 
 
 @contextmanager
