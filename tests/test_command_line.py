@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -65,9 +64,17 @@ def test_a_dry_run_writes_only_the_report(small):
 
 def test_strict_fails_on_a_kept_register_or_an_allowance(small, capsys):
     assert main([small, "--strict", "--only", "fold"]) == 1
-    assert re.search(r"^kept rax.*: fold$", capsys.readouterr().out, re.MULTILINE)
+    verdict, *rest = capsys.readouterr().out.splitlines()
+    assert verdict.endswith("(exit 1): 1 entry point with a kept register (--strict).")
+    assert "kept registers: fold" in rest
     assert main([small, "--strict", "--only", "fold", "--returns", "scalar"]) == 0
+    capsys.readouterr()
     assert main([small, "--strict", "--only", "length", "--returns", "scalar"]) == 1
+    verdict, *rest = capsys.readouterr().out.splitlines()
+    assert verdict.endswith("(exit 1): 1 entry point with an allowance (--strict).")
+    assert "with an allowance: length" in rest
+    assert main([small, "--strict", "--only", "fold", "--returns", "scalar", "--signals", "ignore"]) == 1
+    assert capsys.readouterr().out.splitlines()[0].endswith("(exit 1): a weakened setting (--strict).")
 
 
 def test_skip_waives_and_a_mistyped_name_is_an_error(small):

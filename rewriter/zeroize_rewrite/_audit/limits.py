@@ -10,6 +10,8 @@ from zeroize_rewrite._errors import InputError
 DEFAULT_WINDOW = 128 << 10
 _WINDOWS = range(4 << 10, (64 << 20) + 1)
 LONGEST_SECRET = WORD * MOST_WORDS
+# Each takes one of glibc's 16 link-map namespaces, for its LD_AUDIT module. Some are left to the program.
+MOST_LIBRARIES = 12
 
 
 def words_of(secret: bytes) -> list[bytes]:
@@ -18,8 +20,10 @@ def words_of(secret: bytes) -> list[bytes]:
     return [word for word in words if word not in (bytes(WORD), bytes([PAINT]) * WORD)]
 
 
-def check_request(command: Sequence[object], secrets: Sequence[bytes], window: int) -> None:
+def check_request(libraries: int, command: Sequence[object], secrets: Sequence[bytes], window: int) -> None:
     """No message here may quote a secret."""
+    if not 1 <= libraries <= MOST_LIBRARIES:
+        raise InputError(f"an audit takes from 1 to {MOST_LIBRARIES} libraries")
     if isinstance(command, str) or not command:
         raise InputError("the command must be a list: the program, then its arguments")
     if window not in _WINDOWS:

@@ -52,6 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     is_same = before.ciphertext == after.ciphertext
     show("", f"The ciphertext is {'the same' if is_same else 'NOT the same'} from both.")
+    if found_after:
+        show("The hardened copy left part of the key, which is a fault of this tool; please report it.")
     if not found_before:
         show("This build leaves no key there to begin with; `zeroize-rewrite demo --sample` shows one that does.")
     return ExitCode.CLEAN if is_same and found_before and not found_after else ExitCode.GAPS

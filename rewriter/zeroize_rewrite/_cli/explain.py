@@ -7,6 +7,7 @@ from itertools import accumulate
 from zeroize_rewrite._report.model import Entry, Report
 
 from .options import add_options, read_options
+from .shorten import demangled, readable
 from .terminal import ExitCode, Parser, progress_display, show
 
 
@@ -35,17 +36,26 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _verdict(entry: Entry) -> Iterator[str]:
     yield f"{entry.name} at {entry.address:#x}, {'exported' if entry.kind == 'export' else 'reached by pointer'}"
-    facts = {"also named": ", ".join(entry.aliases), "grade": f"{entry.grade}: {entry.reason}"}
+    in_source = demangled(entry.name)
+    facts = {
+        "in the source": "" if in_source == entry.name else in_source,
+        "also named": ", ".join(entry.aliases),
+        "grade": f"{entry.grade}: {entry.reason}",
+    }
     if entry.trampoline is not None:
-        arguments = entry.stack_arguments
+        arguments, reserve = entry.stack_arguments, f"{entry.reserve:,} bytes"
         facts |= {
-            "reserve": f"{entry.reserve:,} bytes" + ", and whatever the call records beyond that" * entry.tracked,
+            "reserve": f"{reserve}, and whatever the call records beyond that" if entry.tracked else reserve,
             "stack arguments": "any number" if arguments is None else f"{arguments} bytes",
             "results from": entry.results_from or "",
             "kept registers": f"{' '.join(entry.kept)}, which may hold a result" if entry.kept else "none but results",
-            "private stack": "yes" if entry.isolated else f"no: {entry.not_isolated}" * bool(entry.not_isolated),
-            "freed blocks": "wiped" * entry.wipes_heap,
         }
+        if entry.isolated:
+            facts["private stack"] = "yes"
+        elif entry.not_isolated:
+            facts["private stack"] = f"no: {entry.not_isolated}"
+        if entry.wipes_heap:
+            facts["freed blocks"] = "wiped"
     facts["settle it with"] = entry.remedy or ""
     yield from (f"  {name + ':':17}{text}" for name, text in facts.items() if text)
 
@@ -54,7 +64,7 @@ def _path(entry: Entry) -> Iterator[str]:
     if entry.path:
         yield from ("", f"deepest path, {entry.bound:,} bytes:", "     frame     total  function")
         for frame, total in zip(entry.path, accumulate(frame.size for frame in entry.path), strict=True):
-            yield f"{frame.size:10,}{total:10,}  {frame.function}"
+            yield f"{frame.size:10,}{total:10,}  {readable(frame.function)}"
     elif entry.trampoline is not None:
         yield from ("", "deepest path: there is no static bound, so no path is the deepest")
 

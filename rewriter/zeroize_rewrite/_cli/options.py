@@ -1,28 +1,67 @@
 """The options that say how to harden, shared by the commands that plan a rewrite."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import get_args
 
 from zeroize_patches.specs import ALL_PARTS, Keys, Signals, Strategy
 
 from zeroize_rewrite._inputs.options import STEPS, Attacker, Options
+from zeroize_rewrite._report.documents import check_report_name
+
+# By flag: the field of Options, the name of the value, and the help.
+_REPEATABLE = {
+    "--only": ("only", "GLOB", "harden only these entry points"),
+    "--skip": ("skip", "GLOB", "leave these entry points as they are"),
+    "--entry": ("entries", "NAME", "one more entry point, by symbol or 0x address"),
+    "--header": ("headers", "FILE", "read prototypes from this C or C++ header"),
+    "-I": ("include_dirs", "DIR", "where the headers' includes are"),
+    "-D": ("defines", "MACRO", "define a macro for the headers"),
+    "--policy": ("policies", "FILE.toml", "results, depths, pointer targets and waivers, per function"),
+}
+HEADER_FLAGS = ("--header", "-I", "-D")
+
+
+def add_repeatable(group: argparse._ActionsContainer, *flags: str, help: str | None = None) -> None:
+    """`help` is for a command in which the flag means something of its own."""
+    for flag in flags:
+        field, value, usual_help = _REPEATABLE[flag]
+        group.add_argument(flag, dest=field, action="append", metavar=value, help=help or usual_help)
+
+
+def add_returns(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--returns", choices=["scalar"], help="your word that every result is an integer or a pointer")
+
+
+def add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report",
+        dest="reports",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a .json or .html report",
+    )
+
+
+def report_paths(given: Sequence[Path], libraries: Sequence[str]) -> list[list[Path]]:
+    """For each library, where its reports go. With several, each one's name goes before the ending."""
+    for path in given:
+        check_report_name(path)
+    if len(libraries) == 1:
+        return [list(given)]
+    return [[path.with_stem(f"{path.stem}.{Path(library).name}") for path in given] for library in libraries]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    scope = parser.add_argument_group("what to cover")
+    """Every field of Options."""
+    add_repeatable(parser.add_argument_group("what to cover"), "--only", "--skip", "--entry")
     known = parser.add_argument_group("what is known about the library")
-    for group, flag, name, value, text in (
-        (scope, "--only", "only", "GLOB", "harden only these entry points"),
-        (scope, "--skip", "skip", "GLOB", "leave these entry points as they are"),
-        (scope, "--entry", "entries", "NAME", "one more entry point, by symbol or 0x address"),
-        (known, "--header", "headers", "FILE", "read prototypes from this C or C++ header"),
-        (known, "-I", "include_dirs", "DIR", "where the headers' includes are"),
-        (known, "-D", "defines", "MACRO", "define a macro for the headers"),
-        (known, "--policy", "policies", "FILE.toml", "results, depths, pointer targets and waivers, per function"),
-    ):
-        group.add_argument(flag, dest=name, action="append", metavar=value, help=text)
-    known.add_argument("--returns", choices=["scalar"], help="your word that every result is an integer or a pointer")
+    add_repeatable(known, *HEADER_FLAGS, "--policy")
+    add_returns(known)
     known.add_argument("--ignore-integrity", action="store_true", help="rewrite a library that checks its own bytes")
 
     how = parser.add_argument_group("how to wipe")
@@ -49,5 +88,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(arguments: argparse.Namespace) -> Options:
-    given = {field.name: getattr(arguments, field.name) for field in fields(Options)}
+    """An option that the command lacks, or that was not given, has its default."""
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
     return Options(**{name: value for name, value in given.items() if value is not None})

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._report.model import Body, Dependence, Timing
 
+from .options import HEADER_FLAGS, add_repeatable, read_options
+from .shorten import some_lines, some_names
 from .terminal import ExitCode, Parser, progress_display, show
 
-_NAMES_SHOWN, _REASONS_SHOWN, _PLACES_SHOWN = 3, 12, 40
+_REASONS_SHOWN, _PLACES_SHOWN = 8, 12
 _TIME_LIMIT = 120  # seconds, as in the public `verify`
 _EPILOG = """exit codes: 0 nothing found; 1 the vendor's code depends on a secret; 2 bad usage or input;
 3 the contract is broken, or hardening added a dependence on a secret"""
@@ -26,14 +27,9 @@ def parser() -> Parser:
     parser.add_argument("stock", metavar="STOCK")
     parser.add_argument("hardened", metavar="HARDENED")
     parser.add_argument("--constant-time", action="store_true", help="compare traces under different secrets")
-    for flag, name, value, text in (
-        ("--only", "only", "GLOB", "run the real code of only these entry points"),
-        ("--policy", "policies", "FILE.toml", "calls to run, with their secrets"),
-        ("--header", "headers", "FILE", "prototypes, for generated calls and their results"),
-        ("-I", "include_dirs", "DIR", "where the headers' includes are"),
-        ("-D", "defines", "MACRO", "define a macro for the headers"),
-    ):
-        parser.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=text)
+    add_repeatable(parser, "--only", help="run the real code of only these entry points")
+    add_repeatable(parser, "--policy", help="calls to run, with their secrets")
+    add_repeatable(parser, *HEADER_FLAGS)
     parser.add_argument(
         "--time-limit",
         type=float,
@@ -48,8 +44,7 @@ def parser() -> Parser:
 def run(arguments: argparse.Namespace) -> int:
     from zeroize_rewrite._verify.command import verify_files
 
-    known = ("only", "policies", "headers", "include_dirs", "defines")
-    options, verbose = Options(**{name: getattr(arguments, name) for name in known}), arguments.verbose
+    options, verbose = read_options(arguments), arguments.verbose
     with progress_display() as progress:
         result = verify_files(
             arguments.stock, arguments.hardened, options, arguments.constant_time, arguments.time_limit, progress
@@ -59,7 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     if result.timings is None:
         return ExitCode.CLEAN
     show(*_timings(result.timings, verbose))
-    if any(timing.dependences for timing in result.timings):
+    if dependent := [timing.name for timing in result.timings if timing.dependences]:
+        show(f"exit 1: the vendor's code depends on a secret in {_some(dependent, verbose)}")
         return ExitCode.GAPS
     if not any(timing.calls for timing in result.timings):
         raise InputError("--constant-time could compare no call; give one as a [[call]] in a --policy")
@@ -69,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _bodies(bodies: Sequence[Body], verbose: bool) -> Iterator[str]:
     for kind, label in (("export", "wrapped exports"), ("table", "entry points by pointer")):
         if group := [body for body in bodies if body.kind == kind]:
-            count = sum(bool(body.calls) for body in group)
+            count = sum(1 for body in group if body.calls)
             yield f"real code: {count} of {len(group)} {label} ran to their return ({100 * count // len(group)}%)"
     if ran := [body for body in bodies if body.calls]:
         given = sum(body.calls for body in ran if body.given)
@@ -107,16 +103,15 @@ def _not_checked(results: Sequence[Body | Timing], verbose: bool) -> Iterator[st
     by_reason: defaultdict[str, list[str]] = defaultdict(list)
     for result in results:
         if result.not_checked:
-            by_reason[result.not_checked].append(result.name + " (in part)" * bool(result.calls))
+            by_reason[result.not_checked].append(f"{result.name} (in part)" if result.calls else result.name)
     ordered = sorted(by_reason.items(), key=lambda pair: -len(pair[1]))
     lines = [f"  not checked: {len(names)}, as the call {reason}: {_some(names, verbose)}" for reason, names in ordered]
     yield from _shortened(lines, _REASONS_SHOWN, verbose)
 
 
 def _some(names: Sequence[str], verbose: bool) -> str:
-    shown = names if verbose else names[:_NAMES_SHOWN]
-    return ", ".join(shown) + f" and {len(names) - len(shown)} more" * (len(names) > len(shown))
+    return ", ".join(names) if verbose else some_names(names)
 
 
 def _shortened(lines: list[str], most: int, verbose: bool) -> list[str]:
-    return lines if verbose or len(lines) <= most else [*lines[:most], f"  {len(lines) - most} more lines with -v"]
+    return lines if verbose else some_lines(lines, most, "-v shows them")
