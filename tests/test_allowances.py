@@ -5,6 +5,8 @@ import subprocess
 import pytest
 from support.building import CXX, need, tool
 from zeroize_analysis import libc
+from zeroize_analysis.elf.image import Image
+from zeroize_rewrite._plan.allowances import Allowances
 
 # Each is a thread's first call, in a process of its own, so that first-use paths count.
 CALLS = {
@@ -109,3 +111,22 @@ def test_lazy_binding_stays_within_its_allowance(tmp_path):
 def test_the_unwinder_stays_within_its_allowance(tmp_path):
     depth = depth_of("try { throw 1; } catch (int) {}", tmp_path, "g++")
     assert 1024 < depth <= libc.describe("__cxa_throw").allowance
+
+
+def test_the_stack_arguments_of_imports_are_counted_where_they_can_be(tmp_path):
+    dependency = """
+        long none(long a) { return a; }
+        long two(long a, long b, long c, long d, long e, long f, long g, long h) { return g + h; }
+        long any(int n, ...) {
+            __builtin_va_list list;
+            __builtin_va_start(list, n);
+            while (n--) __builtin_va_arg(list, long);
+            return __builtin_va_arg(list, long);
+        }"""
+    expected = {"none": 0, "two": 16, "any": None, "missing": None, "strtod": 0, "snprintf": None, "syscall": None}
+    user = "".join(f"void {name}(); void *to_{name} = {name};" for name in expected)
+    build = "gcc", "-O2", "-shared", "-fPIC", "-w", "-xc", "-", "-o"
+    tool(*build, tmp_path / "libdependency.so", input=dependency)
+    tool(*build, tmp_path / "user.so", f"-L{tmp_path}", "-ldependency", input=user)
+    allowances = Allowances(tmp_path / "user.so", Image((tmp_path / "user.so").read_bytes()), [])
+    assert {name: allowances.stack_arguments(name) for name in expected} == expected

@@ -15,21 +15,26 @@ class Import:
     allowance: int
     returns: bool = True
     unwinds: bool = False  # an exception may come out of it
-    is_plain: bool = True  # no stack arguments, no x87, and a result in rax at most
+    jumps_back: bool = False  # it goes on in a frame further up, as longjmp does, which may then return as usual
+    is_plain: bool = True  # no x87, and a result in rax at most
+    has_stack_arguments: bool = False  # it may read arguments beyond the six in registers
     needs_caller: bool = False  # it returns twice, or acts for whoever its return address belongs to
 
 
 _GROUPS = {
     Import(0, returns=False): """
         abort _exit _Exit exit quick_exit __assert_fail __stack_chk_fail __stack_chk_fail_local __chk_fail
-        __fortify_fail err errx verr verrx longjmp _longjmp siglongjmp __longjmp_chk _ZSt9terminatev
-        __cxa_pure_virtual""",
+        __fortify_fail verr verrx _ZSt9terminatev __cxa_pure_virtual""",
+    Import(0, returns=False, has_stack_arguments=True): "err errx",
+    Import(512, returns=False, jumps_back=True): "longjmp _longjmp siglongjmp __longjmp_chk",
+    Import(512, unwinds=True, jumps_back=True, is_plain=False): "setcontext swapcontext",
     Import(192): """
         memcpy memmove memset memcmp memchr memrchr mempcpy bcmp bzero explicit_bzero __explicit_bzero_chk
         __memcpy_chk __memmove_chk __memset_chk strlen strnlen strcmp strncmp strchr strrchr strcpy strncpy stpcpy
         strcat strncat __strcpy_chk __strncpy_chk __strcat_chk __strncat_chk __stpcpy_chk __errno_location
         __ctype_b_loc __ctype_tolower_loc __ctype_toupper_loc tolower toupper pthread_self pthread_equal
         pthread_getspecific getpid getuid geteuid getgid getegid getauxval __fdelt_chk htonl htons ntohl ntohs""",
+    # open, fcntl and ioctl are variadic, but read no more than three arguments.
     Import(512): """
         read write close lseek lseek64 fstat fstat64 stat stat64 lstat __fxstat __fxstat64 __xstat __xstat64 chmod
         unlink mmap mmap64 munmap mprotect madvise mlock munlock poll select getrandom getentropy gettimeofday
@@ -40,7 +45,7 @@ _GROUPS = {
         pthread_key_create pthread_key_delete strcasecmp strncasecmp strspn strcspn strpbrk getenv secure_getenv
         strtol strtoul strtoll strtoull atoi atol raise feof ferror fileno clearerr""",
     Import(512, unwinds=True): "pthread_once",
-    Import(512, is_plain=False): "syscall",
+    Import(512, is_plain=False, has_stack_arguments=True): "syscall",
     # With room for --wipe-heap. Once in a process glibc goes deeper, to count the processors for its ninth arena.
     Import(768): "malloc calloc realloc reallocarray free posix_memalign aligned_alloc memalign strdup strndup",
     Import(2560): "strstr signal sigaction __tls_get_addr",
@@ -50,11 +55,12 @@ _GROUPS = {
         fopen fopen64 fdopen fclose fread fwrite fflush fgets fputs fputc puts putchar fseek ftell setbuf sysconf
         _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm _ZdlPvSt11align_val_t _ZdlPvmSt11align_val_t pthread_setspecific
         gmtime_r __cxa_atexit __cxa_finalize pthread_create pthread_join""",
-    Import(4096, is_plain=False): """
-        snprintf sprintf vsnprintf vsprintf __snprintf_chk __sprintf_chk __vsnprintf_chk sscanf __isoc99_sscanf strtod
-        strtof strtold atof""",
+    Import(4096, is_plain=False): "vsnprintf vsprintf __vsnprintf_chk strtod strtof strtold atof",
+    Import(4096, is_plain=False, has_stack_arguments=True): """
+        snprintf sprintf __snprintf_chk __sprintf_chk sscanf __isoc99_sscanf""",
     # More would break the promise of at most 8 KiB beyond what a call uses, since these often take only 1.5 KB.
-    Import(6144, is_plain=False): "printf fprintf vfprintf __printf_chk __fprintf_chk __vfprintf_chk",
+    Import(6144, is_plain=False): "vfprintf __vfprintf_chk",
+    Import(6144, is_plain=False, has_stack_arguments=True): "printf fprintf __printf_chk __fprintf_chk",
     Import(6144, is_plain=False, needs_caller=True): "dlopen dlmopen dlsym dlvsym",
     Import(512, is_plain=False, needs_caller=True): "setjmp _setjmp sigsetjmp __sigsetjmp getcontext vfork",
     # Catching counts as throwing: the unwinder has been below this frame, whoever threw.
@@ -69,7 +75,7 @@ FIBRE_CALLS = frozenset(("getcontext", "setcontext", "swapcontext"))
 # Not a symbol. Its slow path saves every register, then calls __tls_get_addr.
 TLS_DESCRIPTOR = "TLS descriptor"
 _IMPORTS[TLS_DESCRIPTOR] = Import(4096)
-_UNKNOWN = Import(UNKNOWN_ALLOWANCE, unwinds=True, is_plain=False)
+_UNKNOWN = Import(UNKNOWN_ALLOWANCE, unwinds=True, is_plain=False, has_stack_arguments=True)
 
 
 # musl converts floating-point numbers in buffers of 8 KB on the stack.

@@ -34,7 +34,7 @@ class Assumptions:
 class Reach(NamedTuple):
     lost: Problem | None
     unwinds: bool  # an exception may pass through it
-    throws: bool  # one may start in an import
+    throws: bool  # one may start in an import, or an import such as longjmp may jump back past it
     uses_x87: bool
     # Arguments and the return address pass on only through tail calls.
     stack_arguments: int
@@ -77,7 +77,7 @@ def _reach(function: Function, known: Mapping[int, Reach]) -> Reach:
         imports = [libc.describe(name) for name in call.imports]
         is_foreign = call.is_open or not all(facts.is_plain for facts in imports)
         lost = lost or next((callee.lost for callee in callees if callee.lost), None)
-        throws |= any(callee.throws for callee in callees) or any(facts.unwinds for facts in imports)
+        throws |= any(callee.throws for callee in callees) or any(f.unwinds or f.jumps_back for f in imports)
         unwinds |= throws or call.is_open or any(callee.unwinds for callee in callees)
         x87 |= call.returns and (is_foreign or any(callee.uses_x87 for callee in callees))
         # Behind a slot the callee may be interposed, but then it is the interposer that leaves something.

@@ -35,6 +35,7 @@ class Allowances:
         self.dependencies: dict[str, str] = {}  # path -> SHA-256
         self.notes: list[str] = []
         self.found: dict[str, tuple[int, str]] = {}  # import -> bytes, and where the figure comes from
+        self._stack_arguments: dict[str, int] = {}  # of the functions in analysed dependencies
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
         imports.append(libc.TLS_DESCRIPTOR)
         is_musl = any(name == "libc.so" or "musl" in name for name in image.tag_strings(DT.NEEDED))
@@ -60,6 +61,12 @@ class Allowances:
     def describe(self, name: str) -> tuple[int, str]:
         return self.found.get(name, (self._unknown, "default for an unknown import"))
 
+    def stack_arguments(self, name: str) -> int | None:
+        """How many bytes of arguments an import reads from the stack, or None where they cannot be counted."""
+        if libc.is_known(name):
+            return None if libc.describe(name).has_stack_arguments else 0
+        return self._stack_arguments.get(name)
+
     def _analyse(self, needed: str, folders: list[str], wanted: set[str]) -> None:
         try:
             path = search(Path(needed).name, folders) if Path(needed).name else None
@@ -79,6 +86,8 @@ class Allowances:
         reserves = find_reserves(program, assumptions, reach)
         bounds = find_bounds(program, assumptions, reach, reserves.dying_calls)
         for name, address in exports.items():
+            if not (reach[address].hidden_arguments or reach[address].indexes_frame):
+                self._stack_arguments[name] = reach[address].stack_arguments
             bound, most = bounds[address], reserves.functions[address].certain + _BEYOND_CERTAIN
             if isinstance(bound, Bounded) and bound.size <= most:
                 self.found[name] = bound.size, f"analysis of {needed}"
