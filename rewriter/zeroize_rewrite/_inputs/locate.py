@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from zeroize_analysis.elf.image import Image
@@ -11,8 +12,10 @@ from zeroize_analysis.errors import BinaryError
 
 from zeroize_rewrite._errors import InputError
 
+from .search_path import Place, candidates, is_loadable, places, split_folders
+from .system_loader import system_loader
+
 MAX_BYTES = 256 << 20
-_DEFAULT_FOLDERS = ("/lib/x86_64-linux-gnu", "/usr/lib/x86_64-linux-gnu", "/lib64", "/usr/lib64", "/lib", "/usr/lib")
 
 
 def locate(name: Path | str) -> Path:
@@ -26,22 +29,20 @@ def locate(name: Path | str) -> Path:
 
 def search(name: str, first: Sequence[str] = ()) -> Path | None:
     """`libx.so` also finds `libx.so.N`, the highest, for machines without the development package."""
-    folders = [*first, *filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))]
-    folders += [*_configured(Path("/etc/ld.so.conf")), *_DEFAULT_FOLDERS]
-    for folder in map(Path, folders):
-        versions = [
-            path for path in folder.glob(f"{glob.escape(name)}.*") if re.fullmatch(r"(\.\d+)+", path.name[len(name) :])
-        ]
-        versions.sort(key=lambda path: [-int(part) for part in path.name[len(name) + 1 :].split(".")])
-        for path in (folder / name, *versions):
-            if os.path.isfile(path) and not _is_32_bit(path):
-                return path
-    return None
+    system = system_loader()
+    folders = [*first, *split_folders(os.environ.get("LD_LIBRARY_PATH"), Path(), system, ":;")]
+    # Last come the folders that ldconfig has not yet been run on.
+    where = [*places(folders, system, system.cached()), *map(Path, _configured(Path("/etc/ld.so.conf")))]
+    # A name with a version is one that the loader is asked for. One without stands for whichever version comes first.
+    exact = () if name.endswith(".so") else candidates(name, where)
+    any_version = (path for place in where for each in _versions(name, place) for path in candidates(each, [place]))
+    return next(filter(is_loadable, chain(exact, any_version)), None)
 
 
-def _is_32_bit(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(5) == b"\x7fELF\x01"
+def _versions(name: str, place: Place) -> list[str]:
+    names = glob.glob(f"{glob.escape(name)}.*", root_dir=place) if isinstance(place, Path) else place
+    numbered = [each for each in names if each.startswith(name) and re.fullmatch(r"(\.\d+)+", each[len(name) :])]
+    return [name, *sorted(numbered, key=lambda each: [-int(part) for part in each[len(name) + 1 :].split(".")])]
 
 
 def _configured(path: Path) -> Iterator[str]:
