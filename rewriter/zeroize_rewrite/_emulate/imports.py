@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from zeroize_patches.x86_64 import system as calls
 from zeroize_patches.x86_64.abi import PAGE
+from zeroize_patches.x86_64.heap.stand_ins import NOTE_BYTES, SMALL_SPARE
 
 from .endings import AbortedError, UnmodelledError
 from .system import C_LIBRARY, CLOSE, ERRNO, GETRANDOM, MLOCK, MUNLOCK, NOW, OPEN, THREAD, TLS_ADDRESS, System
@@ -70,7 +71,7 @@ class Imports:
             "aligned_alloc memalign": lambda alignment, size, *_: self._allocate(size, alignment),
             "posix_memalign": self._allocate_into,
             "realloc": self._reallocate,
-            "free _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm": self._free,
+            "free free_sized free_aligned_sized _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm": self._free,
             "malloc_usable_size": self._size,
             "getentropy": lambda to, size, *_: self._call(GETRANDOM, (to, size, 0, 0)) - size,
             "syscall": lambda number, *rest: self._call(number, rest),
@@ -101,7 +102,7 @@ class Imports:
         return text
 
     def _store(self, address: int, content: bytes) -> int:
-        self._memory.write(address, content * bool(address))
+        self._memory.write(address, content if address else b"")
         return 0
 
     def _copy(self, to: int, source: int, size: int, *_: int) -> int:
@@ -147,24 +148,35 @@ class Imports:
     def _reallocate(self, old: int, size: int, *_: int) -> int:
         if old and not size:
             return self._free(old)
-        if old and self._size(old) // 2 <= size <= self._size(old):  # as --wipe-heap decides, so that addresses agree
-            self._set(old + size, 0, self._size(old) - size)
-            return old
-        if new := self._allocate(size):
-            self._copy(new, old, min(size, self._size(old)))
+        # As --wipe-heap decides, so that addresses and contents agree.
+        usable = self._size(old)
+        if old and usable // 2 <= size <= usable:
+            return self._resize_in_place(old, size, usable)
+        if new := self._allocate(max(size, usable + usable // 2) if size > usable else size):
+            self._copy(new, old, min(size, usable))
             self._free(old)
         return new
+
+    def _resize_in_place(self, block: int, size: int, usable: int) -> int:
+        end = usable
+        if usable - size > SMALL_SPARE:
+            note = block + usable - NOTE_BYTES
+            noted, check = struct.unpack("<Qq", self._memory.read(note, NOTE_BYTES))
+            end = min(noted if check == ~(noted ^ block) else usable, usable - NOTE_BYTES)
+            self._memory.write(note, struct.pack("<Qq", size, ~(size ^ block)))
+        self._set(block + size, 0, max(end - size, 0))
+        return block
 
     def _describe_address(self, address: int, info: int, *_: int) -> int:
         """Enough for --wipe-heap, which asks whether two imports come from one file."""
         if not self._system.for_added_code:
             raise UnmodelledError("calls dladdr, which is not modelled")
-        self._memory.write(info, struct.pack("<4Q", 0, C_LIBRARY * bool(address), 0, 0))
+        self._memory.write(info, struct.pack("<4Q", 0, C_LIBRARY if address else 0, 0, 0))
         return int(bool(address))
 
     def _create_key(self, cell: int, *_: int) -> int:
         keys = self._system.state.thread_keys
-        key = next(key for key in count(_ADDED_KEYS * self._system.for_added_code) if key not in keys)
+        key = next(key for key in count(_ADDED_KEYS if self._system.for_added_code else 0) if key not in keys)
         self._memory.write(cell, struct.pack("<I", key))
         return self._set_key(key, 0)
 

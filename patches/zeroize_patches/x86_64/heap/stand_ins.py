@@ -8,16 +8,25 @@ from collections.abc import Collection
 
 from zeroize_patches.x86_64.system import WRITE, saving
 
+from . import zeroing
+
 FREES = ("free",)
+SIZED_FREES = ("free_sized", "free_aligned_sized")
 REALLOCS = ("realloc", "reallocarray")
 _ALIGNED = "St11align_val_t"
 _SIZED_DELETES = tuple(f"_Zd{kind}Pvm{aligned}" for kind in "la" for aligned in ("", _ALIGNED))
 _BASE_DELETES = tuple(f"_Zd{kind}Pv{aligned}" for kind in "la" for aligned in ("", _ALIGNED))
 _DELETES = (*_BASE_DELETES, *(f"{name}RKSt9nothrow_t" for name in _BASE_DELETES))
-RELEASES = (*FREES, *REALLOCS, *_DELETES, *_SIZED_DELETES)
+RELEASES = (*FREES, *SIZED_FREES, *REALLOCS, *_DELETES, *_SIZED_DELETES)
+# Exported by the library that wipes the whole process's heap.
+PROCESS_WIDE = "zeroize_rewrite_wipes_heap"
 # Where this is defined, so is the C++ library's own operator delete, which calls free.
 _IN_CXX_LIBRARY = "_ZSt15get_new_handlerv"
 _MALLOC, _NEW = 1, 2  # bits of `measurable`
+ALL_MEASURABLE = _MALLOC | _NEW
+# A block with more room to spare than this ends in a note of how much is in use: that size, then ~(size ^ address).
+# Without it, each step of growth would look like shrinking, and would wipe all the room again.
+SMALL_SPARE, NOTE_BYTES = 256, 16
 _WARNING = b"zeroize-rewrite: this allocator's blocks cannot be measured, so they are freed without being wiped\n"
 
 
@@ -26,44 +35,48 @@ def label(name: str) -> str:
 
 
 def imports(used: Collection[str]) -> list[str]:
-    deletes = [*_BASE_DELETES, _IN_CXX_LIBRARY] if set(used) & set(_DELETES) else []
-    return sorted({*used, *deletes, "free", "malloc", "malloc_usable_size", "dladdr"})
+    names = {*used, "free", "malloc", "malloc_usable_size", "dladdr", PROCESS_WIDE}
+    if set(used) & set(_DELETES):
+        names |= {*_BASE_DELETES, _IN_CXX_LIBRARY}
+    if set(used) & set(REALLOCS):
+        names.add("__errno_location")
+    return sorted(names)
 
 
 def routines(used: Collection[str]) -> str:
-    parts = [_start([name for name in imports(used) if name in _DELETES]), _ZERO_BLOCK]
-    for name in sorted(used):
-        parts.append(_reallocate(name) if name in REALLOCS else _release(name))
+    """For a hardened library, which runs `start_heap` as it loads."""
+    return _start([name for name in imports(used) if name in _DELETES]) + releases(used)
+
+
+def releases(used: Collection[str]) -> str:
+    """Each reaches the real function through `slot.NAME`."""
+    parts = [zeroing.zero_block()]
+    if set(used) & set(REALLOCS):
+        parts += [zeroing.copy_block(), _RESIZE_IN_PLACE, _MOVE]
+    parts += [_reallocate(name) if name in REALLOCS else _release(name) for name in sorted(used)]
     return "".join(parts)
 
 
-_ZERO_BLOCK = """
-    .routine zero_block                 ; rcx bytes at rdi, which it keeps
-        mov r11, rdi
-        xor eax, eax
-        rep stosb byte ptr [rdi], al
-        mov rdi, r11
-        ret
-"""
-
-
 def _release(name: str) -> str:
+    here = label(name)
     push, pop = saving("rdi", "rsi", "rdx")
     measure = f"""
-        test byte ptr [rip + @measurable], {_MALLOC if name in FREES else _NEW}
-        je @{label(name)}.release
+        test byte ptr [rip + @measurable], {_NEW if name in _DELETES else _MALLOC}
+        je @{here}.stock
         {push}
         call qword ptr [rip + @slot.malloc_usable_size]
         {pop}
         mov rcx, rax
     """
     return f"""
-    .routine {label(name)}
+    .routine {here}
         test rdi, rdi
-        je @{label(name)}.release
+        je @{here}.stock
         {"mov rcx, rsi" if name in _SIZED_DELETES else measure}
         call @zero_block
-    {label(name)}.release:
+        ; After our realloc, the size that the caller knows is not the one that the allocator does.
+        {"jmp qword ptr [rip + @slot.free]" if name in SIZED_FREES else ""}
+    {here}.stock:
         jmp qword ptr [rip + @slot.{name}]
     """
 
@@ -73,6 +86,7 @@ def _reallocate(name: str) -> str:
     here = label(name)
     push, pop = saving("rdi", "rsi", "rdx", "rax", "rax")
     product = f"mov rax, rsi\nmov rcx, rdx\nmul rcx\nmov rdx, rcx\njo @{here}.stock"
+    arguments = "mov rdi, qword ptr [rsp + 32]\nmov rsi, qword ptr [rsp + 8]\nmov rdx, qword ptr [rsp]"
     return f"""
     .routine {here}
         test rdi, rdi
@@ -82,55 +96,114 @@ def _reallocate(name: str) -> str:
         {product if name == "reallocarray" else "mov rax, rsi"}
         {push}
         call qword ptr [rip + @slot.malloc_usable_size]
-        mov qword ptr [rsp], rax        ; the old size; the new one is above it
-        mov rdi, qword ptr [rsp + 8]
-        test rdi, rdi
+        mov qword ptr [rsp], rax
+        {arguments}                     ; the block, the size wanted, the size that it has
+        test rsi, rsi
         je @{here}.nothing
-        cmp rdi, rax
+        cmp rsi, rdx
         ja @{here}.move
         shr rax, 1
-        cmp rdi, rax
+        cmp rsi, rax
         jae @{here}.in_place
     {here}.move:
-        call qword ptr [rip + @slot.malloc]
-        mov rcx, qword ptr [rsp + 8]
+        call @move_block
         test rax, rax
-        jne @{here}.copy
-        cmp rcx, qword ptr [rsp]
-        ja @{here}.return
+        jne @{here}.return
+        {arguments}
+        cmp rsi, rdx
+        ja @{here}.hand_over            ; with no room for a second block, the allocator can only extend this one
     {here}.in_place:
-        mov rdi, qword ptr [rsp + 32]
-        add rdi, qword ptr [rsp + 8]
-        mov rcx, qword ptr [rsp]
-        sub rcx, qword ptr [rsp + 8]
-        call @zero_block
-        mov rax, qword ptr [rsp + 32]
-        jmp @{here}.return
-    {here}.copy:
-        cmp rcx, qword ptr [rsp]
-        cmova rcx, qword ptr [rsp]
-        mov qword ptr [rsp + 8], rax
-        mov rdi, rax
-        mov rsi, qword ptr [rsp + 32]
-        rep movsb byte ptr [rdi], byte ptr [rsi]
-        mov rdi, qword ptr [rsp + 32]
-        mov rcx, qword ptr [rsp]
-        call @zero_block
-        call qword ptr [rip + @slot.free]
-        mov rax, qword ptr [rsp + 8]
+        call @resize_in_place
     {here}.return:
         add rsp, 40
         .cfa rsp, 8
         ret
         .cfa rsp, 48
     {here}.nothing:                     ; what a size of zero gives is the allocator's to say
-        mov rdi, qword ptr [rsp + 32]
-        mov rcx, rax
+        mov rcx, rdx
         call @zero_block
+    {here}.hand_over:
         {pop}
     {here}.stock:
         jmp qword ptr [rip + @slot.{name}]
     """
+
+
+_RESIZE_IN_PLACE = f"""
+    .routine resize_in_place            ; the block at rdi, of rdx bytes, to rsi. It wipes what is given up.
+        mov rcx, rdx
+        sub rcx, rsi
+        cmp rcx, {SMALL_SPARE}
+        jbe @resize_in_place.wipe
+        mov r8, qword ptr [rdi + rdx - {NOTE_BYTES}]
+        mov rax, qword ptr [rdi + rdx - 8]
+        xor rax, r8
+        not rax
+        cmp rax, rdi
+        cmovne r8, rdx                  ; no note: all of it may have been used
+        lea rcx, [rdx - {NOTE_BYTES}]
+        cmp r8, rcx
+        cmovb rcx, r8
+        mov rax, rsi
+        xor rax, rdi
+        not rax
+        mov qword ptr [rdi + rdx - {NOTE_BYTES}], rsi
+        mov qword ptr [rdi + rdx - 8], rax
+        sub rcx, rsi
+        jbe @resize_in_place.done
+    resize_in_place.wipe:
+        add rdi, rsi
+        call @zero_block
+        sub rdi, rsi
+    resize_in_place.done:
+        mov rax, rdi
+        ret
+"""
+
+_MOVE = f"""
+    .routine move_block                 ; the block at rdi, of rdx bytes, to a new one of rsi or more; or 0
+        {saving("rdi", "rsi", "rdx", "rax", "rax")[0]}
+        call qword ptr [rip + @slot.__errno_location]
+        mov qword ptr [rsp + 8], rax
+        mov eax, dword ptr [rax]
+        mov dword ptr [rsp], eax
+        mov rax, qword ptr [rsp + 16]
+        cmp rax, qword ptr [rsp + 24]
+        jae @move_block.exact
+        mov rdi, rax                    ; half as much again, so that growth in small steps is linear
+        shr rdi, 1
+        add rdi, rax
+        cmp rdi, qword ptr [rsp + 24]
+        jbe @move_block.exact
+        call qword ptr [rip + @slot.malloc]
+        test rax, rax
+        jne @move_block.allocated
+    move_block.exact:
+        mov rdi, qword ptr [rsp + 24]
+        call qword ptr [rip + @slot.malloc]
+    move_block.allocated:
+        mov rcx, qword ptr [rsp + 8]    ; an attempt that failed is not the caller's error
+        mov edx, dword ptr [rsp]
+        mov dword ptr [rcx], edx
+        test rax, rax
+        je @move_block.done
+        mov qword ptr [rsp], rax
+        mov rdi, rax
+        mov rsi, qword ptr [rsp + 32]
+        mov rcx, qword ptr [rsp + 24]
+        cmp rcx, qword ptr [rsp + 16]
+        cmova rcx, qword ptr [rsp + 16]
+        call @copy_block
+        mov rdi, qword ptr [rsp + 32]
+        mov rcx, qword ptr [rsp + 16]
+        call @zero_block
+        call qword ptr [rip + @slot.free]
+        mov rax, qword ptr [rsp]
+    move_block.done:
+        add rsp, 40
+        .cfa rsp, 8
+        ret
+"""
 
 
 def _start(deletes: list[str]) -> str:
@@ -165,7 +238,7 @@ def _start(deletes: list[str]) -> str:
         mov byte ptr [rip + @measurable], {_MALLOC}
         {cxx_library}
         {"".join(map(check, deletes))}
-        mov byte ptr [rip + @measurable], {_MALLOC | _NEW}
+        mov byte ptr [rip + @measurable], {ALL_MEASURABLE}
     start_heap.done:
         add rsp, 16
         .cfa rsp, 16
@@ -174,6 +247,8 @@ def _start(deletes: list[str]) -> str:
         ret
         .cfa rsp, 32
     start_heap.warn:
+        cmp qword ptr [rip + @slot.{PROCESS_WIDE}], 0
+        jne @start_heap.done            ; then `free` is that library's, which does the wiping
         mov edi, 2
         lea rsi, [rip + @start_heap.warning]
         mov edx, {len(_WARNING)}
