@@ -1,6 +1,8 @@
 # Each target installs what it needs: Debian packages with apt-get, Python packages into .venv.
 PYTHON ?= python3
 LIB ?= libsodium.so
+HARDEN_WITH ?= isolate,wipe_heap
+HOLD_UNDER_ANY_OPTIONS := conventions tracking toolchains generated
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
@@ -8,7 +10,7 @@ debian = dpkg-query -W -f='$${db:Status-Status}\n' $(1) 2>&1 | grep -qvx install
 	$(SUDO) apt-get update -qq && \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1) >/dev/null
 
-.PHONY: harden demo test test-slow lint corpus benchmark test-packages
+.PHONY: harden demo test test-slow test-harden-with lint corpus benchmark test-packages
 
 harden: .venv/installed
 	@$(if $(filter libsodium.so,$(LIB)),$(call debian,libsodium23))
@@ -18,10 +20,14 @@ demo: .venv/installed
 	$(BIN)/zeroize-rewrite demo
 
 test: lint test-packages
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 $(PYTEST_FLAGS)
 
 test-slow: .venv/dev test-packages
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m slow $(PYTEST_FLAGS)
+
+# The tests of behaviour and residue, which hold whatever the options are.
+test-harden-with: .venv/dev test-packages
+	$(BIN)/pytest -q -n 2 --harden-with $(HARDEN_WITH) $(PYTEST_FLAGS) $(HOLD_UNDER_ANY_OPTIONS:%=tests/test_%.py)
 
 lint: .venv/dev
 	$(BIN)/ruff check

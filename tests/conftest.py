@@ -1,10 +1,11 @@
-"""Fixtures that build sample libraries and harden them."""
+"""Fixtures that build sample libraries and harden them, and what keeps a run from hiding what it left out."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from support import processor
 from support.building import Workshop
 
 
@@ -21,6 +22,34 @@ def pytest_addoption(parser):
         metavar="OPTION,...",
         help="switch these Options on wherever a test hardens a sample, as in isolate,wipe_heap",
     )
+    parser.addoption(
+        "--no-skips",
+        action="store_true",
+        help="fail a test that would be skipped, unless its reason is the processor, which nobody can install",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return refuse_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return refuse_skip((yield), collector.config)
+
+
+def refuse_skip(report, config):
+    if report.skipped and config.getoption("--no-skips") and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if "processor" not in reason:
+            report.outcome, report.longrepr = "failed", f"{reason}, and --no-skips is given"
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    for line in processor.describe():
+        terminalreporter.write_line(line)
 
 
 @pytest.fixture(scope="session")

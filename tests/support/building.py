@@ -17,6 +17,7 @@ CXX = {"gcc": "g++", "clang": "clang++"}
 
 
 def need(*programs):
+    """Skips the test without them. With --no-skips, as in CI, that fails it."""
     for program in programs:
         if shutil.which(program) is None:
             pytest.skip(f"{program} is not installed")
@@ -38,7 +39,8 @@ class Toolchain:
     stripped: bool = True
 
     def __str__(self):
-        return "_".join([self.compiler, self.linker, *self.flags.split()]) + ("" if self.stripped else "_unstripped")
+        name = "_".join([self.compiler, self.linker, *self.flags.split()])
+        return name if self.stripped else f"{name}_unstripped"
 
 
 GCC = Toolchain()

@@ -1,0 +1,18 @@
+"""What this processor has, and so which paths of the added code a test run takes natively."""
+
+import re
+from pathlib import Path
+
+# By the kernel's flag, which it shows only for a feature that it has also switched on.
+PATHS = {"avx": "AVX", "avx512f": "AVX-512", "amx_tile": "AMX", "apx": "APX", "ospke": "protection keys"}
+
+
+def describe(cpuinfo=None):
+    cpuinfo = cpuinfo or Path("/proc/cpuinfo").read_text()
+    model, flags = (re.search(rf"^{key}\s*: (.*)", cpuinfo, re.MULTILINE)[1] for key in ("model name", "flags"))
+    native = [name for flag, name in PATHS.items() if flag in flags.split()] or ["SSE2"]
+    others = [name for name in ("SSE2", *PATHS.values()) if name not in native]
+    return [
+        f"processor paths taken natively, on {model}: {', '.join(native)}",
+        f"processor paths taken only in an emulator, if at all: {', '.join(others)}",
+    ]
