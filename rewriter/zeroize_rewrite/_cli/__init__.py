@@ -1,10 +1,12 @@
 """The command line. Each command's module has `parser()` and `run(arguments)`, and imports its engines in `run`."""
 
 import importlib
+import io
 import os
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 from zeroize_rewrite._errors import InputError, VerificationError
 
@@ -48,9 +50,7 @@ def _run(words: list[str]) -> tuple[int, str]:
     """The exit code, and the message if the command failed."""
     try:
         show()  # fails before the work if there is no standard output
-        code = _dispatch(words)
-        show()  # flushes what argparse printed
-        return code, ""
+        return _dispatch(words), ""
     except InputError as error:
         return ExitCode.BAD_INPUT, str(error)
     except VerificationError as error:
@@ -71,9 +71,12 @@ def _dispatch(words: list[str]) -> int:
     parser = command.parser()
     parse = parser.parse_args if "--" in words else parser.parse_intermixed_args
     try:
-        return int(command.run(parse(words)))
-    except SystemExit as exit:  # from --help and --version
-        return int(exit.code or 0)
+        with redirect_stdout(io.StringIO()) as printed:  # argparse would hide a failure to write
+            arguments = parse(words)
+    except SystemExit:  # from --help and --version
+        show(*printed.getvalue().splitlines())
+        return ExitCode.CLEAN
+    return int(command.run(arguments))
 
 
 def _describe(error: OSError) -> str:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from enum import IntEnum
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
@@ -24,6 +24,10 @@ class StreamError(Exception):
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.color = False  # Python 3.14 may colour the help, and `show` would print the escapes as text
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
