@@ -80,7 +80,7 @@ class Function:
     releases: tuple[int, ...]  # instructions that raise rsp again after one of those
     returns_at: tuple[int, ...]  # its `ret` instructions
     returns: bool
-    fates: RegisterEffects
+    register_effects: RegisterEffects
     preserved: frozenset[str]  # scratch registers that return as they came
     saves_xmm6_to_15: bool  # or leaves them alone, as the Microsoft convention asks
     saves_scratch: bool  # restores registers that the psABI lets it destroy

@@ -258,7 +258,7 @@ class Image:
                 if segment.address < end or segment.file_size > segment.size or skewed:
                     raise CorruptError(f"the segment at {segment.address:#x} cannot be mapped")
                 end = segment.address + segment.size
-        if end > MAX_SPAN:
+        if end - self.loads[0].address > MAX_SPAN:
             raise UnsupportedError("it takes more than 1 GiB of address space, which is the limit")
 
     def _check_sections(self) -> None:

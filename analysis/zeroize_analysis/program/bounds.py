@@ -13,7 +13,7 @@ from .reach import Assumptions, Reach
 _ESCAPED = -1
 
 
-class Step(NamedTuple):
+class PathFrame(NamedTuple):
     name: str
     frame: int
 
@@ -21,16 +21,16 @@ class Step(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Bounded:
     size: int
-    step: Step
+    step: PathFrame
     below: "Bounded | None" = None
 
-    def path(self, limit: int) -> list[Step]:
+    def path(self, limit: int) -> list[PathFrame]:
         """The frames from this function down; those past `limit` are summed into one."""
         steps, link = [self.step], self.below
         while link and len(steps) < limit:
             steps.append(link.step)
             link = link.below
-        return [*steps, Step("(further frames)", link.size)] if link else steps
+        return [*steps, PathFrame("(further frames)", link.size)] if link else steps
 
 
 Bound = Bounded | Problem
@@ -58,7 +58,7 @@ def find_bounds(
         return max(known, key=lambda bound: bound.size, default=leaf("", 0)) if is_whole else Problem("", 0)
 
     def leaf(name: str, size: int) -> Bounded:
-        return Bounded(size, Step(name, size))
+        return Bounded(size, PathFrame(name, size))
 
     def of_function(address: int) -> Bound:
         function, name = program.functions[address], program.name(address)
@@ -78,7 +78,7 @@ def find_bounds(
                 options.append(bound)
             for option in options:
                 if call.depth.total + option.size > best.size:
-                    best = Bounded(call.depth.total + option.size, Step(name, call.depth.total), option)
+                    best = Bounded(call.depth.total + option.size, PathFrame(name, call.depth.total), option)
         return best
 
     bounds: dict[int, Bound] = {}

@@ -8,9 +8,10 @@ from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import CallSite, Function, Problem, Program, RegisterEffects
 from zeroize_analysis.x86_64.decode import IN_MMX, IN_X87, IN_XMM6_TO_15, NAMES, R8, R9, RCX, Decoder
 from zeroize_analysis.x86_64.effects import Flows
-from zeroize_analysis.x86_64.targets import LEA_SIZE, Targets
+from zeroize_analysis.x86_64.scan import LEA_SIZE
+from zeroize_analysis.x86_64.targets import Targets
 from zeroize_analysis.x86_64.values import Address
-from zeroize_analysis.x86_64.walk import Site, Trace, walk
+from zeroize_analysis.x86_64.walk import Trace, Transfer, walk
 
 from .pointers import Pointee, Pointers
 from .switches import EngineError, jump_targets
@@ -180,9 +181,10 @@ class _Survey:
             releases=tuple(sorted(effects.releases)),
             returns_at=tuple(sorted(trace.returns_at)),
             returns=exit is not None or trace.lost is not None,
-            fates=exit.fates if exit and not trace.lost else RegisterEffects(0, -1, 0),
+            register_effects=exit.register_effects if exit and not trace.lost else RegisterEffects(0, -1, 0),
             preserved=frozenset(NAMES[number] for number in trace.preserved),
-            saves_xmm6_to_15=effects.saves_xmm6_to_15 or bool(exit and not exit.fates.computed & IN_XMM6_TO_15),
+            saves_xmm6_to_15=effects.saves_xmm6_to_15
+            or bool(exit and not exit.register_effects.computed & IN_XMM6_TO_15),
             saves_scratch={RCX, R8, R9} <= effects.pushed_scratch & trace.preserved,
             foreign_convention=trace.unrestored or effects.reads_undefined,
             uses_x87=bool(effects.written & (IN_X87 | IN_MMX)),
@@ -195,7 +197,7 @@ class _Survey:
         )
 
     def call(
-        self, address: int, site: Site, trace: Trace, pointers: Pointers, declared: Collection[int] | None
+        self, address: int, site: Transfer, trace: Trace, pointers: Pointers, declared: Collection[int] | None
     ) -> CallSite:
         pointees: set[Pointee] = {to.imported or to.function for to in site.destinations}
         if site.pointers and declared is not None:

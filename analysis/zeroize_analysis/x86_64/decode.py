@@ -28,7 +28,7 @@ class Register(NamedTuple):
     size: int
 
 
-class Memory(NamedTuple):
+class MemoryOperand(NamedTuple):
     base: int | None
     index_register: int | None
     indexed: bool
@@ -36,14 +36,14 @@ class Memory(NamedTuple):
     size: int
 
 
-Operand = Register | Memory | int | str
+Operand = Register | MemoryOperand | int | str
 
 
 @dataclass(frozen=True, slots=True)
 class Operation:
     name: str  # without prefixes
     operands: tuple[Operand, ...]
-    memory: Memory | None
+    memory: MemoryOperand | None
     stores: bool
     reads: tuple[int, ...]  # general registers read as values
     writes: tuple[int, ...]
@@ -103,7 +103,7 @@ def _operand(text: str) -> Operand:
             indexed, index = True, _GENERAL[name].number if name in _GENERAL else None
     if head.endswith(("fs:", "gs:")):  # thread-local: neither the stack nor the image
         base = index = None
-    return Memory(base, index, indexed, displacement, _SIZES.get(head.partition(" ")[0], _WIDEST))
+    return MemoryOperand(base, index, indexed, displacement, _SIZES.get(head.partition(" ")[0], _WIDEST))
 
 
 @lru_cache(maxsize=1 << 16)
@@ -132,7 +132,7 @@ def operation(mnemonic: str, text: str) -> Operation:
         watched |= IN_X87
     if any(isinstance(operand, str) and operand.startswith("mm") for operand in operands):
         watched |= IN_MMX
-    memory = next((operand for operand in operands if isinstance(operand, Memory)), None)
+    memory = next((operand for operand in operands if isinstance(operand, MemoryOperand)), None)
     stores = memory in written and not (name[0] == "f" and not name.startswith(("fst", "fnst", "fist", "fxs", "fns")))
     return Operation(name, operands, memory, stores, reads, writes, watched, is_branch)
 

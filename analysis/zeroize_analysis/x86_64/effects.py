@@ -20,7 +20,7 @@ from .decode import (
     RSP,
     WATCHED,
     Decoder,
-    Memory,
+    MemoryOperand,
     Operand,
     Operation,
     Register,
@@ -68,20 +68,22 @@ class Flows:
 
 
 @dataclass(slots=True)
-class State:
+class PathState:
     registers: list[Value]
     slots: dict[tuple[int, int], Value]  # saved registers and stack addresses; replaced, never changed
-    fates: RegisterEffects
+    register_effects: RegisterEffects
     passed: int = 0  # bits of the sites that every path here has run
     reached: int = 8  # depth that every path here has reached
     lowered_at: int = 0  # the last `sub rsp` or the like
 
     @staticmethod
-    def at_entry() -> "State":
-        return State([AT_ENTRY if n == RSP else Incoming(n) for n in range(16)], {}, RegisterEffects(WATCHED, 0, 0))
+    def at_entry() -> "PathState":
+        return PathState([AT_ENTRY if n == RSP else Incoming(n) for n in range(16)], {}, RegisterEffects(WATCHED, 0, 0))
 
-    def copy(self) -> "State":
-        return State(self.registers.copy(), self.slots, self.fates, self.passed, self.reached, self.lowered_at)
+    def copy(self) -> "PathState":
+        return PathState(
+            self.registers.copy(), self.slots, self.register_effects, self.passed, self.reached, self.lowered_at
+        )
 
     @property
     def rsp(self) -> Stack:
@@ -116,13 +118,17 @@ class Effects:
     def bit(self, site: int) -> int:
         return self.site_bits.setdefault(site, 1 << len(self.site_bits))
 
-    def apply(self, state: State, at: Instruction, op: Operation) -> None:
+    def apply(self, state: PathState, at: Instruction, op: Operation) -> None:
         name, operands, registers = op.name, op.operands, state.registers
         if op.watched:
-            fates, bits = state.fates, op.watched
+            register_effects, bits = state.register_effects, op.watched
             self.written |= bits
-            if (fates.unchanged | fates.leftover | ~fates.computed) & bits:
-                state.fates = RegisterEffects(fates.unchanged & ~bits, fates.computed | bits, fates.leftover & ~bits)
+            if (register_effects.unchanged | register_effects.leftover | ~register_effects.computed) & bits:
+                state.register_effects = RegisterEffects(
+                    register_effects.unchanged & ~bits,
+                    register_effects.computed | bits,
+                    register_effects.leftover & ~bits,
+                )
         if name in ("push", "pushfq"):
             return self.push(state, at, operands[0] if operands else "flags")
         if name in ("pop", "popfq"):
@@ -167,11 +173,11 @@ class Effects:
     def hide_arguments(self, reason: str, site: int) -> None:
         self.hidden_arguments = self.hidden_arguments or Problem(reason, site)
 
-    def read(self, state: State, at: Instruction, operand: Operand) -> Value:
+    def read(self, state: PathState, at: Instruction, operand: Operand) -> Value:
         """The value of a 64-bit operand."""
         if isinstance(operand, Register):
             return state.registers[operand.number]
-        if not isinstance(operand, Memory):
+        if not isinstance(operand, MemoryOperand):
             return operand if isinstance(operand, int) else None
         base, offset = self._locate(state, at, operand)
         if isinstance(base, Stack):
@@ -182,9 +188,11 @@ class Effects:
         self.flows.leak(base)
         return Vague.RELOADED if base is Vague.ON_STACK else None
 
-    def push(self, state: State, at: Instruction, operand: Operand) -> None:
+    def push(self, state: PathState, at: Instruction, operand: Operand) -> None:
         # A realigned frame starts with a copy of the return address, which nothing depends on.
-        copies_return = isinstance(operand, Memory) and operand.base not in (RSP, RBP) and operand.displacement == -8
+        copies_return = (
+            isinstance(operand, MemoryOperand) and operand.base not in (RSP, RBP) and operand.displacement == -8
+        )
         reason = self.needs_caller
         value = self.read(state, at, operand)
         if copies_return:
@@ -197,17 +205,17 @@ class Effects:
             state, self._touch(top, 8, at, writes=True), 8, value if isinstance(value, Incoming | Stack) else None
         )
 
-    def _pop(self, state: State, at: Instruction, operand: Operand) -> None:
-        value = self.read(state, at, Memory(RSP, None, False, 0, 8))
+    def _pop(self, state: PathState, at: Instruction, operand: Operand) -> None:
+        value = self.read(state, at, MemoryOperand(RSP, None, False, 0, 8))
         state.registers[RSP] = state.rsp.moved(8)
         if isinstance(operand, Register):
             self._set(state, at, operand.number, value)
 
-    def _compute(self, state: State, at: Instruction, op: Operation, target: Register) -> bool:
+    def _compute(self, state: PathState, at: Instruction, op: Operation, target: Register) -> bool:
         """The instructions whose result is followed. False for any other."""
         name, source, old = op.name, op.operands[-1], state.registers[target.number]
         value: Value
-        if name in ("mov", "movsxd") and isinstance(source, Memory) and source.size == 4 and source.indexed:
+        if name in ("mov", "movsxd") and isinstance(source, MemoryOperand) and source.size == 4 and source.indexed:
             tables = [only(state.registers[n]) for n in (source.base, source.index_register) if n not in (None, RIP)]
             table = next(filter(None, tables), None)
             if table is None or not self.image.is_constant(table):
@@ -227,7 +235,7 @@ class Effects:
             value = self.read(state, at, source)
             if isinstance(source, Register) and target.number != RSP and isinstance(value, Stack) and value.offset > 0:
                 self.use(value, at)
-        elif name == "lea" and isinstance(source, Memory):
+        elif name == "lea" and isinstance(source, MemoryOperand):
             value = self._address_of(state, at, source, target)
         elif name in ("add", "sub"):
             amount = self.read(state, at, source)
@@ -255,7 +263,7 @@ class Effects:
         return True
 
     @staticmethod
-    def _somewhere_below(state: State, at: Instruction, start: Stack, slack: int) -> Stack:
+    def _somewhere_below(state: PathState, at: Instruction, start: Stack, slack: int) -> Stack:
         state.slots = {slot: saved for slot, saved in state.slots.items() if slot[0] != at.address}
         return Stack(at.address, 0, start.depth.plus(slack))
 
@@ -283,7 +291,7 @@ class Effects:
         on_stack = any(isinstance(value, Stack) or value is Vague.ON_STACK for value in (left, right))
         return Vague.ON_STACK if on_stack else Vague.RELOADED if left is Vague.RELOADED else None
 
-    def _address_of(self, state: State, at: Instruction, memory: Memory, target: Register) -> Value:
+    def _address_of(self, state: PathState, at: Instruction, memory: MemoryOperand, target: Register) -> Value:
         if memory.base == RIP:
             end = at.address + at.size
             self.flows.loads[end + memory.displacement].add(end)
@@ -306,7 +314,7 @@ class Effects:
             for choice in value.choices:
                 self.flows.pinned.setdefault(choice, Problem("its address is used as data", at.address))
 
-    def _locate(self, state: State, at: Instruction, memory: Memory) -> tuple[Value, int]:
+    def _locate(self, state: PathState, at: Instruction, memory: MemoryOperand) -> tuple[Value, int]:
         if memory.base == RIP:
             return address(at.address + at.size + memory.displacement), 0
         base = None if memory.base is None else state.registers[memory.base]
@@ -323,7 +331,7 @@ class Effects:
                 self.indexes_frame = Problem("it indexes its frame, and so perhaps a struct argument", at.address)
         return Vague.ON_STACK if any(isinstance(part, Stack) or part is Vague.ON_STACK for part in parts) else None, 0
 
-    def _access(self, state: State, at: Instruction, op: Operation, memory: Memory) -> bool:
+    def _access(self, state: PathState, at: Instruction, op: Operation, memory: MemoryOperand) -> bool:
         """True if that was all: a pointer stored in the image, where it is followed further."""
         base, offset = self._locate(state, at, memory)
         source = op.operands[-1]
@@ -339,7 +347,7 @@ class Effects:
             if op.stores:
                 saved = isinstance(value, Stack) or (isinstance(value, Incoming) and value.register in CALLEE_SAVED)
                 self._store(state, slot, memory.size, value if saved else None)
-                self.saves_xmm6_to_15 |= source in _XMM6_TO_15 and not state.fates.computed & IN_XMM6_TO_15
+                self.saves_xmm6_to_15 |= source in _XMM6_TO_15 and not state.register_effects.computed & IN_XMM6_TO_15
         elif isinstance(base, _POINTERS):
             if op.stores:
                 self.flows.stores.add((base, offset, memory.size, value if isinstance(value, _POINTERS) else None))
@@ -363,7 +371,7 @@ class Effects:
         return place.base, place.offset
 
     @staticmethod
-    def _store(state: State, slot: tuple[int, int], size: int, value: Value) -> None:
+    def _store(state: PathState, slot: tuple[int, int], size: int, value: Value) -> None:
         if value is not None:
             state.slots = {**state.slots, slot: value}
         elif state.slots:
@@ -371,7 +379,7 @@ class Effects:
             if stale and size < 64:  # 64 also stands for an unknown size
                 state.slots = {key: saved for key, saved in state.slots.items() if key not in stale}
 
-    def _set(self, state: State, at: Instruction, number: int, value: Value) -> None:
+    def _set(self, state: PathState, at: Instruction, number: int, value: Value) -> None:
         if number != RSP:
             state.registers[number] = value
             return
@@ -407,13 +415,13 @@ class Effects:
             state.lowered_at = at.address
         self._move_rsp(state, value)
 
-    def _move_rsp(self, state: State, value: Stack) -> Stack:
+    def _move_rsp(self, state: PathState, value: Stack) -> Stack:
         state.registers[RSP] = value
         state.reached = max(state.reached, value.depth.fixed)
         self.depth = self.depth.deepest(value.depth.plus(RED_ZONE))
         return value
 
-    def end_probe_loop(self, state: State, limit: Stack) -> None:
+    def end_probe_loop(self, state: PathState, limit: Stack) -> None:
         """`sub rsp, 0x1000` has repeated until rsp reached `limit`."""
         marked = state.lowered_at in self.marks
         self._move_rsp(state, limit._replace(depth=Depth(limit.depth.total, NOWHERE, 0)) if marked else limit)

@@ -1,6 +1,5 @@
 """Where a branch leads: function starts, PLT stubs, GOT slots and jump tables."""
 
-import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,11 +10,10 @@ from zeroize_analysis.elf.image import FUNC, IFUNC, Image, R
 from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
 
 from .decode import RIP, Decoder, operation
+from .scan import scan_address_loads
 from .values import Case
 
 _MAX_CASES = 1 << 16
-LEA_SIZE = 7
-_LEA = re.compile(rb"(?=[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
 
 
 class Destination(NamedTuple):
@@ -42,12 +40,7 @@ class Targets:
         self._stubs: dict[int, Destination | None] = {}
         self._pointers = {target for cell in image.relocations if (target := image.pointer_at(cell)) is not None}
         self._sorted_pointers = sorted(self._pointers)
-        # By their bytes, so also those in code that nothing is seen to reach: end of the `lea` -> what it loads.
-        self.address_loads = {
-            (after := start + match.start() + LEA_SIZE): after + int.from_bytes(match[1], "little", signed=True)
-            for start, end in image.code_ranges
-            for match in _LEA.finditer(image.read(start, end - start))
-        }
+        self.address_loads = scan_address_loads(image)
         starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
         self._loaded = sorted({*self.address_loads.values(), *starts})
         self._exported = {symbol.value for _, symbol in image.exports}

@@ -29,7 +29,7 @@ from .decode import (
     Register,
     operation,
 )
-from .effects import CALLEE_SAVED, Effects, Flows, LostError, State
+from .effects import CALLEE_SAVED, Effects, Flows, LostError, PathState
 from .targets import Destination, Targets
 from .values import AT_ENTRY, ENTRY_BASE, Address, Case, Incoming, Loaded, Stack, Vague, Value, join, only
 
@@ -47,7 +47,7 @@ _MAX_STEPS = 4_000_000
 
 
 @dataclass
-class Site:
+class Transfer:
     """A call or a tail jump."""
 
     size: int
@@ -62,8 +62,8 @@ class Site:
 @dataclass
 class Trace:
     effects: Effects
-    sites: dict[int, Site] = field(default_factory=dict)
-    exit: State | None = None  # over all returns
+    sites: dict[int, Transfer] = field(default_factory=dict)
+    exit: PathState | None = None  # over all returns
     returned: set[int] = field(default_factory=set)  # addresses that it returns in rax
     switches: set[int] = field(default_factory=set)  # jumps through tables, or to places not found
     visited: set[int] = field(default_factory=set)
@@ -104,16 +104,16 @@ class _Walker:
     def __init__(self, targets: Targets, effects: Effects, callee: Callable[[int], Trace | None]) -> None:
         self.targets, self.effects, self.callee, self.flows = targets, effects, callee, effects.flows
         self.trace = Trace(effects)
-        self.states: dict[int, State] = {}
+        self.states: dict[int, PathState] = {}
         self.visits: dict[int, int] = {}
         self.growth: dict[int, int] = {}
         self.pending: list[int] = []
         self.steps = 0
         self.framed_jumps: set[int] = set()  # through a pointer, and too deep to be tail calls
-        self.unresolved: dict[int, State] = {}
+        self.unresolved: dict[int, PathState] = {}
 
     def run(self, entry: int) -> Trace:
-        self.go(entry, State.at_entry(), entry)
+        self.go(entry, PathState.at_entry(), entry)
         while self.pending:
             while self.pending:
                 leader = heapq.heappop(self.pending)
@@ -130,7 +130,7 @@ class _Walker:
         self.flows.leaders.update(self.states)
         return self.trace
 
-    def run_block(self, address: int, state: State) -> None:
+    def run_block(self, address: int, state: PathState) -> None:
         decode, trace, previous = self.targets.decoder.at, self.trace, None
         try:
             while True:
@@ -154,7 +154,7 @@ class _Walker:
         except LostError as error:
             trace.lost = trace.lost or Problem(str(error), address)
 
-    def go(self, target: int, state: State, source: int) -> None:
+    def go(self, target: int, state: PathState, source: int) -> None:
         old = self.states.get(target)
         new = state.copy() if old is None else self.merge(old, state, target)
         if new == old:
@@ -170,7 +170,7 @@ class _Walker:
         self.states[target] = new
         heapq.heappush(self.pending, target)
 
-    def merge(self, old: State, new: State, target: int) -> State:
+    def merge(self, old: PathState, new: PathState, target: int) -> PathState:
         registers = old.registers.copy()
         for number, (mine, theirs) in enumerate(zip(old.registers, new.registers, strict=True)):
             if mine is theirs or (mine == theirs and type(mine) is type(theirs)):
@@ -187,10 +187,12 @@ class _Walker:
         slots = old.slots
         if slots is not new.slots:
             slots = {slot: value for slot, value in slots.items() if new.slots.get(slot) == value}
-        fates = old.fates.either(new.fates)
-        return State(registers, slots, fates, old.passed & new.passed, min(old.reached, new.reached), old.lowered_at)
+        register_effects = old.register_effects.either(new.register_effects)
+        return PathState(
+            registers, slots, register_effects, old.passed & new.passed, min(old.reached, new.reached), old.lowered_at
+        )
 
-    def branch(self, state: State, at: Instruction, op: Operation, previous: Operation | None) -> bool:
+    def branch(self, state: PathState, at: Instruction, op: Operation, previous: Operation | None) -> bool:
         """True if the next instruction can follow."""
         if op.name == "ret":
             self.leave(state, at, op)
@@ -214,7 +216,7 @@ class _Walker:
             self.go(target, state, at.address)
         return op.name != "jmp"
 
-    def leave(self, state: State, at: Instruction, op: Operation | None = None) -> None:
+    def leave(self, state: PathState, at: Instruction, op: Operation | None = None) -> None:
         if (state.rsp.base == ENTRY_BASE and state.rsp.offset) or (op and op.operands):
             raise LostError("a return that leaves rsp moved")
         if op:
@@ -228,7 +230,7 @@ class _Walker:
         self.flows.leak(state.registers[RDX])
         self.trace.exit = state.copy() if self.trace.exit is None else self.merge(self.trace.exit, state, at.address)
 
-    def call(self, state: State, at: Instruction, op: Operation) -> bool:
+    def call(self, state: PathState, at: Instruction, op: Operation) -> bool:
         after = at.address + at.size
         if op.operands[0] == after:  # to learn its own address
             self.effects.push(state, at, after)
@@ -241,7 +243,7 @@ class _Walker:
             for pad in (site.landing_pad for site in frame.landing_ranges if site.start <= at.address < site.end):
                 thrown = state.copy()
                 thrown.registers[RSP] = state.rsp.moved(frame.row(at.address).pushed_arguments)
-                thrown.fates = _ANYTHING
+                thrown.register_effects = _ANYTHING
                 self.go(pad, thrown, at.address)
         # What follows a call that never returns is other code. The unwind table shows that where the callee does not.
         is_certain = returns and all(
@@ -269,7 +271,7 @@ class _Walker:
         return found is not None and (found.mnemonic in ("pop", "leave") or found.text.startswith("rsp,"))
 
     def destination(
-        self, state: State, at: Instruction, op: Operation
+        self, state: PathState, at: Instruction, op: Operation
     ) -> tuple[Destination | Address | Loaded | None, bool]:
         if isinstance(op.operands[0], int):
             return self.targets.direct(op.operands[0]), True
@@ -287,21 +289,26 @@ class _Walker:
         return None, False
 
     def transfer(
-        self, state: State, at: Instruction, to: Destination | Address | Loaded | None, in_place: bool, is_tail: bool
+        self,
+        state: PathState,
+        at: Instruction,
+        to: Destination | Address | Loaded | None,
+        in_place: bool,
+        is_tail: bool,
     ) -> bool:
         """Record a call or a tail jump and apply what it does. True if it can return."""
         depth = state.rsp.depth.plus(-8 * is_tail)
-        site = self.trace.sites.setdefault(at.address, Site(at.size, is_tail, depth, in_place))
+        site = self.trace.sites.setdefault(at.address, Transfer(at.size, is_tail, depth, in_place))
         site.depth = site.depth.deepest(depth)
-        fates, preserved, returns = _ANYTHING, frozenset[int](), True
+        register_effects, preserved, returns = _ANYTHING, frozenset[int](), True
         if not isinstance(to, Destination):
             site.pointers.add(to)
         elif to.imported is not None:
             site.destinations.add(to)
             facts = libc.describe(to.imported)
-            fates, returns = _AFTER_PLAIN_IMPORT if facts.is_plain else _ANYTHING, facts.returns
+            register_effects, returns = _AFTER_PLAIN_IMPORT if facts.is_plain else _ANYTHING, facts.returns
             if to.imported == libc.TLS_DESCRIPTOR:
-                fates, preserved = RegisterEffects(WATCHED & ~IN_RAX, IN_RAX, 0), frozenset(SCRATCH) - {RAX}
+                register_effects, preserved = RegisterEffects(WATCHED & ~IN_RAX, IN_RAX, 0), frozenset(SCRATCH) - {RAX}
         else:
             assert to.function is not None
             other = self.callee(to.function)
@@ -313,7 +320,10 @@ class _Walker:
             if other and not other.lost:
                 returns = other.exit is not None
                 if other.exit:
-                    fates, preserved = other.exit.fates, other.preserved - ({R10, R11} if to.slot else set())
+                    register_effects, preserved = (
+                        other.exit.register_effects,
+                        other.preserved - ({R10, R11} if to.slot else set()),
+                    )
                     self.effects.saves_xmm6_to_15 |= is_tail and other.effects.saves_xmm6_to_15
         for number in _ARGUMENTS:
             self.effects.use(state.registers[number], at)
@@ -323,13 +333,13 @@ class _Walker:
             if number not in preserved:
                 state.registers[number] = None
         site.returns |= returns
-        state.fates = state.fates.then(fates)
+        state.register_effects = state.register_effects.then(register_effects)
         state.passed |= self.effects.bit(at.address)
         if is_tail and returns:
             self.leave(state, at)
         return returns
 
-    def jump_indirectly(self, state: State, at: Instruction, op: Operation) -> None:
+    def jump_indirectly(self, state: PathState, at: Instruction, op: Operation) -> None:
         operand = op.operands[0]
         value: Value = state.registers[operand.number] if isinstance(operand, Register) else None
         if isinstance(value, Case) and value.base is not None:
@@ -378,11 +388,11 @@ class _Walker:
         return None
 
 
-def _at_entry(state: State) -> bool:
+def _at_entry(state: PathState) -> bool:
     return state.rsp[:2] == (ENTRY_BASE, 0)
 
 
-def _probe_limit(state: State, compare: Operation | None) -> Stack | None:
+def _probe_limit(state: PathState, compare: Operation | None) -> Stack | None:
     if compare and compare.name == "cmp" and Register(RSP, 8) in compare.operands:
         for operand in compare.operands:
             limit = state.registers[operand.number] if isinstance(operand, Register) else None

@@ -1,6 +1,5 @@
 """The library under audit: its entry points, stock or hardened, and what is known of their results."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from zeroize_analysis.elf.image import IFUNC, Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.schedule import function_names
+from zeroize_analysis.x86_64.scan import scan_address_loads
 from zeroize_patches.specs import Settings, Trampoline
 from zeroize_patches.x86_64.abi import ANYTHING, Results
 from zeroize_patches.x86_64.wiping import tripwire
@@ -22,8 +22,6 @@ from zeroize_rewrite._knowledge.library import Knowledge
 from zeroize_rewrite._plan.analysed import analyse_library, check_user_names
 from zeroize_rewrite._plan.entries import watch_obstacle
 
-_LEA = re.compile(rb"(?=[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
-_LEA_BYTES = 7
 _RETURN_ADDRESS_AND_RBP = 16
 
 
@@ -116,9 +114,7 @@ def _wiped(spec: Trampoline, settings: Settings) -> int | None:
 def _address_loads(image: Image, targets: Collection[int]) -> dict[int, list[int]]:
     """The added code has some too: it compares a slot with a trampoline to see whether a function is interposed."""
     found: dict[int, list[int]] = {}
-    for start, end in image.code_ranges:
-        for match in _LEA.finditer(image.read(start, end - start)):
-            after = start + match.start() + _LEA_BYTES
-            if (target := after + int.from_bytes(match[1], "little", signed=True)) in targets:
-                found.setdefault(target, []).append(after)
+    for after, target in scan_address_loads(image).items():
+        if target in targets:
+            found.setdefault(target, []).append(after)
     return found

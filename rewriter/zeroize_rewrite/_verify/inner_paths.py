@@ -3,7 +3,7 @@
 import struct
 
 from zeroize_analysis.facts import MARK_STACK, Instruction
-from zeroize_analysis.x86_64.decode import NAMES, R11, RSP, Memory, Register, operation
+from zeroize_analysis.x86_64.decode import NAMES, R11, RSP, MemoryOperand, Register, operation
 from zeroize_patches.specs import Detour, Stub
 from zeroize_patches.x86_64.abi import RED_ZONE
 
@@ -83,7 +83,7 @@ def _lowering(mnemonic: str, operand: object, rsp: int, trial: Trial) -> dict[in
     value = {"sub": GROWTH, "add": -GROWTH, "and": -GROWTH}.get(mnemonic, rsp - GROWTH) % (1 << 64)
     if isinstance(operand, Register):
         return {operand.number: value}
-    if not isinstance(operand, Memory) or operand.base is None:
+    if not isinstance(operand, MemoryOperand) or operand.base is None:
         return {}
     index = {} if operand.index_register is None else {operand.index_register: 0}
     if mnemonic == "lea":

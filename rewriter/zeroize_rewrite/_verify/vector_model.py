@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from zeroize_analysis.x86_64.decode import Memory, Operation
+from zeroize_analysis.x86_64.decode import MemoryOperand, Operation
 from zeroize_patches.x86_64.processor import AVX, AVX512, SSE2
 
 WIDTH = {SSE2: 16, AVX: 32, AVX512: 64}
@@ -54,7 +54,7 @@ def level_needed(op: Operation) -> int:
 
 
 def as_store(op: Operation) -> Stores | None:
-    if not op.operands or not isinstance(place := op.operands[0], Memory):
+    if not op.operands or not isinstance(place := op.operands[0], MemoryOperand):
         return None
     source = _VECTOR.match(str(op.operands[-1]))
     if not re.match(r"v?movdq[au]", op.name) or source is None or place.base is None or place.indexed:
