@@ -82,6 +82,18 @@ def test_ctrl_c_during_the_first_imports():
     [
         pytest.param("ctrl_c()", id="plain"),
         pytest.param("ctypes.CFUNCTYPE(None)(ctrl_c)(); time.sleep(30); print('went on')", id="in a callback from C"),
+        pytest.param(
+            """
+            def in_enum(frame, *unused):
+                if frame.f_code.co_name == "_create_" and "lief" in sys.modules:
+                    sys.setprofile(None)
+                    ctrl_c()
+            sys.setprofile(in_enum)
+            import lief
+            time.sleep(30)
+            """,
+            id="while a C++ extension sets itself up",
+        ),
         pytest.param("try: ctrl_c()\nexcept BaseException: raise ImportError('numpy')", id="turned into an error"),
         pytest.param(
             """
