@@ -2,7 +2,6 @@
 PYTHON ?= python3
 LIB ?= libsodium.so
 HARDEN_WITH ?= isolate,wipe_heap
-HOLD_UNDER_ANY_OPTIONS := conventions tracking toolchains generated
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
@@ -25,9 +24,12 @@ test: lint test-packages
 test-slow: .venv/dev test-packages
 	$(BIN)/pytest -q -n 2 -m slow $(PYTEST_FLAGS)
 
-# The tests of behaviour and residue, which hold whatever the options are.
+# The tests of behaviour and residue again, with other options. Those of signals, of a fibre that changes its thread and
+# of memory after longjmp are left out: --isolate behaves differently there, as docs/attackers.md says.
 test-harden-with: .venv/dev test-packages
-	$(BIN)/pytest -q -n 2 --harden-with $(HARDEN_WITH) $(PYTEST_FLAGS) $(HOLD_UNDER_ANY_OPTIONS:%=tests/test_%.py)
+	$(BIN)/pytest -q -n 2 --harden-with $(HARDEN_WITH) $(PYTEST_FLAGS) \
+		$(patsubst %,tests/test_%.py,conventions generated strategies toolchains tracking) \
+		-k 'not (longjmps or resumed_on_another_thread or first_thread_has_ended)'
 
 lint: .venv/dev
 	$(BIN)/ruff check

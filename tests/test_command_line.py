@@ -1,10 +1,13 @@
 """The command, and the package as users install it."""
 
+import ast
 import hashlib
 import json
 import os
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -26,6 +29,25 @@ def test_help_loads_no_engine():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "--dry-run" in done.stdout
     assert not {"angr", "lief", "unicorn", "keystone", "capstone"} & set(done.stderr.split())
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    def normal(name):
+        return name.lower().replace("_", "-")
+
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = {normal(re.match(r"[\w-]+", requirement)[0]) for requirement in requirements}
+    imported = set()
+    for source in ROOT.glob("*/zeroize_*/**/*.py"):
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    foreign = {name for name in imported - sys.stdlib_module_names if not name.startswith("zeroize_")}
+    providers = packages_distributions()
+    assert "angr" in foreign
+    assert [name for name in foreign if declared.isdisjoint(map(normal, providers.get(name, [name])))] == []
 
 
 def test_a_bare_name_finds_the_versioned_file(small, tmp_path, monkeypatch, capsys):
