@@ -50,6 +50,11 @@ class RegisterEffects(NamedTuple):
             self.unchanged & through, self.computed & through | later.computed, self.leftover & through | later.leftover
         )
 
+    def after_writing(self, bits: int) -> "RegisterEffects":
+        if not (self.unchanged | self.leftover | ~self.computed) & bits:
+            return self
+        return RegisterEffects(self.unchanged & ~bits, self.computed | bits, self.leftover & ~bits)
+
     def either(self, other: "RegisterEffects") -> "RegisterEffects":
         return self if self == other else RegisterEffects(*(a | b for a, b in zip(self, other, strict=True)))
 

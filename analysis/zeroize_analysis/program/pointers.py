@@ -9,15 +9,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from zeroize_analysis.elf.image import DT, OBJECT, Image, R
-from zeroize_analysis.x86_64.effects import Flows
-from zeroize_analysis.x86_64.values import Address, Loaded
+from zeroize_analysis.x86_64.summary import AddressUses
+from zeroize_analysis.x86_64.values import Address, Pointer
 
 Pointee = int | str | None  # an address in the image, an import, or anything
 
 
 class Pointers:
-    def __init__(self, image: Image, flows: Flows, called: Iterable[Address | Loaded]) -> None:
-        self._image, self._flows = image, flows
+    def __init__(self, image: Image, uses: AddressUses, called: Iterable[Pointer]) -> None:
+        self._image, self._uses = image, uses
         self._stored: defaultdict[int, set[Pointee]] = defaultdict(set)
         self._sized = {s.value: s.value + s.size for s in image.symbols if s.defined and s.type == OBJECT and s.size}
         self._ends = [s.address + s.size for s in image.sections if s.address] + [image.end]
@@ -38,7 +38,7 @@ class Pointers:
             self._spread_leaks()
             self._apply_stores()
 
-    def resolve(self, value: Address | Loaded, follow: bool = False) -> set[Pointee]:
+    def resolve(self, value: Pointer, follow: bool = False) -> set[Pointee]:
         if isinstance(value, Address):
             return set(value.choices)
         found: set[Pointee] = set()
@@ -70,11 +70,12 @@ class Pointers:
         return found
 
     def _apply_stores(self) -> None:
-        for base, offset, size, value in self._flows.stores:
-            content = self.resolve(value) if value else {None}
-            for start in self.resolve(base):
-                if isinstance(start, int):
-                    for cell in range((start + offset) & -8, start + offset + size, 8):
+        for store in self._uses.stores:
+            content = self.resolve(store.value) if store.value else {None}
+            for base in self.resolve(store.base):
+                if isinstance(base, int):
+                    start = base + store.offset
+                    for cell in range(start & -8, start + store.size, 8):
                         self._stored[cell] |= content
                 else:
                     self.leaked |= content
@@ -87,7 +88,7 @@ class Pointers:
         for cell in cells:
             if not self._is_loaders(cell) and (cell not in self._followed or self._is_exposed(cell)):
                 self.leaked |= self._content(cell)
-        for value in self._flows.leaked:
+        for value in self._uses.leaked:
             self.leaked |= self.resolve(value)
 
     def _is_exposed(self, cell: int) -> bool:

@@ -1,13 +1,13 @@
 """What is true of a function because of anything that it can call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import CallSite, Function, Problem, Program
 
-from .graph import callees_first
+from .graph import callees_first, components, graph_of
 
 CALLBACK = "callback"
 LAZY_BINDING = "lazy binding"
@@ -45,27 +45,47 @@ class Reach(NamedTuple):
 
 
 def call_order(program: Program) -> list[int]:
-    functions = program.functions
-    return callees_first(functions, lambda at: (callee for call in functions[at].calls for callee in call.functions))
+    return callees_first(sorted(program.functions), lambda address: _callees(program.functions[address]))
 
 
 def find_reach(program: Program, assumptions: Assumptions) -> dict[int, Reach]:
     reach: dict[int, Reach] = {}
-    order, changed = call_order(program), True
-    position = {address: index for index, address in enumerate(order)}
-    while changed:  # more than twice only for cycles
-        changed = False
-        for address in order:
-            old, new = reach.get(address), _reach(program.functions[address], reach)
-            for call in (call for call in program.functions[address].calls if call.route == "pointer"):
-                cyclic = (callee for callee in call.functions if position[callee] >= position[address])
-                if any(callee in program.pinned or callee not in program.taken for callee in cyclic):
-                    new = new._replace(lost=Problem("recursion through an address that is computed", call.address))
-            if address in assumptions.depths:
-                new = new._replace(lost=None, uses_x87=True)
-            if old is None or [*map(bool, old), old.stack_arguments] != [*map(bool, new), new.stack_arguments]:
-                reach[address], changed = new, True
+    graph = graph_of(program.functions, lambda address: _callees(program.functions[address]))
+
+    def of_function(address: int, component: set[int]) -> Reach:
+        function = program.functions[address]
+        found = _reach(function, reach)
+        if address in assumptions.depths:
+            return found._replace(lost=None, uses_x87=True)
+        return found._replace(lost=_unmarked_recursion(program, function, component) or found.lost)
+
+    for component in components(graph):
+        pending = component
+        while pending:
+            # A round sees only the rounds before it, so the reason that a function gets is the nearest in its cycle.
+            found = {address: of_function(address, component) for address in pending}
+            changed = {address: new for address, new in found.items() if _differs(reach.get(address), new)}
+            reach |= changed
+            pending = component & {caller for address in changed for caller in graph.predecessors(address)}
     return reach
+
+
+def _callees(function: Function) -> Iterator[int]:
+    return (callee for call in function.calls for callee in call.functions)
+
+
+def _differs(old: Reach | None, new: Reach) -> bool:
+    """Another reason for the same thing is no change."""
+    return old is None or [*map(bool, old), old.stack_arguments] != [*map(bool, new), new.stack_arguments]
+
+
+def _unmarked_recursion(program: Program, function: Function, component: set[int]) -> Problem | None:
+    """A cycle through a pointer is tracked by redirecting the pointer, which needs every place that takes it."""
+    for call in function.calls:
+        cyclic = component.intersection(call.functions) if call.route == "pointer" else ()
+        if any(callee in program.pinned or callee not in program.taken for callee in cyclic):
+            return Problem("recursion through an address that is computed", call.address)
+    return None
 
 
 def _reach(function: Function, known: Mapping[int, Reach]) -> Reach:

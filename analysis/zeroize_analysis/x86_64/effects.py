@@ -1,7 +1,6 @@
 """What one instruction that is not a branch does to the registers and the stack."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem, RegisterEffects
@@ -26,6 +25,8 @@ from .decode import (
     Register,
     operation,
 )
+from .flows import Flows
+from .summary import Store
 from .values import (
     AT_ENTRY,
     ENTRY_BASE,
@@ -39,7 +40,6 @@ from .values import (
     Value,
     address,
     only,
-    pointers_in,
 )
 
 CALLEE_SAVED = (RBX, RBP, 12, 13, 14, 15)
@@ -49,22 +49,6 @@ _UNDEFINED = tuple(Incoming(number) for number in (RAX, R11, *CALLEE_SAVED))
 _MAX_INDIRECTIONS = 3
 _MAX_EPILOGUE = 64
 _MAX_ALIGNMENT = 1 << 20
-
-
-@dataclass
-class Flows:
-    """Where addresses in the image go, over the whole library."""
-
-    leaked: set[Address | Loaded] = field(default_factory=set)  # to somewhere that is not followed
-    stores: set[tuple[Address | Loaded, int, int, Address | Loaded | None]] = field(default_factory=set)
-    loads: defaultdict[int, set[int]] = field(default_factory=lambda: defaultdict(set))  # address -> ends of `lea`s
-    pinned: dict[int, Problem] = field(default_factory=dict)
-    computed: dict[int, Problem] = field(default_factory=dict)
-    leaders: set[int] = field(default_factory=set)  # where control arrives other than by falling through
-
-    def leak(self, value: Value) -> None:
-        if value is not None:
-            self.leaked |= pointers_in(value)
 
 
 @dataclass(slots=True)
@@ -99,8 +83,8 @@ class LostError(Exception):
 class Effects:
     """Applies instructions to states, and gathers what they show about one function."""
 
-    def __init__(self, image: Image, decoder: Decoder, flows: Flows, marks: dict[int, bool], large_frame: int) -> None:
-        self.image, self.decoder, self.flows = image, decoder, flows
+    def __init__(self, image: Image, decoder: Decoder, marks: dict[int, bool], large_frame: int) -> None:
+        self.image, self.decoder, self.flows = image, decoder, Flows()
         self.marks = marks  # write to rsp -> whether its total is endless
         self.depth = AT_ENTRY.depth.plus(RED_ZONE)
         self.large_frame = large_frame
@@ -121,14 +105,8 @@ class Effects:
     def apply(self, state: PathState, at: Instruction, op: Operation) -> None:
         name, operands, registers = op.name, op.operands, state.registers
         if op.watched:
-            register_effects, bits = state.register_effects, op.watched
-            self.written |= bits
-            if (register_effects.unchanged | register_effects.leftover | ~register_effects.computed) & bits:
-                state.register_effects = RegisterEffects(
-                    register_effects.unchanged & ~bits,
-                    register_effects.computed | bits,
-                    register_effects.leftover & ~bits,
-                )
+            self.written |= op.watched
+            state.register_effects = state.register_effects.after_writing(op.watched)
         if name in ("push", "pushfq"):
             return self.push(state, at, operands[0] if operands else "flags")
         if name in ("pop", "popfq"):
@@ -294,7 +272,7 @@ class Effects:
     def _address_of(self, state: PathState, at: Instruction, memory: MemoryOperand, target: Register) -> Value:
         if memory.base == RIP:
             end = at.address + at.size
-            self.flows.loads[end + memory.displacement].add(end)
+            self.flows.loads[end] = end + memory.displacement
             return address(end + memory.displacement)
         value = None if memory.base is None else state.registers[memory.base]
         if memory.index_register is not None:
@@ -350,7 +328,7 @@ class Effects:
                 self.saves_xmm6_to_15 |= source in _XMM6_TO_15 and not state.register_effects.computed & IN_XMM6_TO_15
         elif isinstance(base, _POINTERS):
             if op.stores:
-                self.flows.stores.add((base, offset, memory.size, value if isinstance(value, _POINTERS) else None))
+                self.flows.stores.add(Store(base, offset, memory.size, value if isinstance(value, _POINTERS) else None))
                 if isinstance(value, _POINTERS):
                     return True
             if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):

@@ -1,7 +1,6 @@
 """Where a branch leads: function starts, PLT stubs, GOT slots and jump tables."""
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from .scan import scan_address_loads
 from .values import Case
 
 _MAX_CASES = 1 << 16
+NEAR_JUMP_SIZE = 5  # a shorter jump cannot be retargeted
 
 
 class Destination(NamedTuple):
@@ -36,7 +36,7 @@ class Targets:
         self.starts = (described | {symbol.value for symbol in symbols}) - self.parts
         self.boundaries = described | self.starts | {frame.end for frame in frames.all}
         self._sorted_boundaries = sorted(self.boundaries | {end for _, end in image.code_ranges})
-        self.extra_cases: defaultdict[int, set[int]] = defaultdict(set)  # by jump, from angr
+        self.extra_cases: dict[int, set[int]] = {}  # by jump, from angr
         self._stubs: dict[int, Destination | None] = {}
         self._pointers = {target for cell in image.relocations if (target := image.pointer_at(cell)) is not None}
         self._sorted_pointers = sorted(self._pointers)

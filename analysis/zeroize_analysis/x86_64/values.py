@@ -42,11 +42,14 @@ class Loaded:
     offset: int
 
 
+Pointer = Address | Loaded
+
+
 @dataclass(frozen=True, slots=True)
 class Perhaps:
     """Anything, these pointers included. They get out only if it is used: most such registers are dead."""
 
-    pointers: frozenset[Address | Loaded]
+    pointers: frozenset[Pointer]
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +86,7 @@ def only(value: Value) -> int | None:
     return next(iter(value.choices)) if isinstance(value, Address) and len(value.choices) == 1 else None
 
 
-def pointers_in(value: Value) -> frozenset[Address | Loaded]:
+def pointers_in(value: Value) -> frozenset[Pointer]:
     if isinstance(value, Address | Loaded):
         return frozenset((value,))
     return value.pointers if isinstance(value, Perhaps) else frozenset()

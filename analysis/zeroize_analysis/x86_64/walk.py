@@ -1,17 +1,19 @@
 """Follows every path through one function."""
 
 import heapq
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
 from itertools import takewhile
 
 from zeroize_analysis import libc
-from zeroize_analysis.facts import Depth, Instruction, Problem, RegisterEffects
+from zeroize_analysis.facts import Depth, Function, Instruction, Problem, RegisterEffects
 
 from .decode import (
     IN_MMX,
     IN_RAX,
     IN_X87,
+    IN_XMM6_TO_15,
     NAMES,
     R8,
     R9,
@@ -29,16 +31,16 @@ from .decode import (
     Register,
     operation,
 )
-from .effects import CALLEE_SAVED, Effects, Flows, LostError, PathState
-from .targets import Destination, Targets
-from .values import AT_ENTRY, ENTRY_BASE, Address, Case, Incoming, Loaded, Stack, Vague, Value, join, only
+from .effects import CALLEE_SAVED, Effects, LostError, PathState
+from .summary import ANY_EFFECTS, UNKNOWN_CALLEE, Callee, Summary, Transfer
+from .targets import NEAR_JUMP_SIZE, Destination, Targets
+from .values import AT_ENTRY, ENTRY_BASE, Address, Case, Incoming, Loaded, Pointer, Stack, Vague, Value, join, only
 
 SCRATCH = (RAX, RCX, RDX, RSI, RDI, R8, R9, R10, R11)
 _ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
-_ANYTHING = RegisterEffects(0, WATCHED, 0)
 _AFTER_PLAIN_IMPORT = RegisterEffects(IN_X87 | IN_MMX, IN_RAX, WATCHED & ~(IN_RAX | IN_X87 | IN_MMX))
+_TLS_DESCRIPTOR = Callee(True, RegisterEffects(WATCHED & ~IN_RAX, IN_RAX, 0), frozenset(SCRATCH) - {RAX})
 _NEVER_COMPILED = {"in", "out", "insb", "insd", "outsb", "outsd", "cli", "sti", "xlatb", "int", "int1", "wait", "hlt"}
-_NEAR_JUMP = 5
 # Real loops settle in two or three rounds.
 _MAX_ROUNDS = 8
 _MAX_VISITS = 200
@@ -46,73 +48,49 @@ _MAX_RESTARTS = 32
 _MAX_STEPS = 4_000_000
 
 
-@dataclass
-class Transfer:
-    """A call or a tail jump."""
-
-    size: int
-    is_tail: bool
-    depth: Depth
-    in_place: bool  # the instruction itself names where it goes
-    returns: bool = False
-    destinations: set[Destination] = field(default_factory=set)
-    pointers: set[Address | Loaded | None] = field(default_factory=set)
-
-
-@dataclass
-class Trace:
-    effects: Effects
-    sites: dict[int, Transfer] = field(default_factory=dict)
-    exit: PathState | None = None  # over all returns
-    returned: set[int] = field(default_factory=set)  # addresses that it returns in rax
-    switches: set[int] = field(default_factory=set)  # jumps through tables, or to places not found
-    visited: set[int] = field(default_factory=set)
-    returns_at: set[int] = field(default_factory=set)
-    unrestored: Problem | None = None
-    lost: Problem | None = None
-    is_constant: bool = True
-
-    @property
-    def preserved(self) -> frozenset[int]:
-        return frozenset(n for n in SCRATCH if self.exit and self.exit.registers[n] == Incoming(n))
-
-    @property
-    def is_plausible(self) -> bool:
-        """Whether this behaves as a function must. Data that happens to decode does not for long."""
-        restored = self.exit and all(self.exit.registers[n] in (Incoming(n), Vague.RELOADED) for n in CALLEE_SAVED)
-        return not self.lost and not self.effects.is_odd and bool(restored or (self.sites and not self.exit))
-
-
 class _Restart(Exception):
     """A write to rsp turned out to need a mark."""
 
 
-def walk(entry: int, targets: Targets, flows: Flows, callee: Callable[[int], Trace | None], large_frame: int) -> Trace:
-    """`callee` gives another function's trace, or None while that is itself being walked."""
+def walk(entry: int, targets: Targets, callees: Mapping[int, Callee], large_frame: int) -> Summary:
+    """A function that is missing from `callees` may do anything that the psABI allows."""
     marks: dict[int, bool] = {}
     for _ in range(_MAX_RESTARTS):
-        walker = _Walker(targets, Effects(targets.image, targets.decoder, flows, marks, large_frame), callee)
+        walker = _Walker(targets, Effects(targets.image, targets.decoder, marks, large_frame), callees)
         try:
-            return walker.run(entry)
+            walker.run(entry)
+            break
         except _Restart:
             continue
-    walker.trace.lost = Problem("too many changes to rsp in loops", entry)
-    return walker.trace
+    else:
+        walker.lost = Problem("too many changes to rsp in loops", entry)
+    return walker.summary(entry)
 
 
 class _Walker:
-    def __init__(self, targets: Targets, effects: Effects, callee: Callable[[int], Trace | None]) -> None:
-        self.targets, self.effects, self.callee, self.flows = targets, effects, callee, effects.flows
-        self.trace = Trace(effects)
-        self.states: dict[int, PathState] = {}
+    def __init__(self, targets: Targets, effects: Effects, callees: Mapping[int, Callee]) -> None:
+        self.targets, self.effects, self.callees, self.flows = targets, effects, callees, effects.flows
+        self.states: dict[int, PathState] = {}  # at the start of each block
         self.visits: dict[int, int] = {}
         self.growth: dict[int, int] = {}
         self.pending: list[int] = []
         self.steps = 0
         self.framed_jumps: set[int] = set()  # through a pointer, and too deep to be tail calls
         self.unresolved: dict[int, PathState] = {}
+        # What goes into the summary:
+        self.exit: PathState | None = None  # over all returns
+        self.transfers: dict[int, Transfer] = {}
+        self.asked: set[int] = set()
+        self.returned: set[int] = set()
+        self.switches: set[int] = set()
+        self.visited: set[int] = set()
+        self.leaders: set[int] = set()
+        self.returns_at: set[int] = set()
+        self.unrestored: Problem | None = None
+        self.lost: Problem | None = None
+        self.is_constant = True
 
-    def run(self, entry: int) -> Trace:
+    def run(self, entry: int) -> None:
         self.go(entry, PathState.at_entry(), entry)
         while self.pending:
             while self.pending:
@@ -120,27 +98,76 @@ class _Walker:
                 if leader not in self.pending[:3]:
                     self.run_block(leader, self.states[leader].copy())
             self.adopt_orphans()
-        for jump in self.framed_jumps - self.trace.switches:
-            if not self.targets.labels(jump) and not self.trace.exit:
-                self.trace.lost = self.trace.lost or Problem("a jump to a place that is not known", jump)
-        effects, exit = self.effects, self.trace.exit
-        if rare := [site for site in effects.large_frames if exit and not exit.passed & effects.bit(site)]:
-            effects.marks.update(dict.fromkeys(rare, False))
+        for jump in sorted(self.framed_jumps - self.switches):
+            if not self.targets.labels(jump) and not self.exit:
+                self.lost = self.lost or Problem("a jump to a place that is not known", jump)
+        if self.exit and (rare := [site for site in self.effects.large_frames if not self.is_on_every_path(site)]):
+            self.effects.marks.update(dict.fromkeys(rare, False))
             raise _Restart
-        self.flows.leaders.update(self.states)
-        return self.trace
+
+    def is_on_every_path(self, site: int) -> bool:
+        return self.exit is not None and bool(self.exit.passed & self.effects.bit(site))
+
+    def summary(self, entry: int) -> Summary:
+        effects, end, lost = self.effects, self.exit, self.lost
+        preserved = frozenset(n for n in SCRATCH if end and end.registers[n] == Incoming(n))
+        leaves_xmm6_to_15 = end is not None and not end.register_effects.computed & IN_XMM6_TO_15
+        function = Function(
+            address=entry,
+            depth=effects.depth,
+            certain_depth=end.reached if end else 0,
+            calls=(),
+            marked_writes=tuple(sorted(effects.marks)),
+            releases=tuple(sorted(effects.releases)),
+            returns_at=tuple(sorted(self.returns_at)),
+            returns=end is not None or lost is not None,
+            register_effects=end.register_effects if end and not lost else ANY_EFFECTS,
+            preserved=frozenset(NAMES[number] for number in preserved),
+            saves_xmm6_to_15=effects.saves_xmm6_to_15 or leaves_xmm6_to_15,
+            saves_scratch={RCX, R8, R9} <= effects.pushed_scratch & preserved,
+            foreign_convention=self.unrestored or effects.reads_undefined,
+            uses_x87=bool(effects.written & (IN_X87 | IN_MMX)),
+            stack_arguments=effects.stack_arguments,
+            hidden_arguments=effects.hidden_arguments,
+            indexes_frame=effects.indexes_frame,
+            needs_caller=effects.needs_caller,
+            lost=lost,
+            is_constant=self.is_constant and end is not None,
+        )
+        as_callee = Callee(function.returns, rewrites_return=effects.rewrites_return)
+        if end and not lost:
+            as_callee = Callee(True, end.register_effects, preserved, effects.saves_xmm6_to_15, effects.rewrites_return)
+        return Summary(
+            function=function,
+            as_callee=as_callee,
+            transfers={at: replace(t, on_every_path=self.is_on_every_path(at)) for at, t in self.transfers.items()},
+            callees=frozenset(self.asked),
+            uses=self.flows.frozen(),
+            returned=frozenset(self.returned),
+            switches=frozenset(self.switches),
+            instructions=frozenset(self.visited),
+            leaders=frozenset(self.leaders | self.states.keys()),
+            is_plausible=self.is_plausible(),
+        )
+
+    def is_plausible(self) -> bool:
+        if self.lost or self.effects.is_odd:
+            return False
+        if self.exit is None:
+            return bool(self.transfers)
+        return all(self.exit.registers[n] in (Incoming(n), Vague.RELOADED) for n in CALLEE_SAVED)
 
     def run_block(self, address: int, state: PathState) -> None:
-        decode, trace, previous = self.targets.decoder.at, self.trace, None
+        decode, previous = self.targets.decoder.at, None
         try:
             while True:
                 at = decode(address)
                 self.steps += 1
                 if at is None or self.steps > _MAX_STEPS:
                     raise LostError("too many paths" if at else "an instruction that cannot be decoded")
-                trace.visited.add(address)
+                self.visited.add(address)
                 op = operation(at.mnemonic, at.text)
-                trace.is_constant = trace.is_constant and _keeps_constant(op)
+                self.is_constant = self.is_constant and _keeps_constant(op)
                 self.effects.is_odd |= op.name in _NEVER_COMPILED
                 if op.name in ("ud2", "hlt", "int3", "ud1", "ud0"):
                     return None
@@ -152,7 +179,7 @@ class _Walker:
                 if address in self.states:
                     return self.go(address, state, at.address)
         except LostError as error:
-            trace.lost = trace.lost or Problem(str(error), address)
+            self.lost = self.lost or Problem(str(error), address)
 
     def go(self, target: int, state: PathState, source: int) -> None:
         old = self.states.get(target)
@@ -203,10 +230,10 @@ class _Walker:
         if not isinstance(target, int):
             self.jump_indirectly(state, at, op)
         elif op.name == "jne" and target < at.address and (limit := _probe_limit(state, previous)):
-            self.flows.leaders.add(target)
+            self.leaders.add(target)
             self.effects.end_probe_loop(state, limit)
         # A short jump cannot be retargeted, so what it leads to counts as part of this function.
-        elif at.size >= _NEAR_JUMP and _at_entry(state) and self.targets.is_function(target):
+        elif at.size >= NEAR_JUMP_SIZE and _at_entry(state) and self.targets.is_function(target):
             self.transfer(state.copy(), at, self.targets.direct(target), is_tail=True, in_place=True)
         elif op.name == "ja" and target in self.targets.boundaries and self.targets.frames_differ(at.address, target):
             pass  # a switch's impossible default: an empty `.cold` part, where another function's begins
@@ -220,34 +247,34 @@ class _Walker:
         if (state.rsp.base == ENTRY_BASE and state.rsp.offset) or (op and op.operands):
             raise LostError("a return that leaves rsp moved")
         if op:
-            self.trace.returns_at.add(at.address)
+            self.returns_at.add(at.address)
         for number in CALLEE_SAVED:
-            if state.registers[number] not in (Incoming(number), Vague.RELOADED) and not self.trace.unrestored:
-                self.trace.unrestored = Problem(f"it does not restore {NAMES[number]}", at.address)
+            if state.registers[number] not in (Incoming(number), Vague.RELOADED) and not self.unrestored:
+                self.unrestored = Problem(f"it does not restore {NAMES[number]}", at.address)
         if isinstance(result := state.registers[RAX], Address):
-            self.trace.returned |= result.choices
+            self.returned |= result.choices
         self.flows.leak(result)
         self.flows.leak(state.registers[RDX])
-        self.trace.exit = state.copy() if self.trace.exit is None else self.merge(self.trace.exit, state, at.address)
+        self.exit = state.copy() if self.exit is None else self.merge(self.exit, state, at.address)
 
     def call(self, state: PathState, at: Instruction, op: Operation) -> bool:
         after = at.address + at.size
         if op.operands[0] == after:  # to learn its own address
             self.effects.push(state, at, after)
             return True
-        self.flows.leaders.add(after)
+        self.leaders.add(after)
         returns = self.transfer(state, at, *self.destination(state, at, op), is_tail=False)
-        if self.trace.sites[at.address].is_tail:  # a retpoline
+        if self.transfers[at.address].is_tail:  # a retpoline
             return False
         if frame := self.targets.frames.at(at.address):
             for pad in (site.landing_pad for site in frame.landing_ranges if site.start <= at.address < site.end):
                 thrown = state.copy()
                 thrown.registers[RSP] = state.rsp.moved(frame.row(at.address).pushed_arguments)
-                thrown.register_effects = _ANYTHING
+                thrown.register_effects = ANY_EFFECTS
                 self.go(pad, thrown, at.address)
         # What follows a call that never returns is other code. The unwind table shows that where the callee does not.
         is_certain = returns and all(
-            self.is_seen_to_return(to) for to in self.trace.sites[at.address].destinations or [None]
+            self.is_seen_to_return(to) for to in self.transfers[at.address].destinations or [None]
         )
         following = self.targets.decoder.past_padding(after, self.targets.boundaries)
         is_inside = is_certain and frame is not None and following < frame.end
@@ -258,8 +285,8 @@ class _Walker:
             if depth != frame.row(following).depth and not (is_certain and following == after and self.pops(after)):
                 return False
             if depth is not None and state.rsp.base == ENTRY_BASE and depth > state.rsp.depth.total:
-                site = self.trace.sites[at.address]
-                site.depth = site.depth.deepest(state.rsp.depth.plus(depth - state.rsp.depth.total))
+                transfer, described = self.transfers[at.address], state.rsp.depth.plus(depth - state.rsp.depth.total)
+                self.transfers[at.address] = replace(transfer, depth=transfer.depth.deepest(described))
         return returns
 
     def is_seen_to_return(self, to: Destination | None) -> bool:
@@ -272,7 +299,7 @@ class _Walker:
 
     def destination(
         self, state: PathState, at: Instruction, op: Operation
-    ) -> tuple[Destination | Address | Loaded | None, bool]:
+    ) -> tuple[Destination | Pointer | None, bool]:
         if isinstance(op.operands[0], int):
             return self.targets.direct(op.operands[0]), True
         value = self.effects.read(state, at, op.operands[0])
@@ -292,58 +319,67 @@ class _Walker:
         self,
         state: PathState,
         at: Instruction,
-        to: Destination | Address | Loaded | None,
+        to: Destination | Pointer | None,
         in_place: bool,
         is_tail: bool,
     ) -> bool:
         """Record a call or a tail jump and apply what it does. True if it can return."""
-        depth = state.rsp.depth.plus(-8 * is_tail)
-        site = self.trace.sites.setdefault(at.address, Transfer(at.size, is_tail, depth, in_place))
-        site.depth = site.depth.deepest(depth)
-        register_effects, preserved, returns = _ANYTHING, frozenset[int](), True
-        if not isinstance(to, Destination):
-            site.pointers.add(to)
-        elif to.imported is not None:
-            site.destinations.add(to)
-            facts = libc.describe(to.imported)
-            register_effects, returns = _AFTER_PLAIN_IMPORT if facts.is_plain else _ANYTHING, facts.returns
-            if to.imported == libc.TLS_DESCRIPTOR:
-                register_effects, preserved = RegisterEffects(WATCHED & ~IN_RAX, IN_RAX, 0), frozenset(SCRATCH) - {RAX}
-        else:
-            assert to.function is not None
-            other = self.callee(to.function)
-            if other and other.effects.rewrites_return and not is_tail and _at_entry(state):
-                # A retpoline: the callee swaps its return address for a pointer and returns there.
-                del self.trace.sites[at.address]
-                return self.transfer(state, at, None, False, is_tail=True) and False
-            site.destinations.add(to)
-            if other and not other.lost:
-                returns = other.exit is not None
-                if other.exit:
-                    register_effects, preserved = (
-                        other.exit.register_effects,
-                        other.preserved - ({R10, R11} if to.slot else set()),
-                    )
-                    self.effects.saves_xmm6_to_15 |= is_tail and other.effects.saves_xmm6_to_15
+        callee = self.callee(to)
+        if callee.rewrites_return and not is_tail and _at_entry(state):
+            # A retpoline: the callee swaps its return address for a pointer and returns there.
+            self.transfers.pop(at.address, None)
+            self.transfer(state, at, None, in_place=False, is_tail=True)
+            return False
+        self.record(at, to, state.rsp.depth.plus(-8) if is_tail else state.rsp.depth, in_place, is_tail, callee.returns)
+        self.effects.saves_xmm6_to_15 |= is_tail and callee.saves_xmm6_to_15
         for number in _ARGUMENTS:
             self.effects.use(state.registers[number], at)
             if state.registers[number] is AT_ENTRY:
                 self.effects.hide_arguments("it passes on the address of its caller's frame", at.address)
         for number in SCRATCH:
-            if number not in preserved:
+            if number not in callee.preserved:
                 state.registers[number] = None
-        site.returns |= returns
-        state.register_effects = state.register_effects.then(register_effects)
+        state.register_effects = state.register_effects.then(callee.register_effects)
         state.passed |= self.effects.bit(at.address)
-        if is_tail and returns:
+        if is_tail and callee.returns:
             self.leave(state, at)
-        return returns
+        return callee.returns
+
+    def callee(self, to: Destination | Pointer | None) -> Callee:
+        if not isinstance(to, Destination):
+            return UNKNOWN_CALLEE
+        if to.function is None:
+            return _imported(to.imported or "")
+        self.asked.add(to.function)
+        callee = self.callees.get(to.function, UNKNOWN_CALLEE)
+        # The loader's resolver may run on the way through a slot.
+        return replace(callee, preserved=callee.preserved - {R10, R11}) if to.slot else callee
+
+    def record(
+        self,
+        at: Instruction,
+        to: Destination | Pointer | None,
+        depth: Depth,
+        in_place: bool,
+        is_tail: bool,
+        returns: bool,
+    ) -> None:
+        old = self.transfers.get(at.address) or Transfer(at.size, is_tail, depth, in_place)
+        self.transfers[at.address] = Transfer(
+            at.size,
+            old.is_tail,
+            old.depth.deepest(depth),
+            old.in_place,
+            old.returns or returns,
+            destinations=old.destinations | {to} if isinstance(to, Destination) else old.destinations,
+            pointers=old.pointers if isinstance(to, Destination) else old.pointers | {to},
+        )
 
     def jump_indirectly(self, state: PathState, at: Instruction, op: Operation) -> None:
         operand = op.operands[0]
         value: Value = state.registers[operand.number] if isinstance(operand, Register) else None
         if isinstance(value, Case) and value.base is not None:
-            self.trace.switches.add(at.address)
+            self.switches.add(at.address)
             if cases := self.targets.cases(value, at.address):
                 for target in sorted(cases):
                     self.go(target, state, at.address)
@@ -376,16 +412,24 @@ class _Walker:
             frame = self.targets.frames.at(jump)
             if frame is None and _at_entry(state):
                 continue
-            for address in sorted(self.targets.instruction_starts(start, end) - self.trace.visited):
+            for address in sorted(self.targets.instruction_starts(start, end) - self.visited):
                 in_same_frame = frame is None or frame.row(address).depth == frame.row(jump).depth
                 if (
                     in_same_frame
                     and address not in self.states
                     and self.targets.decoder.past_padding(address, set()) == address
                 ):
-                    self.trace.switches.add(jump)
+                    self.switches.add(jump)
                     return self.go(address, state, jump)
         return None
+
+
+@lru_cache(maxsize=1 << 12)
+def _imported(name: str) -> Callee:
+    if name == libc.TLS_DESCRIPTOR:
+        return _TLS_DESCRIPTOR
+    facts = libc.describe(name)
+    return Callee(facts.returns, _AFTER_PLAIN_IMPORT if facts.is_plain else ANY_EFFECTS)
 
 
 def _at_entry(state: PathState) -> bool:

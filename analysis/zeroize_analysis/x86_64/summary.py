@@ -1,0 +1,75 @@
+"""What the walk of one function finds. It follows from the file and the `Callee` of each function that it calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from zeroize_analysis.facts import Depth, Function, Problem, RegisterEffects
+
+from .decode import WATCHED
+from .targets import Destination
+from .values import Pointer
+
+ANY_EFFECTS = RegisterEffects(0, WATCHED, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Callee:
+    """What a caller's walk needs to know of a function. The defaults are safe for any function."""
+
+    returns: bool = True
+    register_effects: RegisterEffects = ANY_EFFECTS
+    preserved: frozenset[int] = frozenset()  # scratch registers that return as they came
+    saves_xmm6_to_15: bool = False
+    rewrites_return: bool = False
+
+
+UNKNOWN_CALLEE = Callee()
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """A call or a tail jump, before its pointers are resolved."""
+
+    size: int
+    is_tail: bool
+    depth: Depth
+    in_place: bool  # the instruction itself names where it goes
+    returns: bool = False
+    on_every_path: bool = False
+    destinations: frozenset[Destination] = frozenset()
+    pointers: frozenset[Pointer | None] = frozenset()  # None is a pointer of unknown origin
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """A write to the image at `base + offset`. A `value` of None is anything but a pointer that is followed."""
+
+    base: Pointer
+    offset: int
+    size: int
+    value: Pointer | None
+
+
+@dataclass(frozen=True, slots=True)
+class AddressUses:
+    """What some code does with addresses in the image."""
+
+    leaked: frozenset[Pointer]  # these go where they are not followed
+    stores: frozenset[Store]
+    loads: Mapping[int, int]  # end of a `lea` -> the address that it takes
+    pinned: Mapping[int, Problem]  # addresses that are read from or computed with
+    computed: Mapping[int, Problem]  # addresses that are the result of arithmetic
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    function: Function  # without its calls, which wait until the pointers of the whole file are settled
+    as_callee: Callee
+    transfers: Mapping[int, Transfer]  # by the address of the instruction
+    callees: frozenset[int]  # the functions whose `Callee` the walk asked for
+    uses: AddressUses
+    returned: frozenset[int]  # addresses that it returns in rax
+    switches: frozenset[int]  # jumps through tables, or to places not found
+    instructions: frozenset[int]
+    leaders: frozenset[int]  # where control arrives other than by falling through
+    is_plausible: bool  # it behaves as a function must; data that happens to decode does not for long
