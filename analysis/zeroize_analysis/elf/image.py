@@ -42,6 +42,9 @@ class R(IntEnum):
     TLSDESC, IRELATIVE = 36, 37
 
 
+SLOT_TYPES = (R.GLOB_DAT, R.JUMP_SLOT)
+
+
 class SHT(IntEnum):
     PROGBITS, SYMTAB, STRTAB, RELA, NOTE, NOBITS, DYNSYM = 1, 2, 3, 4, 7, 8, 11
 
@@ -117,6 +120,7 @@ class Image:
         self.segments = [Segment(*row) for row in self._rows(SEGMENT, table, count, "the program headers")]
         self.loads = [segment for segment in self.segments if segment.type == PT.LOAD]
         self._check_segments()
+        self.start = self.loads[0].address
         self.end = self.loads[-1].address + self.loads[-1].size
         rows = self._rows(SECTION, section_table, section_count if section_table else 0, "the section headers")
         self.sections = [Section(*row) for row in rows]
@@ -169,9 +173,11 @@ class Image:
         relocation = self.relocations.get(cell)
         if relocation and relocation.type == R.RELATIVE:
             return relocation.addend
-        if relocation and relocation.type in (R.DIRECT, R.GLOB_DAT, R.JUMP_SLOT):
+        if relocation and relocation.type in (R.DIRECT, *SLOT_TYPES):
             symbol = self.symbols[relocation.symbol]
-            return symbol.value + relocation.addend if symbol.defined and symbol.type != IFUNC else None
+            # The psABI gives a slot no addend, so `ld -z mark-plt` keeps a number of its own there.
+            addend = relocation.addend if relocation.type == R.DIRECT else 0
+            return symbol.value + addend if symbol.defined and symbol.type != IFUNC else None
         return None
 
     def tag_strings(self, tag: int) -> list[str]:

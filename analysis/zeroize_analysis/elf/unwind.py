@@ -90,10 +90,8 @@ class UnwindTables:
             self.all = sorted(map(self._frame, self._records()), key=lambda frame: frame.start)
         except (IndexError, KeyError, ValueError) as error:
             raise CorruptError("the unwind tables cannot be read") from error
-        if (
-            self.all
-            and not 0 <= min(self.all[0].start, self.section) <= max(self.all[-1].start, self.section) <= image.end
-        ):
+        places = (self.section, self.all[0].start, self.all[-1].start) if self.all else ()
+        if not all(0 <= place <= image.end for place in places):
             raise CorruptError("the unwind tables describe code outside the file")
         self._starts = [frame.start for frame in self.all]
 
@@ -120,7 +118,8 @@ class UnwindTables:
     def _listed(self) -> list[int]:
         records, at = [], self.section
         while len(head := self._image.rest(at, 8)) == 8 and any(head[:4]):
-            records += [at] * any(head[4:])
+            if any(head[4:]):  # or else it is a CIE
+                records.append(at)
             at += 4 + int.from_bytes(head[:4], "little")
         return records
 

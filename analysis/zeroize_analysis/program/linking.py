@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from zeroize_analysis.elf.image import FUNC, NOTYPE, R
+from zeroize_analysis.elf.unknowns import unknown_parts
 from zeroize_analysis.facts import CallSite, Function, Problem, Program
 from zeroize_analysis.x86_64.summary import AddressUses, Summary, Transfer
 from zeroize_analysis.x86_64.values import address as exactly
@@ -51,7 +52,7 @@ class Linker:
             },
             instructions=frozenset(survey.instructions),
             leaders=frozenset(taken_code.union(*(summary.leaders for summary in self._summaries.values()))),
-            notes=tuple(survey.notes),
+            notes=(*unknown_parts(self._image), *survey.notes),
         )
 
     def _with_unvisited_loads(self, uses: AddressUses) -> AddressUses:

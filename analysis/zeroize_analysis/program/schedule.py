@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from zeroize_analysis.elf.image import FUNC, Image
+from zeroize_analysis.elf.unknowns import check_relocations
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Program
 from zeroize_analysis.x86_64.decode import Decoder
@@ -35,6 +36,7 @@ def analyse(
     A frame of `large_frame` bytes or more that only some paths make counts as a marked write to rsp.
     With more than one of `processes` this process forks. `advance` is told how many functions have been walked.
     """
+    check_relocations(image)
     entries = set(entries)
     targets = Targets(image, frames, Decoder(image))
     targets.starts |= {*entries, *also}

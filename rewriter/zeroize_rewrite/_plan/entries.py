@@ -34,8 +34,14 @@ class EntryPoint:
 
 def plan_entries(library: AnalysedLibrary, can_unwind: bool) -> list[EntryPoint]:
     addresses = library.exports.keys() | library.program.escaping | library.knowledge.entries()
-    unresolved = {symbol.value for _, symbol in library.image.exports if symbol.type == IFUNC} & library.exports.keys()
-    return [_decide(library, address, address in unresolved, can_unwind) for address in sorted(addresses)]
+    return [_decide(library, address, _is_unresolved(library, address), can_unwind) for address in sorted(addresses)]
+
+
+def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
+    """Whether an IFUNC export stands here for lack of its choices. gcc also exports resolvers as plain functions."""
+    if library.program.implementations.get(address) != ():
+        return False
+    return any(symbol.value == address and symbol.type == IFUNC for _, symbol in library.image.exports)
 
 
 def _obstacle(library: AnalysedLibrary, address: int, is_resolver: bool) -> tuple[Problem, str] | None:
@@ -57,8 +63,7 @@ def _obstacle(library: AnalysedLibrary, address: int, is_resolver: bool) -> tupl
 
 def watch_obstacle(library: AnalysedLibrary, address: int) -> str | None:
     """Why an audit cannot stand between this entry point and its caller. It needs no depth for that."""
-    is_resolver = address in library.program.implementations
-    obstacle = _obstacle(library, address, is_resolver)
+    obstacle = _obstacle(library, address, _is_unresolved(library, address))
     return str(obstacle[0]) if obstacle and obstacle[0] is not library.reach[address].lost else None
 
 

@@ -55,7 +55,7 @@ class TrampolineEmulator:
         self._traps = 0
         self.cpu: Any = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
         self.cpu.ctl_set_tcg_buffer_size(_TRANSLATION_CACHE)
-        self.cpu.mem_map(BASE, align_up(image.end, PAGE))
+        self.cpu.mem_map(BASE + image.start, align_up(image.end - image.start, PAGE))
         for load in image.loads:
             content = image.read(load.address, load.file_size)
             self.cpu.mem_write(BASE + load.address, content if load.address >= start else _TRAP * len(content))
