@@ -1,6 +1,7 @@
 """Linux system calls, and small pieces that several routines share."""
 
 WRITE, MMAP, MPROTECT, MUNMAP, MADVISE, GETPID, KILL, MLOCK2 = 1, 9, 10, 11, 28, 39, 62, 325
+OPEN, CLOSE, STAT, ACCESS, READLINK = 2, 3, 4, 21, 89
 SIGPROCMASK, PKEY_MPROTECT, PKEY_ALLOC, PKEY_FREE = 14, 329, 330, 331
 READ_WRITE = 3
 PRIVATE_ANONYMOUS = 0x22
@@ -52,3 +53,12 @@ def map_zeros(size: int) -> str:
         cmp rax, {SYSCALL_FAILED}
         jae @out_of_memory
     """
+
+
+def keeping(*registers: str, room: int = 0) -> tuple[str, str]:
+    """The start and the end of a routine that uses these callee-saved registers and `room` bytes at rsp."""
+    push, pop = saving(*registers)
+    saved = "\n".join(f".saved {register}, {-16 - 8 * index}" for index, register in enumerate(registers))
+    pushed = 8 + 8 * len(registers)
+    room += -(pushed + room) % 16
+    return f"{push}\n{saved}\nsub rsp, {room}\n.cfa rsp, {pushed + room}", f"add rsp, {room}\n.cfa rsp, {pushed}\n{pop}"

@@ -1,41 +1,164 @@
 """Makes a shared library of a little machine code, so that no compiler is needed."""
 
 import struct
+from collections.abc import Mapping, Sequence
 
-from zeroize_analysis.elf.image import DT, DYNAMIC, EXECUTE, FUNC, HEADER, PT, READ, SEGMENT, SYMBOL, WRITE, align_up
+from zeroize_analysis.elf.image import (
+    DT,
+    DYNAMIC,
+    EXECUTE,
+    FUNC,
+    HEADER,
+    PT,
+    READ,
+    RELA,
+    SEGMENT,
+    SYMBOL,
+    WRITE,
+    R,
+    align_up,
+)
+from zeroize_patches.x86_64 import cfi
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.assembler import Assembly
+from zeroize_patches.x86_64.linkage import Module, gnu_hash
 
-_IDENTITY = b"\x7fELF\x02\x01\x01"
-_SHARED_OBJECT, _X86_64, _GLOBAL, _DT_SYMENT = 3, 62, 0x10, 11
+_IDENTITY, _IDENTITY_32 = b"\x7fELF\x02\x01\x01", b"\x7fELF\x01\x01\x01"
+_SHARED_OBJECT, _X86_64, _I386, _GLOBAL, _WEAK, _DT_SYMENT = 3, 62, 3, 0x10, 0x20, 11
+_VALUE_IN_SYMBOL = 8
+_MOST_SEGMENTS = 6
+_BLOOM_WORDS, _BLOOM_SHIFT = 32, 11  # every lookup in a process passes through a preloaded library's filter
 
 
-def shared_library(assembly: Assembly) -> bytes:
-    """A page of tables, then the code. It exports every routine, and can have no data and no imports."""
-    exports = [routine.name for routine in assembly.routines]
-    strings, symbols = b"\0", bytes(SYMBOL.size)
-    for name in exports:
-        symbols += SYMBOL.pack(len(strings), _GLOBAL | FUNC, 0, 1, PAGE + assembly.labels[name], 0)
-        strings += name.encode() + b"\0"
-    count = len(exports)
-    hashes = struct.pack(f"<{count + 4}I", 1, count + 1, count, 0, *range(count))  # one bucket, chained downwards
-    symbols_at = HEADER.size + 4 * SEGMENT.size
-    hashes_at = symbols_at + len(symbols)
-    strings_at = hashes_at + len(hashes)
-    dynamic_at = align_up(strings_at + len(strings), DYNAMIC.size)
-    tags = [(DT.SYMTAB, symbols_at), (DT.HASH, hashes_at), (DT.STRTAB, strings_at), (DT.STRSZ, len(strings))]
-    dynamic = b"".join(DYNAMIC.pack(*tag) for tag in [*tags, (_DT_SYMENT, SYMBOL.size), (0, 0)])
-    code = assembly.link(PAGE, {})
+def shared_library(module: Module | Assembly) -> bytes:
+    """Writable tables, then code and its unwind rules, then variables. Plain assembly exports every routine."""
+    if isinstance(module, Assembly):
+        module = Module(module, [routine.name for routine in module.routines])
+    assembly, imported = module.assembly, sorted(set(module.imports.values()))
+    names = [*imported, *module.exports]
+    strings, name_at = _string_table([*names, *module.needed])
+    hashes = _hash_table(module.exports, 1 + len(imported))
+    sizes = {
+        "symbols": SYMBOL.size * (1 + len(names)),
+        "hashes": len(hashes),
+        "strings": len(strings),
+        "relocations": RELA.size * len(module.imports),
+    }
+    cells = {**dict.fromkeys(module.imports, 8), **module.tables}
+    at, dynamic_at = _lay_out(sizes, HEADER.size + _MOST_SEGMENTS * SEGMENT.size)
+    tags: list[tuple[int, int]] = [(DT.NEEDED, name_at[name]) for name in module.needed]
+    tags += [(DT.SYMTAB, at["symbols"]), (_DT_SYMENT, SYMBOL.size), (DT.GNU_HASH, at["hashes"])]
+    tags += [(DT.STRTAB, at["strings"]), (DT.STRSZ, len(strings))]
+    if module.imports:
+        tags += [(DT.RELA, at["relocations"]), (DT.RELASZ, sizes["relocations"]), (DT.RELAENT, RELA.size)]
+    dynamic_size = DYNAMIC.size * (len(tags) + 2)  # with room for DT_INIT and the end
+    labels, tables_end = _lay_out(cells, dynamic_at + dynamic_size)
+    code_at = align_up(tables_end, PAGE)
+    if module.constructor:
+        tags.append((DT.INIT, code_at + assembly.labels[module.constructor]))
+
+    frames_at = align_up(code_at + len(assembly.code), 8)
+    rules = [cfi.Description(code_at + r.start, r.end - r.start, r.unwind_program, None) for r in assembly.routines]
+    frames, index = cfi.eh_frame(rules, frames_at, 0)
+    index_at = frames_at + len(frames)
+    frame_index = cfi.eh_frame_header(index, index_at, frames_at)
+    end = index_at + len(frame_index)
+    variables_at = align_up(end, PAGE)
+    variables, variables_end = _lay_out(module.variables, variables_at)
+
+    symbols = bytes(SYMBOL.size) + b"".join(SYMBOL.pack(name_at[name], _WEAK, 0, 0, 0, 0) for name in imported)
+    for name in module.exports:
+        labels[f"symbol.{name}"] = at["symbols"] + len(symbols) + _VALUE_IN_SYMBOL
+        symbols += SYMBOL.pack(name_at[name], _GLOBAL | FUNC, 0, 1, code_at + assembly.labels[name], 0)
+    # Not GLOB_DAT, which gives an executable's PLT stub where that has taken the function's address.
+    relocations = b"".join(
+        RELA.pack(labels[label], R.JUMP_SLOT, 1 + imported.index(name), 0) for label, name in module.imports.items()
+    )
     segments = [
-        (PT.LOAD, READ | WRITE, 0, PAGE, PAGE),
-        (PT.LOAD, READ | EXECUTE, PAGE, len(code), PAGE),
-        (PT.DYNAMIC, READ | WRITE, dynamic_at, len(dynamic), 8),
-        (PT.STACK, READ | WRITE, 0, 0, 16),
+        (PT.LOAD, READ | WRITE, 0, 0, code_at, code_at, PAGE),
+        (PT.LOAD, READ | EXECUTE, code_at, code_at, end - code_at, end - code_at, PAGE),
+        (PT.DYNAMIC, READ | WRITE, dynamic_at, dynamic_at, dynamic_size, dynamic_size, 8),
+        (PT.EH_FRAME, READ, index_at, index_at, len(frame_index), len(frame_index), 4),
+        (PT.STACK, READ | WRITE, 0, 0, 0, 0, 16),
     ]
+    if variables:
+        segments.insert(2, (PT.LOAD, READ | WRITE, 0, variables_at, 0, variables_end - variables_at, PAGE))
     head = HEADER.pack(
         _IDENTITY, _SHARED_OBJECT, _X86_64, 1, 0, HEADER.size, 0, 0, HEADER.size, SEGMENT.size, len(segments), 0, 0, 0
     )
-    head += b"".join(
-        SEGMENT.pack(kind, flags, at, at, at, size, size, align) for kind, flags, at, size, align in segments
+    for kind, flags, offset, address, file_size, size, align in segments:
+        head += SEGMENT.pack(kind, flags, offset, address, address, file_size, size, align)
+    return _place(
+        {
+            0: head,
+            at["symbols"]: symbols,
+            at["hashes"]: hashes,
+            at["strings"]: strings,
+            at["relocations"]: relocations,
+            dynamic_at: b"".join(DYNAMIC.pack(*tag) for tag in tags),
+            code_at: assembly.link(code_at, {**labels, **variables, "base": 0, "code": code_at}),
+            frames_at: frames + frame_index,
+        }
     )
-    return ((head + symbols + hashes + strings).ljust(dynamic_at, b"\0") + dynamic).ljust(PAGE, b"\0") + code
+
+
+def idle_library_32() -> bytes:
+    """For a 32-bit child, whose loader would complain of a 64-bit file. As an audit module it declines to audit."""
+    code, strings = bytes.fromhex("31c0c3"), b"\0la_version\0"  # xor eax, eax; ret
+    symbols_at, hashes_at, strings_at, dynamic_at = 0x100, 0x120, 0x140, 0x160
+    tags = DT.SYMTAB, symbols_at, DT.HASH, hashes_at, DT.STRTAB, strings_at, DT.STRSZ, len(strings), 0, 0
+    segments = [
+        (PT.LOAD, READ | WRITE, 0, PAGE, PAGE),
+        (PT.LOAD, READ | EXECUTE, PAGE, len(code), PAGE),
+        (PT.DYNAMIC, READ | WRITE, dynamic_at, 4 * len(tags), 4),
+        (PT.STACK, READ | WRITE, 0, 0, 16),
+    ]
+    header, segment = struct.Struct("<16sHHIIIIIHHHHHH"), struct.Struct("<8I")
+    head = header.pack(
+        _IDENTITY_32, _SHARED_OBJECT, _I386, 1, 0, header.size, 0, 0, header.size, segment.size, len(segments), 0, 0, 0
+    )
+    head += b"".join(segment.pack(kind, at, at, at, size, size, flags, to) for kind, flags, at, size, to in segments)
+    return _place(
+        {
+            0: head,
+            symbols_at: bytes(16) + struct.pack("<IIIBBH", 1, PAGE, 0, _GLOBAL | FUNC, 0, 1),
+            hashes_at: struct.pack("<5I", 1, 2, 1, 0, 0),  # one bucket, which holds symbol 1 of 2
+            strings_at: strings,
+            dynamic_at: struct.pack(f"<{len(tags)}I", *tags),
+            PAGE: code,
+        }
+    )
+
+
+def _string_table(names: Sequence[str]) -> tuple[bytes, dict[str, int]]:
+    table, offsets = b"\0", {}
+    for name in dict.fromkeys(names):
+        offsets[name] = len(table)
+        table += name.encode() + b"\0"
+    return table, offsets
+
+
+def _hash_table(exports: Sequence[str], first: int) -> bytes:
+    """One bucket behind the filter."""
+    hashes, bloom = [gnu_hash(name) for name in exports], [0] * _BLOOM_WORDS
+    for value in hashes:
+        bloom[value // 64 % _BLOOM_WORDS] |= 1 << value % 64 | 1 << (value >> _BLOOM_SHIFT) % 64
+    chain = [value & ~1 for value in hashes]
+    chain[-1] |= 1
+    return struct.pack(
+        f"<4I{_BLOOM_WORDS}Q{1 + len(chain)}I", 1, first, _BLOOM_WORDS, _BLOOM_SHIFT, *bloom, first, *chain
+    )
+
+
+def _lay_out(sizes: Mapping[str, int], start: int) -> tuple[dict[str, int], int]:
+    addresses = {}
+    for name, size in sizes.items():
+        addresses[name], start = start, align_up(start + size, 8)
+    return addresses, start
+
+
+def _place(parts: Mapping[int, bytes]) -> bytes:
+    content = b""
+    for at in sorted(parts):
+        content = content.ljust(at, b"\0") + parts[at]
+    return content

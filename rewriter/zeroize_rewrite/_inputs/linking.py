@@ -24,7 +24,8 @@ class LinkedFile:
     runpath: str | None
     skips_default_folders: bool
     binds_lazily: bool
-    static_tls: int  # bytes that it needs at a fixed distance from each thread's pointer
+    tls_bytes: int
+    tls_alignment: int
     defines: frozenset[str]
     imports: frozenset[str]  # without the weak ones
     code: tuple[tuple[int, int], ...]  # ranges of the file
@@ -43,7 +44,7 @@ def read_linking(path: Path) -> LinkedFile:
         raise InputError(f"{path}: it is built for another architecture; only x86-64 is supported")
     lief.logging.disable()
     wanted = _ELF.ParserConfig()
-    wanted.parse_symtab_symbols = wanted.parse_notes = wanted.parse_overlay = False
+    wanted.parse_symtab_symbols = wanted.parse_relocations = wanted.parse_notes = wanted.parse_overlay = False
     with path.open("rb") as file:
         binary, size = _ELF.parse(file.read(), wanted), file.tell()
     if binary is None or binary.header.file_type not in (_ELF.Header.FILE_TYPE.EXEC, _ELF.Header.FILE_TYPE.DYN):
@@ -61,9 +62,6 @@ def _describe(path: Path, binary: lief.ELF.Binary, loads: list[lief.ELF.Segment]
     interpreter = os.fsdecode(binary.interpreter) if binary.has_interpreter else None
     symbols = [symbol for symbol in binary.dynamic_symbols if symbol.binding != _ELF.Symbol.BINDING.LOCAL]
     tls = next((segment for segment in binary.segments if segment.type == _ELF.Segment.TYPE.TLS), None)
-    has_static_tls = tls and any(
-        relocation.type == _ELF.Relocation.TYPE.X86_64_TPOFF64 for relocation in binary.dynamic_relocations
-    )
     is_fixed = binary.header.file_type == _ELF.Header.FILE_TYPE.EXEC
     return LinkedFile(
         path=path,
@@ -80,7 +78,8 @@ def _describe(path: Path, binary: lief.ELF.Binary, loads: list[lief.ELF.Segment]
         runpath=next((os.fsdecode(e.runpath) for e in entries if isinstance(e, _ELF.DynamicEntryRunPath)), None),
         skips_default_folders=flag.NODEFLIB in flags,
         binds_lazily=binary.has(tag.JMPREL) and not (binary.has(tag.BIND_NOW) or flags & {flag.BIND_NOW, flag.NOW}),
-        static_tls=tls.virtual_size + tls.alignment if tls and has_static_tls else 0,
+        tls_bytes=tls.virtual_size if tls else 0,
+        tls_alignment=tls.alignment if tls else 0,
         defines=frozenset(os.fsdecode(symbol.name) for symbol in symbols if symbol.shndx),
         imports=frozenset(
             os.fsdecode(symbol.name)
