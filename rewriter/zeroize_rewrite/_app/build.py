@@ -1,0 +1,168 @@
+"""`app` from start to end: find the files, choose, harden each, write the folder."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from pathlib import Path
+
+from msgspec import structs
+
+from zeroize_rewrite._errors import InputError, ZeroizeError
+from zeroize_rewrite._inputs.linking import LinkedFile
+from zeroize_rewrite._inputs.locate import read_library
+from zeroize_rewrite._inputs.manifest import find_note
+from zeroize_rewrite._inputs.options import Options
+from zeroize_rewrite._knowledge.policy import load_policy
+from zeroize_rewrite._pipeline import prepare
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._report.describe import printable_path
+from zeroize_rewrite._report.documents import render
+from zeroize_rewrite._report.model import Report
+
+from . import cache
+from .cache import Rewritten
+from .files import find_file
+from .folder import COPIES, REPORTS, check_folder, copy_path, mirror_height, write_folder
+from .launch import plan_launch
+from .record import AppRecord, LibraryCopy
+from .running import files_of_process, folder_of, process_variable
+from .survey import Choice, survey
+
+# These say something about one library, so they apply only to those that the user names.
+_ABOUT_ONE_LIBRARY = "only skip entries headers include_dirs defines returns policies ignore_integrity"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppRequest:
+    files: Sequence[str]
+    folder: Path
+    pid: int | None = None
+    adds: Sequence[str] = ()
+    drops: Sequence[str] = ()
+    options: Options = field(default_factory=Options)
+    uses_cache: bool = True
+
+
+def build_app(request: AppRequest, progress: Progress) -> AppRecord:
+    check_folder(request.folder)
+    _check_user_files(request.options)
+    named = [find_file(name) for name in request.files]
+    library_path, preloads = os.environ.get("LD_LIBRARY_PATH", ""), os.environ.get("LD_PRELOAD", "")
+    running: list[LinkedFile] = []
+    gaps: list[str] = []
+    if request.pid is not None:
+        running, gaps = files_of_process(request.pid)
+        library_path, preloads = (process_variable(request.pid, name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD"))
+    library_path = ":".join(part for part in library_path.split(":") if not folder_of(Path(part)))
+    found = survey(named, running, request.adds, request.drops, library_path, preloads, progress)
+    launch = plan_launch(found.orders)
+    options = _options_for_each(found.chosen, request.options)
+    gaps += [*found.gaps, *launch.gaps]
+    notes = [*launch.notes, *(f"{file.path.name} was dropped, and stays as it is" for file in found.dropped)]
+    left_stock = [str(file.path) for file in found.dropped]
+    every_file = [file for order in found.orders for file in order.files]
+
+    copies, heights = [], {}
+    contents: dict[Path, bytes] = {}
+    for choice, chosen_options in zip(found.chosen, options, strict=True):
+        stock = choice.library.path.parent.resolve() / choice.library.path.name
+        try:
+            image = read_library(stock)
+            if find_note(image):
+                notes.append(f"{stock.name} is already hardened")
+                continue
+            rewritten = _rewrite(choice, chosen_options, request.uses_cache, progress)
+            if rewritten.report.input.sha256 != hashlib.sha256(image.data).hexdigest():
+                raise InputError("it changed while it was being hardened")
+        except ZeroizeError as error:
+            why = str(error).removeprefix(f"{choice.library.path}: ").removeprefix(f"{stock}: ")
+            gaps.append(f"{stock.name} has {choice.reason}, but stays stock: {why}")
+            left_stock.append(str(stock))
+            continue
+        height = heights[str(stock)] = mirror_height(choice.library, image.data, every_file, launch)
+        copy = _describe_copy(stock, choice.reason, rewritten.report, height)
+        report = _as_written(rewritten.report, stock, request.folder / copy.copy)
+        contents |= {Path(copy.copy): rewritten.data, Path(copy.kept): image.data}
+        contents[Path(copy.report)] = render(report, Path(copy.report))
+        gaps += _gaps_in(report, stock.name, copy.report)
+        notes += _weak_points(report, stock.name)
+        copies.append(copy)
+    if not found.chosen and not found.dropped:
+        gaps.append("no library with crypto was found; name the modules that the program opens, or use --pid or --add")
+    record = AppRecord(
+        tool_version=version("zeroize-rewrite"),
+        files=[str(file.path) for file in found.roots],
+        library_path=library_path,
+        copies=copies,
+        left_stock=left_stock,
+        gaps=gaps,
+        notes=list(dict.fromkeys(notes)),
+    )
+    write_folder(request.folder, record, launch, contents, heights)
+    return record
+
+
+def _check_user_files(options: Options) -> None:
+    """A mistake in one is bad input, and not one library's refusal."""
+    for policy in options.policies:
+        load_policy(Path(policy))
+    for header in options.headers:
+        if not os.path.isfile(header):
+            raise InputError(f"{header}: no such header")
+
+
+def _options_for_each(chosen: Sequence[Choice], options: Options) -> list[Options]:
+    general = replace(options, **{name: getattr(Options(), name) for name in _ABOUT_ONE_LIBRARY.split()})
+    if len(chosen) > 1 and general != options and not any(choice.is_named for choice in chosen):
+        raise InputError("an option such as --policy or --skip is about one library; name that library with --add")
+    return [options if choice.is_named or len(chosen) == 1 else general for choice in chosen]
+
+
+def _rewrite(choice: Choice, options: Options, uses_cache: bool, progress: Progress) -> Rewritten:
+    path = choice.library.path
+    key = cache.cache_key(choice.library, choice.needs, options) if uses_cache else None
+    if key and (known := cache.load(key)):
+        progress.begin(f"taking {path} from the cache")
+        return known
+    (outcome,) = prepare([path], None, options, True, progress, (), len(os.sched_getaffinity(0)))
+    rewritten = Rewritten(outcome.hardened.data, outcome.report)
+    if key and key == cache.cache_key(choice.library, choice.needs, options):  # no input changed meanwhile
+        cache.store(key, rewritten)
+    return rewritten
+
+
+def _describe_copy(stock: Path, reason: str, report: Report, height: int) -> LibraryCopy:
+    digest = hashlib.sha256(repr((stock, report.output.sha256, height)).encode()).hexdigest()[:16]
+    return LibraryCopy(
+        stock=str(stock),
+        stock_sha256=report.input.sha256,
+        reason=reason,
+        copy=str(copy_path(stock, digest, height)),
+        kept=f"{COPIES}/{digest}/stock",
+        report=f"{REPORTS}/{stock.name[:64]}-{digest}.json",
+        copy_sha256=report.output.sha256,
+    )
+
+
+def _as_written(report: Report, stock: Path, copy: Path) -> Report:
+    return structs.replace(
+        report,
+        input=structs.replace(report.input, path=printable_path(stock)),
+        output=structs.replace(report.output, path=printable_path(copy)),
+        written=True,
+    )
+
+
+def _gaps_in(report: Report, name: str, report_path: str) -> Iterator[str]:
+    if count := sum(entry.grade == "uncovered" for entry in report.entries):
+        yield f"{name}: {count} of {len(report.entries)} entry points are not wiped; see {report_path}"
+    if count := sum(entry.not_isolated is not None for entry in report.entries):
+        yield f"{name}: {count} of {len(report.entries)} entry points are not isolated; see {report_path}"
+
+
+def _weak_points(report: Report, name: str) -> Iterator[str]:
+    yield from (f"weakened: {text}" for text in report.weakened)
+    if count := sum(bool(entry.kept) for entry in report.entries):
+        yield f"{name}: {count} entry points keep registers that may hold a result; a --header settles that"
