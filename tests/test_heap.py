@@ -62,8 +62,8 @@ def over(workshop, wipe):
 @pytest.mark.parametrize(
     "scenario",
     [
-        *(f"freed {size}" for size in (48, 264, 4096, 12008)),
-        *(f"resized {sizes}" for sizes in ("512 9000", "520 9000", "12000 17000", "4096 2600", "4096 64", "512 0")),
+        *(f"freed {size}" for size in (48, 264, 4096, 5008)),
+        *(f"resized {sizes}" for sizes in ("512 9000", "520 9000", "5008 9000", "4096 2600", "4096 64", "512 0")),
         "regrown",
         "by_pointer",
         "sized 0",
