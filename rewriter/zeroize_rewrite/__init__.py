@@ -9,17 +9,20 @@ from ._errors import InputError, VerificationError, ZeroizeError
 from ._inputs.options import Options
 from ._progress import Progress
 from ._report.model import Report, Verification
+from ._search.report import Search
 
 __all__ = [
     "Audit",
     "InputError",
     "Options",
     "Report",
+    "Search",
     "Verification",
     "VerificationError",
     "ZeroizeError",
     "audit",
     "rewrite",
+    "search",
     "verify",
 ]
 
@@ -76,3 +79,23 @@ def audit(
     from ._audit.run import run_audit
 
     return run_audit(library, command, options or Options(), secrets, window, Progress(progress))
+
+
+def search(
+    *,
+    pid: int | None = None,
+    core: Path | str | None = None,
+    command: Sequence[Path | str] | None = None,
+    secrets: Sequence[bytes] = (),
+    secret_files: Sequence[Path | str] = (),
+    keys: Sequence[Path | str] = (),
+    keylogs: Sequence[Path | str] = (),
+    after: float | None = None,
+    origins: bool = True,
+    progress: Callable[[str], None] = lambda message: None,
+) -> Search:
+    """Look for secrets in all memory and registers of one of: a running process, a core file, a command."""
+    from ._search.run import SearchRequest, run_search
+
+    request = SearchRequest(pid, core, command, secrets, secret_files, keys, keylogs, after, origins)
+    return run_search(request, Progress(progress))

@@ -1,0 +1,156 @@
+"""Reads glibc's malloc records, without symbols, to tell a block in use from a freed one.
+
+A heap is a chain of chunks. A chunk starts with two words, of which the second is its size and flags, and the block
+that the program sees follows. A freed chunk is flagged so by the next one, unless it waits in a thread's cache or in
+a fast bin: those are on linked lists, and otherwise look as if in use.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from zeroize_analysis.elf.image import align_up
+from zeroize_patches.x86_64.abi import PAGE
+
+from .snapshot import MappedRange, Snapshot
+
+ARENA_HEAP = 64 << 20  # the size and alignment of each heap of a thread's arena
+_HEADER, _SMALLEST_CHUNK = 16, 32
+_PREVIOUS_IN_USE, _IS_MAPPED, _FLAGS = 1, 2, 7
+_HEAP_INFO_SIZES, _ARENA_SIZE = (32, 48), 2200  # the first grew in glibc 2.35
+_FAST_BINS, _FAST_BIN_COUNT, _TOP, _NEXT_ARENA = 16, 10, 96, 2160  # offsets in struct malloc_state
+# By the chunk size of a thread's cache, which changed in glibc 2.30 and 2.42: the offset of its lists.
+_CACHE_LISTS, _CACHE_BIN_COUNT = {0x250: 64, 0x290: 128, 0x300: 152}, 64
+_THREAD_LOCALS = 64 << 10  # how far below a thread's descriptor libc's variables are looked for
+_MAPPED_CHUNK_REACH = 64 << 20  # how far below an address the start of its own mapping is looked for
+_WINDOW = 1 << 20
+
+
+class HeapChunk(NamedTuple):
+    start: int
+    size: int
+    is_free: bool
+
+
+class GlibcHeaps:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def chunks_at(self, addresses: Iterable[int]) -> dict[int, HeapChunk]:
+        """The chunk of each address that is in a heap whose chain is whole. Each heap is walked once."""
+        wanted = sorted(set(addresses))
+        chunks: dict[int, HeapChunk] = {}
+        for run in self._anonymous_runs():
+            for mapping in run:
+                for first, end, arena in self._possible_heaps(mapping, run[-1].end):
+                    if inside := [address for address in wanted if first <= address < end and address not in chunks]:
+                        chunks |= self._walk(first, end, arena, inside)
+        return chunks
+
+    def mapped_chunk(self, mapping: MappedRange, address: int) -> HeapChunk | None:
+        """A large block has pages of its own, which the kernel may have merged with their neighbours."""
+        for page in range(address - address % PAGE, max(mapping.start, address - _MAPPED_CHUNK_REACH) - 1, -PAGE):
+            if page == mapping.start or self._snapshot.is_in_use(page):
+                before, size = self._snapshot.word(page), self._snapshot.word(page + 8)
+                if before == 0 and size % PAGE == _IS_MAPPED and address < page + size - _IS_MAPPED <= mapping.end:
+                    return HeapChunk(page, size - _IS_MAPPED, is_free=False)
+        return None
+
+    def _anonymous_runs(self) -> list[list[MappedRange]]:
+        """mlock and madvise split a heap into several mappings."""
+        runs: list[list[MappedRange]] = []
+        for mapping in self._snapshot.mappings:
+            if mapping.is_anonymous and "w" in mapping.access:
+                if not runs or runs[-1][-1].end != mapping.start:
+                    runs.append([])
+                runs[-1].append(mapping)
+        return runs
+
+    def _possible_heaps(self, mapping: MappedRange, end: int) -> Iterator[tuple[int, int, int | None]]:
+        """The first chunk, the end, and the arena unless it is the main one."""
+        yield mapping.start, end, None
+        for start in range(align_up(mapping.start, ARENA_HEAP), mapping.end, ARENA_HEAP):
+            if self._snapshot.is_in_use(start):
+                arena, size = self._snapshot.word(start), self._snapshot.word(start + 16)
+                if arena % ARENA_HEAP in _HEAP_INFO_SIZES and 0 < size <= min(ARENA_HEAP, end - start):
+                    first = start + arena % ARENA_HEAP
+                    yield align_up(first + _ARENA_SIZE, _HEADER) if arena == first else first, start + size, arena
+
+    def _walk(self, at: int, end: int, arena: int | None, addresses: list[int]) -> dict[int, HeapChunk]:
+        if not self._snapshot.is_in_use(at) or not self._snapshot.word(at + 8) & _PREVIOUS_IN_USE:
+            return {}
+        waiting, owners, last = [end + _HEADER, *reversed(addresses)], {}, at
+        window, window_end, words, size = at, at, memoryview(b"").cast("Q"), 0
+        while at < end:
+            if at + _HEADER > window_end:
+                # Among large chunks, reading ahead would only touch pages that hold no header.
+                ahead = min(_HEADER if size > PAGE else _WINDOW, align_up(end - at, _HEADER))
+                window, window_end, words = at, at + ahead, memoryview(self._snapshot.read(at, ahead)).cast("Q")
+            size = words[(at - window + 8) >> 3] & ~_FLAGS
+            if size < _SMALLEST_CHUNK or size % _HEADER:
+                if arena is not None and end - at <= 2 * _HEADER:  # the fence at the end of a full heap
+                    at = end
+                break
+            # A block in use also has the first word of the next chunk.
+            while waiting[-1] < at + size + 8 and len(waiting) > 1:
+                owners[waiting.pop()] = at, size
+            last, at = at, at + size
+        if at != end:
+            return {}
+        listed = self._cached | self._in_fast_bins(arena or self._main_arena(last))
+        return {
+            address: HeapChunk(
+                start,
+                size,
+                start + size == end or start in listed or not self._snapshot.word(start + size + 8) & _PREVIOUS_IN_USE,
+            )
+            for address, (start, size) in owners.items()
+        }
+
+    def _main_arena(self, top: int) -> int | None:
+        """It is among libc's variables, points to the last chunk, and is on a ring of arenas."""
+        for mapping in self._snapshot.mappings:
+            if mapping.is_file and "w" in mapping.access and mapping.end - mapping.start <= _WINDOW:
+                for index in np.flatnonzero(self._words(mapping.start, mapping.end) == top).tolist():
+                    arena: int = mapping.start + 8 * index - _TOP
+                    following = self._snapshot.word(arena + _NEXT_ARENA)
+                    if following == arena or following % ARENA_HEAP in _HEAP_INFO_SIZES:
+                        return arena
+        return None
+
+    def _in_fast_bins(self, arena: int | None) -> set[int]:
+        return set() if arena is None else self._listed(arena + _FAST_BINS, _FAST_BIN_COUNT, link_offset=0)
+
+    @cached_property
+    def _cached(self) -> set[int]:
+        """The chunks in every thread's cache. A thread-local variable points to the cache, which is a chunk too."""
+        chunks: set[int] = set()
+        for thread in self._snapshot.threads:
+            descriptor = thread.value("fs_base")
+            if mapping := self._snapshot.mapping_at(descriptor):
+                variables = self._words(max(mapping.start, descriptor - _THREAD_LOCALS), descriptor)
+                for cache in set(variables[(variables % _HEADER == 0) & (variables > PAGE)].tolist()):
+                    if lists := _CACHE_LISTS.get(self._chunk_size(cache - _HEADER)):
+                        chunks |= self._listed(cache + lists, _CACHE_BIN_COUNT, link_offset=_HEADER)
+        return chunks
+
+    def _listed(self, heads: int, count: int, link_offset: int) -> set[int]:
+        """The chunks on an array of lists, one for each size. Links point `link_offset` bytes into a chunk."""
+        chunks = set()
+        for index, head in enumerate(self._words(heads, heads + 8 * count).tolist()):
+            size, choices = _SMALLEST_CHUNK + _HEADER * index, [head - link_offset]
+            while chunk := next((c for c in choices if c not in chunks and self._chunk_size(c) == size), None):
+                chunks.add(chunk)
+                link = self._snapshot.word(chunk + _HEADER)
+                # Since glibc 2.32 a link is masked with its own address.
+                choices = [(link ^ (chunk + _HEADER) >> 12) - link_offset, link - link_offset]
+        return chunks
+
+    def _chunk_size(self, chunk: int) -> int:
+        if chunk % _HEADER or not self._snapshot.is_in_use(chunk):
+            return 0
+        return self._snapshot.word(chunk + 8) & ~_FLAGS
+
+    def _words(self, start: int, end: int) -> "np.typing.NDArray[np.uint64]":
+        return np.frombuffer(self._snapshot.read(start, (end - start) // 8 * 8), "<u8")
