@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import hashlib
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -76,8 +77,8 @@ def name_secret(name: str, value: bytes) -> list[NamedSecret]:
 def read_secret_file(path: Path) -> list[NamedSecret]:
     """Raw bytes. A line of text loses its line ending, and if it is hex or base64 it stands for those bytes too."""
     content = _read(path, LONGEST_SOUGHT)
-    line = re.fullmatch(rb"([ -~]+)[\r\n]*", content.removeprefix(codecs.BOM_UTF8))
-    if line is None:
+    line = re.fullmatch(rb"([^\0-\x08\n-\x1f]+)[\r\n]*", content.removeprefix(codecs.BOM_UTF8))
+    if line is None or "\ufffd" in line[1].decode(errors="replace"):
         return name_secret(str(path), content)
     secrets = name_secret(str(path), line[1])
     for decode in (binascii.unhexlify, lambda text: base64.b64decode(text, validate=True)):
@@ -124,7 +125,10 @@ def _read(path: Path, most: int) -> bytes:
 def _private_parts(name: str, content: bytes) -> list[NamedSecret]:
     blocks = [block[0] for block in _PEM_KEY.finditer(content)] or [content]
     names = [name] if len(blocks) == 1 else [f"{name}, key {number}" for number in range(1, len(blocks) + 1)]
-    return [part for each, block in zip(names, blocks, strict=True) for part in _parts_of(each, _load_key(each, block))]
+    with warnings.catch_warnings(action="ignore"):  # that a kind of key is old is beside the point here
+        return [
+            part for each, block in zip(names, blocks, strict=True) for part in _parts_of(each, _load_key(each, block))
+        ]
 
 
 def _load_key(name: str, block: bytes) -> Any:

@@ -1,5 +1,5 @@
 "use strict";
-// Draws the report of a rewrite or of an audit. Text reaches the page only through `fill`, as text nodes.
+// Draws the report of a rewrite, an audit or a search. Text reaches the page only through `fill`, as text nodes.
 
 const report = JSON.parse(document.getElementById("report").textContent);
 const PAGE_ROWS = 25;
@@ -114,6 +114,25 @@ const number = (title, value) => ({ title, value, show: (row) => count(value(row
 const address = (title, value) => ({ title, value, show: (row) => code(hex(value(row))), text: (row) => hex(value(row)) });
 const nameColumn = (title) => column(title, (row) => row.name, (row) => code(row.name));
 
+// A bar and a card for each class. A click on a card filters `view` by it.
+function classCards(rows, meanings, classOf, view, toneOf = tone) {
+  const bar = html("div", { class: "bar" });
+  const cards = Object.entries(meanings).map(([name, meaning]) => {
+    const total = rows.filter((row) => classOf(row) === name).length;
+    const content = [html("b", {}, count(total)), tag(toneOf(name), name), html("small", { class: "faint" }, meaning)];
+    const card = html("button", { "aria-pressed": false, "data-class": name }, content);
+    card.disabled = !total;
+    card.onclick = () => {
+      const isOn = card.getAttribute("aria-pressed") === "false";
+      cards.forEach((other) => other.setAttribute("aria-pressed", other === card && isOn));
+      view.filter((row) => !isOn || classOf(row) === name);
+    };
+    if (total) bar.appendChild(html("span", { class: toneOf(name), title: name })).style.flexGrow = total;
+    return card;
+  });
+  return [bar, html("div", { class: "cards" }, cards)];
+}
+
 // The counts by class, and the table that they filter. `meanings` lists the classes, those that need attention first.
 function entrySections(title, summary, meanings, classOf, weightOf, columns, words, describe) {
   const order = Object.keys(meanings);
@@ -127,22 +146,8 @@ function entrySections(title, summary, meanings, classOf, weightOf, columns, wor
     choose,
   });
   if (entries.length) choose(entries[0]);
-  const totals = order.map((name) => entries.filter((entry) => classOf(entry) === name).length);
-  const bar = html("div", { class: "bar" });
-  const cards = order.map((name, index) => {
-    const content = [html("b", {}, count(totals[index])), tag(name), html("small", { class: "faint" }, meanings[name])];
-    const card = html("button", { "aria-pressed": false, "data-class": name }, content);
-    card.disabled = !totals[index];
-    card.onclick = () => {
-      const isOn = card.getAttribute("aria-pressed") === "false";
-      cards.forEach((other) => other.setAttribute("aria-pressed", other === card && isOn));
-      view.filter((entry) => !isOn || classOf(entry) === name);
-    };
-    if (totals[index]) bar.appendChild(html("span", { class: tone(name), title: name })).style.flexGrow = totals[index];
-    return card;
-  });
   return [
-    section("coverage", title, summary, bar, html("div", { class: "cards" }, cards)),
+    section("coverage", title, summary, classCards(entries, meanings, classOf, view)),
     section("entries", "Entry points", html("div", { class: "split" }, view.element, detail)),
   ];
 }
@@ -357,7 +362,112 @@ function auditPage() {
   };
 }
 
-const { title, subtitle, sections } = report.format === "zeroize-rewrite/audit" ? auditPage() : rewritePage();
+// ---- A search
+
+// For each kind of place: its colour, and what it is.
+const PLACES = {
+  "freed heap": ["residue", "a block that was given back to the allocator"],
+  "dead stack": ["residue", "left by a function that has returned"],
+  register: ["residue", "of a thread, as it stood"],
+  stack: ["residue", "of a thread that was running on another"],
+  heap: ["waived", "in use or freed: this allocator does not tell"],
+  "anonymous memory": ["waived", "mapped by the program or by its own allocator"],
+  "live heap": ["assumed", "a block that is in use"],
+  "live stack": ["assumed", "within the frame of a running function"],
+  "file data": ["tracked", "a global variable or a constant"],
+  arguments: ["tracked", "the command line or the environment"],
+  "mapped file": ["tracked", "the content of a file"],
+  "shared memory": ["tracked", "other processes may see it too"],
+};
+const MOMENTS = { running: "while it ran", exit: "just before its exit", core: "from its core" };
+
+const pidColumn = { ...number("Process", (row) => row.pid), show: (row) => String(row.pid) };
+const amount = (find) => (find.whole ? "whole" : bytes(find.size));
+const callStack = (stack) =>
+  lines(stack.map(({ function: name, file, address }) => [
+    name && [code(name), " "],
+    html("span", { class: "faint" }, file ? `${baseName(file)}+${hex(address)}` : hex(address)),
+  ])) || "not known";
+
+function findSections(summary) {
+  const programs = new Map(report.processes.map((process) => [process.pid, process.program]));
+  const finds = [...report.finds].sort((a, b) => b.whole - a.whole || b.size - a.size);
+  const detail = html("aside", { id: "detail" });
+  const choose = (find) => fill(detail, {}, [
+    html("h3", {}, find.secret),
+    html("p", { class: "warning" }, find.remedy),
+    facts([
+      ["Found", `${amount(find)}, ${find.form}`],
+      ["In", find.where],
+      ["Address", code(hex(find.address))],
+      ["File", find.file],
+      ["Process", `${find.pid}, ${programs.get(find.pid)}`],
+    ]),
+    find.origin && [html("h4", {}, "Allocated by"), callStack(find.origin.allocated_by)],
+    find.origin?.freed_by && [html("h4", {}, "Freed by"), callStack(find.origin.freed_by)],
+  ]);
+  const columns = [
+    column("Secret", (find) => find.secret),
+    column("Place", (find) => find.place, (find) => tag(PLACES[find.place][0], find.place)),
+    column("Form", (find) => find.form),
+    { ...number("Amount", (find) => find.size), show: amount },
+    pidColumn,
+    { ...address("At", (find) => find.address), show: (find) => code(find.register ?? hex(find.address)) },
+  ];
+  const callers = ({ origin }) => (origin ? [...origin.allocated_by, ...(origin.freed_by ?? [])] : []);
+  const words = (find) => [find.where, ...callers(find).map((caller) => caller.function)].join(" ");
+  const view = table(finds, columns, { what: "finds", words, choose });
+  choose(finds[0]);
+  const present = Object.keys(PLACES).filter((place) => finds.some((find) => find.place === place));
+  const meanings = Object.fromEntries(present.map((place) => [place, PLACES[place][1]]));
+  return [
+    section("coverage", "Result", summary, classCards(finds, meanings, (find) => find.place, view, (place) => PLACES[place][0])),
+    section("finds", "Finds", html("div", { class: "split" }, view.element, detail)),
+  ];
+}
+
+function searchPage() {
+  const { secrets, processes, unsearched, exit_status: status } = report;
+  const [colour, meaning] = {
+    found: ["residue", `${count(secrets.filter((secret) => secret.finds).length)} of ${count(secrets.length)} secrets are still there, whole or in part.`],
+    incomplete: ["incomplete", "nothing was found, but the search does not show that nothing is there."],
+    "nothing found": ["clean", "no piece of a secret is in the memory or the registers that were searched."],
+  }[report.verdict];
+  const summary = [
+    html("p", {}, html("b", {}, tag(colour, report.verdict)), `: ${meaning}`),
+    unsearched.length > 0 && html("p", { class: "warning" }, "Not everything could be searched; the list is below."),
+    Boolean(status) && html("p", { class: "warning" },
+      status > 0 ? `The command exited with status ${status}.` : `The command ended on signal ${-status}.`),
+  ];
+  const listing = (id, title, rows, columns) =>
+    rows.length > 0 && section(id, title, table(rows, columns, { what: title.toLowerCase() }).element);
+  return {
+    title: `Search of ${baseName(report.target)}`,
+    subtitle: `${bytes(sum(processes.map((process) => process.bytes_searched)))} searched, for a ${report.source}`,
+    sections: [
+      report.finds.length ? findSections(summary) : section("coverage", "Result", summary),
+      listing("unsearched", "Gaps", unsearched, [
+        column("Reason", (gap) => gap.reason), pidColumn, address("From", (gap) => gap.address), number("Bytes", (gap) => gap.size),
+      ]),
+      listing("secrets", "Secrets", secrets, [
+        column("Secret", (secret) => secret.name), number("Bytes", (secret) => secret.size), number("Finds", (secret) => secret.finds),
+      ]),
+      listing("processes", "Processes", processes, [
+        column("Program", (process) => process.program), pidColumn, column("Searched", (process) => MOMENTS[process.moment]),
+        number("Threads", (process) => process.threads), number("Bytes", (process) => process.bytes_searched),
+      ]),
+      section("limits", "Assumptions and limits", list([
+        "A search speaks for one moment of this run, and for the secrets that were given.",
+        "A piece counts from 8 bytes. One of fewer than 15 bytes, or a form that the search does not know, may be missed.",
+        "The kernel's own memory, such as its buffers for files and sockets, is not searched.",
+        ...report.notes,
+      ])),
+    ],
+  };
+}
+
+const PAGES = { "zeroize-rewrite/audit": auditPage, "zeroize-rewrite/search": searchPage };
+const { title, subtitle, sections } = (PAGES[report.format] ?? rewritePage)();
 document.title = plain(title);
 fill(document.querySelector("main"), {}, [
   html("h1", {}, title),

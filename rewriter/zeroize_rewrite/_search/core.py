@@ -12,9 +12,10 @@ from zeroize_analysis.elf.image import EXECUTE, HEADER, PT, READ, SECTION, SEGME
 
 from zeroize_rewrite._errors import InputError
 
-from .glibc_heap import ARENA_HEAP
+from .glibc_heap import ARENA_HEAP, GlibcHeaps
 from .registers import GENERAL_SET, NT_FPREGSET, NT_PRSTATUS, NT_X86_XSTATE, ThreadState
-from .snapshot import AT_ENTRY, AT_SYSINFO_EHDR, MappedRange, Snapshot
+from .report import Unsearched
+from .snapshot import AT_ENTRY, AT_EXECFN, AT_SYSINFO_EHDR, MappedRange, Snapshot
 from .sparse import written_parts
 from .stacks import control_block
 
@@ -25,9 +26,11 @@ _STATUS_TID, _STATUS_REGISTERS, _INFO_PID = 32, 112, 24  # in struct elf_prstatu
 _LARGEST_NOTES = 256 << 20
 _USER_SPACE_END, _LARGEST_VVAR = 1 << 63, 64 << 10
 _LARGEST_GUARDED = 1 << 30
+_STACK_GAP = 1 << 20  # the kernel maps nothing this close below the first stack
 _COMPRESSED = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\xfd7zXZ", b"\x1f\x8b")  # zstd, lz4, xz, gzip
 _LEFT_OUT = "the core leaves this out: it was marked MADV_DONTDUMP or never written, and a core does not say which"
-_CORE_NOTE = "a core holds no memory marked MADV_DONTDUMP, where keys are often kept, and few unchanged pages of files"
+_NOT_DUMPED = "the core leaves this out, as it does memory marked MADV_DONTDUMP"
+_CORE_NOTE = "a core holds no memory marked MADV_DONTDUMP, where keys are often kept; --pid searches that too"
 
 
 @contextlib.contextmanager
@@ -36,7 +39,9 @@ def core_file(path: Path) -> Iterator["CoreSnapshot"]:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: a core must be a regular file")
         with path.open("rb") as file:
-            yield CoreSnapshot(path, file.fileno())
+            snapshot = CoreSnapshot(path, file.fileno())
+            snapshot.check_heap()
+            yield snapshot
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}") from None
 
@@ -67,7 +72,11 @@ class CoreSnapshot(Snapshot):
         super().__init__(pid, "", [mappings[start] for start in sorted(mappings)], threads, single.get(_NT_AUXV, b""))
         program = self.mapping_at(self.auxiliary.get(AT_ENTRY, 0))
         self.program = program.name if program else "an unknown program"
-        self.notes.append(f"{_CORE_NOTE}; --pid searches those too")
+        self.notes.append(_CORE_NOTE)
+
+    def check_heap(self) -> None:
+        if self.contents and not self.unsearched and (end := GlibcHeaps(self).end_of_cut_heap()):
+            self.unsearched.append(Unsearched(self.pid, "the core lacks part of the heap, as after MADV_DONTDUMP", end))
 
     def _parts(self) -> list[range]:
         parts: list[range] = []
@@ -82,11 +91,10 @@ class CoreSnapshot(Snapshot):
             start = mapping.start + dumped.get(mapping.start, 0)
             if start < mapping.end and not self._holds_nothing(mapping):
                 self.miss(start, mapping.end, _LEFT_OUT)
-        for one, other in pairwise(self.mappings):
-            # gdb leaves no trace of such a mapping, but allocators for keys put guard pages on both sides.
-            is_guarded = one.is_anonymous and other.is_anonymous and other.access == "---" and self._is_guard(one)
-            if is_guarded and 0 < other.start - one.end <= _LARGEST_GUARDED:
-                self.miss(one.end, other.start, "the core leaves out what lay between these guard pages")
+        for below, above in pairwise(self.mappings):
+            if below.end < above.start and self._was_mapped_between(below, above):
+                self.miss(below.end, above.start, _NOT_DUMPED)
+        self._note_mapped_files(dumped)
         return parts
 
     def read(self, address: int, size: int) -> bytes:
@@ -101,8 +109,20 @@ class CoreSnapshot(Snapshot):
             index += 1
         return b"".join(parts).ljust(size, b"\0")
 
-    def _is_guard(self, mapping: MappedRange) -> bool:
-        return mapping.access == "---" and mapping.end % ARENA_HEAP != 0
+    def _was_mapped_between(self, below: MappedRange, above: MappedRange) -> bool:
+        """gdb leaves no trace of a mapping that it leaves out. In two places a hole gives one away."""
+        if not below.is_anonymous or not above.is_anonymous:
+            return False
+        hole = above.start - below.end
+        if below.may_be_guard and above.may_be_guard:  # allocators for keys put a guard on each side
+            return below.end % ARENA_HEAP != 0 and hole <= _LARGEST_GUARDED
+        return hole < _STACK_GAP and above.start <= self.auxiliary.get(AT_EXECFN, 0) < above.end
+
+    def _note_mapped_files(self, dumped: dict[int, int]) -> None:
+        """A core has the first page of each program and library; any other file is data."""
+        seen = {mapping.name for mapping in self.mappings if dumped.get(mapping.start)}
+        for name in sorted({mapping.name for mapping in self.mappings if mapping.is_file} - seen):
+            self.notes.append(f"the core leaves out the mapped file {name}")
 
     def _holds_nothing(self, mapping: MappedRange) -> bool:
         """Whether a mapping that the core leaves out is of a kind that a process does not write to."""

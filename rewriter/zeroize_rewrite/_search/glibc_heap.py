@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from zeroize_analysis.elf.image import align_up
 from zeroize_patches.x86_64.abi import PAGE
 
@@ -48,6 +49,18 @@ class GlibcHeaps:
                         chunks |= self._walk(first, end, arena, inside)
         return chunks
 
+    def end_of_cut_heap(self) -> int | None:
+        """Where the main heap breaks off, if its last chunk is missing. Its first is the first thread's cache."""
+        for run in self._anonymous_runs():
+            start, end = run[0].start, run[-1].end
+            if self._chunk_size(start) in _CACHE_LISTS:
+                for stop in range(end, start, -_WINDOW):
+                    sizes = self._words(max(start, stop - _WINDOW), stop)[:0:-2] - np.uint64(_PREVIOUS_IN_USE)
+                    if np.any(sizes == end - stop + _HEADER * np.arange(1, len(sizes) + 1, dtype=np.uint64)):
+                        return None
+                return end
+        return None
+
     def mapped_chunk(self, mapping: MappedRange, address: int) -> HeapChunk | None:
         """A large block has pages of its own, which the kernel may have merged with their neighbours."""
         for page in range(address - address % PAGE, max(mapping.start, address - _MAPPED_CHUNK_REACH) - 1, -PAGE):
@@ -80,23 +93,14 @@ class GlibcHeaps:
     def _walk(self, at: int, end: int, arena: int | None, addresses: list[int]) -> dict[int, HeapChunk]:
         if not self._snapshot.is_in_use(at) or not self._snapshot.word(at + 8) & _PREVIOUS_IN_USE:
             return {}
-        waiting, owners, last = [end + _HEADER, *reversed(addresses)], {}, at
-        window, window_end, words, size = at, at, memoryview(b"").cast("Q"), 0
-        while at < end:
-            if at + _HEADER > window_end:
-                # Among large chunks, reading ahead would only touch pages that hold no header.
-                ahead = min(_HEADER if size > PAGE else _WINDOW, align_up(end - at, _HEADER))
-                window, window_end, words = at, at + ahead, memoryview(self._snapshot.read(at, ahead)).cast("Q")
-            size = words[(at - window + 8) >> 3] & ~_FLAGS
-            if size < _SMALLEST_CHUNK or size % _HEADER:
-                if arena is not None and end - at <= 2 * _HEADER:  # the fence at the end of a full heap
-                    at = end
-                break
+        owners, last = {}, at
+        for address in addresses:
             # A block in use also has the first word of the next chunk.
-            while waiting[-1] < at + size + 8 and len(waiting) > 1:
-                owners[waiting.pop()] = at, size
-            last, at = at, at + size
-        if at != end:
+            last, at = self._follow(last, at, max(address - 7, last + 1), end)
+            owners[address] = last, at - last
+        last, at = self._follow(last, at, end, end)
+        is_fenced = arena is not None and 0 < end - at <= 2 * _HEADER  # a full heap of an arena ends so
+        if at != end and not is_fenced:
             return {}
         listed = self._cached | self._in_fast_bins(arena or self._main_arena(last))
         return {
@@ -107,6 +111,20 @@ class GlibcHeaps:
             )
             for address, (start, size) in owners.items()
         }
+
+    def _follow(self, last: int, at: int, goal: int, end: int) -> tuple[int, int]:
+        """Steps from the chunk `at` to the first at or past `goal`, or to a broken one. Also gives the one before."""
+        while at < min(goal, end):
+            # Among large chunks, reading ahead would only touch pages that hold no header.
+            ahead = _HEADER if at - last > PAGE else min(_WINDOW, align_up(min(goal, end) - at, _HEADER))
+            steps = (self._words(at, at + ahead)[1::2] // np.uint64(_HEADER)).data
+            index, count, step = 0, len(steps), 0
+            while index < count and (step := steps[index]) >= _SMALLEST_CHUNK // _HEADER:
+                index += step
+            if index < count:
+                return last, at + _HEADER * index
+            last, at = at + _HEADER * (index - step), at + _HEADER * index
+        return last, at
 
     def _main_arena(self, top: int) -> int | None:
         """It is among libc's variables, points to the last chunk, and is on a ring of arenas."""
@@ -152,5 +170,5 @@ class GlibcHeaps:
             return 0
         return self._snapshot.word(chunk + 8) & ~_FLAGS
 
-    def _words(self, start: int, end: int) -> "np.typing.NDArray[np.uint64]":
+    def _words(self, start: int, end: int) -> NDArray[np.uint64]:
         return np.frombuffer(self._snapshot.read(start, (end - start) // 8 * 8), "<u8")

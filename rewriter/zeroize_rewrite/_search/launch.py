@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import socket
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -43,20 +44,28 @@ def launched(command: Sequence[Path | str]) -> Iterator[int]:
     with ours:
         with theirs:
             words = [sys.executable, "-I", "-S", "-c", _GATE, str(theirs.fileno()), program, *map(str, command)]
-            inherit = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), theirs.fileno())]
             try:
-                pid = os.posix_spawn(sys.executable, words, os.environ, file_actions=inherit)
+                # This is a vfork. posix_spawn would do too, but glibc's leaves two signals ignored in the child.
+                gate = subprocess.Popen(words, env=os.environ, pass_fds=[theirs.fileno(), *_inherited_descriptors()])
             except (OSError, ValueError) as error:
                 raise InputError(f"{command[0]}: cannot run it: {error}") from None
         try:
             ours.recv(1)
-            ptrace.request(ptrace.SEIZE, pid, _OPTIONS)
+            ptrace.request(ptrace.SEIZE, gate.pid, _OPTIONS)
         except OSError as error:
             ours.close()
-            os.waitpid(pid, 0)
+            gate.wait()
             raise InputError(f"{command[0]}: cannot trace it: {error.strerror}; search a core file instead") from None
         ours.send(b".")
-        yield pid
+        gate.returncode = 0  # the tracer waits for it from here on
+        yield gate.pid
         with contextlib.suppress(BlockingIOError, ConnectionResetError):
             if refusal := ours.recv(_LONGEST_MESSAGE, socket.MSG_DONTWAIT):
                 raise InputError(f"{command[0]}: cannot run it: {refusal.decode()}")
+
+
+def _inherited_descriptors() -> Iterator[int]:
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the listing's own is closed by now
+            if os.get_inheritable(descriptor):
+                yield descriptor

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from .forms import ANCHOR_VARIETY, Pattern
 
 MOST_COPIES = 1000  # of one pattern in one process; more would add time and tell nothing new
-_BLOCK = 256 << 10  # a block and its hashes stay in the second-level cache
+_BLOCK = 1 << 20  # enough to make up for the cost of each numpy call, and still within the cache
 _WIDE, _NARROW = 8, 4
 _MULTIPLIERS = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93))  # odd, with well-mixed bits
 _SPARE_BITS, _MOST_BITS = 4, 26  # a filter passes at most one word in 16, until it has grown to 64 MiB
@@ -58,7 +58,7 @@ class _Sieve:
     def anchors(self, block: bytes, closed: NDArray[np.bool_]) -> Iterator[tuple[int, int, int]]:
         """The offset in the block, the pattern's index and the offset in it. `closed` patterns are passed over."""
         words = np.frombuffer(block, self._words.dtype, len(block) // self.width)
-        places = np.flatnonzero(self._filters[0].take(self._slots(words, _MULTIPLIERS[0]), mode="wrap"))
+        places = np.flatnonzero(self._filters[0].take(self._slots(words, _MULTIPLIERS[0])))
         places = places[self._filters[1].take(self._slots(words[places], _MULTIPLIERS[1]))]
         if not len(places):
             return

@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pydemumble  # type: ignore[import-untyped, unused-ignore]
 from elftools.common.exceptions import DWARFError, ELFError
 from elftools.dwarf.callframe import FDE, CallFrameInfo, RegisterRule
 from elftools.dwarf.structs import DWARFStructs
@@ -72,8 +71,7 @@ class MappedModule:
         index = bisect_right(self._symbols, address, key=lambda symbol: symbol.address) - 1
         if index < 0 or address >= self._symbols[index].address + self._symbols[index].size:
             return None
-        name = self._symbols[index].name
-        return (name.startswith(("_Z", "_R")) and pydemumble.demangle(name)) or name
+        return self._symbols[index].name
 
     def frame_rule(self, address: int) -> FrameRule:
         try:

@@ -94,6 +94,7 @@ class Recording:
             return False
         labels, offset = _program()[1], values["rip"] - self.area
         if stop.signal == signal.SIGTRAP and offset == labels["walk.ask"] + len(_TRAP):
+            self.files.use_thread(stop.tid)
             resume = "walk.look_up" if self._add_rule(values["rax"]) else "intern"
         elif stop.signal != signal.SIGTRAP and labels["walk"] <= offset < labels["intern"]:
             resume = "intern"

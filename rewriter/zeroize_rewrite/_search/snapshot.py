@@ -36,6 +36,11 @@ class MappedRange:
     def is_anonymous(self) -> bool:
         return not self.is_file and not self.is_shared_memory
 
+    @property
+    def may_be_guard(self) -> bool:
+        """gdb writes a page without access into a core as a readable one."""
+        return self.is_anonymous and self.access in ("---", "r--")
+
 
 class Snapshot(ABC):
     """A process that stands still."""

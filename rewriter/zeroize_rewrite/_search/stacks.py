@@ -45,7 +45,7 @@ def stack_place(snapshot: Snapshot, mapping: MappedRange, address: int) -> Stack
         return StackPlace("stack", snapshot.pid)
     guard = snapshot.mapping_at(stack.start - 1)
     last = snapshot.mapping_at(stack.stop - 1)
-    if guard and guard.access == "---" and last and control_block(snapshot, last):
+    if guard and guard.may_be_guard and last and control_block(snapshot, last):
         owner = next((thread.tid for thread in snapshot.threads if thread.value("fs_base") in stack), None)
         return StackPlace("dead stack" if owner is None else "stack", owner)
     return None
