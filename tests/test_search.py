@@ -281,6 +281,13 @@ def test_a_child_that_outlives_the_command_is_searched_and_goes_on(keeper):
     assert "left running" in output and output.endswith("went on\n")
 
 
+def test_a_script_in_the_background_is_let_go_between_its_commands(tmp_path):
+    script = '(for n in $(seq 300); do /bin/true || exit; done; touch "$0") & sleep 0.2'
+    result = search(command=["sh", "-c", script, tmp_path / "done"], secrets=[KEY])
+    assert result.verdict == "nothing found"
+    wait_until((tmp_path / "done").exists)
+
+
 def test_the_command_starts_as_it_would_on_its_own(capfd, monkeypatch):
     monkeypatch.setenv("LANG", "C")
     monkeypatch.setenv("odd-name", "a=b")

@@ -44,7 +44,7 @@ def test_the_summary_leads_with_the_verdict_and_names_the_culprit(workshop):
     code, lines = run("--secret-file", key, "--", keeper, key, "stdio", "exit")
     assert code == 1
     assert lines[:3] == [
-        f"found: the secret is still in {keeper}, at 1 place",
+        "found: the secret is still in keeper, at 1 place",
         "  in freed heap",
         f"    {key}: whole, as given",
     ]

@@ -140,6 +140,11 @@ def test_a_word_of_a_passphrase_is_not_a_piece():
     assert seen(secrets, "my password is correct horse".encode("utf-16-le")) == [("UTF-16 text", 28)]
 
 
+def test_a_long_secret_that_repeats_itself_is_one_copy():
+    for secret in (KEY[:12] * 1000, b"abcd" * 3000):
+        assert seen(sought(secret), secret) == [("as given", 12000)]
+
+
 def test_a_flood_of_copies_is_cut_off():
     assert len(sought(KEY).matcher.hits_in(KEY * 100_000)) == matcher.MOST_COPIES
 

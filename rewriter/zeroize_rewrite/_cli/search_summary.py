@@ -12,6 +12,7 @@ from zeroize_rewrite._search.report import Caller, Search, SecretFind
 from .shorten import IN_THE_REPORT, counted, demangled, readable, some, some_lines
 
 _PLACES_SHOWN, _SECRETS_SHOWN, _NAMES_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN, _WIDEST = 3, 2, 3, 2, 2, 120
+_LONGEST_CALLERS = 100  # more than any one readable name
 
 
 def search_summary(result: Search) -> Iterator[str]:
@@ -34,16 +35,24 @@ def _verdict(result: Search) -> str:
     if result.verdict == "found":
         found = sum(1 for secret in result.secrets if secret.finds)
         which = "the secret is" if total == 1 else f"{found:,} of {total:,} secrets {'is' if found == 1 else 'are'}"
+        where = _programs(result, {find.pid for find in result.finds})
         pieces = "" if any(find.whole for find in result.finds) else " in pieces"
         ending = f"; the command {failure}" if failure else ""
-        return f"found: {which} still in {result.target}{pieces}, at {counted(len(result.finds), 'place')}{ending}"
+        return f"found: {which} still in {where}{pieces}, at {counted(len(result.finds), 'place')}{ending}"
     if result.verdict == "nothing found":
         which = "the secret" if total == 1 else f"the {total:,} secrets"
-        where = f"what {result.target} holds of the process" if result.source == "core" else result.target
+        where = _programs(result, {process.pid for process in result.processes})
+        if result.source == "core":
+            where = f"what {result.target} holds of {where}"
         return f"nothing found: no piece of {which} is in {where}"
     if failure:
         return f"incomplete: nothing was found, but {result.target} {failure}, and may never have held a secret"
     return "incomplete: nothing was found, but not everything could be searched"
+
+
+def _programs(result: Search, pids: set[int]) -> str:
+    """Not the command's own name, which may be a launcher's."""
+    return _distinct(os.path.basename(process.program) for process in result.processes if process.pid in pids)
 
 
 def _failure(status: int | None) -> str:
@@ -98,8 +107,10 @@ def _callers(stack: list[Caller]) -> str:
     """Innermost first. Functions with no name or an internal one say little, so they give way to the others."""
     names = [readable(caller.function) for caller in stack if caller.function]
     names = [name for name in names if not name.startswith("_")]
-    if names:
-        return " < ".join(list(dict.fromkeys(names))[:_NAMES_SHOWN])
+    if names := list(dict.fromkeys(names))[:_NAMES_SHOWN]:
+        while len(" < ".join(names)) > _LONGEST_CALLERS:
+            names.pop()
+        return " < ".join(names)
     if not stack:
         return "an unknown caller"
     return readable(stack[0].function or f"{os.path.basename(stack[0].file or 'code')}+{stack[0].address:#x}")

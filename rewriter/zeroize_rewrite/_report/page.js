@@ -395,7 +395,7 @@ function findSections(summary) {
   const detail = html("aside", { id: "detail" });
   const choose = (find) => fill(detail, {}, [
     html("h3", {}, find.secret),
-    html("p", { class: "warning" }, find.remedy),
+    html("p", { class: "warning" }, find.remedy.split("`").map((part, index) => (index % 2 ? code(part) : part))),
     facts([
       ["Found", `${amount(find)}, ${find.form}`],
       ["In", find.where],
@@ -428,8 +428,9 @@ function findSections(summary) {
 
 function searchPage() {
   const { secrets, processes, unsearched, exit_status: status } = report;
+  const found = count(secrets.filter((secret) => secret.finds).length);
   const [colour, meaning] = {
-    found: ["residue", `${count(secrets.filter((secret) => secret.finds).length)} of ${count(secrets.length)} secrets are still there, whole or in part.`],
+    found: ["residue", `${found} of ${count(secrets.length)} secrets still there, whole or in part.`],
     incomplete: ["incomplete", "nothing was found, but the search does not show that nothing is there."],
     "nothing found": ["clean", "no piece of a secret is in the memory or the registers that were searched."],
   }[report.verdict];
@@ -443,7 +444,7 @@ function searchPage() {
     rows.length > 0 && section(id, title, table(rows, columns, { what: title.toLowerCase() }).element);
   return {
     title: `Search of ${baseName(report.target)}`,
-    subtitle: `${bytes(sum(processes.map((process) => process.bytes_searched)))} searched, for a ${report.source}`,
+    subtitle: `${bytes(sum(processes.map((process) => process.bytes_searched)))} searched`,
     sections: [
       report.finds.length ? findSections(summary) : section("coverage", "Result", summary),
       listing("unsearched", "Gaps", unsearched, [

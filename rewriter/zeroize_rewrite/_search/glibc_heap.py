@@ -5,6 +5,7 @@ that the program sees follows. A freed chunk is flagged so by the next one, unle
 a fast bin: those are on linked lists, and otherwise look as if in use.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -37,6 +38,7 @@ class HeapChunk(NamedTuple):
 class GlibcHeaps:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
+        self._mapped_chunks: dict[int, list[HeapChunk]] = {}
 
     def chunks_at(self, addresses: Iterable[int]) -> dict[int, HeapChunk]:
         """The chunk of each address that is in a heap whose chain is whole. Each heap is walked once."""
@@ -45,7 +47,8 @@ class GlibcHeaps:
         for run in self._anonymous_runs():
             for mapping in run:
                 for first, end, arena in self._possible_heaps(mapping, run[-1].end):
-                    if inside := [address for address in wanted if first <= address < end and address not in chunks]:
+                    inside = wanted[bisect_left(wanted, first) : bisect_left(wanted, end)]
+                    if inside and inside[0] not in chunks:
                         chunks |= self._walk(first, end, arena, inside)
         return chunks
 
@@ -63,12 +66,23 @@ class GlibcHeaps:
 
     def mapped_chunk(self, mapping: MappedRange, address: int) -> HeapChunk | None:
         """A large block has pages of its own, which the kernel may have merged with their neighbours."""
-        for page in range(address - address % PAGE, max(mapping.start, address - _MAPPED_CHUNK_REACH) - 1, -PAGE):
-            if page == mapping.start or self._snapshot.is_in_use(page):
-                before, size = self._snapshot.word(page), self._snapshot.word(page + 8)
-                if before == 0 and size % PAGE == _IS_MAPPED and address < page + size - _IS_MAPPED <= mapping.end:
-                    return HeapChunk(page, size - _IS_MAPPED, is_free=False)
+        lowest = max(mapping.start, address - _MAPPED_CHUNK_REACH)
+        for window in range(address // _WINDOW, lowest // _WINDOW - 1, -1):
+            for chunk in self._mapped_chunks_in(window):
+                if mapping.start <= chunk.start <= address < chunk.start + chunk.size <= mapping.end:
+                    return chunk
         return None
+
+    def _mapped_chunks_in(self, window: int) -> list[HeapChunk]:
+        if window not in self._mapped_chunks:
+            pages = filter(self._snapshot.is_in_use, range(window * _WINDOW, (window + 1) * _WINDOW, PAGE))
+            headers = {page: self._words(page, page + _HEADER).tolist() for page in pages}
+            self._mapped_chunks[window] = [
+                HeapChunk(page, size - _IS_MAPPED, is_free=False)
+                for page, (before, size) in headers.items()
+                if before == 0 and size % PAGE == _IS_MAPPED
+            ]
+        return self._mapped_chunks[window]
 
     def _anonymous_runs(self) -> list[list[MappedRange]]:
         """mlock and madvise split a heap into several mappings."""

@@ -15,6 +15,7 @@ from .forms import ANCHOR_VARIETY, Pattern
 MOST_COPIES = 1000  # of one pattern in one process; more would add time and tell nothing new
 _BLOCK = 1 << 20  # enough to make up for the cost of each numpy call, and still within the cache
 _WIDE, _NARROW = 8, 4
+_REPEATS = 4  # of one window that a pattern keeps; a word spread across a vector has three
 _MULTIPLIERS = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93))  # odd, with well-mixed bits
 _SPARE_BITS, _MOST_BITS = 4, 26  # a filter passes at most one word in 16, until it has grown to 64 MiB
 
@@ -40,15 +41,21 @@ class _Sieve:
         is_anchor = _variety(joined, width) >= ANCHOR_VARIETY
         for overhang in range(1, width):
             is_anchor[self._starts + lengths - overhang] = False
+        windows: NDArray[Any] = np.ndarray(len(is_anchor), f"<u{width}", joined, strides=(1,))
         positions = np.flatnonzero(is_anchor).astype(np.int32)
+        positions = positions[np.argsort(windows[positions], kind="stable")]
+        words, owners = windows[positions], np.repeat(np.arange(len(patterns), dtype=np.int32), lengths)[positions]
+        # Each repeat of a window within a pattern would be tried for each repeat in memory.
+        is_kept = np.ones(len(words), bool)
+        is_kept[_REPEATS:] = (words[_REPEATS:] != words[:-_REPEATS]) | (owners[_REPEATS:] != owners[:-_REPEATS])
+        self._positions, self._words = positions[is_kept], words[is_kept]
+
         covered = np.zeros((len(patterns), width), bool)
-        covered[np.repeat(np.arange(len(patterns), dtype=np.int32), lengths)[positions], positions % width] = True
-        # At some alignment, even a whole copy of one of these would show no anchor.
+        covered[owners[is_kept], self._positions % width] = True
+        covered[owners[~is_kept]] = False
+        # Even a whole copy of one of these might show no anchor, or be grown from the wrong one.
         self.too_plain = [patterns[index] for index in np.flatnonzero(~covered.all(axis=1)).tolist()]
 
-        windows: NDArray[Any] = np.ndarray(len(is_anchor), f"<u{width}", joined, strides=(1,))
-        self._positions = positions[np.argsort(windows[positions])]
-        self._words = windows[self._positions]
         bits = min(len(positions).bit_length() + _SPARE_BITS, _MOST_BITS)
         self._shift = np.uint64(64 - bits)
         self._filters = [np.zeros(1 << bits, bool) for _ in _MULTIPLIERS]
@@ -56,22 +63,25 @@ class _Sieve:
             passes[self._slots(self._words, multiplier)] = True
 
     def anchors(self, block: bytes, closed: NDArray[np.bool_]) -> Iterator[tuple[int, int, int]]:
-        """The offset in the block, the pattern's index and the offset in it. `closed` patterns are passed over."""
+        """In order: the offset in the block, the index of a pattern that is not `closed`, and the offset in that."""
         words = np.frombuffer(block, self._words.dtype, len(block) // self.width)
         places = np.flatnonzero(self._filters[0].take(self._slots(words, _MULTIPLIERS[0])))
         places = places[self._filters[1].take(self._slots(words[places], _MULTIPLIERS[1]))]
         if not len(places):
             return
-        first = np.searchsorted(self._words, words[places])
+        first, rows = np.searchsorted(self._words, words[places]), []
         # Several patterns may share a window: step through the equal ones together.
         while len(places):
             equal = (first < len(self._words)) & (self._words.take(first, mode="clip") == words[places])
             places, first = places[equal], first[equal]
             positions = self._positions[first]
             owners = np.searchsorted(self._starts, positions, "right") - 1
-            rows = np.column_stack((places * self.width, owners, positions - self._starts[owners]))
-            yield from rows[~closed[owners]].tolist()
+            rows.append(
+                np.column_stack((places * self.width, owners, positions - self._starts[owners]))[~closed[owners]]
+            )
             first += 1
+        anchors = np.concatenate(rows)
+        yield from anchors[anchors[:, 0].argsort(kind="stable")].tolist()
 
     def _slots(self, words: NDArray[Any], multiplier: np.uint64) -> NDArray[np.int64]:
         hashes: NDArray[np.uint64] = np.multiply(words, multiplier, dtype=np.uint64)
@@ -117,6 +127,7 @@ class Scan:
         self._matcher = matcher
         self._closed = [np.zeros(len(sieve.patterns), bool) for sieve in matcher.sieves]
         self._hits: dict[Pattern, list[Hit]] = {}
+        self._grown_to: dict[Pattern, int] = {}  # the other anchors within a match are passed over
 
     def cover(self, read: ReadBytes, start: int, end: int, advance: Callable[[int], None] = lambda size: None) -> None:
         """Searches a range that starts on a word. A match does not grow past its ends."""
@@ -125,7 +136,7 @@ class Scan:
             for sieve, closed in zip(self._matcher.sieves, self._closed, strict=True):
                 for place, index, offset in sieve.anchors(block, closed):
                     pattern = sieve.patterns[index]
-                    if not closed[index] and not self._is_known(pattern, at + place, offset):
+                    if not closed[index] and at + place + sieve.width > self._grown_to.get(pattern, 0):
                         self._grow(pattern, at + place, offset, read, range(start, end))
                         closed[index] = self._is_full(pattern)
             for pattern in self._matcher.unanchored:
@@ -148,18 +159,13 @@ class Scan:
     def _is_full(self, pattern: Pattern) -> bool:
         return len(self._hits.get(pattern, ())) >= MOST_COPIES
 
-    def _is_known(self, pattern: Pattern, address: int, offset: int) -> bool:
-        return any(
-            hit.start <= address < hit.end and address - hit.start == offset - hit.offset
-            for hit in self._hits.get(pattern, [])[-1:]
-        )
-
     def _grow(self, pattern: Pattern, address: int, offset: int, read: ReadBytes, bounds: range) -> None:
         before = min(offset, address - bounds.start)
         after = min(len(pattern.data) - offset, bounds.stop - address)
         there = read(address - before, before + after)
         before = _common_prefix(there[:before][::-1], pattern.data[offset - before : offset][::-1])
         after = _common_prefix(there[-after:], pattern.data[offset : offset + after])
+        self._grown_to[pattern] = address + after
         if size := pattern.given_away(offset - before, offset + after):
             hit = Hit(pattern, address - before, address + after, offset - before, size)
             self._hits.setdefault(pattern, []).append(hit)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from zeroize_analysis.elf.image import HEADER, PT, SEGMENT, Segment
 from zeroize_patches.x86_64.abi import PAGE
@@ -13,7 +13,7 @@ from .modules import ModuleCache
 from .origins import Origins
 from .report import BlockOrigin, PlaceKind
 from .snapshot import MappedRange, Snapshot
-from .stacks import StackPlace, stack_place
+from .stacks import StackPlace, stack_place, whole_stack
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,12 @@ class _Loaded:
     """A program or library in memory, with the zero-filled data after it."""
 
     first: MappedRange
-    end: int
     bias: int
+    segments: list[range]
+
+    @property
+    def span(self) -> range:
+        return range(self.first.start, (self.segments[-1].stop + PAGE - 1) & -PAGE)
 
 
 class Places:
@@ -39,21 +43,24 @@ class Places:
         self, snapshot: Snapshot, addresses: Iterable[int], origins: Origins | None, modules: ModuleCache
     ) -> None:
         self._snapshot, self._origins, self._modules = snapshot, origins, modules
+        self._stack_around = cache(partial(whole_stack, snapshot))
         self._heaps = GlibcHeaps(snapshot)
         self._chunks = self._heaps.chunks_at(addresses)
 
     def of(self, address: int, extent: range) -> Whereabouts:
         """`address` is one of those given at the start, and lies in the middle of `extent`."""
         mapping = self._snapshot.mapping_at(address) or MappedRange(extent.start, extent.stop, "")
-        if loaded := next((each for each in self._loaded if each.first.start <= address < each.end), None):
-            return self._in_module(loaded, address)
+        if loaded := next((each for each in self._loaded if address in each.span), None):
+            if any(address in segment for segment in loaded.segments):
+                return self._in_module(loaded, address)
+            mapping = replace(mapping, name="")  # musl makes heap of what the segments leave of their pages
         if mapping.is_file:
             return Whereabouts("mapped file", f"the mapped file {os.path.basename(mapping.name)}", file=mapping.name)
         if mapping.is_shared_memory:
             name = mapping.name.removesuffix(" (deleted)")
             return Whereabouts("shared memory", "shared memory" if name == "/dev/zero" else f"shared memory {name}")
         chunk = self._chunks.get(address)
-        if chunk is None and (stack := stack_place(self._snapshot, mapping, address)):
+        if chunk is None and (stack := stack_place(self._snapshot, self._stack_around(mapping), address)):
             return _on_stack(stack)
         place = _in_heap(chunk or self._heaps.mapped_chunk(mapping, address), mapping)
         return self._with_origin(place, extent) if self._origins else place
@@ -88,12 +95,13 @@ class Places:
         """By the program headers in memory, which a core has too."""
         found: list[_Loaded] = []
         for mapping in self._snapshot.mappings:
-            is_new = not found or mapping.start >= found[-1].end
+            is_new = not found or mapping.start >= found[-1].span.stop
             if is_new and mapping.is_file and not mapping.offset and (loads := self._loads(mapping)):
                 bias = mapping.start - (loads[0].address & -PAGE)
                 last = self._snapshot.mapping_at(bias + loads[-1].address)
                 if last and last.name == mapping.name:  # or it is only mapped to be read
-                    found.append(_Loaded(mapping, bias + loads[-1].address + loads[-1].size, bias))
+                    segments = [range(bias + load.address, bias + load.address + load.size) for load in loads]
+                    found.append(_Loaded(mapping, bias, segments))
         return found
 
     def _loads(self, mapping: MappedRange) -> list[Segment]:

@@ -26,8 +26,8 @@ def control_block(snapshot: Snapshot, mapping: MappedRange) -> int | None:
     return start + 8 * int(own[0]) if len(own) else None
 
 
-def stack_place(snapshot: Snapshot, mapping: MappedRange, address: int) -> StackPlace | None:
-    stack = _whole_stack(snapshot, mapping)
+def stack_place(snapshot: Snapshot, stack: range, address: int) -> StackPlace | None:
+    """None if `stack`, which is from `whole_stack`, is no stack after all."""
     is_first_stack = snapshot.auxiliary.get(AT_EXECFN, 0) in stack
     if is_first_stack and address >= snapshot.auxiliary.get(AT_RANDOM, stack.stop):  # the strings lie above that
         return StackPlace("arguments", None)
@@ -51,7 +51,7 @@ def stack_place(snapshot: Snapshot, mapping: MappedRange, address: int) -> Stack
     return None
 
 
-def _whole_stack(snapshot: Snapshot, mapping: MappedRange) -> range:
+def whole_stack(snapshot: Snapshot, mapping: MappedRange) -> range:
     """mlock or madvise on a local variable splits a stack into several mappings."""
 
     def continues(other: MappedRange | None) -> bool:

@@ -35,6 +35,7 @@ class _Tracee:
     files: ProcessFiles | None = None
     recording: Recording | None = None
     killed: list[ThreadState] = field(default_factory=list)  # the threads that its exit has taken so far
+    is_vforked: bool = False  # its parent cannot stop until it execs or exits
     is_due: bool = True  # it has yet to be searched
 
 
@@ -120,7 +121,7 @@ class Tracer:
     def _react(self, tracee: _Tracee, stop: ptrace.WaitStatus) -> int:
         """Gives the signal to deliver."""
         if stop.event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
-            self._born(tracee, ptrace.event_message(stop.tid))
+            self._born(tracee, ptrace.event_message(stop.tid), is_vforked=stop.event == ptrace.VFORK)
         elif stop.event == ptrace.EXEC:
             self._replaced(tracee)
         elif stop.event == ptrace.EXIT:
@@ -132,7 +133,7 @@ class Tracer:
         return stop.signal
 
     def _go_on(self, stop: ptrace.WaitStatus, delivered: int) -> None:
-        if self._held is None or stop.event == ptrace.EXIT:
+        if self._held is None or stop.event == ptrace.EXIT or self._tracees[stop.tid].is_vforked:
             ptrace.resume(stop, delivered)
         elif stop.event == ptrace.STOP and not int(ptrace.status_of(stop.tid)["SigPnd"], 16) & _FAULTS:
             self._held[stop.tid] = stop
@@ -141,12 +142,12 @@ class Tracer:
                 ptrace.request(ptrace.INTERRUPT, stop.tid)  # any stop uses up an interrupt
             ptrace.request(ptrace.CONTINUE, stop.tid, delivered)
 
-    def _born(self, parent: _Tracee, tid: int) -> None:
+    def _born(self, parent: _Tracee, tid: int, is_vforked: bool) -> None:
         if os.path.exists(f"/proc/{parent.pid}/task/{tid}"):
             parent.threads.add(tid)
             self._tracees[tid] = parent
         elif os.path.exists(f"/proc/{tid}"):
-            child = self._tracees[tid] = _Tracee(tid, {tid}, is_due=parent.is_due)
+            child = self._tracees[tid] = _Tracee(tid, {tid}, is_vforked=is_vforked, is_due=parent.is_due)
             self._open(child)
             if parent.recording and child.files:
                 child.recording = parent.recording.forked(child.files)
@@ -158,7 +159,8 @@ class Tracer:
         former = ptrace.event_message(tracee.pid)
         if former != tracee.pid:
             self._tracees.pop(former, None)
-        tracee.threads, tracee.killed, tracee.recording, tracee.is_due = {tracee.pid}, [], None, True
+        tracee.threads, tracee.killed, tracee.recording = {tracee.pid}, [], None
+        tracee.is_vforked, tracee.is_due = False, True
         self._open(tracee)
         if self._records and tracee.files and ptrace.general_registers(tracee.pid):
             tracee.recording = Recording(tracee.files, self._modules)
