@@ -79,6 +79,10 @@ def test_a_piece_of_15_bytes_is_always_found(start, size, at):
     assert seen(sought(KEY), piece, at) == [("as given", len(piece))]
 
 
+def test_a_spread_word_is_found_at_every_alignment():
+    assert all(seen(sought(KEY), KEY[4:8] * 4, at) == [("words spread across a vector", 4)] for at in range(8))
+
+
 def test_an_aligned_word_counts_and_seven_bytes_do_not():
     assert seen(sought(KEY), KEY[3:11], at=7) == [("as given", 8)]
     assert not any(seen(sought(KEY), KEY[3:10], at) for at in range(8))

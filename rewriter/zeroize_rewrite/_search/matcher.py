@@ -127,7 +127,7 @@ class Scan:
         self._matcher = matcher
         self._closed = [np.zeros(len(sieve.patterns), bool) for sieve in matcher.sieves]
         self._hits: dict[Pattern, list[Hit]] = {}
-        self._grown_to: dict[Pattern, int] = {}  # the other anchors within a match are passed over
+        self._passed: dict[Pattern, range] = {}  # the later anchors of the last match
 
     def cover(self, read: ReadBytes, start: int, end: int, advance: Callable[[int], None] = lambda size: None) -> None:
         """Searches a range that starts on a word. A match does not grow past its ends."""
@@ -136,7 +136,7 @@ class Scan:
             for sieve, closed in zip(self._matcher.sieves, self._closed, strict=True):
                 for place, index, offset in sieve.anchors(block, closed):
                     pattern = sieve.patterns[index]
-                    if not closed[index] and at + place + sieve.width > self._grown_to.get(pattern, 0):
+                    if not closed[index] and at + place not in self._passed.get(pattern, ()):
                         self._grow(pattern, at + place, offset, read, range(start, end))
                         closed[index] = self._is_full(pattern)
             for pattern in self._matcher.unanchored:
@@ -165,7 +165,8 @@ class Scan:
         there = read(address - before, before + after)
         before = _common_prefix(there[:before][::-1], pattern.data[offset - before : offset][::-1])
         after = _common_prefix(there[-after:], pattern.data[offset : offset + after])
-        self._grown_to[pattern] = address + after
+        # The same word may be at other offsets of the pattern too, and those are still tried.
+        self._passed[pattern] = range(address + 1, address + after - _WIDE + 1)
         if size := pattern.given_away(offset - before, offset + after):
             hit = Hit(pattern, address - before, address + after, offset - before, size)
             self._hits.setdefault(pattern, []).append(hit)
