@@ -24,8 +24,8 @@ test: lint test-packages
 test-slow: .venv/dev test-packages
 	$(BIN)/pytest -q -n 2 -m slow $(PYTEST_FLAGS)
 
-# The tests of behaviour and residue again, with other options. Those of signals, of a fibre that changes its thread and
-# of memory after longjmp are left out: --isolate behaves differently there, as docs/attackers.md says.
+# The tests of behaviour and residue again, with other options. Three kinds are left out, because --isolate holds
+# signals back, keeps a call on its thread, and keeps a private stack that longjmp leaves; see docs/attackers.md.
 test-harden-with: .venv/dev test-packages
 	$(BIN)/pytest -q -n 2 --harden-with $(HARDEN_WITH) $(PYTEST_FLAGS) \
 		$(patsubst %,tests/test_%.py,conventions generated strategies toolchains tracking) \

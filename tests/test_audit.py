@@ -322,11 +322,7 @@ def test_secrets_are_found_whole_and_in_words(stock, hardened, program):
     assert audit(hardened, [program, "once"], SCALAR, secrets=secrets).verdict == "clean"
 
 
-def test_a_secret_reaches_no_report_file_or_child(
-    stock,
-    program,
-    tmp_path,
-):
+def test_a_secret_reaches_no_report_file_or_child(stock, program, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     (typed := tmp_path / "typed").write_text(f"\ufeff{SECRET.hex().upper()}\r\n")
     script = '"$0" once && cat /proc/$$/cmdline /proc/$$/environ | tr -d "\\0"'
@@ -380,6 +376,11 @@ def test_bad_usage(stock, capfd, words, text):
     assert main(["audit", str(stock), *words]) == 2
     (line,) = capfd.readouterr().err.splitlines()
     assert text in line and "c0ffee" not in line
+
+
+def test_a_python_without_memfd_create(stock, program, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert audit(stock, [program, "once"]).verdict == "residue"
 
 
 def test_a_command_in_one_string_is_refused(stock):

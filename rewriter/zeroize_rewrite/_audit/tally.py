@@ -1,5 +1,6 @@
 """The counters that the audited processes share: what they are told, and what they saw."""
 
+import ctypes
 import mmap
 import os
 import re
@@ -30,19 +31,28 @@ NO_RETURN = "it did not return"
 # Watched below a known bound, whatever the window: room for a signal, and for the bound to be wrong.
 _PAST_BOUND = 16384
 _STATE_BITS = {"AVX-512": 0b1110_0110, "AVX": 0b110, "SSE2": 0}
+_MFD_CLOEXEC = 1
 _MASK_BYTES = SNAPSHOT_BYTES // 8
 
 
 @contextmanager
 def shared_tally(rows: int) -> Iterator[tuple[mmap.mmap, bytes]]:
     """The memory, and a path to it. It holds the secrets, so it is in no file system and ends with the run."""
-    with open(os.memfd_create("zeroize-audit"), "r+b") as file:
+    with open(_memory_file(), "r+b") as file:
         file.truncate(probes.tally_size(rows))
         with mmap.mmap(file.fileno(), 0) as tally:
             try:
                 yield tally, f"/proc/{os.readlink('/proc/self')}/fd/{file.fileno()}".encode()
             finally:
                 tally[Tally.SECRET_COUNT : Tally.ROWS] = bytes(Tally.ROWS - Tally.SECRET_COUNT)
+
+
+def _memory_file() -> int:
+    """Through the C library, because conda's Python is built without os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"zeroize-audit", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"cannot make shared memory: {os.strerror(ctypes.get_errno())}")
+    return descriptor
 
 
 def prepare(tally: mmap.mmap, watched: Sequence[Watched], secrets: Sequence[bytes], window: int) -> None:

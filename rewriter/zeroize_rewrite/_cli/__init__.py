@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         code, message = _run(list(argv))
     if message:
-        complain(message)
+        complain(f"zeroize-rewrite: {message}")
     return code
 
 

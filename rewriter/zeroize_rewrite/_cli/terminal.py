@@ -50,7 +50,7 @@ def complain(*lines: str) -> None:
     for write in (tell, show):
         with suppress(StreamError):
             for line in lines:
-                write(f"zeroize-rewrite: {line}")
+                write(line)
             return
 
 
