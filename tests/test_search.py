@@ -103,6 +103,10 @@ def test_what_a_core_leaves_out_is_not_nothing(keeper, tmp_path, way, scenario):
     assert result.verdict == "incomplete" and "MADV_DONTDUMP" in result.unsearched[0].reason
 
 
+def test_gcore_can_be_told_to_leave_nothing_out(keeper, tmp_path):
+    assert search(core=gdb_core([*keeper, "not_dumped"], tmp_path, "-a"), secrets=[KEY]).verdict == "found"
+
+
 def test_a_core_names_the_mapped_file_that_it_leaves_out(keeper, tmp_path):
     assert any(keeper[1] in note for note in searched("kernel", [*keeper, "mapped_file"], tmp_path).notes)
 

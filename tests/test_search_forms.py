@@ -174,7 +174,7 @@ def test_hex_as_people_type_it(typed, tmp_path):
     ("content", "values"),
     [
         (KEY + b"\n", [KEY + b"\n"]),
-        (codecs.BOM_UTF8 + b"correct horse\r\n", [b"correct horse"]),
+        (codecs.BOM_UTF8 + b"correct horse \r\n \r\n", [b"correct horse"]),
         ("gr\u00fc\u00dfe aus K\u00f6ln\n".encode(), ["gr\u00fc\u00dfe aus K\u00f6ln".encode()]),
         (KEY.hex().encode() + b"\n", [KEY.hex().encode(), KEY]),
         (base64.b64encode(KEY) + b"\n", [base64.b64encode(KEY), KEY]),

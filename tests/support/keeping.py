@@ -52,9 +52,9 @@ def kernel_core(command, folder):
     return core
 
 
-def gdb_core(command, folder):
+def gdb_core(command, folder, *options):
     with running(command) as process:
-        tool("gcore", "-o", folder / "core", str(process.pid))
+        tool("gcore", *options, "-o", folder / "core", str(process.pid))
     return folder / f"core.{process.pid}"
 
 

@@ -51,8 +51,8 @@ def _verdict(result: Search) -> str:
 
 
 def _programs(result: Search, pids: set[int]) -> str:
-    """Not the command's own name, which may be a launcher's."""
-    return _distinct(os.path.basename(process.program) for process in result.processes if process.pid in pids)
+    """Not the command's own name, which may be a launcher's. The command itself is searched last."""
+    return _distinct(os.path.basename(process.program) for process in result.processes[::-1] if process.pid in pids)
 
 
 def _failure(status: int | None) -> str:

@@ -75,15 +75,15 @@ def name_secret(name: str, value: bytes) -> list[NamedSecret]:
 
 
 def read_secret_file(path: Path) -> list[NamedSecret]:
-    """Raw bytes. A line of text loses its line ending, and if it is hex or base64 it stands for those bytes too."""
+    """Raw bytes. A line of text loses the space around it, and if it is hex or base64 it stands for those bytes too."""
     content = _read(path, LONGEST_SOUGHT)
-    line = re.fullmatch(rb"([^\0-\x08\n-\x1f]+)[\r\n]*", content.removeprefix(codecs.BOM_UTF8))
-    if line is None or "\ufffd" in line[1].decode(errors="replace"):
+    line = re.fullmatch(rb"[^\0-\x08\n-\x1f]+", content.removeprefix(codecs.BOM_UTF8).strip())
+    if line is None or "\ufffd" in line[0].decode(errors="replace"):
         return name_secret(str(path), content)
-    secrets = name_secret(str(path), line[1])
+    secrets = name_secret(str(path), line[0])
     for decode in (binascii.unhexlify, lambda text: base64.b64decode(text, validate=True)):
         with contextlib.suppress(binascii.Error):
-            if len(decoded := decode(line[1].strip())) >= _SHORTEST_ENCODED:
+            if len(decoded := decode(line[0])) >= _SHORTEST_ENCODED:
                 secrets += name_secret(f"{path}, decoded", decoded)
             break
     return secrets

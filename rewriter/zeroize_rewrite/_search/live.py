@@ -68,8 +68,9 @@ class ProcessFiles:
         return self._listing(self._smaps)
 
     def file_of(self, mapping: MappedRange) -> Path:
-        """The file as the process sees it, which may be in a container."""
-        return self.folder / "root" / mapping.name.lstrip("/")
+        """The file as the process sees it, which may be in a container. An undumpable one hides its root."""
+        root = self.folder / "root"
+        return root / mapping.name.lstrip("/") if os.path.exists(root) else Path(mapping.name)
 
     @staticmethod
     def _listing(descriptor: int) -> list[_Listed]:

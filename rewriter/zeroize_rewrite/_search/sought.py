@@ -10,7 +10,7 @@ from zeroize_rewrite._inputs.secrets import NamedSecret, name_secret, read_key_l
 from .forms import SHORTEST_PIECE, Pattern, is_varied, patterns_of
 from .matcher import Matcher
 
-# The tables take about 1.3 kB for each byte of a key, so this keeps them within a few hundred megabytes.
+# The tables take about 4 kB for each byte of a key while they are built, so this keeps a search near 600 MB.
 MOST_BYTES = 128 << 10
 
 
