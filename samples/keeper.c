@@ -1,7 +1,7 @@
 /* keeper FILE SCENARIO [exit]: leaves the first 32 bytes of FILE in one known place, says "ready", and waits for the
    end of its input. The kernel copies them there, so there is no second copy. */
 #define _GNU_SOURCE
-#include <errno.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -90,6 +90,15 @@ static void *in_thread(void *unused) {
     SCENARIO(thread_dead_stack) leave_on_stack();
     SCENARIO(thread_live_heap) kept = obtain(100);
     SCENARIO(thread_freed_heap) discard(obtain(100));
+    SCENARIO(thread_full_heap) { /* a thread's arena goes on in a new heap after 64 MiB */
+        char *block = obtain(2000);
+        for (int n = 0; n < 700; n++) kept = malloc(100000);
+        discard(block);
+    }
+    SCENARIO(thread_second_heap) {
+        for (int n = 0; n < 700; n++) kept = malloc(100000);
+        discard(obtain(100000));
+    }
     SCENARIO(general_register) hold_in_registers(0);
     SCENARIO(vector_register) hold_in_registers(1);
     if (write(placed[1], "", 1) != 1) _exit(3);
@@ -198,6 +207,13 @@ int main(int count, char **arguments) {
         }
         if (read(placed[0], &byte, 1) != 1) return 3;
     }
+    SCENARIO(plugins) /* the second is mapped where the first was */
+        for (int n = 3; n < 5; n++) {
+            void *plugin = dlopen(arguments[n], RTLD_NOW);
+            char *block = ((char *(*)(void))dlsym(plugin, "entry"))();
+            if (n == 4) load(block);
+            dlclose(plugin);
+        }
     SCENARIO(crash) discard(obtain(2000)), raise(SIGTRAP);
     SCENARIO(churn) {
         signal(SIGALRM, ignore), ualarm(500, 500);

@@ -30,6 +30,8 @@ PLACES = {
     "binned_block": "freed heap",
     "thread_live_heap": "live heap",
     "thread_freed_heap": "freed heap",
+    "thread_full_heap": "freed heap",
+    "thread_second_heap": "freed heap",
     "vector_register": "register",
     "across_mappings": "anonymous memory",
     "no_access": "anonymous memory",
@@ -208,6 +210,15 @@ def test_other_allocators_are_recorded_too(workshop, allocator):
         "obtain",
         "discard",
     )
+
+
+def test_a_library_that_took_the_place_of_another_is_named_after_it_has_gone(keeper, tmp_path):
+    plugins = [tmp_path / "first.so", tmp_path / "second.so"]
+    for padding, plugin in enumerate(plugins):
+        source = f'void *malloc(unsigned long); void *entry(void) {{ asm(".nops {padding}"); return malloc(99); }}'
+        tool("gcc", "-shared", "-fPIC", "-xc", "-", "-o", plugin, input=source)
+    (find,) = search(command=[*keeper, "plugins", *plugins], secrets=[KEY]).finds
+    assert (find.origin.allocated_by[0].function, find.origin.allocated_by[0].file) == ("entry", str(plugins[1]))
 
 
 def test_a_program_without_symbols_says_why_it_has_no_origin(workshop):

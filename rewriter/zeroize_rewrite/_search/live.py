@@ -5,6 +5,7 @@ import errno
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,29 +63,33 @@ class ProcessFiles:
             raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
 
     def mappings(self) -> list[MappedRange]:
-        return [listed.mapping for listed in self._listing(self._maps)]
+        return [listed.mapping for listed in _listing(_read_anew(self._maps))]
 
     def detailed_mappings(self) -> list[_Listed]:
-        return self._listing(self._smaps)
+        return _listing(_read_anew(self._smaps))
 
     def file_of(self, mapping: MappedRange) -> Path:
         """The file as the process sees it, which may be in a container. An undumpable one hides its root."""
         root = self.folder / "root"
         return root / mapping.name.lstrip("/") if os.path.exists(root) else Path(mapping.name)
 
-    @staticmethod
-    def _listing(descriptor: int) -> list[_Listed]:
-        with open(descriptor, "rb", closefd=False) as file:
-            file.seek(0)
-            text = os.fsdecode(file.read())
-        return [
-            _Listed(
-                MappedRange(int(start, 16), int(end, 16), access, name, int(offset, 16)),
-                bool(_IN_USE.search(details)),
-                bool(_DEVICE.search(details)),
-            )
-            for start, end, access, offset, name, details in _MAPPING.findall(text)
-        ]
+
+def _read_anew(descriptor: int) -> bytes:
+    with open(descriptor, "rb", closefd=False) as file:
+        file.seek(0)
+        return file.read()
+
+
+@lru_cache(maxsize=1)  # the recorder asks a thousand times while nothing changes
+def _listing(text: bytes) -> list[_Listed]:
+    return [
+        _Listed(
+            MappedRange(int(start, 16), int(end, 16), access, name, int(offset, 16)),
+            bool(_IN_USE.search(details)),
+            bool(_DEVICE.search(details)),
+        )
+        for start, end, access, offset, name, details in _MAPPING.findall(os.fsdecode(text))
+    ]
 
 
 class LiveSnapshot(Snapshot):

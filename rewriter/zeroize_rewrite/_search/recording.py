@@ -62,7 +62,6 @@ class Recording:
     area: int = 0
     ours: list[range] = field(default_factory=list)
     callers: dict[int, Caller | None] = field(default_factory=dict)  # by return address; None if that is not code
-    mappings: list[MappedRange] = field(default_factory=list)  # as last read
     failure: str | None = "it had not reached its entry point"
 
     def break_at_entry(self) -> None:
@@ -211,9 +210,7 @@ class Recording:
 
     def _describe(self, address: int) -> tuple[Caller | None, FrameRule]:
         """Now, since the library may be unloaded before the search."""
-        if not (mapping := mapping_at(self.mappings, address)) or "x" not in mapping.access:
-            self.mappings = self.files.mappings()
-            mapping = mapping_at(self.mappings, address)
+        mapping = mapping_at(self.files.mappings(), address)
         if mapping is None or "x" not in mapping.access or any(address in each for each in self.ours):
             return None, FrameRule()
         module = self.modules.open(self.files.file_of(mapping)) if mapping.is_file else None
