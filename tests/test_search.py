@@ -233,9 +233,12 @@ def test_recording_neither_hides_nor_moves_residue(tmp_path):
     command = ["setarch", "-R", "openssl", "pkey", "-in", key, "-noout"]
     with_origins, without = (search(command=command, keys=[key], origins=on).finds for on in (True, False))
     assert len(without) > 6 and any(find.origin for find in with_origins) and not any(find.origin for find in without)
-    assert [(f.secret, f.form, f.place, f.address, f.register) for f in with_origins] == [
-        (f.secret, f.form, f.place, f.address, f.register) for f in without
-    ]
+
+    def residue(finds):
+        """By the next word, since a random neighbour may lengthen a piece by a byte."""
+        return [(f.secret, f.form, f.place, f.register or (f.address + 7) // 8) for f in finds]
+
+    assert residue(with_origins) == residue(without)
 
 
 def test_a_launcher_and_its_children_are_followed(keeper, tmp_path):

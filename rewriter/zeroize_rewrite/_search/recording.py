@@ -15,7 +15,7 @@ from . import ptrace
 from .live import ProcessFiles
 from .modules import FrameRule, ModuleCache, ModuleSymbol
 from .report import Caller
-from .snapshot import AT_ENTRY, MappedRange, auxiliary_vector, mapping_at
+from .snapshot import AT_ENTRY, auxiliary_vector, mapping_at
 
 _ROLES: dict[str, recorder.AllocatorRole] = {
     **dict.fromkeys(("free", "free_sized", "free_aligned_sized", "sdallocx"), "free"),

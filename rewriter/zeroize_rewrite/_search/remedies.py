@@ -23,6 +23,8 @@ _REMEDIES: dict[PlaceKind, str] = {
 
 
 def remedy(place: PlaceKind, origin: BlockOrigin | None) -> str:
-    if place == "live heap" and origin and origin.freed_by is not None:  # its present owner may have inherited the bytes
+    if (
+        place == "live heap" and origin and origin.freed_by is not None
+    ):  # its present owner may have inherited the bytes
         return _REMEDIES["freed heap"]
     return _REMEDIES[place]
