@@ -206,6 +206,14 @@ static void thread(void) {
     }
 }
 
+static void *use_some(void *unused) { return use_stack(4096), unused; }
+static void least_stack(void) {
+    pthread_t thread;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes), pthread_attr_setstacksize(&attributes, 16384);
+    CHECK(!pthread_create(&thread, &attributes, use_some, 0) && !pthread_join(thread, 0));
+}
+
 static char signal_stack[1 << 16];
 static volatile long handled;
 static void install(int number, void (*handler)(int, siginfo_t *, void *)) {
@@ -309,7 +317,7 @@ int main(int count, char **words) {
 #define WHEN(name) if (!strcmp(words[1], #name)) known = 1, name();
     WHEN(freed) WHEN(by_pointer) WHEN(sized) WHEN(resized) WHEN(regrown) WHEN(from_stdio) WHEN(sparse) WHEN(far_in)
     WHEN(growing) WHEN(random_use) WHEN(errors) WHEN(no_room) WHEN(twice) WHEN(forking) WHEN(thread) WHEN(plugin)
-    WHEN(on_signal_stack) WHEN(queued) WHEN(storm) WHEN(made_by_signal) WHEN(full_stack)
+    WHEN(on_signal_stack) WHEN(queued) WHEN(storm) WHEN(made_by_signal) WHEN(full_stack) WHEN(least_stack)
     CHECK(known);
     char byte;
     return write(1, "done\n", 5) != 5 || read(0, &byte, 1);

@@ -12,6 +12,7 @@ from support.building import SAMPLES, need, tool
 from support.process_memory import secrets_left, waiting
 from zeroize_rewrite._app import cache
 from zeroize_rewrite._cli import main
+from zeroize_rewrite._inputs.system_loader import LOADER
 
 RPATH = "-Wl,--disable-new-dtags,-rpath,$ORIGIN/../lib"
 LIBRARY = "lib/libvendor.so.1"
@@ -157,6 +158,13 @@ def test_run_is_only_an_exec(vendor):
         "LD_PRELOAD",
         "GLIBC_TUNABLES",
     }
+
+
+def test_the_environment_arrives_whole(vendor):
+    odd = {"db.host": "it's\n$(touch x) \\ \udcff", "-u": "", "folder": "mine"}
+    done = subprocess.run(["out/run", "env", "-0"], env=odd, capture_output=True)
+    assert {os.fsencode(f"{name}={value}") for name, value in odd.items()} <= set(done.stdout.split(b"\0"))
+    assert not Path("x").exists()
 
 
 def test_two_folders_can_be_nested(vendor, app):
@@ -396,6 +404,11 @@ def test_a_child_that_gains_privileges_runs_as_before(vendor):
     assert (done.returncode, done.stderr) == (1, "")
 
 
+def test_a_thread_with_the_least_stack_is_started_and_wiped(vendor):
+    tool("gcc", "-O1", "-pthread", "-Wl,-z,now", f"-I{SAMPLES}", SAMPLES / "whole_process.c", "-o", "child")
+    assert_protected("./child", "least_stack")
+
+
 def test_a_child_over_jemalloc_has_room_for_its_thread_local_storage(vendor):
     assert_protected("bin/main", LD_PRELOAD="libjemalloc.so.2")
 
@@ -415,6 +428,11 @@ def test_a_child_over_jemalloc_has_room_for_its_thread_local_storage(vendor):
 )
 def test_awkward_thread_local_storage(app, text, uses_audit):
     awkward = library("lib/libawkward.so", source=source(text))
+    app(program(library(), RPATH), folder="unaware")
+    done = run("unaware/run", "sh", "-c", "ls -d /; exit 7", LD_PRELOAD=str(awkward))
+    assert (done.returncode, done.stdout, done.stderr.count("rules out LD_AUDIT")) == (7, "/\n", 1)
+    by_loader = run("unaware/run", LOADER, "/bin/echo", "/bin/touch", "x", LD_PRELOAD=str(awkward))
+    assert ("rules out" in by_loader.stderr, Path("x").exists()) == (False, False)
     printed = app(program(library(), awkward, "-Wl,-rpath,$ORIGIN/../lib"), code=0 if uses_audit else 1)
     assert ("LD_AUDIT cannot be used" not in printed) == uses_audit
     assert_protected("bin/main")

@@ -165,4 +165,4 @@ def _gaps_in(report: Report, name: str, report_path: str) -> Iterator[str]:
 def _weak_points(report: Report, name: str) -> Iterator[str]:
     yield from (f"weakened: {text}" for text in report.weakened)
     if count := sum(bool(entry.kept) for entry in report.entries):
-        yield f"{name}: {count} entry points keep registers that may hold a result; a --header settles that"
+        yield f"{name}: result registers are kept in {count} of its entry points; a --header settles that"

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, TLS_ALIGNMENT, TLS_TUNABLE, UNTUNED_TLS_RESERVE
+
 from zeroize_rewrite._inputs.dependencies import LoadOrder
 from zeroize_rewrite._inputs.linking import LinkedFile
 from zeroize_rewrite._inputs.system_loader import LOADER
@@ -13,11 +15,9 @@ from zeroize_rewrite._inputs.system_loader import LOADER
 from .crypto import some_of
 from .survey import can_be_replaced
 
-# With an audit module, glibc lays out thread-local storage before it loads the libraries, so theirs must fit in its
-# reserve. The least that we add leaves room for jemalloc's 2.6 KB in a child that we have not seen.
-_TLS_TUNABLE, _DEFAULT_TLS_RESERVE, _LEAST_ADDED_TLS = "glibc.rtld.optional_static_tls", 512, 2048
-_FIXED_TLS_RESERVE = 1400  # of 1,664 bytes, where there is no such tunable
-_TLS_ALIGNMENT = 64
+# Under an audit module, the libraries' thread-local storage must fit in a reserve. The least that we add to it leaves
+# room for jemalloc's 2.6 KB in a child that we have not seen. More would be taken from every thread's stack.
+_LEAST_ADDED_TLS = 2048
 # Before this function came in glibc 2.35, an audit module made every call through a PLT slow and deep, unless
 # LD_BIND_NOW was set.
 _IN_NEWER_LOADER = b"_dl_audit_preinit"
@@ -30,7 +30,7 @@ class Launch:
     route: Literal["audit", "path", "musl"] = "audit"
     bound_now: list[LinkedFile] = field(default_factory=list)  # by the audit module
     defaults: dict[str, str] = field(default_factory=dict)  # variables that are set unless the user has set them
-    tunable: str | None = None
+    tls_tuning: int = DEFAULT_TLS_TUNING
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -46,12 +46,12 @@ def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
     orders = [order for order in orders if not order.first.is_for_musl]
     loaders = [_loader_bytes(order) for order in orders]
     is_newer = all(_IN_NEWER_LOADER in loader for loader in loaders)
-    is_tunable = all(_TLS_TUNABLE.encode() in loader for loader in loaders)
+    is_tunable = all(TLS_TUNABLE.encode() in loader for loader in loaders)
     tls = max(sum(file.tls_bytes + file.tls_alignment for file in order.at_start[1:]) for order in orders)
     unbindable = [file for order in orders for file in order.files if _has_open_imports(file, order)]
 
     obstacle = _tls_obstacle(orders)
-    if not is_tunable and tls > _FIXED_TLS_RESERVE:
+    if not is_tunable and tls > UNTUNED_TLS_RESERVE + DEFAULT_TLS_TUNING:
         obstacle = "this glibc then has no room for the libraries' thread-local storage"
     if not is_newer and unbindable:
         obstacle = f"this glibc then needs LD_BIND_NOW, under which {unbindable[0].path.name} may not load"
@@ -60,8 +60,8 @@ def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
         launch.gaps.append(
             f"a library found by RPATH or opened by its path stays stock, as LD_AUDIT cannot be used: {obstacle}"
         )
-    else:
-        launch.tunable = f"{_TLS_TUNABLE}={_DEFAULT_TLS_RESERVE + max(tls, _LEAST_ADDED_TLS)}"
+    elif is_tunable:
+        launch.tls_tuning += max(tls, _LEAST_ADDED_TLS)
 
     if launch.route == "audit" and is_newer:
         lazy = {file.path: file for order in orders for file in order.files if file.binds_lazily and file.needed}
@@ -86,7 +86,7 @@ def _loader_bytes(order: LoadOrder) -> bytes:
 
 def _tls_obstacle(orders: Sequence[LoadOrder]) -> str | None:
     for file in (file for order in orders for file in order.at_start[1:] if file.tls_bytes):
-        if file.tls_alignment > _TLS_ALIGNMENT:
+        if file.tls_alignment > TLS_ALIGNMENT:
             return f"glibc then cannot align the thread-local storage of {file.path.name}"
         if can_be_replaced(file) and "malloc" in file.defines and "__tls_get_addr" in file.imports:
             return f"glibc would then call the malloc of {file.path.name} to make the storage that this malloc uses"

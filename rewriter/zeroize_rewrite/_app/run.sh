@@ -32,6 +32,11 @@ for zeroize_file in @REQUIRED@; do
         zeroize_fail "$zeroize_folder/$zeroize_file cannot be read; run \`zeroize-rewrite app\` again"
 done
 
+# dash drops a variable with a name such as db.host, so env puts those back. sed quotes each for the shell.
+zeroize_dropped=$(LC_ALL=C command -p sed -zn "/^[A-Za-z_][A-Za-z0-9_]*=/d; /=/!d; s/'/'\\\\''/g; s/.*/'&' /p" \
+    /proc/$$/environ 2>/dev/null | command -p tr -d '\0')
+case $1 in *=*) zeroize_dropped= ;; esac # env would take such a command for a variable
+
 if [ "$zeroize_mode" = --systemd ]; then
     zeroize_quote() { printf '%s\n' "$1" | command -p sed 's/[\\"]/\\&/g; s/%/%%/g'; }
     zeroize_first() { printf 'Environment="%s=%s"\n' "$1" "$(zeroize_quote "$2")"; }
@@ -79,4 +84,6 @@ case $zeroize_folder in
 *) zeroize_first LD_PRELOAD "$zeroize_folder/"@PLACE@/@WIPE@ ;;
 esac
 
-[ "$zeroize_mode" != run ] || exec "$@"
+[ "$zeroize_mode" = run ] || exit 0
+[ -z "$zeroize_dropped" ] || eval "exec /usr/bin/env -- $zeroize_dropped \"\$@\""
+exec "$@"

@@ -123,6 +123,8 @@ def _gaps(order: LoadOrder) -> Iterator[str]:
         yield f"{name} is linked statically, so it loads neither a copy nor the heap wipe"
     elif gap := heap_gap(order.at_start):
         yield gap
+    if any("__asan_init" in file.defines for file in order.at_start[1:]):
+        yield f"{name} uses AddressSanitizer, which will not start behind the heap wipe; use a build without it"
     if _gains_privileges(program.path):
         yield f"{name} is setuid, setgid or has capabilities; when it gains them, the loader ignores all of this"
 

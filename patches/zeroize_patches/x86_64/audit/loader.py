@@ -22,6 +22,8 @@ from zeroize_patches.x86_64.system import (
     keeping,
 )
 
+from . import restart
+
 # glibc puts the processor's name for $PLATFORM, so a 32-bit child gets another file. musl takes it as it is.
 PLACE = "loader/$PLATFORM"
 FILE_NAME = "zeroize-copies.so"
@@ -35,6 +37,7 @@ _SLASH, _COLON = ord("/"), ord(":")
 _L_NAME, _L_LD = 8, 16  # struct link_map
 # The loader's pointers to a file's dynamic entries, by tag. They are private to it, so their place is checked.
 _L_INFO, _DT_STRTAB, _DT_BIND_NOW, _LONGEST_DYNAMIC = 64, 5, 24, 1 << 16
+_FOLDER_VARIABLES = {"folder": _PATH_MAX, **restart.VARIABLES}
 
 
 class KnownFile(NamedTuple):
@@ -52,15 +55,17 @@ class Substitution:
     name: bytes | None = None  # and for this bare name, wherever a search for it would lead
 
 
-def assemble(substitutions: Sequence[Substitution], marker: bytes, bound_now: Sequence[KnownFile] = ()) -> Module:
+def assemble(
+    substitutions: Sequence[Substitution], marker: bytes, bound_now: Sequence[KnownFile], tls_tuning: int
+) -> Module:
     """`marker` is a file that only this module's folder has. The files of `bound_now` are not bound lazily."""
     assembly = Assembly()
-    for source in (_search(substitutions), _origin(), _opened(bound_now), *_shared(substitutions, marker)):
+    parts = _search(substitutions), _origin(), _opened(bound_now), restart.routines(tls_tuning)
+    for source in (*parts, *_shared(substitutions, marker)):
         assembly.add(source)
-    variables = {"folder": _PATH_MAX, "asked": 8, "given": 8, "expanded": 2 * _PATH_MAX, "answer": 2 * _PATH_MAX}
-    return Module(
-        assembly, ["la_version", "la_objsearch", "la_objopen"], constructor="find_folder", variables=variables
-    )
+    exports = "la_version", "la_objsearch", "la_objopen", "la_activity"
+    variables = {**_FOLDER_VARIABLES, "asked": 8, "given": 8, "expanded": 2 * _PATH_MAX, "answer": 2 * _PATH_MAX}
+    return Module(assembly, exports, constructor="find_folder", variables=variables)
 
 
 def assemble_for_musl(substitutions: Sequence[Substitution], marker: bytes) -> Module:
@@ -92,8 +97,8 @@ def assemble_for_musl(substitutions: Sequence[Substitution], marker: bytes) -> M
     """)
     for source in _shared(substitutions, marker):
         assembly.add(source)
-    imports, variables = {"slot.environ": "environ"}, {"folder": _PATH_MAX}
-    return Module(assembly, (), imports, constructor="find_folder_in_environ", variables=variables)
+    imports = {"slot.environ": "environ"}
+    return Module(assembly, (), imports, constructor="find_folder_in_environ", variables=_FOLDER_VARIABLES)
 
 
 def _shared(substitutions: Sequence[Substitution], marker: bytes) -> list[str]:
@@ -236,6 +241,7 @@ def _opened(bound_now: Sequence[KnownFile]) -> str:
         endbr64
         {enter}
         mov rbx, rdi
+        call @check_tls
         mov rdi, qword ptr [rip + @given]
         test rdi, rdi
         je @la_objopen.named
@@ -345,6 +351,8 @@ def _find_folder(marker: bytes) -> str:
     .routine find_folder                ; in the environment at rdx, which the program may later write over
         endbr64
         {enter}
+        mov qword ptr [rip + @arguments], rsi
+        mov qword ptr [rip + @environment], rdx
     find_folder.variable:
         mov rdi, qword ptr [rdx]
         add rdx, 8
@@ -354,6 +362,7 @@ def _find_folder(marker: bytes) -> str:
         mov ecx, {len(variable)}
         repe cmpsb byte ptr [rsi], byte ptr [rdi]
         jne @find_folder.variable
+        mov qword ptr [rip + @audit_list], rdi
         mov rbx, rdi
     find_folder.entry:
         mov rbp, rbx

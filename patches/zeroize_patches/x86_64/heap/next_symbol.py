@@ -14,10 +14,7 @@ _TABLES = {"r8": 5, "r9": 6, "r10": 0x6FFFFEF5, "r11": 4}  # DT_STRTAB, DT_SYMTA
 _INFO, _SECTION, _VALUE, _IFUNC = 4, 6, 8, 10  # Elf64_Sym
 
 
-def routines() -> str:
-    enter, leave = keeping("rbx", "rbp", "r12")
-    tables = "\n".join(f"cmp rax, {tag}\ncmove {register}, rcx" for register, tag in _TABLES.items())
-    clear = "\n".join(f"xor {register}d, {register}d" for register in _TABLES)
+def find_next() -> str:
     return f"""
     .routine find_next                  ; the name at rdi, whose GNU hash is esi: its address or 0, and its file in rdx
         push 0
@@ -34,7 +31,38 @@ def routines() -> str:
         add rsp, 40
         .cfa rsp, 8
         ret
+    {_search_file()}
+    """
 
+
+def find_in_file() -> str:
+    return f"""
+    .routine find_in_file               ; not 0 if the file at rdi, with rdx headers at rsi, defines rcx, of hash r8
+        push 0
+        push 0
+        push 1
+        push r8
+        push rcx
+        push rdx
+        push rsi
+        push 0
+        push rdi
+        .cfa rsp, 80
+        mov rdi, rsp
+        lea rdx, [rsp + 32]
+        call @search_file
+        add rsp, 72
+        .cfa rsp, 8
+        ret
+    {_search_file()}
+    """
+
+
+def _search_file() -> str:
+    enter, leave = keeping("rbx", "rbp", "r12")
+    tables = "\n".join(f"cmp rax, {tag}\ncmove {register}, rcx" for register, tag in _TABLES.items())
+    clear = "\n".join(f"xor {register}d, {register}d" for register in _TABLES)
+    return f"""
     .routine search_file                ; called for each file, in the order of the loader's own search
         endbr64
         {enter}

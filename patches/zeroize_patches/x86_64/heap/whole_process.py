@@ -39,7 +39,7 @@ def assemble(addition: Module | None = None, wrappers: Mapping[str, str] | None 
         "".join(map(_export, exports)),
         _choose_routes(hidden, watched),
         _constructor(addition.constructor),
-        next_symbol.routines(),
+        next_symbol.find_next(),
         zeroing.zero_stack(),
         ended_threads.routines(),
         signal_stacks.routines(),
