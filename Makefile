@@ -35,6 +35,7 @@ lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 corpus benchmark: .venv/dev test-packages
 	$(BIN)/python -m tools.$@ $(ARGS)

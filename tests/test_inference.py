@@ -9,6 +9,7 @@ from zeroize_rewrite import Options
 from zeroize_rewrite._inputs.locate import read_library
 from zeroize_rewrite._knowledge import library as knowledge
 from zeroize_rewrite._plan.analysed import analyse_library
+from zeroize_rewrite._plan.depths import find_depths
 from zeroize_rewrite._plan.entries import plan_entries
 
 QUICK = ["libsodium", "nettle", "mbedcrypto", "libgcrypt"]
@@ -36,15 +37,24 @@ def test_no_result_is_cleared_and_no_argument_lost(name, monkeypatch):
     monkeypatch.setattr(knowledge, "read_dwarf", lambda _: {})
     library, prototypes = INSTALLED[name].path, INSTALLED[name].prototypes()
     studied = analyse_library(library, read_library(library), Options())
-    exports = [entry for entry in plan_entries(studied, can_unwind=True) if entry.address in studied.exports]
+    exports = [
+        entry
+        for entry in plan_entries(studied, find_depths(studied), can_unwind=True)
+        if entry.address in studied.exports
+    ]
     scored, cleared, lost = 0, [], []
     for entry in (entry for entry in exports if entry.spec):
         for declared in filter(None, map(prototypes.get, entry.names)):
             scored += 1
-            kept, copied = entry.spec.clearing.results, entry.spec.copied
+            kept, copied = entry.spec.clearing.results, None if entry.spec.shape == "frameless" else entry.spec.copied
             if any(getattr(kept, at) < getattr(declared.results, at) for at in ("rax", "rdx", "xmm0", "xmm1", "x87")):
                 cleared.append(entry.names[0])
-            if copied is not None and (declared.variadic or copied < (declared.stack_bytes or 0)):
+            # A forwarding frame is taken down before a jump to code that might read more.
+            if (
+                copied is not None
+                and entry.spec.shape != "forwarding"
+                and (declared.variadic or copied < (declared.stack_bytes or 0))
+            ):
                 lost.append(entry.names[0])
     print(f"\n{name}: {scored} scored, {sum(bool(entry.kept) for entry in exports) / len(exports):.0%} keep a register")
     assert scored > 50

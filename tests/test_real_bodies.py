@@ -15,7 +15,7 @@ from support.building import GCC, SAMPLES, Toolchain, compile_library
 from zeroize_analysis.elf.image import Image
 from zeroize_rewrite import InputError, Options, VerificationError, rewrite, verify
 from zeroize_rewrite._cli import main
-from zeroize_rewrite._emulate.calls import Buffer, Call
+from zeroize_rewrite._emulate.calls import Buffer, TrialCall
 from zeroize_rewrite._emulate.instructions import is_trusted
 from zeroize_rewrite._emulate.machine import Library, Machine
 
@@ -183,7 +183,7 @@ def test_the_emulator_computes_what_the_processor_does(name, arguments):
     addresses = {symbol.name: symbol.value for _, symbol in image.exports}
     library = Library(image, [symbol.name for symbol in image.symbols], 1 << 18, {}, image.end)
     machine = Machine(library, traces_accesses=True)
-    assert machine.run(addresses[name], Call(arguments, (addresses["sodium_init"],), 10**9)).stop is None
+    assert machine.run(addresses[name], TrialCall(arguments, (addresses["sodium_init"],), 10**9)).stop is None
     values = [
         ctypes.create_string_buffer(each.content(n, 0), each.size) if isinstance(each, Buffer) else ctypes.c_long(each)
         for n, each in enumerate(arguments)

@@ -1,9 +1,9 @@
-"""What the added code is asked to do."""
+"""What the added code is asked to do. docs/how-it-works.md defines the words."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from zeroize_patches.x86_64.abi import Results
+from .x86_64.abi import Results
 
 Signals = Literal["detect", "always", "ignore"]
 Strategy = Literal["auto", "unrolled", "loop", "loop-fenced"]
@@ -12,6 +12,11 @@ Part = Literal["stack", "general", "vector", "flags"]
 ALL_PARTS: tuple[Part, ...] = ("stack", "general", "vector", "flags")
 # What a signal handler may use below the kernel's frame; it pushes some of the interrupted registers again.
 HANDLER_ALLOWANCE = 1024
+
+# fixed: a frame, and a wipe of one length. tracked: a frame that holds a floor, which marks can lower.
+# forwarding: tracked, and the frame is taken down before a jump to code whose arguments were not copied.
+# frameless: the function runs on its caller's own frame, and wipes at its own exits.
+Shape = Literal["fixed", "tracked", "forwarding", "frameless"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Settings:
     speculative: bool = False
     branch_tracking: bool = False  # the library is marked for CET, so indirect branches need `endbr64`
     isolation: Isolation | None = None
+    most_below: int | None = None  # a limit on what a signal or an exception adds to a wipe
 
     @property
     def uses_tripwire(self) -> bool:
@@ -38,6 +44,11 @@ class Settings:
     @property
     def is_fenced(self) -> bool:
         return self.speculative or self.strategy == "loop-fenced"
+
+    @property
+    def branch_target(self) -> str:
+        """The first instruction wherever an indirect branch may lead."""
+        return "endbr64" if self.branch_tracking else ""
 
 
 @dataclass(frozen=True, order=True)
@@ -68,36 +79,160 @@ class Isolated:
 class Trampoline:
     real: int
     reserve: int  # stack that the function may use without passing a mark
-    copied: int | None  # bytes of stack arguments; None keeps a record and shares the caller's frame
+    shape: Shape
+    copied: int  # bytes of stack arguments that its frame takes along
     clearing: Clearing
     unwinds: bool = False
-    # Where a pointer in the library leads here too: "jump" to the function, or "mark" first.
+    # What a call from the library itself does here: "jump" to the function, or "mark" first.
     from_inside: Literal["jump", "mark"] | None = None
     isolated: Isolated | None = None
+    exits: tuple[int, ...] = ()  # where a frameless function returns or jumps on
+
+    @property
+    def reads_stack_arguments(self) -> bool:
+        return bool(self.copied) or self.shape == "frameless"
+
+
+class Mark(NamedTuple):
+    """Stack that a call inside the library needs, and the frame that it makes if no enclosing call will wipe that."""
+
+    reserve: int
+    copied: int | None  # None where no frame can be made; a sweep then follows the call
+    forwards: bool = False
+
+
+class Exit(NamedTuple):
+    """What a frameless function does as it returns or jumps on."""
+
+    reserve: int
+    clearing: Clearing | None  # for a caller outside the library; None if there can be none
+    sweeps: bool  # for a caller inside it, which has not reserved for this function
+
+
+class Jump(NamedTuple):
+    """A frameless function's tail jump: how it ends, and what the code that it jumps to needs."""
+
+    exit: Exit
+    onward: Mark
 
 
 class Stub(NamedTuple):
     """Stands between a call in the library and its target."""
 
     target: int
-    reserve: int | None = None  # what to mark first
+    mark: Mark | None = None
     # The call went through this slot. It takes the short way only while the slot holds our trampoline.
     slot: int | None = None
-    fallback: int | None = None  # the PLT stub, where there is one
+    plt: int | None = None  # the long way, where it is not the slot itself
     release: str | None = None  # the import that frees a block, to be reached through its wiping stand-in
+    hands_over: bool = False  # the target may read stack arguments that a forwarding frame did not copy
+    jump: Jump | None = None
+
+
+class Door(NamedTuple):
+    """Where pointers to a function without a trampoline lead."""
+
+    target: int
+    mark: Mark | None  # for the library's own calls
+    forgets: int | None  # for anyone else's: over this much stack, no earlier call's hint may be believed
+    reads_stack_arguments: bool
+
+
+class RspWrite(NamedTuple):
+    reserve: int  # needed below the new rsp
+    keeps_flags: bool
+
+
+class AfterCall(NamedTuple):
+    """At a return address: sweep what the call used."""
+
+    reserve: int
+
+
+class PointerJump(NamedTuple):
+    """A jump through a pointer that may leave its function."""
+
+    target: str  # as an operand
+    function: tuple[int, int]  # a jump to a place strictly between these stays in the function
+    jump: Jump | None
+
+
+class FrameLayout(NamedTuple):
+    """Where a function's caller can be found from one of its instructions. Offsets are from the caller's rsp."""
+
+    base: str
+    offset: int
+    saved: tuple[tuple[str, int], ...]
 
 
 class Moved(NamedTuple):
+    address: int
     code: bytes
     mnemonic: str
     operands: str
-    reserve: int | None  # set where the instruction is a marked write to rsp
+    refers_to: int | None = None  # by a displacement from rip
+    rsp_write: RspWrite | None = None
+    exit: Exit | None = None  # at a `ret`
+    pointer_jump: PointerJump | None = None
+    after_call: AfterCall | None = None
+    layout: FrameLayout | None = None  # None where the library's unwind rules are missing or unusual
 
 
 class Detour(NamedTuple):
-    start: int
+    """Whole instructions that make way for a jump, and run in the added code instead."""
+
     instructions: tuple[Moved, ...]
+    padding: int = 0  # unused bytes behind them that the jump takes too
+    island: int | None = None  # where they are too short even so: a jump nearby, in bytes that another detour frees
+    layout_after: FrameLayout | None = None
+
+    @property
+    def start(self) -> int:
+        return self.instructions[0].address
 
     @property
     def end(self) -> int:
-        return self.start + sum(len(instruction.code) for instruction in self.instructions)
+        return self.instructions[-1].address + len(self.instructions[-1].code)
+
+
+class Cleanup(NamedTuple):
+    """Replaces the unwind record of a frameless function, so that an exception wipes as it leaves."""
+
+    start: int
+    size: int
+    program: bytes  # the function's own unwind rules
+    personality: int | None  # its own routine, or the cell that holds it
+    is_indirect: bool
+    lsda: int | None
+    reserve: int
+    calls: tuple[tuple[int, FrameLayout], ...]  # by return address
+
+
+class Hooks(NamedTuple):
+    """The library's first constructor and last destructor, which ours stand in for."""
+
+    on_load: int
+    on_unload: int
+
+
+@dataclass(frozen=True)
+class Additions:
+    """All the code that one library gains."""
+
+    settings: Settings
+    trampolines: tuple[Trampoline, ...]
+    stubs: tuple[Stub, ...] = ()
+    doors: tuple[Door, ...] = ()
+    detours: tuple[Detour, ...] = ()
+    cleanups: tuple[Cleanup, ...] = ()
+    # Functions that may read stack arguments and that a pointer reaches directly, with no door or trampoline.
+    bare_targets: tuple[int, ...] = ()
+    hooks: Hooks | None = None
+
+    @property
+    def moved(self) -> list[Moved]:
+        return [moved for detour in self.detours for moved in detour.instructions]
+
+    @property
+    def releases(self) -> set[str]:
+        return {stub.release for stub in self.stubs if stub.release}

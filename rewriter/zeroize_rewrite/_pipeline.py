@@ -1,4 +1,4 @@
-"""The pipeline: read, library, harden, verify. Nothing is written here."""
+"""The pipeline: read, analyse, plan, assemble and patch, verify, report. Nothing is written here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,13 +6,14 @@ from pathlib import Path
 
 from zeroize_analysis.elf.image import Image
 
-from ._elf.apply import Hardened, harden
+from ._elf.apply import Hardened, apply_plan
 from ._errors import InputError, translated
 from ._inputs.locate import locate, read_library
 from ._inputs.options import Options
 from ._inputs.outputs import check_writable, output_path
 from ._inputs.refusals import check_rewritable, integrity_sign
-from ._plan.analysed import AnalysedLibrary, analyse_library, check_user_names
+from ._plan.analysed import analyse_library, check_user_names
+from ._plan.plan import make_plan
 from ._progress import Progress
 from ._report.describe import describe
 from ._report.model import Report
@@ -22,7 +23,6 @@ from ._verify.trampolines import check_hardened
 @dataclass(frozen=True)
 class Outcome:
     output: Path
-    library: AnalysedLibrary
     hardened: Hardened
     report: Report
 
@@ -45,23 +45,23 @@ def prepare(
             notes.append(_integrity_notes(path, image, options))
             outputs.append(output_path(output, path, image.soname, is_folder=len(paths) > 1))
     inputs = [*paths, *map(Path, options.policies), *map(Path, options.headers)]
-    check_writable([*outputs * (not dry_run), *other_outputs], inputs)
-    libraries_analysed = []
+    check_writable(other_outputs if dry_run else [*outputs, *other_outputs], inputs)
+    analysed = []
     for path, image in zip(paths, images, strict=True):
         progress.begin(f"analysing {path}")
         with translated(path):
-            libraries_analysed.append(
-                analyse_library(path, image, options, [other for other in paths if other != path])
-            )
-    check_user_names(libraries_analysed)
+            beside = [other for other in paths if other != path]
+            analysed.append(analyse_library(path, image, options, beside, progress, processes))
+    check_user_names(analysed)
     outcomes = []
-    for each, target, noted in zip(libraries_analysed, outputs, notes, strict=True):
-        with translated(each.path):
-            progress.begin(f"patching {each.path}")
-            hardened = harden(each)
-            progress.begin(f"verifying {len(hardened.manifest.entries)} trampolines on SSE2, AVX and AVX-512")
-            runs = check_hardened(each.image, Image(hardened.data), hardened.manifest, processes)
-            outcomes.append(Outcome(target, each, hardened, describe(each, hardened, target, not dry_run, runs, noted)))
+    for library, target, noted in zip(analysed, outputs, notes, strict=True):
+        with translated(library.path):
+            progress.begin(f"patching {library.path}")
+            plan = make_plan(library)
+            hardened = apply_plan(plan, library.image, library.frames)
+            runs = check_hardened(library.image, Image(hardened.data), hardened.manifest, progress, processes)
+            report = describe(library, plan, hardened, target, not dry_run, runs, noted)
+            outcomes.append(Outcome(target, hardened, report))
     return outcomes
 
 
@@ -72,4 +72,4 @@ def _integrity_notes(path: Path, image: Image, options: Options) -> list[str]:
             f"{path}: it checks its own integrity ({sign}), and a patched copy would fail that check;"
             " pass --ignore-integrity if you can renew the check"
         )
-    return [f"the library checks its own integrity ({sign}); no certificate carries over to the copy"] * bool(sign)
+    return [f"the library checks its own integrity ({sign}); no certificate carries over to the copy"] if sign else []

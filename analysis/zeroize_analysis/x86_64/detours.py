@@ -1,64 +1,184 @@
-"""Finds room for a jump around a write to rsp."""
+"""Finds room for a jump around an instruction, by moving its neighbours along with it."""
 
+import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.unwind import FrameDescription
 from zeroize_analysis.facts import Instruction, Program
 
-from .decode import RIP, RSP, Decoder, operation
+from .decode import RBP, RIP, RSP, Decoder, Register, operation
 
-Window = tuple[Instruction, ...]
-
-_JUMP = 5
+_JUMP, _SHORT_JUMP, _SHORT_REACH = 5, 2, 128
 _LONGEST_INSTRUCTION = 15
+_FLAGS_LOOKAHEAD = 24
+_SETS_FLAGS = ("ret", "call", "cmp", "test", "add", "sub", "and", "or", "xor", "neg")
+_IGNORES_FLAGS = re.compile(r"v?mov.*|lea|push|pop|leave|nop|xchg|not|bswap|v?p?xorp?[sd]?|vzero.*")
 
 
-def find_detours(sites: Collection[int], image: Image, program: Program) -> tuple[list[Window], set[int]]:
-    """The detours, and the sites that have no room for one."""
-    decoder, leaders, visited = Decoder(image), program.leaders, program.instructions
+class Window(NamedTuple):
+    """Whole instructions that only the first is entered by, and the unused bytes behind them that a jump needs."""
 
-    def movable(address: int) -> Instruction | None:
-        found = decoder.at(address) if address in visited else None
+    instructions: tuple[Instruction, ...]
+    padding: int = 0
+    island: int | None = None  # for one with room only for a short jump: where that leads, inside another window
+
+    @property
+    def start(self) -> int:
+        return self.instructions[0].address
+
+    @property
+    def end(self) -> int:
+        return self.instructions[-1].address + self.instructions[-1].size + self.padding
+
+
+class Room:
+    def __init__(self, image: Image, program: Program) -> None:
+        self._decoder, self._program = Decoder(image), program
+        # Other edits may change these where they are.
+        self._calls = {c.address for f in program.functions.values() for c in f.calls if c.route != "pointer"}
+        self._address_loads = {end for ends in program.address_loads.values() for end in ends}
+        self._found: dict[int, list[Window]] = {}
+        self._islands: set[int] = set()  # their bytes
+
+    def fits(self, site: int) -> bool:
+        if site not in self._found:
+            self._found[site] = self._windows(site)
+        return bool(self._found[site])
+
+    def fits_rsp_write(self, site: int) -> bool:
+        """The added code works out the new rsp before the instruction runs."""
+        found = self._decoder.at(site)
         if found is None:
+            return False
+        op = operation(found.mnemonic, found.text)
+        is_plain = op.name in ("mov", "lea", "add", "sub", "and") and op.operands[0] == Register(RSP, 8)
+        is_plain |= op.name == "xchg" and op.memory is None and Register(RSP, 8) in op.operands
+        return (op.name == "leave" or (is_plain and not (op.memory and op.memory.base == RIP))) and self.fits(site)
+
+    def jump_target(self, site: int) -> str | None:
+        """As an operand, where a jump through a pointer leads. None if it cannot be read once rsp is lower."""
+        found = self._decoder.at(site)
+        if found is None or not self.fits(site):
             return None
         op = operation(found.mnemonic, found.text)
-        if op.is_branch:
-            is_short_jump = op.name[0] == "j" and "cxz" not in op.name and found.size == 2
-            return found if is_short_jump and isinstance(op.operands[0], int) else None
-        return None if op.name == "endbr64" or (op.memory and op.memory.base == RIP) else found
+        if isinstance(op.operands[0], int):  # a retpoline
+            swap = self._decoder.at(op.operands[0])
+            register = re.fullmatch(r"qword ptr \[rsp\], (r\w+)", swap.text) if swap else None
+            return register[1] if register else None
+        if (address := self.refers_to(found)) is not None:
+            return f"qword ptr [rip + @{address:#x}]"
+        in_red_zone = op.memory is not None and op.memory.base == RSP and op.memory.displacement < 0
+        return None if in_red_zone or ":" in found.text else found.text
 
-    def before(address: int) -> Instruction | None:
-        candidates = map(movable, range(address - _LONGEST_INSTRUCTION, address))
+    def direct_target(self, site: int) -> int | None:
+        """Where a call or jump leads, unless it reads that from memory."""
+        found = self._decoder.at(site)
+        target = operation(found.mnemonic, found.text).operands[0] if found else None
+        return target if isinstance(target, int) else None
+
+    def may_use_arguments(self, frame: FrameDescription | None) -> bool:
+        """For a function that could not be walked: whether anything in it reaches up the stack or jumps away."""
+        address = frame.start if frame else 0
+        while frame and address < frame.end and (found := self._decoder.at(address)):
+            op, address = operation(found.mnemonic, found.text), address + found.size
+            if op.memory and op.memory.base in (RSP, RBP) and (op.memory.displacement >= 0 or op.memory.indexed):
+                return True
+            if op.name[0] == "j" and not frame.start <= (self.direct_target(found.address) or 0) < frame.end:
+                return True
+        return frame is None or address < frame.end
+
+    @staticmethod
+    def refers_to(instruction: Instruction) -> int | None:
+        memory = operation(instruction.mnemonic, instruction.text).memory
+        return instruction.address + instruction.size + memory.displacement if memory and memory.base == RIP else None
+
+    def needs_flags(self, address: int) -> bool:
+        """Whether the flags that reach this instruction may be read."""
+        for _ in range(_FLAGS_LOOKAHEAD):
+            found = self._decoder.at(address)
+            name = operation(found.mnemonic, found.text).name if found else ""
+            if name in _SETS_FLAGS:
+                return False
+            if found is None or not _IGNORES_FLAGS.fullmatch(name):
+                break
+            address += found.size
+        return True
+
+    def windows(self, sites: Collection[int]) -> list[Window]:
+        """Each site must fit. Windows that would overlap become one."""
+        merged: list[Window] = []
+        for window in sorted({window for site in sites if self.fits(site) for window in self._found[site]}, key=_order):
+            if merged and window.start < merged[-1].end:
+                earlier = merged.pop()
+                instructions = tuple(sorted({*earlier.instructions, *window.instructions}))
+                last = max(earlier, window, key=lambda each: each.end)
+                window = Window(
+                    instructions, last.padding, earlier.island if last.end - earlier.start < _JUMP else None
+                )
+            merged.append(window)
+        return merged
+
+    def _windows(self, site: int) -> list[Window]:
+        first = self._decoder.at(site)
+        if first is None or not (self._movable(site) or self._is_retpoline(first)):
+            return []
+        if window := self._grown(first, _JUMP):
+            return [window]
+        short = self._grown(first, _SHORT_JUMP)
+        for address in range(short.start - 1, short.start + _SHORT_JUMP - _SHORT_REACH + _JUMP, -1) if short else ():
+            host = self._grown(start, 2 * _JUMP) if (start := self._movable(address)) else None
+            if short and host and not host.padding and host.end <= short.start:
+                island = range(host.end - _JUMP, host.end)
+                if self._islands.isdisjoint(island) and island.start >= short.start + _SHORT_JUMP - _SHORT_REACH:
+                    self._islands.update(island)
+                    return [host, short._replace(island=island.start)]
+        return []
+
+    def _grown(self, first: Instruction, size: int) -> Window | None:
+        window, leaders = Window((first,)), self._program.leaders
+        while (missing := size - (window.end - window.start)) > 0:
+            goes_on = not _ends_block(window.instructions[-1])
+            if goes_on and window.end not in leaders and (following := self._movable(window.end)):
+                window = Window((*window.instructions, following))
+            elif not goes_on and self._padding(window.end) >= missing:
+                window = window._replace(padding=missing)
+            elif window.start not in leaders and (previous := self._before(window.start)):
+                window = Window((previous, *window.instructions))
+            else:
+                return None
+        return window
+
+    def _is_retpoline(self, instruction: Instruction) -> bool:
+        is_call = instruction.mnemonic == "call" and instruction.text.startswith("0x")
+        return is_call and instruction.address not in self._calls
+
+    def _padding(self, address: int) -> int:
+        end = address
+        while end - address < _JUMP and end not in self._program.instructions and end not in self._program.leaders:
+            found = self._decoder.at(end)
+            if found is None or operation(found.mnemonic, found.text).name not in ("nop", "int3"):
+                break
+            end += found.size
+        return end - address
+
+    def _movable(self, address: int) -> Instruction | None:
+        found = self._decoder.at(address) if address in self._program.instructions else None
+        if found is None or address in self._calls or address + found.size in self._address_loads:
+            return None
+        name = operation(found.mnemonic, found.text).name
+        is_fixed = name in ("call", "endbr64", "xbegin", "syscall") or name.startswith("loop") or "cxz" in name
+        return None if is_fixed else found
+
+    def _before(self, address: int) -> Instruction | None:
+        candidates = map(self._movable, range(address - _LONGEST_INSTRUCTION, address))
         return next((found for found in candidates if found and found.address + found.size == address), None)
 
-    windows: list[list[Instruction]] = []
-    stuck = set()
-    for site in sorted(sites):
-        taken_end = windows[-1][-1].address + windows[-1][-1].size if windows else 0
-        first = movable(site)
-        if first is None or not _can_be_previewed(first):
-            stuck.add(site)
-            continue
-        if site < taken_end:
-            continue
-        window = [first]
-        while sum(instruction.size for instruction in window) < _JUMP:
-            start, end = window[0].address, window[-1].address + window[-1].size
-            if end not in leaders and (following := movable(end)):
-                window.append(following)
-            elif start == taken_end and start not in leaders:
-                window = windows.pop() + window
-            elif start not in leaders and (previous := before(start)):
-                window.insert(0, previous)
-            else:
-                stuck.add(site)
-                break
-        else:
-            windows.append(window)
-    return [tuple(window) for window in windows], stuck
+
+def _order(window: Window) -> tuple[int, int, int]:
+    return window.start, window.end, window.island or 0
 
 
-def _can_be_previewed(instruction: Instruction) -> bool:
-    """The stub works out the new rsp before the instruction runs."""
-    op = operation(instruction.mnemonic, instruction.text)
-    return op.name in ("mov", "lea", "add", "sub", "and", "xchg") and RSP in op.writes
+def _ends_block(instruction: Instruction) -> bool:
+    return operation(instruction.mnemonic, instruction.text).name in ("jmp", "ret")

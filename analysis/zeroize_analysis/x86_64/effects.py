@@ -89,7 +89,8 @@ class Effects:
         self.depth = AT_ENTRY.depth.plus(RED_ZONE)
         self.large_frame = large_frame
         self.releases: set[int] = set()
-        self.reads_undefined: Problem | None = None
+        self.undefined_inputs: dict[tuple[int, int], Problem] = {}  # by site and register
+        self.saved: set[int] = set()  # registers whose incoming value it has put somewhere
         self.large_frames: set[int] = set()
         self.site_bits: dict[int, int] = {}
         self.stack_arguments = self.written = 0
@@ -125,10 +126,12 @@ class Effects:
         if op.memory and self._access(state, at, op, op.memory):
             return None
         for number in op.reads:
+            if op.name in ("mov", "movq", "vmovq"):
+                self._note_saved(registers[number])
+            elif number not in op.writes:  # or else a destination, such as that of `bsr`
+                self._note_input(number, registers[number], at)
             if (read := registers[number]) is not None:
                 self.use(read, at)
-                if op.name != "mov" and number not in op.writes:  # a save, or a destination such as `bsr`'s
-                    self._note_input(read, at)
                 value = Vague.ON_STACK if isinstance(read, Stack) or read is Vague.ON_STACK else value
         if name in ("movq", "vmovq"):
             value = Vague.RELOADED
@@ -143,10 +146,17 @@ class Effects:
         elif value.base == ENTRY_BASE and value.offset >= 0 and value is not AT_ENTRY:
             self.hide_arguments("it takes the address of a stack argument", at.address)
 
-    def _note_input(self, value: Value, at: Instruction) -> None:
-        """The psABI passes nothing in these two, and the added code uses them."""
-        if type(value) is Incoming and value.register in (RBP, R11) and self.reads_undefined is None:
-            self.reads_undefined = Problem(f"it takes an argument in {NAMES[value.register]}", at.address)
+    def _note_saved(self, value: Value) -> None:
+        if type(value) is Incoming:
+            self.saved.add(value.register)
+
+    def _note_input(self, number: int, value: Value, at: Instruction) -> None:
+        """The psABI passes nothing in these two, and the added code uses them. It counts if it holds on every path."""
+        if type(value) is Incoming and value.register in (RBP, R11):
+            problem = Problem(f"it takes an argument in {NAMES[value.register]}", at.address)
+            self.undefined_inputs[at.address, number] = problem
+        elif self.undefined_inputs:
+            self.undefined_inputs.pop((at.address, number), None)
 
     def hide_arguments(self, reason: str, site: int) -> None:
         self.hidden_arguments = self.hidden_arguments or Problem(reason, site)
@@ -175,6 +185,7 @@ class Effects:
         value = self.read(state, at, operand)
         if copies_return:
             self.needs_caller = reason
+        self._note_saved(value)
         if isinstance(value, Incoming) and value.register in (RCX, R8, R9):
             self.pushed_scratch.add(value.register)
         self.flows.leak(value)
@@ -299,7 +310,8 @@ class Effects:
         self._pin(base, at)
         if type(base) is Incoming and base in _UNDEFINED:
             self.is_odd = True
-            self._note_input(base, at)
+        if memory.base is not None:
+            self._note_input(memory.base, base, at)
         if not memory.indexed:
             return base, memory.displacement
         parts = (base, None if memory.index_register is None else state.registers[memory.index_register])

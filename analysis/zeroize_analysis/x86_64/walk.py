@@ -125,7 +125,7 @@ class _Walker:
             preserved=frozenset(NAMES[number] for number in preserved),
             saves_xmm6_to_15=effects.saves_xmm6_to_15 or leaves_xmm6_to_15,
             saves_scratch={RCX, R8, R9} <= effects.pushed_scratch & preserved,
-            foreign_convention=self.unrestored or effects.reads_undefined,
+            foreign_convention=self.unrestored or min(effects.undefined_inputs.values(), default=None),
             uses_x87=bool(effects.written & (IN_X87 | IN_MMX)),
             stack_arguments=effects.stack_arguments,
             hidden_arguments=effects.hidden_arguments,
@@ -249,7 +249,8 @@ class _Walker:
         if op:
             self.returns_at.add(at.address)
         for number in CALLEE_SAVED:
-            if state.registers[number] not in (Incoming(number), Vague.RELOADED) and not self.unrestored:
+            # One that was saved is taken to come back: hand-written code reloads it by ways that are not followed.
+            if state.registers[number] != Incoming(number) and number not in self.effects.saved and not self.unrestored:
                 self.unrestored = Problem(f"it does not restore {NAMES[number]}", at.address)
         if isinstance(result := state.registers[RAX], Address):
             self.returned |= result.choices

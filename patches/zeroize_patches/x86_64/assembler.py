@@ -1,8 +1,15 @@
 """Assembly text in, position-independent code out. Keystone encodes each instruction and Capstone reads it back.
 
 Beyond Intel syntax a line may hold `label:`, a reference `@label` or `@0x1234` (an address in the library), a comment
-after `;`, or a directive: `.routine NAME` starts a function, `.align N` pads, and the rest are unwind rules
-(see cfi.py). Every reference takes 32 bits, so the layout is known before the addresses are.
+after `;`, an unwind rule (see cfi.py), or one of these:
+
+    .routine NAME                  starts a function
+    .align N                       pads
+    .bytes HEX[, OFFSET, ADDRESS]  an instruction, whose displacement at OFFSET must lead to ADDRESS
+    .data HEX                      no instruction
+    .offsets BASE, A, B            two places, as 32-bit offsets from a third
+
+Every reference takes 32 bits, so the layout is known before the addresses are.
 """
 
 import re
@@ -100,6 +107,7 @@ class Assembly:
         self.labels: dict[str, int] = {}
         self.routines: list[Routine] = []
         self._references: list[tuple[int, int, str]] = []  # field, end of instruction, label
+        self._offsets: list[tuple[int, int, str]] = []  # field, the address that it counts from, label
 
     def add(self, source: str) -> None:
         for line in source.splitlines():
@@ -113,10 +121,10 @@ class Assembly:
 
     def link(self, base: int, outside: Mapping[str, int]) -> bytes:
         code = bytearray(self.code)
-        for at, end, label in self._references:
+        for at, origin, label in [*((at, base + end, label) for at, end, label in self._references), *self._offsets]:
             inside = self.labels.get(label)
             target = base + inside if inside is not None else int(label, 16) if label[0] == "0" else outside[label]
-            code[at : at + 4] = (target - base - end).to_bytes(4, "little", signed=True)
+            code[at : at + 4] = (target - origin).to_bytes(4, "little", signed=True)
         return bytes(code)
 
     def _define(self, label: str) -> None:
@@ -133,6 +141,13 @@ class Assembly:
         elif directive == ".bytes":
             self.code += bytes.fromhex(operands[0])
             self.routines[-1].end = len(self.code)
+            if len(operands) > 1:
+                self._references.append((here + int(operands[1]), len(self.code), operands[2]))
+        elif directive == ".data":
+            self.code += bytes.fromhex(operands[0])
+        elif directive == ".offsets":
+            self._offsets += [(here + 4 * n, int(operands[0], 16), label) for n, label in enumerate(operands[1:])]
+            self.code += bytes(4 * len(operands[1:]))
         elif directive == ".landing":
             self.routines[-1].landing = self.labels[operands[0]], here
         else:

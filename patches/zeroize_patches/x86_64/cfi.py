@@ -5,8 +5,6 @@
 .same REG          REG is the caller's again
 .at REG, BASE, N   REG is at BASE + N
 .is REG, BASE, N   REG is BASE + N
-.shifted           the frame address is 8 above the caller's rsp
-.unshifted         it is the caller's rsp again
 .outermost         a backtrace ends here
 """
 
@@ -18,9 +16,10 @@ from typing import NamedTuple
 _NAMES = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", *(f"r{n}" for n in range(8, 16)), "rip")
 _NUMBERS = {name: number for number, name in enumerate(_NAMES)}
 _PC_RELATIVE = b"\x1b"
-_OMIT = b"\xff"
 # Code alignment 1, data alignment -8, return address in column 16.
 _FACTORS = b"\x01\x78\x10"
+# Tools read the start of a landing table in the C++ format, in which this is an empty one.
+NO_CALL_SITES = b"\xff\xff\x01\x00"
 _AT_ENTRY = b"\x0c\x07\x08\x90\x01"
 
 
@@ -29,6 +28,7 @@ class Description(NamedTuple):
     size: int
     program: bytes
     landing: tuple[int, int] | None  # offsets of the end of a call, and of where its exceptions land
+    own: tuple[int, int | None] | None = None  # a personality routine and its data, in place of a landing
 
 
 def _leb(value: int, signed: bool = False) -> bytes:
@@ -50,10 +50,6 @@ def rule(directive: str, operands: Sequence[str]) -> bytes:
         case ".at" | ".is":
             expression = bytes([0x70 + _NUMBERS[operands[1]]]) + _leb(int(operands[2]), signed=True)
             return bytes([0x10 if directive == ".at" else 0x16, register, len(expression)]) + expression
-        case ".shifted":
-            return b"\x14\x07\x01"
-        case ".unshifted":
-            return b"\x14\x07\x00"
         case ".outermost":
             return b"\x07\x10"
     raise KeyError(directive)
@@ -78,28 +74,30 @@ def eh_frame(descriptions: Sequence[Description], base: int, personality: int) -
     """Landing tables, then CIEs and FDEs, to be placed at `base`; and each FDE's start and address."""
     table = bytearray()
     landings = {}
-    for call_end, pad in sorted({each.landing for each in descriptions if each.landing}):
-        landings[call_end, pad] = base + len(table)
-        sites = _leb(call_end - 1) + _leb(1) + _leb(pad) + _leb(0)
-        table += _OMIT + _OMIT + b"\x01" + _leb(len(sites)) + sites
-    table += bytes(-len(table) % 4)
-    plain = len(table)
-    table += _record(b"\0\0\0\0\x01zR\0" + _FACTORS + b"\x01" + _PC_RELATIVE + _AT_ENTRY)
-    cleaning = len(table)
-    if landings:
-        head = b"\0\0\0\0\x01zPLR\0" + _FACTORS + b"\x07" + _PC_RELATIVE
-        distance = struct.pack("<i", personality - (base + cleaning + 4 + len(head)))
-        table += _record(head + distance + _PC_RELATIVE * 2 + _AT_ENTRY)
+    for landing in sorted({each.landing for each in descriptions if each.landing}):
+        landings[landing] = base + len(table)
+        table += NO_CALL_SITES + struct.pack("<III", *landing, 0)
+    commons: dict[int | None, int] = {}
     index = []
     for each in descriptions:
+        routine, data = each.own or ((personality, landings[each.landing]) if each.landing else (None, None))
+        if routine not in commons:
+            commons[routine] = len(table)
+            table += _common(routine, base + len(table))
         here = len(table)
         index.append((each.start, base + here))
-        head = struct.pack(
-            "<Iii", here + 4 - (cleaning if each.landing else plain), each.start - base - here - 8, each.size
-        )
-        extra = b"\x04" + struct.pack("<i", landings[each.landing] - base - here - 17) if each.landing else b"\0"
+        head = struct.pack("<Iii", here + 4 - commons[routine], each.start - base - here - 8, each.size)
+        extra = b"\0" if routine is None else b"\x04" + struct.pack("<i", data - base - here - 17 if data else 0)
         table += _record(head + extra + each.program)
     return bytes(table + bytes(4)), index
+
+
+def _common(personality: int | None, address: int) -> bytes:
+    """A CIE that is to lie at `address`."""
+    if personality is None:
+        return _record(b"\0\0\0\0\x01zR\0" + _FACTORS + b"\x01" + _PC_RELATIVE + _AT_ENTRY)
+    head = b"\0\0\0\0\x01zPLR\0" + _FACTORS + b"\x07" + _PC_RELATIVE
+    return _record(head + struct.pack("<i", personality - (address + 4 + len(head))) + _PC_RELATIVE * 2 + _AT_ENTRY)
 
 
 def eh_frame_header(index: Iterable[tuple[int, int]], base: int, section: int) -> bytes:

@@ -1,41 +1,35 @@
 """The added code's own data. It starts as zero and needs no constructor, so it serves calls made during relocation."""
 
-# A record: one call in progress, and how deep it has gone. Records are cache lines of their own.
-CELL = 64
-TOP, LOW, NEXT, SLOT, NEXT_OF_ALL = 0, 8, 16, 24, 48
-# The first record of a bucket counts the OTHERS that are in use, and is their HEAD.
-HEAD, OTHERS = 32, 40
-# A slot: what that call needs to return. It shares TOP, LOW and HEAD, so a retired slot can be its own record.
-RETURN_ADDRESS, SAVED_RBX, RECORD = 40, 48, 56
-CLAIMED = 1  # a TOP that holds no rsp
+from .cells import POOL_BYTES
 
+HINT_BITS = 16
 BUCKET_BITS = 10
-RETIRED_SLOTS = 4096
-POOL_BYTES = 16384 * CELL  # past this, each cell takes a page from the kernel
 
-_SIZES = {
+_ALWAYS = {
     "level": 4,
     "wired": 4,  # 1 once the tripwire may be used
     "margin": 4,
     "shallow": 4,
-    "all_records": 8,
+    "measurable": 48,
+    "hints": 8 << HINT_BITS,
+}
+_ISOLATION = {
     "protection_key": 4,
     "key_bits": 4,  # the key's two bits in PKRU
-    "thread_key": 4,  # plus one
-    "measurable": 4,
-    "stack_cursor": 24,
-    "pool_used": 8,
-    "retired_count": 56,
-    "buckets": CELL << BUCKET_BITS,
+    "thread_key": 8,  # plus one
+    "stack_cursor": 8,
+    "pool_used": 40,
     "stack_buckets": 8 << BUCKET_BITS,
-    "retired": 8 * RETIRED_SLOTS,
     "pool": POOL_BYTES,
 }
-SIZE = sum(_SIZES.values())
+
+
+def size(is_isolated: bool) -> int:
+    return sum(_ALWAYS.values()) + (sum(_ISOLATION.values()) if is_isolated else 0)
 
 
 def addresses(base: int) -> dict[str, int]:
     found = {}
-    for name, size in _SIZES.items():
-        found[name], base = base, base + size
+    for name, length in (_ALWAYS | _ISOLATION).items():
+        found[name], base = base, base + length
     return found

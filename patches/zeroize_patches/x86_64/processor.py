@@ -8,7 +8,7 @@ SSE2, AVX, AVX512 = 1, 2, 3
 
 _OSXSAVE, _HAS_AVX = 1 << 27, 1 << 28
 _AVX_STATE, _AVX512_STATE = 0b110, 0b1110_0110
-FXSAVE_AREA = 512
+FXSAVE_AREA, AVX512_AREA = 512, 2696
 # The kernel's rt_sigframe lies below the register area; both are aligned.
 SIGNAL_CONTEXT = 440 + 64 + 16
 # With AMX the kernel saves the tiles only for threads that use them, so no more than this is certain.
@@ -25,6 +25,7 @@ def margin(register_area: int, settings: Settings) -> int:
 def detect(settings: Settings) -> str:
     """Preserves every register. Threads may race here: they store the same values."""
     push, pop = saving("rax", "rbx", "rcx", "rdx", "rsi", "rdi", "r11")
+    limit = "" if settings.most_below is None else f"mov edx, {settings.most_below}\ncmp eax, edx\ncmova eax, edx"
     return f"""
     .routine detect
         {push}
@@ -60,6 +61,7 @@ def detect(settings: Settings) -> str:
         cmp edi, eax
         cmova eax, edi
         add eax, {margin(0, settings) - _LEAST_AREA}
+        {limit}
         mov dword ptr [rip + @margin], eax
         lea rax, [rip + @detect.request]
         xor edx, edx

@@ -1,99 +1,144 @@
 """Puts together all the code that one library gains."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
 
-from zeroize_patches.specs import Detour, Settings, Stub, Trampoline
+from zeroize_patches.specs import Additions, Jump, Mark, Settings, Trampoline
 
-from . import processor
+from . import cells, processor
 from .assembler import Assembly
 from .heap import stand_ins
 from .isolation import private_stacks, stack_lifetime, switch
 from .system import saving
-from .wiping import exceptions, records, registers, stubs, trampolines, tripwire, wipe
+from .wiping import detours, exceptions, frames, inner_frames, marks, registers, stubs, trampolines, tripwire, wipe
 
 ON_LOAD, ON_UNLOAD = "on_load", "on_unload"
 # Stubs have no names of their own, and share unwind records: few enough to one that a lookup stays quick.
 _STUBS_A_ROUTINE = 32
 
 
-class Hooks(NamedTuple):
-    """The library's first constructor and last destructor, which ours stand in for."""
-
-    on_load: int
-    on_unload: int
-
-
-def assemble(
-    entries: Sequence[Trampoline],
-    call_stubs: Collection[Stub],
-    pointer_stubs: Collection[Stub],
-    detours: Sequence[Detour],
-    settings: Settings,
-    hooks: Hooks,
-) -> Assembly:
+def assemble(additions: Additions) -> Assembly:
     assembly = Assembly()
-    for source in (*_shared(entries, settings), *_options(entries, _releases(call_stubs), settings, hooks)):
+    for source in (*_shared(additions), *_options(additions), *_in_order(additions)):
         assembly.add(source)
-    for entry in entries:
-        assembly.add(trampolines.trampoline(entry, settings))
-    wrapped = {entry.real for entry in entries}
-    inner = {trampolines.inner_stub(entry) for entry in entries if entry.from_inside == "mark"}
-    ordered = iter(sorted({*call_stubs, *pointer_stubs, *inner}, key=stubs.stub_label))
-    while batch := list(islice(ordered, _STUBS_A_ROUTINE)):
-        assembly.add(f".routine stubs_{batch[0].target:x}_{len(assembly.routines)}")
-        for stub in batch:
-            expected = trampolines.entry_label(stub.target) if stub.target in wrapped else None
-            assembly.add(stubs.stub(stub, expected, settings, stub in pointer_stubs))
-    if detours:
-        assembly.add("\n".join([".routine detours", ".outermost", *map(stubs.detour, detours)]))
     return assembly
 
 
-def imports(entries: Sequence[Trampoline], call_stubs: Collection[Stub], settings: Settings) -> list[str]:
+def imports(additions: Additions) -> list[str]:
     """Weak imports, each reached through a slot labelled `slot.NAME`."""
-    names = [exceptions.PERSONALITY, exceptions.RESUME] if any(entry.unwinds for entry in entries) else []
-    releases = _releases(call_stubs)
-    return names + [*stack_lifetime.IMPORTS] * bool(settings.isolation) + stand_ins.imports(releases) * bool(releases)
+    names = [*exceptions.IMPORTS] if _unwinds(additions) else []
+    if additions.settings.isolation:
+        names += stack_lifetime.IMPORTS
+    if releases := additions.releases:
+        names += stand_ins.imports(releases)
+    return list(dict.fromkeys(names))
 
 
-def _releases(call_stubs: Collection[Stub]) -> set[str]:
-    return {stub.release for stub in call_stubs if stub.release}
+def _in_order(additions: Additions) -> Iterator[str]:
+    """`hand_over` tells what an address is by where it lies, so the order matters."""
+    settings, wrapped = additions.settings, {entry.real for entry in additions.trampolines}
+
+    def entries(has_tracked_frame: bool, reads_stack_arguments: bool) -> Iterator[str]:
+        for entry in additions.trampolines:
+            if (_is_tracked(entry), entry.reads_stack_arguments) == (has_tracked_frame, reads_stack_arguments):
+                yield trampoline(entry, settings)
+
+    def doors(reads_stack_arguments: bool) -> Iterator[str]:
+        chosen = (door for door in additions.doors if door.reads_stack_arguments == reads_stack_arguments)
+        return _batched(f"doors_{reads_stack_arguments:d}", (stubs.door(door, settings) for door in chosen))
+
+    def expected(target: int) -> str | None:
+        return trampolines.entry_label(target) if target in wrapped else None
+
+    yield from _batched("stubs", (stubs.stub(stub, expected(stub.target)) for stub in additions.stubs))
+    yield from _batched("detours", (detours.detour(each, settings) for each in additions.detours))
+    yield from doors(False)
+    yield from entries(False, False)
+    yield _border("tracked_frames")
+    yield from (inner_frames.inner_frame(frame, settings, _unwinds(additions)) for frame in _inner_frames(additions))
+    yield from entries(True, False)
+    yield _border("reading_arguments")
+    yield from entries(True, True)
+    yield _border("frameless_code")
+    yield from entries(False, True)
+    yield from doors(True)
+    yield from (exceptions.cleanup(cleanup, settings) for cleanup in additions.cleanups)
 
 
-def _options(entries: Sequence[Trampoline], releases: set[str], settings: Settings, hooks: Hooks) -> Iterator[str]:
+def _border(label: str) -> str:
+    """A byte of its own, since an audit redirects whatever takes the address of a trampoline."""
+    return f"{label}:\n.data cc"
+
+
+def trampoline(entry: Trampoline, settings: Settings) -> str:
+    name, head = trampolines.entry_label(entry.real), trampolines.head(entry, settings)
+    if entry.isolated is None:
+        return head + trampolines.wiping(name, entry, settings)
+    inner = f"isolated_{entry.real:x}"
+    outer = switch.outer(name, inner, entry, entry.isolated, settings.branch_target)
+    return f"{head}{outer}\n.routine {inner}\n{trampolines.wiping(inner, entry, settings)}"
+
+
+def _batched(name: str, sources: Iterable[str]) -> Iterator[str]:
+    rest, number = iter(sources), 0
+    while batch := list(islice(rest, _STUBS_A_ROUTINE)):
+        yield "\n".join([f".routine {name}_{number}", *batch])
+        number += 1
+
+
+def _is_tracked(entry: Trampoline) -> bool:
+    return entry.shape in ("tracked", "forwarding")
+
+
+def _unwinds(additions: Additions) -> bool:
+    return any(entry.unwinds for entry in additions.trampolines)
+
+
+def _inner_frames(additions: Additions) -> list[inner_frames.InnerFrame]:
+    passages: list[tuple[Mark | None, Jump | None]] = [(stub.mark, stub.jump) for stub in additions.stubs]
+    passages += [(door.mark, None) for door in additions.doors]
+    passages += [(trampolines.inner_mark(e), None) for e in additions.trampolines if e.from_inside == "mark"]
+    passages += [(None, moved.pointer_jump.jump) for moved in additions.moved if moved.pointer_jump]
+    by_label = {frame.label: frame for passage in passages for frame in stubs.frames_of(*passage)}
+    return [by_label[label] for label in sorted(by_label)]
+
+
+def _options(additions: Additions) -> Iterator[str]:
     """What --isolate and --wipe-heap add. Only these need code to run as the library loads."""
-    endbr = "endbr64" * settings.branch_tracking
-    if releases:
+    settings, hooks, starts = additions.settings, additions.hooks, []
+    if hooks is None:
+        return
+    if releases := additions.releases:
         yield stand_ins.routines(releases)
-    if settings.isolation:
-        yield stack_lifetime.lifetime(settings.isolation, endbr) + stack_lifetime.provide(settings.isolation)
+        starts.append("call @start_heap")
+    if isolation := settings.isolation:
+        yield stack_lifetime.lifetime(isolation, settings.branch_target) + stack_lifetime.provide(isolation)
         yield switch.failures() + private_stacks.shut_key()
-        if any(entry.unwinds for entry in entries):
-            yield private_stacks.give_back("give_back_and_resume", exceptions.resume(8))
-        yield private_stacks.take(settings.isolation)
-        yield private_stacks.give_back("give_back", "lfence\n" * settings.is_fenced + "ret")
-        yield f".routine {ON_UNLOAD}\n{endbr}\npush rax\n.cfa rsp, 16\ncall @{hooks.on_unload:#x}"
+        if _unwinds(additions):
+            yield private_stacks.give_back("give_back_and_resume", exceptions.resume())
+        yield private_stacks.take(isolation)
+        yield private_stacks.give_back("give_back", "lfence\nret" if settings.is_fenced else "ret")
+        yield f".routine {ON_UNLOAD}\n{settings.branch_target}\npush rax\n.cfa rsp, 16\ncall @{hooks.on_unload:#x}"
         yield "pop rax\n.cfa rsp, 8\njmp @end_isolation"
-    if starts := ["call @start_heap"] * bool(releases) + ["call @start_isolation"] * bool(settings.isolation):
-        push, pop = saving("rdi", "rsi", "rdx")  # glibc gives constructors argc, argv and the environment
-        yield "\n".join([f".routine {ON_LOAD}", endbr, push, *starts, pop, f"jmp @{hooks.on_load:#x}"])
+        yield cells.allocate()
+        starts.append("call @start_isolation")
+    push, pop = saving("rdi", "rsi", "rdx")  # glibc gives constructors argc, argv and the environment
+    yield "\n".join([f".routine {ON_LOAD}", settings.branch_target, push, *starts, pop, f"jmp @{hooks.on_load:#x}"])
 
 
-def _shared(entries: Sequence[Trampoline], settings: Settings) -> list[str]:
-    unwinds = any(entry.unwinds for entry in entries)
-    clearings = [entry.clearing for entry in entries] + [exceptions.KEEPS_EXCEPTION] * unwinds
+def _shared(additions: Additions) -> Iterator[str]:
+    settings, entries = additions.settings, additions.trampolines
+    clearings = [entry.clearing for entry in entries]
+    clearings += [frame.clearing for frame in _inner_frames(additions) if frame.clearing]
+    clearings += [moved.exit.clearing for moved in additions.moved if moved.exit and moved.exit.clearing]
+    yield processor.detect(settings)
+    if _unwinds(additions):
+        yield exceptions.routines(settings)
+        clearings.append(exceptions.KEEPS_EXCEPTION)
+    yield frames.distrust() + marks.sweep(settings) + marks.move_rsp() + inner_frames.leaving(settings)
+    yield inner_frames.hand_over(settings, additions.bare_targets)
+    yield tripwire.arm(settings) + frames.claim() + marks.mark(settings)
+    yield from map(trampolines.leave, sorted({registers.finish_label(e.clearing) for e in entries if _is_tracked(e)}))
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
-    leaves = {trampolines.leave_label(entry): entry.clearing for entry in entries if entry.copied is None}
-    return [
-        processor.detect(settings),
-        records.allocate(),
-        exceptions.routines(settings) * unwinds,
-        tripwire.arm(settings),
-        records.enter(),
-        records.mark(settings),
-        *(f"{records.leave(name)}\njmp @{registers.finish_label(leaves[name])}" for name in sorted(leaves)),
-        *(registers.finish(finishes[name], settings) for name in sorted(finishes)),
-        wipe.wipes(settings, {trampolines.wipe_length(entry) for entry in entries}),
-    ]
+    yield from (registers.finish(finishes[name], settings) for name in sorted(finishes))
+    yield wipe.wipes(settings, {trampolines.wipe_length(entry) for entry in entries})

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from zeroize_patches.specs import Clearing
 from zeroize_patches.x86_64.audit import probes
 from zeroize_patches.x86_64.audit.layout import (
     BLOCK,
@@ -20,6 +21,8 @@ from zeroize_patches.x86_64.audit.layout import (
     Secret,
     Tally,
 )
+
+from zeroize_rewrite._contract import surviving_bytes
 
 from .limits import words_of
 from .report import AuditEntry, Sighting, Span, Verdict
@@ -92,10 +95,7 @@ _EVERY_BYTE = sum(_MASKS.values())
 
 def _judged(watched: Watched) -> int:
     """A bit for each byte of a snapshot that can hold no result."""
-    results = watched.results
-    rax = max(results.rax, 4) if results.signed and results.rax else results.rax
-    widths = {"rax": rax, "rdx": results.rdx, "xmm0": results.xmm0, "xmm1": results.xmm1}
-    widths |= {f"st{n}": 16 for n in range(results.x87)}
+    widths = surviving_bytes(Clearing(watched.results))
     return _EVERY_BYTE & ~_mask(at for name, width in widths.items() for at in REGISTERS[name][:width])
 
 

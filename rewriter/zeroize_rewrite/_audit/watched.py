@@ -13,16 +13,15 @@ from zeroize_analysis.x86_64.scan import scan_address_loads
 from zeroize_patches.specs import Settings, Trampoline
 from zeroize_patches.x86_64.abi import ANYTHING, Results
 from zeroize_patches.x86_64.wiping import tripwire
-from zeroize_patches.x86_64.wiping.trampolines import wipe_length
+from zeroize_patches.x86_64.wiping.trampolines import LINKAGE, wipe_length
 
-from zeroize_rewrite._inputs.manifest import Manifest, read_manifest
+from zeroize_rewrite._inputs.manifest import HARDEN_AGAIN, Manifest, read_manifest
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.refusals import check_rewritable
 from zeroize_rewrite._knowledge.library import Knowledge
 from zeroize_rewrite._plan.analysed import analyse_library, check_user_names
+from zeroize_rewrite._plan.depths import find_depths
 from zeroize_rewrite._plan.entries import watch_obstacle
-
-_RETURN_ADDRESS_AND_RBP = 16
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,8 @@ class WatchedLibrary:
     watched: list[Watched]
     address_loads: Mapping[int, Iterable[int]]
     notes: list[str]
+    # A hardened library's routine that tells a jump's target by its address, and so must not see a probe's.
+    hand_over: int | None = None
 
 
 def examine(path: Path, image: Image, options: Options) -> WatchedLibrary:
@@ -58,9 +59,10 @@ def _stock(path: Path, image: Image, options: Options) -> WatchedLibrary:
     found = analyse_library(path, image, options)
     check_user_names([found])
     watched, notes = [], list(found.knowledge.notes)
-    for address in sorted(found.exports.keys() | found.program.escaping | found.knowledge.entries()):
-        names, bound = found.names(address), found.bounds[address]
-        if obstacle := watch_obstacle(found, address):
+    depths = find_depths(found)
+    for address in sorted(found.public):
+        names, bound = found.names(address), depths.bounds[address]
+        if obstacle := watch_obstacle(found, depths, address):
             notes.append(_not_watched(names, obstacle))
             continue
         size = bound.size if isinstance(bound, Bounded) else None
@@ -80,6 +82,8 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
     specs = {spec.real: spec for _, spec in manifest.entries}
     places = [(spec.real, manifest.code + offset, None) for offset, spec in manifest.entries]
     watched, notes, local_names = [], list(knowledge.notes), function_names(image)
+    if manifest.version == 1:
+        notes.append(HARDEN_AGAIN)
     if manifest.settings.isolation:
         notes.append("isolated calls run on private stacks, which were not looked at; the caller's stack was")
     for address, target, obstacle in sorted([*places, *manifest.unwrapped], key=lambda place: place[0]):
@@ -91,7 +95,9 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
         bound = _wiped(spec, manifest.settings) if spec else None
         results = _results(knowledge, address, names)
         watched.append(Watched(names, is_export, address, target, spec is not None, bound, *results))
-    return WatchedLibrary(path, image, frames, True, watched, _address_loads(image, {w.target for w in watched}), notes)
+    hand_over = None if manifest.hand_over is None else manifest.code + manifest.hand_over
+    loads = _address_loads(image, {each.target for each in watched})
+    return WatchedLibrary(path, image, frames, True, watched, loads, notes, hand_over)
 
 
 def _not_watched(names: list[str], obstacle: str) -> str:
@@ -105,10 +111,10 @@ def _results(knowledge: Knowledge, address: int, names: list[str]) -> tuple[Resu
 
 def _wiped(spec: Trampoline, settings: Settings) -> int | None:
     """How deep the trampoline writes when no signal comes, where the manifest settles that."""
-    if spec.copied is None or spec.isolated or settings.signals == "always":
+    if spec.shape != "fixed" or spec.isolated or settings.signals == "always":
         return None
-    below = max(tripwire.SPAN, tripwire.overhang(settings) + tripwire.SPACING) * settings.uses_tripwire
-    return _RETURN_ADDRESS_AND_RBP + wipe_length(spec) + below
+    below = max(tripwire.SPAN, tripwire.overhang(settings) + tripwire.SPACING) if settings.uses_tripwire else 0
+    return LINKAGE + wipe_length(spec) + below
 
 
 def _address_loads(image: Image, targets: Collection[int]) -> dict[int, list[int]]:

@@ -10,7 +10,7 @@ from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
 from zeroize_patches.x86_64 import memory
 from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
-from zeroize_rewrite._elf.apply import Hardened, harden
+from zeroize_rewrite._elf.apply import Hardened, apply_plan
 from zeroize_rewrite._errors import InputError, translated
 from zeroize_rewrite._inputs.locate import locate, read_library
 from zeroize_rewrite._inputs.manifest import read_manifest
@@ -18,6 +18,7 @@ from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.refusals import check_rewritable
 from zeroize_rewrite._knowledge.policy import require_match
 from zeroize_rewrite._plan.analysed import AnalysedLibrary, analyse_library, check_user_names
+from zeroize_rewrite._plan.plan import make_plan
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._report.describe import describe
 from zeroize_rewrite._report.model import Entry, Report
@@ -42,11 +43,12 @@ def explain(name: str, symbol: str, options: Options, progress: Progress) -> Exp
         check_rewritable(path, image)
         _check_name(image, symbol)
         progress.begin(f"analysing {path}")
-        studied = analyse_library(path, image, options)
-        check_user_names([studied])
-        hardened = harden(studied)
-        report = describe(studied, hardened, Path(path.name), written=False, runs=0, notes=[])
-        entry = _find(studied, report, symbol)
+        library = analyse_library(path, image, options, progress=progress)
+        check_user_names([library])
+        plan = make_plan(library)
+        hardened = apply_plan(plan, image, library.frames)
+        report = describe(library, plan, hardened, Path(path.name), written=False, runs=0, notes=[])
+        entry = _find(library, report, symbol)
         return Explanation(report, entry, [] if entry.trampoline is None else [*_listing(hardened, entry)])
 
 
@@ -63,11 +65,11 @@ def _check_name(image: Image, symbol: str) -> None:
     raise InputError(f"{symbol!r} is a glob; name one function")
 
 
-def _find(studied: AnalysedLibrary, report: Report, symbol: str) -> Entry:
+def _find(library: AnalysedLibrary, report: Report, symbol: str) -> Entry:
     try:
         return report.entry(symbol)
     except KeyError:
-        address = studied.knowledge.address(symbol, "the symbol")
+        address = library.knowledge.address(symbol, "the symbol")
     for entry in report.entries:
         if address in (entry.address, entry.trampoline):
             return entry

@@ -69,6 +69,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("--strategy", choices=get_args(Strategy), help="default: auto, which picks per entry point")
     how.add_argument("--step", type=int, choices=STEPS, help="bytes in the widest store (default: 32)")
     how.add_argument(
+        "--extra-stack", type=int, metavar="BYTES", help="touch at most this much more stack than the stock call"
+    )
+    how.add_argument(
         "--clear",
         type=lambda text: text.replace(",", " ").split(),
         action="extend",

@@ -1,125 +1,102 @@
-"""Plan, assemble and patch: a library of a library in, the hardened file's bytes out."""
+"""Applies a Plan to a library: assembles what it adds, and makes the changes that it lists."""
 
 import hashlib
-import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from zeroize_analysis.elf.image import Image
-from zeroize_patches.specs import HANDLER_ALLOWANCE, Settings, Stub, Trampoline
-from zeroize_patches.x86_64 import memory, runtime
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_patches.specs import Stub
+from zeroize_patches.x86_64 import cfi, memory, runtime
 from zeroize_patches.x86_64.assembler import Assembly
-from zeroize_patches.x86_64.wiping.stubs import detour_label, stub_label
+from zeroize_patches.x86_64.wiping.detours import detour_label, moved_label
+from zeroize_patches.x86_64.wiping.exceptions import cleanup_label
+from zeroize_patches.x86_64.wiping.stubs import door_label, stub_label
 from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
-from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._inputs.manifest import Manifest, code_digest, encode_manifest
-from zeroize_rewrite._plan.analysed import AnalysedLibrary
-from zeroize_rewrite._plan.entries import EntryPoint, plan_entries, watch_obstacle
-from zeroize_rewrite._plan.inner import plan_inner
-from zeroize_rewrite._plan.isolation import plan_isolation, wiping_functions
+from zeroize_rewrite._inputs.manifest import Manifest, MovedPlace, code_digest, encode_manifest
+from zeroize_rewrite._plan.loading import LOAD, UNLOAD
+from zeroize_rewrite._plan.plan import Plan
 
 from .editor import Editor
 from .edits import Edit
-from .hooks import LOAD, UNLOAD, hook, hooked
-from .redirect import jump_away, redirect_functions, retarget
+from .hooks import hook
+from .redirect import lead_to_detours, redirect_functions, retarget
 from .sections import Name
-from .tables import can_import
-
-_GNU_PROPERTY, _X86_FEATURES, _BRANCH_TRACKING = 5, 0xC0000002, 1
 
 
 @dataclass(frozen=True)
 class Hardened:
     data: bytes
     manifest: Manifest
-    entries: list[EntryPoint]
-    edits: dict[int, Edit]
+    edits: Mapping[int, Edit]
     assembly: Assembly
+    notes: tuple[str, ...]
 
 
-def harden(library: AnalysedLibrary) -> Hardened:
-    image = library.image
-    entries = plan_entries(library, can_import(image))
-    specs = [entry.spec for entry in entries if entry.spec]
-    wrapped = {spec.real for spec in specs}
-    settings = _settings(library, specs)
-    wiping = wiping_functions(library, [entry.address for entry in entries if entry.wipes_heap])
-    inner = plan_inner(library, wrapped, any(library.reserves.functions[real].is_tracked for real in wrapped), wiping)
-    stubs = {way for way in inner.calls.values() if isinstance(way, Stub)}
-    is_stronger = settings.isolation or any(stub.release for stub in stubs)
-    if is_stronger and not can_import(image):
-        raise InputError(f"{library.path}: it has no relocation table to add to, which --isolate and --wipe-heap need")
-    own = runtime.Hooks(hooked(image, LOAD), hooked(image, UNLOAD)) if is_stronger else runtime.Hooks(0, 0)
-    assembly = runtime.assemble(specs, stubs, set(inner.pointers.values()), inner.detours, settings, own)
+def apply_plan(plan: Plan, image: Image, frames: UnwindTables) -> Hardened:
+    additions = plan.additions
+    assembly = runtime.assemble(additions)
+    data_size = memory.size(additions.settings.isolation is not None)
+    editor = Editor(image, frames, assembly, data_size, runtime.imports(additions))
+    _lead_to_added_code(plan, editor, assembly)
+    for cleanup in additions.cleanups:
+        own = editor.address(cleanup_label(cleanup)), cleanup.lsda
+        editor.replace_unwind_record(cfi.Description(cleanup.start, cleanup.size, cleanup.program, None, own))
+    manifest = _manifest(plan, image, editor, assembly.labels)
+    variables, names = memory.addresses(editor.data_address), _names(plan, editor, assembly)
+    data = editor.write(variables, encode_manifest(manifest), names, ".zeroize")
+    return Hardened(data, manifest, editor.edits.queued, assembly, tuple(editor.notes))
 
-    editor = Editor(image, library.frames, assembly, memory.SIZE, runtime.imports(specs, stubs, settings))
+
+def _lead_to_added_code(plan: Plan, editor: Editor, assembly: Assembly) -> None:
+    additions = plan.additions
     for when, label in ((LOAD, runtime.ON_LOAD), (UNLOAD, runtime.ON_UNLOAD)):
         if label in assembly.labels:
             hook(editor, when, editor.address(label))
     sizes = {routine.name: routine.end - routine.start for routine in assembly.routines}
-    labels = {real: entry_label(real) for real in wrapped} | {real: stub_label(s) for real, s in inner.pointers.items()}
-    redirect_functions(
-        editor,
-        library.program.address_loads,
-        {at: (editor.address(label), sizes.get(label, 0)) for at, label in labels.items()},
-    )
-    for (site, size), way in inner.calls.items():
+    labels = {entry.real: entry_label(entry.real) for entry in additions.trampolines}
+    labels |= {door.target: door_label(door.target) for door in additions.doors}
+    destinations = {at: (editor.address(label), sizes.get(label, 0)) for at, label in labels.items()}
+    redirect_functions(editor, plan.boundary.address_loads, destinations)
+    for (site, size), way in plan.calls.items():
         retarget(editor, site, size, editor.address(stub_label(way)) if isinstance(way, Stub) else way)
-    for detour in inner.detours:
-        jump_away(editor, detour.start, detour.end - detour.start, editor.address(detour_label(detour)), "write to rsp")
+    lead_to_detours(editor, {detour: editor.address(detour_label(detour)) for detour in additions.detours})
 
-    places = assembly.labels
-    manifest = Manifest(
+
+def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int]) -> Manifest:
+    additions = plan.additions
+    doors = {door.target: editor.address(door_label(door.target)) for door in additions.doors}
+    changed = {at: edit.content for at, edit in editor.edits.queued.items()}
+    return Manifest(
         stock_sha256=hashlib.sha256(image.data).hexdigest(),
-        code_sha256=code_digest(
-            image, image.code_ranges, {at: edit.content for at, edit in editor.edits.queued.items()}
-        ),
-        settings=settings,
+        code_sha256=code_digest(image, image.code_ranges, changed),
+        settings=additions.settings,
         code=editor.code_address,
         data=editor.data_address,
-        entries=tuple((places[entry_label(spec.real)], spec) for spec in specs),
-        stubs=tuple(sorted((places[stub_label(stub)], stub) for stub in {*stubs, *inner.pointers.values()})),
-        detours=tuple((places[detour_label(detour)], detour) for detour in inner.detours),
-        unwrapped=tuple(
-            (at, editor.address(labels[at]) if at in labels else at, watch_obstacle(library, at))
-            for at in (entry.address for entry in entries if not entry.spec)
+        entries=tuple((places[entry_label(entry.real)], entry) for entry in additions.trampolines),
+        stubs=tuple((places[stub_label(stub)], stub) for stub in additions.stubs),
+        detours=tuple((places[detour_label(detour)], detour) for detour in additions.detours),
+        unwrapped=tuple((at, doors.get(at, at), why) for at, why in plan.boundary.unwatched.items()),
+        doors=tuple((places[door_label(door.target)], door) for door in additions.doors),
+        moved=tuple(
+            MovedPlace(moved.address, places[moved_label(moved)], places[f"{moved_label(moved)}.copy"])
+            for moved in additions.moved
         ),
-    )
-    names = _names(library, editor, assembly, wrapped)
-    data = editor.write(memory.addresses(editor.data_address), encode_manifest(manifest), names, ".zeroize")
-    return Hardened(data, manifest, entries, editor.edits.queued, assembly)
-
-
-def _settings(library: AnalysedLibrary, entries: list[Trampoline]) -> Settings:
-    options, handler = library.knowledge.options, library.allowances.signal_handler
-    return Settings(
-        signals=options.signals,
-        handler_allowance=HANDLER_ALLOWANCE if handler is None else handler,
-        strategy=options.strategy,
-        step=options.step,
-        clear=tuple(sorted(set(options.clear))),
-        speculative=options.attacker == "speculative",
-        branch_tracking=is_marked_for_branch_tracking(library.image),
-        isolation=plan_isolation(library, entries),
+        hand_over=places["hand_over"],
+        cleanups=additions.cleanups,
+        bare_targets=additions.bare_targets,
+        hooks=additions.hooks,
     )
 
 
-def is_marked_for_branch_tracking(image: Image) -> bool:
-    for note in (note for note in image.notes if (note.owner, note.type) == (b"GNU", _GNU_PROPERTY)):
-        for at in range(0, len(note.content) - 11, 8):
-            kind, size, features = struct.unpack_from("<III", note.content, at)
-            if (kind, size) == (_X86_FEATURES, 4):
-                return bool(features & _BRANCH_TRACKING)
-    # A caller may be built for it even so, and a function that has `endbr64` should keep it.
-    return any(image.rest(symbol.value, 4) == b"\xf3\x0f\x1e\xfa" for _, symbol in image.exports)
-
-
-def _names(library: AnalysedLibrary, editor: Editor, assembly: Assembly, wrapped: set[int]) -> list[Name]:
+def _names(plan: Plan, editor: Editor, assembly: Assembly) -> list[Name]:
     """Each routine as `zeroize.NAME`, and each real function under the name that its trampoline took over."""
-    functions = {entry_label(real): library.names(real)[0].replace("@", ".") for real in wrapped}
+    wrapped = {entry.address: entry.names[0].replace("@", ".") for entry in plan.boundary.entries if entry.spec}
+    functions = {entry_label(real): name for real, name in wrapped.items()}
     names = [
         Name(f"zeroize.{functions.get(r.name, r.name)}", editor.address(r.name), r.end - r.start)
         for r in assembly.routines
     ]
-    moved = {s.value: s for _, s in library.image.exports if s.value in wrapped}
-    return names + [Name(functions[entry_label(real)], real, symbol.size) for real, symbol in moved.items()]
+    moved = {symbol.value: symbol for _, symbol in editor.image.exports if symbol.value in wrapped}
+    return names + [Name(wrapped[real], real, symbol.size) for real, symbol in moved.items()]

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from zeroize_analysis.elf.image import (
+    DT,
     DYNAMIC,
     EXECUTE,
     PT,
@@ -29,11 +30,12 @@ from zeroize_patches.x86_64.assembler import Assembly
 from zeroize_rewrite._inputs.manifest import encode_note
 
 from .edits import Edits
+from .relro import SECTION_TABLE_AT, make_sealed_room
 from .sections import ALLOCATED, EXECUTABLE, WRITABLE, Name, Sections
 from .tables import Table, Tables
 
 _CACHE_LINE = 64
-_SECTION_TABLE_AT, _SEGMENT_COUNT_AT, _SECTION_COUNT_AT, _SEGMENT_TABLE_AT = 40, 56, 60, 32
+_SEGMENT_COUNT_AT, _SECTION_COUNT_AT, _SEGMENT_TABLE_AT = 56, 60, 32
 
 
 class Editor:
@@ -42,25 +44,35 @@ class Editor:
     def __init__(
         self, image: Image, frames: UnwindTables, assembly: Assembly, data_size: int, imports: Sequence[str]
     ) -> None:
+        self.notes: list[str] = []
+        self._sealed = make_sealed_room(image, 8 * len(imports)) if imports else None
+        if self._sealed:
+            image = self._sealed.image
+        elif imports and image.segment(PT.RELRO):
+            self.notes.append(
+                f"its RELRO range has no room to grow, so {len(imports)} new function slots stay writable"
+            )
         self.image, self._frames, self._assembly = image, frames, assembly
         self.edits = Edits()
         self._data = bytearray(image.data)
-        table_at = struct.unpack_from("<Q", image.data, _SECTION_TABLE_AT)[0]
+        table_at = struct.unpack_from("<Q", image.data, SECTION_TABLE_AT)[0]
         loaded_end = max(segment.offset + segment.file_size for segment in image.segments)
         if image.sections and loaded_end <= table_at == len(image.data) - len(image.sections) * SECTION.size:
             del self._data[table_at:]
         self._end = image.end
         self._code = self._new_segment(READ | EXECUTE, len(assembly.code), len(assembly.code))
-        slots_size = align_up(8 * len(imports) + 1, _CACHE_LINE)
+        slots_size = _CACHE_LINE if self._sealed else align_up(8 * len(imports) + 1, _CACHE_LINE)
         self._variables = self._new_segment(READ | WRITE, slots_size, slots_size + data_size)
         self._constants = self._new_segment(READ, 0, 0)
         self.code_address, self.data_address = self._code.address, self._variables.address + slots_size
-        self._slots = {f"slot.{name}": self._variables.address + 8 * n for n, name in enumerate(imports)}
+        first_slot = self._sealed.address if self._sealed else self._variables.address
+        self._slots = {f"slot.{name}": first_slot + 8 * n for n, name in enumerate(imports)}
         self._tables = Tables(image)
         if imports:
-            self._tables.add_imports(imports, self._variables.address)
+            self._tables.add_imports(imports, first_slot)
         self._sections = Sections(image)
         self._exports: dict[int, tuple[int, int]] = {}
+        self._replaced: list[cfi.Description] = []
 
     def address(self, label: str) -> int:
         return self._code.address + self._assembly.labels[label]
@@ -68,23 +80,31 @@ class Editor:
     def point_export(self, index: int, address: int, size: int) -> None:
         self._exports[index] = address, size
 
+    def replace_unwind_record(self, description: cfi.Description) -> None:
+        """For the run-time unwinders. Debuggers go on reading the library's own."""
+        self._replaced.append(description)
+
     def write(self, variables: Mapping[str, int], manifest: bytes | None, names: Sequence[Name], prefix: str) -> bytes:
         """`prefix` starts the names of the new sections."""
         code, sections = self._code, self._sections
         code_end = code.address + code.size
         text_index = sections.add(f"{prefix}.text", SHT.PROGBITS, EXECUTABLE, *_place(code), _CACHE_LINE)
         address, offset, size = _place(self._variables)
-        sections.add(f"{prefix}.got", SHT.PROGBITS, WRITABLE, address, offset, size, 8)
+        if self._sealed and self._sealed.is_new:
+            slots = self._sealed.address, self.image.offset(self._sealed.address), 8 * len(self._slots)
+            sections.add(f"{prefix}.got", SHT.PROGBITS, WRITABLE, *slots, 8)
+        sections.add(f"{prefix}.data", SHT.PROGBITS, WRITABLE, address, offset, size, 8)
         rest = self._variables.size - size
         sections.add(f"{prefix}.bss", SHT.NOBITS, WRITABLE, address + size, offset + size, rest, _CACHE_LINE)
 
         start = self._constant(struct.pack("<Q", code_end - self.image.loads[0].address), 8)
         outside = {**variables, **self._slots, "image_end": code_end, "image_size": start}
+        outside["image_start"] = self.image.loads[0].address
         self._data[code.offset : code.offset + code.size] = self._assembly.link(code.address, outside)
         note = None if manifest is None else encode_note(self._constant(manifest, 1))
         descriptions = self._descriptions()
         personality = code.address + self._assembly.labels.get("personality", 0)
-        records, index = cfi.eh_frame(descriptions, self._next_constant(8), personality)
+        records, index = cfi.eh_frame([*descriptions, *self._replaced], self._next_constant(8), personality)
         own_section = self._constant(records, 8)
         sections.add(f"{prefix}.rodata", SHT.PROGBITS, 0, *self._since(start), 8)
         segments = self._with_search_table(index, own_section)
@@ -103,7 +123,7 @@ class Editor:
             table_at, count, names_index = sections.write(
                 self._data, names, lambda at: cfi.debug_frame(descriptions, at)
             )
-            struct.pack_into("<Q", self._data, _SECTION_TABLE_AT, table_at)
+            struct.pack_into("<Q", self._data, SECTION_TABLE_AT, table_at)
             struct.pack_into("<HH", self._data, _SECTION_COUNT_AT, count, names_index)
         return self.edits.apply(self._data, self._tables.moved)
 
@@ -142,7 +162,8 @@ class Editor:
         ]
 
     def _with_search_table(self, index: list[tuple[int, int]], own_section: int) -> list[Segment]:
-        index += [(frame.start, frame.record) for frame in self._frames.all]
+        replaced = {description.start for description in self._replaced}
+        index += [(frame.start, frame.record) for frame in self._frames.all if frame.start not in replaced]
         header = cfi.eh_frame_header(index, self._next_constant(4), self._frames.section or own_section)
         address, offset, size = self._since(self._constant(header, 4))
         if old := self.image.segment(PT.EH_FRAME):
@@ -150,7 +171,7 @@ class Editor:
         else:
             self._sections.add(".eh_frame_hdr", SHT.PROGBITS, 0, address, offset, size, 4)
         new = Segment(PT.EH_FRAME, READ, offset, address, address, size, size, 4)
-        return [new if segment is old else segment for segment in self.image.segments] + [new] * (old is None)
+        return [new if segment is old else segment for segment in self.image.segments] + ([] if old else [new])
 
     def _write_headers(self, segments: list[Segment]) -> None:
         image, size = self.image, (len(segments) + 3) * SEGMENT.size
@@ -178,7 +199,8 @@ class Editor:
         start = load.address + image.segment_table - load.offset if load else 0
         behind, end = self._tables_behind(start + len(image.segments) * SEGMENT.size, load) if load else ([], 0)
         fits = start + size <= end
-        staying = [table for table in behind if table.tag] if fits else []
+        # patchelf 0.14 moves what lies next to the program headers, and forgets to say where this one went.
+        staying = [table for table in behind if table.tag not in (None, DT.VERDEF)] if fits else []
         floor = start + size
         for piece in (
             table for table in behind if not table.tag and fits

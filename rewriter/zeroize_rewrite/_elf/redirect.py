@@ -4,12 +4,13 @@ import struct
 from collections.abc import Iterable, Mapping
 
 from zeroize_analysis.elf.image import IFUNC, RELA, R
+from zeroize_patches.specs import Detour
 from zeroize_patches.x86_64.assembler import branch
 
 from .editor import Editor
 
 _THROUGH_SLOT = (b"\xff\x15", b"\xff\x25")
-_INT3, _ADDRESS_SIZE_PREFIX = b"\xcc", b"\x67"
+_INT3, _ADDRESS_SIZE_PREFIX, _SHORT_JUMP = b"\xcc", b"\x67", b"\xeb"
 
 
 def redirect_functions(
@@ -37,11 +38,6 @@ def repoint(editor: Editor, cell: int, address: int) -> None:
         editor.edits.put(cell, pointer, "pointer")
 
 
-def plt_stub(code: bytes, site: int) -> int | None:
-    """Where the call or jump `code` at `site` leads, unless it reads a slot itself."""
-    return None if code[-6:-4] in _THROUGH_SLOT else site + len(code) + int.from_bytes(code[-4:], "little", signed=True)
-
-
 def retarget(editor: Editor, site: int, size: int, target: int) -> None:
     """The instruction keeps its end, which is the return address that the unwind tables know."""
     opcode = editor.image.read(site, size)[-6:-4]
@@ -55,3 +51,17 @@ def retarget(editor: Editor, site: int, size: int, target: int) -> None:
 
 def jump_away(editor: Editor, site: int, size: int, target: int, purpose: str) -> None:
     editor.edits.put(site, branch("jmp", site, target).ljust(size, _INT3), purpose)
+
+
+def lead_to_detours(editor: Editor, detours: Mapping[Detour, int]) -> None:
+    islands = {each.island: branch("jmp", each.island, to) for each, to in detours.items() if each.island is not None}
+    for detour, target in detours.items():
+        if detour.island is None:
+            jump = branch("jmp", detour.start, target)
+        else:
+            jump = _SHORT_JUMP + struct.pack("b", detour.island - detour.start - 2)
+        code = bytearray(jump.ljust(detour.end + detour.padding - detour.start, _INT3))
+        for offset in range(len(code)):
+            if far := islands.get(detour.start + offset):
+                code[offset : offset + len(far)] = far
+        editor.edits.put(detour.start, bytes(code), "detour")

@@ -72,7 +72,7 @@ class Sections:
         return offset, len(self.rows), names_index
 
     def _renumbered(self, index: int) -> int:
-        return index + self._added * (self._first_new <= index < _RESERVED)
+        return index + self._added if self._first_new <= index < _RESERVED else index
 
     def _content(self, index: int) -> bytes:
         return self._contents.get(index, self._image.section_bytes(self.rows[index]))

@@ -89,7 +89,7 @@ class Tables:
         self._renumber_hashes()
 
     def _renumbered(self, index: int) -> int:
-        return index + self._inserted * (index >= self._inserted_at)
+        return index + self._inserted if index >= self._inserted_at else index
 
     def _renumber_hashes(self) -> None:
         if table := self.by_tag.get(DT.GNU_HASH):
@@ -114,7 +114,8 @@ class Tables:
         buckets = self._image.unpack(f"<{bucket_count}I", start + 16 + 8 * bloom_words)
         if not first or max(buckets, default=0) >= len(self._image.symbols):
             raise CorruptError("the hash table does not fit the symbols")
-        return int(16 + 8 * bloom_words + 4 * bucket_count + 4 * (len(self._image.symbols) - first) * any(buckets))
+        chained = len(self._image.symbols) - first if any(buckets) else 0
+        return int(16 + 8 * bloom_words + 4 * bucket_count + 4 * chained)
 
     def _chain_size(self, tag: int, record: str, auxiliary: str) -> int:
         """Version tables are lists of lists, linked by offsets."""
@@ -131,8 +132,3 @@ class Tables:
 
 def _insert(table: Table, offset: int, content: bytes) -> None:
     table.content = table.content[:offset] + content + table.content[offset:]
-
-
-def can_import(image: Image) -> bool:
-    """A new relocation needs a table to go in; the dynamic section has no room to name another."""
-    return bool(image.tags.get(DT.RELASZ)) and image.tags.get(DT.RELA) != image.tags.get(DT.JMPREL)

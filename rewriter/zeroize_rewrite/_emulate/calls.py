@@ -5,6 +5,8 @@ from array import array
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from zeroize_analysis.x86_64.decode import NAMES
+
 from .endings import StoppedError
 
 # Work is counted in bytes of code run, and this much for each block, import or traced access: about a microsecond.
@@ -35,7 +37,7 @@ Argument = int | Buffer | Literal["callback"]
 
 
 @dataclass(frozen=True)
-class Call:
+class TrialCall:
     """The arguments are those that the integer registers and then the stack take."""
 
     arguments: tuple[Argument, ...]
@@ -52,6 +54,13 @@ class Registers(NamedTuple):
     x87: tuple[tuple[int, int], ...]  # mantissa and exponent, st0 first
     flags: int
     modes: tuple[int, ...]  # what a call must leave as the stock one does: x87 control word and top, MXCSR's control
+
+    def by_name(self) -> dict[str, int]:
+        found = dict(zip(NAMES, self.general, strict=True))
+        found |= {f"xmm{number}": value for number, value in enumerate(self.vectors)}
+        # An MMX write sets the exponent's bits, which hold no data.
+        x87 = (exponent << 64 | mantissa if mantissa else 0 for mantissa, exponent in self.x87)
+        return found | {f"st{number}": value for number, value in enumerate(x87)}
 
 
 @dataclass(frozen=True)

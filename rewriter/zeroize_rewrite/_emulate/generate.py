@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from zeroize_rewrite._knowledge.prototype import Parameter
 
-from .calls import Argument, Buffer, Call, Filling, Run
+from .calls import Argument, Buffer, Filling, Run, TrialCall
 from .endings import FaultError, StoppedError, TooLongError, UnmodelledError
 from .machine import Machine
 
@@ -29,7 +29,7 @@ _MOST_HOPELESS = 2
 
 def generate(
     machine: Machine, function: int, count: int, parameters: Sequence[Parameter], setup: tuple[int, ...], budget: int
-) -> list[Call] | StoppedError:
+) -> list[TrialCall] | StoppedError:
     """Calls that return, or why none did. `count` is the most arguments that it may take.
 
     The first guess goes without `setup`, because a library often chooses other code once it is initialised.
@@ -42,9 +42,13 @@ def generate(
         buffer = Buffer(_BUFFER_SIZE, filling)
         by_kind: dict[str, Argument] = {"pointer": buffer, "callback": "callback"}
         arguments = (*(by_kind.get(kind, number) for kind in kinds), *[number] * (count - len(kinds)))
-        call, run = _find_pointers(machine, function, Call(arguments, setup * bool(stops), budget), buffer, len(kinds))
+        call, run = _find_pointers(
+            machine, function, TrialCall(arguments, setup if stops else (), budget), buffer, len(kinds)
+        )
         if run.stop is None:
-            longer = Call(tuple(_LONG if isinstance(each, int) else each for each in call.arguments), setup, budget)
+            longer = TrialCall(
+                tuple(_LONG if isinstance(each, int) else each for each in call.arguments), setup, budget
+            )
             other = machine.run(function, longer)
             return [call, longer] if other.stop is None and other.trace != run.trace else [call]
         stops.append(run.stop)
@@ -53,7 +57,9 @@ def generate(
     return next((stop for stop in stops if isinstance(stop, UnmodelledError)), stops[0])
 
 
-def _find_pointers(machine: Machine, function: int, call: Call, buffer: Buffer, first: int) -> tuple[Call, Run]:
+def _find_pointers(
+    machine: Machine, function: int, call: TrialCall, buffer: Buffer, first: int
+) -> tuple[TrialCall, Run]:
     while _faults_near(run := machine.run(function, call), 0):
         for position in range(first, len(call.arguments)):
             is_number = isinstance(call.arguments[position], int)
@@ -65,7 +71,7 @@ def _find_pointers(machine: Machine, function: int, call: Call, buffer: Buffer, 
     return call, run
 
 
-def _with(call: Call, position: int, argument: Argument) -> Call:
+def _with(call: TrialCall, position: int, argument: Argument) -> TrialCall:
     return replace(call, arguments=(*call.arguments[:position], argument, *call.arguments[position + 1 :]))
 
 

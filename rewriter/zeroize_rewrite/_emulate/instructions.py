@@ -1,11 +1,10 @@
-"""Which instructions Unicorn is trusted with, which are modelled, and what the emulated processor says it has.
+"""Which instructions Unicorn is trusted with, and which are modelled.
 
 Unicorn runs much of what it does not know as something else: three-operand `vpxor` as `pxor`, `kxor` as a `cmov`. It
 also runs in ring 0. So an instruction runs only if it is listed here.
 """
 
 import re
-import struct
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -13,15 +12,15 @@ from typing import NamedTuple
 import capstone
 from zeroize_analysis.facts import Instruction
 
+from .cpu import MODELLED
 from .endings import AbortedError, UnmodelledError
 
-MODELLED = frozenset({"cpuid", "xgetbv", "rdtsc", "rdpkru", "wrpkru", "syscall"})
 _INTEGER = """
     mov movabs movzx movsx movsxd movbe movnti lea xchg xadd cmpxchg cmpxchg8b cmpxchg16b bswap push pop pushfq popfq
     leave add adc sub sbb inc dec neg not and or xor cmp test mul imul div idiv shl sal shr sar shld shrd rol ror rcl
     rcr bt[src]? bsf bsr tzcnt lzcnt popcnt crc32 cbw cwde cdqe cwd cdq cqo clc stc cmc cld std lahf sahf xlatb
     (set|cmov|j)n?([abgl]e?|[ceopsz]) jmp j[er]cxz loop(n?e)? call ret (movs|stos|lods|scas|cmps)[bwdq]
-    nop endbr64 pause [lms]fence prefetch.* clflush int3"""
+    nop endbr64 rdsspq pause [lms]fence prefetch.* clflush int3"""
 # tests/test_real_bodies.py compares their register forms with the processor.
 _VECTOR = """
     mov[dq] movdq[au] movq2dq movdq2q mov[aulh]p[sd] movs[sd] movhlps movlhps movddup movs[hl]dup movmskp[sd] lddqu
@@ -38,16 +37,6 @@ _TRUSTED = re.compile("|".join(f"{_INTEGER} {_VECTOR} {_X87}".split()))
 _PREFIXES = {"lock", "rep", "repe", "repne", "repz", "repnz", "bnd", "notrack"}
 _SYSTEM_REGISTER = re.compile(r"\b([cd]r\d+|[c-gs]s)\b(?!:)|\bgs:")
 _CHUNK = 96
-
-# SSE4.2, AES-NI and PCLMUL, without AVX, BMI, SHA or RDRAND; with protection keys, which are not enforced.
-_VENDOR = struct.unpack("<III", b"GenuntelineI")
-CPUID = {
-    0: (7, *_VENDOR),
-    1: (0x206C1, 0x800, 0x0298_2203, 0x078B_FBFD),
-    7: (0, 0, 0x18, 0),
-    0x8000_0000: (0x8000_0001, 0, 0, 0),
-    0x8000_0001: (0, 0, 1, 0x2010_0800),
-}
 
 
 class Line(NamedTuple):

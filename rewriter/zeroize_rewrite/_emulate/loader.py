@@ -19,7 +19,7 @@ _MAX_TLS = 64 << 20
 def map_segments(memory: Memory, image: Image, base: int) -> None:
     access: dict[int, int] = {}
     for load in image.loads:
-        wanted = READ | WRITE * bool(load.flags & IS_WRITABLE) | EXECUTE * bool(load.flags & IS_EXECUTABLE)
+        wanted = READ | (WRITE if load.flags & IS_WRITABLE else 0) | (EXECUTE if load.flags & IS_EXECUTABLE else 0)
         for page in range(load.address // PAGE, align_up(load.address + load.size, PAGE) // PAGE):
             access[page] = access.get(page, 0) | wanted
     if relro := image.segment(PT.RELRO):
@@ -51,7 +51,7 @@ def relocate(
             outside = symbol.value if symbol.section == ABSOLUTE else 0 if symbol.defined else imported(symbol)
             value = (base + symbol.value if symbol.defined else outside) + addend
         elif kind in (R.DTPOFF, R.TPOFF):
-            value = symbol.value + addend - tls_size * (kind == R.TPOFF)
+            value = symbol.value + addend - (tls_size if kind == R.TPOFF else 0)
         elif kind == R.TLSDESC:
             value = tls_resolver
             memory.set_word(base + cell + 8, symbol.value + addend - tls_size, READ)

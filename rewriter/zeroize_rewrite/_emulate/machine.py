@@ -11,29 +11,27 @@ from unicorn import x86_const as x86
 from zeroize_analysis.elf.image import OBJECT, Image, Symbol, align_up
 from zeroize_analysis.errors import CorruptError
 from zeroize_analysis.facts import Instruction
-from zeroize_analysis.x86_64.decode import NAMES, R8, R9, R10, R11, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP
+from zeroize_analysis.x86_64.decode import R8, R9, R11, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP
 from zeroize_patches.x86_64.abi import PAGE
 
 from . import loader
-from .calls import EVENT_COST, GIVEN_BUDGET, Aftermath, Buffer, Call, Registers, Run
+from .calls import EVENT_COST, GIVEN_BUDGET, Aftermath, Buffer, Registers, Run, TrialCall
+from .cpu import BREAKPOINT, GENERAL, TRAP, Cpu
 from .endings import AbortedError, FaultError, StoppedError, TooLongError, UnmodelledError
 from .imports import CALLBACK, Imports
-from .instructions import CPUID, read_line
-from .memory import EXECUTE, READ, WORD_MASK, WRITE, Memory, Region
-from .system import C_LIBRARY, ERRNO, HEAP, THREAD, System
+from .instructions import read_line
+from .memory import EXECUTE, READ, WORD_MASK, WRITE, Region
+from .system import C_LIBRARY, ERRNO, HEAP
 
 STACK_END, PAINT = 0x7FFF_0000_0000, 0xA5
 _BUFFERS, _BUFFER_SPACING = 0x5000_0000_0000, 0x1_0000_0000
-_GENERAL = tuple(getattr(x86, f"UC_X86_REG_{name.upper()}") for name in NAMES)
 _VECTORS = tuple(x86.UC_X86_REG_XMM0 + number for number in range(16))
-_ARGUMENTS, _SYSTEM_ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9), (RDI, RSI, RDX, R10, R8, R9)
+_ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
 _CALLERS_FRAME = 2 * PAGE
 _UNMAPPED = 1 << 32  # an imported variable lies this far past its cell
-_TRANSLATIONS = 128 << 20  # Unicorn would reserve 1 GiB for each machine
-_SAVES_SSE = 1 << 9  # without this bit of cr4, `fxsave` skips the xmm registers
 _TRAP_COST = 15 * EVENT_COST
 _ONE_AND_A_HALF = 0x3FF8_0000_3FC0_0000  # about that as a double, and exactly as a float
-_MXCSR_CONTROL, _TRACE_MASK, _BREAKPOINT = 0xFFC0, (1 << 62) - 1, 3
+_MXCSR_CONTROL, _TRACE_MASK = 0xFFC0, (1 << 62) - 1
 
 # The code outside the library, in cells of 16 bytes. Each import is `int3; ret`.
 _CELL = 16
@@ -68,12 +66,10 @@ class Library:
 class Machine:
     def __init__(self, library: Library, setting: Setting = USUAL, traces_accesses: bool = False) -> None:
         self.library, self.setting, self.base = library, setting, setting.base
-        self._cpu: Any = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
-        self._cpu.ctl_set_tcg_buffer_size(_TRANSLATIONS)
-        self.memory = Memory(self._cpu)
+        self._processor = Cpu()
+        self._cpu, self.memory, self.system = self._processor.unicorn, self._processor.memory, self._processor.system
         self.stack = self.memory.map(STACK_END - library.stack_size, library.stack_size)
         self.top = STACK_END - _CALLERS_FRAME - setting.shift  # the caller's rsp
-        self.system = System(self.memory)
         self.lines: dict[int, Instruction | None] = {}  # by block: the branch that ends it, if one does
         self.entry_rsp: int | None = None  # with which the last call reached the library's own code
         self.timeouts = 0
@@ -82,7 +78,7 @@ class Machine:
         self._models = Imports(self.system, self._observe).models
         self._import_addresses = {name: _IMPORTS + _CELL * n for n, name in enumerate([CALLBACK, *library.imports])}
         self._import_names = {address: name for name, address in self._import_addresses.items()}
-        self._return_address = _RETURNS + _CELL * bool(setting.shift)
+        self._return_address = _RETURNS + _CELL if setting.shift else _RETURNS
         self._modelled: dict[int, Instruction] = {}
         self._buffers: dict[int, Region] = {}
         self._trace, self._budget, self._entry = array("q"), 0, 0
@@ -95,7 +91,7 @@ class Machine:
         self._state = self.system.state.copy()
         self._snapshot = [(region, self._content(region)) for region in self.memory.regions if region.access & WRITE]
 
-    def run(self, function: int, call: Call) -> Run:
+    def run(self, function: int, call: TrialCall) -> Run:
         """`function` is an address in the stock library. Where it has a trampoline, that is called."""
         self.system.state = self._state.copy()
         for region, content in self._snapshot:
@@ -120,18 +116,17 @@ class Machine:
 
     def resolve(self, resolver: int) -> int | None:
         """What an IFUNC resolver chooses on this processor."""
-        return None if self.run(resolver, Call(())).stop else int(self._cpu.reg_read(_GENERAL[RAX])) - self.base
+        return None if self.run(resolver, TrialCall(())).stop else int(self._cpu.reg_read(GENERAL[RAX])) - self.base
+
+    def ended_outside(self, run: Run) -> bool:
+        """Whether it was an import or a callback that returned to the caller."""
+        return len(run.trace) > 1 and self.import_at(run.trace[-2] & -_CELL) is not None
 
     def import_at(self, address: int) -> str | None:
         return self._import_names.get(address)
 
     def _prepare_processor(self) -> None:
         cpu = self._cpu
-        cpu.reg_write(x86.UC_X86_REG_FS_BASE, THREAD)
-        cpu.reg_write(x86.UC_X86_REG_CR4, _SAVES_SSE)
-        cpu.reg_write(x86.UC_X86_REG_FPCW, 0x37F)
-        cpu.reg_write(x86.UC_X86_REG_FPTAG, 0xFFFF)
-        cpu.reg_write(x86.UC_X86_REG_MXCSR, 0x1F80)
         self._fresh = cpu.context_save()
         cpu.hook_add(unicorn.UC_HOOK_BLOCK, self._on_block)
         cpu.hook_add(unicorn.UC_HOOK_INTR, self._on_trap)
@@ -156,7 +151,7 @@ class Machine:
             try:
                 self._call(function - self.base, (), GIVEN_BUDGET)
                 if cell:
-                    memory.set_word(cell, self._cpu.reg_read(_GENERAL[RAX]), READ)
+                    memory.set_word(cell, self._cpu.reg_read(GENERAL[RAX]), READ)
             except StoppedError as stop:
                 first_stop = first_stop or stop
         return first_stop
@@ -164,14 +159,14 @@ class Machine:
     def _imported(self, symbol: Symbol) -> int:
         if symbol.name in ("__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregisterTMCloneTable"):
             return 0  # weak hooks of the start-up code, which an ordinary process lacks
-        return self._import_addresses[symbol.name] + _UNMAPPED * (symbol.type == OBJECT)
+        return self._import_addresses[symbol.name] + (_UNMAPPED if symbol.type == OBJECT else 0)
 
     def _content(self, region: Region) -> bytes:
         if region is self.stack:
             return self._painted
         return self.system.used(region.start) if region.start in self.system.heaps else region.pages[:].rstrip(b"\0")
 
-    def _place(self, call: Call) -> list[int]:
+    def _place(self, call: TrialCall) -> list[int]:
         """Each buffer has pages of its own, with nothing mapped around them."""
         sizes = {n: align_up(each.size, PAGE) for n, each in enumerate(call.arguments) if isinstance(each, Buffer)}
         for position, region in [*self._buffers.items()]:
@@ -198,7 +193,7 @@ class Machine:
         vectors = [(number + 1) * 0x0101_0101_0101_0101 << 64 | _ONE_AND_A_HALF for number in range(16)]
         cpu.context_restore(self._fresh)
         cpu.reg_write_batch(
-            [*((_GENERAL[n], value) for n, value in general.items()), *zip(_VECTORS, vectors, strict=True)]
+            [*((GENERAL[n], value) for n, value in general.items()), *zip(_VECTORS, vectors, strict=True)]
         )
         on_stack = [self._return_address, *arguments[6:]]
         self.memory.write(self.top - 8, struct.pack(f"<{len(on_stack)}Q", *on_stack))
@@ -225,7 +220,7 @@ class Machine:
         control, status, mxcsr = cpu.reg_read_batch((x86.UC_X86_REG_FPCW, x86.UC_X86_REG_FPSW, x86.UC_X86_REG_MXCSR))
         top = status >> 11 & 7
         return Registers(
-            tuple(cpu.reg_read_batch(_GENERAL)),
+            tuple(cpu.reg_read_batch(GENERAL)),
             tuple(cpu.reg_read_batch(_VECTORS)),
             tuple(cpu.reg_read(x86.UC_X86_REG_FP0 + (top + number) % 8) for number in range(8)),
             cpu.reg_read(x86.UC_X86_REG_EFLAGS),
@@ -236,7 +231,7 @@ class Machine:
         if address not in self.lines and not self._admit(address, size):
             return
         if address == self._entry:
-            self._entry, self.entry_rsp = 0, cpu.reg_read(_GENERAL[RSP])
+            self._entry, self.entry_rsp = 0, cpu.reg_read(GENERAL[RSP])
         self._trace.append(address)
         self._budget -= size + EVENT_COST
         if self._budget < 0:
@@ -251,7 +246,7 @@ class Machine:
             return True
         for found in modelled:
             self._modelled[found.address] = found
-            self.memory.write(found.address, b"\xcc".ljust(found.size, b"\x90"), READ)
+            self.memory.write(found.address, TRAP.ljust(found.size, b"\x90"), READ)
         self._cpu.ctl_remove_cache(address, last.address + last.size)
         self._resume = address
         self._cpu.emu_stop()
@@ -276,7 +271,7 @@ class Machine:
 
     def _on_trap(self, cpu: Any, number: int, _: object) -> None:
         address = cpu.reg_read(x86.UC_X86_REG_RIP) - 1
-        if number != _BREAKPOINT:
+        if number != BREAKPOINT:
             raise FaultError
         self._budget -= _TRAP_COST
         if address == self._return_address:
@@ -285,7 +280,7 @@ class Machine:
             self._call_import(name)
         elif found := self._modelled.get(address):
             self.system.for_added_code = self._is_added(address)
-            cpu.reg_write_batch([(_GENERAL[n], value & WORD_MASK) for n, value in self._perform(found).items()])
+            self._processor.perform(found)
         else:
             raise AbortedError
 
@@ -293,7 +288,7 @@ class Machine:
         return self.library.added_code <= address - self.base < self.library.image.end
 
     def _call_import(self, name: str) -> None:
-        *arguments, rsp = self._cpu.reg_read_batch([_GENERAL[number] for number in (*_ARGUMENTS, RSP)])
+        *arguments, rsp = self._cpu.reg_read_batch([GENERAL[number] for number in (*_ARGUMENTS, RSP)])
         self.system.for_added_code = self._is_added(self.memory.word(rsp))
         result = 0
         if name == "pthread_once":
@@ -304,24 +299,4 @@ class Machine:
             result = self._models[name](*arguments)
         else:
             raise UnmodelledError(f"calls {name}, which is not modelled")
-        self._cpu.reg_write(_GENERAL[RAX], result & WORD_MASK)
-
-    def _perform(self, found: Instruction) -> dict[int, int]:
-        """The registers that a modelled instruction writes."""
-        general, state = self._cpu.reg_read_batch(_GENERAL), self.system.state
-        match found.mnemonic:
-            case "syscall":
-                result = self.system.call(general[RAX], *(general[number] for number in _SYSTEM_ARGUMENTS))
-                return {RAX: result, RCX: found.address + found.size, R11: self._cpu.reg_read(x86.UC_X86_REG_EFLAGS)}
-            case "cpuid":
-                return dict(zip((RAX, RBX, RCX, RDX), CPUID.get(general[RAX] & 0xFFFF_FFFF, (0,) * 4), strict=True))
-            case "xgetbv":
-                return {RAX: 3, RDX: 0}
-            case "rdtsc":
-                state.ticks += 1000
-                return {RAX: state.ticks, RDX: 0}
-            case "rdpkru":
-                return {RAX: state.pkru, RDX: 0}
-            case _:
-                state.pkru = general[RAX] & 0xFFFF_FFFF
-                return {}
+        self._cpu.reg_write(GENERAL[RAX], result & WORD_MASK)

@@ -21,24 +21,28 @@ _GETTID, _OPENAT = 186, 257
 _MAP_FIXED, _MAP_ANONYMOUS, _MADV_DONTNEED = 0x10, 0x20, 4
 _SUCCEED = {calls.MPROTECT, calls.MUNMAP, calls.MLOCK2, calls.PKEY_MPROTECT, calls.PKEY_FREE, MLOCK, MUNLOCK, CLOSE}
 _STANDARD_ERROR = 2
+_SIG_BLOCK, _SIG_UNBLOCK, _SIG_SETMASK = 0, 1, 2
 
 
 @dataclass
-class State:
+class SystemState:
     ends: dict[int, int] = field(default_factory=lambda: {HEAP: HEAP, ADDED_HEAP: ADDED_HEAP})
     blocks: dict[int, int] = field(default_factory=dict)  # address -> usable size
     thread_keys: dict[int, int] = field(default_factory=dict)
     draws: int = 0
     ticks: int = 0
+    blocked_signals: int = 0
+    last_mapping: range = range(0)
+    system_calls: int = 0
     pkru: int = 0x5555_5554  # as Linux starts a thread
 
-    def copy(self) -> "State":
+    def copy(self) -> "SystemState":
         return replace(self, ends={**self.ends}, blocks={**self.blocks}, thread_keys={**self.thread_keys})
 
 
 class System:
     def __init__(self, memory: Memory) -> None:
-        self.memory, self.state = memory, State()
+        self.memory, self.state = memory, SystemState()
         self.heaps = {HEAP: memory.map(HEAP, HEAP_SIZE), ADDED_HEAP: memory.map(ADDED_HEAP, ADDED_HEAP_SIZE)}
         # The added code maps from a heap of its own, so that the library gets the addresses that the stock one does.
         self.for_added_code = False
@@ -72,17 +76,20 @@ class System:
     def call(self, number: int, *arguments: int) -> int:
         """A system call. An error is negative."""
         first, second, third, fourth = arguments[:4]
+        self.state.system_calls += 1
         if number in _SUCCEED:
             return 0
         if number == calls.MMAP and fourth & (_MAP_ANONYMOUS | _MAP_FIXED) == _MAP_ANONYMOUS:
             heap = ADDED_HEAP if self.for_added_code else HEAP
-            return self.allocate(align_up(second, PAGE), PAGE, heap) or -errno.ENOMEM
+            start = self.allocate(align_up(second, PAGE), PAGE, heap)
+            self.state.last_mapping = range(start, start + second)
+            return start or -errno.ENOMEM
         if number == calls.MADVISE:
-            self.memory.fill(first, 0, align_up(second, PAGE) * (third & 0xFFFF_FFFF == _MADV_DONTNEED))
+            if third & 0xFFFF_FFFF == _MADV_DONTNEED:
+                self.memory.fill(first, 0, align_up(second, PAGE))
             return 0
         if number == calls.SIGPROCMASK:
-            self.memory.write(third, bytes(8 * bool(third)))
-            return 0
+            return self._mask_signals(first & 0xFFFF_FFFF, second, third)
         if number == GETRANDOM:
             self.random(first, second)
             return second
@@ -97,3 +104,15 @@ class System:
         if number == calls.KILL:
             raise AbortedError
         raise UnmodelledError(f"makes system call {number}, which is not modelled")
+
+    def _mask_signals(self, how: int, new: int, old: int) -> int:
+        before = self.state.blocked_signals
+        if new:
+            mask = self.memory.word(new)
+            changed = {_SIG_BLOCK: before | mask, _SIG_UNBLOCK: before & ~mask, _SIG_SETMASK: mask}
+            if how not in changed:
+                return -errno.EINVAL
+            self.state.blocked_signals = changed[how]
+        if old:
+            self.memory.set_word(old, before)
+        return 0

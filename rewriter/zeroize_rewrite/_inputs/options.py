@@ -9,6 +9,7 @@ from zeroize_patches.specs import ALL_PARTS, Keys, Part, Signals, Strategy
 
 from zeroize_rewrite._errors import InputError
 
+LEAST_EXTRA_STACK = 512  # the red zone, the added frame, and what a wipe rounds up
 STEPS = (8, 16, 32, 64)
 Attacker = Literal["sequential", "speculative"]
 
@@ -34,11 +35,13 @@ class Options:
     protection_keys: Keys = "use"
     wipe_heap: bool = False
     ignore_integrity: bool = False
+    extra_stack: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("only", "skip", "entries", "headers", "include_dirs", "defines", "policies", "clear"):
             if isinstance(getattr(self, name), str | Path):
                 raise InputError(f"{name} takes a list, not a single value")
+        parts: Sequence[str] = self.clear or [""]
         given: list[tuple[str, object, Sequence[object]]] = [
             ("returns", self.returns, (None, "scalar")),
             ("signals", self.signals, get_args(Signals)),
@@ -46,11 +49,12 @@ class Options:
             ("protection_keys", self.protection_keys, get_args(Keys)),
             ("step", self.step, STEPS),
             ("attacker", self.attacker, get_args(Attacker)),
-            *(("clear", part, ALL_PARTS) for part in self.clear),
-            *[("clear", "", ALL_PARTS)] * (not self.clear),
+            *(("clear", part, ALL_PARTS) for part in parts),
         ]
         for name, value, allowed in given:
             if value not in allowed:
                 raise InputError(f"{name} cannot be {value!r}; choose from {', '.join(map(str, allowed))}")
+        if self.extra_stack is not None and (type(self.extra_stack) is not int or self.extra_stack < LEAST_EXTRA_STACK):
+            raise InputError(f"extra_stack cannot be {self.extra_stack!r}; give at least {LEAST_EXTRA_STACK} bytes")
         if self.attacker == "speculative" and self.strategy == "loop":
             raise InputError("an unfenced loop cannot stop a speculative attacker; use --strategy loop-fenced")

@@ -2,24 +2,31 @@
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from zeroize_analysis.elf.image import IFUNC, Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Problem, Program
-from zeroize_analysis.program.bounds import Bound, find_bounds
-from zeroize_analysis.program.reach import Assumptions, Reach, find_reach
+from zeroize_analysis.program.graph import callees_first
+from zeroize_analysis.program.reach import Assumptions
 from zeroize_analysis.program.schedule import analyse, function_names
-from zeroize_analysis.x86_64.detours import Window, find_detours
+from zeroize_analysis.x86_64.detours import Room
+from zeroize_patches.specs import HANDLER_ALLOWANCE
 
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._knowledge.library import Knowledge
 from zeroize_rewrite._knowledge.policy import check_names, require_match
+from zeroize_rewrite._knowledge.prototype import Prototype
+from zeroize_rewrite._progress import SILENT, Progress
 
 from .allowances import Allowances
-from .reserves import Reserves, find_reserves
+from .budget import Budget, plan_budget
+
+# Stands for every function whose address escapes, since an open pointer may lead to any of them.
+_ANYWHERE = -1
 
 
 @dataclass(frozen=True)
@@ -27,16 +34,21 @@ class AnalysedLibrary:
     path: Path
     image: Image
     frames: UnwindTables
+    options: Options
     knowledge: Knowledge
     allowances: Allowances
+    handler_allowance: int
+    budget: Budget
     assumptions: Assumptions
     program: Program
-    reach: dict[int, Reach]
-    reserves: Reserves
-    bounds: dict[int, Bound]
+    room: Room
     exports: dict[int, list[str]]  # by function; an IFUNC export names each of its implementations
     table_names: dict[int, list[str]]
-    windows: list[Window]
+
+    @cached_property
+    def public(self) -> frozenset[int]:
+        """The functions that code outside the file can call."""
+        return frozenset(self.exports.keys() | self.program.escaping | self.knowledge.entries())
 
     def names(self, address: int) -> list[str]:
         return self.exports.get(address) or self.table_names.get(address) or [self.program.name(address)]
@@ -44,8 +56,30 @@ class AnalysedLibrary:
     def known_names(self) -> set[str]:
         return {name for address in self.program.functions for name in self.names(address)}
 
+    def prototype(self, address: int) -> Prototype | None:
+        return self.knowledge.prototype(address, self.names(address))
 
-def analyse_library(path: Path, image: Image, options: Options, beside: Sequence[Path] = ()) -> AnalysedLibrary:
+    def reachable(self, roots: Iterable[int]) -> frozenset[int]:
+        def callees(address: int) -> Iterator[int]:
+            if address == _ANYWHERE:
+                yield from self.program.escaping
+                return
+            for call in self.program.functions[address].calls:
+                yield from call.functions
+                if call.is_open:
+                    yield _ANYWHERE
+
+        return frozenset(callees_first(roots, callees)) - {_ANYWHERE}
+
+
+def analyse_library(
+    path: Path,
+    image: Image,
+    options: Options,
+    beside: Sequence[Path] = (),
+    progress: Progress = SILENT,
+    processes: int = 1,
+) -> AnalysedLibrary:
     frames = UnwindTables(image)
     knowledge = Knowledge(path, image, frames, options)
     allowances = Allowances(path, image, knowledge.policies, beside)
@@ -55,14 +89,18 @@ def analyse_library(path: Path, image: Image, options: Options, beside: Sequence
         name = names.get(address, f"sub_{address:x}")
         return set().union(*(found for glob, found in declared.items() if fnmatch.fnmatchcase(name, glob))) or None
 
-    program = analyse(image, frames, knowledge.entries(), declared_targets, also=set().union(*declared.values()))
-    windows, stuck = find_detours({at for f in program.functions.values() for at in f.marked_writes}, image, program)
-    no_room = {
-        address: replace(function, lost=function.lost or Problem("a write to rsp with no room for a detour", site))
-        for address, function in program.functions.items()
-        for site in stuck.intersection(function.marked_writes)
-    }
-    program = replace(program, functions={**program.functions, **no_room})
+    handler = HANDLER_ALLOWANCE if allowances.signal_handler is None else allowances.signal_handler
+    budget, also = plan_budget(options, handler), set[int]().union(*declared.values())
+    program = analyse(
+        image,
+        frames,
+        knowledge.entries(),
+        declared_targets,
+        also,
+        large_frame=budget.large_frame,
+        processes=processes,
+        advance=progress.advance,
+    )
     exports: defaultdict[int, list[str]] = defaultdict(list)
     for _, symbol in image.exports:
         chosen = program.implementations.get(symbol.value) if symbol.type == IFUNC else None
@@ -77,33 +115,41 @@ def analyse_library(path: Path, image: Image, options: Options, beside: Sequence
             for address in program.functions
         }
         depths = {address: rule.depth for address, rule in rules.items() if rule.depth is not None}
-    assumptions = Assumptions(allowances.of, allowances.callback, depths)
-    reach = find_reach(program, assumptions)
-    reserves = find_reserves(program, assumptions, reach)
-    bounds = find_bounds(program, assumptions, reach, reserves.dying_calls)
+    room = Room(image, program)
     return AnalysedLibrary(
-        path,
-        image,
-        frames,
-        knowledge,
-        allowances,
-        assumptions,
-        program,
-        reach,
-        reserves,
-        bounds,
-        dict(exports),
-        table_names,
-        windows,
+        path=path,
+        image=image,
+        frames=frames,
+        options=options,
+        knowledge=knowledge,
+        allowances=allowances,
+        handler_allowance=handler,
+        budget=budget,
+        assumptions=Assumptions(allowances.of, allowances.callback, depths),
+        program=_losing_the_cramped(program, room, depths),
+        room=room,
+        exports=dict(exports),
+        table_names=table_names,
     )
 
 
-def check_user_names(libraries_analysed: Sequence[AnalysedLibrary]) -> None:
+def _losing_the_cramped(program: Program, room: Room, declared: Collection[int]) -> Program:
+    """A function's depth is unknown if one of its computed writes to rsp cannot be led through a detour."""
+    lost = {
+        address: replace(function, lost=function.lost or Problem("a write to rsp with no room for a detour", site))
+        for address, function in program.functions.items()
+        for site in (*function.marked_writes, *function.releases)
+        if address not in declared and not room.fits_rsp_write(site)
+    }
+    return replace(program, functions={**program.functions, **lost})
+
+
+def check_user_names(libraries: Sequence[AnalysedLibrary]) -> None:
     """A name that matches nothing in any of the libraries is a typing mistake."""
-    known = set().union(*(each.known_names() for each in libraries_analysed))
-    imports = {symbol.name for each in libraries_analysed for symbol in each.image.symbols if not symbol.defined}
-    knowledge = libraries_analysed[0].knowledge
-    for option, patterns in (("--only", knowledge.options.only), ("--skip", knowledge.options.skip)):
+    known = set().union(*(each.known_names() for each in libraries))
+    imports = {symbol.name for each in libraries for symbol in each.image.symbols if not symbol.defined}
+    knowledge = libraries[0].knowledge
+    for option, patterns in (("--only", libraries[0].options.only), ("--skip", libraries[0].options.skip)):
         for pattern in patterns:
             require_match(pattern, known, option)
     for policy in knowledge.user_policies:

@@ -1,20 +1,23 @@
 """One verdict for each entry point: its grade, and the trampoline that earns it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from zeroize_analysis import libc
 from zeroize_analysis.elf.image import IFUNC
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.bounds import Bounded
-from zeroize_patches.specs import Trampoline
-from zeroize_patches.x86_64.wiping.trampolines import MOST_COPIED
+from zeroize_patches.specs import Shape, Trampoline
 
-from zeroize_rewrite._report.model import Grade
+from zeroize_rewrite._contract import Grade
 
 from .analysed import AnalysedLibrary
-from .isolation import plan_isolated, wants_isolation, wants_wiped_heap
+from .depths import Depths, handed_over
+from .heap import wants_wiped_heap
+from .isolation import plan_isolated
 from .results import decide_results
+
+_WAIVE = "a `waive` in a --policy"
+SETTLE_RESULTS = "--header FILE, --returns scalar, or `returns` in a --policy"
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,16 @@ class EntryPoint:
     remedy: str | None = None
     spec: Trampoline | None = None
     stack_arguments: int | None = None  # None where their number is open
-    kept: list[str] = field(default_factory=list)
+    kept: tuple[str, ...] = ()
     results_from: str | None = None
     not_isolated: str | None = None  # why, where it was asked for
     wipes_heap: bool = False
+    hands_over: str | None = None  # where the call may end before the code that it jumps to has run
 
 
-def plan_entries(library: AnalysedLibrary, can_unwind: bool) -> list[EntryPoint]:
-    addresses = library.exports.keys() | library.program.escaping | library.knowledge.entries()
-    return [_decide(library, address, _is_unresolved(library, address), can_unwind) for address in sorted(addresses)]
+def plan_entries(library: AnalysedLibrary, depths: Depths, can_unwind: bool) -> list[EntryPoint]:
+    addresses = library.public | handed_over(library, depths.passing)
+    return [_decide(library, depths, address, can_unwind) for address in sorted(addresses)]
 
 
 def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
@@ -44,73 +48,106 @@ def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
     return any(symbol.value == address and symbol.type == IFUNC for _, symbol in library.image.exports)
 
 
-def _obstacle(library: AnalysedLibrary, address: int, is_resolver: bool) -> tuple[Problem, str] | None:
-    waive = "a `waive` in a --policy"
+def _interception_obstacle(
+    library: AnalysedLibrary, depths: Depths, address: int, is_resolver: bool
+) -> tuple[Problem, str] | None:
+    """Why nothing can stand between this function and its caller, and the remedy."""
     if is_resolver:
-        return Problem("what this IFUNC resolver chooses is not known", address), f"--entry for each choice, or {waive}"
+        return Problem(
+            "what this IFUNC resolver chooses is not known", address
+        ), f"--entry for each choice, or {_WAIVE}"
     if pinned := library.program.pinned.get(address):
-        return pinned, f"--entry {address:#x} if it is a function, or {waive}" if pinned.address == address else waive
+        remedy = f"--entry {address:#x} if it is a function, or {_WAIVE}" if pinned.address == address else _WAIVE
+        return pinned, remedy
     if address not in library.exports and address not in library.program.taken:
-        return Problem("no pointer to it is found that could be redirected", address), waive
-    if needs_caller := library.reach[address].needs_caller:
-        return needs_caller, waive
+        return Problem("no pointer to it is found that could be redirected", address), _WAIVE
+    if needs_caller := depths.reach[address].needs_caller:
+        return needs_caller, _WAIVE
     if library.program.functions[address].saves_scratch:
-        return Problem("it preserves scratch registers, which its caller may count on", address), waive
-    if lost := library.reach[address].lost:
-        return lost, f"a `depth` in a --policy, or {waive}"
+        return Problem("it preserves scratch registers, which its caller may count on", address), _WAIVE
+    if (unusual := depths.passing[address].unusual) and not depths.reach[address].lost:
+        return Problem(f"it keeps to another calling convention: {unusual.reason}", unusual.address), _WAIVE
     return None
 
 
-def watch_obstacle(library: AnalysedLibrary, address: int) -> str | None:
+def _obstacle(library: AnalysedLibrary, depths: Depths, address: int, is_resolver: bool) -> tuple[Problem, str] | None:
+    if found := _interception_obstacle(library, depths, address, is_resolver):
+        return found
+    if lost := depths.reach[address].lost:
+        return lost, f"a `depth` in a --policy, or {_WAIVE}"
+    if no_way := depths.passing[address].obstacle:
+        problem = Problem(f"its stack arguments cannot be counted, and there is {no_way.reason}", no_way.address)
+        return problem, f"--header FILE, `stack_bytes` in a --policy, or {_WAIVE}"
+    return None
+
+
+def watch_obstacle(library: AnalysedLibrary, depths: Depths, address: int) -> str | None:
     """Why an audit cannot stand between this entry point and its caller. It needs no depth for that."""
-    obstacle = _obstacle(library, address, _is_unresolved(library, address))
-    return str(obstacle[0]) if obstacle and obstacle[0] is not library.reach[address].lost else None
+    found = _interception_obstacle(library, depths, address, _is_unresolved(library, address))
+    return str(found[0]) if found else None
 
 
-def _decide(library: AnalysedLibrary, address: int, is_resolver: bool, can_unwind: bool) -> EntryPoint:
-    names, function, reach = library.names(address), library.program.functions[address], library.reach[address]
+def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: bool) -> EntryPoint:
+    is_resolver = _is_unresolved(library, address)
+    names, function, reach = library.names(address), library.program.functions[address], depths.reach[address]
     if waiver := library.knowledge.waiver(names):
         return EntryPoint(address, names, "waived", waiver)
     if reach.is_constant and not is_resolver:
         return EntryPoint(address, names, "untouched", "it only returns a constant", stack_arguments=0)
-    if obstacle := _obstacle(library, address, is_resolver):
-        return EntryPoint(address, names, "uncovered", str(obstacle[0]), obstacle[1])
-    if not function.returns and not reach.unwinds:
+    if not function.returns and not reach.unwinds and not is_resolver and address not in library.program.pinned:
         return EntryPoint(address, names, "untouched", "it never returns")
+    if obstacle := _obstacle(library, depths, address, is_resolver):
+        return EntryPoint(address, names, "uncovered", str(obstacle[0]), obstacle[1])
 
-    prototype, reserve = library.knowledge.prototype(address, names), library.reserves.functions[address]
-    arguments: int | None = reach.stack_arguments
-    no_structs = library.knowledge.rule(names).structs_by_value is False
-    hidden = reach.hidden_arguments or (None if no_structs else reach.indexes_frame)
-    if prototype and prototype.stack_bytes is not None and not prototype.variadic:
-        arguments = max(reach.stack_arguments, prototype.stack_bytes)
-    elif hidden or (prototype and prototype.variadic):
-        arguments = None
-    copied = None if reserve.is_tracked or arguments is None or arguments > MOST_COPIED else arguments
-    from_inside: Literal["jump", "mark"] | None = None
+    passing, reserve = depths.passing[address], depths.reserves.functions[address]
+    clearing, kept, source = decide_results(function, reach.uses_x87, library.prototype(address))
+    isolated, not_isolated = plan_isolated(library, address, passing, reserve)
+    shape: Shape = "tracked" if reserve.is_tracked else "fixed"
+    copied = isolated.stack_arguments if isolated else passing.size
+    if passing.way == "exits" and not isolated:
+        shape, copied = "frameless", 0
+    elif passing.forwards and not isolated:
+        shape = "forwarding"
+    from_inside = _from_inside(library, depths, address, shape)
+    grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"
+    return EntryPoint(
+        address=address,
+        names=names,
+        grade=grade,
+        reason=_reason(depths, address),
+        remedy=SETTLE_RESULTS if kept else None,
+        spec=Trampoline(
+            address, reserve.size, shape, copied, clearing, reach.unwinds and can_unwind, from_inside, isolated
+        ),
+        stack_arguments=passing.size if passing.is_counted else None,
+        kept=tuple(kept),
+        results_from=source,
+        not_isolated=not_isolated,
+        wipes_heap=wants_wiped_heap(library, names),
+        hands_over=str(passing.forwards) if passing.forwards and not isolated else None,
+    )
+
+
+def _from_inside(
+    library: AnalysedLibrary, depths: Depths, address: int, shape: Shape
+) -> Literal["jump", "mark"] | None:
+    reserves = depths.reserves
+    if address in reserves.marked_on_entry:
+        return "mark"
     if address in library.program.taken:
-        from_inside = "mark" if address in library.reserves.marked_on_entry else "jump"
-    clearing, kept, source = decide_results(function, reach.uses_x87, prototype)
-    # The program's own code would run on the fibre for as long as it likes, with its signals blocked.
-    holds_signals = library.knowledge.options.protection_keys != "off" and reserve.allowances & libc.FIBRE_CALLS
-    isolated = None if holds_signals else plan_isolated(library, names, arguments, prototype)
-    spec = Trampoline(address, reserve.size, copied, clearing, reach.unwinds and can_unwind, from_inside, isolated)
+        return "jump"
+    if shape == "frameless":
+        return "mark" if address in reserves.sweeping else "jump"
+    # The library and a callback may jump to each other for ever, which must take no more stack than before.
+    return "mark" if shape == "tracked" and depths.passing[address].ends_outside else None
 
-    bound = library.bounds[address]
+
+def _reason(depths: Depths, address: int) -> str:
+    reserve, bound = depths.reserves.functions[address], depths.bounds[address]
     if not reserve.is_tracked:
         reason = f"a static bound of {reserve.size} bytes"
     elif isinstance(bound, Bounded):
         reason = f"the depth is recorded at run time; it is at most {bound.size} bytes"
     else:
         reason = f"the depth is recorded at run time because of {bound}"
-    grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"
-    reason += ", with allowances for code outside the file" * bool(reserve.allowances)
-    remedy = "--header FILE, --returns scalar, or `returns` in a --policy" if kept else None
-    exposed = None
-    if holds_signals and wants_isolation(library, names):
-        exposed = "it makes or runs a fibre, where signals would stay blocked; --protection-keys off isolates it"
-    elif isolated is None and wants_isolation(library, names):
-        why = "it is variadic" if prototype and prototype.variadic else hidden
-        exposed = f"{why}, so its stack arguments cannot be counted; give --header FILE, or `stack_bytes` in a --policy"
-    wipes_heap = wants_wiped_heap(library, names)
-    return EntryPoint(address, names, grade, reason, remedy, spec, arguments, kept, source, exposed, wipes_heap)
+    return f"{reason}, with allowances for code outside the file" if reserve.allowances else reason

@@ -1,55 +1,161 @@
-"""What changes inside the library: calls that skip a trampoline or record a depth, and writes to rsp that do."""
+"""What changes inside the library: the calls that go through a stub, and the instructions that make a detour."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 from zeroize_analysis.elf.image import R
-from zeroize_analysis.facts import CallSite
-from zeroize_patches.specs import Detour, Moved, Stub
+from zeroize_analysis.facts import CallSite, Function
+from zeroize_patches.specs import AfterCall, Detour, Jump, Mark, Moved, PointerJump, RspWrite, Stub
 from zeroize_patches.x86_64.heap import stand_ins
 
-from zeroize_rewrite._elf.redirect import plt_stub
-
 from .analysed import AnalysedLibrary
+from .depths import Depths, needs_sweep_after
+from .exits import Exits
+from .layouts import Layouts
+from .passing import forwards, import_arguments, tail_calls
 
 
-@dataclass
+@dataclass(frozen=True)
 class Inner:
-    calls: dict[tuple[int, int], Stub | int] = field(default_factory=dict)  # (site, size) -> a stub, or the function
-    pointers: dict[int, Stub] = field(default_factory=dict)  # functions that mark and have no trampoline
-    detours: list[Detour] = field(default_factory=list)
+    calls: Mapping[tuple[int, int], Stub | int]  # (site, size) -> a stub, or the function itself
+    detours: tuple[Detour, ...]
 
 
-def plan_inner(library: AnalysedLibrary, wrapped: Collection[int], tracks: bool, wiping: Collection[int]) -> Inner:
-    """Without `tracks` nothing keeps a record, and so nothing needs a mark."""
-    inner, reserves = Inner(), library.reserves
-    below_marks: dict[int, int] = {}
-    for address, function in library.program.functions.items():
-        for call in function.calls:
-            is_cut = tracks and call.address in reserves.cut_calls
-            if address in wiping and call.route == "slot" and call.imports and call.imports[0] in stand_ins.RELEASES:
-                reserve = max(library.assumptions.outside(call).values(), default=0) if is_cut else None
-                inner.calls[call.address, call.size] = Stub(0, reserve, release=call.imports[0])
-            elif is_cut or (call.route == "slot" and any(callee in wrapped for callee in call.functions)):
-                inner.calls.setdefault((call.address, call.size), _way(library, call, is_cut))
-        for site in function.marked_writes if tracks else ():
-            below_marks[site] = max(below_marks.get(site, 0), reserves.functions[address].below_marks)
-    for address in reserves.marked_on_entry - {*wrapped} - library.program.pinned.keys() if tracks else ():
-        inner.pointers[address] = Stub(address, reserves.functions[address].size)
-    for window in library.windows if tracks else ():
-        moved = (
-            Moved(library.image.read(at, size), name, text, below_marks.get(at)) for at, size, name, text in window
-        )
-        inner.detours.append(Detour(window[0].address, tuple(moved)))
-    return inner
+def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
+    passing, reserve = depths.passing[address], max(depths.reserves.functions[address].size, at_least)
+    return Mark(reserve, passing.size, bool(passing.forwards)) if passing.way == "frame" else Mark(reserve, None)
 
 
-def _way(library: AnalysedLibrary, call: CallSite, is_cut: bool) -> Stub | int:
-    sizes = [
-        *library.assumptions.outside(call).values(),
-        *(library.reserves.functions[at].size for at in call.functions),
-    ]
-    reserve, target = max(sizes, default=0) if is_cut else None, next(iter(call.functions), 0)
-    if call.slot is None or library.image.relocations[call.slot].type == R.RELATIVE:
-        return Stub(target, reserve) if is_cut else target
-    return Stub(target, reserve, call.slot, plt_stub(library.image.read(call.address, call.size), call.address))
+class InnerPlanner:
+    """`protected` are the functions that a call to a trampoline can reach; `wiping` those whose `free` wipes."""
+
+    def __init__(
+        self,
+        library: AnalysedLibrary,
+        depths: Depths,
+        exits: Exits,
+        protected: Collection[int],
+        wrapped: Collection[int],
+        wiping: Collection[int],
+    ) -> None:
+        self._library, self._depths, self._exits = library, depths, exits
+        self._protected, self._wrapped, self._wiping = protected, wrapped, wiping
+
+    def plan(self, forwarding: Iterable[int]) -> Inner:
+        """`forwarding` are the functions that a trampoline or a door may give a forwarding frame."""
+        functions, reserves = self._library.program.functions, self._depths.reserves
+        protected = [functions[address] for address in sorted(self._protected)]
+        sites = {call.address: call for function in protected for call in function.calls}
+        marks = {at: self._mark(call) for at, call in sites.items() if at in reserves.cut_calls}
+        jumps = {at: Jump(exit, self._mark(sites[at])) for at, exit in self._exits.by_site.items() if at in sites}
+        framed = [*marks.items(), *((at, jump.onward) for at, jump in jumps.items())]
+        under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
+        handing_over = self._handing_over([*forwarding, *under_frames])
+
+        calls: dict[tuple[int, int], Stub | int] = {}
+        for address, function in functions.items():
+            for call in (call for call in function.calls if call.route != "pointer"):
+                stub = self._stub(call, address in self._wiping)._replace(
+                    mark=marks.get(call.address), jump=jumps.get(call.address), hands_over=call.address in handing_over
+                )
+                if stub.mark or stub.jump or stub.hands_over or stub.release:
+                    calls[call.address, call.size] = stub
+                elif call.route == "slot" and stub.target in self._wrapped:
+                    calls.setdefault((call.address, call.size), stub.target if stub.slot is None else stub)
+        pointer_jumps = {
+            at: self._pointer_jump(at, jumps.get(at))
+            for at in handing_over | jumps.keys()
+            if sites[at].route == "pointer"
+        }
+        after_calls = {
+            at + sites[at].size: AfterCall(mark.reserve)
+            for at, mark in marks.items()
+            if sites[at].returns and needs_sweep_after(self._library, sites[at], self._depths.passing)
+        }
+        return Inner(calls, self._detours(self._rsp_writes(protected), pointer_jumps, after_calls, sites))
+
+    def _mark(self, call: CallSite) -> Mark:
+        library, depths = self._library, self._depths
+        outside = library.budget.allow(max(library.assumptions.outside(call).values(), default=0))
+        if call.route == "pointer":  # whatever it leads to marks for itself or lies within the function's own reserve
+            sizes = [depths.passing[callee].size for callee in call.functions]
+            reserves = [
+                depths.reserves.functions[at].size for at in {*call.functions} - depths.reserves.marked_on_entry
+            ]
+            reserve = max([outside, depths.reserves.unmarked, *reserves])
+            return Mark(reserve, max([import_arguments(library, call) or 0, *sizes]), forwards=True)
+        if call.functions:
+            return function_mark(depths, call.functions[0], outside)
+        return Mark(outside, import_arguments(library, call))
+
+    def _handing_over(self, roots: Iterable[int]) -> set[int]:
+        """The tail jumps before which a forwarding frame must be taken down."""
+        library, passing = self._library, self._depths.passing
+        sites, seen, pending = set(), set(), list(roots)
+        while pending:
+            address = pending.pop()
+            if address in seen or not passing[address].forwards:
+                continue
+            seen.add(address)
+            for call in tail_calls(library.program.functions[address]):
+                pending += call.functions
+                may_be_interposed = call.route == "slot" and any(passing[at].forwards for at in call.functions)
+                if forwards(library, call, passing) or (may_be_interposed and self._is_symbolic(call)):
+                    sites.add(call.address)
+        return sites
+
+    def _is_symbolic(self, call: CallSite) -> bool:
+        return call.slot is not None and self._library.image.relocations[call.slot].type != R.RELATIVE
+
+    def _stub(self, call: CallSite, wipes_heap: bool) -> Stub:
+        target = next(iter(call.functions), 0)
+        if wipes_heap and call.route == "slot" and call.imports and call.imports[0] in stand_ins.RELEASES:
+            return Stub(0, release=call.imports[0])
+        if not self._is_symbolic(call):
+            return Stub(target)
+        return Stub(target, slot=call.slot, plt=self._library.room.direct_target(call.address))
+
+    def _pointer_jump(self, site: int, jump: Jump | None) -> PointerJump:
+        target, frame = self._library.room.jump_target(site), self._library.frames.at(site)
+        assert target is not None
+        return PointerJump(target, (frame.start, frame.end) if frame else (site, site), jump)
+
+    def _rsp_writes(self, protected: Iterable[Function]) -> dict[int, RspWrite]:
+        room, found = self._library.room, dict[int, RspWrite]()
+        for function in protected:
+            if function.address in self._library.assumptions.depths or self._depths.reach[function.address].lost:
+                continue
+            below = self._depths.reserves.functions[function.address].below_marks
+            for site in (*function.marked_writes, *function.releases):
+                reserve = max(below, found[site].reserve if site in found else 0)
+                found[site] = RspWrite(reserve, room.needs_flags(site))
+        return found
+
+    def _detours(
+        self,
+        rsp_writes: Mapping[int, RspWrite],
+        pointer_jumps: Mapping[int, PointerJump],
+        after_calls: Mapping[int, AfterCall],
+        calls: Collection[int],
+    ) -> tuple[Detour, ...]:
+        image, room = self._library.image, self._library.room
+        returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
+        detours, layouts = [], Layouts(self._library)
+        for window in room.windows({*rsp_writes, *pointer_jumps, *after_calls, *returns}):
+            moved = (
+                Moved(
+                    address=each.address,
+                    code=image.read(each.address, each.size),
+                    mnemonic=each.mnemonic,
+                    operands=each.text,
+                    refers_to=room.refers_to(each),
+                    rsp_write=rsp_writes.get(each.address),
+                    exit=returns.get(each.address),
+                    pointer_jump=pointer_jumps.get(each.address),
+                    after_call=after_calls.get(each.address),
+                    layout=layouts.at(each.address),
+                )
+                for each in window.instructions
+            )
+            detours.append(Detour(tuple(moved), window.padding, window.island, layouts.at(window.end)))
+        return tuple(detours)

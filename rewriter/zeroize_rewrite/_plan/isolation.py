@@ -1,20 +1,22 @@
-"""Where --isolate and --wipe-heap apply."""
+"""Where --isolate applies."""
 
 from collections.abc import Sequence
 
+from zeroize_analysis import libc
 from zeroize_analysis.elf.image import align_up
 from zeroize_analysis.program.bounds import Bounded
-from zeroize_analysis.program.graph import callees_first
 from zeroize_analysis.program.reach import CALLBACK
 from zeroize_patches.specs import Isolated, Isolation, SecretOutput, Trampoline
 from zeroize_patches.x86_64.abi import ARGUMENTS, PAGE
-from zeroize_patches.x86_64.heap import stand_ins
 from zeroize_patches.x86_64.isolation.switch import LONGEST_OUTPUT
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._knowledge.prototype import Prototype
+from zeroize_rewrite._knowledge.policy import FunctionRule
 
 from .analysed import AnalysedLibrary
+from .depths import Depths
+from .passing import Passing
+from .reserves import Reserve
 
 # Address space only: a page counts once it is touched. Signal handlers and imports past their allowance run here too.
 _SPARE = 256 << 10
@@ -22,20 +24,30 @@ _SPARE = 256 << 10
 _USUAL_STACK = 8 << 20
 
 
-def wants_isolation(library: AnalysedLibrary, names: Sequence[str]) -> bool:
-    rule = library.knowledge.rule(names)
-    return (library.knowledge.options.isolate or bool(rule.secret_outputs)) if rule.isolate is None else rule.isolate
+def _is_wanted(library: AnalysedLibrary, rule: FunctionRule) -> bool:
+    return (library.options.isolate or bool(rule.secret_outputs)) if rule.isolate is None else rule.isolate
 
 
 def plan_isolated(
-    library: AnalysedLibrary, names: Sequence[str], arguments: int | None, prototype: Prototype | None
-) -> Isolated | None:
-    """None also where it is wanted but the arguments cannot be counted, and so cannot be moved to another stack."""
+    library: AnalysedLibrary, address: int, passing: Passing, reserve: Reserve
+) -> tuple[Isolated | None, str | None]:
+    """How the entry point moves to a private stack, or why it cannot although that is wanted."""
+    names = library.names(address)
     rule = library.knowledge.rule(names)
-    if arguments is None and rule.variadic and rule.stack_bytes:
+    if not _is_wanted(library, rule):
+        return None, None
+    # The program's own code would run on the fibre for as long as it likes, with its signals blocked.
+    if library.options.protection_keys != "off" and reserve.allowances & libc.FIBRE_CALLS:
+        return None, "it makes or runs a fibre, where signals would stay blocked; --protection-keys off isolates it"
+    prototype, arguments = library.prototype(address), passing.size
+    if rule.variadic and rule.stack_bytes:
         arguments = rule.stack_bytes  # the most that any call passes, on the user's word
-    if arguments is None or not wants_isolation(library, names):
-        return None
+    elif not passing.is_counted:
+        why = "it is variadic" if prototype and prototype.variadic else passing.hidden or passing.forwards
+        return (
+            None,
+            f"{why}, so its stack arguments cannot be counted; give --header FILE, or `stack_bytes` in a --policy",
+        )
     integers = [p for p in prototype.parameters if p.kind in ("integer", "pointer", "callback")] if prototype else []
     outputs = []
     for output in rule.secret_outputs:
@@ -46,47 +58,17 @@ def plan_isolated(
             raise InputError(f"argument {output.argument} of {names[0]} is not a pointer, so it cannot be an output")
         is_narrow = bool(integers and output.length_argument and integers[output.length_argument - 1].size < 8)
         outputs.append(SecretOutput(output.argument, output.length, output.length_argument, is_narrow))
-    return Isolated(arguments, tuple(outputs))
+    return Isolated(arguments, tuple(outputs)), None
 
 
-def plan_isolation(library: AnalysedLibrary, entries: Sequence[Trampoline]) -> Isolation | None:
+def plan_isolation(library: AnalysedLibrary, depths: Depths, entries: Sequence[Trampoline]) -> Isolation | None:
     sizes = []
     for entry in entries:
         if entry.isolated:
-            bound, allowances = library.bounds[entry.real], library.reserves.functions[entry.real].allowances
-            size = bound.size + _USUAL_STACK * (CALLBACK in allowances) if isinstance(bound, Bounded) else _USUAL_STACK
+            bound, allowances = depths.bounds[entry.real], depths.reserves.functions[entry.real].allowances
+            size = bound.size if isinstance(bound, Bounded) else 0
+            if CALLBACK in allowances or not isinstance(bound, Bounded):
+                size += _USUAL_STACK
             outputs = sum(output.length or LONGEST_OUTPUT for output in entry.isolated.outputs)
             sizes.append(size + entry.reserve + entry.isolated.stack_arguments + outputs)
-    return Isolation(align_up(max(sizes) + _SPARE, PAGE), library.knowledge.options.protection_keys) if sizes else None
-
-
-def wants_wiped_heap(library: AnalysedLibrary, names: Sequence[str]) -> bool:
-    chosen = library.knowledge.rule(names).wipe_heap
-    return library.knowledge.options.wipe_heap if chosen is None else chosen
-
-
-def wiping_functions(library: AnalysedLibrary, roots: Sequence[int]) -> set[int]:
-    """The functions whose calls to free are led through the stand-ins: all that `roots` can reach."""
-    functions, anywhere = library.program.functions, -1
-
-    def callees(address: int) -> list[int]:
-        if address == anywhere:
-            return list(library.program.escaping)
-        return [callee for call in functions[address].calls for callee in (*call.functions, *[anywhere] * call.is_open)]
-
-    if (
-        roots
-        and library.knowledge.options.wipe_heap
-        and all(r.wipe_heap is None for p in library.knowledge.policies for r in p.functions)
-    ):
-        return set(functions)  # destructors too
-    return set(callees_first(roots, callees)) - {anywhere}
-
-
-def unwiped_releases(library: AnalysedLibrary) -> list[str]:
-    """Those that a pointer can lead to. It must still compare equal to the real function, so it is left alone."""
-    calls = (
-        call for function in library.program.functions.values() for call in function.calls if call.route == "pointer"
-    )
-    reached = library.program.escaping_imports.union(*(call.imports for call in calls))
-    return sorted(reached & set(stand_ins.RELEASES))
+    return Isolation(align_up(max(sizes) + _SPARE, PAGE), library.options.protection_keys) if sizes else None

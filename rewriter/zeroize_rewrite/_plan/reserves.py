@@ -1,17 +1,14 @@
-"""How much stack each function reserves on entry, and which edges record their depth at run time instead."""
+"""How much stack each function reserves on entry, and which calls pass a mark instead."""
 
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from zeroize_analysis import libc
-from zeroize_analysis.facts import MARK_STACK, CallSite, Function, Program
+from zeroize_analysis.facts import MARK_STACK, CallSite, Function, Problem, Program
 from zeroize_analysis.program.reach import CALLBACK, Assumptions, Reach, call_order
 
-# How far a reserve may exceed the depth that every path reaches. With the tripwire below it this keeps a call
-# within 8 KiB of what it really uses.
-SLACK = 4608
-# A function that calls through an open pointer keeps a record anyway, and its other deep calls are mostly error
-# paths. Less than this puts marks on the hot paths of HMAC and the like; more makes short cipher calls wipe more.
-DISPATCHER_SLACK = 1280
+from .budget import DISPATCHER_SLACK, MOST_UNMARKED, Budget
+
 # What a path that ends in abort or a callback's exception may use without being reserved. An exception wipes more.
 DYING_PATH = 2048
 
@@ -21,90 +18,129 @@ class Reserve:
     size: int
     below_marks: int  # needed below each marked write to rsp
     certain: int  # used on every path that returns
-    is_tracked: bool
+    # The rest takes in all that the function can call.
+    is_tracked: bool  # a mark or a sweep may run
     allowances: frozenset[str]
+    unused: int  # the most that is reserved and may not be used
+
+
+@dataclass(frozen=True)
+class Marking:
+    """Where marks can go, and where they must."""
+
+    on_call: Callable[[CallSite], bool] = lambda call: True
+    unmarkable: Collection[int] = ()  # functions that cannot mark when a pointer leads to them
+    required: Collection[int] = ()  # those that must
+    sweeping: Callable[["Reserves"], set[int]] = lambda reserves: set()
 
 
 @dataclass
 class Reserves:
+    unmarked: int  # what a call through an open pointer reserves
     functions: dict[int, Reserve] = field(default_factory=dict)
     cut_calls: set[int] = field(default_factory=set)  # calls that go through a stub that marks
     marked_on_entry: set[int] = field(default_factory=set)  # functions that mark when a pointer leads to them
+    sweeping: set[int] = field(default_factory=set)  # frameless functions that their callers reserve nothing for
     dying_calls: set[int] = field(default_factory=set)
     allowances: dict[str, int] = field(default_factory=dict)
+    unbounded: dict[int, Problem] = field(default_factory=dict)  # by function: a cycle that no mark can go on
+    clamped: set[int] = field(default_factory=set)  # functions that reserve less than they need, for a hard limit
 
 
-def find_reserves(program: Program, assumptions: Assumptions, reach: dict[int, Reach]) -> Reserves:
-    order = call_order(program)
-    # A pointer to an import, or to a function that cannot be given a stub, is covered where it is called.
-    unmarked = max(
-        [assumptions.callback, *(min(assumptions.imports(name), SLACK) for name in program.escaping_imports)]
-    )
-    first = _Planner(program, assumptions, reach, unmarked).plan(order)
-    pinned = max((first.functions[address].size for address in program.escaping & program.pinned.keys()), default=0)
-    return first if pinned <= unmarked else _Planner(program, assumptions, reach, min(pinned, SLACK)).plan(order)
+def find_reserves(
+    program: Program,
+    assumptions: Assumptions,
+    reach: Mapping[int, Reach],
+    budget: Budget | None = None,
+    marking: Marking | None = None,
+) -> Reserves:
+    budget, marking, order = budget or Budget(), marking or Marking(), call_order(program)
+
+    def plan(unmarked: int) -> Reserves:
+        return _Planner(program, assumptions, reach, budget, marking, budget.allow(unmarked)).plan(order)
+
+    # A pointer to an import, or to a function that cannot mark, is covered where it is called.
+    imports = (min(assumptions.imports(name), MOST_UNMARKED) for name in program.escaping_imports)
+    first = plan(max([assumptions.callback, *imports]))
+    blind = (address for address in program.escaping if address in program.pinned or address in marking.unmarkable)
+    needed = min(max((first.functions[address].size for address in blind), default=0), MOST_UNMARKED)
+    return first if needed <= first.unmarked else plan(needed)
 
 
 class _Planner:
-    def __init__(self, program: Program, assumptions: Assumptions, reach: dict[int, Reach], unmarked: int) -> None:
-        self.program, self.assumptions, self.reach, self.unmarked = program, assumptions, reach, unmarked
-        self.result = Reserves()
-        self.shared: dict[frozenset[str], frozenset[str]] = {}
+    def __init__(
+        self,
+        program: Program,
+        assumptions: Assumptions,
+        reach: Mapping[int, Reach],
+        budget: Budget,
+        marking: Marking,
+        unmarked: int,
+    ) -> None:
+        self.program, self.assumptions, self.reach = program, assumptions, reach
+        self.budget, self.marking = budget, marking
+        self.result = Reserves(unmarked)
 
     def plan(self, order: list[int]) -> Reserves:
+        result = self.result
         for address in order:
-            reserve = self.result.functions[address] = self.reserve(self.program.functions[address])
-            limit = self.unmarked if address in self.program.escaping else SLACK
-            if address in self.program.taken and address not in self.program.pinned and reserve.size > limit:
-                self.result.marked_on_entry.add(address)
-        self.spread_allowances(order)
-        return self.result
+            reserve = result.functions[address] = self.reserve(self.program.functions[address])
+            is_deep = address in self.program.escaping and reserve.size > result.unmarked
+            if (is_deep or address in self.marking.required) and self.can_mark_entry(address):
+                result.marked_on_entry.add(address)
+        result.sweeping = self.marking.sweeping(result)
+        self.spread(order)
+        return result
 
-    def spread_allowances(self, order: list[int]) -> None:
-        done, changed = self.result.functions, True
-        while changed:
-            changed = False
-            for address in (address for address in order if address not in self.assumptions.depths):
-                calls = (c for c in self.program.functions[address].calls if c.address not in self.result.dying_calls)
-                own = done[address].allowances
-                names = own.union(*{done[callee].allowances for call in calls for callee in call.functions})
-                if names != own:
-                    done[address], changed = (
-                        replace(done[address], allowances=self.shared.setdefault(names, names)),
-                        True,
-                    )
+    def can_mark_entry(self, address: int) -> bool:
+        program = self.program
+        return address in program.taken and address not in program.pinned and address not in self.marking.unmarkable
 
     def reserve(self, function: Function) -> Reserve:
-        address, done = function.address, self.result.functions
+        address, result, budget = function.address, self.result, self.budget
         if address in self.assumptions.depths:
-            size = self.assumptions.depths[address]
-            name = f"declared depth of {self.program.name(address)}"
-            self.result.allowances[name] = size
-            return Reserve(size, max(function.depth.floating, 0), size, bool(function.marked_writes), frozenset([name]))
-        certain = function.certain_depth
-        for call in function.calls:
-            if call.on_every_path and call.route != "pointer" and call.functions and call.functions[0] in done:
-                certain = max(certain, call.depth.fixed + done[call.functions[0]].certain)
-        is_dispatcher = any(call.is_open and call.returns for call in function.calls)
-        limit = min(
-            certain + SLACK, max(certain, function.depth.fixed) + (DISPATCHER_SLACK if is_dispatcher else SLACK)
-        )
-        depth, is_tracked, names = function.depth, bool(function.marked_writes), set[str]()
+            size, name = self.assumptions.depths[address], f"declared depth of {self.program.name(address)}"
+            result.allowances[name] = size
+            return Reserve(size, 0, size, False, frozenset([name]), 0)
+        certain = max([function.certain_depth, *map(self.certain_depth, function.calls)])
+        limit = certain + budget.slack
+        if any(call.is_open and call.returns for call in function.calls):
+            limit = min(limit, max(certain, function.depth.fixed) + DISPATCHER_SLACK)
+        depth, names, unused = function.depth, set[str](), 0
+        if function.marked_writes or any(call.is_tail and call.route != "direct" for call in function.calls):
+            depth = depth.plus(MARK_STACK)  # a detour works below the red zone
         for call in function.calls:
             if self.is_dying(call):
-                self.result.dying_calls.add(call.address)
+                result.dying_calls.add(call.address)
                 continue
-            outside = self.assumptions.outside(call)
-            self.result.allowances |= outside
-            names.update(outside)
-            outside |= {CALLBACK: self.unmarked} if call.is_open else {}
-            size, marks = self.cost(call, max(outside.values(), default=0), limit)
-            depth, is_tracked = depth.deepest(call.depth.plus(size)), is_tracked or marks
-        return Reserve(depth.fixed, max(depth.floating, 0), min(certain, depth.fixed), is_tracked, frozenset(names))
+            allowed = self.assumptions.outside(call)
+            result.allowances |= allowed
+            names.update(allowed)
+            outside = self.outside(call)
+            depth = depth.deepest(call.depth.plus(self.cost(function, call, outside, limit)))
+            if call.address in result.cut_calls:
+                unused = max(unused, outside)
+        certain = min(certain, depth.fixed)
+        spare, floating = depth.fixed - certain, max(depth.floating, 0)
+        if budget.allow(max(spare, floating)) < max(spare, floating):
+            result.clamped.add(address)
+        spare, floating = budget.allow(spare), budget.allow(floating)
+        return Reserve(certain + spare, floating, certain, False, frozenset(names), max(unused, spare, floating))
+
+    def outside(self, call: CallSite) -> int:
+        allowed = self.assumptions.outside(call) | ({CALLBACK: self.result.unmarked} if call.is_open else {})
+        return self.budget.allow(max(allowed.values(), default=0))
+
+    def certain_depth(self, call: CallSite) -> int:
+        done = self.result.functions
+        if not call.on_every_path or call.is_open or call.imports or not all(at in done for at in call.functions):
+            return 0
+        return call.depth.fixed + min(done[callee].certain for callee in call.functions)
 
     def is_dying(self, call: CallSite) -> bool:
         """Whether nothing but the end of the process, or a callback's exception, can come of a call."""
-        if call.returns or any(libc.describe(name).unwinds for name in call.imports):
+        imports = map(libc.describe, call.imports)
+        if call.returns or any(facts.unwinds or facts.jumps_back for facts in imports):
             return False
         done = self.result.functions
         return all(
@@ -113,20 +149,62 @@ class _Planner:
             for callee in call.functions
         )
 
-    def cost(self, call: CallSite, outside: int, limit: int) -> tuple[int, bool]:
-        """The depth that the caller reserves for a call, and whether the call can reach a mark."""
+    def cost(self, caller: Function, call: CallSite, outside: int, limit: int) -> int:
+        """The depth that the caller reserves for a call. Where that would pass the limit, the call gets a mark."""
         done, result = self.result.functions, self.result
+        room = min(limit - call.depth.fixed, self.budget.slack - call.depth.floating)
         if call.route != "pointer":
-            callee = done.get(call.functions[0]) if call.functions else Reserve(0, 0, 0, False, frozenset())
-            if callee is not None and max(call.depth.fixed, call.depth.floating) + max(outside, callee.size) <= limit:
-                return max(outside, callee.size), callee.is_tracked
-            result.cut_calls.add(call.address)
-            return MARK_STACK, True
-        size, marks = outside, call.is_open
-        for address in call.functions:
-            if address not in done or address in result.marked_on_entry:
-                result.marked_on_entry.add(address)
-                size, marks = max(size, MARK_STACK), True
+            sizes = [done[callee].size if callee in done else None for callee in call.functions]
+            size = max([outside, *filter(None, sizes)])
+            if (None in sizes or size > max(room, MARK_STACK)) and self.marking.on_call(call):
+                result.cut_calls.add(call.address)
+                return MARK_STACK
+            if None in sizes:
+                result.unbounded[caller.address] = Problem("recursion with no room for a mark", call.address)
+            return size
+        size = outside
+        for callee in call.functions:
+            is_deep = callee not in done or done[callee].size > max(room, outside, MARK_STACK)
+            if callee in result.marked_on_entry or (is_deep and self.can_mark_entry(callee)):
+                result.marked_on_entry.add(callee)
+                size = max(size, MARK_STACK)
+            elif callee in done:
+                size = max(size, done[callee].size)
             else:
-                size, marks = max(size, done[address].size), marks or done[address].is_tracked
-        return size, marks
+                result.unbounded[caller.address] = Problem("recursion with no room for a mark", call.address)
+        return size
+
+    def spread(self, order: list[int]) -> None:
+        """From callees to callers, until nothing changes."""
+        result, functions, shared = self.result, self.program.functions, dict[frozenset[str], frozenset[str]]()
+        done, changed = result.functions, True
+        while changed:
+            changed = False
+            anywhere = max((done[address].unused for address in result.marked_on_entry), default=0)
+            for address in order:
+                old, function = done[address], functions[address]
+                calls = [call for call in function.calls if call.address not in result.dying_calls]
+                callees = [done[callee] for callee in {callee for call in calls for callee in call.functions}]
+                names, unused = old.allowances, max([old.unused, *(callee.unused for callee in callees)])
+                if address not in self.assumptions.depths:
+                    names = names.union(*{callee.allowances for callee in callees})
+                if any(call.is_open for call in calls):
+                    unused = max(unused, anywhere)
+                is_tracked = old.is_tracked or self.marks(function) or any(callee.is_tracked for callee in callees)
+                if (names, unused, is_tracked) != (old.allowances, old.unused, old.is_tracked):
+                    names, changed = shared.setdefault(names, names), True
+                    done[address] = replace(old, allowances=names, unused=unused, is_tracked=is_tracked)
+
+    def marks(self, function: Function) -> bool:
+        result = self.result
+        if function.address in result.sweeping:
+            return True
+        if function.marked_writes and function.address not in self.assumptions.depths:
+            return True
+        return any(
+            call.is_open
+            or call.address in result.cut_calls
+            or (call.route == "pointer" and not result.marked_on_entry.isdisjoint(call.functions))
+            for call in function.calls
+            if call.address not in result.dying_calls
+        )

@@ -22,17 +22,16 @@ def decide_results(function: Function, uses_x87: bool, prototype: Prototype | No
     effects = function.register_effects
     is_declared = bool(prototype and prototype.parameters)  # a header or DWARF, which give only psABI functions
     microsoft = not is_declared and {"rsi", "rdi"} <= function.preserved and function.saves_xmm6_to_15
-    kept = ["xmm6-xmm15"] * bool(microsoft and effects.computed & IN_XMM6_TO_15)
+    kept = ["xmm6-xmm15"] if microsoft and effects.computed & IN_XMM6_TO_15 else []
     if prototype and prototype.exact:
         results = prototype.results
         return ResultDecision(Clearing(results, uses_x87, microsoft), kept, prototype.source)
 
     # A register holds no result if, on every path, the last to write it was an import that returns none there.
     most = prototype.results if prototype else ANYTHING
-    widths = {
-        name: getattr(most, name) * bool((effects.unchanged | effects.computed) & bit) for name, bit in _BITS.items()
-    }
-    x87 = most.x87 * bool(uses_x87 and effects.computed & IN_X87)
+    may_hold = effects.unchanged | effects.computed
+    widths = {name: getattr(most, name) if may_hold & bit else 0 for name, bit in _BITS.items()}
+    x87 = most.x87 if uses_x87 and effects.computed & IN_X87 else 0
     unsettled = [name for name, bit in _BITS.items() if widths[name] and (effects.computed | effects.leftover) & bit]
     results = Results(**widths, x87=x87, signed=most.signed)
     return ResultDecision(Clearing(results, uses_x87, microsoft), unsettled + ["st0", "st1"][:x87] + kept, "inference")

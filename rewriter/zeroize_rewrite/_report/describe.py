@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,13 +11,13 @@ from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import CALLBACK, LAZY_BINDING
 from zeroize_patches.specs import ALL_PARTS
 from zeroize_patches.x86_64.abi import SCALAR
-from zeroize_patches.x86_64.wiping import tripwire
+from zeroize_patches.x86_64.wiping.exceptions import UNWINDER
 
 from zeroize_rewrite._elf.apply import Hardened
 from zeroize_rewrite._plan.analysed import AnalysedLibrary
 from zeroize_rewrite._plan.entries import EntryPoint
-from zeroize_rewrite._plan.isolation import unwiped_releases
-from zeroize_rewrite._plan.reserves import SLACK
+from zeroize_rewrite._plan.heap import unwiped_releases
+from zeroize_rewrite._plan.plan import Plan
 
 from .model import Allowance, Change, Choices, Entry, File, Frame, Report
 
@@ -47,9 +48,9 @@ def printable_path(path: Path | str) -> str:
 
 
 def describe(
-    library: AnalysedLibrary, hardened: Hardened, output: Path, written: bool, runs: int, notes: list[str]
+    library: AnalysedLibrary, plan: Plan, hardened: Hardened, output: Path, written: bool, runs: int, notes: list[str]
 ) -> Report:
-    options, knowledge, manifest = library.knowledge.options, library.knowledge, hardened.manifest
+    options, knowledge, manifest = library.options, library.knowledge, hardened.manifest
     trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
     sources = {CALLBACK: "the user's code, called through a pointer", LAZY_BINDING: "the loader's resolver"}
     allowances = [
@@ -58,18 +59,26 @@ def describe(
             size,
             sources.get(name) or ("policy" if name.startswith("declared ") else library.allowances.describe(name)[1]),
         )
-        for name, size in sorted(library.reserves.allowances.items())
+        for name, size in sorted(plan.depths.reserves.allowances.items())
     ]
-    if options.signals != "ignore":
+    if manifest.settings.signals != "ignore":
         allowances.append(Allowance("signal handler", manifest.settings.handler_allowance, "below the kernel's frame"))
-    notes = [*notes, *knowledge.notes, *library.allowances.notes, *library.program.notes, *_notes(library, hardened)]
+    notes = [
+        *notes,
+        *knowledge.notes,
+        *library.allowances.notes,
+        *library.program.notes,
+        *plan.notes,
+        *hardened.notes,
+        *_notes(library, plan),
+    ]
     return Report(
         tool_version=version("zeroize-rewrite"),
         input=describe_file(library.path, library.image.data),
         output=describe_file(output, hardened.data),
         written=written,
         settings=Choices(
-            signals=options.signals,
+            signals=manifest.settings.signals,
             strategy=options.strategy,
             step=options.step,
             clear=list(manifest.settings.clear),
@@ -80,22 +89,22 @@ def describe(
             profile=knowledge.profile.source if knowledge.profile else None,
             policies=[printable_path(path) for path in options.policies],
             headers=[printable_path(path) for path in options.headers],
+            extra_stack=options.extra_stack,
         ),
-        weakened=[f"--clear leaves {_PARTS[part]} as they are" for part in ALL_PARTS if part not in options.clear]
-        + ["--signals ignore leaves a signal's copy of the registers on the stack"] * (options.signals == "ignore"),
+        weakened=list(_weakened(library, plan)),
         notes=[printable_path(note) for note in notes],
-        assumptions=_assumptions(hardened),
+        assumptions=_assumptions(plan),
         dependencies={printable_path(path): digest for path, digest in library.allowances.dependencies.items()},
         allowances=allowances,
-        extra_stack=max([SLACK, *library.reserves.allowances.values()]) + tripwire.SPAN + tripwire.SPACING,
+        extra_stack=max(plan.extra_stack.values(), default=0),
         verified_runs=runs,
-        entries=[_entry(library, entry, trampolines.get(entry.address)) for entry in hardened.entries],
+        entries=[_entry(library, plan, entry, trampolines.get(entry.address)) for entry in plan.boundary.entries],
         changes=_changes(library.image, hardened),
     )
 
 
-def _entry(library: AnalysedLibrary, entry: EntryPoint, trampoline: int | None) -> Entry:
-    bound, reserve = library.bounds[entry.address], library.reserves.functions[entry.address]
+def _entry(library: AnalysedLibrary, plan: Plan, entry: EntryPoint, trampoline: int | None) -> Entry:
+    bound, reserve = plan.depths.bounds[entry.address], plan.depths.reserves.functions[entry.address]
     return Entry(
         name=entry.names[0],
         aliases=entry.names[1:],
@@ -111,55 +120,90 @@ def _entry(library: AnalysedLibrary, entry: EntryPoint, trampoline: int | None) 
         reserve=entry.spec.reserve if entry.spec else None,
         stack_arguments=entry.stack_arguments,
         results_from=entry.results_from,
-        kept=entry.kept,
-        allowances={name: library.reserves.allowances[name] for name in sorted(reserve.allowances)}
+        kept=list(entry.kept),
+        allowances={name: plan.depths.reserves.allowances[name] for name in sorted(reserve.allowances)}
         if entry.spec
         else {},
         isolated=bool(entry.spec and entry.spec.isolated),
         not_isolated=entry.not_isolated,
         wipes_heap=entry.wipes_heap,
+        hands_over=entry.hands_over,
+        extra_stack=plan.extra_stack.get(entry.address),
     )
 
 
-def _notes(library: AnalysedLibrary, hardened: Hardened) -> list[str]:
+def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
     notes, program = [], library.program
     blind = [
-        address for address in sorted(program.escaping) if library.reach[address].lost or address in program.pinned
+        address for address in sorted(program.escaping) if plan.depths.reach[address].lost or address in program.pinned
     ]
-    if blind and CALLBACK in library.reserves.allowances:
+    if blind and CALLBACK in plan.depths.reserves.allowances:
         names = ", ".join(map(program.name, blind))
         notes.append(f"a call through a pointer may reach these, whose depth is not recorded: {names}")
     if any(
-        entry.spec and library.reach[entry.address].unwinds and not entry.spec.unwinds for entry in hardened.entries
+        entry.spec and plan.depths.reach[entry.address].unwinds and not entry.spec.unwinds
+        for entry in plan.boundary.entries
     ):
         notes.append("the library has no relocation table to add to, so an exception passes without a wipe")
-    if isolation := hardened.manifest.settings.isolation:
+    if isolation := plan.additions.settings.isolation:
         notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {_KEYS[isolation.keys]}")
-    if any(entry.wipes_heap for entry in hardened.entries):
+    if any(entry.wipes_heap for entry in plan.boundary.entries):
         notes.append("under an allocator that lacks malloc_usable_size, blocks are not wiped, and loading says so")
         if names := ", ".join(unwiped_releases(library)):
             notes.append(f"a block that is released through a pointer to {names} is not wiped")
-        if not any(stub.release for _, stub in hardened.manifest.stubs):
+        if not plan.additions.releases:
             notes.append("--wipe-heap found no call to free, realloc or operator delete")
     return notes
 
 
-def _assumptions(hardened: Hardened) -> list[str]:
-    scalars = sum(
-        1
-        for entry in hardened.entries
-        if entry.spec
-        and entry.spec.clearing.results == SCALAR
-        and re.search("scalar|profile", entry.results_from or "")
-    )
-    return [
+def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
+    options, budget, reserves = library.options, library.budget, plan.depths.reserves
+    yield from (f"--clear leaves {_PARTS[part]} as they are" for part in ALL_PARTS if part not in options.clear)
+    if options.signals == "ignore":
+        yield "--signals ignore leaves a signal's copy of the registers on the stack"
+    if budget.room is None:
+        return
+    limit = f"--extra-stack {options.extra_stack}"
+    if budget.signals != options.signals:
+        yield f"{limit} has no room for a signal's frame, so its copy of the registers is left on the stack"
+    elif budget.most_below:
+        yield f"{limit} wipes {budget.most_below} bytes for a signal, too few on a thread that has used AMX"
+    if cut := sorted(name for name, size in reserves.allowances.items() if size > budget.room):
+        yield f"{limit} wipes only {budget.room} bytes under code outside the file: {', '.join(cut)}"
+    if clamped := sorted(reserves.clamped & plan.boundary.protected):
+        yield f"{limit} may leave the deepest bytes of these functions: {', '.join(map(library.program.name, clamped))}"
+    if any(entry.unwinds for entry in plan.additions.trampolines) and (budget.most_below or 0) < UNWINDER:
+        yield f"{limit} may leave what the unwinder saves when an exception passes"
+
+
+def _assumptions(plan: Plan) -> list[str]:
+    entries = [entry for entry in plan.boundary.entries if entry.spec]
+    if any(entry.wipes_heap for entry in entries):
+        heap = "Heap blocks are wiped as the library frees them, but not while they live or when other code frees them."
+    else:
+        heap = "The heap is not wiped."
+    found = [
         "Code outside the file stays within its allowance; so does a function interposed for one of the library's own.",
         "A pointer that the library keeps to itself is written only by instructions that the analysis saw.",
-        "The caller's buffers and contexts, the heap, and threads that the library starts are not wiped.",
+        "The caller's buffers and contexts, and the stacks of threads that the library starts, are not wiped.",
+        heap,
         "A call that is left by longjmp, and a signal taken on an alternate stack, are not wiped.",
-    ] + [
-        f"{scalars} entry points are taken to return all of rax; a void or narrower one may leave a value there."
-    ] * bool(scalars)
+    ]
+    if handing := sum(1 for entry in entries if entry.hands_over):
+        found.append(
+            f"{handing} entry points may end by jumping to code whose arguments are unknown. The stack is then wiped"
+            " before the jump, and the registers that can hold arguments are left to that code."
+        )
+    if scalars := sum(1 for entry in entries if _is_taken_for_scalar(entry)):
+        found.append(
+            f"{scalars} entry points are taken to return all of rax; a void or narrower one may leave a value there."
+        )
+    return found
+
+
+def _is_taken_for_scalar(entry: EntryPoint) -> bool:
+    is_scalar = entry.spec is not None and entry.spec.clearing.results == SCALAR
+    return is_scalar and bool(re.search("scalar|profile", entry.results_from or ""))
 
 
 def _changes(stock: Image, hardened: Hardened) -> list[Change]:
@@ -173,5 +217,8 @@ def _changes(stock: Image, hardened: Hardened) -> list[Change]:
             if changes and purpose == "loader's tables" == changes[-1].purpose and changes[-1].address >= load.address:
                 address = changes.pop().address
             changes.append(Change(address, load.address + run.end() - address, purpose))
+    for stock_load, load in zip(stock.loads, image.loads, strict=False):
+        if load.address < stock_load.address:
+            changes.append(Change(load.address, stock_load.address - load.address, "added function slots"))
     added = zip(image.loads[len(stock.loads) :], ("added code", "added data", "added tables"), strict=True)
     return changes + [Change(load.address, load.size, purpose) for load, purpose in added]

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-Grade = Literal["bounded", "tracked", "assumed", "untouched", "waived", "uncovered"]
+from zeroize_rewrite._contract import Grade as Grade
 
 
 class File(msgspec.Struct, frozen=True):
@@ -40,6 +40,8 @@ class Entry(msgspec.Struct, frozen=True):
     isolated: bool = False
     not_isolated: str | None = None
     wipes_heap: bool = False
+    hands_over: str | None = None
+    extra_stack: int | None = None
 
 
 class Allowance(msgspec.Struct, frozen=True):
@@ -68,6 +70,7 @@ class Choices(msgspec.Struct, frozen=True):
     profile: str | None
     policies: list[str]
     headers: list[str]
+    extra_stack: int | None = None
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):

@@ -7,18 +7,19 @@ from functools import cached_property
 from itertools import zip_longest
 
 from zeroize_analysis.elf.image import align_up
-from zeroize_analysis.x86_64.decode import RAX, RDI, RDX, RSI
+from zeroize_patches.specs import Trampoline
 from zeroize_patches.x86_64.abi import PAGE
 
-from zeroize_rewrite._emulate.calls import FIRST_BUDGET, GENERATED_BUDGET, Aftermath, Call, Run
+from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, returned_bytes
+from zeroize_rewrite._emulate.calls import FIRST_BUDGET, GENERATED_BUDGET, Aftermath, Run, TrialCall
 from zeroize_rewrite._emulate.endings import StoppedError, TooLongError, UnmodelledError
 from zeroize_rewrite._emulate.machine import DISTURBED, Library, Machine
 from zeroize_rewrite._inputs.manifest import Manifest
 from zeroize_rewrite._report.model import Body
 
+from .breach import BreachError
 from .entry_points import WrappedEntry
-from .residue import ARITHMETIC_FLAGS, MICROSOFT_VECTORS, ZERO_AND_PARITY, residue, unrestored
-from .vector_model import BreachError
+from .residue import residue, unrestored
 
 OUT_OF_TIME = "was not run in full within the time limit"
 _DIRECTION_FLAG = 0x400
@@ -33,10 +34,10 @@ Place = tuple[str, int]  # a register or an area of memory, and a byte offset
 class Bodies:
     def __init__(self, stock: Machine, hardened: Library, manifest: Manifest) -> None:
         self.stock, self.hardened, self._manifest = stock, Machine(hardened), manifest
-        self._stands_for = {manifest.code + at: stub.target for at, stub in manifest.stubs if stub.slot is None}
-        self._stands_for |= {trampoline: real for real, trampoline in hardened.trampolines.items()}
+        self._stands_for = manifest.stand_ins
         # A call that passes one of these may go deeper than its reserve.
-        marks = [at for at, stub in manifest.stubs if stub.reserve is not None] + [at for at, _ in manifest.detours]
+        marks = [at for at, stub in manifest.stubs if stub.mark or stub.jump]
+        marks += [at for at, _ in (*manifest.detours, *manifest.doors)]
         marks += [at for at, entry in manifest.entries if entry.from_inside != "jump"]
         self._marks = {self.hardened.base + manifest.code + at for at in marks}
         stop = self.hardened.unconstructed
@@ -53,7 +54,8 @@ class Bodies:
         for wrapped in entry_points:
             timeouts = self.stock.timeouts
             yield replace(wrapped, budget=FIRST_BUDGET)
-            again += [wrapped] * (self.stock.timeouts > timeouts and not wrapped.given)
+            if self.stock.timeouts > timeouts and not wrapped.given:
+                again.append(wrapped)
         yield from again
 
     def check(self, wrapped: WrappedEntry) -> Body:
@@ -81,7 +83,7 @@ class Bodies:
             not_checked=str(calls) if isinstance(calls, StoppedError) else next(iter(reasons), None),
         )
 
-    def _check_call(self, wrapped: WrappedEntry, call: Call) -> Aftermath:
+    def _check_call(self, wrapped: WrappedEntry, call: TrialCall) -> Aftermath:
         entry, settings = wrapped.entry, self._manifest.settings
         stock_run = self.stock.run(entry.real, call)
         if stock_run.stop:
@@ -102,38 +104,37 @@ class Bodies:
             different -= self._unstable(wrapped, call, stock_run, stock)
         if different:
             name, offset = min(different)
-            raise BreachError(f"{name} differs from the stock one's{f' at byte {offset}' * bool(offset)}")
+            raise BreachError(f"{name} differs from the stock one's{f' at byte {offset}' if offset else ''}")
         if lost := unrestored(hardened) - unrestored(stock):
             raise BreachError(f"{', '.join(sorted(lost))} is not restored")
         if "stack" in settings.clear and stock.depth > entry.reserve and self._marks.isdisjoint(run.trace[1:]):
             raise BreachError(f"it uses {stock.depth} bytes of stack, more than its bound of {entry.reserve}")
+        if self._hands_over(entry, stock_run):
+            return stock
         if left := [*residue(hardened, entry.clearing, settings.clear), *self._private_residue(stock.depth)]:
             raise BreachError(f"it leaves {', '.join(left)}")
-        if "flags" in settings.clear and hardened.after.flags & ARITHMETIC_FLAGS != ZERO_AND_PARITY:
+        if "flags" in settings.clear and hardened.after.flags & ARITHMETIC_FLAGS != CONSTANT_FLAGS:
             raise BreachError("the flags are not constant")
         return stock
 
+    def _hands_over(self, entry: Trampoline, run: Run) -> bool:
+        """Whether the call ended in code outside the file that it jumped to without a frame of ours."""
+        return entry.shape in ("forwarding", "frameless") and self.stock.ended_outside(run)
+
     def _visible(self, wrapped: WrappedEntry, call: Aftermath) -> dict[str, bytes]:
         """All that point 3 of the contract says is as with the stock library."""
-        after, results = call.after, wrapped.results
-        values = {
-            "the result in rax": (after.general[RAX], results.rax),
-            "the result in rdx": (after.general[RDX], results.rdx),
-            "the result in xmm0": (after.vectors[0], results.xmm0),
-            "the result in xmm1": (after.vectors[1], results.xmm1),
-            "the direction flag": (after.flags & _DIRECTION_FLAG, 8),
+        after = call.after
+        values, widths = after.by_name(), returned_bytes(replace(wrapped.entry.clearing, results=wrapped.results))
+        registers = {
+            f"the result in {name}": values[name].to_bytes(16, "little")[:size] for name, size in widths.items()
         }
-        values |= {f"the result in st{n}": (after.x87[n][1] << 64 | after.x87[n][0], 16) for n in range(results.x87)}
-        if wrapped.entry.clearing.microsoft:
-            values |= {"rsi": (after.general[RSI], 8), "rdi": (after.general[RDI], 8)}
-            values |= {f"xmm{number}": (after.vectors[number], 16) for number in MICROSOFT_VECTORS}
-        registers = {name: value.to_bytes(16, "little")[:width] for name, (value, width) in values.items()}
+        registers["the direction flag"] = struct.pack("<Q", after.flags & _DIRECTION_FLAG)
         return call.memory | registers | {"the floating-point mode": struct.pack("<3Q", *after.modes)}
 
     def _same(self, stock: int, hardened: int) -> bool:
         return self._stands_for.get(hardened - self.hardened.base) == stock - self.stock.base
 
-    def _unstable(self, wrapped: WrappedEntry, call: Call, run: Run, stock: Aftermath) -> set[Place]:
+    def _unstable(self, wrapped: WrappedEntry, call: TrialCall, run: Run, stock: Aftermath) -> set[Place]:
         """Where the stock library's own output changes with its address, or with what was on the stack before."""
         machine, shift = self._disturbed, self._disturbed.base - self.stock.base
         other = machine.run(wrapped.entry.real, call)
@@ -152,7 +153,7 @@ class Bodies:
                 yield f"{count} bytes on its private stack"
 
 
-def with_room_for_marks(call: Call) -> Call:
+def with_room_for_marks(call: TrialCall) -> TrialCall:
     return replace(call, budget=call.budget + _HARDENED_BUDGET * min(call.budget, GENERATED_BUDGET))
 
 

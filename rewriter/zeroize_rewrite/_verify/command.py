@@ -11,18 +11,18 @@ from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_rewrite._emulate.machine import Machine
 from zeroize_rewrite._errors import InputError, VerificationError, translated
 from zeroize_rewrite._inputs.locate import locate, read_library
-from zeroize_rewrite._inputs.manifest import read_manifest
+from zeroize_rewrite._inputs.manifest import HARDEN_AGAIN, read_manifest
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._knowledge.library import Knowledge
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._report.model import Body, Timing, Verification
 
 from .bodies import OUT_OF_TIME, Bodies
+from .breach import BreachError
 from .constant_time import ConstantTime, secret_calls
 from .entry_points import WrappedEntry, find_wrapped_entries, libraries
 from .structure import check_origin
 from .trampolines import check_hardened
-from .vector_model import BreachError
 
 _MOST_BREACHES = 3
 _Result = TypeVar("_Result")
@@ -49,30 +49,44 @@ def verify_files(
         stock_library, hardened_library = libraries(stock, hardened, manifest)
         machine = Machine(stock_library)
         entry_points = find_wrapped_entries(machine, manifest, knowledge, options.only)
-        progress.begin(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
-        runs = check_hardened(stock, hardened, manifest)
+        runs = check_hardened(stock, hardened, manifest, progress)
         timings = None
         try:
             progress.begin(f"running the real code of {len(entry_points)} entry points")
             runner = Bodies(machine, hardened_library, manifest)
-            ran = _each(runner.schedule(entry_points), runner.check, time_limit)
+            ran = _each(
+                runner.schedule(entry_points),
+                runner.check,
+                time_limit,
+                lambda done: progress.advance(done, len(entry_points)),
+            )
             bodies = [ran.get(wrapped.entry.real) or _unreached_body(wrapped) for wrapped in entry_points]
             if constant_time:
                 declared = [wrapped for wrapped in entry_points if secret_calls(wrapped)]
                 chosen = declared if declared and not options.only else entry_points
                 progress.begin(f"comparing the traces of {len(chosen)} entry points under different secrets")
-                compared = _each(chosen, ConstantTime(machine, hardened_library, manifest).check, time_limit)
+                compared = _each(
+                    chosen,
+                    ConstantTime(machine, hardened_library, manifest).check,
+                    time_limit,
+                    lambda done: progress.advance(done, len(chosen)),
+                )
                 timings = [compared.get(wrapped.entry.real) or _unreached_timing(wrapped) for wrapped in chosen]
         except BreachError as breach:
             raise VerificationError(str(breach)) from None
     notes = [*knowledge.notes]
+    if manifest.version == 1:
+        notes.append(f"its added code was not run on its own: {HARDEN_AGAIN}")
     if stop := machine.unconstructed or runner.hardened.unconstructed:
         notes.append(f"a constructor {stop}, so the calls ran on a library that was half initialised")
     return Verification(trampolines=len(manifest.entries), runs=runs, bodies=bodies, timings=timings, notes=notes)
 
 
 def _each(
-    entry_points: Iterable[WrappedEntry], check: Callable[[WrappedEntry], _Result], time_limit: float
+    entry_points: Iterable[WrappedEntry],
+    check: Callable[[WrappedEntry], _Result],
+    time_limit: float,
+    advance: Callable[[int], None],
 ) -> dict[int, _Result]:
     """By address. A wrapped that comes twice keeps its later result."""
     deadline, results, breaches = time.monotonic() + time_limit, {}, {}
@@ -81,9 +95,10 @@ def _each(
             results[wrapped.entry.real] = check(wrapped)
         except BreachError as breach:
             breaches[wrapped.entry.real] = str(breach)
+        advance(len(results))
     if breaches:
         shown, more = [*breaches.values()][:_MOST_BREACHES], len(breaches) - _MOST_BREACHES
-        raise BreachError("; ".join(shown) + f"; and {more} more" * (more > 0))
+        raise BreachError("; ".join(shown) + (f"; and {more} more" if more > 0 else ""))
     return results
 
 

@@ -7,22 +7,22 @@ from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.program.schedule import function_names
 from zeroize_analysis.x86_64.decode import Decoder
 
-from zeroize_rewrite._emulate.calls import GIVEN_BUDGET, Buffer, Call, Filling
+from zeroize_rewrite._emulate.calls import GIVEN_BUDGET, Buffer, Filling, TrialCall
 from zeroize_rewrite._emulate.endings import StoppedError
 from zeroize_rewrite._emulate.machine import Library, Machine
 from zeroize_rewrite._inputs.manifest import Manifest
 from zeroize_rewrite._report.model import Dependence, Timing
 
 from .bodies import with_room_for_marks
+from .breach import BreachError
 from .divergence import Site, divergences, steps
 from .entry_points import WrappedEntry
-from .vector_model import BreachError
 
 # The others are compared with the first. Zeros and ones between them flip every bit of it.
 _SECRETS: tuple[tuple[Filling, int], ...] = (("random", 0), ("random", 1), ("zeros", 0), ("ones", 0))
 
 
-def secret_calls(wrapped: WrappedEntry) -> list[Call]:
+def secret_calls(wrapped: WrappedEntry) -> list[TrialCall]:
     return [call for call in wrapped.given if any(isinstance(a, Buffer) and a.secret for a in call.arguments)]
 
 
@@ -34,13 +34,13 @@ class ConstantTime:
         self._names, self._frames, self._decoder = function_names(image), UnwindTables(image), Decoder(image)
         self._starts = {*self._names, *hardened.trampolines}
         # A detour holds copies of the vendor's instructions.
-        self._own_end = manifest.code + min((offset for offset, _ in manifest.detours), default=hardened.image.end)
+        self._copies = {manifest.code + place.copy for place in manifest.moved}
 
     def check(self, wrapped: WrappedEntry) -> Timing:
         declared = secret_calls(wrapped)
         calls = declared or wrapped.given or wrapped.generate(self._generator)
         sites: set[Site] = set()
-        compared, reasons, follows = 0, [str(calls)] * isinstance(calls, StoppedError), False
+        compared, reasons, follows = 0, [str(calls)] if isinstance(calls, StoppedError) else [], False
         for call in () if isinstance(calls, StoppedError) else calls:
             variants = [_with_secret(call, *secret, is_declared=bool(declared)) for secret in _SECRETS]
             if variants[0] == variants[1]:
@@ -65,7 +65,7 @@ class ConstantTime:
         )
 
     def _compare(
-        self, machine: Machine, wrapped: WrappedEntry, variants: Sequence[Call]
+        self, machine: Machine, wrapped: WrappedEntry, variants: Sequence[TrialCall]
     ) -> list[set[Site] | StoppedError]:
         """Each later variant against the first. Naming the instructions is slow, so it waits for a difference."""
         function, found = wrapped.entry.real, list[set[Site] | StoppedError]()
@@ -85,7 +85,7 @@ class ConstantTime:
     def _judge(self, wrapped: WrappedEntry, vendors: set[Site], hardened: set[Site]) -> bool:
         """Raises if hardening added a dependence. True if the added code only follows one of the vendor's."""
         base = self._hardened.base
-        ours = {s for s in hardened if self._manifest.code <= s.address - base < self._own_end}
+        ours = {s for s in hardened if self._is_added(s.address - base)}
         moves_the_stack = any(site.kind == "branch" or site.touched in self._stock.stack for site in vendors)
         if added := (set() if moves_the_stack else ours) if vendors else ours or hardened:
             site = min(added)
@@ -93,6 +93,9 @@ class ConstantTime:
                 f"{wrapped.name}: hardening added a secret-dependent {site.kind} at {site.address - base:#x}"
             )
         return bool(ours)
+
+    def _is_added(self, address: int) -> bool:
+        return self._manifest.code <= address < self._hardened.library.image.end and address not in self._copies
 
     def _describe(self, site: Site) -> Dependence:
         imported = self._stock.import_at(site.address)
@@ -108,7 +111,7 @@ class ConstantTime:
         return Dependence(address, site.kind, place, f"{found.mnemonic} {found.text}".strip())
 
 
-def _with_secret(call: Call, filling: Filling, seed: int, is_declared: bool) -> Call:
+def _with_secret(call: TrialCall, filling: Filling, seed: int, is_declared: bool) -> TrialCall:
     """Where no secret is declared, every buffer counts as one."""
     arguments = (
         replace(each, filling=filling, seed=seed)
@@ -116,4 +119,4 @@ def _with_secret(call: Call, filling: Filling, seed: int, is_declared: bool) -> 
         else each
         for each in call.arguments
     )
-    return Call(tuple(arguments), call.setup, GIVEN_BUDGET)
+    return TrialCall(tuple(arguments), call.setup, GIVEN_BUDGET)

@@ -11,7 +11,7 @@ from zeroize_analysis.program.schedule import function_names
 from zeroize_patches.specs import Trampoline
 from zeroize_patches.x86_64.abi import PAGE, Results
 
-from zeroize_rewrite._emulate.calls import GENERATED_BUDGET, GIVEN_BUDGET, Buffer, Call
+from zeroize_rewrite._emulate.calls import GENERATED_BUDGET, GIVEN_BUDGET, Buffer, TrialCall
 from zeroize_rewrite._emulate.endings import StoppedError
 from zeroize_rewrite._emulate.generate import generate
 from zeroize_rewrite._emulate.machine import Library, Machine
@@ -33,13 +33,14 @@ class WrappedEntry:
     entry: Trampoline
     results: Results  # that must be the same: what the trampoline keeps, or what the user's declaration says
     parameters: tuple[Parameter, ...]
-    given: tuple[Call, ...]
+    given: tuple[TrialCall, ...]
     setup: tuple[int, ...]  # for generated calls: what the first given call that has any sets up
     budget: int = GENERATED_BUDGET
 
-    def generate(self, stock: Machine) -> list[Call] | StoppedError:
-        copied = self.entry.copied
-        count = _MOST_ARGUMENTS if copied is None else min(_IN_REGISTERS + copied // 8, _MOST_ARGUMENTS)
+    def generate(self, stock: Machine) -> list[TrialCall] | StoppedError:
+        count = min(_IN_REGISTERS + self.entry.copied // 8, _MOST_ARGUMENTS)
+        if self.entry.shape in ("forwarding", "frameless"):
+            count = _MOST_ARGUMENTS
         return generate(stock, self.entry.real, count, self.parameters, self.setup, self.budget)
 
 
@@ -66,14 +67,14 @@ def find_wrapped_entries(
         found = knowledge.address(name, "[[call]] function")
         return chosen.get(found) or found
 
-    given: defaultdict[int, list[Call]] = defaultdict(list)
+    given: defaultdict[int, list[TrialCall]] = defaultdict(list)
     for policy in knowledge.policies:
         for rule in policy.calls:
             # A profile serves several versions and builds of its library.
             if policy is not knowledge.profile or {rule.function, *rule.setup} <= exported:
                 arguments = (a if isinstance(a, int) else Buffer(a.size, secret=a.secret) for a in rule.arguments)
                 given[address(rule.function)].append(
-                    Call(tuple(arguments), tuple(map(address, rule.setup)), GIVEN_BUDGET)
+                    TrialCall(tuple(arguments), tuple(map(address, rule.setup)), GIVEN_BUDGET)
                 )
 
     setup = next((call.setup for calls in given.values() for call in calls if call.setup), ())

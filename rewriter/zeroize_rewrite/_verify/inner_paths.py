@@ -1,99 +1,243 @@
-"""Runs the stubs and detours that the library's own code is led through, from inside a call that keeps a record."""
+"""Runs the stubs, doors and detours: inside a call with a tracked frame, and where there is none."""
 
-import struct
+from collections.abc import Callable, Sequence
 
-from zeroize_analysis.facts import MARK_STACK, Instruction
-from zeroize_analysis.x86_64.decode import NAMES, R11, RSP, MemoryOperand, Register, operation
-from zeroize_patches.specs import Detour, Stub
-from zeroize_patches.x86_64.abi import RED_ZONE
+from zeroize_analysis.facts import MARK_STACK
+from zeroize_analysis.x86_64.decode import NAMES, R11, RBP, RSP, Register, operation
+from zeroize_patches.specs import Moved, Settings
+from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
 
-from .stand_in import Trial
-from .trampoline_emulator import BASE, RIP
-from .vector_model import BreachError
+from .breach import BreachError
+from .passages import Passage, giving
+from .stand_in import (
+    BEFORE,
+    CALLERS_FRAME,
+    PAINT,
+    SCRATCH_NUMBERS,
+    SECRET,
+    SECRET_WORD,
+    WATCHED_BELOW,
+    Trial,
+    check_wiped,
+    expect,
+)
+from .trampoline_emulator import BASE, CALLER, STACK_TOP, TrampolineEmulator
 
-GROWTH = 0x400  # by which a computed write lowers rsp here
-_INTERPOSER = 8  # an address in the library's header, which traps like its code
+GROWTH = 0x1400  # by which a computed write moves rsp here
+_TOP = STACK_TOP - 520
 
 
-def through_stub(trial: Trial, address: int, stub: Stub, trampoline: int | None, interposed: bool = False) -> None:
-    """`trampoline` is where the stub's slot leads when nothing is interposed."""
+def under_frame(trial: Trial, passage: Passage, inside: int) -> None:
+    """The library makes the call from near the bottom of its reserve. `inside` is an address in it to return to."""
     emulator, before = trial.emulator, list[int]()
-    is_short = stub.slot is None or (trampoline is not None and not interposed)
-    expected = stub.target if is_short else stub.fallback or _INTERPOSER
 
     def call() -> None:
-        if stub.slot is not None:
-            held = trampoline if is_short and trampoline is not None else _INTERPOSER
-            emulator.cpu.mem_write(BASE + stub.slot, struct.pack("<Q", BASE + held))
-        emulator.set_general({RSP: trial.deepest + MARK_STACK - 8})
-        before.extend(emulator.general())
-        emulator.on_arrival = arrive
-        emulator.cpu.reg_write(RIP, BASE + address)
+        rsp = trial.deepest + RED_ZONE + MARK_STACK - 8
+        emulator.memory.set_word(rsp, BASE + inside)
+        before.extend(_start(emulator, passage, rsp, arrive))
 
     def arrive(at: int) -> None:
-        if at != expected:
-            raise BreachError(f"it goes to {at:#x} instead of {expected:#x}")
-        _same(before, emulator.general(), R11 if stub.slot else -1)
-        if stub.reserve:
-            trial.dirty(before[RSP] + 8 - stub.reserve, before[RSP])
+        expect(at, passage.target)
+        _same(passage, before, emulator.general(), before[RSP])
+        trial.dirty(before[RSP] + 8 - _reserve(passage), before[RSP])
         trial.leave_body()
 
-    trial.inside = call
+    trial.inside, trial.is_exact = call, False
 
 
-def through_detour(trial: Trial, address: int, detour: Detour, code: dict[int, Instruction]) -> None:
-    """The other moved instructions are copies, which would fault on made-up operands; they are skipped."""
+def without_frame(emulator: TrampolineEmulator, settings: Settings, passage: Passage, inside: int) -> None:
+    """No enclosing call will wipe. The passage must make a frame if it can, and keep every register both ways."""
+    mark = passage.jump.onward if passage.jump and passage.jump.exit.sweeps else passage.mark
+    low = _paint(emulator, _reserve(passage), inside)
+    if passage.jump and passage.jump.exit.sweeps:
+        emulator.memory.fill(_TOP + 8 - passage.jump.exit.reserve, SECRET, passage.jump.exit.reserve - 8)
+    makes_frame = mark is not None and mark.copied is not None and not passage.hands_over
+    before, left = list[int](), list[int]()
+
+    def arrive(at: int) -> None:
+        expect(at, passage.target)
+        general = emulator.general()
+        rsp = general[RSP] + passage.pushed
+        _same(passage, before, general, rsp if makes_frame else _TOP, RBP if makes_frame else RSP)
+        if mark is None or mark.copied is None or not makes_frame:
+            return emulator.finish()
+        if (rsp - _TOP) % ARGUMENT_ALIGNMENT:
+            raise BreachError("rsp is not aligned as the caller had it")
+        if emulator.memory.read(rsp + 8, mark.copied) != emulator.memory.read(_TOP + 8, mark.copied):
+            raise BreachError("a stack argument is lost")
+        emulator.memory.fill(rsp + 8 - mark.reserve, SECRET, mark.reserve - 8)
+        emulator.set_general({number: SECRET_WORD - number for number in SCRATCH_NUMBERS} | {RSP: rsp + 8})
+        left.extend(emulator.general())
+        left[RSP], left[RBP] = _TOP + 8, before[RBP]
+        emulator.on_arrival = come_back
+        return emulator.go(emulator.memory.word(rsp))
+
+    def come_back(at: int) -> None:
+        expect(at, BASE + inside)
+        _unchanged(left, emulator.general())
+        emulator.finish()
+
+    before.extend(_start(emulator, passage, _TOP, arrive))
+    emulator.run(passage.start)
+    if makes_frame or (passage.jump and passage.jump.exit.sweeps):
+        check_wiped(emulator, settings, low, _TOP - RED_ZONE - MARK_STACK if not makes_frame else _TOP + 8 - MARK_STACK)
+
+
+def as_last_jump(trial: Trial, passage: Passage) -> None:
+    """The entry point's own function ends with it. Unless it hands over, its target returns in the function's place."""
     emulator, before = trial.emulator, list[int]()
-    marked = [moved for moved in detour.instructions if moved.reserve is not None]
-    at = address
-    for moved in detour.instructions:
-        while (found := code.get(at)) and (found.mnemonic, found.text) != (moved.mnemonic, moved.operands):
-            at += found.size
-        if found is None or (not moved.mnemonic.startswith("j") and found.size != len(moved.code)):
-            raise BreachError(f"the moved `{moved.mnemonic} {moved.operands}` is missing")
-        if moved.reserve is None:
-            emulator.cpu.mem_write(BASE + at, b"\x90" * found.size)
-        at += found.size
+    onward = passage.jump.onward if passage.jump else None
+    leaves_frame = passage.hands_over or (onward is not None and onward.copied is None)
+
+    def jump() -> None:
+        trial.restore_body()
+        emulator.memory.write(trial.body_rsp + 8, trial.frame[: trial.entry.copied])
+        before.extend(_start(emulator, passage, trial.body_rsp, arrive))
+        trial.frame = trial.frame if trial.entry.copied else emulator.memory.read(trial.top, len(trial.frame))
+
+    def arrive(at: int) -> None:
+        expect(at, passage.target)
+        general = emulator.general()
+        rsp = general[RSP] + passage.pushed
+        _same(passage, before, general, trial.top - 8 if leaves_frame else rsp, RBP)
+        if leaves_frame:
+            if general[RBP] != (before[RBP] if onward else BEFORE[RBP]) or emulator.memory.word(rsp) != CALLER:
+                raise BreachError("the caller's frame is not as it was")
+            return emulator.finish()
+        copied = onward.copied or 0 if onward else 0
+        if emulator.memory.read(rsp + 8, copied) != emulator.memory.read(trial.top, copied):
+            raise BreachError("a stack argument is lost")
+        emulator.set_general({RSP: rsp})
+        trial.continue_body(onward.reserve if onward else 8)
+        return trial.leave_body()
+
+    trial.inside, trial.is_exact = jump, False
+
+
+def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: Moved, start: int, inside: int) -> None:
+    """A frameless function returns into the library, or a call returns that had no frame."""
+    hook = moved.after_call or moved.exit
+    assert hook is not None
+    low = _paint(emulator, hook.reserve, inside)
+    must_wipe = moved.after_call is not None or (moved.exit is not None and moved.exit.sweeps)
+    emulator.memory.fill(_TOP + 8 - hook.reserve, SECRET, hook.reserve - 8)
+    emulator.memory.set_word(_TOP - 8, BASE + moved.address)
+    emulator.set_general(BEFORE | {RSP: _TOP})
+    expected = [*emulator.general()]
+
+    def arrive(at: int) -> None:
+        if moved.exit:
+            expected[RSP] += 8
+        expect(at, BASE + (inside if moved.exit else moved.address))
+        _unchanged(expected, emulator.general())
+        emulator.finish()
+
+    emulator.on_arrival = arrive
+    emulator.run(start)
+    if must_wipe:
+        check_wiped(emulator, settings, low, _TOP - MARK_STACK)
+
+
+def moving_rsp_under_frame(trial: Trial, moved: Moved, start: int) -> None:
+    emulator, before = trial.emulator, list[int]()
+    assert moved.rsp_write
+    reserve = moved.rsp_write.reserve
 
     def jump() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK
-        values = {RSP: rsp}
-        for moved in marked:
-            for operand in operation(moved.mnemonic, moved.operands).operands:
-                values = _lowering(moved.mnemonic, operand, rsp, trial) | values
-        emulator.set_general(values)
-        before.extend(emulator.general())
+        before.extend(_aim_rsp_write(emulator, moved, rsp, -GROWTH))
         emulator.on_arrival = arrive
-        emulator.cpu.reg_write(RIP, BASE + address)
+        emulator.go(BASE + start)
 
     def arrive(at: int) -> None:
         after = emulator.general()
-        if at != detour.end:
-            raise BreachError(f"it goes on at {at:#x} instead of {detour.end:#x}")
-        if all(moved.mnemonic != "xchg" for moved in marked):
-            _same(before, after, RSP)
-        trial.dirty(after[RSP] - (marked[-1].reserve or 0), before[RSP])
+        expect(at, BASE + moved.address + len(moved.code))
+        _unchanged(before, after, RSP, *_also_written(moved))
+        if after[RSP] < before[RSP]:
+            trial.dirty(after[RSP] - reserve + 8, before[RSP])
         trial.leave_body()
 
-    trial.inside = jump
+    trial.inside, trial.is_exact = jump, False
 
 
-def _lowering(mnemonic: str, operand: object, rsp: int, trial: Trial) -> dict[int, int]:
-    """Register values with which the instruction lowers rsp a little."""
-    value = {"sub": GROWTH, "add": -GROWTH, "and": -GROWTH}.get(mnemonic, rsp - GROWTH) % (1 << 64)
-    if isinstance(operand, Register):
-        return {operand.number: value}
-    if not isinstance(operand, MemoryOperand) or operand.base is None:
-        return {}
-    index = {} if operand.index_register is None else {operand.index_register: 0}
-    if mnemonic == "lea":
-        return index | {operand.base: value - operand.displacement}
-    cell = rsp + operand.displacement if operand.base == RSP else rsp
-    trial.emulator.cpu.mem_write(cell, struct.pack("<Q", value))
-    return index | {operand.base: cell - operand.displacement}
+def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: Moved, start: int, inside: int) -> None:
+    """With no enclosing call, what a write to rsp gives back must be wiped there and then."""
+    assert moved.rsp_write
+    op, reserve = operation(moved.mnemonic, moved.operands), moved.rsp_write.reserve
+    if op.name in ("sub", "and") or (op.memory and op.name == "lea" and op.memory.base == RSP):
+        return
+    step = op.operands[-1] if op.name == "add" else None
+    distance = step if isinstance(step, int) else GROWTH
+    if not 0 < distance < 1 << 24:
+        return
+    rsp, low = _TOP - distance, _paint(emulator, distance + reserve, inside)
+    emulator.memory.fill(rsp - reserve, SECRET, distance + reserve)
+    expected = [*_aim_rsp_write(emulator, moved, rsp, distance)]
+    expected[RSP] = _TOP
+    if op.name == "leave":
+        expected[RSP], expected[RBP] = _TOP + 8, BASE + inside
+    if op.name == "xchg":
+        expected[_also_written(moved)[0]] = rsp
+    red_zone = emulator.memory.read(_TOP - RED_ZONE, RED_ZONE)
+
+    def arrive(at: int) -> None:
+        expect(at, BASE + moved.address + len(moved.code))
+        _unchanged(expected, emulator.general())
+        emulator.finish()
+
+    emulator.on_arrival = arrive
+    emulator.run(start)
+    if emulator.memory.read(_TOP - RED_ZONE, RED_ZONE) != red_zone:
+        raise BreachError("it changes the red zone")
+    check_wiped(emulator, settings, low, _TOP - RED_ZONE - MARK_STACK - 8)
 
 
-def _same(before: list[int], after: tuple[int, ...], free: int) -> None:
+def _aim_rsp_write(emulator: TrampolineEmulator, moved: Moved, rsp: int, distance: int) -> Sequence[int]:
+    """Sets the registers so that the instruction moves rsp that far, where they have a say."""
+    op = operation(moved.mnemonic, moved.operands)
+    value = {"sub": -distance, "add": distance, "and": -64}.get(op.name, rsp + distance) % (1 << 64)
+    emulator.set_general(BEFORE | {RSP: rsp})
+    operand = Register(RBP, 8) if op.name == "leave" else op.operands[-1]
+    if op.name == "xchg":
+        operand = Register(_also_written(moved)[0], 8)
+    emulator.set_general({**giving(emulator, moved, operand, value), RSP: rsp})
+    return emulator.general()
+
+
+def _also_written(moved: Moved) -> list[int]:
+    op = operation(moved.mnemonic, moved.operands)
+    return [RBP] if op.name == "leave" else [number for number in op.writes if number != RSP]
+
+
+def _reserve(passage: Passage) -> int:
+    if passage.jump and passage.jump.exit.sweeps:
+        return max(passage.jump.exit.reserve, passage.jump.onward.reserve)
+    return passage.mark.reserve if passage.mark else 0
+
+
+def _paint(emulator: TrampolineEmulator, depth: int, inside: int) -> int:
+    """Gives the lowest address painted."""
+    span = depth + 2 * WATCHED_BELOW
+    emulator.memory.write(_TOP - span, bytes([PAINT]) * span + (BASE + inside).to_bytes(8, "little") + CALLERS_FRAME)
+    emulator.set_general(BEFORE)
+    return _TOP - span
+
+
+def _start(emulator: TrampolineEmulator, passage: Passage, rsp: int, arrive: Callable[[int], None]) -> Sequence[int]:
+    emulator.set_general({RSP: rsp})
+    passage.prepare(emulator)
+    emulator.on_arrival = arrive
+    emulator.go(BASE + passage.start)
+    return emulator.general()
+
+
+def _same(passage: Passage, before: Sequence[int], after: Sequence[int], rsp: int, free: int = RSP) -> None:
+    if after[RSP] + passage.pushed != rsp:
+        raise BreachError("it changes rsp")
+    _unchanged(before, after, RSP, free, RSP if passage.keeps_r11 else R11)
+
+
+def _unchanged(before: Sequence[int], after: Sequence[int], *free: int) -> None:
     for number, (old, new) in enumerate(zip(before, after, strict=True)):
-        if old != new and number != free:
+        if old != new and number not in free:
             raise BreachError(f"it changes {NAMES[number]}")

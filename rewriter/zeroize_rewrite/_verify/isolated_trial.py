@@ -5,10 +5,9 @@ from zeroize_patches.specs import Settings, Trampoline
 from zeroize_patches.x86_64.abi import ARGUMENTS
 from zeroize_patches.x86_64.isolation.stack_lifetime import GUARD
 
-from .kernel import KEY_BITS
+from .breach import BreachError
 from .stand_in import SECRET, Trial
-from .trampoline_emulator import STACK_TOP, TrampolineEmulator
-from .vector_model import BreachError
+from .trampoline_emulator import KEY_BITS, STACK_TOP, TrampolineEmulator
 
 _LENGTH = 40  # of an output whose length is an argument
 _BUFFERS = STACK_TOP - (1 << 25)
@@ -23,7 +22,7 @@ class IsolatedTrial(Trial):
         at = _BUFFERS
         for output in entry.isolated.outputs:
             self._buffers[output.argument] = buffer = range(at, at + (output.length or _LENGTH))
-            emulator.cpu.mem_write(at, bytes(len(buffer) + 1))
+            emulator.memory.write(at, bytes(len(buffer) + 1))
             self._pass(output.argument, at)
             if output.length_argument:
                 self._pass(output.length_argument, _LENGTH)
@@ -37,10 +36,10 @@ class IsolatedTrial(Trial):
             self.frame = self.frame[:at] + value.to_bytes(8, "little") + self.frame[at + 8 :]
 
     def check_arguments(self, general: list[int], frame: bytearray, rsp: int) -> None:
-        kernel = self.emulator.kernel
-        if rsp not in kernel.mapping:
+        kernel = self.emulator.system.state
+        if rsp not in kernel.last_mapping:
             raise BreachError("the function does not run on a private stack")
-        if self.emulator.has_key and (kernel.pkru & KEY_BITS or not kernel.blocked):
+        if self.emulator.has_key and (kernel.pkru & KEY_BITS or not kernel.blocked_signals):
             raise BreachError("the private stack is shut, or a signal could come to it")
         self.deepest = rsp
         for position, buffer in self._buffers.items():  # check each pointer, then put the caller's back
@@ -50,20 +49,20 @@ class IsolatedTrial(Trial):
             else:
                 place = slice(8 * (position - 7), 8 * (position - 6))
                 pointer, frame[place] = int.from_bytes(frame[place], "little"), self.frame[place]
-            if pointer not in kernel.mapping:
+            if pointer not in kernel.last_mapping:
                 raise BreachError("a secret output is not computed on the private stack")
             self.dirty(pointer, pointer + len(buffer))
         super().check_arguments(general, frame, self.top - 8 + (rsp + 8) % 64 if self.forwarded else self.top - 8)
         self.dirty(rsp + 8, rsp + 8 + self.forwarded)
 
     def check_stack(self, span: int, signal: int) -> None:
-        cpu, kernel = self.emulator.cpu, self.emulator.kernel
+        memory, kernel = self.emulator.memory, self.emulator.system.state
         self.check_wiped(self.top - span, self.top - 8)
-        self.check_wiped(self.deepest - signal - GUARD // 16, kernel.mapping.stop - GUARD)
-        if not kernel.pkru & KEY_BITS or kernel.blocked:
+        self.check_wiped(self.deepest - signal - GUARD // 16, kernel.last_mapping.stop - GUARD)
+        if not kernel.pkru & KEY_BITS or kernel.blocked_signals:
             raise BreachError("the protection key or the signal mask is not restored")
         for buffer in self._buffers.values():
-            if cpu.mem_read(buffer.start, len(buffer) + 1) != bytes([SECRET]) * len(buffer) + b"\0":
+            if memory.read(buffer.start, len(buffer) + 1) != bytes([SECRET]) * len(buffer) + b"\0":
                 raise BreachError("a secret output is not copied out exactly")
 
 

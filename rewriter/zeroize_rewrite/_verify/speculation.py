@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import operation
 
-from .vector_model import BreachError
+from .breach import BreachError
 
 
 def check_fences(code: dict[int, Instruction], starts: Iterable[int]) -> None:
@@ -21,10 +21,14 @@ def check_fences(code: dict[int, Instruction], starts: Iterable[int]) -> None:
         if op.name == "ret":
             if not fenced:
                 raise BreachError(f"the `ret` at {address:#x} can be reached before the branches above it are settled")
+        elif op.name == "call":  # to a routine that comes back
+            following = [(address + found.size, False)]
         elif op.is_branch:
             if not isinstance(target := op.operands[0], int):
                 raise BreachError(f"the indirect branch at {address:#x} could be steered past the wipe")
-            following = [(target, False), *[(address + found.size, False)] * (op.name != "jmp")]
+            following = [(target, False)]
+            if op.name != "jmp":
+                following.append((address + found.size, False))
         elif op.name != "ud2":
             following = [(address + found.size, op.name == "lfence" or (fenced and not op.stores))]
         pending += [step for step in following if step not in seen]

@@ -1,26 +1,30 @@
 """One call through a trampoline, around a body that dirties all that it may, checked against the contract."""
 
-import struct
 from collections.abc import Callable
 
-from zeroize_analysis.x86_64.decode import NAMES, R10, R11, RAX, RBP, RBX, RDI, RDX, RSI, RSP
+from zeroize_analysis.x86_64.decode import NAMES, R10, R11, RAX, RBP, RBX, RSP
 from zeroize_patches.specs import Settings, Trampoline
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE, SCRATCH
 from zeroize_patches.x86_64.processor import AVX, SIGNAL_CONTEXT
 
-from .trampoline_emulator import CALLER, FLAGS, REGISTER_AREA, RIP, STACK_TOP, TrampolineEmulator
-from .vector_model import WIDTH, BreachError, Registers
+from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, returned_bytes, stack_residue, surviving_bytes
+from zeroize_rewrite._emulate.cpu import FLAGS, REGISTER_AREA
+from zeroize_rewrite._plan.budget import extra_stack
 
-SECRET, _PAINT, _INCOMING = 0xEE, 0xA5, 0x11
-_SECRET_WORD = int.from_bytes(bytes([SECRET]) * 8, "little")
-_BEFORE = {number: 0x1111_0000_0000_0101 * (number + 1) % (1 << 64) for number in range(16)}
-_SCRATCH = tuple(NAMES.index(name) for name in SCRATCH)
-_SAVED = tuple(number for number in range(16) if number not in _SCRATCH)
-_ARITHMETIC_FLAGS, _ZERO_AND_PARITY = 0x8D5, 0x44
-_CALLERS_FRAME = bytes(range(1, 256)) * 2
-# The most that hardening may touch below what the call reserved, besides a signal's frame and its handler.
-_BELOW = 4096
+from .breach import BreachError
+from .trampoline_emulator import BASE, CALLER, STACK_TOP, TrampolineEmulator
+from .vector_model import WIDTH, VectorState
+
+SECRET, PAINT, _INCOMING = 0xEE, 0xA5, 0x11
+SECRET_WORD = int.from_bytes(bytes([SECRET]) * 8, "little")
+BEFORE = {number: 0x1111_0000_0000_0101 * (number + 1) % (1 << 64) for number in range(16)}
+SCRATCH_NUMBERS = tuple(NAMES.index(name) for name in SCRATCH)
+CALLERS_FRAME = bytes(range(1, 256)) * 2
+_SAVED = tuple(number for number in range(16) if number not in SCRATCH_NUMBERS)
+# How far below the deepest write that is allowed the stack is painted.
+WATCHED_BELOW = 8192
 _AMD_HOLE = (832, 2432)
+_INTERRUPTS_ON = 0x202
 
 
 class Trial:
@@ -30,32 +34,43 @@ class Trial:
         self.emulator, self.settings, self.entry = emulator, settings, entry
         self.top = STACK_TOP - 512 - skew  # the caller's rsp
         self.deepest = self.top
-        self.before, self.frame = dict(_BEFORE), _CALLERS_FRAME
-        self.forwarded = len(self.frame) if entry.copied is None else entry.copied
+        self.before, self.frame = dict(BEFORE), CALLERS_FRAME
+        self.forwarded = len(self.frame) if entry.shape == "frameless" else min(entry.copied, len(self.frame))
         self.inside: Callable[[], None] = self.leave_body
+        self.way_out: int | None = None  # what stands in for the `ret` of a frameless function
         self.body_rsp = 0
+        self.is_exact = True  # nothing but the trampoline decides how deep the wipe goes
         self._saved: dict[int, int] = {}
+        self._has_returned = False
 
     def run(self, address: int, extra_depth: int = 0) -> None:
-        emulator, cpu = self.emulator, self.emulator.cpu
+        emulator, memory = self.emulator, self.emulator.memory
         signal = REGISTER_AREA[emulator.level] + SIGNAL_CONTEXT + self.settings.handler_allowance
-        span = self.entry.reserve + extra_depth + signal + 2 * _BELOW
-        cpu.mem_write(self.top - span, bytes([_PAINT]) * (span - 8) + struct.pack("<Q", CALLER) + self.frame)
+        span = self.entry.reserve + self.entry.copied + extra_depth + signal + WATCHED_BELOW
+        memory.write(self.top - span, bytes([PAINT]) * (span - 8) + CALLER.to_bytes(8, "little") + self.frame)
         emulator.set_general(self.before | {RSP: self.top - 8})
-        emulator.registers = Registers.filled(_INCOMING, emulator.level)
+        emulator.registers = VectorState.filled(_INCOMING, emulator.level)
         emulator.on_arrival, emulator.on_first_store = self._enter_body, self._check_before_wipe
+        system_calls = emulator.system.state.system_calls
         emulator.run(address)
-        if not self.body_rsp:
-            raise BreachError("it returns without calling the function")
+        if emulator.system.state.system_calls != system_calls and not self.entry.isolated:
+            raise BreachError("it makes a system call")
+        if not self._has_returned:  # it handed over, and the code that it jumped to has only the stack to show for it
+            if (
+                SECRET_WORD.to_bytes(8, "little") in memory.read(self.top - span, span)
+                and "stack" in self.settings.clear
+            ):
+                raise BreachError("the stack is left dirty before a jump out of the library")
+            return
         self._check_general()
         self._check_vectors()
-        if cpu.mem_read(self.top, len(self.frame)) != self.frame:
+        if memory.read(self.top, len(self.frame)) != self.frame:
             raise BreachError("the caller's frame is changed")
         self.check_stack(span, signal)
 
     def dirty(self, low: int, high: int) -> None:
         self.deepest = min(self.deepest, low)
-        self.emulator.cpu.mem_write(low, bytes([SECRET]) * max(high - low, 0))
+        self.emulator.memory.fill(low, SECRET, max(high - low, 0))
 
     def signal(self, rsp: int) -> None:
         """Leave what the kernel and a handler would, for a signal that came at this rsp."""
@@ -65,98 +80,125 @@ class Trial:
             self.dirty(area + start, area + end)
         self.dirty(area - 448, area - 448 + 232)
         self.dirty(area - 448 - self.settings.handler_allowance, area - 448 - self.settings.handler_allowance + 8)
-        self.deepest = deepest
+        self.deepest, self.is_exact = deepest, False
+
+    def continue_body(self, reserve: int) -> None:
+        """The function has jumped to another, which returns in its place."""
+        general = self.emulator.general()
+        self.body_rsp, self._saved = general[RSP], {number: general[number] for number in _SAVED}
+        self.dirty(self.body_rsp + 8 - reserve, self.body_rsp)
+
+    def restore_body(self) -> None:
+        """As the function does just before it returns or jumps on."""
+        self.emulator.set_general(self._saved)
 
     def leave_body(self) -> None:
         emulator, clearing = self.emulator, self.entry.clearing
-        emulator.registers = Registers.filled(SECRET, emulator.level, clearing.results.x87)
+        emulator.registers = VectorState.filled(SECRET, emulator.level, clearing.results.x87)
         if not clearing.x87:
             emulator.registers.x87 = [_INCOMING] * 8
-        emulator.set_general(dict.fromkeys(_SCRATCH, _SECRET_WORD) | self._saved | {RSP: self.body_rsp + 8})
-        (back,) = struct.unpack("<Q", emulator.cpu.mem_read(self.body_rsp, 8))
-        emulator.cpu.reg_write_batch([(FLAGS, 0x202 | _ARITHMETIC_FLAGS & ~_ZERO_AND_PARITY), (RIP, back)])
-        emulator.on_arrival = _stray
+        emulator.set_general(dict.fromkeys(SCRATCH_NUMBERS, SECRET_WORD) | self._saved)
+        emulator.unicorn.reg_write(FLAGS, _INTERRUPTS_ON | ARITHMETIC_FLAGS & ~CONSTANT_FLAGS)
+        emulator.on_arrival = self._return
+        if self.way_out is None:
+            emulator.set_general({RSP: self.body_rsp + 8})
+            emulator.go(emulator.memory.word(self.body_rsp))
+        else:
+            emulator.go(BASE + self.way_out)
+
+    def _return(self, address: int) -> None:
+        expect(address, CALLER)
+        self._has_returned = True
+        self.emulator.finish()
 
     def _enter_body(self, address: int) -> None:
-        if address != self.entry.real:
-            _stray(address)
-        emulator = self.emulator
-        general = emulator.general()
-        rsp = self.body_rsp = general[RSP]
-        self._saved = {number: general[number] for number in _SAVED}
-        self.check_arguments(
-            list(general), emulator.cpu.mem_read(rsp + 8, self.forwarded) if self.forwarded else bytearray(), rsp
-        )
-        self.dirty(rsp + 8 - self.entry.reserve, rsp)
-        self.dirty(rsp + 8, rsp + 8 + (self.entry.copied or 0))
+        if address == CALLER:
+            raise BreachError("it returns without calling the function")
+        expect(address, BASE + self.entry.real)
+        general = self.emulator.general()
+        rsp = general[RSP]
+        self.check_arguments(list(general), bytearray(self.emulator.memory.read(rsp + 8, self.forwarded)), rsp)
+        self.continue_body(self.entry.reserve)
+        self.dirty(rsp + 8, rsp + 8 + self.entry.copied)
         self.inside()
 
     def check_arguments(self, general: list[int], frame: bytearray, rsp: int) -> None:
+        # Only isolation has a use for rbx, and it keeps the caller's on the caller's stack.
+        free = (RSP, RBP, R11, RBX) if self.entry.isolated else (RSP, RBP, R11)
         for number in range(16):
-            if number not in (RSP, RBX, RBP, R11) and general[number] != self.before[number]:
+            if number not in free and general[number] != self.before[number]:
                 raise BreachError(f"the argument or saved register {NAMES[number]} is lost")
-        if self.emulator.registers != Registers.filled(_INCOMING, self.emulator.level):
+        if self.emulator.registers != VectorState.filled(_INCOMING, self.emulator.level):
             raise BreachError("a vector argument is lost")
         if frame != self.frame[: self.forwarded]:
             raise BreachError("a stack argument is lost")
         if (rsp + 8 - self.top) % (ARGUMENT_ALIGNMENT if self.forwarded else 16):
             raise BreachError("rsp is not aligned as the caller had it")
+        if self.emulator.memory.word(self.top - 8) != CALLER:
+            raise BreachError("the return address has left its place")
 
     def _check_before_wipe(self) -> None:
         """A signal during the wipe would spill them again."""
         self._check_vectors()
-        clearing, general = self.entry.clearing, self.emulator.general()
-        kept = {RAX: clearing.results.rax, RDX: clearing.results.rdx, RSI: clearing.microsoft, RDI: clearing.microsoft}
-        for number in _SCRATCH if "general" in self.settings.clear else ():
-            if general[number] == _SECRET_WORD and not kept.get(number):
+        returned, general = returned_bytes(self.entry.clearing), self.emulator.general()
+        for number in SCRATCH_NUMBERS if "general" in self.settings.clear else ():
+            if general[number] == SECRET_WORD and NAMES[number] not in returned:
                 raise BreachError(f"{NAMES[number]} is not cleared before the stack is")
 
     def _check_general(self) -> None:
         general, clearing = self.emulator.general(), self.entry.clearing
-        results = clearing.results
         for number in _SAVED:
-            if general[number] != (self.top if number == RSP else _BEFORE[number]):
+            if general[number] != (self.top if number == RSP else BEFORE[number]):
                 raise BreachError(f"{NAMES[number]} is not restored")
-        widths = {RAX: results.rax, RDX: results.rdx} | dict.fromkeys((RSI, RDI), 8 * clearing.microsoft)
-        for number in _SCRATCH:
-            width = widths.get(number, 0)
-            mask = (1 << 8 * width) - 1
-            if (general[number] ^ _SECRET_WORD) & mask:
+        returned, surviving = returned_bytes(clearing), surviving_bytes(clearing)
+        for number in SCRATCH_NUMBERS:
+            mask, wider = ((1 << 8 * widths.get(NAMES[number], 0)) - 1 for widths in (returned, surviving))
+            if (general[number] ^ SECRET_WORD) & mask:
                 raise BreachError(f"the result in {NAMES[number]} is clobbered")
-            extension = 0xFFFF_FFFF & ~mask if number == RAX and results.signed and 0 < width < 4 else 0
+            extension = wider & ~mask if number == RAX else 0  # the secret is negative
             if general[number] & ~mask != extension and ("general" in self.settings.clear or number >= R10):
                 raise BreachError(f"{NAMES[number]} is not cleared")
-        if self.emulator.cpu.reg_read(FLAGS) & _ARITHMETIC_FLAGS != _ZERO_AND_PARITY:
+        if self.emulator.unicorn.reg_read(FLAGS) & ARITHMETIC_FLAGS != CONSTANT_FLAGS:
             raise BreachError("the flags are not constant")
 
     def _check_vectors(self) -> None:
         registers, clearing, clears = self.emulator.registers, self.entry.clearing, "vector" in self.settings.clear
-        results, full = clearing.results, WIDTH[self.emulator.level]
-        widths = {0: results.xmm0, 1: results.xmm1} | dict.fromkeys(range(6, 16), 16 * clearing.microsoft)
+        returned, full, x87 = returned_bytes(clearing), WIDTH[self.emulator.level], clearing.results.x87
         for number, value in enumerate(registers.vectors):
-            width = min(widths.get(number, 0), full)
+            width = min(returned.get(f"xmm{number}", 0), full)
             if value.count(SECRET, 0, width) != width:
                 raise BreachError(f"the result in xmm{number} is clobbered")
             if clears and value.count(0, width) != full - width:
                 raise BreachError(f"vector register {number} is not cleared before the stack is")
-        if registers.x87_used != results.x87 or (
-            clearing.x87 and registers.x87[: results.x87] != [SECRET] * results.x87
-        ):
+        if registers.x87_used != x87 or (clearing.x87 and registers.x87[:x87] != [SECRET] * x87):
             raise BreachError("the result in st0 is clobbered")
-        if clears and (any(registers.masks) or SECRET in registers.x87[results.x87 :]):
+        if clears and (any(registers.masks) or SECRET in registers.x87[x87:]):
             raise BreachError("a mask or x87 register is not cleared")
 
     def check_stack(self, span: int, signal: int) -> None:
-        below = self.check_wiped(self.top - span, self.top - 8)
-        if self.top - len(below.lstrip(bytes([_PAINT]))) < self.deepest - signal - _BELOW:
+        lowest = self.top - 8 - len(self.check_wiped(self.top - span, self.top - 8).lstrip(bytes([PAINT])))
+        promised = extra_stack(self.entry, 0, False, self.settings)
+        if self.is_exact and lowest < self.top - self.entry.reserve - promised:
+            raise BreachError("it touches more stack than the report says")
+        if lowest < self.deepest - signal - WATCHED_BELOW // 2:
             raise BreachError("it writes far below the stack that the call used")
 
     def check_wiped(self, low: int, high: int) -> bytes:
-        stack = bytes(self.emulator.cpu.mem_read(low, high - low))
-        if "stack" in self.settings.clear and stack.translate(None, bytes([0, _PAINT])):
-            raise BreachError(f"the stack is left dirty {len(stack.lstrip(bytes([0, _PAINT]))) + 8} bytes down")
-        return stack
+        return check_wiped(self.emulator, self.settings, low, high)
 
 
-def _stray(address: int) -> None:
-    raise BreachError(f"it goes to {address:#x} instead of the function")
+def check_wiped(emulator: TrampolineEmulator, settings: Settings, low: int, high: int) -> bytes:
+    stack = emulator.memory.read(low, high - low)
+    count, depth = stack_residue(stack, PAINT)
+    if count and "stack" in settings.clear:
+        raise BreachError(f"the stack is left dirty {depth + 8} bytes down")
+    return stack
+
+
+def expect(address: int, expected: int) -> None:
+    if address != expected:
+        raise BreachError(f"it goes to {_place(address)} instead of {_place(expected)}")
+
+
+def _place(address: int) -> str:
+    return f"{address - BASE:#x}" if address >= BASE else "code outside the library"

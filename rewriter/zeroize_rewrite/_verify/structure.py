@@ -5,11 +5,11 @@ import hashlib
 from zeroize_analysis.elf.image import DT, EXECUTE, IFUNC, WRITE, Image, R
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 
-from zeroize_rewrite._elf.hooks import LOAD, UNLOAD
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.manifest import Manifest, code_digest
+from zeroize_rewrite._plan.loading import LOAD, UNLOAD
 
-from .vector_model import BreachError
+from .breach import BreachError
 
 
 def check_origin(stock: Image, manifest: Manifest) -> None:
@@ -25,10 +25,7 @@ def check_structure(stock: Image, hardened: Image, manifest: Manifest) -> None:
         raise BreachError("a segment is both writable and executable")
     if len(hardened.tag_strings(DT.NEEDED)) > len(stock.tag_strings(DT.NEEDED)):
         raise BreachError("it needs a library that the stock one does not")
-    stand_for = {
-        manifest.code + at: stub.target for at, stub in manifest.stubs if stub.slot is None and not stub.release
-    }
-    stand_for |= {manifest.code + at: entry.real for at, entry in manifest.entries}
+    stand_for = manifest.stand_ins
     wrapped = {entry.real for _, entry in manifest.entries}
 
     def check(what: str, old: int | None, new: int | None, must_move: bool = True) -> None:

@@ -1,122 +1,248 @@
 """Runs every trampoline, stub and detour of a hardened image, on each processor level."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from multiprocessing import get_context
 
 from zeroize_analysis.elf.image import Image
-from zeroize_analysis.facts import Instruction
-from zeroize_patches.specs import Trampoline
+from zeroize_analysis.facts import MARK_STACK
+from zeroize_analysis.x86_64.decode import Decoder, operation
+from zeroize_patches.specs import Exit, Trampoline
 from zeroize_patches.x86_64 import memory
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.processor import AVX, AVX512, SSE2
-from zeroize_patches.x86_64.wiping.trampolines import LEAST_LENGTH, wipe_length
+from zeroize_patches.x86_64.wiping.trampolines import frame_size, wipe_length
 
-from zeroize_rewrite._errors import VerificationError
 from zeroize_rewrite._inputs.manifest import Manifest
+from zeroize_rewrite._progress import SILENT, Progress
 
-from .inner_paths import through_detour, through_stub
+from . import inner_paths
+from .breach import BreachError, blaming
+from .copies import check_copies
 from .isolated_trial import trial_of
+from .passages import Passage, passages
 from .speculation import check_fences
 from .stand_in import Trial
 from .structure import check_structure
 from .trampoline_emulator import TrampolineEmulator, added_code
-from .vector_model import BreachError
 
 LEVELS = {SSE2: "SSE2", AVX: "AVX", AVX512: "AVX-512"}
 _DETOUR_DEPTH = 1 << 16
+_ROOM = RED_ZONE + MARK_STACK + 8  # that a function has reserved wherever a stub or a detour runs
+_RUNS_A_JOB = 500
 _WORTH_FORKING = 200
 # In a worker: its jobs, which it gets by the fork itself rather than by pickling the image.
 _inherited: list[Callable[[], int]] = []
 
-
-@contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except BreachError as breach:
-        raise VerificationError(f"{what}: {breach}") from None
+Run = Callable[[], None]
 
 
-def check_hardened(stock: Image, hardened: Image, manifest: Manifest, processes: int = 1) -> int:
+def check_hardened(
+    stock: Image, hardened: Image, manifest: Manifest, progress: Progress = SILENT, processes: int = 1
+) -> int:
     """Gives the number of runs. More than one process means forking, which only a program without threads may do."""
-    with _blaming("the file"):
+    with blaming("the file"):
         check_structure(stock, hardened, manifest)
-    code = added_code(hardened, manifest.code)
-    if manifest.settings.speculative:
-        reals = {hex(entry.real) for _, entry in manifest.entries}
-        starts = [at + i.size for at, i in code.items() if i.mnemonic == "call" and i.text in reals]
-        with _blaming("speculation"):
-            check_fences(code, starts)
-    names = {symbol.value: symbol.full_name for _, symbol in stock.exports}
-    jobs = [partial(_check_level, hardened, manifest, code, names, level) for level in LEVELS]
-    jobs.append(partial(_check_inner_paths, hardened, manifest, code))
-    if processes == 1 or len(manifest.entries) < _WORTH_FORKING:
-        return sum(job() for job in jobs)
+        if manifest.version == 1:
+            return 0
+        check_copies(stock, hardened, manifest)
+    progress.begin(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
+    runs = [*_Schedule(stock, hardened, manifest).runs()]
+    jobs = [partial(_run_all, runs[start : start + _RUNS_A_JOB]) for start in range(0, len(runs), _RUNS_A_JOB)]
+    done = 0
+    for count in _results(jobs, processes if len(manifest.entries) >= _WORTH_FORKING else 1):
+        done += count
+        progress.advance(done, len(runs))
+    return done
+
+
+def _run_all(runs: Sequence[tuple[str, Run]]) -> int:
+    for what, run in runs:
+        with blaming(what):
+            run()
+    return len(runs)
+
+
+def _results(jobs: Sequence[Callable[[], int]], processes: int) -> Iterator[int]:
+    if processes == 1:
+        yield from (job() for job in jobs)
+        return
     with ProcessPoolExecutor(min(processes, len(jobs)), get_context("fork"), _inherited.extend, (jobs,)) as pool:
-        return sum(pool.map(_run_inherited, range(len(jobs))))
+        try:
+            yield from pool.map(_run_inherited, range(len(jobs)))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _run_inherited(index: int) -> int:
     return _inherited[index]()
 
 
-def _check_level(
-    hardened: Image, manifest: Manifest, code: dict[int, Instruction], names: dict[int, str], level: int
-) -> int:
-    emulator, shapes, runs = TrampolineEmulator(hardened, manifest.code, code, level), set(), len(manifest.entries)
-    if level == AVX512 and manifest.settings.isolation:
-        emulator.give_key(memory.addresses(manifest.data))
-    for number, (offset, entry) in enumerate(manifest.entries):
-        with _blaming(f"{names.get(entry.real, f'sub_{entry.real:x}')} on {LEVELS[level]}"):
-            trial_of(emulator, manifest.settings, entry, skew=number % 4 * 16).run(manifest.code + offset)
-            if (shape := (wipe_length(entry), entry.copied, entry.isolated)) not in shapes:
+class _Schedule:
+    """Each run, with what to blame if it fails. Each process makes its emulators as it needs them."""
+
+    def __init__(self, stock: Image, hardened: Image, manifest: Manifest) -> None:
+        self._hardened, self._manifest, self._settings = hardened, manifest, manifest.settings
+        self._code = added_code(hardened, manifest.code)
+        self._names = {symbol.value: symbol.full_name for _, symbol in stock.exports}
+        self._entries = [(manifest.code + offset, entry) for offset, entry in manifest.entries]
+        self._moved = {moved.address: moved for moved in manifest.additions.moved}
+        self._starts = {place.address: manifest.code + place.start for place in manifest.moved}
+        self._passages = [*passages(manifest)]
+        self._jumps = self._jumps_by_site(hardened)
+        self._inside = stock.code_ranges[0][0] if stock.code_ranges else 0  # a place in the library to return to
+        self._emulator = cache(self._make_emulator)
+
+    def runs(self) -> Iterator[tuple[str, Run]]:
+        if self._settings.speculative:
+            yield "speculation", self._check_fences
+        for level in LEVELS:
+            yield from self._trampolines(level)
+        yield from self._passage_runs()
+        yield from self._hook_runs()
+
+    def _make_emulator(self, level: int) -> TrampolineEmulator:
+        manifest = self._manifest
+        emulator = TrampolineEmulator(self._hardened, manifest.code, self._code, level)
+        if level == AVX512 and self._settings.isolation:
+            emulator.give_key(memory.addresses(manifest.data))
+        for previous, place in pairwise([None, *manifest.moved]):
+            assert place is not None
+            moved = self._moved[place.address]
+            has_hook = moved.rsp_write or moved.exit or moved.pointer_jump
+            if not has_hook:  # it would fault on made-up operands, and `check_copies` has seen it
+                emulator.stop_at(manifest.code + place.copy, place.address)
+            elif previous and self._moved[previous.address].rsp_write:
+                emulator.stop_before(manifest.code + place.start, place.address)
+        return emulator
+
+    def _jumps_by_site(self, hardened: Image) -> dict[int, list[Passage]]:
+        """For the jumps of frameless functions. One that was retargeted leads to its stub."""
+        by_start, found = defaultdict[int, list[Passage]](list), defaultdict[int, list[Passage]](list)
+        for passage in (passage for passage in self._passages if passage.jump):
+            (by_start[passage.start] if passage.site is None else found[passage.site]).append(passage)
+        decoder = Decoder(hardened)
+        for site in (site for _, entry in self._entries for site in entry.exits if site not in self._moved):
+            jump = decoder.at(site)
+            found[site] = by_start[int(jump.text, 0)] if jump and jump.text.startswith("0x") else []
+        return found
+
+    def _check_fences(self) -> None:
+        reals = {hex(entry.real) for _, entry in self._entries}
+        starts = [at + i.size for at, i in self._code.items() if i.mnemonic == "call" and i.text in reals]
+        check_fences(self._code, starts)
+
+    def _trampolines(self, level: int) -> Iterator[tuple[str, Run]]:
+        shapes = set()
+        for number, (address, entry) in enumerate(self._entries):
+            what = f"{self._names.get(entry.real, f'sub_{entry.real:x}')} on {LEVELS[level]}"
+            for site in entry.exits if entry.shape == "frameless" else (None,):
+                if site is not None and not (site in self._moved and self._moved[site].exit):
+                    yield from ((what, partial(self._last_jump, level, address, entry, p)) for p in self._jumps[site])
+                    yield from (
+                        [] if self._jumps[site] else [(what, partial(_fail, f"its exit at {site:#x} is missing"))]
+                    )
+                    continue
+                yield what, partial(self._call, level, address, entry, site, number % 4 * 16)
+                if (shape := (wipe_length(entry), entry.shape, entry.copied, entry.isolated)) in shapes:
+                    continue
                 shapes.add(shape)
-                runs += _check_shape(emulator, manifest, manifest.code + offset, entry)
-    return runs
+                yield what, partial(self._call, level, address, entry, site, 8)  # a caller that misaligns rsp
+                for is_deep in () if self._settings.signals == "ignore" else (True, False):
+                    run = partial(self._call, level, address, entry, site, 16 if is_deep else 0, is_deep)
+                    yield f"the function at {entry.real:#x}, after a signal on {LEVELS[level]}", run
 
+    def _trial(self, level: int, entry: Trampoline, exit: Exit | None = None, skew: int = 0) -> Trial:
+        if exit is not None:
+            if exit.clearing is None:
+                raise BreachError("an exit clears nothing")
+            entry = replace(entry, clearing=exit.clearing)
+        trial = trial_of(self._emulator(level), self._settings, entry, skew)
+        trial.is_exact = exit is None or exit.reserve == entry.reserve
+        return trial
 
-def _check_shape(emulator: TrampolineEmulator, manifest: Manifest, address: int, entry: Trampoline) -> int:
-    """What depends only on the kind of trampoline: a caller that misaligns rsp, and signals."""
-    trial_of(emulator, manifest.settings, entry, skew=8).run(address)
-    if manifest.settings.signals == "ignore":
-        return 1
-    for is_deep in (True, False):
-        trial = trial_of(emulator, manifest.settings, entry, skew=16 * is_deep)
+    def _call(
+        self, level: int, address: int, entry: Trampoline, site: int | None, skew: int, is_deep: bool | None = None
+    ) -> None:
+        """With `is_deep`, a signal comes at the bottom or the top of the function's reserve."""
+        exit = None if site is None else self._moved[site].exit
+        trial = self._trial(level, entry, exit, skew)
+        trial.way_out = None if site is None else self._starts[site]
 
-        def interrupt(trial: Trial = trial, is_deep: bool = is_deep) -> None:
+        def interrupt() -> None:
             trial.signal(trial.deepest + RED_ZONE if is_deep else trial.body_rsp)
             trial.leave_body()
 
-        trial.inside = interrupt
-        with _blaming(f"the function at {entry.real:#x}, after a signal on {LEVELS[emulator.level]}"):
-            trial.run(address)
-    return 3
+        if is_deep is not None:
+            trial.inside = interrupt
+        trial.run(address, exit.reserve if exit else 0)
+
+    def _last_jump(self, level: int, address: int, entry: Trampoline, passage: Passage) -> None:
+        trial = self._trial(level, entry, passage.jump.exit if passage.jump else None)
+        inner_paths.as_last_jump(trial, passage)
+        trial.run(address, passage.jump.onward.reserve + passage.jump.exit.reserve if passage.jump else 0)
+
+    def _host(self, *shapes: str) -> tuple[int, Trampoline] | None:
+        """An entry point to run the library's inner paths under, told of all the stack that its trampoline wipes."""
+        hosts = [(at, entry) for at, entry in self._entries if entry.shape in shapes]
+        if not hosts:
+            return None
+        address, host = min(
+            hosts, key=lambda pair: (pair[1].isolated is not None, pair[1].reserve < _ROOM, pair[1].reserve)
+        )
+        return address, replace(host, reserve=wipe_length(host) - frame_size(host))
+
+    def _passage_runs(self) -> Iterator[tuple[str, Run]]:
+        """On one level only: these use no vector register."""
+        host, forwarding, shapes = self._host("tracked", "forwarding"), self._host("forwarding"), set()
+
+        def hosted(passage: Passage, address: int, entry: Trampoline) -> None:
+            trial = self._trial(AVX, entry)
+            inner_paths.under_frame(trial, passage, self._inside)
+            reserves = [passage.mark.reserve] if passage.mark else []
+            reserves += [passage.jump.exit.reserve, passage.jump.onward.reserve] if passage.jump else []
+            trial.run(address, sum(reserves))
+
+        def alone(passage: Passage) -> None:
+            inner_paths.without_frame(self._emulator(AVX), self._settings, passage, self._inside)
+
+        for passage in self._passages:
+            is_new = passage.shape not in shapes
+            shapes.add(passage.shape)
+            if host and host[1].reserve >= _ROOM and not passage.jump:
+                yield passage.name, partial(hosted, passage, *host)
+            if is_new or not host or host[1].reserve < _ROOM:
+                yield passage.name, partial(alone, passage)
+            if forwarding and not passage.jump and not passage.mark and (passage.hands_over or passage.site):
+                yield passage.name, partial(self._last_jump, AVX, *forwarding, passage)
+
+    def _hook_runs(self) -> Iterator[tuple[str, Run]]:
+        host, settings = self._host("tracked", "forwarding"), self._settings
+
+        def hosted(at: int, address: int, entry: Trampoline) -> None:
+            trial, moved = self._trial(AVX, entry), self._moved[at]
+            inner_paths.moving_rsp_under_frame(trial, moved, self._starts[at])
+            steps = [abs(each) for each in operation(moved.mnemonic, moved.operands).operands if isinstance(each, int)]
+            trial.run(
+                address, _DETOUR_DEPTH + (moved.rsp_write.reserve if moved.rsp_write else 0) + sum(steps) % (1 << 25)
+            )
+
+        def alone(check: Callable[..., None], at: int) -> None:
+            check(self._emulator(AVX), settings, self._moved[at], self._starts[at], self._inside)
+
+        for at, moved in self._moved.items():
+            what = f"the detour for {at:#x}"
+            if moved.rsp_write and host and host[1].reserve >= _ROOM:
+                yield what, partial(hosted, at, *host)
+            if moved.rsp_write:
+                yield what, partial(alone, inner_paths.raising_rsp, at)
+            elif (moved.exit or moved.after_call) and not moved.pointer_jump:
+                yield what, partial(alone, inner_paths.sweeping, at)
 
 
-def _check_inner_paths(hardened: Image, manifest: Manifest, code: dict[int, Instruction]) -> int:
-    """On one level only: these use no vector register."""
-    entries = [(manifest.code + offset, entry) for offset, entry in manifest.entries]
-    emulator = TrampolineEmulator(hardened, manifest.code, code, AVX)
-    if not entries:
-        return 0
-    address, host = min(entries, key=lambda pair: (pair[1].copied is not None, pair[1].reserve))
-    # Stubs push below rsp, so the body must have room. Every trampoline wipes at least this much.
-    host = replace(host, reserve=max(host.reserve, LEAST_LENGTH))
-    trampolines, runs = {entry.real: at for at, entry in entries}, 0
-    for offset, stub in (pair for pair in manifest.stubs if not pair[1].release):
-        for interposed in (False, True) if stub.slot and stub.target in trampolines else (False,):
-            with _blaming(f"the stub at {manifest.code + offset:#x}"):
-                trial = trial_of(emulator, manifest.settings, host)
-                through_stub(trial, manifest.code + offset, stub, trampolines.get(stub.target), interposed)
-                trial.run(address, stub.reserve or 0)
-                runs += 1
-    for offset, detour in manifest.detours:
-        with _blaming(f"the detour for {detour.start:#x}"):
-            trial = trial_of(emulator, manifest.settings, host)
-            through_detour(trial, manifest.code + offset, detour, code)
-            trial.run(address, _DETOUR_DEPTH + max(moved.reserve or 0 for moved in detour.instructions))
-    return runs + len(manifest.detours)
+def _fail(why: str) -> None:
+    raise BreachError(why)

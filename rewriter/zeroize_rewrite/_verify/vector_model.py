@@ -7,14 +7,12 @@ from typing import NamedTuple
 from zeroize_analysis.x86_64.decode import MemoryOperand, Operation
 from zeroize_patches.x86_64.processor import AVX, AVX512, SSE2
 
+from .breach import BreachError
+
 WIDTH = {SSE2: 16, AVX: 32, AVX512: 64}
 COUNT = {SSE2: 16, AVX: 16, AVX512: 32}
 _VECTOR = re.compile(r"([xyz])mm(\d+)$")
 _BYTES = {"x": 16, "y": 32, "z": 64}
-
-
-class BreachError(Exception):
-    """The code under test broke the contract."""
 
 
 class Stores(NamedTuple):
@@ -29,7 +27,7 @@ class Stores(NamedTuple):
 
 
 @dataclass
-class Registers:
+class VectorState:
     vectors: list[bytes]
     masks: list[int]
     x87: list[int]  # st0 first
@@ -37,9 +35,9 @@ class Registers:
     moved: int = field(default=0, compare=False)  # what `movd` has put in a general register
 
     @staticmethod
-    def filled(byte: int, level: int, x87_used: int = 0) -> "Registers":
-        masks = [byte] * 8 * (level == AVX512)
-        return Registers([bytes([byte]) * WIDTH[level]] * COUNT[level], masks, [byte] * 8, x87_used)
+    def filled(byte: int, level: int, x87_used: int = 0) -> "VectorState":
+        masks = [byte] * 8 if level == AVX512 else []
+        return VectorState([bytes([byte]) * WIDTH[level]] * COUNT[level], masks, [byte] * 8, x87_used)
 
 
 def is_modelled(op: Operation) -> bool:
@@ -68,7 +66,7 @@ def merged(earlier: Stores, later: Stores) -> Stores | None:
     return later._replace(size=earlier.size + later.size) if follows else None
 
 
-def perform(op: Operation, registers: Registers) -> None:
+def perform(op: Operation, registers: VectorState) -> None:
     name, operands = op.name, op.operands
     same = len(set(operands)) == 1
     if name == "fldz":
@@ -86,7 +84,8 @@ def perform(op: Operation, registers: Registers) -> None:
         if name in ("movd", "vmovd"):
             low = registers.moved.to_bytes(16, "little")
         elif same and name in ("xorps", "vpxor", "vpxord", "movq", "vmovq", "vmovaps"):
-            low = old[: _BYTES[target[1]] if name == "vmovaps" else 8 * name.endswith("movq")].ljust(16, b"\0")
+            kept = {"vmovaps": _BYTES[target[1]], "movq": 8, "vmovq": 8}.get(name, 0)
+            low = old[:kept].ljust(16, b"\0")
         else:
             raise BreachError(f"`{name}` is not modelled")
         # The VEX forms zero the rest of the register; the old ones leave it.

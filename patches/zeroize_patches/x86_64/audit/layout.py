@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from zeroize_patches.x86_64.abi import SCRATCH
-from zeroize_patches.x86_64.memory import POOL_BYTES
+from zeroize_patches.x86_64.cells import POOL_BYTES
 
 PAINT = 0xA5
 BLOCK = 64  # the stack is compared, and its residue mapped, in blocks of this size

@@ -6,18 +6,21 @@ The callee runs on the caller's own frame, and so nothing need be known about it
 
 from collections.abc import Sequence
 
+from zeroize_patches.x86_64 import cells
 from zeroize_patches.x86_64.assembler import Assembly
-from zeroize_patches.x86_64.memory import RECORD, RETURN_ADDRESS, SAVED_RBX, TOP
-from zeroize_patches.x86_64.wiping import records
+from zeroize_patches.x86_64.wiping.inner_frames import HAND_OVER_PADDING
 
 from . import compare, process, snapshot
 from .layout import BLOCK, PAINT, Row, Tally, Thread
 from .snapshot import COPY, FILL, POP_ALL, PUSH_ALL, PUSHED
 
-AT_LOAD = "at_load"
+AT_LOAD, SEE_THROUGH = "at_load", "see_through"
+# A slot is a cell that holds what a watched call needs to return.
+TOP, RETURN_ADDRESS, SAVED_RBX, RECORD = 0, 8, 16, 24
 _FRAME = 8 * len(PUSHED)
 _RBX, _R11 = (8 * PUSHED.index(register) for register in ("rbx", "r11"))
 _JUMP_BYTES = 5
+_WAY_END = 45  # from the start of a probe to the end of its jump to the function
 _SIGALTSTACK, _STACK_T_BYTES, _STACK_T_FLAGS, _ON_STACK = 131, 24, 8, 1
 # The most that the probe puts on the caller's stack, below the return address.
 _FOOTPRINT = _FRAME + 8 + _STACK_T_BYTES
@@ -33,7 +36,7 @@ def tally_size(rows: int) -> int:
     return Tally.ROWS + rows * Row.SIZE
 
 
-def assemble(targets: Sequence[int], tally_path: bytes, initialiser: int | None) -> Assembly:
+def assemble(targets: Sequence[int], tally_path: bytes, initialiser: int | None, hand_over: int | None) -> Assembly:
     """Each target is counted in the row of its index. `AT_LOAD` can stand in for the library's `initialiser`."""
     assembly = Assembly()
     for source in (
@@ -43,10 +46,14 @@ def assemble(targets: Sequence[int], tally_path: bytes, initialiser: int | None)
         process.find_thread(),
         snapshot.routines(),
         compare.routines(),
-        records.allocate(),
+        cells.allocate(),
+        "probes:",
         *(_probe(target, Tally.ROWS + index * Row.SIZE) for index, target in enumerate(targets)),
+        "probes_end:",
     ):
         assembly.add(source)
+    if hand_over is not None:
+        assembly.add(_see_through(hand_over))
     if initialiser is not None:  # before the program can give up the right to open the tally
         assembly.add(f".routine {AT_LOAD}\n.outermost\n{PUSH_ALL}\ncall @attach\n{POP_ALL}\njmp @{initialiser:#x}")
     return assembly
@@ -66,6 +73,28 @@ def _probe(target: int, row: int) -> str:
     {name}.way:
         jmp @{target:#x}
         .bytes {row.to_bytes(4, "little").hex()}
+    """
+
+
+def _see_through(hand_over: int) -> str:
+    """Replaces a probe's address, in the argument of `hand_over`, by that of the function which it watches."""
+    return f"""
+    .routine {SEE_THROUGH}
+        .outermost
+        push rax
+        lea rax, [rip + @probes]
+        cmp rax, qword ptr [rsp + 16]
+        ja @{SEE_THROUGH}.done
+        lea rax, [rip + @probes_end]
+        cmp rax, qword ptr [rsp + 16]
+        jbe @{SEE_THROUGH}.done
+        mov rax, qword ptr [rsp + 16]
+        movsxd rax, dword ptr [rax + {_WAY_END - 4}]
+        add rax, {_WAY_END}
+        add qword ptr [rsp + 16], rax
+    {SEE_THROUGH}.done:
+        pop rax
+        jmp @{hand_over + HAND_OVER_PADDING:#x}
     """
 
 

@@ -5,8 +5,8 @@ signals that can wait are blocked until the call returns.
 """
 
 from zeroize_patches.specs import Isolation
+from zeroize_patches.x86_64.memory import BUCKET_BITS
 from zeroize_patches.x86_64.system import SIGPROCMASK, saving
-from zeroize_patches.x86_64.wiping.records import THREAD_HASH
 
 # A cell describes one stack. CALLER is the frame of the call that is on it, or 0.
 OWNER, NEXT, CALLER, BOTTOM, SIGNAL_MASK = 0, 8, 16, 24, 32
@@ -15,6 +15,8 @@ CELL_AT, SCRATCH = 8, 64
 _BLOCK, _SET_MASK = 0, 2
 # SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV and SIGSYS cannot wait.
 _DEFERRED = ~sum(1 << number - 1 for number in (4, 5, 7, 8, 11, 31))
+_GOLDEN_RATIO = -0x61C88647
+THREAD_HASH = f"mov rax, qword ptr fs:[0]\nimul eax, eax, {_GOLDEN_RATIO}\nshr eax, {32 - BUCKET_BITS}"
 CHAIN = f"{THREAD_HASH}\nlea rdx, [rip + @stack_buckets]\nlea rdx, [rdx + rax*8 - {NEXT}]\nmov rax, qword ptr fs:[0]"
 
 

@@ -207,7 +207,7 @@ def lifetime(isolation: Isolation, endbr: str) -> str:
     .routine start_isolation
         push rax
         .cfa rsp, 16
-        {allocate_key * (isolation.keys != "off")}
+        {"" if isolation.keys == "off" else allocate_key}
     start_isolation.keyed:
         mov rax, qword ptr [rip + @slot.pthread_key_create]
         test rax, rax

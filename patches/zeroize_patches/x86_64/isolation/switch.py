@@ -3,7 +3,8 @@
 from zeroize_patches.specs import Isolated, SecretOutput, Trampoline
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS
 from zeroize_patches.x86_64.system import die
-from zeroize_patches.x86_64.wiping.wipe import FRAME
+from zeroize_patches.x86_64.wiping.frames import FRAME
+from zeroize_patches.x86_64.wiping.inner_frames import copy_arguments
 
 from .private_stacks import SCRATCH
 
@@ -42,10 +43,10 @@ def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: s
         call @take_stack
         mov rsp, r11
         {keep}
-        {f"sub rsp, {notes}" * bool(outputs)}
+        {f"sub rsp, {notes}" if outputs else ""}
         {"".join(_copy_in(f"{name}.in{index}", output, _NOTE * (index + 1) + 24) for index, output in outputs)}
-        {f"sub rsp, {area}" * bool(area)}
-        {_forward(isolated.stack_arguments, name)}
+        {f"sub rsp, {area}" if area else ""}
+        {copy_arguments(f"{name}.forward", isolated.stack_arguments, ("rbp", 16), ("rsp", 0))}
         {"".join(_substitute(output, _NOTE * (index + 1) + 24) for index, output in outputs)}
         call @{inner}
     {name}.back:
@@ -53,22 +54,7 @@ def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: s
         {wipe}
         {restore}
         jmp @give_back
-        {pad * entry.unwinds}
-    """
-
-
-def _forward(size: int, name: str) -> str:
-    if size <= _UNROLLED:
-        return "\n".join(
-            f"mov r11, qword ptr [rbp + {16 + n}]\nmov qword ptr [rsp + {n}], r11" for n in range(0, size, 8)
-        )
-    return f"""
-        mov r11d, {size}
-    {name}.forward:
-        push qword ptr [rbp + r11 + 8]
-        pop qword ptr [rsp + r11 - 8]
-        sub r11, 8
-        jne @{name}.forward
+        {pad if entry.unwinds else ""}
     """
 
 
@@ -119,7 +105,7 @@ def _copy_in(name: str, output: SecretOutput, note: int) -> str:
         test r11, r11
         je @{name}.null
         mov r11, {length}
-        {"mov r11d, r11d" * output.has_narrow_length}
+        {"mov r11d, r11d" if output.has_narrow_length else ""}
         cmp r11, {LONGEST_OUTPUT}
         ja @output_too_long
         mov qword ptr [rbx - {note - 16}], r11
@@ -150,7 +136,7 @@ def _copy_out(name: str, note: int, entry: Trampoline) -> str:
         cmp qword ptr [rbx - {note}], 0
         je @{name}.null
         {_moving(8, 0, note)}
-        {result * (entry.clearing.results.rax == 8)}
+        {result if entry.clearing.results.rax == 8 else ""}
     {name}.null:
     """
 

@@ -4,7 +4,8 @@ from zeroize_patches.specs import Clearing, Settings
 from zeroize_patches.x86_64.abi import Results
 from zeroize_patches.x86_64.processor import AVX
 
-from .wipe import FRAME, ZERO, wipe_label
+from .frames import FRAME
+from .wipe import ZERO, wipe_label
 
 _X87_REGISTERS = 8
 _MICROSOFT_SAVED = range(6, 16)
@@ -23,7 +24,7 @@ def finish_label(clearing: Clearing) -> str:
     """Entry points share all but `trim_integers`."""
     results = clearing.results
     x87 = f"_st{results.x87}" if clearing.x87 else ""
-    return f"finish_{results.xmm0}_{results.xmm1}{x87}{'_ms' * clearing.microsoft}"
+    return f"finish_{results.xmm0}_{results.xmm1}{x87}{'_ms' if clearing.microsoft else ''}"
 
 
 def _low_vectors(clearing: Clearing, settings: Settings, has_avx: bool) -> str:
@@ -37,21 +38,25 @@ def _low_vectors(clearing: Clearing, settings: Settings, has_avx: bool) -> str:
             0: [f"vpxor {xmm}, {xmm}, {xmm}" if has_avx else f"xorps {xmm}, {xmm}"],
             4: [f"{v}movd r8d, {xmm}", f"{v}movd {xmm}, r8d"],
             8: [f"{v}movq {xmm}, {xmm}"],
-            16: [f"vmovaps {xmm}, {xmm}"] * has_avx,
-            32: [f"vmovaps ymm{number}, ymm{number}"] * has_avx,
+            16: [f"vmovaps {xmm}, {xmm}"] if has_avx else [],
+            32: [f"vmovaps ymm{number}, ymm{number}"] if has_avx else [],
             64: [],
         }[kept.get(number, 0)]
     return "\n".join(lines)
 
 
+def high_vectors() -> str:
+    """What only AVX-512 has."""
+    vectors = [f"vpxord zmm{n}, zmm{n}, zmm{n}" for n in range(16, 32)]
+    return "\n".join(vectors + [f"kxorw k{n}, k{n}, k{n}" for n in range(8)])
+
+
 def finish(clearing: Clearing, settings: Settings) -> str:
     """Entered by a jump, in a frame on rbp, with the bytes to wipe below it in rcx."""
     name, vectors = finish_label(clearing), "vector" in settings.clear
-    free = (_X87_REGISTERS - clearing.results.x87) * (clearing.x87 and vectors)
+    free = _X87_REGISTERS - clearing.results.x87 if clearing.x87 and vectors else 0
     general = "xor esi, esi\nxor edi, edi" if "general" in settings.clear and not clearing.microsoft else ""
     rest = "fldz\n" * free + "fstp st(0)\n" * free + general
-    high = [f"vpxord zmm{n}, zmm{n}, zmm{n}" for n in range(16, 32)] + [f"kxorw k{n}, k{n}, k{n}" for n in range(8)]
-    high_vectors = "\n".join(high * vectors)
     return f"""
     .align 16
     .routine {name}
@@ -64,7 +69,7 @@ def finish(clearing: Clearing, settings: Settings) -> str:
         jmp @{wipe_label(min(settings.step, 32), has_avx=True) if settings.step < 64 else "wipe_widest"}
     {name}.other:
         jb @{name}.sse
-        {high_vectors}
+        {high_vectors() if vectors else ""}
         jmp @{name}.avx
     {name}.sse:
         {_low_vectors(clearing, settings, has_avx=False)}

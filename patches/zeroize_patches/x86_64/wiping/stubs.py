@@ -1,74 +1,97 @@
-"""The code that calls and writes to rsp inside the library are led through."""
+"""The code that the library's own calls and jumps are led through."""
 
-import re
+import hashlib
+from collections.abc import Iterator
 
-from zeroize_patches.specs import Detour, Moved, Settings, Stub
-from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT, RED_ZONE
+from zeroize_patches.specs import Door, Jump, Mark, Settings, Stub
+from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 from zeroize_patches.x86_64.heap import stand_ins
+
+from . import inner_frames
+from .inner_frames import InnerFrame
+from .marks import with_size
+
+# `outside` where r11 may be live. A function that is about to return or to jump on has no use for its red zone.
+KEEPING_R11 = f"mov qword ptr [rsp - 8], r11\n{inner_frames.outside()}\nmov r11, qword ptr [rsp - 8]"
 
 
 def stub_label(stub: Stub) -> str:
-    return "stub_" + "_".join(f"{part:x}" if isinstance(part, int) else part or "" for part in stub)
+    return f"stub_{stub.target:x}_{hashlib.sha256(repr(stub).encode()).hexdigest()[:16]}"
 
 
-def detour_label(detour: Detour) -> str:
-    return f"detour_{detour.start:x}"
+def door_label(target: int) -> str:
+    return f"door_{target:x}"
 
 
-def stub(spec: Stub, trampoline: str | None, settings: Settings, is_pointed_to: bool) -> str:
+def frames_of(mark: Mark | None, jump: Jump | None) -> Iterator[InnerFrame]:
+    """Those that `passage` may enter."""
+    if mark and mark.copied is not None:
+        yield InnerFrame(mark.copied, mark.forwards)
+    if jump and jump.onward.copied is not None:
+        yield InnerFrame(jump.onward.copied, jump.onward.forwards)
+        yield InnerFrame(jump.onward.copied, jump.onward.forwards, jump.exit.clearing)
+
+
+def marking(mark: Mark, way: str) -> str:
+    """Goes on at the label `way`, with that much stack sure to be wiped."""
+    if mark.copied is None:
+        otherwise = f"{with_size('forget', mark.reserve)}\njmp @{way}"
+    else:
+        otherwise = inner_frames.enter(way, mark.reserve, InnerFrame(mark.copied, mark.forwards))
+    return f"{with_size('mark', mark.reserve)}\njae @{way}\n{otherwise}"
+
+
+def passage(name: str, mark: Mark | None, jump: Jump | None, way: str) -> str:
+    """All that comes before a call or a jump goes its way. Falls through where there is nothing to do."""
+    usual = marking(mark, way) if mark else f"jmp @{way}"
+    if jump is None:
+        return usual if mark else ""
+    exit, onward = jump
+    # The caller has reserved nothing for this function, and so nothing for what it jumps to.
+    from_inside = f"{with_size('sweep', exit.reserve)}\n{marking(onward, way)}" if exit.sweeps else usual
+    if onward.copied is None:  # what follows wipes at its own exits, or lies outside the file
+        from_outside = f"{with_size('sweep_now', exit.reserve)}\n{marking(onward, way)}"
+    else:
+        frame, reserve = InnerFrame(onward.copied, onward.forwards, exit.clearing), max(onward.reserve, exit.reserve)
+        from_outside = with_size("unhide", exit.reserve) + inner_frames.enter(way, reserve, frame)
+    if exit.clearing is None:
+        return from_inside
+    return f"{KEEPING_R11}\njae @{name}.outside\n{from_inside}\n{name}.outside:\n{from_outside}"
+
+
+def stub(spec: Stub, trampoline: str | None) -> str:
     """`trampoline` is the label that the slot holds unless the function is interposed."""
     name = stub_label(spec)
-    # The return address is part of the reserve, and is already pushed.
-    mark = "" if spec.reserve is None else f"push {spec.reserve}\n.cfa rsp, 16\ncall @mark\n.cfa rsp, 8"
-    far = f"@{spec.fallback:#x}" if spec.fallback is not None else f"qword ptr [rip + @{spec.slot or 0:#x}]"
-    start = (
-        f".align {FUNCTION_ALIGNMENT}\n{name}:\n{'endbr64' * settings.branch_tracking}" if is_pointed_to else f"{name}:"
-    )
-    head = f"{start}\n{mark}"
     if spec.release:
-        return f"{head}\njmp @{stand_ins.label(spec.release)}"
-    if spec.slot is None:
-        return f"{head}\njmp @{spec.target:#x}"
-    if trampoline is None:
-        return f"{head}\njmp {far}"
+        direct: str | None = stand_ins.label(spec.release)
+    elif spec.slot is None:
+        direct = hex(spec.target)
+    else:
+        direct = None if spec.plt is None else hex(spec.plt)
+    way = f"jmp @{direct}" if direct else f"jmp qword ptr [rip + @{spec.slot:#x}]"
+    if spec.slot is not None and trampoline:
+        is_ours = f"lea r11, [rip + @{trampoline}]\ncmp r11, qword ptr [rip + @{spec.slot:#x}]"
+        interposed = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]") if spec.hands_over else ""
+        way = f"{is_ours}\nje @{spec.target:#x}\n{interposed}\n{way}"
+    elif spec.hands_over:
+        way = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]" if spec.target else "0") + way
+    elif direct and (spec.mark or spec.jump):
+        return f"{name}:\n{passage(name, spec.mark, spec.jump, direct)}"
+    return f"{name}:\n{passage(name, spec.mark, spec.jump, f'{name}.way')}\n{name}.way:\n{way}"
+
+
+def door(spec: Door, settings: Settings) -> str:
+    name, target = door_label(spec.target), hex(spec.target)
+    head = f".align {FUNCTION_ALIGNMENT}\n{name}:\n{settings.branch_target}"
+    inside = marking(spec.mark, target) if spec.mark else f"jmp @{target}"
+    if spec.forgets is None:
+        return f"{head}\n{inside}"
     return f"""
         {head}
-        lea r11, [rip + @{trampoline}]
-        cmp r11, qword ptr [rip + @{spec.slot:#x}]
-        je @{spec.target:#x}
-        jmp {far}
-    """
-
-
-def detour(spec: Detour) -> str:
-    lines = [f"{detour_label(spec)}:"]
-    for moved in spec.instructions:
-        if moved.reserve is not None:
-            lines.append(_mark_before(moved, moved.reserve))
-        is_jump = moved.mnemonic.startswith("j")
-        lines.append(f"{moved.mnemonic} @{int(moved.operands, 0):#x}" if is_jump else f".bytes {moved.code.hex()}")
-    return "\n".join([*lines, f"jmp @{spec.end:#x}"])
-
-
-def _mark_before(moved: Moved, reserve: int) -> str:
-    """Run the instruction on a copy of rsp. Marking first leaves no moment at which rsp is below the mark."""
-    copy = next(name for name in ("rcx", "rdx", "rsi") if name[1:] not in moved.operands)
-    mnemonic, operands = moved.mnemonic, re.sub(r"\brsp\b", copy, moved.operands)
-    if mnemonic == "xchg":
-        mnemonic, operands = "mov", f"{copy}, {moved.operands.replace('rsp', '').strip(', ')}"
-    # pushfq is slow, and the arithmetic instructions set the flags anew.
-    save, restore = ("pushfq", "popfq") if mnemonic in ("mov", "lea") else (f"push {copy}", f"pop {copy}")
-    return f"""
-        lea rsp, [rsp - {RED_ZONE}]
-        {save}
-        push {copy}
-        lea {copy}, [rsp + {RED_ZONE + 16}]
-        {mnemonic} {operands}
-        neg {copy}
-        lea {copy}, [rsp + {copy} + {reserve}]
-        push {copy}
-        call @mark
-        pop {copy}
-        {restore}
-        lea rsp, [rsp + {RED_ZONE}]
+        {KEEPING_R11}
+        jae @{name}.outside
+        {inside}
+    {name}.outside:
+        {with_size("forget", spec.forgets)}
+        jmp @{target}
     """

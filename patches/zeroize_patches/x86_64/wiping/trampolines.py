@@ -1,100 +1,101 @@
 """The code that stands in for an entry point."""
 
-from zeroize_patches.specs import Settings, Stub, Trampoline
+from zeroize_patches.specs import Mark, Settings, Trampoline
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, FUNCTION_ALIGNMENT, PAGE
-from zeroize_patches.x86_64.isolation import switch
-from zeroize_patches.x86_64.memory import SAVED_RBX
 
-from . import records, tripwire
+from . import frames, inner_frames, tripwire
+from .frames import FRAME
+from .inner_frames import LEAST_LENGTH
+from .marks import with_size
 from .registers import finish_label, trim_integers
-from .stubs import stub_label
-from .wipe import FRAME, GRAIN
+from .stubs import marking
+from .wipe import GRAIN
 
-# Beyond this the copy costs more than a record does.
-MOST_COPIED = 256
-# Room for what `arm` and `enter` push on their first call.
-LEAST_LENGTH = 256
+# The return address and rbp. A length counts from the saved rbp, and a reserve from the caller's rsp.
+LINKAGE = 16
 
 
 def entry_label(real: int) -> str:
     return f"entry_{real:x}"
 
 
-def leave_label(entry: Trampoline) -> str:
-    return f"leave_{finish_label(entry.clearing)}"
-
-
-def _copy_area(copied: int) -> int:
-    """Moves rsp, with the return address and rbp, by a multiple of the alignment that an argument may have."""
-    return copied and -(-(copied + 16) // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT - 16
-
-
-def wipe_length(entry: Trampoline) -> int:
-    """Bytes below the saved rbp, which is 16 below the caller's frame."""
-    length = entry.reserve - 16 if entry.copied is None else entry.reserve + _copy_area(entry.copied)
+def _rounded(length: int) -> int:
     return max(-(-length // GRAIN) * GRAIN, LEAST_LENGTH)
 
 
-def inner_stub(entry: Trampoline) -> Stub:
-    return Stub(entry.real, entry.reserve)
+def frameless_length(reserve: int) -> int:
+    return _rounded(reserve - LINKAGE)
 
 
-def inside_check(entry: Trampoline) -> str:
-    """The library's own call through a pointer: the entry point that it came in by will wipe."""
+def frame_size(entry: Trampoline) -> int:
+    """Below the saved rbp. It moves rsp by a multiple of the alignment that an argument may have."""
+    if entry.shape != "fixed":
+        return frames.SIZE + inner_frames.copy_area(entry.copied)
+    return -(-(entry.copied + LINKAGE) // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT - LINKAGE if entry.copied else 0
+
+
+def wipe_length(entry: Trampoline) -> int:
+    """Bytes below the saved rbp, unless a mark lowers the floor."""
+    if entry.shape == "frameless":
+        return frameless_length(entry.reserve)
+    return _rounded(entry.reserve + frame_size(entry))
+
+
+def inner_mark(entry: Trampoline) -> Mark:
+    return Mark(entry.reserve, None if entry.shape == "frameless" else entry.copied, entry.shape == "forwarding")
+
+
+def head(entry: Trampoline, settings: Settings) -> str:
+    """The library's own call through a pointer ends here: the entry point that it came in by will wipe."""
+    name, real = entry_label(entry.real), hex(entry.real)
+    start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n{settings.branch_target}\n"
     if entry.from_inside is None:
-        return ""
-    return f"""
-        lea r11, [rip + @image_end]
-        sub r11, qword ptr [rsp]
-        cmp r11, qword ptr [rip + @image_size]
-        jb @{stub_label(inner_stub(entry)) if entry.from_inside == "mark" else hex(entry.real)}
-    """
-
-
-def trampoline(entry: Trampoline, settings: Settings) -> str:
-    name, endbr = entry_label(entry.real), "endbr64" * settings.branch_tracking
-    head = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n{endbr}\n{inside_check(entry)}"
-    if entry.isolated is None:
-        return head + _wiping(name, entry, settings, endbr)
-    inner = f"isolated_{entry.real:x}"
-    outer = switch.outer(name, inner, entry, entry.isolated, endbr)
-    return f"{head}{outer}\n.routine {inner}\n{_wiping(inner, entry, settings, endbr)}"
-
-
-def _wiping(name: str, entry: Trampoline, settings: Settings, endbr: str) -> str:
-    length = wipe_length(entry)
-    arm = "arm_deep" if length + tripwire.SPACING > PAGE else "arm"
-    call = f"call @{entry.real:#x}\n{name}.back:\n{trim_integers(entry.clearing.results, settings)}"
-    pad = f".landing {name}.back\n{endbr}"
-    if entry.copied is None:
-        return (
-            f"""
-        mov r11d, {length + 16}
-        call @enter
-        .at rbx, rbx, {SAVED_RBX}
-        call @{arm}
-        add rsp, 8                      ; the callee sees the caller's own frame
-        {records.IN_RECORD}
-        {call}
-        jmp @{leave_label(entry)}
-        """
-            + f"{pad}\njmp @unwind_record" * entry.unwinds
-        )
-    area = _copy_area(entry.copied)
-    copy = (f"mov r11, qword ptr [rbp + {16 + n}]\nmov qword ptr [rsp + {n}], r11" for n in range(0, entry.copied, 8))
-    forward = "\n".join([f"sub rsp, {area}", *copy]) if area else ""
+        return start
+    if entry.from_inside == "jump":
+        return f"{start}{inner_frames.outside()}\njb @{real}\n"
     return (
-        f"""
+        f"{start}{inner_frames.outside()}\njae @{name}.outside\n{marking(inner_mark(entry), real)}\n{name}.outside:\n"
+    )
+
+
+def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
+    length = wipe_length(entry)
+    probe = "call @probe" if length + tripwire.SPACING > PAGE else ""
+    if entry.shape == "frameless":
+        return f"""
+        {with_size("hide", entry.reserve)}
+        lea r11, [rsp - {length + 8}]
+        {probe}
+        call @arm
+        jmp @{entry.real:#x}
+        """
+    size, finish = frame_size(entry), finish_label(entry.clearing)
+    if entry.shape == "fixed":
+        begin, measure, end = "call @arm", f"mov ecx, {length}", f"mov ecx, {length}\njmp @{finish}"
+    else:
+        begin, measure, end = "call @claim", "call @release", f"jmp @leave_{finish}"
+    if entry.shape == "forwarding":
+        begin += f"\nmov qword ptr [rbp - {frames.FORWARDS}], {entry.copied + 1}"
+    pad = f".landing {name}.back\n{settings.branch_target}\n{measure}\njmp @unwind"
+    return f"""
         push rbp
         .cfa rsp, 16
         mov rbp, rsp
         {FRAME}
         lea r11, [rbp - {length}]
-        call @{arm}
-        {forward}
-        {call}
-        mov ecx, {length}
-        jmp @{finish_label(entry.clearing)}
+        {probe}
+        {f"sub rsp, {size}" if size else ""}
+        {begin}
+        {inner_frames.copy_arguments(f"{name}.copy", entry.copied, ("rbp", 16), ("rsp", 0))}
+        call @{entry.real:#x}
+    {name}.back:
+        {trim_integers(entry.clearing.results, settings)}
+        {end}
+        {pad if entry.unwinds else ""}
     """
-        + f"{pad}\nmov ecx, {length}\njmp @unwind" * entry.unwinds
-    )
+
+
+def leave(finish: str) -> str:
+    """The way from a tracked frame's function to the clearing of the registers."""
+    usual, rare = frames.release(f"leave_{finish}")
+    return f".align 16\n.routine leave_{finish}\n{FRAME}\n{usual}\njmp @{finish}\n{rare}"

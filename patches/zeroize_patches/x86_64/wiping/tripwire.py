@@ -14,7 +14,7 @@ SPACING = 384
 WORDS = 8
 SPAN = SPACING * WORDS
 PAINT = -0x5A17C0DF
-OFFSETS = tuple(8 + SPACING * word for word in range(WORDS))  # below the low-water mark, from high to low
+OFFSETS = tuple(8 + SPACING * word for word in range(WORDS))  # below the floor, from high to low
 
 
 def overhang(settings: Settings) -> int:
@@ -22,7 +22,7 @@ def overhang(settings: Settings) -> int:
 
 
 def arm(settings: Settings) -> str:
-    """r11 is the low-water mark. Preserves every other register."""
+    """r11 is the floor. Preserves every other register."""
     stores = "\n".join(f"mov qword ptr [r11 - {offset}], {PAINT}" for offset in OFFSETS)
     return f"""
     .align 16
@@ -38,30 +38,30 @@ def arm(settings: Settings) -> str:
         call @detect
         jmp @arm
 
-    .routine arm_deep                   ; touches each page on the way, so that a guard page is not jumped
+    .routine probe                      ; touches each page on the way down, so that `arm` does not jump a guard page
         cmp byte ptr [rip + @wired], 1
-        je @arm_deep.wired
+        je @probe.wired
         cmp dword ptr [rip + @level], 0
         jne @arm.done
         call @detect
-        jmp @arm_deep
-    arm_deep.wired:
+        jmp @probe
+    probe.wired:
         push rax
         .cfa rsp, 16
         mov rax, rsp
-    arm_deep.page:
+    probe.page:
         cmp byte ptr [rax], 0
         sub rax, {PAGE}
         cmp rax, r11
-        ja @arm_deep.page
+        ja @probe.page
         pop rax
         .cfa rsp, 8
-        jmp @arm
+        ret
     """
 
 
 def check() -> str:
-    """r11 is the low-water mark. Sets ZF if every word is as it was armed."""
+    """r11 is the floor. Sets ZF if every word is as it was armed."""
     adds = "\n".join(f"add r10, qword ptr [r11 - {offset}]" for offset in OFFSETS)
     return f"mov r10, {-PAINT * WORDS}\n{adds}"
 

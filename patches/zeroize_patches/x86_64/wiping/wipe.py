@@ -8,14 +8,16 @@ from zeroize_patches.x86_64.assembler import size_of
 from zeroize_patches.x86_64.processor import AVX512
 
 from . import tripwire
+from .frames import FRAME
 
-FRAME = ".cfa rbp, 16\n.saved rbp, -16"
 ZERO = 2  # the vector register to store from: scratch in every convention, and never a result
 GRAIN = 32  # every fixed length is a multiple of the usual store
 # Past this a loop is as fast, and the ladder only fills the instruction cache.
 AUTO_LADDER = 4096
 LONGEST_LADDER = 65536
 _STORES_A_ROUND = 4
+# The most that a wipe goes past what is needed, by rounding to the grain, to a store and to a round of the loop.
+OVERSHOOT = 2 * GRAIN + GRAIN * _STORES_A_ROUND
 # Keeps every displacement too large for one byte: the rungs are of one size, and Keystone mis-scales short zmm ones.
 _BIAS = 0x2000
 
@@ -28,7 +30,9 @@ def _store(step: int, has_avx: bool, place: str, aligned: bool = True) -> str:
     if step == 8:
         return f"mov qword ptr [{place}], r10"
     register, suffix = {16: ("xmm", ""), 32: ("ymm", ""), 64: ("zmm", "64")}[step]
-    return f"{'v' * has_avx}movdq{'a' if aligned else 'u'}{suffix} {register}word ptr [{place}], {register}{ZERO}"
+    return (
+        f"{'v' if has_avx else ''}movdq{'a' if aligned else 'u'}{suffix} {register}word ptr [{place}], {register}{ZERO}"
+    )
 
 
 def wipes(settings: Settings, lengths: Collection[int]) -> str:
@@ -68,7 +72,7 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
         .cfa rsp, 8
         .same rbp
         mov qword ptr [rsp - 8], rcx
-        {"lfence" * settings.is_fenced} ; the caller runs only once every branch above is settled
+        {"lfence" if settings.is_fenced else ""} ; the caller runs only once every branch above is settled
         ret
         {FRAME}
     """
@@ -77,6 +81,7 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
         return f"{head}xor r10d, r10d\n{leave}"
     narrow = min(step, 16)
     unaligned_top = "\n".join(_store(narrow, has_avx, f"rbp - {n}", False) for n in range(narrow, step + 1, narrow))
+    check, check_paths = signal_check(name, settings)
     round_size = step * _STORES_A_ROUND
     loop_stores = "\n".join(
         _store(step, has_avx, f"rcx + {_BIAS + round_size - n}") for n in range(step, round_size + 1, step)
@@ -85,8 +90,8 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
         {head}
         xor r8d, r8d
         xor r9d, r9d
-        {"xor r11d, r11d" * (settings.signals != "detect")}
-        {_signal_check(name, settings)}
+        {"" if settings.signals == "detect" else "xor r11d, r11d"}
+        {check}
     {name}.sized:
         xor r10d, r10d
         {unaligned_top}
@@ -107,14 +112,19 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
         cmp rcx, r9
         ja @{name}.round
         {leave}
-        {_signal_paths(name, settings)}
+        {check_paths}
     """
 
 
-def _signal_check(name: str, settings: Settings) -> str:
+def signal_check(name: str, settings: Settings) -> tuple[str, str]:
+    """Adds to the length in rcx what a signal may have left, and goes on at `name.sized`. Destroys r8, r10 and r11.
+
+    The second part holds the rare paths, to be placed out of line.
+    """
+    margin = "mov r8d, dword ptr [rip + @margin]\nadd rcx, r8"
     if settings.signals != "detect":
-        return "mov r8d, dword ptr [rip + @margin]\nadd rcx, r8" if settings.signals == "always" else ""
-    return f"""
+        return margin if settings.signals == "always" else "", ""
+    usual = f"""
         mov r11, rbp
         sub r11, rcx
         xor r10d, r10d
@@ -127,25 +137,23 @@ def _signal_check(name: str, settings: Settings) -> str:
         cmp r8d, dword ptr [rip + @shallow]
         jg @{name}.deep
     """
-
-
-def _signal_paths(name: str, settings: Settings) -> str:
-    return f"""
+    rare = f"""
     {name}.deep:
         add rcx, {_overhang(settings)}
         jmp @{name}.sized
     {name}.signalled:
-        mov r8d, dword ptr [rip + @margin]
-        add rcx, r8
+        {margin}
         jmp @{name}.sized
-    """ * (settings.signals == "detect")
+    """
+    return usual, rare
 
 
 def _ladder(name: str, step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str:
     """One run of stores from high to low, entered at the rung for the length in rcx."""
     lines = []
     for height in range(rungs[-1], 0, -step):
-        lines += [f"{name}.rung{height}:"] * (settings.speculative and height in rungs)
+        if settings.speculative and height in rungs:
+            lines.append(f"{name}.rung{height}:")
         lines.append(_store(step, has_avx, f"rcx + {_BIAS + height - step}"))
     if settings.speculative:  # an indirect jump could be steered anywhere
         choice = "\n".join(f"cmp r9d, {height}\njbe @{name}.to{height}" for height in rungs)

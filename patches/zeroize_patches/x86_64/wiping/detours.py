@@ -1,0 +1,222 @@
+"""Instructions that were moved out of the library, with what must happen around them."""
+
+import re
+
+from zeroize_patches.specs import AfterCall, Detour, Exit, FrameLayout, Moved, PointerJump, RspWrite, Settings
+from zeroize_patches.x86_64.abi import RED_ZONE
+
+from . import inner_frames
+from .frames import FRAME
+from .marks import with_size
+from .registers import finish_label, trim_integers
+from .stubs import KEEPING_R11, passage
+from .trampolines import frameless_length
+
+_AT_ENTRY = FrameLayout("rsp", 8, ())
+
+
+def detour_label(detour: Detour) -> str:
+    return f"detour_{detour.start:x}"
+
+
+def moved_label(moved: Moved) -> str:
+    return f"moved_{moved.address:x}"
+
+
+def detour(spec: Detour, settings: Settings) -> str:
+    """Starts and ends with the unwind rules of a function's first instruction, so that several can share a record."""
+    lines = [f"{detour_label(spec)}:"]
+    layout: FrameLayout | None = _AT_ENTRY
+    for moved in spec.instructions:
+        name, here = moved_label(moved), _layout_at(moved)
+        lines += [_describe(layout, here), f"{name}:"]
+        layout = here
+        if moved.after_call:
+            lines.append(_after_call(name, moved, moved.after_call))
+        if moved.rsp_write:
+            lines.append(_rsp_write(name, moved, moved.rsp_write))
+        elif moved.exit:
+            lines.append(_return(name, moved.exit, settings))
+        elif moved.pointer_jump:
+            lines.append(_pointer_jump(name, moved, moved.pointer_jump))
+        else:
+            lines.append(_copy(moved))
+    if spec.instructions[-1].mnemonic.split()[-1] not in ("jmp", "ret"):
+        lines += [_describe(layout, spec.layout_after), f"jmp @{spec.end:#x}"]
+        layout = spec.layout_after
+    return "\n".join([*lines, _describe(layout, _AT_ENTRY)])
+
+
+def _layout_at(moved: Moved) -> FrameLayout | None:
+    """At an exit the saved registers are back, though the library's rules may still point at their old places."""
+    if moved.exit:
+        return _AT_ENTRY
+    if moved.pointer_jump:
+        return _AT_ENTRY if moved.layout and moved.layout[:2] == _AT_ENTRY[:2] else None
+    return moved.layout
+
+
+def _describe(old: FrameLayout | None, new: FrameLayout | None) -> str:
+    if new is None:
+        return "\n".join([*(f".same {register}" for register, _ in (old.saved if old else ())), ".outermost"])
+    before, after = dict(old.saved if old else ()), dict(new.saved)
+    lines = [] if old else [".saved rip, -8"]
+    lines += [f".same {register}" for register in before if register not in after]
+    lines += [f".saved {register}, {at}" for register, at in new.saved if before.get(register) != at]
+    return "\n".join(lines if old and old[:2] == new[:2] else [*lines, f".cfa {new.base}, {new.offset}"])
+
+
+def _pushed(moved: Moved, size: int) -> str:
+    """The unwind rule once the detour has put that much on the stack."""
+    layout = _layout_at(moved)
+    return f".cfa rsp, {layout.offset + size}" if layout and layout.base == "rsp" else ""
+
+
+def _copy(moved: Moved) -> str:
+    return f"{moved_label(moved)}.copy:\n{_relocated(moved)}"
+
+
+def _relocated(moved: Moved) -> str:
+    if re.fullmatch(r"0x[0-9a-f]+", moved.operands) and (name := moved.mnemonic.split()[-1]).startswith(("j", "call")):
+        # Only a retpoline's call is ever moved, and what follows that must never run.
+        return f"{name} @{moved.operands}" + ("\nint3" if name == "call" else "")
+    if moved.refers_to is not None:
+        distance = (moved.refers_to - moved.address - len(moved.code)).to_bytes(4, "little", signed=True)
+        return f".bytes {moved.code.hex()}, {_displacement_at(moved.code, distance)}, {moved.refers_to:#x}"
+    return f".bytes {moved.code.hex()}"
+
+
+def _displacement_at(code: bytes, distance: bytes) -> int:
+    """It follows the ModRM byte that asks for rip."""
+    return next(at for at in range(1, len(code)) if code[at - 1] & 0xC7 == 5 and code[at : at + 4] == distance)
+
+
+def _after_call(name: str, moved: Moved, hook: AfterCall) -> str:
+    """Other paths may join here. The return address, still in the red zone, shows that the call was made."""
+    return f"""
+        cmp byte ptr [rip + @wired], 1  ; Valgrind objects to reading it
+        jne @{name}.sweep
+        mov qword ptr [rsp - 16], r11
+        lea r11, [rip + @{moved.address:#x}]
+        cmp r11, qword ptr [rsp - 8]
+        mov r11, qword ptr [rsp - 16]
+        jne @{name}.joined
+    {name}.sweep:
+        push {hook.reserve}
+        {_pushed(moved, 8)}
+        call @sweep
+        {_pushed(moved, 0)}
+    {name}.joined:
+    """
+
+
+def _return(name: str, hook: Exit, settings: Settings) -> str:
+    inside = f"{with_size('sweep', hook.reserve) if hook.sweeps else ''}\n{name}.copy:\nret"
+    if hook.clearing is None:
+        return inside
+    return f"""
+        {KEEPING_R11}
+        jae @{name}.outside
+        {inside}
+    {name}.outside:
+        {trim_integers(hook.clearing.results, settings)}
+        {with_size("unhide", hook.reserve)}
+        mov ecx, {frameless_length(hook.reserve)}
+        push rbp
+        .cfa rsp, 16
+        mov rbp, rsp
+        {FRAME}
+        jmp @{finish_label(hook.clearing)}
+        .cfa rsp, 8
+        .same rbp
+    """
+
+
+def _pointer_jump(name: str, moved: Moved, hook: PointerJump) -> str:
+    way = f"{name}.way:\n{inner_frames.before_jump(_from_below(hook.target, RED_ZONE))}\n{_copy(moved)}"
+    if hook.jump is None:
+        return way
+    spare = _spare_register(hook.target)
+    target, (start, end) = _from_below(hook.target, RED_ZONE + 8), hook.function
+    back = f"pop {spare}\n.cfa rsp, {RED_ZONE + 8}\nlea rsp, [rsp + {RED_ZONE}]\n.cfa rsp, 8"
+    return f"""
+        lea rsp, [rsp - {RED_ZONE}]
+        .cfa rsp, {RED_ZONE + 8}
+        push {spare}
+        .cfa rsp, {RED_ZONE + 16}
+        lea {spare}, [rip + @{start:#x}]
+        cmp {spare}, {target}
+        jae @{name}.leaves
+        lea {spare}, [rip + @{end:#x}]
+        cmp {spare}, {target}
+        jbe @{name}.leaves
+        {back}
+        jmp @{name}.copy
+    {name}.leaves:
+        .cfa rsp, {RED_ZONE + 16}
+        {back}
+        {passage(name, None, hook.jump, f"{name}.way")}
+        {way}
+    """
+
+
+def _from_below(operand: str, distance: int) -> str:
+    """The same operand once rsp is that much lower."""
+    if found := re.fullmatch(r"(.*\[rsp[^\]]*?)(?: \+ (0x\w+|\d+))?\]", operand):
+        return f"{found[1]} + {int(found[2] or '0', 0) + distance}]"
+    return operand
+
+
+def _spare_register(operands: str) -> str:
+    return next(name for name in ("rcx", "rdx", "rsi") if name[1:] not in operands)
+
+
+def _rsp_write(name: str, moved: Moved, hook: RspWrite) -> str:
+    """Runs the instruction on a copy of rsp first, which leaves no moment at which rsp is below the floor."""
+    copy = _spare_register(moved.operands)
+    mnemonic, operands = moved.mnemonic, re.sub(r"\brsp\b", copy, moved.operands)
+    rest = ""  # of the instruction, where `move_rsp` has set rsp in its place
+    if mnemonic == "leave":
+        mnemonic, operands, rest = "mov", f"{copy}, rbp", "pop rbp"
+    preview, undo = f"{mnemonic} {operands}", ""
+    if mnemonic == "xchg":  # the other register is set now, and set back if the instruction itself is to run
+        other = moved.operands.replace("rsp", "").strip(", ")
+        preview, undo = f"xchg {copy}, {other}", f"mov {other}, {copy}"
+    save, restore = ("pushfq", "popfq") if hook.keeps_flags else (f"push {copy}", "lea rsp, [rsp + 8]")
+    back = f"""
+        {_pushed(moved, RED_ZONE + 16)}
+        pop {copy}
+        {_pushed(moved, RED_ZONE + 8)}
+        {restore}
+        {_pushed(moved, RED_ZONE)}
+        lea rsp, [rsp + {RED_ZONE}]
+        {_pushed(moved, 0)}
+    """
+    layout = _layout_at(moved)
+    return f"""
+        lea rsp, [rsp - {RED_ZONE}]
+        {_pushed(moved, RED_ZONE)}
+        {save}
+        {_pushed(moved, RED_ZONE + 8)}
+        push {copy}
+        {_pushed(moved, RED_ZONE + 16)}
+        lea {copy}, [rsp + {RED_ZONE + 16}]
+        {preview}
+        push {copy}
+        {_pushed(moved, RED_ZONE + 24)}
+        push {hook.reserve}
+        {_pushed(moved, RED_ZONE + 32)}
+        call @move_rsp
+        {_describe(layout, None)}
+        jae @{name}.itself
+        {back}
+        {rest}
+        jmp @{name}.done
+    {name}.itself:
+        {_describe(None, layout)}
+        {_pushed(moved, RED_ZONE + 16)}
+        {undo}
+        {back}
+        {_copy(moved)}
+    {name}.done:
+    """

@@ -1,0 +1,161 @@
+"""The tracked frame, which holds how deep its call may have gone, and the hints by which a mark finds it.
+
+    rbp + 8    return address
+    rbp        the caller's rbp
+    rbp - 8    FLOOR      the lowest address that the call will wipe
+    rbp - 16   SEAL       minus the sum of FLOOR and rbp; other data all but never adds up so
+    rbp - 24   GUARD      a constant, which data that grows from below must cross to reach the other two
+    rbp - 32   PREVIOUS   the hint that this call replaced
+    rbp - 40   SHARED     the lowest address for which it did
+    rbp - 48   FORWARDS   for a forwarding frame, one more than the bytes of arguments that it copied; else zero
+
+A hint is the rbp of the innermost tracked frame for 2 KiB of stack. The table has a word for each such granule of a
+128 MiB window, so a hint within REACH of an address was written for that very granule. A call writes the hints for
+all that it reserves before it uses that stack, and so it never follows one that an earlier call left.
+"""
+
+from zeroize_patches.x86_64.memory import HINT_BITS
+from zeroize_patches.x86_64.system import saving
+
+FRAME = ".cfa rbp, 16\n.saved rbp, -16"
+FLOOR, SEAL, GUARD, PREVIOUS, SHARED, FORWARDS = 8, 16, 24, 32, 40, 48
+SIZE = 48
+GUARD_VALUE = -0x3D71A94B
+# Smaller than the tripwire, so the granule that holds a floor holds nothing of the stack below.
+GRANULE = 2048
+REACH = GRANULE << HINT_BITS - 1
+
+
+def index(target: str, address: str) -> str:
+    """The granule of `address` in the table. Both are 32-bit registers."""
+    low = f"{target[:-1]}w" if target[0] == "r" else target[1:]
+    return f"mov {target}, {address}\nshr {target}, {GRANULE.bit_length() - 1}\nmovzx {target}, {low}"
+
+
+def claim() -> str:
+    """Fills the frame on rbp for the floor in r11, writes its hints and arms the tripwire. Preserves every register."""
+    push, pop = saving("rax", "rcx", "rdx", "rsi")
+    return f"""
+    .align 16
+    .routine claim
+        {push}
+        lea rax, [rbp + r11]
+        neg rax
+        mov qword ptr [rbp - {FLOOR}], r11
+        mov qword ptr [rbp - {SEAL}], rax
+        mov qword ptr [rbp - {GUARD}], {GUARD_VALUE}
+        mov qword ptr [rbp - {FORWARDS}], 0
+        lea rdx, [rip + @hints]
+        mov rcx, rbp
+        or rcx, {GRANULE - 1}
+        {index("eax", "ebp")}
+        mov rsi, qword ptr [rdx + rax*8]
+        mov qword ptr [rbp - {PREVIOUS}], rsi
+    claim.shared:
+        mov qword ptr [rbp - {SHARED}], rcx
+    claim.write:
+        mov qword ptr [rdx + rax*8], rbp
+        sub rcx, {GRANULE}
+        cmp rcx, r11
+        jae @claim.next
+        {pop}
+        jmp @arm
+        .cfa rsp, 40
+    claim.next:
+        {index("eax", "ecx")}
+        cmp rsi, qword ptr [rdx + rax*8]
+        je @claim.shared
+        jmp @claim.write
+    """
+
+
+def release(name: str) -> tuple[str, str]:
+    """Takes the hints of the frame on rbp back, and leaves the length to wipe in rcx. Destroys r8 to r11.
+
+    The second part is the rare path, to be placed out of line. Another frame's hint means that a call inside this
+    one never returned, or that the stack was copied away meanwhile. Marks may have lowered that frame's floor.
+    """
+    usual = f"""
+        mov r11, qword ptr [rbp - {FLOOR}]
+        lea r8, [rip + @hints]
+        mov rcx, rbp
+        or rcx, {GRANULE - 1}
+    {name}.granule:
+        {index("r9d", "ecx")}
+        cmp rbp, qword ptr [r8 + r9*8]
+        jne @{name}.other
+    {name}.restore:
+        xor r10d, r10d
+        cmp rcx, qword ptr [rbp - {SHARED}]
+        cmovae r10, qword ptr [rbp - {PREVIOUS}]
+        mov qword ptr [r8 + r9*8], r10
+    {name}.next:
+        sub rcx, {GRANULE}
+        cmp rcx, r11
+        jae @{name}.granule
+        mov rcx, rbp
+        sub rcx, r11
+    """
+    rare = f"""
+    {name}.other:
+        mov r10, qword ptr [r8 + r9*8]
+        lea r9, [r10 + {GRANULE - 1}]
+        sub r9, rcx
+        cmp r9, {REACH}
+        jae @{name}.next
+        cmp r10, r11                    ; the top of the stack below this one
+        jbe @{name}.next
+        mov r9, qword ptr [r10 - {FLOOR}]
+        add r9, qword ptr [r10 - {SEAL}]
+        add r9, r10
+        jne @{name}.judged
+        cmp qword ptr [r10 - {GUARD}], {GUARD_VALUE}
+        jne @{name}.judged
+        cmp r11, qword ptr [r10 - {FLOOR}]
+        jbe @{name}.judged
+        mov r11, qword ptr [r10 - {FLOOR}]
+        sub r11, 32                     ; off that frame's tripwire, which knows nothing of a signal during ours
+    {name}.judged:
+        {index("r9d", "ecx")}
+        cmp r10, rbp
+        jb @{name}.restore
+        jmp @{name}.next
+    """
+    return usual, rare
+
+
+def over_hints(name: str, change: str) -> str:
+    """`push N; call name` does `change` to each hint at [rdx + rax*8] for N bytes below. Preserves every register."""
+    push, pop = saving("rax", "rcx", "rdx")
+    return f"""
+    .routine {name}
+        {push}
+        lea rdx, [rip + @hints]
+        lea rcx, [rsp + 40]
+        mov rax, rcx
+        sub rax, qword ptr [rsp + 32]
+        mov qword ptr [rsp + 32], rax
+        or rcx, {GRANULE - 1}
+    {name}.granule:
+        {index("eax", "ecx")}
+        {change}
+    {name}.next:
+        sub rcx, {GRANULE}
+        cmp rcx, qword ptr [rsp + 32]
+        jae @{name}.granule
+        {pop}
+        ret 8
+    """
+
+
+def distrust() -> str:
+    """For code that runs without a tracked frame of its own. The hints on its stack may be left from any time."""
+    clear = "mov qword ptr [rdx + rax*8], 0"
+    count = "word ptr [rdx + rax*8 + 6]"  # how many frameless calls have hidden this hint
+    return "".join(
+        [
+            over_hints("forget", clear),
+            over_hints("hide", f"add {count}, 1\njae @hide.next\n{clear}"),
+            over_hints("unhide", f"cmp {count}, 0\nje @unhide.next\nsub {count}, 1"),
+        ]
+    )

@@ -1,0 +1,286 @@
+"""The tracked frame that a call inside the library makes when a mark finds none, and taking a forwarding one down."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from zeroize_patches.specs import Clearing, Settings
+from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
+from zeroize_patches.x86_64.processor import AVX
+from zeroize_patches.x86_64.system import saving
+
+from . import frames
+from .frames import FORWARDS, FRAME
+from .marks import raise_words
+from .registers import finish_label, high_vectors, trim_integers
+from .wipe import GRAIN, signal_check
+
+# Room for what `claim` and `arm` push on their first call.
+LEAST_LENGTH = 256
+# `hand_over` starts with a `nop` of this size, in which an audit can put a jump.
+HAND_OVER_PADDING = 5
+# Beyond this the arguments are copied in a loop.
+_UNROLLED = 256
+# Keystone has none of these.
+_FIVE_BYTE_NOP = ".bytes 0f1f440000"
+_CALL_BELOW_RSP = ".bytes 3eff5424f8 ; notrack call qword ptr [rsp - 8]"
+_JUMP_BELOW_RSP = ".bytes 3eff6424f0 ; notrack jmp qword ptr [rsp - 16]"
+_READ_SHADOW_POINTER = ".bytes f3480f1ec8 ; rdsspq rax, which does nothing without a shadow stack"
+_POP_SHADOW_STACK = ".bytes f3480faee8 ; incsspq rax"
+
+
+class InnerFrame(NamedTuple):
+    copied: int
+    forwards: bool
+    clearing: Clearing | None = None  # set where it stands in for a frameless entry point that has jumped on
+
+    @property
+    def label(self) -> str:
+        ending = ""
+        if self.clearing:
+            results = self.clearing.results
+            ending = f"_{results.rax}_{results.rdx}_{results.signed:d}_{finish_label(self.clearing)}"
+        return f"frame_{self.copied}_{self.forwards:d}{ending}"
+
+
+def copy_area(copied: int) -> int:
+    """With a tracked frame, the return address and rbp, this moves rsp by a multiple of what an argument may need."""
+    return -(-copied // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT
+
+
+def copy_arguments(name: str, size: int, source: tuple[str, int], target: tuple[str, int]) -> str:
+    """Each place is a register and an offset. Destroys r11."""
+    if size <= _UNROLLED:
+        return "\n".join(
+            f"mov r11, qword ptr [{source[0]} + {source[1] + at}]\nmov qword ptr [{target[0]} + {target[1] + at}], r11"
+            for at in range(0, size, 8)
+        )
+    return f"""
+        mov r11d, {size - 8}
+    {name}:
+        push qword ptr [{source[0]} + r11 + {source[1]}]
+        pop qword ptr [{target[0]} + r11 + {target[1]}]
+        sub r11, 8
+        jae @{name}
+    """
+
+
+def enter(target: str, reserve: int, frame: InnerFrame) -> str:
+    """Calls `target` in a frame, and returns for it."""
+    return f"""
+        mov dword ptr [rsp - 8], {reserve}
+        mov qword ptr [rsp - 16], r11
+        lea r11, [rip + @{target}]
+        jmp @{frame.label}
+    """
+
+
+def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
+    """Every register but rbp reaches the function as it came, and every one comes back as the function left it."""
+    name, area = frame.label, copy_area(frame.copied)
+    if frame.clearing:
+        ending = f"""
+        {trim_integers(frame.clearing.results, settings)}
+        call @release
+        add rcx, {GRAIN}                ; off the tripwire, which knows nothing of a signal before the jump
+        jmp @{finish_label(frame.clearing)}
+        """
+    elif frame.copied:  # hand-written code may leave results in its caller's frame
+        back = copy_arguments(f"{name}.out", frame.copied, ("rsp", 8), ("rbp", 16))
+        ending = f"push r11\n{back}\npop r11\njmp @leave_inner_frame"
+    else:
+        ending = "jmp @leave_inner_frame"
+    pad = f".landing {name}.back\n{settings.branch_target}\ncall @release\njmp @unwind"
+    # The two words wait in the frame until `claim` needs it, and then below the arguments.
+    return f"""
+    .routine {name}
+        mov qword ptr [rsp - 24], r11
+        mov r11d, dword ptr [rsp - 8]
+        push rbp
+        .cfa rsp, 16
+        mov rbp, rsp
+        {FRAME}
+        sub rsp, {frames.SIZE}
+        push qword ptr [rbp - 16]
+        push qword ptr [rbp - 8]
+        neg r11
+        lea r11, [rbp + r11 - {frames.SIZE + area + LEAST_LENGTH // 2}]
+        call @probe
+        call @claim
+        {f"mov qword ptr [rbp - {FORWARDS}], {frame.copied + 1}" if frame.forwards else ""}
+        {_lower_two_words(area) if area else ""}
+        {copy_arguments(f"{name}.in", frame.copied, ("rbp", 16), ("rsp", 16))}
+        pop r11
+        add rsp, 8
+        {_CALL_BELOW_RSP}
+    {name}.back:
+        {ending}
+        {pad if unwinds else ""}
+    """
+
+
+def _lower_two_words(area: int) -> str:
+    return f"""
+        sub rsp, {area - 16}
+        push qword ptr [rbp - {frames.SIZE + 8}]
+        push qword ptr [rbp - {frames.SIZE + 16}]
+    """
+
+
+def leaving(settings: Settings) -> str:
+    """`release` as a routine, and the way out of an inner frame."""
+    usual, rare = frames.release("release")
+    names = ("rcx", "r8", "r9", "r10", "r11")
+    check, check_paths = signal_check("leave_inner_frame", settings)
+    return f"""
+    .routine release
+        {usual}
+        ret
+        {rare}
+
+    .routine leave_inner_frame
+        {FRAME}
+        push rax
+        {_each("push", names)}
+        call @release
+        {check}
+    leave_inner_frame.sized:
+        mov rax, rbp
+        sub rax, rcx
+        {_each("pop", names[::-1])}
+        pop qword ptr [rbp - 8]
+        lea rsp, [rbp - 8]
+        call @erase
+        pop rax
+        pop rbp
+        .cfa rsp, 8
+        .same rbp
+        ret
+        {FRAME}
+        {check_paths}
+    """
+
+
+def _each(mnemonic: str, names: Sequence[str]) -> str:
+    return "\n".join(f"{mnemonic} {name}" for name in names)
+
+
+def before_jump(target: str) -> str:
+    """Before a jump to code that may read stack arguments. It may stay in its function, so the red zone stays."""
+    return f"""
+        lea rsp, [rsp - {RED_ZONE}]
+        .cfa rsp, {RED_ZONE + 8}
+        push {target}
+        .cfa rsp, {RED_ZONE + 16}
+        call @hand_over
+        .cfa rsp, {RED_ZONE + 8}
+        lea rsp, [rsp + {RED_ZONE}]
+        .cfa rsp, 8
+    """
+
+
+def hand_over(settings: Settings, bare_targets: Sequence[int]) -> str:
+    """Takes down and wipes the forwarding frames that the jump would return to, unless its target needs no arguments.
+
+    The code from `tracked_frames` to `frameless_code` is all that a tracked frame's function can return to. What lies
+    between the library's start and `reading_arguments` reads no stack argument, apart from `bare_targets`.
+    """
+    push, pop = saving("rax")
+    bare = "\n".join(
+        f"lea rax, [rip + @{target:#x}]\ncmp rax, qword ptr [rsp + 16]\nje @hand_over.leaves" for target in bare_targets
+    )
+    names = ("rcx", "rdx", "r8", "r9", "r10", "r11")
+    words = len(names) + 3
+    back = 8 * words + RED_ZONE  # the function's return address, from rsp
+    gap = "\n".join(f"mov qword ptr [rsp + {at}], 0" for at in range(8 * words, back, 8))
+    return f"""
+    .align 16
+    .routine hand_over
+        {_FIVE_BYTE_NOP}
+        {push}
+        lea rax, [rip + @reading_arguments]
+        cmp rax, qword ptr [rsp + 16]
+        jbe @hand_over.leaves
+        lea rax, [rip + @image_start]
+        cmp rax, qword ptr [rsp + 16]
+        ja @hand_over.leaves
+        {bare}
+    hand_over.stay:
+        {pop}
+        ret 8
+    hand_over.leaves:
+        .outermost
+        {_is_forwarding(24 + RED_ZONE, "hand_over.stay")}
+        {_each("push", names)}
+    hand_over.frame:
+        mov rcx, qword ptr [rbp - {FORWARDS}]
+        jmp @hand_over.counted
+    hand_over.copy:                     ; the function may have changed them for the code that it jumps to
+        mov rax, qword ptr [rsp + rcx + {back + 7}]
+        mov qword ptr [rbp + rcx + 15], rax
+    hand_over.counted:
+        sub rcx, 8
+        jae @hand_over.copy
+        call @release
+        lea rdx, [rbp - {back - 8}]
+        sub rdx, rsp
+        mov rbp, qword ptr [rbp]
+        {raise_words("hand_over", words)}
+        mov rax, r11
+        call @erase_with_margin
+        {gap}
+        {_pop_shadow_stack("hand_over.frame_popped")}
+        {_is_forwarding(back, "hand_over.last")}
+        jmp @hand_over.frame
+    hand_over.last:
+        {_pop_shadow_stack("hand_over.self_popped")}
+        {outside(f"qword ptr [rsp + {back}]")}
+        jb @hand_over.go
+        call @clear_spare
+    hand_over.go:
+        {_each("pop", names[::-1])}
+        pop rax
+        add rsp, 16
+        {"lfence" if settings.is_fenced else ""}
+        {_JUMP_BELOW_RSP}
+    {_clear_spare(settings)}
+    """
+
+
+def _is_forwarding(back: int, otherwise: str) -> str:
+    return f"""
+        lea rax, [rip + @tracked_frames]
+        cmp rax, qword ptr [rsp + {back}]
+        ja @{otherwise}
+        lea rax, [rip + @frameless_code]
+        cmp rax, qword ptr [rsp + {back}]
+        jbe @{otherwise}
+        cmp qword ptr [rbp - {FORWARDS}], 0
+        je @{otherwise}
+    """
+
+
+def _pop_shadow_stack(done: str) -> str:
+    return f"xor eax, eax\n{_READ_SHADOW_POINTER}\ntest rax, rax\nje @{done}\nmov eax, 1\n{_POP_SHADOW_STACK}\n{done}:"
+
+
+def outside(return_address: str = "qword ptr [rsp]") -> str:
+    """Sets the carry flag if the return address lies in this library. Destroys r11."""
+    return f"lea r11, [rip + @image_end]\nsub r11, {return_address}\ncmp r11, qword ptr [rip + @image_size]"
+
+
+def _clear_spare(settings: Settings) -> str:
+    """The vector registers that can hold no argument."""
+    if "vector" not in settings.clear:
+        return ".routine clear_spare\nret"
+    numbers = range(8, 16)
+    return "\n".join(
+        [
+            f".routine clear_spare\ncmp dword ptr [rip + @level], {AVX}\njb @clear_spare.sse\nje @clear_spare.avx",
+            high_vectors(),
+            "clear_spare.avx:",
+            *(f"vpxor xmm{n}, xmm{n}, xmm{n}" for n in numbers),
+            "ret\nclear_spare.sse:",
+            *(f"xorps xmm{n}, xmm{n}" for n in numbers),
+            "ret",
+        ]
+    )

@@ -1,0 +1,71 @@
+"""How much more stack than the stock call a hardened one may touch, and what that is spent on."""
+
+from dataclasses import dataclass
+
+from zeroize_patches.specs import Settings, Signals, Trampoline
+from zeroize_patches.x86_64 import processor
+from zeroize_patches.x86_64.wiping import frames, tripwire
+from zeroize_patches.x86_64.wiping.inner_frames import copy_area
+from zeroize_patches.x86_64.wiping.wipe import OVERSHOOT
+
+from zeroize_rewrite._inputs.options import Options
+
+# How far a reserve may exceed the depth that every path reaches; a deeper call gets a mark. At 1 KiB, the allowance
+# for a callback no longer fits, and OpenSSL's HMAC passes half as many marks again.
+SLACK = 1536
+# A function that calls through an open pointer has a tracked frame above it anyway, and its other deep calls are
+# mostly error paths. More makes short cipher calls wipe more.
+DISPATCHER_SLACK = 1280
+# Where no mark can be put, so that the caller reserves for whatever a pointer leads to.
+MOST_UNMARKED = 4608
+# Below this, marks would go on most calls, so signals are given up instead.
+_LEAST_SLACK_WITH_SIGNALS = 512
+# A frame that aligns itself to 256 bytes is no reason for a detour.
+_LEAST_LARGE_FRAME = 272
+# A tracked frame with its return address and rbp, and what the wipe rounds up.
+_FRAME_BYTES = frames.SIZE + 16 + OVERSHOOT
+
+
+@dataclass(frozen=True)
+class Budget:
+    signals: Signals = "detect"
+    slack: int = SLACK
+    room: int | None = None  # under a hard limit, the most that may be reserved and not used
+    most_below: int | None = None
+
+    @property
+    def large_frame(self) -> int:
+        """A frame of this size is reserved only on the paths that make it."""
+        return max(self.slack, _LEAST_LARGE_FRAME)
+
+    def allow(self, size: int) -> int:
+        return size if self.room is None else min(size, self.room)
+
+
+def plan_budget(options: Options, handler_allowance: int) -> Budget:
+    limit = options.extra_stack
+    if limit is None:
+        return Budget(options.signals)
+    margin = _margin(handler_allowance)
+    room = limit - _FRAME_BYTES - margin - tripwire.SPACING
+    if options.signals != "ignore" and room >= _LEAST_SLACK_WITH_SIGNALS:
+        return Budget(options.signals, min(SLACK, room), room, margin)
+    room = limit - _FRAME_BYTES
+    return Budget("ignore", min(SLACK, room), room, 0)
+
+
+def _margin(handler_allowance: int) -> int:
+    return processor.margin(processor.AVX512_AREA, Settings(handler_allowance=handler_allowance))
+
+
+def extra_stack(entry: Trampoline, unused: int, is_tracked: bool, settings: Settings) -> int:
+    """The most that a call touches below the stock one, where `unused` is the most that it reserves in vain."""
+    if settings.signals == "ignore":
+        below = 0
+    elif settings.signals == "always" or settings.most_below or entry.shape == "frameless":
+        below = _margin(settings.handler_allowance)
+    else:
+        below = max(tripwire.OFFSETS[-1], tripwire.overhang(settings))
+    if is_tracked and settings.uses_tripwire:
+        below += tripwire.SPACING
+    return unused + _FRAME_BYTES + copy_area(entry.copied) + below

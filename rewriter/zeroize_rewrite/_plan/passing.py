@@ -1,0 +1,116 @@
+"""What each function takes from its caller's frame, and so how a wipe can be put around it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from zeroize_analysis import libc
+from zeroize_analysis.facts import CallSite, Function, Problem
+
+from .analysed import AnalysedLibrary
+
+# Beyond this a copy of the arguments costs more stack than it is worth.
+_MOST_COPIED = 256
+
+
+class Passing(NamedTuple):
+    """Each field takes in the functions that this one ends by jumping to."""
+
+    size: int = 0  # bytes of stack arguments that are known
+    hidden: Problem | None = None  # why it may read more than that
+    forwards: Problem | None = None  # where it jumps on to code that may
+    ends_outside: bool = False  # it may jump to code outside the file, with whatever arguments
+    unusual: Problem | None = None  # why it must have no frame between itself and its caller
+    cannot_forward: Problem | None = None  # where such a jump has no room for a detour
+    cannot_exit: Problem | None = None  # where any way out has none
+
+    @property
+    def is_counted(self) -> bool:
+        return not self.hidden and not self.forwards
+
+    @property
+    def way(self) -> Literal["frame", "exits"] | None:
+        """Whether a frame of ours can stand above it, or else it can wipe at its own exits."""
+        fits_a_frame = not (self.hidden or self.unusual or self.cannot_forward)
+        if fits_a_frame and (self.size <= _MOST_COPIED or self.cannot_exit):
+            return "frame"
+        return None if self.cannot_exit else "exits"
+
+    @property
+    def obstacle(self) -> Problem | None:
+        return None if self.way else self.cannot_forward or self.cannot_exit
+
+
+def tail_calls(function: Function) -> Iterator[CallSite]:
+    return (call for call in function.calls if call.is_tail)
+
+
+def import_arguments(library: AnalysedLibrary, call: CallSite) -> int | None:
+    """Of the imports that a call can reach. None also where one of them must see its real caller."""
+    sizes = [library.allowances.stack_arguments(name) for name in call.imports]
+    if None in sizes or any(libc.describe(name).needs_caller for name in call.imports):
+        return None
+    return max(filter(None, sizes), default=0)
+
+
+def forwards(library: AnalysedLibrary, call: CallSite, passing: Mapping[int, Passing]) -> bool:
+    """Whether a tail jump itself can lead to code whose stack arguments were not counted."""
+    if call.is_open or import_arguments(library, call) is None:
+        return True
+    return call.route == "pointer" and any(passing[callee].hidden for callee in call.functions)
+
+
+def find_passing(library: AnalysedLibrary) -> dict[int, Passing]:
+    functions, jumpers = library.program.functions, defaultdict[int, list[int]](list)
+    for address, function in functions.items():
+        for callee in (callee for call in tail_calls(function) for callee in call.functions):
+            jumpers[callee].append(address)
+    found, pending = dict.fromkeys(functions, Passing()), sorted(functions)
+    while pending:
+        changed = set()
+        for address in pending:
+            old, new = found[address], _passing(library, functions[address], found)
+            if (old.size, *map(bool, old)) != (new.size, *map(bool, new)):
+                found[address] = new
+                changed.update(jumpers[address])
+        pending = sorted(changed)
+    return found
+
+
+def _passing(library: AnalysedLibrary, function: Function, known: Mapping[int, Passing]) -> Passing:
+    names, room = library.names(function.address), library.room
+    hidden, size = function.hidden_arguments, function.stack_arguments
+    if function.indexes_frame and library.knowledge.rule(names).structs_by_value is not False:
+        hidden = hidden or function.indexes_frame
+    if function.lost and room.may_use_arguments(library.frames.at(function.address)):
+        hidden = hidden or function.lost
+    unusual = function.needs_caller or function.foreign_convention
+    jumps_on, cannot_forward, ends_outside = None, None, False
+    cannot_exit = function.lost or next(
+        (Problem("a return with no room for a detour", at) for at in function.returns_at if not room.fits(at)), None
+    )
+    for call in tail_calls(function):
+        size = max(size, import_arguments(library, call) or 0)
+        ends_outside |= call.is_open or bool(call.imports)
+        is_stuck = call.route == "pointer" and room.jump_target(call.address) is None
+        stuck = Problem("a jump through a pointer with no room for a detour", call.address) if is_stuck else None
+        cannot_exit = cannot_exit or stuck
+        if forwards(library, call, known):
+            jumps_on = jumps_on or Problem("it jumps on to code whose arguments are unknown", call.address)
+            cannot_forward = cannot_forward or stuck
+        for callee in (known[address] for address in call.functions):
+            size, unusual = max(size, callee.size), unusual or callee.unusual
+            ends_outside |= callee.ends_outside
+            jumps_on, cannot_forward = jumps_on or callee.forwards, cannot_forward or callee.cannot_forward
+            if call.route == "pointer":  # a frameless function makes a frame for such a jump
+                cannot_exit = cannot_exit or callee.unusual or callee.cannot_forward
+            else:
+                hidden, cannot_exit = hidden or callee.hidden, cannot_exit or callee.obstacle
+    prototype = (
+        library.prototype(function.address) if hidden or jumps_on or function.address in library.public else None
+    )
+    if prototype and prototype.variadic:
+        hidden = hidden or Problem("it is variadic", function.address)
+    elif prototype and prototype.stack_bytes is not None:
+        size, hidden, jumps_on, cannot_forward = max(size, prototype.stack_bytes), None, None, None
+    return Passing(size, hidden, jumps_on, ends_outside, unusual, cannot_forward, cannot_exit)

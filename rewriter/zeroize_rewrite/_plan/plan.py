@@ -1,0 +1,155 @@
+"""The Plan: every decision about one library, frozen, before any code is assembled or any byte changed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from zeroize_analysis.elf.image import DT
+from zeroize_patches.specs import Additions, Door, Hooks, Settings, Stub
+from zeroize_patches.x86_64.abi import ANYTHING
+
+from zeroize_rewrite._contract import kept_registers
+from zeroize_rewrite._errors import InputError
+
+from .analysed import AnalysedLibrary
+from .budget import extra_stack
+from .depths import Depths, find_depths
+from .entries import SETTLE_RESULTS, EntryPoint, plan_entries, watch_obstacle
+from .exits import Exits, plan_cleanups, plan_exits
+from .heap import wiping_functions
+from .inner import InnerPlanner, function_mark
+from .isolation import plan_isolation
+from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
+from .results import decide_results
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The protected functions, and the ways in to them."""
+
+    entries: tuple[EntryPoint, ...]
+    protected: frozenset[int]
+    address_loads: Mapping[int, tuple[int, ...]]  # function -> ends of the instructions that take its address
+    unwatched: Mapping[int, str | None]  # entry points without a trampoline -> why an audit cannot watch them
+
+
+@dataclass(frozen=True)
+class Plan:
+    boundary: Boundary
+    additions: Additions
+    calls: Mapping[tuple[int, int], Stub | int]  # (site, size) -> a stub, or the function itself
+    depths: Depths
+    extra_stack: Mapping[int, int]  # by entry point
+    notes: tuple[str, ...]
+
+
+def make_plan(library: AnalysedLibrary) -> Plan:
+    image, depths = library.image, find_depths(library)
+    entries = plan_entries(library, depths, can_import(image))
+    wrapped = {entry.address for entry in entries if entry.spec}
+    protected = library.reachable(wrapped)
+    exits = _plan_exits(library, depths, entries, protected)
+    entries = [_with_exits(entry, exits) for entry in entries]
+    trampolines = tuple(entry.spec for entry in entries if entry.spec)
+    doors, bare_targets = _plan_doors(library, depths, entries, protected)
+
+    wiping = wiping_functions(library, [entry.address for entry in entries if entry.wipes_heap])
+    forwarding = [spec.real for spec in trampolines if spec.shape == "forwarding"]
+    forwarding += [door.target for door in doors if door.mark and door.mark.forwards]
+    inner = InnerPlanner(library, depths, exits, protected, wrapped, wiping).plan(forwarding)
+    cleanups, problems = plan_cleanups(library, depths, exits) if any(s.unwinds for s in trampolines) else ([], [])
+    stubs = tuple(dict.fromkeys(way for way in inner.calls.values() if isinstance(way, Stub)))
+    settings = _settings(library, depths, entries)
+    additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
+    if settings.isolation or additions.releases:
+        if not can_import(image):
+            raise InputError(
+                f"{library.path}: it has no relocation table to add to, which --isolate and --wipe-heap need"
+            )
+        additions = replace(additions, hooks=Hooks(hooked(image, LOAD), hooked(image, UNLOAD)))
+
+    unwatched = {entry.address: watch_obstacle(library, depths, entry.address) for entry in entries if not entry.spec}
+    reserves = depths.reserves.functions
+    return Plan(
+        boundary=Boundary(tuple(entries), protected, library.program.address_loads, unwatched),
+        additions=additions,
+        calls=inner.calls,
+        depths=depths,
+        extra_stack={
+            spec.real: extra_stack(spec, reserves[spec.real].unused, reserves[spec.real].is_tracked, settings)
+            for spec in trampolines
+        },
+        notes=tuple(
+            f"an exception does not wipe as it leaves {problem}: its unwind rules are unusual" for problem in problems
+        ),
+    )
+
+
+def _plan_exits(
+    library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryPoint], protected: frozenset[int]
+) -> Exits:
+    frameless = {e.address: e.spec.clearing for e in entries if e.spec and e.spec.shape == "frameless"}
+    unwrapped = {}
+    for address in (entry.address for entry in entries if not entry.spec):
+        clearing = decide_results(library.program.functions[address], True, None).clearing
+        unwrapped[address] = replace(clearing, results=ANYTHING)
+    return plan_exits(library, depths, frameless, unwrapped, protected)
+
+
+def _with_exits(entry: EntryPoint, exits: Exits) -> EntryPoint:
+    """A `ret` that two entry points share keeps the results of both."""
+    clearing = exits.clearings.get(entry.address)
+    if entry.spec is None or clearing is None:
+        return entry
+    kept = tuple(dict.fromkeys([*entry.kept, *kept_registers(clearing.results, entry.spec.clearing.results)]))
+    return replace(
+        entry,
+        spec=replace(entry.spec, clearing=clearing, exits=exits.sites[entry.address]),
+        kept=kept,
+        remedy=SETTLE_RESULTS if kept else None,
+    )
+
+
+def _plan_doors(
+    library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryPoint], protected: frozenset[int]
+) -> tuple[tuple[Door, ...], tuple[int, ...]]:
+    """For the functions without a trampoline that need one, and those that need one and cannot have it."""
+    program, reserves = library.program, depths.reserves
+    wrapped = {entry.address for entry in entries if entry.spec}
+    public = {entry.address for entry in entries} | _destructors(library)
+    is_tracking = any(reserves.functions[address].is_tracked for address in wrapped)
+    may_forward = any(depths.passing[address].forwards or depths.passing[address].hidden for address in protected)
+    doors, bare = [], []
+    for address in sorted((public | reserves.marked_on_entry) - wrapped):
+        reserve, passing = reserves.functions[address], depths.passing[address]
+        marks = address in reserves.marked_on_entry and address in protected
+        forgets = address in public and is_tracking and reserve.is_tracked
+        reads = may_forward and address in public & program.taken and bool(passing.size or not passing.is_counted)
+        if address in program.pinned or address in program.implementations:
+            if reads:
+                bare.append(address)
+        elif marks or forgets or reads:
+            mark = function_mark(depths, address) if marks else None
+            doors.append(Door(address, mark, reserve.size if forgets else None, reads))
+    return tuple(doors), tuple(bare)
+
+
+def _destructors(library: AnalysedLibrary) -> set[int]:
+    image = library.image
+    start = image.tags.get(DT.FINI_ARRAY, 0)
+    cells = range(start, start + image.tags.get(DT.FINI_ARRAYSZ, 0), 8) if DT.FINI in image.tags else ()
+    return {at for cell in cells if (at := image.pointer_at(cell)) is not None and at in library.program.functions}
+
+
+def _settings(library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryPoint]) -> Settings:
+    options = library.options
+    return Settings(
+        signals=library.budget.signals,
+        handler_allowance=library.handler_allowance,
+        strategy=options.strategy,
+        step=options.step,
+        clear=tuple(sorted(set(options.clear))),
+        speculative=options.attacker == "speculative",
+        branch_tracking=is_marked_for_branch_tracking(library.image),
+        isolation=plan_isolation(library, depths, [entry.spec for entry in entries if entry.spec]),
+        most_below=library.budget.most_below,
+    )
