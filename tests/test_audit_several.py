@@ -59,7 +59,12 @@ def test_a_call_into_another_library_cannot_make_a_leak_look_clean(built, stock,
     leaky = harden(stock[0], returns="scalar", policies=(policy,)).path
     assert audit(leaky, [built / "user"], SCALAR, secrets=[SECRET]).entry("outer").secrets
     outer, _ = audit([leaky, harden(stock[1], returns="scalar").path], [built / "user"], SCALAR, secrets=[SECRET])
-    assert outer.verdict == "incomplete"
+    assert outer.verdict == "residue" and outer.entry("outer").secrets[0].whole
+
+
+def test_hardened_libraries_that_call_each_other_are_clean(built, stock, harden):
+    audits = audit([harden(path, returns="scalar").path for path in stock], [built / "user"], SCALAR)
+    assert [each.verdict for each in audits] == ["clean", "clean"]
 
 
 def test_the_command_writes_a_report_for_each_and_says_what_it_judged(built, stock, tmp_path, capfd):

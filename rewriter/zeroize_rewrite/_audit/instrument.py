@@ -13,12 +13,12 @@ from zeroize_rewrite._plan.loading import can_import
 from .watched import WatchedLibrary
 
 
-def instrument(library: WatchedLibrary, tally_path: bytes) -> bytes:
+def instrument(library: WatchedLibrary, tally_path: bytes, saved_bytes: int) -> bytes:
     image = library.image
     if not can_import(image):
         raise InputError(f"{library.path}: it has no relocation table to add to, which an audit needs")
     targets = [each.target for each in library.watched]
-    assembly = probes.assemble(targets, tally_path, image.tags.get(DT.INIT), library.hand_over)
+    assembly = probes.assemble(targets, tally_path, image.tags.get(DT.INIT), saved_bytes, library.hand_over)
     editor = Editor(image, library.frames, assembly, layout.DATA_SIZE, process.IMPORTS)
     sizes = {routine.name: routine.end - routine.start for routine in assembly.routines}
     labels = {target: probes.probe_label(target) for target in targets}

@@ -12,7 +12,6 @@ from itertools import combinations
 from pathlib import Path
 from typing import overload
 
-from msgspec.structs import replace
 from zeroize_analysis.elf.image import Image
 
 from zeroize_rewrite._errors import InputError, translated
@@ -31,7 +30,6 @@ from .substitute import substitute
 from .watched import WatchedLibrary, examine
 
 Command = Sequence[Path | str]
-_OVERPAINTED = "a call into another audited library paints over what this one left; audit it alone to settle that"
 
 
 @overload
@@ -88,7 +86,9 @@ def audit_together(
                 library = examine(path, image, options)
                 counters, tally_path = resources.enter_context(tally.shared_tally(len(library.watched)))
                 folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="zeroize-audit-"))).absolute()
-                environments.append(substitute(path, image.soname, instrument(library, tally_path), folder))
+                largest_window = max((tally.window_of(each, window) for each in library.watched), default=0)
+                copy = instrument(library, tally_path, saved_bytes=largest_window if len(images) > 1 else 0)
+                environments.append(substitute(path, image.soname, copy, folder))
             tally.prepare(counters, library.watched, secrets, window)
             tallies.append((library, counters))
         progress.begin(f"running {program}")
@@ -96,7 +96,7 @@ def audit_together(
             status = subprocess.run(command, env=_merged(environments), close_fds=False, check=False).returncode
         except OSError as error:
             raise InputError(f"{program}: cannot run it: {error.strerror}") from None
-        return _doubting([_read(library, counters, program, status, secrets, window) for library, counters in tallies])
+        return [_read(library, counters, program, status, secrets, window) for library, counters in tallies]
 
 
 def _check_distinct(images: Sequence[tuple[Path, Image]]) -> None:
@@ -138,16 +138,6 @@ def _read(
         notes=[printable_path(note) for note in notes],
         entries=entries,
     )
-
-
-def _doubting(audits: list[Audit]) -> list[Audit]:
-    """A probe paints the stack below its caller, which may be in the middle of another library's call."""
-    if sum(1 for audit in audits if audit.verdict != "not called") < 2:
-        return audits
-    return [
-        replace(audit, verdict="incomplete", notes=[*audit.notes, _OVERPAINTED]) if audit.verdict == "clean" else audit
-        for audit in audits
-    ]
 
 
 def _verdict(entries: list[AuditEntry], status: int) -> Verdict:

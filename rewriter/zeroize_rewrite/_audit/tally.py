@@ -68,8 +68,12 @@ def prepare(tally: mmap.mmap, watched: Sequence[Watched], secrets: Sequence[byte
         struct.pack_into(f"{len(secret)}s", tally, at + Secret.BYTES, secret)
     for index, each in enumerate(watched):
         at = Tally.ROWS + index * Row.SIZE
-        struct.pack_into("<Q", tally, at + Row.WINDOW, max(window, each.bound + _PAST_BOUND if each.bound else 0))
+        struct.pack_into("<Q", tally, at + Row.WINDOW, window_of(each, window))
         tally[at + Row.JUDGED : at + Row.JUDGED + _MASK_BYTES] = _judged(each).to_bytes(_MASK_BYTES, "little")
+
+
+def window_of(watched: Watched, least: int) -> int:
+    return max(least, watched.bound + _PAST_BOUND) if watched.bound else least
 
 
 def was_loaded(tally: mmap.mmap) -> bool:

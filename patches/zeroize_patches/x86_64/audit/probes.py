@@ -10,7 +10,7 @@ from zeroize_patches.x86_64 import cells
 from zeroize_patches.x86_64.assembler import Assembly
 from zeroize_patches.x86_64.wiping.inner_frames import HAND_OVER_PADDING
 
-from . import compare, process, snapshot
+from . import compare, process, snapshot, under_paint
 from .layout import BLOCK, PAINT, Row, Tally, Thread
 from .snapshot import COPY, FILL, POP_ALL, PUSH_ALL, PUSHED
 
@@ -36,14 +36,20 @@ def tally_size(rows: int) -> int:
     return Tally.ROWS + rows * Row.SIZE
 
 
-def assemble(targets: Sequence[int], tally_path: bytes, initialiser: int | None, hand_over: int | None) -> Assembly:
-    """Each target is counted in the row of its index. `AT_LOAD` can stand in for the library's `initialiser`."""
+def assemble(
+    targets: Sequence[int], tally_path: bytes, initialiser: int | None, saved_bytes: int, hand_over: int | None
+) -> Assembly:
+    """Each target is counted in the row of its index. `AT_LOAD` can stand in for the library's `initialiser`.
+
+    `saved_bytes` is zero, or else the largest window, and each probe then puts back the stack that it painted.
+    """
     assembly = Assembly()
     for source in (
-        _watch(),
+        _watch(puts_back=saved_bytes > 0),
         _is_own_stack(),
         process.attach(tally_path, tally_size(len(targets))),
-        process.find_thread(),
+        process.find_thread(saved_bytes),
+        under_paint.routines(8 + _FOOTPRINT),
         snapshot.routines(),
         compare.routines(),
         cells.allocate(),
@@ -98,8 +104,9 @@ def _see_through(hand_over: int) -> str:
     """
 
 
-def _watch() -> str:
+def _watch(puts_back: bool) -> str:
     """r11 leads to the function. A slot holds the way back; its RECORD is the thread, or zero once it is given up."""
+    save, put_back = ("call @save_stack", "call @put_back_stack") if puts_back else ("", "")
     repaint = "\n".join(f"mov dword ptr [rsp - {at}], {compare.PAINTED_WORD}" for at in range(4, _FOOTPRINT + 4, 4))
     return f"""
     .routine watch
@@ -161,6 +168,8 @@ def _watch() -> str:
         cmova rcx, qword ptr [r12 + {Row.WINDOW}]
         and rcx, {-BLOCK}
         mov qword ptr [r13 + {Thread.LENGTH}], rcx
+        {save}
+        mov rcx, qword ptr [r13 + {Thread.LENGTH}]
         mov rdi, r14
         sub rdi, rcx
         mov eax, {PAINT}
@@ -183,6 +192,7 @@ def _watch() -> str:
         lea rdi, [r13 + {Thread.AFTER}]
         call @snapshot
         call @compare
+        {put_back}
         call @restore_state
         mov rax, qword ptr [rbx + {SAVED_RBX}]
         mov qword ptr [rsp + {_RBX}], rax

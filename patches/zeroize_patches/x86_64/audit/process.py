@@ -67,7 +67,7 @@ def attach(tally_path: bytes, tally_size: int) -> str:
     """
 
 
-def find_thread() -> str:
+def find_thread(saved_bytes: int) -> str:
     """This thread's state in r13. Its LOW and HIGH are zero where the C library does not tell them."""
     present = "\n".join(f"cmp qword ptr [rip + @slot.{name}], 0\nje @measure_stack.done" for name in _NEEDED)
     return f"""
@@ -89,7 +89,7 @@ def find_thread() -> str:
         jne @measure_stack
         ret
     find_thread.new:
-        {map_zeros(_OWN_STACK + Thread.SIZE)}
+        {map_zeros(_OWN_STACK + Thread.SIZE + saved_bytes)}
         lea r13, [rax + {_OWN_STACK}]
         mov qword ptr [r13 + {Thread.POINTER}], rbp
     find_thread.link:
