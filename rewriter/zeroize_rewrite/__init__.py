@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import overload
 
 from ._audit.limits import DEFAULT_WINDOW
 from ._audit.report import Audit
@@ -66,6 +67,7 @@ def verify(
     return verify_files(stock, hardened, options, constant_time, time_limit, Progress(progress))
 
 
+@overload
 def audit(
     library: Path | str,
     command: Sequence[Path | str],
@@ -73,9 +75,35 @@ def audit(
     *,
     secrets: Sequence[bytes] = (),
     window: int = DEFAULT_WINDOW,
+    progress: Callable[[str], None] = ...,
+) -> Audit: ...
+
+
+@overload
+def audit(
+    library: list[Path | str],
+    command: Sequence[Path | str],
+    options: Options | None = None,
+    *,
+    secrets: Sequence[bytes] = (),
+    window: int = DEFAULT_WINDOW,
+    progress: Callable[[str], None] = ...,
+) -> list[Audit]: ...
+
+
+def audit(
+    library: Path | str | list[Path | str],
+    command: Sequence[Path | str],
+    options: Options | None = None,
+    *,
+    secrets: Sequence[bytes] = (),
+    window: int = DEFAULT_WINDOW,
     progress: Callable[[str], None] = lambda message: None,
-) -> Audit:
-    """Run `command` on an instrumented copy of `library`. The verdict is never "clean" if the command failed."""
+) -> Audit | list[Audit]:
+    """Run `command` on an instrumented copy of `library`. The verdict is never "clean" if the command failed.
+
+    For a list of libraries it runs the command once, and gives a list.
+    """
     from ._audit.run import run_audit
 
     return run_audit(library, command, options or Options(), secrets, window, Progress(progress))
