@@ -104,3 +104,9 @@ def test_every_pointer_to_a_function_is_aligned(workshop, harden):
     """C++ takes an odd pointer to a member function for a virtual one."""
     trampolines = [entry.trampoline for entry in harden(workshop.library("conventions")).report.entries]
     assert {trampoline % 8 for trampoline in trampolines if trampoline} == {0}
+
+
+def test_instructions_that_are_too_new_for_capstone_are_no_gap(entry_of):
+    vsha512rnds2, xsha512 = ".byte 0xc4, 0xe2, 0x7f, 0xcb, 0xc1", ".byte 0xf3, 0x0f, 0xa6, 0xe0"
+    entry = entry_of(f"{vsha512rnds2}; {xsha512}; jmp deep", DEEP)
+    assert (entry.grade, entry.bound) == ("bounded", 8 + 3000 + RED_ZONE)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 NOWHERE = -(1 << 40)  # a depth that no path reaches
 ENDLESS = 1 << 40  # a depth that only the run time knows
+RETURN_ADDRESS = 8  # the depth at a function's first instruction
 RED_ZONE = 128
 MARK_STACK = 96  # room for the added code that records a depth
 
@@ -119,6 +120,7 @@ class Program:
     instructions: frozenset[int]  # where each instruction starts that some function can run
     leaders: frozenset[int]  # where control may arrive other than by falling through
     notes: tuple[str, ...]
+    unexplained: Mapping[int, str]  # code that nothing is seen to lead to -> what it is taken for; `notes` lists it
 
     def name(self, address: int) -> str:
         return self.names.get(address) or f"sub_{address:x}"

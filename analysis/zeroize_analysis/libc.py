@@ -70,6 +70,7 @@ _GROUPS = {
         __cxa_call_unexpected pthread_exit""",
 }
 _IMPORTS = {name: facts for facts, names in _GROUPS.items() for name in names.split()}
+SETJMPS = frozenset(("setjmp", "_setjmp", "sigsetjmp", "__sigsetjmp", "getcontext"))
 # A fibre starts with the signal mask that getcontext saw.
 FIBRE_CALLS = frozenset(("getcontext", "setcontext", "swapcontext"))
 # Not a symbol. Its slow path saves every register, then calls __tls_get_addr.

@@ -17,11 +17,12 @@ DYNAMIC = struct.Struct("<qQ")
 WORD = struct.Struct("<Q")
 
 EXECUTE, WRITE, READ = 1, 2, 4
-FUNC, OBJECT, NOTYPE, IFUNC = 2, 1, 0, 10
+NOTYPE, OBJECT, FUNC, TLS, IFUNC = 0, 1, 2, 6, 10
 ABSOLUTE = 0xFFF1
 # The added code reaches the library's by 32-bit displacements.
 MAX_SPAN = 1 << 30
 _DF_BIND_NOW, _DF_TEXTREL, _DF_1_NOW, _DF_1_PIE = 8, 4, 1, 0x8000000
+_LISTINGS = ("__patchable_function_entries", "__mcount_loc")
 _MACHINES = {3: "32-bit x86", 20: "PowerPC", 21: "PowerPC", 22: "s390", 40: "Arm", 183: "AArch64", 243: "RISC-V"}
 
 
@@ -31,7 +32,7 @@ class PT(IntEnum):
 
 
 class DT(IntEnum):
-    NEEDED, PLTRELSZ, HASH, STRTAB, SYMTAB, RELA, RELASZ, RELAENT, STRSZ = 1, 2, 4, 5, 6, 7, 8, 9, 10
+    NEEDED, PLTRELSZ, PLTGOT, HASH, STRTAB, SYMTAB, RELA, RELASZ, RELAENT, STRSZ = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
     INIT, FINI, SONAME, RPATH, REL, TEXTREL, JMPREL, BIND_NOW = 12, 13, 14, 15, 17, 22, 23, 24
     INIT_ARRAY, FINI_ARRAY, INIT_ARRAYSZ, FINI_ARRAYSZ, RUNPATH, FLAGS, RELRSZ, RELR = 25, 26, 27, 28, 29, 30, 35, 36
     GNU_HASH, VERSYM, FLAGS_1, VERDEF, VERNEED = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFB, 0x6FFFFFFC, 0x6FFFFFFE
@@ -168,6 +169,10 @@ class Image:
         in_relro = relro is not None and 0 <= address - relro.address < relro.size
         return in_relro or (segment is not None and not segment.flags & WRITE)
 
+    def is_listing(self, cell: int) -> bool:
+        """Whether a pointer only tells a tracer where it may patch the code, so that nothing calls through it."""
+        return any(0 <= cell - section.address < section.size for section in self._listings)
+
     def pointer_at(self, cell: int) -> int | None:
         """The address in this file that relocation puts in `cell`, if it puts one."""
         relocation = self.relocations.get(cell)
@@ -183,6 +188,12 @@ class Image:
     def tag_strings(self, tag: int) -> list[str]:
         return [_string(self.strings, value) for kind, value in self.dynamic if kind == tag]
 
+    def section_name_at(self, address: int) -> str:
+        for name, section in zip(self.section_names, self.sections, strict=True):
+            if section.address and 0 <= address - section.address < section.size and section.type != SHT.NOBITS:
+                return name
+        return ""
+
     def section_bytes(self, section: Section) -> bytes:
         return b"" if section.type == SHT.NOBITS else self.data[section.offset : section.offset + section.size]
 
@@ -190,6 +201,10 @@ class Image:
     def section_names(self) -> list[str]:
         names = self.section_bytes(self.sections[self.names_index]) if self.sections else b""
         return [_string(names, section.name_offset) for section in self.sections]
+
+    @cached_property
+    def _listings(self) -> list[Section]:
+        return [section for name, section in zip(self.section_names, self.sections, strict=True) if name in _LISTINGS]
 
     @cached_property
     def _relro(self) -> Segment | None:

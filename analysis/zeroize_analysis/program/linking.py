@@ -4,64 +4,90 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
-from zeroize_analysis.elf.image import FUNC, NOTYPE, R
+from zeroize_analysis.elf.image import FUNC, NOTYPE, SLOT_TYPES, R
 from zeroize_analysis.elf.unknowns import unknown_parts
 from zeroize_analysis.facts import CallSite, Function, Problem, Program
 from zeroize_analysis.x86_64.summary import AddressUses, Summary, Transfer
+from zeroize_analysis.x86_64.values import Loaded, Pointer, only
 from zeroize_analysis.x86_64.values import address as exactly
 
+from .accounts import describe_unexplained, find_unexplained
+from .offsets import offset_tables
 from .pointers import Pointee, Pointers
 from .survey import Survey
 
 DeclaredTargets = Callable[[int], Collection[int] | None]
 
+# The C run time's start files test these and call them, if the program has them.
+_START_UP_HOOKS = ("__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregisterTMCloneTable", "_Jv_RegisterClasses")
+
 
 class Linker:
     def __init__(self, survey: Survey, entries: set[int], declared_targets: DeclaredTargets, is_whole: bool) -> None:
-        self._survey, self._entries, self._declared_targets, self._is_whole = (
-            survey,
-            entries,
-            declared_targets,
-            is_whole,
-        )
+        """Without `is_whole` only some functions were walked, so any that writes a pointer may have been missed."""
+        self._survey, self._entries, self._declared_targets = survey, entries, declared_targets
         self._image, self._targets, self._summaries = survey.image, survey.targets, survey.functions
+        self._is_whole = is_whole
         self._uses = self._with_unvisited_loads(survey.uses)
         transfers = (transfer for summary in self._summaries.values() for transfer in summary.transfers.values())
-        self._pointers = Pointers(self._image, self._uses, {p for each in transfers for p in each.pointers if p})
+        called = {pointer for transfer in transfers for pointer in transfer.pointers if pointer}
+        self._choices = {at: self._summaries[at].returned for at in sorted(survey.resolvers & self._summaries.keys())}
+        self._pointers = Pointers(self._image, self._uses, called, self._choices)
 
     def program(self, names: Mapping[int, str]) -> Program:
-        survey, leaked = self._survey, self._pointers.leaked
+        survey = self._survey
         functions = {address: self._function(summary) for address, summary in self._summaries.items()}
         loads = defaultdict(list)
         for end, target in sorted(self._uses.loads.items()):
             loads[target].append(end)
-        taken_code = survey.taken_code() | (loads.keys() & functions.keys())
+        leaked = {pointee for pointee in self._pointers.leaked if isinstance(pointee, int)}
+        by_offset = self._leaked_by_offset(leaked)
+        taken_code = survey.taken_code() | ((loads.keys() | by_offset.keys()) & functions.keys())
         taken = taken_code & functions.keys()
         public = {symbol.value for _, symbol in self._image.exports} | self._entries
+        unexplained = find_unexplained(survey, functions, taken | public, leaked) if self._is_whole else {}
         return Program(
             functions=functions,
             names=names,
             taken=frozenset(taken),
-            escaping=frozenset(taken & (leaked | public)),
-            escaping_imports=frozenset(s.name for s in self._image.symbols if s.type == FUNC and s.name in leaked),
-            pinned=self._pinned(functions),
+            escaping=frozenset(taken & (leaked | public | by_offset.keys())),
+            escaping_imports=frozenset(self._escaping_imports(leaked)),
+            pinned={at: why for at, why in sorted((by_offset | self._pinned(functions)).items()) if at in functions},
             address_loads={address: tuple(loads[address]) for address in sorted(taken)},
-            implementations={
-                resolver: tuple(sorted(self._summaries[resolver].returned & functions.keys()))
-                for resolver in sorted(survey.resolvers & functions.keys())
-            },
+            implementations={resolver: self._implementations(resolver) for resolver in self._choices},
             instructions=frozenset(survey.instructions),
             leaders=frozenset(taken_code.union(*(summary.leaders for summary in self._summaries.values()))),
-            notes=(*unknown_parts(self._image), *survey.notes),
+            notes=(*unknown_parts(self._image), *survey.notes, *describe_unexplained(unexplained, names)),
+            unexplained=unexplained,
         )
 
     def _with_unvisited_loads(self, uses: AddressUses) -> AddressUses:
-        """Every taken address of a function must agree, also one in code that the walk could not reach."""
+        """An address that is taken in code which the walk could not reach gets out, and must agree with the others."""
         scanned = self._targets.address_loads.items()
-        unvisited = {end: target for end, target in scanned if target in self._summaries and end not in uses.loads}
-        return replace(
-            uses, loads={**uses.loads, **unvisited}, leaked=uses.leaked | {*map(exactly, unvisited.values())}
-        )
+        unvisited = {end: target for end, target in scanned if end not in uses.loads}
+        of_functions = {end: target for end, target in unvisited.items() if target in self._summaries}
+        leaked = uses.leaked | set(map(exactly, unvisited.values()))
+        return replace(uses, loads={**uses.loads, **of_functions}, leaked=leaked)
+
+    def _leaked_by_offset(self, leaked: set[int]) -> dict[int, Problem]:
+        uses = self._uses
+        tables = {*uses.loads.values(), *self._survey.in_data, *leaked} - uses.called_tables
+        tables = (tables | uses.leaked_tables) - uses.switch_tables - self._summaries.keys()
+        found: dict[int, Problem] = {}
+        for functions in offset_tables(self._targets, sorted(tables)).values():
+            found = functions | found
+        return found
+
+    def _escaping_imports(self, leaked: set[int]) -> set[str]:
+        """An import has no type if its library was not there at link time."""
+        names = {s.name for s in self._image.symbols if s.type in (FUNC, NOTYPE) and s.name in self._pointers.leaked}
+        stubs = (self._targets.direct(address) for address in leaked if self._image.is_code(address))
+        return (names | {stub.imported for stub in stubs if stub.imported}).difference(_START_UP_HOOKS)
+
+    def _implementations(self, resolver: int) -> tuple[int, ...]:
+        """One that is not found here is an entry point all the same, since its address gets out."""
+        chosen = set[Pointee]().union(*(self._pointers.resolve(p) for p in self._choices[resolver] if p))
+        return tuple(sorted(at for at in chosen if isinstance(at, int) and at in self._summaries))
 
     def _pinned(self, functions: dict[int, Function]) -> dict[int, Problem]:
         found = {**self._uses.pinned, **self._uses.computed}
@@ -74,23 +100,44 @@ class Linker:
             if undescribed and symbol.value not in self._entries and not (summary and summary.is_plausible):
                 found[symbol.value] = Problem("the symbol has no type, and may be data", symbol.value)
         for cell, relocation in self._image.relocations.items():
-            if relocation.type == R.DIRECT and relocation.addend:
-                base = self._image.symbols[relocation.symbol].value
-                found |= dict.fromkeys((base, base + relocation.addend), Problem("a pointer is made from it", cell))
-        return {address: why for address, why in sorted(found.items()) if address in functions}
+            symbol = self._image.symbols[relocation.symbol]
+            if relocation.type == R.DIRECT and relocation.addend and symbol.defined:
+                made = Problem("a pointer is made from it", cell)
+                found |= dict.fromkeys((symbol.value, symbol.value + relocation.addend), made)
+            elif relocation.type in (R.DIRECT, *SLOT_TYPES) and symbol.defined and not symbol.is_global:
+                found[symbol.value] = Problem("a pointer is made from a local symbol", cell)
+        return found
 
     def _function(self, summary: Summary) -> Function:
         declared = self._declared_targets(summary.function.address)
-        calls = (self._call(address, transfer, declared) for address, transfer in sorted(summary.transfers.items()))
-        return replace(summary.function, calls=tuple(calls))
+        calls, lost = [], summary.function.lost
+        for address, transfer in sorted(summary.transfers.items()):
+            pointees = self._pointees(transfer, declared)
+            calls.append(self._call(address, transfer, pointees))
+            if not transfer.is_tail and any(map(self._is_unknown_code, pointees)):
+                lost = lost or Problem("a call through a pointer to code that does not behave as a function", address)
+        return replace(summary.function, calls=tuple(calls), lost=lost)
 
-    def _call(self, address: int, transfer: Transfer, declared: Collection[int] | None) -> CallSite:
-        pointees: set[Pointee] = {to.imported or to.function for to in transfer.destinations}
+    def _is_unknown_code(self, pointee: Pointee) -> bool:
+        if not self._is_whole or not isinstance(pointee, int) or pointee in self._summaries:
+            return False
+        return self._image.is_code(pointee) and not self._targets.is_function(pointee)
+
+    def _pointees(self, transfer: Transfer, declared: Collection[int] | None) -> set[Pointee]:
+        found: set[Pointee] = {to.imported or to.function for to in transfer.destinations}
         if transfer.pointers and declared is not None:
-            pointees.update(declared)
-        else:
-            for pointer in transfer.pointers:
-                pointees |= self._pointers.resolve(pointer) if pointer and self._is_whole else {None}
+            return found.union(declared)
+        for pointer in transfer.pointers:
+            pointees = self._pointers.resolve(pointer) if pointer and self._is_whole else {None}
+            found.update(map(self._past_stub, pointees))
+        return found
+
+    def _past_stub(self, pointee: Pointee) -> Pointee:
+        if isinstance(pointee, int) and pointee not in self._summaries and self._image.is_code(pointee):
+            return self._targets.direct(pointee).imported or pointee
+        return pointee
+
+    def _call(self, address: int, transfer: Transfer, pointees: set[Pointee]) -> CallSite:
         functions = {pointee for pointee in pointees if isinstance(pointee, int) and pointee in self._summaries}
         imports = {pointee for pointee in pointees if isinstance(pointee, str)}
         named = next(iter(transfer.destinations)) if transfer.in_place and not transfer.pointers else None
@@ -106,5 +153,11 @@ class Linker:
             imports=tuple(sorted(imports)),
             is_open=not pointees or len(pointees) > len(functions) + len(imports),
             slot=named.slot if named else None,
-            is_lazy=any(to.is_lazy for to in transfer.destinations),
+            is_lazy=any(to.is_lazy for to in transfer.destinations) or any(map(self._is_lazy, transfer.pointers)),
         )
+
+    def _is_lazy(self, pointer: Pointer | None) -> bool:
+        """A slot for one of the library's own IFUNCs counts as a pointer, and is bound as any other slot is."""
+        cell = only(pointer.pointer) if isinstance(pointer, Loaded) else None
+        relocation = None if cell is None else self._image.relocations.get(cell)
+        return relocation is not None and relocation.type == R.JUMP_SLOT and self._image.binds_lazily

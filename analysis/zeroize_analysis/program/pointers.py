@@ -1,33 +1,40 @@
 """Which functions a pointer in the image can lead to, and which addresses get out.
 
 A stripped file has no object boundaries. So an address that gets out exposes everything after it, up to the end of
-its symbol or section, or to the start of a table that is only ever reached through followed pointers.
+its exported object or its section.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 
-from zeroize_analysis.elf.image import DT, OBJECT, Image, R
+from zeroize_analysis.elf.image import DT, IFUNC, SLOT_TYPES, TLS, Image, R
 from zeroize_analysis.x86_64.summary import AddressUses
 from zeroize_analysis.x86_64.values import Address, Pointer
 
 Pointee = int | str | None  # an address in the image, an import, or anything
+_WORD = 8
 
 
 class Pointers:
-    def __init__(self, image: Image, uses: AddressUses, called: Iterable[Pointer]) -> None:
-        self._image, self._uses = image, uses
+    def __init__(
+        self,
+        image: Image,
+        uses: AddressUses,
+        called: Collection[Pointer],
+        choices: Mapping[int, Collection[Pointer | None]],
+    ) -> None:
+        """`called` are the pointers that calls go through, and `choices` what each IFUNC resolver returns."""
+        self._image, self._uses, self._choices = image, uses, choices
         self._stored: defaultdict[int, set[Pointee]] = defaultdict(set)
-        self._sized = {s.value: s.value + s.size for s in image.symbols if s.defined and s.type == OBJECT and s.size}
-        self._ends = [s.address + s.size for s in image.sections if s.address] + [image.end]
+        data = [s for s in image.symbols if s.defined and s.is_global and s.type != TLS and not image.is_code(s.value)]
+        ends = {s.address + s.size for s in image.sections if s.address} | {s.value + s.size for s in data if s.size}
         # The C run time's handle for this file is one word that points at itself.
-        handles = [cell for cell in image.relocations if image.pointer_at(cell) == cell != image.pointer_at(cell + 8)]
-        self._ends += [cell + 8 for cell in handles]
-        self._followed: set[int] = set()
+        ends |= {cell + _WORD for cell in image.relocations if self._is_handle(cell)}
+        self._ends = sorted({image.start, *ends, image.end})
+        self._followed: set[int] = set()  # cells on the way to a call
         self._edges: list[int] = []
-        self.leaked: set[Pointee] = set(self._sized)
-        called = list(called)
+        self.leaked: set[Pointee] = {symbol.value for symbol in data}
         size = -1
         while size != (size := self._size()):
             self._apply_stores()
@@ -57,16 +64,33 @@ class Pointers:
     def _size(self) -> int:
         return len(self.leaked) + len(self._followed) + sum(map(len, self._stored.values()))
 
+    def _is_handle(self, cell: int) -> bool:
+        return self._image.pointer_at(cell) == cell != self._image.pointer_at(cell + _WORD)
+
     def _is_fixed(self, cell: int) -> bool:
         relocation = self._image.relocations.get(cell)
-        return self._image.is_constant(cell) or (relocation is not None and relocation.type == R.GLOB_DAT)
+        return self._image.is_constant(cell) or (relocation is not None and relocation.type in SLOT_TYPES)
 
     def _content(self, cell: int) -> set[Pointee]:
         found = set(self._stored.get(cell, ()))
-        if relocation := self._image.relocations.get(cell):
-            symbol, target = self._image.symbols[relocation.symbol], self._image.pointer_at(cell)
-            imported = relocation.symbol and not symbol.defined and relocation.type != R.TLSDESC
-            found.add(target if target is not None else symbol.name if imported else None)
+        relocation = self._image.relocations.get(cell)
+        if relocation is None:
+            return found
+        symbol = self._image.symbols[relocation.symbol]
+        if relocation.type == R.IRELATIVE:
+            found |= self._chosen(relocation.addend)
+        elif symbol.defined and symbol.type == IFUNC:
+            found |= self._chosen(symbol.value)
+        elif relocation.symbol and not symbol.defined and relocation.type != R.TLSDESC:
+            found.add(symbol.name)
+        else:
+            found.add(self._image.pointer_at(cell))
+        return found
+
+    def _chosen(self, resolver: int) -> set[Pointee]:
+        found: set[Pointee] = set()
+        for choice in self._choices.get(resolver) or [None]:
+            found |= choice.choices if isinstance(choice, Address) else {None}
         return found
 
     def _apply_stores(self) -> None:
@@ -75,29 +99,30 @@ class Pointers:
             for base in self.resolve(store.base):
                 if isinstance(base, int):
                     start = base + store.offset
-                    for cell in range(start & -8, start + store.size, 8):
+                    for cell in (start, *range(start & -_WORD, start + store.size, _WORD)):
                         self._stored[cell] |= content
                 else:
                     self.leaked |= content
 
     def _spread_leaks(self) -> None:
-        cells = self._image.relocations.keys() | self._stored.keys()
-        tables = {target for cell in self._followed for target in self._content(cell) if isinstance(target, int)}
-        addresses = {pointee for pointee in self.leaked if isinstance(pointee, int)}
-        self._edges = sorted({*addresses, *tables, *self._sized.values(), *self._ends})
-        for cell in cells:
+        self._edges = sorted({*self._ends, *(pointee for pointee in self.leaked if isinstance(pointee, int))})
+        for cell in self._image.relocations.keys() | self._stored.keys():
             if not self._is_loaders(cell) and (cell not in self._followed or self._is_exposed(cell)):
                 self.leaked |= self._content(cell)
         for value in self._uses.leaked:
             self.leaked |= self.resolve(value)
+        for value in self._uses.stepped_back:
+            for place in self.resolve(value):
+                if isinstance(place, int) and not self._image.is_code(place):
+                    self.leaked.add(self._ends[max(bisect_left(self._ends, place) - 1, 0)])
 
     def _is_exposed(self, cell: int) -> bool:
         index = bisect_right(self._edges, cell)
         return index > 0 and self._edges[index - 1] in self.leaked
 
     def _is_loaders(self, cell: int) -> bool:
-        """Constructors and GOT slots get out only if the code loads them."""
+        """Constructors, GOT slots and a tracer's lists get out only if the code loads them."""
         tags, relocation = self._image.tags, self._image.relocations.get(cell)
         arrays = ((DT.INIT_ARRAY, DT.INIT_ARRAYSZ), (DT.FINI_ARRAY, DT.FINI_ARRAYSZ))
         in_array = any(0 <= cell - tags.get(start, 0) < tags.get(size, 0) for start, size in arrays)
-        return in_array or (relocation is not None and relocation.type in (R.JUMP_SLOT, R.GLOB_DAT))
+        return in_array or self._image.is_listing(cell) or (relocation is not None and relocation.type in SLOT_TYPES)

@@ -52,9 +52,12 @@ def find_reach(program: Program, assumptions: Assumptions) -> dict[int, Reach]:
     reach: dict[int, Reach] = {}
     graph = graph_of(program.functions, lambda address: _callees(program.functions[address]))
 
+    imports = {name for function in program.functions.values() for call in function.calls for name in call.imports}
+    has_setjmp = not imports.isdisjoint(libc.SETJMPS)
+
     def of_function(address: int, component: set[int]) -> Reach:
         function = program.functions[address]
-        found = _reach(function, reach)
+        found = _reach(function, reach, has_setjmp)
         if address in assumptions.depths:
             return found._replace(lost=None, uses_x87=True)
         return found._replace(lost=_unmarked_recursion(program, function, component) or found.lost)
@@ -88,7 +91,8 @@ def _unmarked_recursion(program: Program, function: Function, component: set[int
     return None
 
 
-def _reach(function: Function, known: Mapping[int, Reach]) -> Reach:
+def _reach(function: Function, known: Mapping[int, Reach], has_setjmp: bool) -> Reach:
+    """Where the library has a setjmp, any code behind a pointer may jump back to it."""
     lost, unwinds, throws, x87 = function.lost, False, False, function.uses_x87
     arguments, needs_caller, is_constant = function.stack_arguments, function.needs_caller, function.is_constant
     hidden, indexes = function.hidden_arguments or function.lost, function.indexes_frame
@@ -98,13 +102,14 @@ def _reach(function: Function, known: Mapping[int, Reach]) -> Reach:
         is_foreign = call.is_open or not all(facts.is_plain for facts in imports)
         lost = lost or next((callee.lost for callee in callees if callee.lost), None)
         throws |= any(callee.throws for callee in callees) or any(f.unwinds or f.jumps_back for f in imports)
+        throws |= has_setjmp and call.is_open
         unwinds |= throws or call.is_open or any(callee.unwinds for callee in callees)
         x87 |= call.returns and (is_foreign or any(callee.uses_x87 for callee in callees))
         # Behind a slot the callee may be interposed, but then it is the interposer that leaves something.
         is_constant &= len(callees) == 1 and callees[0].is_constant and not call.is_lazy
         if not call.is_tail:
             continue
-        if is_foreign:
+        if call.is_open or any(facts.has_stack_arguments for facts in imports):
             hidden = hidden or Problem("it jumps on to code whose arguments are unknown", call.address)
         for name in (name for name in call.imports if libc.describe(name).needs_caller):
             needs_caller = needs_caller or Problem(f"it jumps on to {name}, which must see the caller", call.address)

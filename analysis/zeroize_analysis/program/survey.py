@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from zeroize_analysis.elf.image import IFUNC, R
+from zeroize_analysis.elf.image import DT, IFUNC, R
+from zeroize_analysis.facts import RETURN_ADDRESS
 from zeroize_analysis.x86_64.flows import combined
 from zeroize_analysis.x86_64.summary import Summary
 from zeroize_analysis.x86_64.targets import Targets
@@ -10,21 +11,27 @@ from zeroize_analysis.x86_64.targets import Targets
 from .summaries import Summaries
 from .switches import EngineError, jump_targets
 
+# Data does not decode to this many instructions that keep the psABI on every path and then return.
+_TOO_LONG_FOR_DATA = 32
+
 
 class Survey:
     def __init__(self, targets: Targets, summaries: Summaries) -> None:
         self.targets, self.image, self._summaries = targets, targets.image, summaries
         self.functions: dict[int, Summary] = {}
         self.instructions: set[int] = set()
+        self.labels: set[int] = set()
         self.uses = combined(())
-        self.doubtful: set[int] = set()  # functions that have neither a symbol nor an FDE, and that a pointer leads to
+        self.doubtful: set[int] = set()  # these behave as functions, but may be data or labels
         self.notes: list[str] = []
         self._roots: set[int] = set()
         relocations = self.image.relocations
         self.resolvers = {r.addend for r in relocations.values() if r.type == R.IRELATIVE}
         self.resolvers |= {symbol.value for _, symbol in self.image.exports if symbol.type == IFUNC}
-        cells = [cell for cell, relocation in relocations.items() if relocation.type != R.JUMP_SLOT]
-        self._in_data = {target for cell in cells if (target := self.image.pointer_at(cell)) is not None}
+        hooks = (self.image.tags.get(tag, 0) for tag in (DT.INIT, DT.FINI))
+        self.run_by_loader = self.resolvers | set(filter(self.image.is_code, hooks))
+        cells = [cell for cell, r in relocations.items() if r.type != R.JUMP_SLOT and not self.image.is_listing(cell)]
+        self.in_data = {target for cell in cells if (target := self.image.pointer_at(cell)) is not None}
 
     def add(self, roots: Iterable[int]) -> None:
         """Takes in these functions and all that they call."""
@@ -34,7 +41,8 @@ class Survey:
 
     def add_everything(self, entries: Iterable[int]) -> None:
         described = {start for start in self.targets.starts if self.targets.direct(start).slot is None}
-        self.add({*entries, *described, *self.resolvers, *(symbol.value for _, symbol in self.image.exports)})
+        exported = {symbol.value for _, symbol in self.image.exports}
+        self.add({*entries, *described, *exported, *self.run_by_loader})
         self._add_doubtful()
         if stale := self._consult_angr():
             self._summaries.settle((), stale)
@@ -42,7 +50,7 @@ class Survey:
             self._add_doubtful()
 
     def taken_code(self) -> set[int]:
-        return set(filter(self.image.is_code, {*self._in_data, *self.uses.loads.values(), *self.uses.computed}))
+        return set(filter(self.image.is_code, {*self.in_data, *self.uses.loads.values(), *self.uses.computed}))
 
     def _gather(self) -> None:
         """A function that only a wrong guess led to is left out."""
@@ -53,26 +61,35 @@ class Survey:
                 pending += found[entry].callees
         self.functions = dict(sorted(found.items()))
         self.instructions = set().union(*(summary.instructions for summary in found.values()))
+        self.labels = set().union(*(summary.labels for summary in found.values()))
         self.uses = combined(summary.uses for summary in found.values())
 
     def _add_doubtful(self) -> None:
-        """A taken address with no symbol and no FDE is data among the code, a label, or a function after all."""
+        """A taken address where no symbol or FDE starts is data among the code, a label, or a function after all."""
         tried: set[int] = set()
         while candidates := set(filter(self._may_be_function, self.taken_code() - self.functions.keys() - tried)):
             tried |= candidates
             self._summaries.settle(candidates)
             plausible = {address for address in candidates if self._summaries[address].is_plausible}
-            labels = {at for address in plausible for at in self._summaries[address].instructions if at > address}
+            labels = set[int]().union(*(self._summaries[address].labels for address in plausible))
             if found := (plausible - labels) | (candidates & self.targets.starts):
-                self.doubtful |= found - self.targets.starts
+                self.doubtful |= {address for address in found if not self._is_certain(address)}
                 self.add(found)
+
+    def _is_certain(self, address: int) -> bool:
+        if address in self.targets.starts:
+            return True
+        summary = self._summaries[address]
+        is_apart = address not in self.instructions and not self.targets.frames.at(address)
+        return is_apart and bool(summary.function.returns_at) and len(summary.instructions) >= _TOO_LONG_FOR_DATA
 
     def _may_be_function(self, address: int) -> bool:
         if address in self.targets.starts:
             return True
-        if self.targets.direct(address).slot is not None or address in self.uses.pinned:
+        if self.targets.direct(address).slot is not None or address in self.uses.pinned or address in self.labels:
             return False
-        return not self.targets.frames.at(address) and address not in self.instructions
+        frame = self.targets.frames.at(address)
+        return frame is None or frame.row(address).depth == RETURN_ADDRESS
 
     def _consult_angr(self) -> set[int]:
         """The functions in which angr knows of code that the walk did not reach."""

@@ -2,14 +2,17 @@
 
 The text is parsed rather than Capstone's detail records because it is ten times faster, repeats enough to cache,
 and the records miss implicit operands. Whatever is not named here writes its first operand and reads the rest.
+An instruction that is too new for Capstone is decoded by iced-x86, and written as Capstone would write it.
 """
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import capstone
+import iced_x86
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import Instruction
@@ -34,6 +37,7 @@ class MemoryOperand(NamedTuple):
     indexed: bool
     displacement: int
     size: int
+    scale: int = 1
 
 
 Operand = Register | MemoryOperand | int | str
@@ -63,36 +67,43 @@ _WIDEST = 64
 _PREFIXES = {"lock", "rep", "repe", "repne", "repz", "repnz", "bnd", "notrack", "xacquire", "xrelease", "data16"}
 _ONLY_READS = re.compile(r"(cmp|test|bt|push|nop|prefetch.*|clflush.*|v?u?comis[sd]|v?ptest|mul|i?div|v?ldmxcsr)$")
 _OVERWRITES = re.compile(r"(v?mov(?!s[bwdq]$).*|lea|pop|set.*|v?pmovmskb|v?pextr.|v?cvt.*|rd(rand|seed)|kmov.)$")
-_WRITES_TWO = {"xchg", "xadd", "mulx"}
+_WRITES_TWO = re.compile(r"(xchg|mulx|(cmp.+)?xadd)$")
 _STRING = re.compile(r"(movs|stos|lods|scas|cmps|ins|outs)[bwdq]$")
+_PADLOCK = """xstore xstore_alt xcryptecb xcryptcbc xcryptctr xcryptcfb xcryptofb xsha1 xsha256 xsha512 xsha512_alt
+    montmul ccs_hash ccs_encrypt undoc"""
 _IMPLICIT = {
     name: registers
     for names, registers in (
         ("cbw cwde cdqe lahf xlatb cmpxchg xbegin in", (RAX,)),
         ("cwd cdq cqo", (RDX,)),
-        ("mul div idiv rdtsc rdpmc rdpkru xgetbv cmpxchg8b cmpxchg16b", (RAX, RDX)),
-        ("loop loope loopne pcmpestri pcmpistri vpcmpestri vpcmpistri", (RCX,)),
+        ("mul div idiv rdtsc rdpmc rdpkru rdpru xgetbv cmpxchg8b cmpxchg16b", (RAX, RDX)),
+        ("loop loope loopne pcmpestri pcmpistri vpcmpestri vpcmpistri pcmpestri64 vpcmpestri64", (RCX,)),
         ("rdtscp", (RAX, RCX, RDX)),
         ("cpuid enclu getsec", (RAX, RBX, RCX, RDX)),
         ("syscall int", (RAX, RCX, R11)),
-        ("xstore xcryptecb xcryptcbc xcryptctr xcryptcfb xcryptofb xsha1 xsha256 montmul", (RAX, RCX, RDX, RSI, RDI)),
+        (_PADLOCK, (RAX, RCX, RDX, RSI, RDI)),
     )
     for name in names.split()
 }
-_ALL_VECTORS = re.compile(r"(vzeroall|f?xrstor.*|v?pcmp[ei]strm|v?p?gather.*)$")
+_ALL_VECTORS = re.compile(r"(vzeroall|f?xrstor.*|v?pcmp[ei]strm(64)?|v?p?gather.*|encodekey.*|aes..cwide.*)$")
 _VECTOR = re.compile(r"[xyz]mm(\d+)")
+_VECTOR_BITS = {0: IN_XMM0, 1: IN_XMM1, **dict.fromkeys(range(6, 16), IN_XMM6_TO_15)}
+_X87_STORES = ("fst", "fnst", "fist", "fbst", "fxs", "fns", "fsave")
+_LONGEST_INSTRUCTION = 15
+# After any legacy prefixes: REX2, or EVEX with map 4, where APX has its forms of the general instructions.
+_APX = re.compile(rb"[\x26\x2e\x36\x3e\x64-\x67\xf0\xf2\xf3]*(\xd5|\x62[%b])" % re.escape(bytes(range(4, 256, 8))))
 
 
 def _operand(text: str) -> Operand:
-    if text in _GENERAL:
-        return _GENERAL[text]
+    if register := _GENERAL.get(text.partition("{")[0]):  # a rounding mode may follow
+        return register
     if "[" not in text:
         return int(text, 0) if text[0] in "-0123456789" else text
     head, _, inner = text.partition("[")
     base = index = None
-    indexed, displacement = False, 0
+    indexed, displacement, scale = False, 0, 1
     for term in inner.partition("]")[0].replace(" - ", " + -").split(" + "):
-        name, star, _ = term.partition("*")
+        name, star, factor = term.partition("*")
         if term[0] in "-0123456789":
             displacement = int(term, 0)
         elif name == "rip":
@@ -101,9 +112,10 @@ def _operand(text: str) -> Operand:
             base = _GENERAL[name].number
         elif name != "riz":
             indexed, index = True, _GENERAL[name].number if name in _GENERAL else None
+            scale = int(factor or 1)
     if head.endswith(("fs:", "gs:")):  # thread-local: neither the stack nor the image
         base = index = None
-    return MemoryOperand(base, index, indexed, displacement, _SIZES.get(head.partition(" ")[0], _WIDEST))
+    return MemoryOperand(base, index, indexed, displacement, _SIZES.get(head.partition(" ")[0], _WIDEST), scale)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -113,7 +125,7 @@ def operation(mnemonic: str, text: str) -> Operation:
     is_branch = name[0] == "j" or name in ("call", "ret", "loop", "loope", "loopne", "xbegin")
     one_operand_multiply = name == "imul" and len(operands) == 1
     only_reads = is_branch or one_operand_multiply or _ONLY_READS.match(name)
-    written = () if only_reads else operands[: 2 if name in _WRITES_TWO else 1]
+    written = () if only_reads else operands[: 2 if _WRITES_TWO.match(name) else 1]
     read = operands[1:] if _OVERWRITES.match(name) else () if name in ("cmp", "test") else operands
     implicit = _IMPLICIT.get("mul" if one_operand_multiply else name, ())
     if _STRING.match(name) and "xmm" not in text:
@@ -122,10 +134,9 @@ def operation(mnemonic: str, text: str) -> Operation:
     implicit_reads = (RAX, RDI, RSI, RDX, R10, R8, R9) if name == "syscall" else implicit
     reads = (*(operand.number for operand in read if isinstance(operand, Register)), *implicit_reads)
 
-    watched = IN_RAX * (RAX in writes) | IN_RDX * (RDX in writes)
+    watched = (IN_RAX if RAX in writes else 0) | (IN_RDX if RDX in writes else 0)
     if written and isinstance(written[0], str) and (vector := _VECTOR.match(written[0])):
-        number = int(vector[1])
-        watched |= IN_XMM0 * (number == 0) | IN_XMM1 * (number == 1) | IN_XMM6_TO_15 * (6 <= number <= 15)
+        watched |= _VECTOR_BITS.get(int(vector[1]), 0)
     if _ALL_VECTORS.match(name):
         watched |= IN_XMM0 | IN_XMM1 | IN_XMM6_TO_15
     if name[0] == "f" or "rstor" in name:
@@ -133,12 +144,32 @@ def operation(mnemonic: str, text: str) -> Operation:
     if any(isinstance(operand, str) and operand.startswith("mm") for operand in operands):
         watched |= IN_MMX
     memory = next((operand for operand in operands if isinstance(operand, MemoryOperand)), None)
-    stores = memory in written and not (name[0] == "f" and not name.startswith(("fst", "fnst", "fist", "fxs", "fns")))
+    stores = memory in written and not (name[0] == "f" and not name.startswith(_X87_STORES))
     return Operation(name, operands, memory, stores, reads, writes, watched, is_branch)
 
 
+def _capstone_style() -> iced_x86.Formatter:
+    formatter = iced_x86.Formatter(iced_x86.FormatterSyntax.INTEL)
+    formatter.hex_prefix, formatter.hex_suffix, formatter.uppercase_hex = "0x", "", False
+    formatter.space_after_operand_separator = formatter.space_between_memory_add_operators = True
+    formatter.rip_relative_addresses = True
+    formatter.memory_size_options = iced_x86.MemorySizeOptions.ALWAYS
+    return formatter
+
+
+_FORMATTER = _capstone_style()
+
+
+def decode_newer(code: bytes, address: int) -> Instruction | None:
+    """For what Capstone rejects. No branch is that new, so one that only iced-x86 accepts is not believed."""
+    found = iced_x86.Decoder(64, code, ip=address).decode()
+    if found.is_invalid or found.flow_control != iced_x86.FlowControl.NEXT:
+        return None
+    return Instruction(address, found.len, _FORMATTER.format_mnemonic(found), _FORMATTER.format_all_operands(found))
+
+
 class Decoder:
-    _CHUNK = 240  # bytes decoded at a miss: most runs end sooner, and data may follow
+    _CHUNK = 120  # bytes decoded at a miss: most runs end sooner, and data may follow
     _KEPT = 1 << 18
 
     def __init__(self, image: Image) -> None:
@@ -153,10 +184,18 @@ class Decoder:
                 self._decoded.clear()
             for row in self._capstone.disasm_lite(self._image.rest(address, self._CHUNK), address):
                 self._decoded[row[0]] = Instruction._make(row)
-            found = self._decoded.get(address)
+            found = self._decoded.get(address) or decode_newer(self._image.rest(address, _LONGEST_INSTRUCTION), address)
         return found
 
-    def past_padding(self, address: int, stops: set[int]) -> int:
+    def why_not(self, address: int) -> str:
+        """What stands at an address where `at` finds nothing."""
+        if not self._image.is_code(address):
+            return "a path that leaves the code"
+        if _APX.match(self._image.rest(address, _LONGEST_INSTRUCTION)):
+            return "an APX instruction, which cannot be decoded yet"
+        return "an instruction that cannot be decoded"
+
+    def past_padding(self, address: int, stops: Container[int]) -> int:
         while address not in stops and (found := self.at(address)) and found.mnemonic in ("nop", "int3"):
             address += found.size
         return address

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.image import DT
 from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem, RegisterEffects
 
 from .decode import (
@@ -18,7 +18,6 @@ from .decode import (
     RIP,
     RSP,
     WATCHED,
-    Decoder,
     MemoryOperand,
     Operand,
     Operation,
@@ -27,6 +26,7 @@ from .decode import (
 )
 from .flows import Flows
 from .summary import Store
+from .targets import Targets
 from .values import (
     AT_ENTRY,
     ENTRY_BASE,
@@ -35,20 +35,23 @@ from .values import (
     Case,
     Incoming,
     Loaded,
+    Pointer,
     Stack,
     Vague,
     Value,
     address,
     only,
+    pointers_in,
 )
 
 CALLEE_SAVED = (RBX, RBP, 12, 13, 14, 15)
 _POINTERS = (Address, Loaded)
 _XMM6_TO_15 = {f"xmm{number}" for number in range(6, 16)}
 _UNDEFINED = tuple(Incoming(number) for number in (RAX, R11, *CALLEE_SAVED))
-_MAX_INDIRECTIONS = 3
-_MAX_EPILOGUE = 64
-_MAX_ALIGNMENT = 1 << 20
+_UNSUPPORTED = {"enter", "retf", "retfq", "iret", "iretd", "iretq", "ljmp", "lcall", "sysenter", "pushf", "popf"}
+_MAX_INDIRECTIONS = 3  # a pointer that is loaded through more gets out
+_MAX_EPILOGUE = 64  # instructions from a write to rsp to the return that shows what it wrote; past that it is marked
+_MAX_ALIGNMENT = 1 << 20  # an `and` that may take more from rsp is a switch to another stack
 
 
 @dataclass(slots=True)
@@ -83,8 +86,9 @@ class LostError(Exception):
 class Effects:
     """Applies instructions to states, and gathers what they show about one function."""
 
-    def __init__(self, image: Image, decoder: Decoder, marks: dict[int, bool], large_frame: int) -> None:
-        self.image, self.decoder, self.flows = image, decoder, Flows()
+    def __init__(self, targets: Targets, marks: dict[int, bool], large_frame: int) -> None:
+        self.image, self.decoder, self.flows = targets.image, targets.decoder, Flows()
+        self.starts = targets.starts
         self.marks = marks  # write to rsp -> whether its total is endless
         self.depth = AT_ENTRY.depth.plus(RED_ZONE)
         self.large_frame = large_frame
@@ -108,6 +112,8 @@ class Effects:
         if op.watched:
             self.written |= op.watched
             state.register_effects = state.register_effects.after_writing(op.watched)
+        if name in _UNSUPPORTED or (name in ("push", "pop") and getattr(operands[0], "size", 8) != 8):
+            raise LostError(f"an unsupported `{name}`")
         if name in ("push", "pushfq"):
             return self.push(state, at, operands[0] if operands else "flags")
         if name in ("pop", "popfq"):
@@ -117,8 +123,8 @@ class Effects:
         if name == "leave":
             self._set(state, at, RSP, registers[RBP])
             return self._pop(state, at, Register(RBP, 8))
-        if name in ("enter", "retf", "retfq", "iretq", "iretd", "ljmp", "lcall", "sysenter", "pushf", "popf"):
-            raise LostError(f"an unsupported `{name}`")
+        if name in ("cmp", "test"):
+            self._compare(state, op)
         if operands and isinstance(target := operands[0], Register) and self._compute(state, at, op, target):
             return None
 
@@ -138,6 +144,12 @@ class Effects:
         for number in op.writes:
             self._set(state, at, number, value)
         return None
+
+    def _compare(self, state: PathState, op: Operation) -> None:
+        """A word is often loaded only to be tested, which lets nothing out."""
+        for operand in op.operands:
+            if isinstance(operand, Register) and isinstance(value := state.registers[operand.number], Loaded):
+                self.flows.follow(value)
 
     def use(self, value: Value, at: Instruction) -> None:
         """The value goes where the walk does not follow it."""
@@ -188,7 +200,8 @@ class Effects:
         self._note_saved(value)
         if isinstance(value, Incoming) and value.register in (RCX, R8, R9):
             self.pushed_scratch.add(value.register)
-        self.flows.leak(value)
+        if not isinstance(value, Incoming):  # that is a save
+            self.flows.leak(value)
         top = self._move_rsp(state, state.rsp.moved(-8))
         self._store(
             state, self._touch(top, 8, at, writes=True), 8, value if isinstance(value, Incoming | Stack) else None
@@ -199,6 +212,8 @@ class Effects:
         state.registers[RSP] = state.rsp.moved(8)
         if isinstance(operand, Register):
             self._set(state, at, operand.number, value)
+        elif isinstance(operand, MemoryOperand):
+            self._access(state, at, operation(at.mnemonic, at.text), operand)
 
     def _compute(self, state: PathState, at: Instruction, op: Operation, target: Register) -> bool:
         """The instructions whose result is followed. False for any other."""
@@ -209,11 +224,14 @@ class Effects:
             table = next(filter(None, tables), None)
             if table is None or not self.image.is_constant(table):
                 return False
+            self.flows.follow(address(table))
             value = Case(table + source.displacement)
         elif name == "movsxd" and isinstance(source, Register) and isinstance(state.registers[source.number], Case):
             value = state.registers[source.number]
         elif name in ("mov", "movabs") and isinstance(source, int) and target.size >= 4:
             value = source
+            if name == "movabs":
+                self._note_offset_from_got(source, at)
         elif target.number == RSP and target.size < 4 and (name, source) in (("mov", 0), ("xor", target)):
             value = self._somewhere_below(state, at, state.rsp, (1 << 8 * target.size) - 1)  # gcc's `and rsp, -256`
         elif name == "xor" and source == target and target.size >= 4:
@@ -231,7 +249,7 @@ class Effects:
             if name == "sub" and isinstance(old, Stack) and isinstance(amount, AtMost):
                 value = self._somewhere_below(state, at, old, amount.limit)
             else:
-                value = self._add(old, amount, at, -1 if name == "sub" else 1)
+                value = self._add(old, amount, at, -1 if name == "sub" else 1, isinstance(source, int))
             if target.number != RSP and isinstance(value, Stack):
                 self.use(value, at)
         elif name == "and" and isinstance(old, Stack) and isinstance(source, int):
@@ -248,29 +266,43 @@ class Effects:
             self._set(state, at, source.number, old)
         else:
             return False
+        if isinstance(value, _POINTERS):
+            self.flows.make(value)
         self._set(state, at, target.number, value)
         return True
+
+    def _note_offset_from_got(self, offset: int, at: Instruction) -> None:
+        """The large code model takes an address so, and the walk may have lost the register that holds the GOT."""
+        place = self.image.tags.get(DT.PLTGOT, 0) + _signed(offset)
+        if DT.PLTGOT in self.image.tags and self.image.load_at(place):
+            self.flows.make(address(place))
+            if place in self.starts:
+                self.flows.computed.setdefault(place, Problem("its address is computed", at.address))
 
     @staticmethod
     def _somewhere_below(state: PathState, at: Instruction, start: Stack, slack: int) -> Stack:
         state.slots = {slot: saved for slot, saved in state.slots.items() if slot[0] != at.address}
         return Stack(at.address, 0, start.depth.plus(slack))
 
-    def _add(self, left: Value, right: Value, at: Instruction, sign: int) -> Value:
+    def _add(self, left: Value, right: Value, at: Instruction, sign: int = 1, is_immediate: bool = False) -> Value:
         if sign > 0 and (isinstance(left, int) or isinstance(right, Case)):
             left, right = right, left
-        if isinstance(right, int):
-            distance = sign * ((right + (1 << 63)) % (1 << 64) - (1 << 63))
+        distance = sign * _signed(right) if isinstance(right, int) else None
+        if distance is not None:
             if isinstance(left, Stack):
                 return left.moved(distance)
             if isinstance(left, AtMost) and distance >= 0:
                 return AtMost(left.limit + distance)
-            if (start := only(left)) is not None and "0x" not in at.text and self.image.load_at(start + distance):
-                # The large code model adds an offset in a register to the address of the code or the GOT.
-                self.flows.computed[start + distance] = Problem("its address is computed", at.address)
+            # The large code model adds an offset in a register to the address of the code or the GOT.
+            if (start := only(left)) is not None and self._is_computed(place := start + distance, is_immediate):
+                self.flows.computed.setdefault(place, Problem("its address is computed", at.address))
+                self.flows.follow(address(start))
                 self._pin(left, at)
-                return address(start + distance)
+                return address(place)
+        if (sign if distance is None else distance) < 0 and not isinstance(right, Address):  # or it is a length
+            self.flows.stepped_back |= pointers_in(left)
         if isinstance(left, Case) and left.base is None and (base := only(right)) is not None:
+            self.flows.follow(address(base))
             self._pin(right, at)
             return Case(left.table, base)
         for value in (left, right):
@@ -280,6 +312,10 @@ class Effects:
         on_stack = any(isinstance(value, Stack) or value is Vague.ON_STACK for value in (left, right))
         return Vague.ON_STACK if on_stack else Vague.RELOADED if left is Vague.RELOADED else None
 
+    def _is_computed(self, place: int, is_immediate: bool) -> bool:
+        """Adding an immediate mostly steps through a table, which is not followed."""
+        return place in self.starts if is_immediate else self.image.load_at(place) is not None
+
     def _address_of(self, state: PathState, at: Instruction, memory: MemoryOperand, target: Register) -> Value:
         if memory.base == RIP:
             end = at.address + at.size
@@ -287,10 +323,10 @@ class Effects:
             return address(end + memory.displacement)
         value = None if memory.base is None else state.registers[memory.base]
         if memory.index_register is not None:
-            value = self._add(value, state.registers[memory.index_register] if "*" not in at.text else None, at, 1)
+            value = self._add(value, state.registers[memory.index_register] if memory.scale == 1 else None, at)
             self.use(state.registers[memory.index_register], at)
         if memory.displacement:
-            value = self._add(value, memory.displacement, at, 1)
+            value = self._add(value, memory.displacement, at, is_immediate=True)
         if target.number != RSP and isinstance(value, Stack):
             # Before it realigns its frame, gcc keeps the address of the arguments in a register.
             after = self.decoder.at(at.address + at.size)
@@ -313,10 +349,14 @@ class Effects:
         if memory.base is not None:
             self._note_input(memory.base, base, at)
         if not memory.indexed:
+            if isinstance(base, _POINTERS):
+                self.flows.follow(base)
             return base, memory.displacement
         parts = (base, None if memory.index_register is None else state.registers[memory.index_register])
         for part in parts:
             self.flows.leak(part)
+            if isinstance(part, Stack):  # assembly may keep its buffer below rsp
+                self.depth = self.depth.deepest(part.depth)
             if isinstance(part, Stack) and part.base == ENTRY_BASE:
                 self.indexes_frame = Problem("it indexes its frame, and so perhaps a struct argument", at.address)
         return Vague.ON_STACK if any(isinstance(part, Stack) or part is Vague.ON_STACK for part in parts) else None, 0
@@ -342,6 +382,7 @@ class Effects:
             if op.stores:
                 self.flows.stores.add(Store(base, offset, memory.size, value if isinstance(value, _POINTERS) else None))
                 if isinstance(value, _POINTERS):
+                    self.flows.follow(value)
                     return True
             if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):
                 self.flows.leaked.update(Loaded(base, offset + step) for step in range(0, memory.size - 7, 8))
@@ -443,5 +484,9 @@ def _releases(at: Instruction, rsp: Stack) -> bool:
     return True
 
 
-def _indirections(value: Address | Loaded) -> int:
+def _signed(word: int) -> int:
+    return (word + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def _indirections(value: Pointer) -> int:
     return 1 + _indirections(value.pointer) if isinstance(value, Loaded) else 0

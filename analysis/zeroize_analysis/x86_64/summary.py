@@ -14,13 +14,14 @@ ANY_EFFECTS = RegisterEffects(0, WATCHED, 0)
 
 @dataclass(frozen=True, slots=True)
 class Callee:
-    """What a caller's walk needs to know of a function. The defaults are safe for any function."""
+    """What a caller's walk needs to know of a function. The defaults hold for any that keeps to the psABI."""
 
     returns: bool = True
     register_effects: RegisterEffects = ANY_EFFECTS
     preserved: frozenset[int] = frozenset()  # scratch registers that return as they came
     saves_xmm6_to_15: bool = False
     rewrites_return: bool = False
+    inputs: frozenset[int] = frozenset()  # registers that it reads although the psABI passes no argument in them
 
 
 UNKNOWN_CALLEE = Callee()
@@ -55,10 +56,15 @@ class AddressUses:
     """What some code does with addresses in the image."""
 
     leaked: frozenset[Pointer]  # these go where they are not followed
+    stepped_back: frozenset[Pointer]  # something is subtracted from these, so they may lead to what lies before
     stores: frozenset[Store]
     loads: Mapping[int, int]  # end of a `lea` -> the address that it takes
     pinned: Mapping[int, Problem]  # addresses that are read from or computed with
     computed: Mapping[int, Problem]  # addresses that are the result of arithmetic
+    # Tables of offsets, by where their entries go:
+    switch_tables: frozenset[int]
+    called_tables: frozenset[int]
+    leaked_tables: frozenset[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +74,10 @@ class Summary:
     transfers: Mapping[int, Transfer]  # by the address of the instruction
     callees: frozenset[int]  # the functions whose `Callee` the walk asked for
     uses: AddressUses
-    returned: frozenset[int]  # addresses that it returns in rax
+    returned: frozenset[Pointer | None]  # what it returns in rax; None is anything
     switches: frozenset[int]  # jumps through tables, or to places not found
     instructions: frozenset[int]
     leaders: frozenset[int]  # where control arrives other than by falling through
+    labels: frozenset[int]  # where a jump through a pointer may arrive
+    ends: frozenset[int]  # the byte after each return or jump
     is_plausible: bool  # it behaves as a function must; data that happens to decode does not for long

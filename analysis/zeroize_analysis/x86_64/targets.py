@@ -2,17 +2,19 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.image import FUNC, IFUNC, Image, R
+from zeroize_analysis.elf.image import FUNC, IFUNC, SLOT_TYPES, Image, R
 from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
+from zeroize_analysis.facts import RETURN_ADDRESS
 
 from .decode import RIP, Decoder, operation
 from .scan import scan_address_loads
 from .values import Case
 
-_MAX_CASES = 1 << 16
+_RANGES_KEPT = 64
 NEAR_JUMP_SIZE = 5  # a shorter jump cannot be retargeted
 
 
@@ -32,14 +34,15 @@ class Targets:
         symbols += [s for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined and image.is_code(s.value)]
         described = {frame.start for frame in frames.all if image.is_code(frame.start)}
         # A `.cold` part has an FDE and a symbol too, but begins inside its parent's frame.
-        self.parts = {frame.start for frame in frames.all if frame.row(frame.start).depth != 8}
+        self.parts = {frame.start for frame in frames.all if frame.row(frame.start).depth != RETURN_ADDRESS}
         self.starts = (described | {symbol.value for symbol in symbols}) - self.parts
         self.boundaries = described | self.starts | {frame.end for frame in frames.all}
         self._sorted_boundaries = sorted(self.boundaries | {end for _, end in image.code_ranges})
         self.extra_cases: dict[int, set[int]] = {}  # by jump, from angr
+        self.instruction_starts = lru_cache(_RANGES_KEPT)(self._decode_range)
         self._stubs: dict[int, Destination | None] = {}
-        self._pointers = {target for cell in image.relocations if (target := image.pointer_at(cell)) is not None}
-        self._sorted_pointers = sorted(self._pointers)
+        cells = (cell for cell in image.relocations if not image.is_listing(cell))
+        self._sorted_pointers = sorted({target for cell in cells if (target := image.pointer_at(cell)) is not None})
         self.address_loads = scan_address_loads(image)
         starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
         self._loaded = sorted({*self.address_loads.values(), *starts})
@@ -53,12 +56,21 @@ class Targets:
     def is_function(self, address: int) -> bool:
         return address in self.starts or self.direct(address).slot is not None
 
+    def is_filler(self, address: int) -> bool:
+        """Whether the bytes here are a linker's: a PLT, zeros between its inputs, or a trap where no path leads."""
+        found = self.decoder.at(address)
+        if not any(self.image.rest(address, 2)) or (found and found.mnemonic in ("ud2", "hlt")):
+            return True
+        return (
+            self.image.section_name_at(address).startswith((".plt", ".iplt")) or self.direct(address).slot is not None
+        )
+
     def through(self, cell: int) -> Destination | None:
         """Where a pointer that only the loader writes leads."""
         relocation = self.image.relocations.get(cell)
         if relocation and relocation.type == R.TLSDESC:
             return Destination(None, libc.TLS_DESCRIPTOR, cell, self.image.binds_lazily)
-        if relocation is None or not (relocation.type in (R.JUMP_SLOT, R.GLOB_DAT) or self.image.is_constant(cell)):
+        if relocation is None or not (relocation.type in SLOT_TYPES or self.image.is_constant(cell)):
             return None
         is_lazy = relocation.type == R.JUMP_SLOT and self.image.binds_lazily
         symbol, target = self.image.symbols[relocation.symbol], self.image.pointer_at(cell)
@@ -78,11 +90,12 @@ class Targets:
     def entries(self, case: Case) -> Iterator[int]:
         """Where a table of offsets leads, read up to the next address that the code takes."""
         assert case.base is not None
-        following = self._loaded[(at := bisect_right(self._loaded, case.table)) : at + 1]
-        data = self.image.rest(case.table, min([4 * _MAX_CASES, *(table - case.table for table in following)]))
-        return (
-            case.base + int.from_bytes(data[at : at + 4], "little", signed=True) for at in range(0, len(data) - 3, 4)
-        )
+        index = bisect_right(self._loaded, case.table)
+        end = self._loaded[index] if index < len(self._loaded) else self.image.end
+        for cell in range(case.table, end - 3, 4):
+            if len(word := self.image.rest(cell, 4)) < 4:
+                return
+            yield case.base + int.from_bytes(word, "little", signed=True)
 
     def cases(self, case: Case, jump: int) -> set[int]:
         """Those up to the first that cannot be a case, and those that angr found."""
@@ -102,12 +115,12 @@ class Targets:
         pointers = self._sorted_pointers
         return pointers[bisect_right(pointers, start) : bisect_right(pointers, end - 1)]
 
-    def instruction_starts(self, start: int, end: int) -> set[int]:
+    def _decode_range(self, start: int, end: int) -> frozenset[int]:
         found = set()
         while start < end and (instruction := self.decoder.at(start)):
             found.add(start)
             start += instruction.size
-        return found
+        return frozenset(found)
 
     def frames_differ(self, source: int, target: int) -> bool:
         """Whether the unwind rules show that a jump between two FDEs cannot be taken."""
@@ -124,7 +137,7 @@ class Targets:
         return (
             plausible
             and not self.frames_differ(jump, target)
-            and target in self.instruction_starts(frame.start, target + 1)
+            and target in self.instruction_starts(frame.start, frame.end)
         )
 
     def _plt_stub(self, address: int) -> Destination | None:

@@ -74,7 +74,7 @@ class Vague(Enum):
 
 Value = Incoming | Stack | Address | Loaded | Perhaps | Case | AtMost | Vague | int | None
 AT_ENTRY = Stack(ENTRY_BASE, 0, Depth(8, 8, NOWHERE))
-_MAX_CHOICES = 16
+_MAX_CHOICES = 64  # past this a register holds `Perhaps`, so that a loop over addresses settles
 
 
 def address(value: int) -> Address:
@@ -98,7 +98,8 @@ def join(old: Value, new: Value) -> Value:
         return Stack(old.base, old.offset, old.depth.deepest(new.depth))
     if isinstance(old, Address) and isinstance(new, Address):
         choices = old.choices | new.choices
-        return Address(choices) if len(choices) <= _MAX_CHOICES else None
+        if len(choices) <= _MAX_CHOICES:
+            return Address(choices)
     if pointers := pointers_in(old) | pointers_in(new):
         return Perhaps(pointers)
     on_stack = all(isinstance(value, Stack) or value is Vague.ON_STACK for value in (old, new))

@@ -1,7 +1,7 @@
 """Follows every path through one function."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
@@ -32,19 +32,34 @@ from .decode import (
     operation,
 )
 from .effects import CALLEE_SAVED, Effects, LostError, PathState
+from .onward import continues_after, orphans
 from .summary import ANY_EFFECTS, UNKNOWN_CALLEE, Callee, Summary, Transfer
 from .targets import NEAR_JUMP_SIZE, Destination, Targets
-from .values import AT_ENTRY, ENTRY_BASE, Address, Case, Incoming, Loaded, Pointer, Stack, Vague, Value, join, only
+from .values import (
+    AT_ENTRY,
+    ENTRY_BASE,
+    Address,
+    Case,
+    Incoming,
+    Loaded,
+    Pointer,
+    Stack,
+    Vague,
+    Value,
+    join,
+    only,
+    pointers_in,
+)
 
 SCRATCH = (RAX, RCX, RDX, RSI, RDI, R8, R9, R10, R11)
 _ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
 _AFTER_PLAIN_IMPORT = RegisterEffects(IN_X87 | IN_MMX, IN_RAX, WATCHED & ~(IN_RAX | IN_X87 | IN_MMX))
 _TLS_DESCRIPTOR = Callee(True, RegisterEffects(WATCHED & ~IN_RAX, IN_RAX, 0), frozenset(SCRATCH) - {RAX})
 _NEVER_COMPILED = {"in", "out", "insb", "insd", "outsb", "outsd", "cli", "sti", "xlatb", "int", "int1", "wait", "hlt"}
-# Real loops settle in two or three rounds.
-_MAX_ROUNDS = 8
-_MAX_VISITS = 200
-_MAX_RESTARTS = 32
+_TRAPS = ("ud2", "hlt", "ud1", "ud0")
+_MAX_ROUNDS = 8  # real loops settle in two or three; one that still deepens gets a mark, or else the function is lost
+_MAX_VISITS = 200  # of one block; after that a stack address that keeps moving counts as anywhere on the stack
+_MAX_RESTARTS = 32  # past this or the next the function is lost
 _MAX_STEPS = 4_000_000
 
 
@@ -56,7 +71,7 @@ def walk(entry: int, targets: Targets, callees: Mapping[int, Callee], large_fram
     """A function that is missing from `callees` may do anything that the psABI allows."""
     marks: dict[int, bool] = {}
     for _ in range(_MAX_RESTARTS):
-        walker = _Walker(targets, Effects(targets.image, targets.decoder, marks, large_frame), callees)
+        walker = _Walker(targets, Effects(targets, marks, large_frame), callees)
         try:
             walker.run(entry)
             break
@@ -81,10 +96,12 @@ class _Walker:
         self.exit: PathState | None = None  # over all returns
         self.transfers: dict[int, Transfer] = {}
         self.asked: set[int] = set()
-        self.returned: set[int] = set()
+        self.returned: set[Pointer | None] = set()
         self.switches: set[int] = set()
         self.visited: set[int] = set()
         self.leaders: set[int] = set()
+        self.labels: set[int] = set()
+        self.ends: set[int] = set()
         self.returns_at: set[int] = set()
         self.unrestored: Problem | None = None
         self.lost: Problem | None = None
@@ -134,9 +151,15 @@ class _Walker:
             lost=lost,
             is_constant=self.is_constant and end is not None,
         )
-        as_callee = Callee(function.returns, rewrites_return=effects.rewrites_return)
+        inputs = frozenset(self.flows.inputs.difference(_ARGUMENTS))
+        as_callee = Callee(function.returns, rewrites_return=effects.rewrites_return, inputs=inputs)
         if end and not lost:
-            as_callee = Callee(True, end.register_effects, preserved, effects.saves_xmm6_to_15, effects.rewrites_return)
+            as_callee = replace(
+                as_callee,
+                register_effects=end.register_effects,
+                preserved=preserved,
+                saves_xmm6_to_15=effects.saves_xmm6_to_15,
+            )
         return Summary(
             function=function,
             as_callee=as_callee,
@@ -147,6 +170,8 @@ class _Walker:
             switches=frozenset(self.switches),
             instructions=frozenset(self.visited),
             leaders=frozenset(self.leaders | self.states.keys()),
+            labels=frozenset(self.labels),
+            ends=frozenset(self.ends),
             is_plausible=self.is_plausible(),
         )
 
@@ -164,16 +189,18 @@ class _Walker:
                 at = decode(address)
                 self.steps += 1
                 if at is None or self.steps > _MAX_STEPS:
-                    raise LostError("too many paths" if at else "an instruction that cannot be decoded")
+                    raise LostError("too many paths" if at else self.targets.decoder.why_not(address))
                 self.visited.add(address)
                 op = operation(at.mnemonic, at.text)
                 self.is_constant = self.is_constant and _keeps_constant(op)
                 self.effects.is_odd |= op.name in _NEVER_COMPILED
-                if op.name in ("ud2", "hlt", "int3", "ud1", "ud0"):
+                if op.name in _TRAPS or (op.name == "int3" and not continues_after(self.targets, at, False, False)):
                     return None
                 if not op.is_branch:
                     self.effects.apply(state, at, op)
                 elif not self.branch(state, at, op, previous):
+                    if op.name != "call":
+                        self.ends.add(address + at.size)
                     return None
                 previous, address = op, address + at.size
                 if address in self.states:
@@ -208,15 +235,21 @@ class _Walker:
             elif number != RSP and isinstance(value, Stack) and self.visits.get(target, 0) > _MAX_VISITS:
                 value = Vague.ON_STACK
             elif not isinstance(value, Stack):
-                for lost in (side for side in (mine, theirs) if isinstance(side, Stack)):
+                for lost in (side for side in (mine, theirs) if isinstance(side, Stack | Case)):
                     self.effects.use(lost, Instruction(target, 0, "", ""))
             registers[number] = value
         slots = old.slots
         if slots is not new.slots:
             slots = {slot: value for slot, value in slots.items() if new.slots.get(slot) == value}
-        register_effects = old.register_effects.either(new.register_effects)
+        # If a loop keeps growing, the write that made the deeper side is the one to mark.
+        is_deeper = new.rsp.depth.fixed > old.rsp.depth.fixed or new.rsp.depth.floating > old.rsp.depth.floating
         return PathState(
-            registers, slots, register_effects, old.passed & new.passed, min(old.reached, new.reached), old.lowered_at
+            registers,
+            slots,
+            old.register_effects.either(new.register_effects),
+            old.passed & new.passed,
+            min(old.reached, new.reached),
+            new.lowered_at if is_deeper else old.lowered_at,
         )
 
     def branch(self, state: PathState, at: Instruction, op: Operation, previous: Operation | None) -> bool:
@@ -252,9 +285,12 @@ class _Walker:
             # One that was saved is taken to come back: hand-written code reloads it by ways that are not followed.
             if state.registers[number] != Incoming(number) and number not in self.effects.saved and not self.unrestored:
                 self.unrestored = Problem(f"it does not restore {NAMES[number]}", at.address)
-        if isinstance(result := state.registers[RAX], Address):
-            self.returned |= result.choices
-        self.flows.leak(result)
+        result = state.registers[RAX]
+        self.returned |= pointers_in(result)
+        if not isinstance(result, Address | Loaded):
+            self.returned.add(None)
+        if result != Incoming(RAX):
+            self.flows.leak(result)
         self.flows.leak(state.registers[RDX])
         self.exit = state.copy() if self.exit is None else self.merge(self.exit, state, at.address)
 
@@ -273,30 +309,15 @@ class _Walker:
                 thrown.registers[RSP] = state.rsp.moved(frame.row(at.address).pushed_arguments)
                 thrown.register_effects = ANY_EFFECTS
                 self.go(pad, thrown, at.address)
-        # What follows a call that never returns is other code. The unwind table shows that where the callee does not.
-        is_certain = returns and all(
-            self.is_seen_to_return(to) for to in self.transfers[at.address].destinations or [None]
-        )
-        following = self.targets.decoder.past_padding(after, self.targets.boundaries)
-        is_inside = is_certain and frame is not None and following < frame.end
-        if (following in self.targets.boundaries and not is_inside) or self.targets.decoder.at(following) is None:
+        transfer = self.transfers[at.address]
+        is_certain = returns and not transfer.pointers and all(map(_is_seen_to_return, transfer.destinations))
+        if not continues_after(self.targets, at, is_certain, _at_entry(state)):
             return False
-        if frame:
-            depth = frame.row(at.address).depth
-            if depth != frame.row(following).depth and not (is_certain and following == after and self.pops(after)):
-                return False
-            if depth is not None and state.rsp.base == ENTRY_BASE and depth > state.rsp.depth.total:
-                transfer, described = self.transfers[at.address], state.rsp.depth.plus(depth - state.rsp.depth.total)
-                self.transfers[at.address] = replace(transfer, depth=transfer.depth.deepest(described))
+        depth = frame.row(at.address).depth if frame else None
+        if depth is not None and state.rsp.base == ENTRY_BASE and depth > state.rsp.depth.total:
+            described = state.rsp.depth.plus(depth - state.rsp.depth.total)
+            self.transfers[at.address] = replace(transfer, depth=transfer.depth.deepest(described))
         return returns
-
-    def is_seen_to_return(self, to: Destination | None) -> bool:
-        return to is not None and (to.imported is None or libc.is_known(to.imported))
-
-    def pops(self, address: int) -> bool:
-        """Hand-written unwind rules often come before the instruction that they describe."""
-        found = self.targets.decoder.at(address)
-        return found is not None and (found.mnemonic in ("pop", "leave") or found.text.startswith("rsp,"))
 
     def destination(
         self, state: PathState, at: Instruction, op: Operation
@@ -304,12 +325,15 @@ class _Walker:
         if isinstance(op.operands[0], int):
             return self.targets.direct(op.operands[0]), True
         value = self.effects.read(state, at, op.operands[0])
+        if isinstance(value, Address | Loaded):
+            self.flows.follow(value)
         if isinstance(value, Loaded) and (cell := only(value.pointer)) is not None:
             in_place = op.memory is not None and op.memory.base == RIP
             if found := self.targets.through(cell + value.offset):
                 return found, in_place
         if isinstance(value, Case) and value.base is not None:
             functions = frozenset(takewhile(self.targets.starts.__contains__, self.targets.entries(value)))
+            self.flows.called_tables.add(value.table)
             value = Address(functions) if functions else None
         if isinstance(value, Address | Loaded):
             return value, False
@@ -326,7 +350,11 @@ class _Walker:
     ) -> bool:
         """Record a call or a tail jump and apply what it does. True if it can return."""
         callee = self.callee(to)
-        if callee.rewrites_return and not is_tail and _at_entry(state):
+        for number in callee.inputs:
+            self.flows.leak(state.registers[number])
+        if callee.rewrites_return and not is_tail:
+            if not _at_entry(state):
+                raise LostError("a call that returns to another place")
             # A retpoline: the callee swaps its return address for a pointer and returns there.
             self.transfers.pop(at.address, None)
             self.transfer(state, at, None, in_place=False, is_tail=True)
@@ -382,22 +410,21 @@ class _Walker:
         if isinstance(value, Case) and value.base is not None:
             self.switches.add(at.address)
             if cases := self.targets.cases(value, at.address):
+                self.flows.switch_tables.add(value.table)
                 for target in sorted(cases):
                     self.go(target, state, at.address)
                 start, end = self.targets.extent(at.address)
-                if (
-                    self.targets.frames.at(at.address) and not start <= value.table < end
-                ):  # in case the table was longer
-                    self.unresolved[at.address] = state
+                if self.targets.frames.at(at.address) and not start <= value.table < end:
+                    self.unresolved[at.address] = state  # in case the table was longer
                 return
         if isinstance(value, Address) and not value.choices & self.targets.starts:
-            for choice in value.choices:
-                self.go(choice, state, at.address)
+            self.flows.follow(value)
+            self.go_to_labels(value.choices, state, at.address)
             return
         to, in_place = self.destination(state, at, op)
         if not isinstance(to, Destination):
-            for label in (*self.targets.labels(at.address), *self.targets.extra_cases.get(at.address, ())):
-                self.go(label, state, at.address)
+            labels = (*self.targets.labels(at.address), *self.targets.extra_cases.get(at.address, ()))
+            self.go_to_labels(labels, state, at.address)
             self.unresolved[at.address] = state.copy()
         if state.rsp.base != ENTRY_BASE or _at_entry(state):
             self.transfer(state, at, to, in_place, is_tail=True)
@@ -406,22 +433,24 @@ class _Walker:
         else:
             self.framed_jumps.add(at.address)
 
+    def go_to_labels(self, labels: Iterable[int], state: PathState, jump: int) -> None:
+        for label in sorted(labels):
+            self.labels.add(label)
+            self.go(label, state, jump)
+
     def adopt_orphans(self) -> None:
         """A jump to nowhere known may lead to any part of its function that nothing else reaches."""
+        targets, taken = self.targets, set(self.flows.loads.values())
         for jump, state in self.unresolved.items():
-            start, end = self.targets.extent(jump)
-            frame = self.targets.frames.at(jump)
-            if frame is None and _at_entry(state):
+            start, end = targets.extent(jump)
+            labels = {address for address in taken if start < address < end} - targets.starts
+            # With no FDE, the end of the function is a guess. A tail call is likelier, unless it works with a label.
+            if targets.frames.at(jump) is None and _at_entry(state) and not labels & self.flows.pinned.keys():
                 continue
-            for address in sorted(self.targets.instruction_starts(start, end) - self.visited):
-                in_same_frame = frame is None or frame.row(address).depth == frame.row(jump).depth
-                if (
-                    in_same_frame
-                    and address not in self.states
-                    and self.targets.decoder.past_padding(address, set()) == address
-                ):
-                    self.switches.add(jump)
-                    return self.go(address, state, jump)
+            self.labels |= labels
+            for address in orphans(targets, jump, self.visited | self.states.keys(), taken):
+                self.switches.add(jump)
+                return self.go(address, state, jump)
         return None
 
 
@@ -431,6 +460,10 @@ def _imported(name: str) -> Callee:
         return _TLS_DESCRIPTOR
     facts = libc.describe(name)
     return Callee(facts.returns, _AFTER_PLAIN_IMPORT if facts.is_plain else ANY_EFFECTS)
+
+
+def _is_seen_to_return(to: Destination) -> bool:
+    return to.imported is None or libc.is_known(to.imported)
 
 
 def _at_entry(state: PathState) -> bool:

@@ -1,0 +1,40 @@
+"""Functions that a table of 32-bit offsets leads to. No relocation marks such a table, and none can redirect it."""
+
+from collections.abc import Iterable
+
+from zeroize_analysis.facts import Problem
+from zeroize_analysis.x86_64.targets import Targets
+
+_ENTRY = 4
+# In a relative vtable, the offset to the top and the type information come before the functions.
+_VTABLE_HEADER = 8
+
+
+def offset_tables(targets: Targets, taken: Iterable[int]) -> dict[int, dict[int, Problem]]:
+    """For each taken address that starts such a table, its functions.
+
+    Only a run from the start counts: somewhere in a megabyte of constants a word leads to a function by chance.
+    """
+    found = {}
+    for table in taken:
+        functions = _run(targets, table) or _run(targets, table + _VTABLE_HEADER)
+        if functions:
+            found[table] = functions
+    return found
+
+
+def _run(targets: Targets, start: int) -> dict[int, Problem]:
+    image, found, cell = targets.image, dict[int, Problem](), start
+    while len(word := image.rest(cell, _ENTRY)) == _ENTRY and (offset := int.from_bytes(word, "little", signed=True)):
+        # An entry counts from the start of the table or from itself.
+        target = next((base + offset for base in (start, cell) if _is_function(targets, base + offset)), None)
+        if target is None:
+            break
+        if target in targets.starts:
+            found.setdefault(target, Problem("a table holds its address as an offset", cell))
+        cell += _ENTRY
+    return found
+
+
+def _is_function(targets: Targets, address: int) -> bool:
+    return targets.image.is_code(address) and targets.is_function(address)
