@@ -1,7 +1,8 @@
 """Every profile against the headers of the installed library."""
 
 import pytest
-from installed import INSTALLED, exports
+from installed import INSTALLED, OPENSSL_4, exports
+from support.building import tool
 from zeroize_patches.x86_64.abi import SCALAR, VOID
 from zeroize_rewrite._knowledge.policy import BufferArgument, settle
 from zeroize_rewrite._knowledge.profiles import all_profiles, find_profile
@@ -17,12 +18,24 @@ def profile_of(library):
 
 def test_every_profile_has_its_own_installed_library():
     found = [profile_of(library).source for library in INSTALLED.values()]
+    found += [f"{name} profile" for name in OPENSSL_4]
     assert sorted(found) == sorted(profile.policy.source for profile in all_profiles())
 
 
 @pytest.mark.parametrize("name", INSTALLED)
 def test_a_profile_agrees_with_the_headers(name):
-    library = INSTALLED[name]
+    assert_agrees_with_headers(INSTALLED[name])
+
+
+@pytest.mark.slow
+def test_the_profiles_of_openssl_4_agree_with_its_headers(tmp_path):
+    tool("micromamba", "create", "--yes", "--prefix", tmp_path / "env", "--channel", "conda-forge", "openssl=4")
+    for name, library in OPENSSL_4.items():
+        assert profile_of(library.under(tmp_path / "env")).source == f"{name} profile"
+        assert_agrees_with_headers(library.under(tmp_path / "env"))
+
+
+def assert_agrees_with_headers(library):
     profile, prototypes = profile_of(library), library.prototypes()
     assert len(prototypes) > 0.6 * len(exports(library.path))
     for function, prototype in prototypes.items():
