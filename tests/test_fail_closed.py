@@ -236,3 +236,9 @@ def test_a_list_of_patchable_entries_is_no_table_of_functions(tmp_path, compiler
     flags = "-O2", "-shared", "-fPIC", f"-fpatchable-function-entry={nops}"
     tool(compiler, *flags, "-xc", "-", "-o", tmp_path / "f.so", input=source)
     assert [(e.name, e.grade) for e in rewrite(tmp_path / "f.so", dry_run=True).entries] == [("op", "bounded")]
+
+
+def test_a_pointer_that_is_shifted_for_a_tag_can_be_redirected(analysed):
+    found = analysed(export("f", "lea rax, [rip+deep]; lea rax, [rax+rax+1]; ret"), DEEP)
+    assert found.escapes("deep")
+    assert found.at["deep"] not in found.program.pinned

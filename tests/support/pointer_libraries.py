@@ -30,6 +30,7 @@ RELATIVE_VTABLES = "-fexperimental-relative-c++-abi-vtables"
 # With these a pointer may be beyond redirecting, and then it is enough that the report says so.
 HARD_FLAGS = {"-mcmodel=large", "-fno-asynchronous-unwind-tables", RELATIVE_VTABLES}
 HARD_SOURCES = {"offsets"}
+IFUNC_SOURCES = {"ifunc", "clones"}  # ld takes no IFUNC in the large code model
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,13 @@ def _expand(text, number, functions):
     return text
 
 
-def _route(rng, groups, numbers, is_hard):
+def _route(rng, groups, numbers, flags):
     """Its source text, and how to call it."""
 
     def pick(kind):
-        return rng.choice([item for group in groups for item in MEANS[group].get(kind, {}).items()])
+        means = {name: step for group in groups for name, step in MEANS[group].get(kind, {}).items()}
+        unlinkable = IFUNC_SOURCES if "-mcmodel=large" in flags else ()
+        return rng.choice([(name, step) for name, step in means.items() if name not in unlinkable])
 
     steps = [pick("sources"), *(pick("carriers") for _ in range(rng.choice([0, 0, 1, 1, 2, 3]))), pick("sinks")]
     has_list = any(re.search(r"«|\bALL\b", text) for text in steps[0][1].values())
@@ -72,7 +75,8 @@ def _route(rng, groups, numbers, is_hard):
         body += _expand(step.get("body", ""), number, functions) + "\n"
     means = [name for name, _ in steps]
     export, choice = f"{steps[-1][1]['export']}{number}", rng.randrange(len(functions))
-    return "\n".join(tops), Route(means, export, choice, functions, is_hard or means[0] in HARD_SOURCES)
+    is_hard = means[0] in HARD_SOURCES or not HARD_FLAGS.isdisjoint(flags)
+    return "\n".join(tops), Route(means, export, choice, functions, is_hard)
 
 
 def _flags(rng, compiler):
@@ -99,9 +103,7 @@ def build(seed, directory):
     rng, numbers = random.Random(seed), itertools.count(1)
     compiler, name, groups = LANGUAGES[seed % len(LANGUAGES)]
     flags = _flags(rng, compiler)
-    texts, routes = zip(
-        *(_route(rng, groups, numbers, not HARD_FLAGS.isdisjoint(flags)) for _ in range(ROUTES)), strict=True
-    )
+    texts, routes = zip(*(_route(rng, groups, numbers, flags) for _ in range(ROUTES)), strict=True)
     (directory / name).write_text("\n".join([f"// {compiler} {' '.join(flags)}", MEANS[groups[0]]["prelude"], *texts]))
     tool(compiler, *flags, name, "-o", "lib.so", cwd=directory)
     return routes

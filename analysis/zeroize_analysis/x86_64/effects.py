@@ -307,7 +307,7 @@ class Effects:
             return Case(left.table, base)
         for value in (left, right):
             self.use(value, at)
-            if sign > 0:
+            if sign > 0 and left != right:  # doubling is a shift, as for a tag, and leads to nothing nearby
                 self._pin(value, at)
         on_stack = any(isinstance(value, Stack) or value is Vague.ON_STACK for value in (left, right))
         return Vague.ON_STACK if on_stack else Vague.RELOADED if left is Vague.RELOADED else None
