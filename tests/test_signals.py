@@ -23,6 +23,13 @@ def test_the_signal_frame_and_the_handler_s_are_wiped(runs, signals, cpu):
     assert_clean(*runs("one_signal", signals, cpu=cpu))
 
 
+@pytest.mark.parametrize("signals", WIPING)
+def test_frames_that_are_stacked_are_all_wiped(runs, signals):
+    before, after = runs("stacked_signals", signals)
+    assert before.calls[0].depth > 2 * runs("one_signal")[0].calls[0].depth
+    assert_clean(before, after)
+
+
 def test_under_musl(runs):
     assert_clean(*runs("one_signal", toolchain=MUSL))
 

@@ -10,7 +10,9 @@ _ALWAYS = {
     "wired": 4,  # 1 once the tripwire may be used
     "margin": 4,
     "shallow": 4,
-    "measurable": 48,
+    "tile_margin": 4,  # zero without AMX
+    "has_apx": 4,
+    "measurable": 40,
     "hints": 8 << HINT_BITS,
 }
 _ISOLATION = {

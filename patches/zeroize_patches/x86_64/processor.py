@@ -8,10 +8,11 @@ SSE2, AVX, AVX512 = 1, 2, 3
 
 _OSXSAVE, _HAS_AVX = 1 << 27, 1 << 28
 _AVX_STATE, _AVX512_STATE = 0b110, 0b1110_0110
+TILE_STATE, _APX_STATE = 0b11 << 17, 1 << 19
 FXSAVE_AREA, AVX512_AREA = 512, 2696
 # The kernel's rt_sigframe lies below the register area; both are aligned.
 SIGNAL_CONTEXT = 440 + 64 + 16
-# With AMX the kernel saves the tiles only for threads that use them, so no more than this is certain.
+# No register area with AVX-512 in it is smaller than this.
 _CERTAIN_AREA = 2400
 # The margin must cover the tripwire itself, whatever the processor.
 _LEAST_AREA = 2560
@@ -45,6 +46,14 @@ def detect(settings: Settings) -> str:
         je @detect.sized
         xor ecx, ecx
         xgetbv                          ; what the kernel has enabled, not what the processor could do
+        bt eax, {_APX_STATE.bit_length() - 1}
+        setb byte ptr [rip + @has_apx]
+        test eax, {TILE_STATE}
+        je @detect.no_tiles
+        add edi, {margin(0, settings) - _LEAST_AREA}
+        mov dword ptr [rip + @tile_margin], edi
+        mov edi, {AVX512_AREA}
+    detect.no_tiles:
         not eax
         test al, {_AVX_STATE}
         jne @detect.sized

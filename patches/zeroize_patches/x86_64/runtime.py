@@ -10,7 +10,19 @@ from .assembler import Assembly
 from .heap import stand_ins
 from .isolation import private_stacks, stack_lifetime, switch
 from .system import saving
-from .wiping import detours, exceptions, frames, inner_frames, marks, registers, stubs, trampolines, tripwire, wipe
+from .wiping import (
+    detours,
+    exceptions,
+    frames,
+    inner_frames,
+    marks,
+    registers,
+    signal_frames,
+    stubs,
+    trampolines,
+    tripwire,
+    wipe,
+)
 
 ON_LOAD, ON_UNLOAD = "on_load", "on_unload"
 # Stubs have no names of their own, and share unwind records: few enough to one that a lookup stays quick.
@@ -131,7 +143,7 @@ def _shared(additions: Additions) -> Iterator[str]:
     clearings = [entry.clearing for entry in entries]
     clearings += [frame.clearing for frame in _inner_frames(additions) if frame.clearing]
     clearings += [moved.exit.clearing for moved in additions.moved if moved.exit and moved.exit.clearing]
-    yield processor.detect(settings)
+    yield processor.detect(settings) + signal_frames.below_signals(settings) + registers.clear_apx()
     if _unwinds(additions):
         yield exceptions.routines(settings)
         clearings.append(exceptions.KEEPS_EXCEPTION)

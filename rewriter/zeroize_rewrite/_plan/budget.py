@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from zeroize_patches.specs import Settings, Signals, Trampoline
 from zeroize_patches.x86_64 import processor
-from zeroize_patches.x86_64.wiping import frames, tripwire
+from zeroize_patches.x86_64.wiping import frames, signal_frames, tripwire
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area
 from zeroize_patches.x86_64.wiping.wipe import OVERSHOOT
 
@@ -63,7 +63,7 @@ def extra_stack(entry: Trampoline, unused: int, is_tracked: bool, settings: Sett
     if settings.signals == "ignore":
         below = 0
     elif settings.signals == "always" or settings.most_below or entry.shape == "frameless":
-        below = _margin(settings.handler_allowance)
+        below = _margin(settings.handler_allowance) + (0 if settings.most_below else signal_frames.LOOKAHEAD)
     else:
         below = max(tripwire.OFFSETS[-1], tripwire.overhang(settings))
     if is_tracked and settings.uses_tripwire:

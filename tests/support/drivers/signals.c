@@ -46,6 +46,19 @@ SCENARIO(one_signal) {
     interrupt_three_calls();
 }
 
+/* The handler's own signals are delivered together as it returns, so that the kernel stacks their frames. */
+static void raising(int signal) {
+    for (int n = 0; n < 3; n++) kill(getpid(), SIGRTMIN + n);
+}
+
+SCENARIO(stacked_signals) {
+    struct sigaction action = {.sa_handler = raising};
+    sigfillset(&action.sa_mask);
+    sigaction(SIGUSR1, &action, NULL);
+    for (int n = 0; n < 3; n++) handle(SIGRTMIN + n, spilling, 0);
+    interrupt_three_calls();
+}
+
 SCENARIO(handler_calls_the_library) {
     handle(SIGUSR1, reentering, 0);
     interrupt_three_calls();

@@ -169,19 +169,12 @@ def _erase(settings: Settings) -> str:
     The registers may still hold secrets, so rsp stays where it is: a signal then lands where the enclosing call looks
     for one, and not below all that is wiped. Only Valgrind needs rsp lowered.
     """
-    margin = "mov ecx, dword ptr [rip + @margin]\nsub rax, rcx"
     stores = "\n".join(f"mov qword ptr [rcx + {8 * word}], 0" for word in reversed(range(_WORDS_A_ROUND)))
     return f"""
     .routine erase_with_margin
-        cmp dword ptr [rip + @level], 0
-        jne @erase_with_margin.known
-        call @detect
-    erase_with_margin.known:
-        push rcx
-        .cfa rsp, 16
-        {"" if settings.signals == "ignore" else margin}
-        pop rcx
-        .cfa rsp, 8
+        xchg r11, rax
+        call @below_signals
+        xchg r11, rax
 
     .routine erase
         {"" if "stack" in settings.clear else "ret"}

@@ -51,6 +51,20 @@ def high_vectors() -> str:
     return "\n".join(vectors + [f"kxorw k{n}, k{n}, k{n}" for n in range(8)])
 
 
+def clear_apx() -> str:
+    """r16 to r31, which no call preserves. Every processor that has them has AVX-512. Keystone knows none of this."""
+    xors = (bytes([0xD5, 0x55 if n >= 24 else 0x50, 0x31, 0xC0 + 9 * (n % 8)]) for n in range(16, 32))
+    return f"""
+    .routine clear_apx
+        cmp byte ptr [rip + @has_apx], 0
+        jne @clear_apx.present
+        ret
+    clear_apx.present:
+        .bytes {b"".join(xors).hex()}
+        ret
+    """
+
+
 def finish(clearing: Clearing, settings: Settings) -> str:
     """Entered by a jump, in a frame on rbp, with the bytes to wipe below it in rcx."""
     name, vectors = finish_label(clearing), "vector" in settings.clear
@@ -70,6 +84,7 @@ def finish(clearing: Clearing, settings: Settings) -> str:
     {name}.other:
         jb @{name}.sse
         {high_vectors() if vectors else ""}
+        {"call @clear_apx" if "general" in settings.clear else ""}
         jmp @{name}.avx
     {name}.sse:
         {_low_vectors(clearing, settings, has_avx=False)}

@@ -121,7 +121,7 @@ def signal_check(name: str, settings: Settings) -> tuple[str, str]:
 
     The second part holds the rare paths, to be placed out of line.
     """
-    margin = "mov r8d, dword ptr [rip + @margin]\nadd rcx, r8"
+    margin = "mov r11, rbp\nsub r11, rcx\ncall @below_signals\nmov rcx, rbp\nsub rcx, r11"
     if settings.signals != "detect":
         return margin if settings.signals == "always" else "", ""
     usual = f"""

@@ -1,0 +1,73 @@
+"""Works out how far below a floor signals may have left registers.
+
+One frame and its handler fit in the margin. Frames stack when signals come together or interrupt a handler, and each
+holds the general registers again, so the kernel's mark in a frame's header is followed down from one to the next.
+"""
+
+from zeroize_patches.specs import Settings
+from zeroize_patches.x86_64.abi import RED_ZONE
+from zeroize_patches.x86_64.processor import TILE_STATE
+from zeroize_patches.x86_64.system import saving
+
+from . import tripwire
+
+# FP_XSTATE_MAGIC1, and where it lies in the register area, which is aligned to 64 bytes.
+MAGIC, MAGIC_AT, ALIGNMENT = 0x46505853, 464, 64
+# The header of a frame that interrupted the deepest handler lies this much below the margin.
+LOOKAHEAD = RED_ZONE + ALIGNMENT
+
+
+def below_signals(settings: Settings) -> str:
+    """Lowers the floor in r11 past all that signals may have left. Preserves every other register."""
+    if settings.signals == "ignore":
+        return ".routine below_signals\ncmp dword ptr [rip + @level], 0\nje @detect\nret"
+    push, pop = saving("rax", "rcx", "rdx")
+    return f"""
+    .routine below_signals
+        cmp dword ptr [rip + @level], 0
+        jne @below_signals.known
+        call @detect
+    below_signals.known:
+        {push}
+        mov ecx, dword ptr [rip + @margin]
+        {_with_tiles(settings) + _following_frames(settings) if settings.most_below is None else "sub r11, rcx"}
+        {pop}
+        ret
+    """
+
+
+def _with_tiles(settings: Settings) -> str:
+    """AMX adds 8 KiB to a frame. Few threads use it, and the others may not have that much stack to spare."""
+    in_use = f"mov ecx, 1\nxgetbv\nmov ecx, dword ptr [rip + @margin]\ntest eax, {TILE_STATE}\nje @below_signals.sized"
+    return f"""
+        cmp dword ptr [rip + @tile_margin], 0
+        je @below_signals.sized
+        {"" if settings.signals == "always" else in_use}
+        mov ecx, dword ptr [rip + @tile_margin]
+    below_signals.sized:
+    """
+
+
+def _following_frames(settings: Settings) -> str:
+    """rax is a place where a register area could start, and rdx the lowest that is worth a look."""
+    return f"""
+        mov rax, r11
+        and rax, {-ALIGNMENT}
+        sub r11, rcx
+        cmp byte ptr [rip + @wired], 1
+        jne @below_signals.done
+        lea rdx, [r11 - {LOOKAHEAD}]
+    below_signals.look:
+        sub rax, {ALIGNMENT}
+        cmp rax, rdx
+        jb @below_signals.done
+        cmp dword ptr [rax + {MAGIC_AT}], {MAGIC}
+        jne @below_signals.look
+        lea rdx, [rax - {tripwire.overhang(settings)}]
+        cmp rdx, r11
+        cmovb r11, rdx
+        lea rdx, [rax - {LOOKAHEAD}]
+        sub rdx, rcx
+        jmp @below_signals.look
+    below_signals.done:
+    """
