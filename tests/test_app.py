@@ -409,6 +409,16 @@ def test_a_thread_with_the_least_stack_is_started_and_wiped(vendor):
     assert_protected("./child", "least_stack")
 
 
+def test_a_child_can_ask_for_a_fixed_place_for_a_librarys_storage(vendor):
+    shared = library("lib/libshared.so", source=source("__thread char big[30000];"))
+    tool("patchelf", "--set-rpath", "/" + "long" * 999, shared)
+    tool(
+        "gcc", source("extern __thread char big[]; int main(void) { return big[9]; }"), shared, RPATH, "-o", "bin/child"
+    )
+    done = run("out/run", "bin/child")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_child_over_jemalloc_has_room_for_its_thread_local_storage(vendor):
     assert_protected("bin/main", LD_PRELOAD="libjemalloc.so.2")
 
@@ -429,8 +439,13 @@ def test_a_child_over_jemalloc_has_room_for_its_thread_local_storage(vendor):
 def test_awkward_thread_local_storage(app, text, uses_audit):
     awkward = library("lib/libawkward.so", source=source(text))
     app(program(library(), RPATH), folder="unaware")
-    done = run("unaware/run", "sh", "-c", "ls -d /; exit 7", LD_PRELOAD=str(awkward))
-    assert (done.returncode, done.stdout, done.stderr.count("rules out LD_AUDIT")) == (7, "/\n", 1)
+    done = run("unaware/run", "sh", "-c", "cat /proc/$$/comm; exit 7", LD_PRELOAD=str(awkward))
+    assert (done.returncode, done.stdout, "rules out LD_AUDIT" in done.stderr) == (7, "sh\n", not uses_audit)
+    Path("script").write_text('#!/bin/sh -e\necho "$0" "$@"')
+    Path("script").chmod(0o755)
+    assert run("unaware/run", "./script", "a", LD_PRELOAD=str(awkward)).stdout == "./script a\n"
+    if uses_audit:
+        assert_protected("bin/main", launcher="unaware/run", LD_PRELOAD=str(awkward))
     by_loader = run("unaware/run", LOADER, "/bin/echo", "/bin/touch", "x", LD_PRELOAD=str(awkward))
     assert ("rules out" in by_loader.stderr, Path("x").exists()) == (False, False)
     printed = app(program(library(), awkward, "-Wl,-rpath,$ORIGIN/../lib"), code=0 if uses_audit else 1)

@@ -61,6 +61,8 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     options = _options_for_each(found.chosen, request.options)
     gaps += [*found.gaps, *launch.gaps]
     notes = [*launch.notes, *(f"{file.path.name} was dropped, and stays as it is" for file in found.dropped)]
+    if not any(file.is_program for file in found.roots):
+        notes.append("no program was named, so its allocator and any crypto of its own were not examined")
     left_stock = [str(file.path) for file in found.dropped]
     every_file = [file for order in found.orders for file in order.files]
 

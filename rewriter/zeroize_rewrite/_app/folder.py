@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from zeroize_patches.x86_64.audit import loader
-from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, TLS_TUNABLE
+from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, tuning
 from zeroize_patches.x86_64.heap import whole_process
 
 from zeroize_rewrite._audit.substitute import (
@@ -108,8 +108,7 @@ def _modules(copies: Sequence[LibraryCopy], launch: Launch, contents: Mapping[Pa
     if launch.route == "musl":
         opener = loader.assemble_for_musl(substitutions, bytes(marker(substitutions, bound_now)))
         for_musl = shared_library(whole_process.assemble(opener, loader.MUSL_WRAPPERS))
-    modules = loader_files(substitutions, bound_now, launch.tls_tuning)
-    return modules | for_each_platform(WIPE, wipe) | {Path(loader.PLACE, WIPE): for_musl}
+    return loader_files(substitutions, bound_now) | for_each_platform(WIPE, wipe) | {Path(loader.PLACE, WIPE): for_musl}
 
 
 def _tree(copy: LibraryCopy) -> Path:
@@ -131,7 +130,7 @@ def _script(copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
     if launch.route != "path":
         settings.append(f'zeroize_first LD_AUDIT "$zeroize_folder/"{shlex.quote(AUDIT_MODULE)}')
     if launch.tls_tuning != DEFAULT_TLS_TUNING:
-        settings.append(f"zeroize_first GLIBC_TUNABLES {TLS_TUNABLE}={launch.tls_tuning}")
+        settings.append(f"zeroize_first GLIBC_TUNABLES {tuning(launch.tls_tuning)}")
     settings += [f"zeroize_default {name} {value}" for name, value in launch.defaults.items()]
     values = {
         "LONGEST_FOLDER": str(LONGEST_FOLDER),

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from zeroize_patches.x86_64.audit import loader
 from zeroize_patches.x86_64.audit.loader import KnownFile, Substitution
-from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING
 
 from zeroize_rewrite._elf.module import idle_library_32, shared_library
 from zeroize_rewrite._errors import InputError
@@ -47,12 +46,10 @@ def marker(substitutions: Sequence[Substitution], bound_now: Sequence[KnownFile]
     return Path("loader", hashlib.sha256(repr((substitutions, bound_now)).encode()).hexdigest()[:16])
 
 
-def loader_files(
-    substitutions: Sequence[Substitution], bound_now: Sequence[KnownFile] = (), tls_tuning: int = DEFAULT_TLS_TUNING
-) -> dict[Path, bytes]:
+def loader_files(substitutions: Sequence[Substitution], bound_now: Sequence[KnownFile] = ()) -> dict[Path, bytes]:
     """What `AUDIT_MODULE` needs in its folder."""
     own = marker(substitutions, bound_now)
-    module = shared_library(loader.assemble(substitutions, bytes(own), bound_now, tls_tuning))
+    module = shared_library(loader.assemble(substitutions, bytes(own), bound_now))
     return {own: b""} | for_each_platform(loader.FILE_NAME, module)
 
 

@@ -15,6 +15,7 @@ from zeroize_patches.x86_64.system import (
     CLOSE,
     MMAP,
     MUNMAP,
+    O_CLOEXEC,
     OPEN,
     READLINK,
     STAT,
@@ -23,6 +24,7 @@ from zeroize_patches.x86_64.system import (
 )
 
 from . import restart
+from .restart import L_LD, L_NAME
 
 # glibc puts the processor's name for $PLATFORM, so a 32-bit child gets another file. musl takes it as it is.
 PLACE = "loader/$PLATFORM"
@@ -32,9 +34,8 @@ LONGEST_ENTRY = 254  # glibc passes over a longer one in LD_AUDIT
 
 _PATH_MAX = 4096 + 256  # the kernel's limit, and room for the folder to be moved to a longer path
 _STAT_BYTES, _DEVICE, _INODE, _SIZE = 144, 0, 8, 48
-_R_OK, _O_CLOEXEC, _PROT_READ, _PRIVATE_POPULATED = 4, 0x80000, 1, 0x8002
+_R_OK, _PROT_READ, _PRIVATE_POPULATED = 4, 1, 0x8002
 _SLASH, _COLON = ord("/"), ord(":")
-_L_NAME, _L_LD = 8, 16  # struct link_map
 # The loader's pointers to a file's dynamic entries, by tag. They are private to it, so their place is checked.
 _L_INFO, _DT_STRTAB, _DT_BIND_NOW, _LONGEST_DYNAMIC = 64, 5, 24, 1 << 16
 _FOLDER_VARIABLES = {"folder": _PATH_MAX, **restart.VARIABLES}
@@ -55,12 +56,10 @@ class Substitution:
     name: bytes | None = None  # and for this bare name, wherever a search for it would lead
 
 
-def assemble(
-    substitutions: Sequence[Substitution], marker: bytes, bound_now: Sequence[KnownFile], tls_tuning: int
-) -> Module:
+def assemble(substitutions: Sequence[Substitution], marker: bytes, bound_now: Sequence[KnownFile]) -> Module:
     """`marker` is a file that only this module's folder has. The files of `bound_now` are not bound lazily."""
     assembly = Assembly()
-    parts = _search(substitutions), _origin(), _opened(bound_now), restart.routines(tls_tuning)
+    parts = _search(substitutions), _origin(), _opened(bound_now), restart.routines()
     for source in (*parts, *_shared(substitutions, marker)):
         assembly.add(source)
     exports = "la_version", "la_objsearch", "la_objopen", "la_activity"
@@ -190,7 +189,7 @@ def _origin() -> str:
         {match}
         ret
     expand_origin.expand:
-        mov r8, qword ptr [r8 + {_L_NAME}]
+        mov r8, qword ptr [r8 + {L_NAME}]
         mov r9, rax
         mov r10, rdi
         call @length
@@ -249,24 +248,24 @@ def _opened(bound_now: Sequence[KnownFile]) -> str:
         mov rsi, rdi
         call @length
         lea rcx, [rax + 1]
-        mov rdi, qword ptr [rbx + {_L_NAME}]
+        mov rdi, qword ptr [rbx + {L_NAME}]
         repe cmpsb byte ptr [rsi], byte ptr [rdi]
         jne @la_objopen.named
-        mov rdi, qword ptr [rbx + {_L_NAME}]
+        mov rdi, qword ptr [rbx + {L_NAME}]
         mov rsi, qword ptr [rip + @asked]
         call @append                    ; a library that asks dladdr where it is must still find its own files
     la_objopen.named:
-        mov rdi, qword ptr [rbx + {_L_NAME}]
+        mov rdi, qword ptr [rbx + {L_NAME}]
         lea rax, [rip + @own_program]
         cmp byte ptr [rdi], 0
         cmove rdi, rax
-        {_IDENTIFY}
+        call @identify_as_known
         {match}
         jmp @la_objopen.done
     la_objopen.bind:                    ; any pointer here means DT_BIND_NOW
         mov rax, qword ptr [rbx + {_L_INFO + 8 * _DT_STRTAB}]
         mov rcx, rax
-        sub rcx, qword ptr [rbx + {_L_LD}]
+        sub rcx, qword ptr [rbx + {L_LD}]
         cmp rcx, {_LONGEST_DYNAMIC}
         jae @la_objopen.done
         cmp qword ptr [rax], {_DT_STRTAB}
@@ -278,9 +277,6 @@ def _opened(bound_now: Sequence[KnownFile]) -> str:
         ret
         {"".join(text(f"bound.{number}", file.path) for number, file in enumerate(bound_now))}
     """
-
-
-_IDENTIFY = "call @identify\nmov r12, rax\nmov r13, rdx\nmov r14, rcx"
 
 
 def _is_known(label: str, size: int) -> str:
@@ -324,15 +320,9 @@ def _find_copy(substitutions: Sequence[Substitution]) -> str:
         {enter}
         mov rbx, rdi
         mov rbp, rsi
-    find_copy.letter:                   ; a bare name is not a file in the current folder
-        movzx eax, byte ptr [rdi]
-        inc rdi
-        test eax, eax
-        je @find_copy.none
-        cmp eax, {_SLASH}
-        jne @find_copy.letter
-        mov rdi, rbx
-        {_IDENTIFY}
+        call @is_path                   ; a bare name is not a file in the current folder
+        jne @find_copy.none
+        call @identify_as_known
         {"".join(check(number, each) for number, each in enumerate(substitutions))}
     find_copy.none:
         xor ebp, ebp
@@ -433,6 +423,13 @@ def _files() -> str:
         .cfa rsp, 8
         ret
 
+    .routine identify_as_known          ; the same, in r12 to r14
+        call @identify
+        mov r12, rax
+        mov r13, rdx
+        mov r14, rcx
+        ret
+
     .routine is_known_file              ; ZF if the file in r12 to r14 has the size in rax and is at the path in rdi
         cmp rax, r12
         jne @is_known_file.done
@@ -482,7 +479,7 @@ def _files() -> str:
         call @identify
         cmp rax, r12
         jne @map_file.failed
-        mov esi, {_O_CLOEXEC}
+        mov esi, {O_CLOEXEC}
         mov eax, {OPEN}
         syscall
         test rax, rax
@@ -518,7 +515,19 @@ def _files() -> str:
     """
 
 
-_STRINGS = """
+_STRINGS = f"""
+    .routine is_path                    ; ZF if the string at rdi, which it keeps, has a slash
+        mov rax, rdi
+    is_path.letter:
+        cmp byte ptr [rax], {_SLASH}
+        je @is_path.done
+        inc rax
+        cmp byte ptr [rax - 1], 0
+        jne @is_path.letter
+        test rax, rax
+    is_path.done:
+        ret
+
     .routine append                     ; the string at rsi to rdi, which it leaves at the new end
         movzx eax, byte ptr [rsi]
         mov byte ptr [rdi], al

@@ -37,21 +37,27 @@ def find_next() -> str:
 
 def find_in_file() -> str:
     return f"""
-    .routine find_in_file               ; not 0 if the file at rdi, with rdx headers at rsi, defines rcx, of hash r8
+    .routine find_in_file               ; 1 if the file at rdi, dynamic section rsi, defines the name rdx, hash ecx
+        sub rsi, rdi
+        push rsi                        ; one program header,
         push 0
+        push {_PT_DYNAMIC}
+        mov rsi, rsp
+        push 0                          ; the question,
         push 0
         push 1
-        push r8
         push rcx
         push rdx
+        mov rdx, rsp
+        push 0                          ; and the file as dl_iterate_phdr would describe it
+        push 1
         push rsi
         push 0
         push rdi
-        .cfa rsp, 80
+        .cfa rsp, 112
         mov rdi, rsp
-        lea rdx, [rsp + 32]
         call @search_file
-        add rsp, 72
+        add rsp, 104
         .cfa rsp, 8
         ret
     {_search_file()}

@@ -178,13 +178,7 @@ def zero_stack() -> str:
         jmp @zero_stack.next
     zero_stack.done:
         ret
-    {probes()}
-    """
 
-
-def probes() -> str:
-    """Any process may make this system call, even in a sandbox, and here it changes nothing."""
-    return f"""
     .routine is_readable                ; ZF if rdi is, which it keeps. The kernel reads the set, then refuses the call.
         mov rsi, rdi
         mov edi, {_NO_SUCH_HOW}
