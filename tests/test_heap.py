@@ -9,6 +9,7 @@ import pytest
 from support.building import GCC, SAMPLES, tool
 from support.process_memory import secrets_left, waiting
 from zeroize_patches.x86_64.heap import whole_process
+from zeroize_rewrite import verify
 from zeroize_rewrite._elf.module import shared_library
 from zeroize_rewrite._inputs.locate import search
 
@@ -63,7 +64,10 @@ def over(workshop, wipe):
     "scenario",
     [
         *(f"freed {size}" for size in (48, 264, 4096, 5008)),
-        *(f"resized {sizes}" for sizes in ("512 9000", "520 9000", "5008 9000", "4096 2600", "4096 64", "512 0")),
+        *(
+            f"resized {sizes}"
+            for sizes in ("512 9000", "520 9000", "5008 9000", "4096 2600", "5008 3000", "4096 64", "512 0")
+        ),
         "regrown",
         "by_pointer",
         "sized 0",
@@ -122,6 +126,21 @@ def test_a_hardened_library_shares_all_that(workshop, harden, over, tmp_path, sc
     for preloads in (over().stock, over().wiped):  # and it has no complaint about a `free` that wipes
         with waiting(tmp_path / "main", *scenario.split(), env=preloads):
             pass
+
+
+def test_the_emulator_resizes_as_the_added_code_does(harden, tmp_path):
+    sizes = "1000, 1100, 700, 9000, 9500, 12000, 13400, 8000, 8100, 30"
+    source = f"""#include <stdlib.h>
+        #include <string.h>
+        char *resize(void) {{
+            static const int sizes[] = {{{sizes}}};
+            char *block = 0, *copies = calloc(10, 16000);
+            for (int n = 0; n < 10; n++) memset(block = realloc(block, sizes[n]), n + 1, sizes[n]);
+            return memset(realloc(realloc(copies, 150000), 155000), 1, 9), block;
+        }}"""
+    stock = tmp_path / "libresize.so"
+    tool("gcc", "-O1", "-fno-builtin", "-shared", "-fPIC", "-xc", "-", "-o", stock, input=source)
+    assert verify(stock, harden(stock, wipe_heap=True, returns="scalar").path).body("resize").calls > 0
 
 
 def test_a_block_grows_where_there_is_no_room_to_move_it(over):

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from zeroize_patches.x86_64 import system as calls
 from zeroize_patches.x86_64.abi import PAGE
-from zeroize_patches.x86_64.heap.stand_ins import NOTE_BYTES, SMALL_SPARE
+from zeroize_patches.x86_64.heap.stand_ins import NOTE_BYTES, SMALL_BLOCK, SMALL_SPARE
 
 from .endings import AbortedError, UnmodelledError
 from .system import C_LIBRARY, CLOSE, ERRNO, GETRANDOM, MLOCK, MUNLOCK, NOW, OPEN, THREAD, TLS_ADDRESS, System
@@ -152,14 +152,14 @@ class Imports:
         usable = self._size(old)
         if old and usable // 2 <= size <= usable:
             return self._resize_in_place(old, size, usable)
-        if new := self._allocate(max(size, usable + usable // 2) if size > usable else size):
+        if new := self._allocate(max(size, usable + usable // 2) if size > usable > SMALL_BLOCK else size):
             self._copy(new, old, min(size, usable))
             self._free(old)
         return new
 
     def _resize_in_place(self, block: int, size: int, usable: int) -> int:
         end = usable
-        if usable - size > SMALL_SPARE:
+        if usable > SMALL_BLOCK and usable - size > SMALL_SPARE:
             note = block + usable - NOTE_BYTES
             noted, check = struct.unpack("<Qq", self._memory.read(note, NOTE_BYTES))
             end = min(noted if check == ~(noted ^ block) else usable, usable - NOTE_BYTES)

@@ -24,8 +24,10 @@ PROCESS_WIDE = "zeroize_rewrite_wipes_heap"
 _IN_CXX_LIBRARY = "_ZSt15get_new_handlerv"
 _MALLOC, _NEW = 1, 2  # bits of `measurable`
 ALL_MEASURABLE = _MALLOC | _NEW
-# A block with more room to spare than this ends in a note of how much is in use: that size, then ~(size ^ address).
-# Without it, each step of growth would look like shrinking, and would wipe all the room again.
+# Up to this size a copy costs little, so a block gets just what is asked for.
+SMALL_BLOCK = 4096
+# A larger one with more room to spare than this ends in a note of how much is in use: that size, then
+# ~(size ^ address). Without it, each step of growth would look like shrinking, and would wipe all the room again.
 SMALL_SPARE, NOTE_BYTES = 256, 16
 _WARNING = b"zeroize-rewrite: this allocator's blocks cannot be measured, so they are freed without being wiped\n"
 
@@ -133,6 +135,8 @@ _RESIZE_IN_PLACE = f"""
     .routine resize_in_place            ; the block at rdi, of rdx bytes, to rsi. It wipes what is given up.
         mov rcx, rdx
         sub rcx, rsi
+        cmp rdx, {SMALL_BLOCK}
+        jbe @resize_in_place.wipe
         cmp rcx, {SMALL_SPARE}
         jbe @resize_in_place.wipe
         mov r8, qword ptr [rdi + rdx - {NOTE_BYTES}]
@@ -170,6 +174,8 @@ _MOVE = f"""
         mov rax, qword ptr [rsp + 16]
         cmp rax, qword ptr [rsp + 24]
         jae @move_block.exact
+        cmp rax, {SMALL_BLOCK}
+        jbe @move_block.exact
         mov rdi, rax                    ; half as much again, so that growth in small steps is linear
         shr rdi, 1
         add rdi, rax
