@@ -46,9 +46,20 @@ CALLS = {
     "snprintf": 'snprintf(big, n, "%s %d %f", text, (int)n, 1e30 / n)',
     "sscanf": 'sscanf(text, "%lf", (double *)big)',
     "fprintf": 'fprintf(sink, "%s %f", text, 1e30 / n)',
+    "strtod small": 'strtod("1.23456789012345678901234567890e-300", 0)',
+    "strtold": 'strtold("1.23456789e-4900", 0)',
+    "sscanf long": 'sscanf("1.23456789e-4900", "%Lf", (long double *)big)',
+    "snprintf wide": 'snprintf(big, n, "%ls %.300f", L"wide", 1e300 / n)',
+    "asprintf": 'asprintf((char **)big, "%s %f", text, 1e30 / n)',
+    "dprintf": 'dprintf(fileno(sink), "%s %f", text, 1e30 / n)',
+    "fscanf": 'fscanf(source, "%lf", (double *)big)',
+    "reallocarray": "reallocarray(block, n, 9)",
+    "realpath": 'realpath("/usr/../tmp", big)',
+    "sendmsg": "sendmsg(-1, (struct msghdr *)big, 0)",
     "pthread_create": "pthread_create((pthread_t *)big, 0, idle, 0)",
 }
 PROGRAM = """
+#define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -57,6 +68,7 @@ PROGRAM = """
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -64,7 +76,7 @@ enum { PAINTED = 1 << 16 };
 char big[1 << 18] __attribute__((aligned(64))), text[] = "12345.678e9 and more";
 long n = 60000;
 void *block;
-FILE *sink;
+FILE *sink, *source;
 void nothing(void) {}
 void *idle(void *unused) { return unused; }
 
@@ -81,7 +93,7 @@ void *measure(void *unused) {
 
 int main(void) {
     pthread_t thread;
-    block = malloc(n), sink = fopen("/dev/null", "w");
+    block = malloc(n), sink = fopen("/dev/null", "w"), source = fmemopen(text, 11, "r");
     return pthread_create(&thread, 0, measure, 0) || pthread_join(thread, 0);
 }
 """
@@ -128,5 +140,52 @@ def test_the_stack_arguments_of_imports_are_counted_where_they_can_be(tmp_path):
     build = "gcc", "-O2", "-shared", "-fPIC", "-w", "-xc", "-", "-o"
     tool(*build, tmp_path / "libdependency.so", input=dependency)
     tool(*build, tmp_path / "user.so", f"-L{tmp_path}", "-ldependency", input=user)
-    allowances = Allowances(tmp_path / "user.so", Image((tmp_path / "user.so").read_bytes()), [])
+    allowances = allowances_of(tmp_path / "user.so")
     assert {name: allowances.stack_arguments(name) for name in expected} == expected
+
+
+def allowances_of(path):
+    return Allowances(path, Image(path.read_bytes()), [])
+
+
+def test_the_installed_c_library_raises_the_table_but_never_lowers_it(tmp_path):
+    c_library = """
+        #define USE(bytes) volatile char frame[bytes]; frame[n] = 1; return frame[0]
+        static long shallow(long n) { return n; }
+        static long deep(long n) { USE(2000); }
+        static void *choose(void) { extern int has_it; return has_it ? deep : shallow; }
+        int has_it;
+        long memset(long) __attribute__((ifunc("choose")));
+        long bzero(long n) { return memset(n) + 1; }
+        long malloc(long n) { return n; }
+        __attribute__((noinline)) static long once(long n) { USE(5000); }
+        long free(long n) { return n ? once(n) + 1 : 0; }
+        long unheard_of(long n) { USE(7000); }
+        long vast(long n) { USE(100000); }"""
+    names = "memset", "bzero", "malloc", "free", "unheard_of", "vast"
+    build = "gcc", "-O2", "-shared", "-fPIC", "-w", "-fno-builtin", "-nostdlib", "-xc", "-", "-o"
+    tool(*build, tmp_path / "libc.so.6", "-Wl,-soname,libc.so.6,-z,now", input=c_library)
+    user = "".join(f"void {name}(); void *to_{name} = {name};" for name in names)
+    tool(*build, tmp_path / "user.so", "-xnone", tmp_path / "libc.so.6", "-Wl,-rpath,$ORIGIN", input=user)
+    allowances = allowances_of(tmp_path / "user.so")
+    assert 2000 <= allowances.of("memset") < allowances.of("bzero") < 2200
+    assert allowances.describe("memset")[1] == "analysis of libc.so.6"
+    assert allowances.describe("malloc") == (libc.describe("malloc").allowance, "table of the C library")
+    assert allowances.of("free") == libc.describe("free").allowance
+    assert "a rare path in libc.so.6 may take 5" in allowances.describe("free")[1]
+    assert 7000 <= allowances.of("unheard_of") < allowances.of("vast") <= 10240
+    assert list(allowances.dependencies) == [str(tmp_path / "libc.so.6")]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "name", "call"),
+    [
+        ("gcc", "tmpfile", "tmpfile()"),
+        ("musl-gcc", "getcwd", "getcwd(0, 0)"),
+    ],
+)
+def test_an_import_that_the_table_lacks_stays_within_its_allowance(compiler, name, call, tmp_path):
+    source = f"void {name}(); void *pointer = {name};"
+    tool(compiler, "-shared", "-fPIC", "-w", "-xc", "-", "-o", tmp_path / "user.so", input=source)
+    assert not libc.is_known(name)
+    assert depth_of(call, tmp_path, compiler) <= allowances_of(tmp_path / "user.so").of(name)

@@ -43,24 +43,35 @@ _GROUPS = {
         pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_mutex_init pthread_mutex_destroy
         pthread_rwlock_rdlock pthread_rwlock_wrlock pthread_rwlock_unlock pthread_rwlock_init pthread_rwlock_destroy
         pthread_key_create pthread_key_delete strcasecmp strncasecmp strspn strcspn strpbrk getenv secure_getenv
-        strtol strtoul strtoll strtoull atoi atol raise feof ferror fileno clearerr""",
+        strtol strtoul strtoll strtoull atoi atol raise feof ferror fileno clearerr
+        __isoc23_strtol __isoc23_strtoul __isoc23_strtoll __isoc23_strtoull""",
     Import(512, unwinds=True): "pthread_once",
     Import(512, is_plain=False, has_stack_arguments=True): "syscall",
     # With room for --wipe-heap. Once in a process glibc goes deeper, to count the processors for its ninth arena.
-    Import(768): "malloc calloc realloc reallocarray free posix_memalign aligned_alloc memalign strdup strndup",
+    Import(768): "malloc calloc realloc free posix_memalign aligned_alloc memalign strdup strndup",
     Import(2560): "strstr signal sigaction __tls_get_addr",
     # These call malloc or free through a PLT of their own, which may be bound lazily.
     Import(4096, unwinds=True): "_Znwm _Znam _ZnwmSt11align_val_t",
     Import(4096): """
-        fopen fopen64 fdopen fclose fread fwrite fflush fgets fputs fputc puts putchar fseek ftell setbuf sysconf
+        fopen fopen64 fdopen fclose fread fwrite fflush fgets fputs fputc puts putchar fseek ftell setbuf reallocarray
         _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm _ZdlPvSt11align_val_t _ZdlPvmSt11align_val_t pthread_setspecific
         gmtime_r __cxa_atexit __cxa_finalize pthread_create pthread_join""",
-    Import(4096, is_plain=False): "vsnprintf vsprintf __vsnprintf_chk strtod strtof strtold atof",
-    Import(4096, is_plain=False, has_stack_arguments=True): """
-        snprintf sprintf __snprintf_chk __sprintf_chk sscanf __isoc99_sscanf""",
+    Import(4096, is_plain=False): "strtod strtof atof",
+    # glibc 2.28 reads the list of processors into a buffer of 8 KiB, and musl resolves a path in two of 4 KiB.
+    Import(9216): "sysconf realpath __realpath_chk",
+    # A long double takes 17 KB of big numbers to convert, and any scanf may be asked for one.
+    Import(18432, is_plain=False): "strtold",
+    Import(
+        20480, is_plain=False
+    ): "vsscanf vfscanf __isoc99_vsscanf __isoc99_vfscanf __isoc23_vsscanf __isoc23_vfscanf",
+    Import(20480, is_plain=False, has_stack_arguments=True): """
+        sscanf fscanf __isoc99_sscanf __isoc99_fscanf __isoc23_sscanf __isoc23_fscanf""",
     # More would break the promise of at most 8 KiB beyond what a call uses, since these often take only 1.5 KB.
-    Import(6144, is_plain=False): "vfprintf __vfprintf_chk",
-    Import(6144, is_plain=False, has_stack_arguments=True): "printf fprintf __printf_chk __fprintf_chk",
+    Import(6144, is_plain=False): """
+        vsnprintf vsprintf vasprintf vfprintf vdprintf __vsnprintf_chk __vsprintf_chk __vasprintf_chk __vfprintf_chk""",
+    Import(6144, is_plain=False, has_stack_arguments=True): """
+        snprintf sprintf asprintf printf fprintf dprintf __snprintf_chk __sprintf_chk __asprintf_chk __printf_chk
+        __fprintf_chk __dprintf_chk""",
     Import(6144, is_plain=False, needs_caller=True): "dlopen dlmopen dlsym dlvsym",
     Import(512, is_plain=False, needs_caller=True): "setjmp _setjmp sigsetjmp __sigsetjmp getcontext vfork",
     # Catching counts as throwing: the unwinder has been below this frame, whoever threw.
@@ -81,11 +92,14 @@ _UNKNOWN = Import(UNKNOWN_ALLOWANCE, unwinds=True, is_plain=False, has_stack_arg
 
 # musl converts floating-point numbers in buffers of 8 KB on the stack.
 _MUSL_CONVERSIONS = 10240
+_MUSL_SENDMSG = 1536  # it copies the control messages to a buffer of 1 KB
 
 
 def allowance(name: str, is_musl: bool) -> int:
-    converts = name.endswith(("printf", "scanf", "strtod", "strtof", "strtold", "atof"))
-    return _MUSL_CONVERSIONS if is_musl and converts else describe(name).allowance
+    usual = describe(name).allowance
+    if is_musl and name.endswith(("printf", "scanf", "strtod", "strtof", "strtold", "atof")):
+        return max(usual, _MUSL_CONVERSIONS)
+    return _MUSL_SENDMSG if is_musl and name == "sendmsg" else usual
 
 
 def is_known(name: str) -> bool:

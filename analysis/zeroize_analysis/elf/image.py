@@ -169,6 +169,24 @@ class Image:
         in_relro = relro is not None and 0 <= address - relro.address < relro.size
         return in_relro or (segment is not None and not segment.flags & WRITE)
 
+    def is_slot(self, cell: int) -> bool:
+        """Whether a cell belongs to the GOT, which only the loader writes."""
+        relocation = self.relocations.get(cell)
+        if relocation is None or relocation.record is None:
+            return False
+        of_plt = 0 <= relocation.record - self.tags.get(DT.JMPREL, 0) < self.tags.get(DT.PLTRELSZ, 0)
+        return of_plt or relocation.type in SLOT_TYPES
+
+    def resolver_at(self, cell: int) -> int | None:
+        """The IFUNC resolver in this file whose choice relocation puts in `cell`, if there is one."""
+        relocation = self.relocations.get(cell)
+        if relocation is None:
+            return None
+        if relocation.type == R.IRELATIVE:
+            return relocation.addend
+        symbol = self.symbols[relocation.symbol]
+        return symbol.value if symbol.defined and symbol.type == IFUNC else None
+
     def is_listing(self, cell: int) -> bool:
         """Whether a pointer only tells a tracer where it may patch the code, so that nothing calls through it."""
         return any(0 <= cell - section.address < section.size for section in self._listings)

@@ -8,7 +8,7 @@ from zeroize_analysis.elf.image import FUNC, NOTYPE, SLOT_TYPES, R
 from zeroize_analysis.elf.unknowns import unknown_parts
 from zeroize_analysis.facts import CallSite, Function, Problem, Program
 from zeroize_analysis.x86_64.summary import AddressUses, Summary, Transfer
-from zeroize_analysis.x86_64.values import Loaded, Pointer, only
+from zeroize_analysis.x86_64.values import Pointer, cell_of
 from zeroize_analysis.x86_64.values import address as exactly
 
 from .accounts import describe_unexplained, find_unexplained
@@ -128,9 +128,13 @@ class Linker:
         if transfer.pointers and declared is not None:
             return found.union(declared)
         for pointer in transfer.pointers:
-            pointees = self._pointers.resolve(pointer) if pointer and self._is_whole else {None}
+            pointees = self._pointers.resolve(pointer) if pointer and self._is_settled(pointer) else {None}
             found.update(map(self._past_stub, pointees))
         return found
+
+    def _is_settled(self, pointer: Pointer) -> bool:
+        cell = cell_of(pointer)
+        return self._is_whole or (cell is not None and self._image.is_slot(cell))
 
     def _past_stub(self, pointee: Pointee) -> Pointee:
         if isinstance(pointee, int) and pointee not in self._summaries and self._image.is_code(pointee):
@@ -158,6 +162,6 @@ class Linker:
 
     def _is_lazy(self, pointer: Pointer | None) -> bool:
         """A slot for one of the library's own IFUNCs counts as a pointer, and is bound as any other slot is."""
-        cell = only(pointer.pointer) if isinstance(pointer, Loaded) else None
+        cell = cell_of(pointer)
         relocation = None if cell is None else self._image.relocations.get(cell)
         return relocation is not None and relocation.type == R.JUMP_SLOT and self._image.binds_lazily

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from zeroize_analysis.elf.image import DT, IFUNC, SLOT_TYPES, TLS, Image, R
+from zeroize_analysis.elf.image import DT, TLS, Image, R
 from zeroize_analysis.x86_64.summary import AddressUses
 from zeroize_analysis.x86_64.values import Address, Pointer
 
@@ -68,8 +68,7 @@ class Pointers:
         return self._image.pointer_at(cell) == cell != self._image.pointer_at(cell + _WORD)
 
     def _is_fixed(self, cell: int) -> bool:
-        relocation = self._image.relocations.get(cell)
-        return self._image.is_constant(cell) or (relocation is not None and relocation.type in SLOT_TYPES)
+        return self._image.is_constant(cell) or self._image.is_slot(cell)
 
     def _content(self, cell: int) -> set[Pointee]:
         found = set(self._stored.get(cell, ()))
@@ -77,10 +76,8 @@ class Pointers:
         if relocation is None:
             return found
         symbol = self._image.symbols[relocation.symbol]
-        if relocation.type == R.IRELATIVE:
-            found |= self._chosen(relocation.addend)
-        elif symbol.defined and symbol.type == IFUNC:
-            found |= self._chosen(symbol.value)
+        if (resolver := self._image.resolver_at(cell)) is not None:
+            found |= self._chosen(resolver)
         elif relocation.symbol and not symbol.defined and relocation.type != R.TLSDESC:
             found.add(symbol.name)
         else:
@@ -122,7 +119,7 @@ class Pointers:
 
     def _is_loaders(self, cell: int) -> bool:
         """Constructors, GOT slots and a tracer's lists get out only if the code loads them."""
-        tags, relocation = self._image.tags, self._image.relocations.get(cell)
+        tags = self._image.tags
         arrays = ((DT.INIT_ARRAY, DT.INIT_ARRAYSZ), (DT.FINI_ARRAY, DT.FINI_ARRAYSZ))
         in_array = any(0 <= cell - tags.get(start, 0) < tags.get(size, 0) for start, size in arrays)
-        return in_array or self._image.is_listing(cell) or (relocation is not None and relocation.type in SLOT_TYPES)
+        return in_array or self._image.is_listing(cell) or self._image.is_slot(cell)

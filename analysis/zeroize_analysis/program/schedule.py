@@ -1,6 +1,7 @@
 """The analysis from end to end: find the functions, summarise each, then settle where their pointers lead."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 
 from zeroize_analysis.elf.image import FUNC, Image
 from zeroize_analysis.elf.unknowns import check_relocations
@@ -29,20 +30,22 @@ def analyse(
     large_frame: int = 4096,
     processes: int = 1,
     advance: Advance = lambda done, total: None,
+    as_imports: Mapping[int, str] = MappingProxyType({}),
 ) -> Program:
     """`entries` and `also` are functions on the user's word; `declared_targets` says where one's pointer calls lead.
 
-    With `only_entries` nothing else is looked at, and so every pointer counts as open.
+    With `only_entries` nothing else is looked at, and so every pointer counts as open, except an IFUNC's slot.
+    A call to one of `as_imports` is not followed, and counts as a call to the import of that name.
     A frame of `large_frame` bytes or more that only some paths make counts as a marked write to rsp.
     With more than one of `processes` this process forks. `advance` is told how many functions have been walked.
     """
     check_relocations(image)
     entries = set(entries)
-    targets = Targets(image, frames, Decoder(image))
+    targets = Targets(image, frames, Decoder(image), as_imports)
     targets.starts |= {*entries, *also}
     survey = Survey(targets, Summaries(targets, large_frame, processes, advance))
     if only_entries:
-        survey.add(entries)
+        survey.add_with_choices(entries)
     else:
         survey.add_everything(entries)
     return Linker(survey, entries, declared_targets, is_whole=not only_entries).program(function_names(image))

@@ -7,6 +7,7 @@ from zeroize_analysis.facts import RETURN_ADDRESS
 from zeroize_analysis.x86_64.flows import combined
 from zeroize_analysis.x86_64.summary import Summary
 from zeroize_analysis.x86_64.targets import Targets
+from zeroize_analysis.x86_64.values import Address, cell_of
 
 from .summaries import Summaries
 from .switches import EngineError, jump_targets
@@ -38,6 +39,18 @@ class Survey:
         self._roots.update(roots)
         self._summaries.settle(self._roots)
         self._gather()
+
+    def add_with_choices(self, entries: set[int]) -> None:
+        """Takes in only these, what they call, and every function that an IFUNC on the way may choose."""
+        wanted = entries
+        while not wanted <= self._roots:
+            self.add(wanted)
+            transfers = (transfer for summary in self.functions.values() for transfer in summary.transfers.values())
+            cells = {cell_of(pointer) for transfer in transfers for pointer in transfer.pointers}
+            resolvers = self.resolvers & {*entries, *(self.image.resolver_at(cell) for cell in cells if cell)}
+            returned = (each for at in resolvers & self.functions.keys() for each in self.functions[at].returned)
+            choices = set[int]().union(*(each.choices for each in returned if isinstance(each, Address)))
+            wanted = resolvers | set(filter(self.image.is_code, choices))
 
     def add_everything(self, entries: Iterable[int]) -> None:
         described = {start for start in self.targets.starts if self.targets.direct(start).slot is None}

@@ -1,7 +1,7 @@
 """Where a branch leads: function starts, PLT stubs, GOT slots and jump tables."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Destination(NamedTuple):
 
 
 class Targets:
-    def __init__(self, image: Image, frames: UnwindTables, decoder: Decoder) -> None:
+    def __init__(self, image: Image, frames: UnwindTables, decoder: Decoder, as_imports: Mapping[int, str]) -> None:
         self.image, self.frames, self.decoder = image, frames, decoder
         symbols = [symbol for _, symbol in image.exports]
         symbols += [s for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined and image.is_code(s.value)]
@@ -40,7 +40,8 @@ class Targets:
         self._sorted_boundaries = sorted(self.boundaries | {end for _, end in image.code_ranges})
         self.extra_cases: dict[int, set[int]] = {}  # by jump, from angr
         self.instruction_starts = lru_cache(_RANGES_KEPT)(self._decode_range)
-        self._stubs: dict[int, Destination | None] = {}
+        self._as_imports = as_imports
+        self._stubs: dict[int, Destination | None] = {at: Destination(None, name) for at, name in as_imports.items()}
         cells = (cell for cell in image.relocations if not image.is_listing(cell))
         self._sorted_pointers = sorted({target for cell in cells if (target := image.pointer_at(cell)) is not None})
         self.address_loads = scan_address_loads(image)
@@ -74,6 +75,8 @@ class Targets:
             return None
         is_lazy = relocation.type == R.JUMP_SLOT and self.image.binds_lazily
         symbol, target = self.image.symbols[relocation.symbol], self.image.pointer_at(cell)
+        if target is not None and target in self._as_imports:
+            return Destination(None, self._as_imports[target], cell, is_lazy)
         if target is not None:
             return Destination(target, None, cell, is_lazy) if self.image.is_code(target) else None
         if relocation.symbol and not symbol.defined:

@@ -86,6 +86,13 @@ def only(value: Value) -> int | None:
     return next(iter(value.choices)) if isinstance(value, Address) and len(value.choices) == 1 else None
 
 
+def cell_of(value: Value) -> int | None:
+    """Where a word was loaded from, if that is known exactly."""
+    if isinstance(value, Loaded) and (base := only(value.pointer)) is not None:
+        return base + value.offset
+    return None
+
+
 def pointers_in(value: Value) -> frozenset[Pointer]:
     if isinstance(value, Address | Loaded):
         return frozenset((value,))

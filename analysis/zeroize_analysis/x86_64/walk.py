@@ -46,8 +46,8 @@ from .values import (
     Stack,
     Vague,
     Value,
+    cell_of,
     join,
-    only,
     pointers_in,
 )
 
@@ -327,9 +327,9 @@ class _Walker:
         value = self.effects.read(state, at, op.operands[0])
         if isinstance(value, Address | Loaded):
             self.flows.follow(value)
-        if isinstance(value, Loaded) and (cell := only(value.pointer)) is not None:
+        if (cell := cell_of(value)) is not None:
             in_place = op.memory is not None and op.memory.base == RIP
-            if found := self.targets.through(cell + value.offset):
+            if found := self.targets.through(cell):
                 return found, in_place
         if isinstance(value, Case) and value.base is not None:
             functions = frozenset(takewhile(self.targets.starts.__contains__, self.targets.entries(value)))
@@ -422,7 +422,9 @@ class _Walker:
             self.go_to_labels(value.choices, state, at.address)
             return
         to, in_place = self.destination(state, at, op)
-        if not isinstance(to, Destination):
+        cell = None if isinstance(to, Destination) else cell_of(to)
+        is_ifunc = cell is not None and self.targets.image.is_slot(cell)
+        if not isinstance(to, Destination) and not is_ifunc:
             labels = (*self.targets.labels(at.address), *self.targets.extra_cases.get(at.address, ()))
             self.go_to_labels(labels, state, at.address)
             self.unresolved[at.address] = state.copy()

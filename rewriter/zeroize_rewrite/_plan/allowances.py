@@ -17,12 +17,17 @@ from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.locate import read_library, search
 from zeroize_rewrite._knowledge.policy import Policy
 
+from .c_library import c_library, is_worth_analysing
 from .reserves import find_reserves
 
-# These differ from machine to machine more than their allowances do.
-_SYSTEM = ("libc.*", "libc-*", "ld-*", "libpthread.*", "libdl.*", "librt.*", "libm.*", "libgcc_s.*", "libstdc++.*")
+# These differ from machine to machine, so the table is their floor. The C library's files are analysed to raise it.
+_C_LIBRARY = ("libc.*", "libc-*", "libpthread.*", "librt.*", "libm.*")
+_SYSTEM = (*_C_LIBRARY, "ld-*", "libdl.*", "libgcc_s.*", "libstdc++.*")
+_MUSL = Path("/lib/ld-musl-x86_64.so.1")  # its loader, which is also its C library
 # No mark can be put inside another file, so its rare paths are reserved only as far as the usual one leaves room.
 _BEYOND_CERTAIN = 5120
+# Analysis raises a figure of the C library no further, since most calls stay far from its deepest path.
+_MOST_RAISED = 10240
 
 
 class Allowances:
@@ -39,14 +44,18 @@ class Allowances:
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
         imports.append(libc.TLS_DESCRIPTOR)
         is_musl = any(name == "libc.so" or "musl" in name for name in image.tag_strings(DT.NEEDED))
+        raisable = set()
         for name in imports:
             sizes = (
                 size for a in given for glob, size in reversed([*a.imports.items()]) if fnmatch.fnmatchcase(name, glob)
             )
             if (size := next(sizes, None)) is not None:
                 self.found[name] = size, "policy"
-            elif libc.is_known(name):
+                continue
+            if libc.is_known(name):
                 self.found[name] = libc.allowance(name, is_musl), "table of the C library"
+            if is_worth_analysing(name) and name != libc.TLS_DESCRIPTOR:
+                raisable.add(name)
         origin = str(path.resolve().parent)
         paths = image.tag_strings(DT.RUNPATH) or image.tag_strings(DT.RPATH)
         folders = [str(other.parent) for other in beside]
@@ -54,6 +63,10 @@ class Allowances:
         for needed in image.tag_strings(DT.NEEDED):
             if not any(fnmatch.fnmatchcase(needed, glob) for glob in _SYSTEM):
                 self._analyse(needed, [*folders, origin], set(imports) - self.found.keys())
+        raisable = {name for name in raisable if libc.is_known(name) or name not in self.found}
+        for needed in image.tag_strings(DT.NEEDED):
+            if any(fnmatch.fnmatchcase(needed, glob) for glob in _C_LIBRARY):
+                self._raise_floors(needed, _MUSL if is_musl else search(Path(needed).name, folders), raisable)
 
     def of(self, name: str) -> int:
         return self.describe(name)[0]
@@ -66,6 +79,28 @@ class Allowances:
         if libc.is_known(name):
             return None if libc.describe(name).has_stack_arguments else 0
         return self._stack_arguments.get(name)
+
+    def _raise_floors(self, needed: str, path: Path | None, names: set[str]) -> None:
+        try:
+            if path is None or not path.exists():
+                raise InputError("it was not found")
+            installed = c_library(path)
+            depths = installed.depths(names)
+        except (InputError, BinaryError, OSError) as error:
+            self.notes.append(f"{needed} was not analysed, so its functions get the table's allowances: {error}")
+            return
+        for name, paths in depths.items():
+            # Nearly every call reaches one of the table's functions, so their rare paths are named and not reserved.
+            # glibc's malloc, for one, takes 4 KiB more the one time that it counts the processors.
+            size, source = self.describe(name)
+            wanted = min(paths.usual if libc.is_known(name) else paths.rare, _MOST_RAISED)
+            if wanted > size:
+                size, source = wanted, f"analysis of {needed}"
+            if paths.rare > size:
+                source += f"; a rare path in {needed} may take {paths.rare} bytes"
+            if (size, source) != self.describe(name):
+                self.found[name] = size, source
+                self.dependencies[str(path)] = installed.digest
 
     def _analyse(self, needed: str, folders: list[str], wanted: set[str]) -> None:
         try:
