@@ -23,14 +23,14 @@ C_FLAGS += [
     "-fstack-protector-strong",
     "-fno-omit-frame-pointer",
     "-mtls-dialect=gnu2",
-    "-fpatchable-function-entry=3,1",
+    "-fpatchable-function-entry=4,2",
 ]
 RETPOLINE = {"gcc": "-mindirect-branch=thunk", "g++": "-mindirect-branch=thunk"}
 RELATIVE_VTABLES = "-fexperimental-relative-c++-abi-vtables"
 # With these a pointer may be beyond redirecting, and then it is enough that the report says so.
 HARD_FLAGS = {"-mcmodel=large", "-fno-asynchronous-unwind-tables", RELATIVE_VTABLES}
 HARD_SOURCES = {"offsets"}
-IFUNC_SOURCES = {"ifunc", "clones"}  # ld takes no IFUNC in the large code model
+
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,10 @@ def _route(rng, groups, numbers, flags):
 
     def pick(kind):
         means = {name: step for group in groups for name, step in MEANS[group].get(kind, {}).items()}
-        unlinkable = IFUNC_SOURCES if "-mcmodel=large" in flags else ()
-        return rng.choice([(name, step) for name, step in means.items() if name not in unlinkable])
+        return rng.choice([(name, step) for name, step in means.items() if not {*step.get("not_with", ())} & {*flags}])
 
     steps = [pick("sources"), *(pick("carriers") for _ in range(rng.choice([0, 0, 1, 1, 2, 3]))), pick("sinks")]
-    has_list = any(re.search(r"«|\bALL\b", text) for text in steps[0][1].values())
+    has_list = re.search(r"«|\bALL\b", str(steps[0][1]))
     tops, body, functions = [], "", []
     for number in itertools.islice(numbers, rng.choice([1, 2, 2, 3, 5, 18]) if has_list else 1):
         # Some fit in a callback's allowance, some need a mark, and some a stack probe.
@@ -103,7 +102,7 @@ def build(seed, directory):
     rng, numbers = random.Random(seed), itertools.count(1)
     compiler, name, groups = LANGUAGES[seed % len(LANGUAGES)]
     flags = _flags(rng, compiler)
-    texts, routes = zip(*(_route(rng, groups, numbers, flags) for _ in range(ROUTES)), strict=True)
+    texts, routes = zip(*(_route(rng, groups, numbers, [compiler, *flags]) for _ in range(ROUTES)), strict=True)
     (directory / name).write_text("\n".join([f"// {compiler} {' '.join(flags)}", MEANS[groups[0]]["prelude"], *texts]))
     tool(compiler, *flags, name, "-o", "lib.so", cwd=directory)
     return routes

@@ -50,7 +50,8 @@ def _grown_downwards(image: Image, relro: Segment, size: int) -> Image | None:
 
     data = bytearray(image.data[: load.offset] + bytes(inserted) + image.data[load.offset :])
     for number, old in enumerate(image.segments):
-        new = old._replace(offset=shifted(old.offset))
+        # mold gives the range no offset if it starts with thread-local zeros.
+        new = old._replace(offset=shifted(load.offset if old == relro else old.offset))
         if old in (load, relro):
             lowered = new.offset - growth, new.address - growth, new.physical - growth
             new = Segment(new.type, new.flags, *lowered, new.file_size + growth, new.size + growth, new.align)
