@@ -7,7 +7,7 @@ from support.building import DRIVERS, SAMPLES, tool
 from support.pointer_libraries import build
 from zeroize_rewrite import rewrite
 
-IN_CI, IN_ALL = 15, 2000
+IN_CI, IN_ALL = 10, 2000
 SEEDS = [*range(IN_CI), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(IN_CI, IN_ALL))]
 
 

@@ -8,7 +8,7 @@ from support.building import SUPPORT, tool
 
 BATCH, IN_CI, IN_ALL = 50, 100, 1000
 MOST_MIB = 1024
-BATCHES = [pytest.param(start, marks=[pytest.mark.slow] * (start >= IN_CI)) for start in range(0, IN_ALL, BATCH)]
+BATCHES = [*range(0, IN_CI, BATCH), *(pytest.param(n, marks=pytest.mark.slow) for n in range(IN_CI, IN_ALL, BATCH))]
 
 
 def is_orderly(outcome):

@@ -32,7 +32,6 @@ HARD_FLAGS = {"-mcmodel=large", "-fno-asynchronous-unwind-tables", RELATIVE_VTAB
 HARD_SOURCES = {"offsets"}
 
 
-
 @dataclass(frozen=True)
 class Route:
     means: list[str]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from zeroize_analysis.facts import Function
 
 from .graph import graph_of
-from .survey import Survey
+from .survey import CodeSurvey
 
 UNUSED = "functions that nothing is seen to call, export or point to are taken never to run"
 UNREACHED = "places in the code that no path is seen to reach are taken to be data, or never to run"
@@ -13,7 +13,7 @@ NOT_FUNCTIONS = "addresses in the code that get out, but do not behave as functi
 
 
 def find_unexplained(
-    survey: Survey, functions: Mapping[int, Function], entered: Collection[int], leaked: Collection[int]
+    survey: CodeSurvey, functions: Mapping[int, Function], entered: Collection[int], leaked: Collection[int]
 ) -> dict[int, str]:
     """`entered` are the functions that are exported or pointed to, and `leaked` all the addresses that get out."""
     image, summaries = survey.image, survey.functions
@@ -30,7 +30,7 @@ def find_unexplained(
     return dict(sorted(found.items()))
 
 
-def _unreached(survey: Survey) -> Iterator[int]:
+def _unreached(survey: CodeSurvey) -> Iterator[int]:
     """Where bytes begin that no walk came to: after the end of a path, or at the start of an FDE."""
     targets, data = survey.targets, survey.uses.pinned.keys() | survey.uses.switch_tables
     ends = {end for summary in survey.functions.values() for end in summary.ends}

@@ -14,7 +14,7 @@ from zeroize_analysis.x86_64.values import address as exactly
 from .accounts import describe_unexplained, find_unexplained
 from .offsets import offset_tables
 from .pointers import Pointee, Pointers
-from .survey import Survey
+from .survey import CodeSurvey
 
 DeclaredTargets = Callable[[int], Collection[int] | None]
 
@@ -23,7 +23,9 @@ _START_UP_HOOKS = ("__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregist
 
 
 class Linker:
-    def __init__(self, survey: Survey, entries: set[int], declared_targets: DeclaredTargets, is_whole: bool) -> None:
+    def __init__(
+        self, survey: CodeSurvey, entries: set[int], declared_targets: DeclaredTargets, is_whole: bool
+    ) -> None:
         """Without `is_whole` only some functions were walked, so any that writes a pointer may have been missed."""
         self._survey, self._entries, self._declared_targets = survey, entries, declared_targets
         self._image, self._targets, self._summaries = survey.image, survey.targets, survey.functions

@@ -12,7 +12,7 @@ from zeroize_analysis.x86_64.targets import Targets
 
 from .linking import DeclaredTargets, Linker
 from .summaries import Advance, Summaries
-from .survey import Survey
+from .survey import CodeSurvey
 
 
 def function_names(image: Image) -> dict[int, str]:
@@ -43,7 +43,7 @@ def analyse(
     entries = set(entries)
     targets = Targets(image, frames, Decoder(image), as_imports)
     targets.starts |= {*entries, *also}
-    survey = Survey(targets, Summaries(targets, large_frame, processes, advance))
+    survey = CodeSurvey(targets, Summaries(targets, large_frame, processes, advance))
     if only_entries:
         survey.add_with_choices(entries)
     else:

@@ -16,7 +16,7 @@ from .switches import EngineError, jump_targets
 _TOO_LONG_FOR_DATA = 32
 
 
-class Survey:
+class CodeSurvey:
     def __init__(self, targets: Targets, summaries: Summaries) -> None:
         self.targets, self.image, self._summaries = targets, targets.image, summaries
         self.functions: dict[int, Summary] = {}

@@ -86,13 +86,17 @@ def without_frame(emulator: TrampolineEmulator, settings: Settings, passage: Pas
 def as_last_jump(trial: Trial, passage: Passage) -> None:
     """The entry point's own function ends with it. Unless it hands over, its target returns in the function's place."""
     emulator, before = trial.emulator, list[int]()
+    borrowed: dict[int, int] = {}
     onward = passage.jump.onward if passage.jump else None
     leaves_frame = passage.hands_over or (onward is not None and onward.copied is None)
 
     def jump() -> None:
         trial.restore_body()
         emulator.memory.write(trial.body_rsp + 8, trial.frame[: trial.entry.copied])
+        restored = [*emulator.general()]
         before.extend(_start(emulator, passage, trial.body_rsp, arrive))
+        # A retpoline may take its target in a callee-saved register. The trial put it there, and gives it back.
+        borrowed.update({number: value for number, value in enumerate(restored) if value != before[number]})
         trial.frame = trial.frame if trial.entry.copied else emulator.memory.read(trial.top, len(trial.frame))
 
     def arrive(at: int) -> None:
@@ -107,7 +111,7 @@ def as_last_jump(trial: Trial, passage: Passage) -> None:
         copied = onward.copied or 0 if onward else 0
         if emulator.memory.read(rsp + 8, copied) != emulator.memory.read(trial.top, copied):
             raise BreachError("a stack argument is lost")
-        emulator.set_general({RSP: rsp})
+        emulator.set_general(borrowed | {RSP: rsp})
         trial.continue_body(onward.reserve if onward else 8)
         return trial.leave_body()
 
