@@ -36,6 +36,8 @@ int main(int count, char **words) {
     require(SSL_CTX_use_PrivateKey_file(server, words[2], SSL_FILETYPE_PEM) == 1);
     require(SSL_CTX_load_verify_file(client, words[1]) == 1);
     SSL_CTX_set_verify(client, SSL_VERIFY_PEER, NULL);
+    /* Not left to openssl.cnf: a slow curve there would hide the cost that is measured. */
+    require(SSL_CTX_set1_groups_list(client, "X25519") && SSL_CTX_set1_groups_list(server, "X25519"));
     for (int times; scanf("%d", &times) == 1; fflush(stdout)) {
         double start = nanoseconds();
         for (int n = 0; n < times; n++) connect_once(client, server);
