@@ -36,6 +36,18 @@ static void *filled(size_t size) {
 
 static void freed(void) { free(filled(first)); }
 
+/* Between two neighbours, which must keep every byte. */
+static void every_size(void) {
+    for (size_t size = 16; size < 700; size += 8) {
+        char *before = malloc(size), *block = malloc(size), *after = malloc(size);
+        size_t usable = malloc_usable_size(block);
+        memset(before, 1, size), memset(after, 2, size), secret_to_memory((unsigned long *)block, usable / 8);
+        free(block);
+        CHECK(before[size - 1] == 1 && after[0] == 2 && malloc_usable_size(after) >= size);
+        for (size_t n = 16; first && n + 8 <= usable; n += 8) CHECK(*(volatile unsigned long *)(block + n) != SECRET);
+    }
+}
+
 static void by_pointer(void) { ((void (*)(void *))dlsym(RTLD_DEFAULT, "free"))(filled(500)); }
 
 static void sized(void) {
@@ -317,7 +329,7 @@ int main(int count, char **words) {
 #define WHEN(name) if (!strcmp(words[1], #name)) known = 1, name();
     WHEN(freed) WHEN(by_pointer) WHEN(sized) WHEN(resized) WHEN(regrown) WHEN(from_stdio) WHEN(sparse) WHEN(far_in)
     WHEN(growing) WHEN(random_use) WHEN(errors) WHEN(no_room) WHEN(twice) WHEN(forking) WHEN(thread) WHEN(plugin)
-    WHEN(on_signal_stack) WHEN(queued) WHEN(storm) WHEN(made_by_signal) WHEN(full_stack) WHEN(least_stack)
+    WHEN(every_size) WHEN(on_signal_stack) WHEN(queued) WHEN(storm) WHEN(made_by_signal) WHEN(full_stack) WHEN(least_stack)
     CHECK(known);
     char byte;
     return write(1, "done\n", 5) != 5 || read(0, &byte, 1);

@@ -79,6 +79,13 @@ def test_a_released_block_holds_no_secret(over, allocator, scenario):
     over(allocator).is_wiped(*scenario.split())
 
 
+@pytest.mark.parametrize("allocator", ["glibc", "jemalloc"])
+def test_every_word_of_a_small_block_is_wiped(over, allocator):
+    player = over(allocator)
+    assert secrets_left(player.program, "every_size", 0, env=player.stock) > 0
+    assert secrets_left(player.program, "every_size", 1, env=player.wiped) == 0
+
+
 @pytest.mark.parametrize("is_locked", [0, 1])
 def test_a_secret_beyond_empty_pages_is_wiped(over, is_locked):
     over().is_wiped("far_in", is_locked)

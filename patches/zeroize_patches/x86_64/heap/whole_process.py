@@ -20,6 +20,7 @@ _OWN_SIZED_FREES = ("sdallocx", "tc_free_sized")
 _ONLY_IN_GLIBC = "gnu_get_libc_version"
 _READ_ONLY = 1
 _CACHE_KEY, _SMALLEST_BLOCK = 8, 24  # where glibc marks a block that is in a thread's cache
+_SMALLEST_CHUNK, _SMALL_CHUNK = 32, 512  # a block with its header; one that has a mapping to itself is larger
 
 _RELEASES = {name: stand_ins.label(name) for name in stand_ins.RELEASES}
 _RELEASES |= dict.fromkeys(_OWN_SIZED_FREES, stand_ins.label("free"))
@@ -181,11 +182,33 @@ def _constructor(also: str | None) -> str:
     """
 
 
+_STORE_AND_STEP = """
+        movups xmmword ptr [rdi + rcx], xmm0
+        sub ecx, 16
+        cmovl ecx, eax
+"""
 # glibc catches a second free of a small block by the mark that the first one left, so the wipe must spare that mark.
 _FREE_ONCE = f"""
     .routine free_once
         test rdi, rdi
         je @free_once.nothing
+        mov rcx, qword ptr [rdi - 8]    ; most blocks are small, and their header gives the size without a call
+        and rcx, -16
+        sub rcx, {_SMALLEST_CHUNK}
+        cmp rcx, {_SMALL_CHUNK - _SMALLEST_CHUNK}
+        ja @free_once.measure
+        mov rsi, qword ptr [rip + @cache_key]
+        cmp rsi, qword ptr [rdi + {_CACHE_KEY}]
+        je @free_once.measure
+        add ecx, {_SMALLEST_BLOCK - 16}
+        xor eax, eax
+        pxor xmm0, xmm0
+    free_once.small:                    ; from the end. A spare store at the start costs less than a branch.
+        {_STORE_AND_STEP * 4}
+        jge @free_once.small
+        movups xmmword ptr [rdi], xmm0
+        jmp qword ptr [rip + @slot.free]
+    free_once.measure:
         push rdi
         .cfa rsp, 16
         call qword ptr [rip + @slot.malloc_usable_size]

@@ -49,8 +49,15 @@ def zero_block() -> str:
         cmp rdi, r8
         jae @zero_block.done
         {_to_end_of_page("r8")}
+        cmp rcx, 8
+        jb @zero_block.scan
+        cmp qword ptr [rdi], 0          ; most pages in use show it at once
+        jne @zero_block.write
+    zero_block.scan:
         call @holds_something
         je @zero_block.empty
+    zero_block.write:
+        xor eax, eax
         rep stosb byte ptr [rdi], al
         jmp @zero_block.used
     zero_block.empty:
