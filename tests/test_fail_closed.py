@@ -242,3 +242,26 @@ def test_a_pointer_that_is_shifted_for_a_tag_can_be_redirected(analysed):
     found = analysed(export("f", "lea rax, [rip+deep]; lea rax, [rax+rax+1]; ret"), DEEP)
     assert found.escapes("deep")
     assert found.at["deep"] not in found.program.pinned
+
+
+def test_a_blind_jump_with_a_frame_and_nowhere_to_go_is_lost(analysed):
+    assert "not known" in analysed(export("f", f"{PUSH}; test edi, edi; jz 1f; jmp rsi; 1: {POP}; ret")).lost()
+
+
+def test_a_pointer_behind_many_loads_gets_out(analysed):
+    chain = ".data; a: .quad b; b: .quad c; c: .quad way"
+    far = export("g", "mov rax, [rip+a]; mov rax, [rax]; mov rax, [rax]; jmp [rax]")
+    found = analysed(export("f", "jmp [rip+way]"), far, DEEP, WAY, chain)
+    assert found.escapes("deep")
+    assert found.program.functions[found.at["g"]].calls[0].is_open
+
+
+def test_a_walk_that_takes_too_long_is_lost(analysed, monkeypatch):
+    monkeypatch.setattr("zeroize_analysis.x86_64.walk._MAX_STEPS", 10)
+    assert "too many paths" in analysed(export("f", ".rept 20; inc eax; .endr; ret")).lost()
+
+
+def test_a_jump_to_an_ifunc_reaches_no_other_part_of_the_plt(analysed):
+    chooser = f".globl g; .type g, @gnu_indirect_function; {function('g', 'lea rax, [rip+deep]; ret')}"
+    found = analysed(export("f", "jmp g@PLT"), export("h", "jmp __cxa_throw@PLT"), chooser, DEEP)
+    assert not found.reach[found.at["f"]].throws

@@ -1,9 +1,7 @@
 """What one instruction that is not a branch does to the registers and the stack."""
 
-from dataclasses import dataclass
-
 from zeroize_analysis.elf.image import DT
-from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem, RegisterEffects
+from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem
 
 from .decode import (
     IN_XMM6_TO_15,
@@ -17,7 +15,6 @@ from .decode import (
     RCX,
     RIP,
     RSP,
-    WATCHED,
     MemoryOperand,
     Operand,
     Operation,
@@ -25,6 +22,7 @@ from .decode import (
     operation,
 )
 from .flows import Flows
+from .state import PathState
 from .summary import Store
 from .targets import Targets
 from .values import (
@@ -52,31 +50,6 @@ _UNSUPPORTED = {"enter", "retf", "retfq", "iret", "iretd", "iretq", "ljmp", "lca
 _MAX_INDIRECTIONS = 3  # a pointer that is loaded through more gets out
 _MAX_EPILOGUE = 64  # instructions from a write to rsp to the return that shows what it wrote; past that it is marked
 _MAX_ALIGNMENT = 1 << 20  # an `and` that may take more from rsp is a switch to another stack
-
-
-@dataclass(slots=True)
-class PathState:
-    registers: list[Value]
-    slots: dict[tuple[int, int], Value]  # saved registers and stack addresses; replaced, never changed
-    register_effects: RegisterEffects
-    passed: int = 0  # bits of the sites that every path here has run
-    reached: int = 8  # depth that every path here has reached
-    lowered_at: int = 0  # the last `sub rsp` or the like
-
-    @staticmethod
-    def at_entry() -> "PathState":
-        return PathState([AT_ENTRY if n == RSP else Incoming(n) for n in range(16)], {}, RegisterEffects(WATCHED, 0, 0))
-
-    def copy(self) -> "PathState":
-        return PathState(
-            self.registers.copy(), self.slots, self.register_effects, self.passed, self.reached, self.lowered_at
-        )
-
-    @property
-    def rsp(self) -> Stack:
-        value = self.registers[RSP]
-        assert isinstance(value, Stack)
-        return value
 
 
 class LostError(Exception):

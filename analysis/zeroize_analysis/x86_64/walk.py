@@ -31,8 +31,9 @@ from .decode import (
     Register,
     operation,
 )
-from .effects import CALLEE_SAVED, Effects, LostError, PathState
+from .effects import CALLEE_SAVED, Effects, LostError
 from .onward import continues_after, orphans
+from .state import PathState
 from .summary import ANY_EFFECTS, UNKNOWN_CALLEE, Callee, Summary, Transfer
 from .targets import NEAR_JUMP_SIZE, Destination, Targets
 from .values import (
@@ -116,7 +117,8 @@ class _Walker:
                     self.run_block(leader, self.states[leader].copy())
             self.adopt_orphans()
         for jump in sorted(self.framed_jumps - self.switches):
-            if not self.targets.labels(jump) and not self.exit:
+            # Beside another switch, it may lead to the cases that were taken for that one's.
+            if not self.targets.labels(jump) and not (self.exit and self.switches):
                 self.lost = self.lost or Problem("a jump to a place that is not known", jump)
         if self.exit and (rare := [site for site in self.effects.large_frames if not self.is_on_every_path(site)]):
             self.effects.marks.update(dict.fromkeys(rare, False))
@@ -238,19 +240,7 @@ class _Walker:
                 for lost in (side for side in (mine, theirs) if isinstance(side, Stack | Case)):
                     self.effects.use(lost, Instruction(target, 0, "", ""))
             registers[number] = value
-        slots = old.slots
-        if slots is not new.slots:
-            slots = {slot: value for slot, value in slots.items() if new.slots.get(slot) == value}
-        # If a loop keeps growing, the write that made the deeper side is the one to mark.
-        is_deeper = new.rsp.depth.fixed > old.rsp.depth.fixed or new.rsp.depth.floating > old.rsp.depth.floating
-        return PathState(
-            registers,
-            slots,
-            old.register_effects.either(new.register_effects),
-            old.passed & new.passed,
-            min(old.reached, new.reached),
-            new.lowered_at if is_deeper else old.lowered_at,
-        )
+        return old.meeting(new, registers)
 
     def branch(self, state: PathState, at: Instruction, op: Operation, previous: Operation | None) -> bool:
         """True if the next instruction can follow."""
@@ -266,7 +256,7 @@ class _Walker:
             self.leaders.add(target)
             self.effects.end_probe_loop(state, limit)
         # A short jump cannot be retargeted, so what it leads to counts as part of this function.
-        elif at.size >= NEAR_JUMP_SIZE and _at_entry(state) and self.targets.is_function(target):
+        elif at.size >= NEAR_JUMP_SIZE and state.has_no_frame and self.targets.is_function(target):
             self.transfer(state.copy(), at, self.targets.direct(target), is_tail=True, in_place=True)
         elif op.name == "ja" and target in self.targets.boundaries and self.targets.frames_differ(at.address, target):
             pass  # a switch's impossible default: an empty `.cold` part, where another function's begins
@@ -311,7 +301,7 @@ class _Walker:
                 self.go(pad, thrown, at.address)
         transfer = self.transfers[at.address]
         is_certain = returns and not transfer.pointers and all(map(_is_seen_to_return, transfer.destinations))
-        if not continues_after(self.targets, at, is_certain, _at_entry(state)):
+        if not continues_after(self.targets, at, is_certain, state.has_no_frame):
             return False
         depth = frame.row(at.address).depth if frame else None
         if depth is not None and state.rsp.base == ENTRY_BASE and depth > state.rsp.depth.total:
@@ -353,7 +343,7 @@ class _Walker:
         for number in callee.inputs:
             self.flows.leak(state.registers[number])
         if callee.rewrites_return and not is_tail:
-            if not _at_entry(state):
+            if not state.has_no_frame:
                 raise LostError("a call that returns to another place")
             # A retpoline: the callee swaps its return address for a pointer and returns there.
             self.transfers.pop(at.address, None)
@@ -428,7 +418,7 @@ class _Walker:
             labels = (*self.targets.labels(at.address), *self.targets.extra_cases.get(at.address, ()))
             self.go_to_labels(labels, state, at.address)
             self.unresolved[at.address] = state.copy()
-        if state.rsp.base != ENTRY_BASE or _at_entry(state):
+        if state.rsp.base != ENTRY_BASE or state.has_no_frame:
             self.transfer(state, at, to, in_place, is_tail=True)
         elif isinstance(to, Destination):
             raise LostError("a jump out of the function with its frame still in place")
@@ -447,7 +437,7 @@ class _Walker:
             start, end = targets.extent(jump)
             labels = {address for address in taken if start < address < end} - targets.starts
             # With no FDE, the end of the function is a guess. A tail call is likelier, unless it works with a label.
-            if targets.frames.at(jump) is None and _at_entry(state) and not labels & self.flows.pinned.keys():
+            if targets.frames.at(jump) is None and state.has_no_frame and not labels & self.flows.pinned.keys():
                 continue
             self.labels |= labels
             for address in orphans(targets, jump, self.visited | self.states.keys(), taken):
@@ -466,10 +456,6 @@ def _imported(name: str) -> Callee:
 
 def _is_seen_to_return(to: Destination) -> bool:
     return to.imported is None or libc.is_known(to.imported)
-
-
-def _at_entry(state: PathState) -> bool:
-    return state.rsp[:2] == (ENTRY_BASE, 0)
 
 
 def _probe_limit(state: PathState, compare: Operation | None) -> Stack | None:
