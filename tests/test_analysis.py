@@ -110,3 +110,9 @@ def test_instructions_that_are_too_new_for_capstone_are_no_gap(entry_of):
     vsha512rnds2, xsha512 = ".byte 0xc4, 0xe2, 0x7f, 0xcb, 0xc1", ".byte 0xf3, 0x0f, 0xa6, 0xe0"
     entry = entry_of(f"{vsha512rnds2}; {xsha512}; jmp deep", DEEP)
     assert (entry.grade, entry.bound) == ("bounded", 8 + 3000 + RED_ZONE)
+
+
+@pytest.mark.parametrize(("other_path", "is_gap"), [("mov r11d, 1; jmp 1f", False), ("ret", True)])
+def test_a_part_with_its_own_unwind_record_is_judged_with_its_function(entry_of, other_path, is_gap):
+    part = "part: .cfi_startproc; xor eax, eax; 1: and eax, r11d; ret; .cfi_endproc"
+    assert (entry_of(f"test edi, edi; jz part; {other_path}", part).grade == "uncovered") == is_gap

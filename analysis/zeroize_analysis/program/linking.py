@@ -47,6 +47,7 @@ class Linker:
         taken_code = survey.taken_code() | ((loads.keys() | by_offset.keys()) & functions.keys())
         taken = taken_code & functions.keys()
         public = {symbol.value for _, symbol in self._image.exports} | self._entries
+        functions |= _without_stray_inputs(functions, self._summaries, taken | public)
         unexplained = find_unexplained(survey, functions, taken | public, leaked) if self._is_whole else {}
         return Program(
             functions=functions,
@@ -167,3 +168,26 @@ class Linker:
         cell = cell_of(pointer)
         relocation = None if cell is None else self._image.relocations.get(cell)
         return relocation is not None and relocation.type == R.JUMP_SLOT and self._image.binds_lazily
+
+
+def _without_stray_inputs(
+    functions: Mapping[int, Function], summaries: Mapping[int, Summary], entered: Collection[int]
+) -> dict[int, Function]:
+    """Assembly may give a later part of a function an FDE of its own, which is then taken for a function.
+
+    A read of r11 is no argument where only some paths leave r11 as it came. Such a part sees just those paths, so it
+    is judged as the functions that jump to it judge the same instruction.
+    """
+    callers = defaultdict(list)
+    for address, function in functions.items():
+        for call in function.calls:
+            for callee in call.functions:
+                callers[callee].append((summaries[address], call))
+    found = {}
+    for address, function in functions.items():
+        read = summaries[address].reads_r11
+        if read is None or function.foreign_convention != read or address in entered or not callers[address]:
+            continue
+        if all(call.is_tail and read.address in by.instructions and not by.reads_r11 for by, call in callers[address]):
+            found[address] = replace(function, foreign_convention=None)
+    return found

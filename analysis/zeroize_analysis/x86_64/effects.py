@@ -143,6 +143,12 @@ class Effects:
         elif self.undefined_inputs:
             self.undefined_inputs.pop((at.address, number), None)
 
+    def only_input_in(self, number: int) -> Problem | None:
+        """The one instruction that reads an undefined register, if there is just one and it reads this register."""
+        if [read for _, read in self.undefined_inputs] != [number]:
+            return None
+        return next(iter(self.undefined_inputs.values()))
+
     def hide_arguments(self, reason: str, site: int) -> None:
         self.hidden_arguments = self.hidden_arguments or Problem(reason, site)
 

@@ -80,4 +80,5 @@ class Summary:
     leaders: frozenset[int]  # where control arrives other than by falling through
     labels: frozenset[int]  # where a jump through a pointer may arrive
     ends: frozenset[int]  # the byte after each return or jump
+    reads_r11: Problem | None  # as an argument, if that is all that it takes in an undefined register
     is_plausible: bool  # it behaves as a function must; data that happens to decode does not for long

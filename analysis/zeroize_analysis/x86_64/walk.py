@@ -174,6 +174,7 @@ class _Walker:
             leaders=frozenset(self.leaders | self.states.keys()),
             labels=frozenset(self.labels),
             ends=frozenset(self.ends),
+            reads_r11=effects.only_input_in(R11),
             is_plausible=self.is_plausible(),
         )
 
