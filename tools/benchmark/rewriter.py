@@ -92,7 +92,7 @@ def _rewrite(file: Path, options: Sequence[str]) -> tuple[Usage, float]:
     progress(f"rewriting {file.name}")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        usage = _watch(rewrite_command(file, folder, options), folder)
+        usage = watch(rewrite_command(file, folder, options), folder)
         if usage.exit_code not in WRITTEN or not (folder / REPORT).exists():
             raise ToolError(f"the rewrite of {file} failed:\n{(folder / 'stderr').read_text()[-SHOWN_OUTPUT:]}")
         return usage, (folder / file.name).stat().st_size / file.stat().st_size - 1
@@ -100,7 +100,7 @@ def _rewrite(file: Path, options: Sequence[str]) -> tuple[Usage, float]:
 
 def _cfgfast(file: Path) -> tuple[float, str]:
     def fill(folder: Path) -> None:
-        usage = _watch([sys.executable, "-c", CFGFAST, str(file)], folder)
+        usage = watch([sys.executable, "-c", CFGFAST, str(file)], folder)
         if usage.exit_code:
             raise ToolError(f"CFGFast failed on {file}; see {folder / 'stderr'}")
         (folder / "usage").write_text(str(usage))
@@ -109,7 +109,8 @@ def _cfgfast(file: Path) -> tuple[float, str]:
     return float((folder / "stdout").read_text()), (folder / "usage").read_text()
 
 
-def _watch(command: list[str], folder: Path) -> Usage:
+def watch(command: list[str], folder: Path) -> Usage:
+    """Runs the command, with its output in the files `stdout` and `stderr` of the folder."""
     start, peak = time.monotonic(), 0
     with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
         process = subprocess.Popen(command, stdout=stdout, stderr=stderr)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tools import markdown
 from tools.arguments import positive
-from tools.benchmark.rewriter import Usage, _watch
+from tools.benchmark.rewriter import Usage, watch
 from tools.benchmark.verdict import verdict
 from tools.cache import SHOWN_OUTPUT, ToolError, progress, run
 
@@ -42,7 +42,7 @@ def measure(folder: Path, mebibytes: int, count: int, turns: int) -> list[tuple[
     pairs = []
     for turn in range(1, turns + 1):
         progress(f"turn {turn} of {turns}")
-        pairs.append((_watch(["sha256sum", str(core)], folder), _watch(command, folder)))
+        pairs.append((watch(["sha256sum", str(core)], folder), watch(command, folder)))
         if pairs[-1][1].exit_code != FOUND:
             raise ToolError(f"the search failed:\n{(folder / 'stderr').read_text()[-SHOWN_OUTPUT:]}")
         found = [bool(secret["finds"]) for secret in json.loads(report.read_text())["secrets"]]

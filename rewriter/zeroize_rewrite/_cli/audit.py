@@ -5,7 +5,6 @@ import signal
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from zeroize_rewrite._audit.limits import DEFAULT_WINDOW, LONGEST_SECRET
 from zeroize_rewrite._audit.report import Audit
@@ -16,22 +15,15 @@ from zeroize_rewrite._report.documents import render
 from .audit_summary import audit_summary
 from .options import HEADER_FLAGS, add_repeatable, add_report, add_returns, read_options, report_paths
 from .shorten import some_lines
-from .terminal import ExitCode, Parser, progress_display, show
+from .terminal import CommandParser, ExitCode, Parser, progress_display, show
 
 _NOTES_SHOWN = 3
 _EPILOG = """exit codes: 0 clean; 1 residue, or a call that could not be observed in full;
 2 bad usage or input, or the command failed or never called a library"""
 
 
-class _CommandParser(Parser):
-    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """argparse would also drop a `--` that belongs to the command."""
-        cut = args.index("--")
-        return super().parse_intermixed_args(args[:cut], argparse.Namespace(command=args[cut + 1 :]))
-
-
 def parser() -> Parser:
-    parser = _CommandParser(
+    parser = CommandParser(
         prog="zeroize-rewrite audit",
         usage="%(prog)s LIB... [options] -- COMMAND...",
         description="Run a program on instrumented copies of libraries, and see what each call leaves behind.",

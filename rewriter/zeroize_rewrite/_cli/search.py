@@ -6,14 +6,14 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from zeroize_rewrite._inputs.secrets import LONGEST_SOUGHT, read_hex_secret
 from zeroize_rewrite._report.documents import check_report_name, render
 
 from .options import add_report
 from .search_summary import search_summary
-from .terminal import ExitCode, Parser, progress_display, show
+from .terminal import CommandParser, ExitCode, Parser, progress_display, show
 
 _ARGUMENTS_FIELD = 48  # of /proc/self/stat, counted from 1: where the arguments start, and then where they end
 _EPILOG = """exit codes: 0 nothing found; 1 a secret was found;
@@ -21,12 +21,7 @@ _EPILOG = """exit codes: 0 nothing found; 1 a secret was found;
 _EXIT_CODES = {"nothing found": ExitCode.CLEAN, "found": ExitCode.GAPS, "incomplete": ExitCode.BAD_INPUT}
 
 
-class _SearchParser(Parser):
-    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """argparse would also drop a `--` that belongs to the command."""
-        cut = args.index("--")
-        return super().parse_args(args[:cut], argparse.Namespace(command=args[cut + 1 :] or None))
-
+class _SearchParser(CommandParser):
     def error(self, message: str) -> NoReturn:
         """argparse quotes what it cannot place, and that may be a secret."""
         if message.startswith("unrecognized arguments"):
@@ -69,8 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
     from zeroize_rewrite._search.run import SearchRequest, run_search
 
     secrets = [read_hex_secret(text, number, LONGEST_SOUGHT) for number, text in enumerate(arguments.secrets, 1)]
-    given = ("pid", "core", "command", "secret_files", "keys", "keylogs", "after", "origins")
-    request = SearchRequest(secrets=secrets, **{name: getattr(arguments, name) for name in given})
+    given = ("pid", "core", "secret_files", "keys", "keylogs", "after", "origins")
+    request = SearchRequest(
+        command=arguments.command or None, secrets=secrets, **{name: getattr(arguments, name) for name in given}
+    )
     reports = arguments.reports
     for path in reports:
         check_report_name(path)

@@ -32,6 +32,15 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
+class CommandParser(Parser):
+    """For a command that runs the user's own, which follows `--`."""
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """argparse would also drop a `--` that belongs to the command."""
+        cut = args.index("--")
+        return super().parse_intermixed_args(args[:cut], argparse.Namespace(command=args[cut + 1 :]))
+
+
 def plain(text: str) -> str:
     """Names come from the binary: a control character in one is shown, never obeyed."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
