@@ -1,0 +1,125 @@
+"""The file's code as the second walk reads it: angr's blocks, iced-x86's instructions, and the unwind table."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
+
+import iced_x86
+from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
+
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.unwind import UnwindTables
+
+from .flow import ControlFlow, LoaderSlot
+from .stack import RSP, WORD
+
+_PADDING = (Mnemonic.NOP, Mnemonic.INT3)
+_LONGEST_STUB = 3  # instructions: endbr64, mold's load of an index, and the jump
+
+
+class RecoveredCode:
+    def __init__(self, image: Image, frames: UnwindTables, flow: ControlFlow, functions: Collection[int]) -> None:
+        self.image, self.frames, self.flow, self.functions = image, frames, flow, functions
+        self._decoder = iced_x86.Decoder(64, image.data)
+        symbols = (symbol for symbol in (*image.symbols, *image.local_symbols) if symbol.defined)
+        self._described = {symbol.value for symbol in symbols} | {frame.start for frame in frames.all}
+        self._exported = {symbol.value for _, symbol in image.exports}
+
+    def at(self, address: int) -> Instruction:
+        if not self.image.is_code(address):
+            return Instruction()  # which is invalid
+        self._decoder.position, self._decoder.ip = self.image.offset(address), address
+        return self._decoder.decode()
+
+    def run(self, start: int, end: int) -> list[Instruction]:
+        found = [self.at(start)]
+        while found[-1].next_ip < end and not found[-1].is_invalid:
+            found.append(self._decoder.decode())
+        return found
+
+    def slot_of(self, branch: Instruction) -> int | None:
+        """The loader's slot that a call or jump goes through, by its own operand or by a stub of the PLT."""
+        if branch.op0_kind != OpKind.NEAR_BRANCH64:
+            return self._operand_slot(branch)
+        return None if branch.near_branch_target in self._exported else self._stub_slot(branch.near_branch_target)
+
+    def slot(self, cell: int) -> LoaderSlot:
+        return self.flow.slots[cell]
+
+    def is_function(self, address: int) -> bool:
+        """Whether a jump there leaves the function that makes it."""
+        return address in self.functions and address in self._described
+
+    def swaps_return_address(self, address: int) -> bool:
+        """As the middle of a retpoline does."""
+        first = self.at(address)
+        is_store = first.mnemonic == Mnemonic.MOV and first.op0_kind == OpKind.MEMORY
+        return is_store and (first.memory_base, first.memory_index, first.memory_displacement) == (
+            RSP,
+            Register.NONE,
+            0,
+        )
+
+    def landing_pads(self, call: int) -> Iterator[tuple[int, int]]:
+        """Where an exception from this call lands, and how many bytes of arguments the unwinder pops first."""
+        if frame := self.frames.at(call):
+            for each in frame.landing_ranges:
+                if each.start <= call < each.end:
+                    yield each.landing_pad, frame.row(call).pushed_arguments
+
+    def orphans_around(self, jump: int) -> list[int]:
+        """The code of a jump's function that angr found no way to, and that has the jump's frame."""
+        frame, orphans = self.frames.at(jump), self.flow.orphans
+        if frame is None:
+            return []
+        pads = {each.landing_pad for each in frame.landing_ranges}
+        inside = orphans[bisect_left(orphans, frame.start) : bisect_left(orphans, frame.end)]
+        return [at for at in inside if at not in pads and frame.row(at).depth == frame.row(jump).depth]
+
+    def why_no_return(self, call: Instruction) -> str | None:
+        """What shows that the bytes after a call are not its continuation, whatever the callee seems to do."""
+        following = call.next_ip
+        while following not in self._described and (padding := self.at(following)).mnemonic in _PADDING:
+            following = padding.next_ip
+        frame = self.frames.at(call.ip)
+        if frame is None:
+            is_other_code = following in self._described or self.at(following).is_invalid
+            return "another function follows the call" if is_other_code else None
+        if following >= frame.end:
+            return "the unwind table ends the function at this call"
+        # Hand-written rules often come before the instruction that they describe.
+        if frame.row(call.ip).depth != frame.row(following).depth and not _raises_rsp(self.at(call.next_ip)):
+            return "the unwind table gives the code after this call another frame"
+        return None
+
+    def why_not_taken(self, jump: Instruction, target: int) -> str | None:
+        """angr may read past the end of a table, and a compiler points a case that cannot happen anywhere."""
+        here, there = self.frames.at(jump.ip), self.frames.at(target)
+        is_from_table = jump.flow_control == FlowControl.INDIRECT_BRANCH
+        if here is None:
+            return None
+        if is_from_table and (there is None or (target == here.end and there.row(target).depth == WORD)):
+            return "the unwind table puts a case of this jump outside its function"
+        is_guess = is_from_table or (jump.mnemonic == Mnemonic.JA and there is not here)
+        if is_guess and there and here.row(jump.ip).depth != there.row(target).depth:
+            return "the unwind table gives a target of this jump another frame"
+        return None
+
+    def _operand_slot(self, branch: Instruction) -> int | None:
+        is_slot = branch.is_ip_rel_memory_operand and branch.ip_rel_memory_address in self.flow.slots
+        return branch.ip_rel_memory_address if is_slot else None
+
+    def _stub_slot(self, address: int) -> int | None:
+        for _ in range(_LONGEST_STUB):
+            found = self.at(address)
+            if found.is_jmp_near_indirect:
+                cell = self._operand_slot(found)
+                return cell if cell is not None and self.slot(cell).target is not None else None
+            loads_index = found.op0_register == Register.R11D and found.op1_kind == OpKind.IMMEDIATE32
+            if found.mnemonic != Mnemonic.ENDBR64 and not loads_index:
+                break
+            address = found.next_ip
+        return None
+
+
+def _raises_rsp(instruction: Instruction) -> bool:
+    return instruction.mnemonic in (Mnemonic.POP, Mnemonic.LEAVE) or instruction.op0_register == RSP

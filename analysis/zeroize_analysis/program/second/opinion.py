@@ -1,0 +1,51 @@
+"""Gets the second opinion on a program."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.facts import Problem, Program
+
+from .code import RecoveredCode
+from .flow import ControlFlow
+from .frames import SecondFrame, walk_all
+
+
+class RecoveryError(Exception):
+    """angr could not load the file, or failed on its code."""
+
+
+@dataclass(frozen=True)
+class SecondOpinion:
+    engine: str
+    frames: Mapping[int, SecondFrame]  # for each function of the program
+    stepped_over: int
+
+
+def second_opinion(image: Image, frames: UnwindTables, program: Program) -> SecondOpinion:
+    """It is told where the program's functions and blocks start, and none of its edges or depths."""
+    pads = {each.landing_pad for frame in frames.all for each in frame.landing_ranges}
+    flow = _recover(image, set(program.functions), pads | (program.leaders & program.instructions))
+    returning = {address for address, function in program.functions.items() if function.returns}
+    found = walk_all(RecoveredCode(image, frames, flow, program.functions.keys()), returning)
+    for address, frame in found.items():
+        unseen = (call for call in program.functions[address].calls if call.address not in frame.instructions)
+        frame.unfollowed.update(Problem("a call that angr does not come to", call.address) for call in unseen)
+    return SecondOpinion(flow.engine, found, flow.stepped_over)
+
+
+def _recover(image: Image, starts: set[int], hints: set[int]) -> ControlFlow:
+    muted = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)  # angr warns about every instruction that it cannot lift
+    try:
+        from .recovery import recover
+
+        return recover(image, starts, hints)
+    except MemoryError:
+        raise
+    except Exception as error:  # angr raises many kinds on files that it does not understand
+        raise RecoveryError(f"angr failed on this file ({type(error).__name__})") from error
+    finally:
+        logging.disable(muted)
