@@ -1,10 +1,13 @@
 """`explain`."""
 
 import re
+from xml.etree import ElementTree
 
 import pytest
-from support.building import Toolchain
+from support.building import Toolchain, tool
 from zeroize_rewrite._cli import main
+from zeroize_rewrite._cli.call_graph import CallGraph, GraphNode
+from zeroize_rewrite._cli.graph_drawing import as_dot, as_svg
 
 
 @pytest.fixture
@@ -72,3 +75,59 @@ def test_a_hardened_library(stock, harden, explain):
     hardened = harden(stock)
     error = explain(hardened.path, "deep", code=2)
     assert "explain the stock library" in error and hardened.report.input.sha256 in error
+
+
+SVG = "{http://www.w3.org/2000/svg}"
+RED = "#cc3d1f"
+
+
+def boxes(path):
+    """For each box of a picture: its name, where it lies, and whether it is on the deepest path."""
+    found = []
+    for box in ElementTree.parse(path).iter(f"{SVG}g"):
+        shape = box.find(f"{SVG}rect").attrib
+        found.append((box.find(f"{SVG}title").text, int(shape["x"]), int(shape["y"]), shape["stroke"] == RED))
+    return found
+
+
+def test_the_graph_shows_the_deepest_path_along_its_top(stock, harden, explain, tmp_path):
+    entry = harden(stock).report.entry("deep_for_one_key")
+    output = explain(stock, entry.name, "--graph", tmp_path / "g.svg")
+    assert f"second bound:    {entry.bound:,} bytes by angr's graph\n" in output
+    deepest = [box for box in boxes(tmp_path / "g.svg") if box[3]]
+    assert [name for name, *_ in sorted(deepest, key=lambda box: box[1])] == [frame.function for frame in entry.path]
+    assert {y for _, _, y, _ in deepest} == {min(y for _, _, y, _ in boxes(tmp_path / "g.svg"))}
+    assert f"the deepest path takes {entry.bound:,} bytes" in (tmp_path / "g.svg").read_text()
+
+
+def test_the_graph_of_recursion_has_no_deepest_path(stock, explain, tmp_path):
+    explain(stock, "deep_in_recursion", "--graph", tmp_path / "g.SVG")
+    assert boxes(tmp_path / "g.SVG") and RED not in (tmp_path / "g.SVG").read_text()
+    assert "no bound: recursion" in (tmp_path / "g.SVG").read_text()
+
+
+def test_a_large_graph_is_cut_in_the_picture_and_whole_for_graphviz(explain, tmp_path):
+    leaves = "".join(f"static void f{n}(void) {{ volatile char b[{16 * n + 16}]; b[0] = 0; }}" for n in range(90))
+    source = f"{leaves} void top(void) {{ {''.join(f'f{n}();' for n in range(90))} }}"
+    tool("gcc", "-shared", "-fPIC", "-fno-stack-protector", "-xc", "-", "-o", tmp_path / "libwide.so", input=source)
+    for name in ("g.svg", "g.dot"):
+        explain(tmp_path / "libwide.so", "top", "--graph", tmp_path / name)
+    drawn = boxes(tmp_path / "g.svg")
+    assert len({box[1:3] for box in drawn}) == 60 and [name for name, *_, is_red in drawn if is_red] == ["top", "f89"]
+    assert "31 more boxes are left out" in (tmp_path / "g.svg").read_text()
+    assert (tmp_path / "g.dot").read_text().count(" -> ") == 90
+
+
+def test_a_hostile_name_stays_text_in_a_graph(tmp_path):
+    name = '"]; x [URL=\\N </title><script>&amp;'
+    graph = CallGraph(name, {0: GraphNode(name, "", False)}, {(0, 0): "both"}, [0], True)
+    (tmp_path / "g.svg").write_text(as_svg(graph))
+    assert [box[0] for box in boxes(tmp_path / "g.svg")] == [name] and "<script" not in as_svg(graph)
+    assert r'n0 [label="\"]; x [URL=\\N </title><script>&amp;amp;\n", ' in as_dot(graph)
+
+
+@pytest.mark.parametrize(("name", "message"), [("g.png", "must end in .svg or .dot"), ("folder.svg", "folder.svg")])
+def test_a_graph_that_cannot_be_written_is_refused_before_the_work(stock, explain, tmp_path, name, message):
+    (tmp_path / "folder.svg").mkdir()
+    error = explain(stock, "deep", "--graph", tmp_path / name, code=2)
+    assert message in error and "analysing" not in error

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import jsonschema
 import msgspec
@@ -14,7 +15,7 @@ import pytest
 from support.building import SAMPLES, compile_library, need, tool
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._report.documents import render
-from zeroize_rewrite._report.model import Change
+from zeroize_rewrite._report.model import Change, PointerImport, Remark, Report
 
 ROOT = Path(__file__).parents[1]
 HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[31m\x9b\u202e&amp;"
@@ -78,8 +79,9 @@ def hostile(tmp_path_factory):
         "rewrite": command(stock, "-o", hardened, *reports["rewrite"]),
         "audit": command("audit", stock, *reports["audit"], "--", folder / "main", LD_LIBRARY_PATH=str(folder)),
         "verify": command("verify", stock, hardened, "--constant-time", "-v"),
-        "explain": command("explain", stock, HOSTILE),
+        "explain": command("explain", stock, HOSTILE, "--graph", folder / "graph.svg"),
     }
+    outputs["graph"] = ElementTree.parse(folder / "graph.svg").findtext("{*}g/{*}title")
     return outputs | {path.name: path.read_bytes() for kind in reports for path in folder.glob(f"{kind}.*")}
 
 
@@ -103,7 +105,7 @@ def test_a_real_report_fits_its_schema_and_is_the_data_of_its_page(hostile, kind
         jsonschema.validate(report, schema)
 
 
-@pytest.mark.parametrize("name", ["rewrite", "audit", "verify", "explain"])
+@pytest.mark.parametrize("name", ["rewrite", "audit", "verify", "explain", "graph"])
 def test_a_hostile_name_is_plain_text_in_the_terminal(hostile, name):
     assert SHOWN in hostile[name]
     assert not OBEYED.search(hostile[name])
@@ -161,6 +163,41 @@ def test_a_large_report_is_searched_sorted_and_paged(workshop, harden, tmp_path)
         "waived": ["waived"] * 9,
         "change": ["0x19c3f4"],
     }
+
+
+def test_the_page_shows_the_cross_check_and_what_an_entry_point_rests_on(workshop, harden, tmp_path):
+    report, replace = harden(workshop.library("timing")).report, msgspec.structs.replace
+    facts = {"rests_on": "only memset", "hands_over": "a jump at 0x20", "extra_stack": 4321, "second_bound": 1234}
+    report = replace(
+        report,
+        entries=[replace(report.entry("secret_index"), unfollowed="a pointer at 0x10", **facts)],
+        settings=replace(report.settings, extra_stack=8192),
+        pointer_imports=[PointerImport("far_away", "libfar.so", 5000, 4096)],
+        cross_check=replace(report.cross_check, adopted=[Remark(0x30, HOSTILE, "a call to f")], unfollowed=[]),
+    )
+    steps = """
+        const pair = (term) => [term.textContent, term.nextSibling.textContent];
+        const pairs = (id) => Object.fromEntries(all(`#${id} dt`).map(pair));
+        seen.detail = pairs("detail"); seen.limit = pairs("settings")["extra stack"];
+        seen.rows = all("#pointer-imports td, #cross-check td").map((cell) => cell.textContent);"""
+    seen = browse(tmp_path, render(report, Path("r.html")), steps)
+    assert seen["detail"]["Rests on"] == "only memset"
+    assert seen["detail"]["Hands over"].startswith("a jump at 0x20. The stack is wiped before that jump")
+    assert seen["detail"]["Extra stack"] == "at most 4,321 bytes more than the stock call"
+    assert seen["detail"]["Second bound"] == "1,234 bytes by angr's graph, which leaves out a pointer at 0x10"
+    assert seen["limit"] == "at most 8,192 bytes"
+    assert seen["rows"] == ["far_away", "libfar.so", "5,000", "4,096", "adopted", "0x30", SHOWN, "a call to f"]
+
+
+def test_a_report_from_before_the_cross_check_is_still_read(workshop, harden):
+    old = json.loads(harden(workshop.library("timing")).report.to_json())
+    del old["cross_check"], old["pointer_imports"], old["settings"]["cross_check"]
+    for entry in old["entries"]:
+        del entry["rests_on"], entry["second_bound"], entry["unfollowed"]
+    for allowance in old["allowances"]:
+        del allowance["kind"]
+    jsonschema.validate(old, json.loads((ROOT / "docs/schema/rewrite.json").read_text()))
+    assert msgspec.convert(old, Report).cross_check is None
 
 
 def test_another_suffix_is_refused_before_the_work(workshop, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""The pipeline: read, analyse, plan, assemble and patch, verify, report. Nothing is written here."""
+"""The pipeline: read, analyse, cross-check and plan, assemble and patch, verify, report. Nothing is written here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from ._inputs.options import Options
 from ._inputs.outputs import check_writable, output_path
 from ._inputs.refusals import check_rewritable, integrity_sign
 from ._plan.analysed import analyse_library, check_user_names
-from ._plan.plan import make_plan
+from ._plan.cross_check import make_checked_plan
 from ._progress import Progress
 from ._report.describe import describe
 from ._report.model import Report
@@ -56,11 +56,11 @@ def prepare(
     outcomes = []
     for library, target, noted in zip(analysed, outputs, notes, strict=True):
         with translated(library.path):
+            checked = make_checked_plan(library, progress)
             progress.begin(f"patching {library.path}")
-            plan = make_plan(library)
-            hardened = apply_plan(plan, library.image, library.frames)
+            hardened = apply_plan(checked.plan, library.image, library.frames)
             runs = check_hardened(library.image, Image(hardened.data), hardened.manifest, progress, processes)
-            report = describe(library, plan, hardened, target, not dry_run, runs, noted)
+            report = describe(checked, hardened, target, not dry_run, runs, noted)
             outcomes.append(Outcome(target, hardened, report))
     return outcomes
 

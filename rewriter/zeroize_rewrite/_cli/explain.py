@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator
 from itertools import accumulate
+from pathlib import Path
 
 from zeroize_rewrite._report.model import Entry, Report
 
@@ -14,33 +15,48 @@ from .terminal import ExitCode, Parser, progress_display, show
 def parser() -> Parser:
     parser = Parser(
         prog="zeroize-rewrite explain",
-        description="Show why an entry point gets its grade, with these options. Nothing is written.",
+        description="Show why an entry point gets its grade, with these options. No library is written.",
     )
     parser.add_argument("library", metavar="LIB", help="the stock library")
     parser.add_argument("symbol", metavar="SYMBOL", help="a name, or an address as 0x1a2b0 or sub_1a2b0")
+    parser.add_argument("--graph", type=Path, metavar="FILE", help="draw its call graph, as .svg or Graphviz's .dot")
     add_options(parser)
     return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
     options = read_options(arguments)
-    from .explanation import explain
+    from zeroize_rewrite._inputs.locate import locate
+    from zeroize_rewrite._inputs.outputs import check_writable, write_all
 
+    from .call_graph import call_graph
+    from .explanation import explain
+    from .graph_drawing import drawer
+
+    if picture := arguments.graph:
+        draw = drawer(picture)
+        check_writable([picture], [locate(arguments.library), *map(Path, (*options.policies, *options.headers))])
     with progress_display() as progress:
         found = explain(arguments.library, arguments.symbol, options, progress)
-    show(*_verdict(found.entry), *_path(found.entry), *_allowances(found.report, found.entry))
+    if picture:
+        write_all({picture: draw(call_graph(found.checked, found.entry)).encode()})
+    show(*_verdict(found.report, found.entry), *_path(found.entry), *_allowances(found.report, found.entry))
     if found.listing:
         show("", "trampoline:", *found.listing)
+    if picture:
+        show("", f"wrote {picture}")
     return ExitCode.CLEAN
 
 
-def _verdict(entry: Entry) -> Iterator[str]:
+def _verdict(report: Report, entry: Entry) -> Iterator[str]:
     yield f"{entry.name} at {entry.address:#x}, {'exported' if entry.kind == 'export' else 'reached by pointer'}"
     in_source = demangled(entry.name)
     facts = {
         "in the source": "" if in_source == entry.name else in_source,
         "also named": ", ".join(entry.aliases),
         "grade": f"{entry.grade}: {entry.reason}",
+        "rests on": demangled(entry.rests_on or ""),
+        "second bound": _second_bound(report, entry),
     }
     if entry.trampoline is not None:
         arguments, reserve = entry.stack_arguments, f"{entry.reserve:,} bytes"
@@ -50,6 +66,15 @@ def _verdict(entry: Entry) -> Iterator[str]:
             "results from": entry.results_from or "",
             "kept registers": f"{' '.join(entry.kept)}, which may hold a result" if entry.kept else "none but results",
         }
+        limit = report.settings.extra_stack
+        facts["extra stack"] = f"at most {entry.extra_stack:,} bytes more than the stock call"
+        if limit is not None:
+            facts["extra stack"] += f", under --extra-stack {limit}"
+        if entry.hands_over:
+            facts["hands over"] = (
+                f"{entry.hands_over}; the stack is wiped before that jump, and the argument registers are left to"
+                " the code that it leads to"
+            )
         if entry.isolated:
             facts["private stack"] = "yes"
         elif entry.not_isolated:
@@ -58,6 +83,15 @@ def _verdict(entry: Entry) -> Iterator[str]:
             facts["freed blocks"] = "wiped"
     facts["settle it with"] = entry.remedy or ""
     yield from (f"  {name + ':':17}{text}" for name, text in facts.items() if text)
+
+
+def _second_bound(report: Report, entry: Entry) -> str:
+    if report.cross_check and report.cross_check.not_run:
+        return f"none, since {report.cross_check.not_run}"
+    if entry.second_bound is None:
+        return f"none: angr's graph has {entry.unfollowed}"
+    text = f"{entry.second_bound:,} bytes by angr's graph"
+    return f"{text}, which leaves out {entry.unfollowed}" if entry.unfollowed else text
 
 
 def _path(entry: Entry) -> Iterator[str]:

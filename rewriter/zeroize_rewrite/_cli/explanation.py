@@ -18,7 +18,7 @@ from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.refusals import check_rewritable
 from zeroize_rewrite._knowledge.policy import require_match
 from zeroize_rewrite._plan.analysed import AnalysedLibrary, analyse_library, check_user_names
-from zeroize_rewrite._plan.plan import make_plan
+from zeroize_rewrite._plan.cross_check import CheckedPlan, make_checked_plan
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._report.describe import describe
 from zeroize_rewrite._report.model import Entry, Report
@@ -26,6 +26,7 @@ from zeroize_rewrite._report.model import Entry, Report
 
 @dataclass(frozen=True)
 class Explanation:
+    checked: CheckedPlan
     report: Report
     entry: Entry
     listing: list[str]  # of the trampoline; empty without one
@@ -45,11 +46,11 @@ def explain(name: str, symbol: str, options: Options, progress: Progress) -> Exp
         progress.begin(f"analysing {path}")
         library = analyse_library(path, image, options, progress=progress)
         check_user_names([library])
-        plan = make_plan(library)
-        hardened = apply_plan(plan, image, library.frames)
-        report = describe(library, plan, hardened, Path(path.name), written=False, runs=0, notes=[])
+        checked = make_checked_plan(library, progress)
+        hardened = apply_plan(checked.plan, image, library.frames)
+        report = describe(checked, hardened, Path(path.name), written=False, runs=0, notes=[])
         entry = _find(library, report, symbol)
-        return Explanation(report, entry, [] if entry.trampoline is None else [*_listing(hardened, entry)])
+        return Explanation(checked, report, entry, [] if entry.trampoline is None else [*_listing(hardened, entry)])
 
 
 def _check_name(image: Image, symbol: str) -> None:

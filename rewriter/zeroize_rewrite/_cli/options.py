@@ -63,6 +63,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_repeatable(known, *HEADER_FLAGS, "--policy")
     add_returns(known)
     known.add_argument("--ignore-integrity", action="store_true", help="rewrite a library that checks its own bytes")
+    known.add_argument("--cross-check", action="store_true", help="check the depths with angr, however large the code")
 
     how = parser.add_argument_group("how to wipe")
     how.add_argument("--signals", choices=get_args(Signals), help="when to wipe a signal's frame (default: detect)")

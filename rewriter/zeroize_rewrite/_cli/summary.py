@@ -7,7 +7,7 @@ from pathlib import Path
 
 from zeroize_rewrite._report.model import Entry, Report
 
-from .shorten import IN_THE_REPORT, clipped, counted, demangled, notes, some_lines, some_names
+from .shorten import IN_THE_REPORT, clipped, counted, demangled, notes, some, some_lines, some_names
 
 _LIBRARIES_SHOWN, _REASONS_SHOWN, _NOTES_SHOWN = 6, 3, 3
 _LONGEST_REASON = 200
@@ -43,6 +43,7 @@ def summary(reports: Sequence[Report], strict: bool) -> Iterator[str]:
         yield from _allowances(reports)
     yield from (f"weakened: {text}" for text in dict.fromkeys(text for report in reports for text in report.weakened))
     yield from notes({report.input.path: report.notes for report in reports}, _NOTES_SHOWN)
+    yield from _cross_check(reports)
     yield from _cost(reports)
 
 
@@ -72,8 +73,31 @@ def _counts(report: Report) -> Iterator[str]:
     yield f"{report.input.path} has {counted(len(entries), 'entry point')} ({kinds}){profile}:"
     for count, text in _groups(report):
         yield f"{count:8,}  {text}"
-    if assumed := sum(1 for entry in entries if entry.allowances):
-        yield f"{assumed:,} of them can call outside code, such as libc's, which gets a fixed allowance of stack"
+    if assumed := [entry for entry in entries if entry.allowances]:
+        yield _what_they_rest_on(report, assumed)
+
+
+def _what_they_rest_on(report: Report, assumed: Sequence[Entry]) -> str:
+    simple = {allowance.name for allowance in report.allowances if allowance.kind == "simple"}
+    only_simple = sum(1 for entry in assumed if simple.issuperset(entry.allowances))
+    if only_simple == len(assumed):
+        return f"{only_simple:,} of them call outside code, but only memset and the like, which use almost no stack"
+    line = f"{len(assumed):,} of them can call outside code, which gets a fixed allowance of stack"
+    return f"{line}; for {only_simple:,} that is only memset and the like" if only_simple else line
+
+
+def _cross_check(reports: Sequence[Report]) -> Iterator[str]:
+    checks = {_name(report): report.cross_check for report in reports if report.cross_check}
+    if ran := [check for check in checks.values() if not check.not_run]:
+        parts = [f"angr's graph goes no deeper in {counted(sum(check.functions for check in ran), 'function')}"]
+        if adopted := sum(len(check.adopted) for check in ran):
+            parts.append(f"{counted(adopted, 'edge')} adopted from it")
+        if unfollowed := sum(len(check.unfollowed) for check in ran):
+            parts.append(f"it could not follow {counted(unfollowed, 'place')}")
+        yield f"cross-check: {'; '.join(parts)}"
+    if left_out := {name: check.not_run for name, check in checks.items() if check.not_run}:
+        which = f" on {some(list(left_out), 1)}" if len(reports) > 1 else ""
+        yield f"cross-check: not run{which}, since {next(iter(left_out.values()))}"
 
 
 def _groups(report: Report) -> list[tuple[int, str]]:

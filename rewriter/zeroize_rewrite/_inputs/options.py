@@ -36,6 +36,7 @@ class Options:
     wipe_heap: bool = False
     ignore_integrity: bool = False
     extra_stack: int | None = None
+    cross_check: bool = False
 
     def __post_init__(self) -> None:
         for name in ("only", "skip", "entries", "headers", "include_dirs", "defines", "policies", "clear"):

@@ -22,7 +22,7 @@ from .reserves import find_reserves
 
 # These differ from machine to machine, so the table is their floor. The C library's files are analysed to raise it.
 _C_LIBRARY = ("libc.*", "libc-*", "libpthread.*", "librt.*", "libm.*")
-_SYSTEM = (*_C_LIBRARY, "ld-*", "libdl.*", "libgcc_s.*", "libstdc++.*")
+SYSTEM_LIBRARIES = (*_C_LIBRARY, "ld-*", "libdl.*", "libgcc_s.*", "libstdc++.*")
 _MUSL = Path("/lib/ld-musl-x86_64.so.1")  # its loader, which is also its C library
 # No mark can be put inside another file, so its rare paths are reserved only as far as the usual one leaves room.
 _BEYOND_CERTAIN = 5120
@@ -61,7 +61,7 @@ class Allowances:
         folders = [str(other.parent) for other in beside]
         folders += [f.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for p in paths for f in p.split(":") if f]
         for needed in image.tag_strings(DT.NEEDED):
-            if not any(fnmatch.fnmatchcase(needed, glob) for glob in _SYSTEM):
+            if not any(fnmatch.fnmatchcase(needed, glob) for glob in SYSTEM_LIBRARIES):
                 self._analyse(needed, [*folders, origin], set(imports) - self.found.keys())
         raisable = {name for name in raisable if libc.is_known(name) or name not in self.found}
         for needed in image.tag_strings(DT.NEEDED):

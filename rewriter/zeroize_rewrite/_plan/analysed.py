@@ -126,14 +126,14 @@ def analyse_library(
         handler_allowance=handler,
         budget=budget,
         assumptions=Assumptions(allowances.of, allowances.callback, depths),
-        program=_losing_the_cramped(program, room, depths),
+        program=losing_the_cramped(program, room, depths),
         room=room,
         exports=dict(exports),
         table_names=table_names,
     )
 
 
-def _losing_the_cramped(program: Program, room: Room, declared: Collection[int]) -> Program:
+def losing_the_cramped(program: Program, room: Room, declared: Collection[int]) -> Program:
     """A function's depth is unknown if one of its computed writes to rsp cannot be led through a detour."""
     lost = {
         address: replace(function, lost=function.lost or Problem("a write to rsp with no room for a detour", site))

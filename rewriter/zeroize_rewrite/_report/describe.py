@@ -8,18 +8,21 @@ from pathlib import Path
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.program.bounds import Bounded
-from zeroize_analysis.program.reach import CALLBACK, LAZY_BINDING
+from zeroize_analysis.program.reach import CALLBACK
 from zeroize_patches.specs import ALL_PARTS
 from zeroize_patches.x86_64.abi import SCALAR
 from zeroize_patches.x86_64.wiping.exceptions import UNWINDER
 
 from zeroize_rewrite._elf.apply import Hardened
 from zeroize_rewrite._plan.analysed import AnalysedLibrary
+from zeroize_rewrite._plan.cross_check import CheckedPlan
 from zeroize_rewrite._plan.entries import EntryPoint
 from zeroize_rewrite._plan.heap import unwiped_releases
 from zeroize_rewrite._plan.plan import Plan
 
+from .cross_check import describe_cross_check
 from .model import Allowance, Change, Choices, Entry, File, Frame, Report
+from .outside import OutsideCode
 
 # A generated library may have paths of thousands of frames.
 _LONGEST_PATH = 64
@@ -48,23 +51,19 @@ def printable_path(path: Path | str) -> str:
 
 
 def describe(
-    library: AnalysedLibrary, plan: Plan, hardened: Hardened, output: Path, written: bool, runs: int, notes: list[str]
+    checked: CheckedPlan, hardened: Hardened, output: Path, written: bool, runs: int, notes: list[str]
 ) -> Report:
+    library, plan = checked.library, checked.plan
     options, knowledge, manifest = library.options, library.knowledge, hardened.manifest
     trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
-    sources = {CALLBACK: "the user's code, called through a pointer", LAZY_BINDING: "the loader's resolver"}
-    allowances = [
-        Allowance(
-            name,
-            size,
-            sources.get(name) or ("policy" if name.startswith("declared ") else library.allowances.describe(name)[1]),
-        )
-        for name, size in sorted(plan.depths.reserves.allowances.items())
-    ]
+    outside = OutsideCode(library, plan)
+    allowances = list(outside.allowances.values())
     if manifest.settings.signals != "ignore":
-        allowances.append(Allowance("signal handler", manifest.settings.handler_allowance, "below the kernel's frame"))
+        size = manifest.settings.handler_allowance
+        allowances.append(Allowance("signal handler", size, "below the kernel's frame", "signal"))
     notes = [
         *notes,
+        *outside.advice(),
         *knowledge.notes,
         *library.allowances.notes,
         *library.program.notes,
@@ -90,6 +89,7 @@ def describe(
             policies=[printable_path(path) for path in options.policies],
             headers=[printable_path(path) for path in options.headers],
             extra_stack=options.extra_stack,
+            cross_check=options.cross_check,
         ),
         weakened=list(_weakened(library, plan)),
         notes=[printable_path(note) for note in notes],
@@ -98,12 +98,15 @@ def describe(
         allowances=allowances,
         extra_stack=max(plan.extra_stack.values(), default=0),
         verified_runs=runs,
-        entries=[_entry(library, plan, entry, trampolines.get(entry.address)) for entry in plan.boundary.entries],
+        entries=[_entry(checked, outside, entry, trampolines.get(entry.address)) for entry in plan.boundary.entries],
         changes=_changes(library.image, hardened),
+        pointer_imports=outside.pointer_imports,
+        cross_check=describe_cross_check(checked),
     )
 
 
-def _entry(library: AnalysedLibrary, plan: Plan, entry: EntryPoint, trampoline: int | None) -> Entry:
+def _entry(checked: CheckedPlan, outside: OutsideCode, entry: EntryPoint, trampoline: int | None) -> Entry:
+    library, plan, second = checked.library, checked.plan, checked.second_bounds.get(entry.address)
     bound, reserve = plan.depths.bounds[entry.address], plan.depths.reserves.functions[entry.address]
     return Entry(
         name=entry.names[0],
@@ -129,6 +132,9 @@ def _entry(library: AnalysedLibrary, plan: Plan, entry: EntryPoint, trampoline: 
         wipes_heap=entry.wipes_heap,
         hands_over=entry.hands_over,
         extra_stack=plan.extra_stack.get(entry.address),
+        rests_on=outside.rests_on(reserve.allowances) if entry.grade == "assumed" else None,
+        second_bound=second.size if second else None,
+        unfollowed=str(second.unfollowed) if second and second.unfollowed else None,
     )
 
 

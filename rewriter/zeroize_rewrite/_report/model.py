@@ -6,6 +6,8 @@ import msgspec
 
 from zeroize_rewrite._contract import Grade as Grade
 
+AllowanceKind = Literal["simple", "C library", "dependency", "unknown", "callback", "lazy binding", "policy", "signal"]
+
 
 class File(msgspec.Struct, frozen=True):
     path: str
@@ -42,12 +44,47 @@ class Entry(msgspec.Struct, frozen=True):
     wipes_heap: bool = False
     hands_over: str | None = None
     extra_stack: int | None = None
+    rests_on: str | None = None  # the allowances of an "assumed" one, in plain words
+    second_bound: int | None = None  # over the paths that angr could follow
+    unfollowed: str | None = None  # one place where it could not
 
 
 class Allowance(msgspec.Struct, frozen=True):
     name: str
     size: int
     source: str
+    kind: AllowanceKind | None = None
+
+
+class PointerImport(msgspec.Struct, frozen=True):
+    """An import that a call through a pointer can reach."""
+
+    name: str
+    library: str | None  # the dependency that defines it; None for the C library, or if none was found
+    size: int  # its allowance
+    wiped: int  # the least that such a call wipes
+
+
+class Remark(msgspec.Struct, frozen=True, order=True):
+    """A place in the stock library's code."""
+
+    address: int
+    function: str
+    what: str
+
+
+class CrossCheck(msgspec.Struct, frozen=True, kw_only=True):
+    """How the analysis compares with angr's call graph, for the functions that wrapped entry points reach."""
+
+    not_run: str | None = None
+    engine: str | None = None
+    functions: int = 0
+    calls: int = 0
+    confirmed_calls: int = 0  # those whose one target angr found too
+    stepped_over: int = 0  # instructions in the file that angr was given as nops
+    adopted: list[Remark] = []
+    settled: list[Remark] = []
+    unfollowed: list[Remark] = []
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -71,6 +108,7 @@ class Choices(msgspec.Struct, frozen=True):
     policies: list[str]
     headers: list[str]
     extra_stack: int | None = None
+    cross_check: bool = False
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -90,6 +128,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     verified_runs: int
     entries: list[Entry]
     changes: list[Change]
+    pointer_imports: list[PointerImport] = []
+    cross_check: CrossCheck | None = None
 
     def entry(self, name: str) -> Entry:
         for entry in self.entries:

@@ -211,10 +211,42 @@ function plannedStack(entry) {
   ];
 }
 
+function secondBound({ second_bound: size, unfollowed }) {
+  if (size === null) return unfollowed && `none: angr's graph has ${unfollowed}`;
+  return [`${bytes(size)} by angr's graph`, unfollowed && `, which leaves out ${unfollowed}`];
+}
+
+function crossCheck(check) {
+  if (check.not_run) return html("p", { class: "warning" }, `Not run, since ${check.not_run}.`);
+  const lists = { adopted: check.adopted, settled: check.settled, "not followed": check.unfollowed };
+  const rows = Object.entries(lists).flatMap(([outcome, remarks]) => remarks.map((remark) => ({ outcome, ...remark })));
+  const columns = [
+    column("Outcome", (row) => row.outcome),
+    address("At", (row) => row.address),
+    column("Function", (row) => row.function, (row) => code(row.function)),
+    column("What", (row) => row.what),
+  ];
+  return [
+    html("p", {},
+      `The call graph of ${check.engine} goes no deeper than this analysis in any of ${count(check.functions)} functions, `,
+      `and confirms the target of ${count(check.confirmed_calls)} of their ${count(check.calls)} calls.`),
+    rows.length > 0 && [
+      faint("Adopted: only angr found it, and it now counts. Settled: an edge of angr's that cannot be taken. ",
+        "Not followed: what lies beyond it is left out of the second bound."),
+      table(rows, columns, { what: "places" }).element,
+    ],
+  ];
+}
+
 const describePlan = (entry) => [
   html("p", {}, tag(entry.grade), `: ${entry.reason}`),
   plannedStack(entry),
   facts([
+    ["Rests on", entry.rests_on],
+    ["Hands over", entry.hands_over &&
+      `${entry.hands_over}. The stack is wiped before that jump, and the argument registers are left to the code that it leads to.`],
+    ["Second bound", secondBound(entry)],
+    ["Extra stack", entry.extra_stack !== null && `at most ${bytes(entry.extra_stack)} more than the stock call`],
     ["Settle it with", entry.remedy],
     ["Also named", code(entry.aliases.join(", "))],
     ["Address", code(hex(entry.address))],
@@ -228,6 +260,12 @@ const describePlan = (entry) => [
     ["Allowances", Object.entries(entry.allowances).map(([name, size]) => `${name} ${count(size)}`).join(", ")],
   ]),
 ];
+
+function setting(name, value) {
+  if (name === "extra_stack") return value === null ? "no limit" : `at most ${bytes(value)}`;
+  if (typeof value === "boolean") return value ? "yes" : "no";
+  return Array.isArray(value) ? value.join(", ") : value;
+}
 
 function rewritePage() {
   const { entries, changes, settings } = report;
@@ -245,6 +283,7 @@ function rewritePage() {
     column("Grade", (entry) => entry.grade, (entry) => tag(entry.grade)),
     number("Bound", (entry) => entry.bound),
     number("Reserve", (entry) => entry.reserve),
+    number("Second bound", (entry) => entry.second_bound),
     column("Kept", (entry) => entry.kept.join(" ") || null),
   ];
   const ranges = [
@@ -254,13 +293,18 @@ function rewritePage() {
     column("Purpose", (change) => change.purpose),
   ];
   const allowances = [nameColumn("Name"), number("Bytes", (row) => row.size), column("Source", (row) => row.source)];
-  const setting = (value) => (Array.isArray(value) ? value.join(", ") : value === true ? "yes" : value === false ? "no" : value);
+  const pointerImports = [
+    nameColumn("Name"),
+    column("Library", (row) => row.library),
+    number("Allowance", (row) => row.size),
+    number("Wiped", (row) => row.wiped),
+  ];
   return {
     title: `Rewrite of ${baseName(report.input.path)}`,
     subtitle: report.written ? `written to ${report.output.path}` : "a dry run: no library was written",
     sections: [
       entrySections("Coverage", summary, GRADES, (entry) => entry.grade, (entry) => entry.bound ?? 0, columns,
-        (entry) => entry.reason, describePlan),
+        (entry) => [entry.reason, entry.rests_on, entry.hands_over && "hands over"].join(" "), describePlan),
       section("limits", "Assumptions and limits", list([
         ...report.assumptions,
         `A call may need up to ${bytes(report.extra_stack)} more stack than with the stock library.`,
@@ -269,6 +313,10 @@ function rewritePage() {
       ])),
       section("allowances", "Allowances", faint("Stack that code outside the file is assumed to stay within."),
         table(report.allowances, allowances, { what: "allowances" }).element),
+      report.pointer_imports.length > 0 && section("pointer-imports", "Imports behind pointers",
+        faint("A call through a pointer can reach these. Harden a library that is named here, and it wipes for itself."),
+        table(report.pointer_imports, pointerImports, { what: "imports" }).element),
+      section("cross-check", "Cross-check", crossCheck(report.cross_check)),
       section("changes", "Changed bytes",
         faint(`${count(changes.length)} ranges, ${bytes(sum(changes.map((change) => change.size)))}, by address in the output.`),
         table(changes, ranges, { what: "changes" }).element),
@@ -278,7 +326,7 @@ function rewritePage() {
         ...Object.entries(report.dependencies).map(([path, hash]) => ["Dependency", lines([path, code(`SHA-256 ${hash}`)])]),
       ])),
       section("settings", "Settings",
-        facts(Object.entries(settings).map(([name, value]) => [name.replaceAll("_", " "), setting(value)]))),
+        facts(Object.entries(settings).map(([name, value]) => [name.replaceAll("_", " "), setting(name, value)]))),
     ],
   };
 }
