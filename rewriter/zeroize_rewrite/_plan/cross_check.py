@@ -15,7 +15,7 @@ from zeroize_rewrite._progress import Progress
 from .analysed import AnalysedLibrary, losing_the_cramped
 from .plan import Plan, make_plan
 
-# angr takes about half a minute for this much code.
+# angr takes about a minute for this much code.
 MOST_CODE_UNASKED = 1 << 20
 
 
