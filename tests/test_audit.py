@@ -188,7 +188,7 @@ def test_a_depth_that_is_too_small_is_caught(stock, hardened, harden, program, t
     short = harden(stock, returns="scalar", policies=(policy,)).path
     entry = audit(short, [program, "hole"], SCALAR).entry("leaves_a_hole")
     assert (entry.verdict, entry.wrapped, entry.registers) == ("residue", True, [])
-    assert entry.residue[0].start >= 256 and entry.residue[-1].end > entry.bound
+    assert entry.residue[0].start >= 256 and entry.residue[-1].end > 20000
     assert audit(hardened, [program, "hole"], SCALAR).verdict == "clean"
 
 

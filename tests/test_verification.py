@@ -39,7 +39,7 @@ BREAKS = {
     "AVX on SSE2": (registers, "finish", "xorps xmm9, xmm9", "vpxor xmm9, xmm9, xmm9", {}, "does not exist"),
     "store below rsp": (wipe, "wipes", "mov rsp, r8", "", {}, "below the red zone"),
     "blind tripwire": (wipe, "wipes", r"(r11 - 2696\]\n\s*)jne \S+", r"\1xor r10d, r10d", {}, "after a signal"),
-    "mark that does nothing": (marks, "mark", r"jb @mark.lower\b", "", {}, "the stub at .* left dirty"),
+    "mark that does nothing": (marks, "mark", r"jb @mark.lower\b", "clc", {}, "the stub at .* left dirty"),
     "mark that trusts no frame": (marks, "mark", "stc", "clc", {}, "the stub at"),
     "unsealed mark": (frames, "claim", "neg rax", "", {}, "the stub at"),
     "mark whose frame clobbers": (inner_frames, "leaving", "pop r9", "pop r8", {}, "changes r9"),
@@ -94,9 +94,9 @@ def test_broken_code_is_rejected_and_nothing_is_written(workshop, monkeypatch, t
 def test_a_detour_that_reserves_too_little_is_rejected(workshop, monkeypatch):
     emit = detours.detour
 
-    def shallow(detour, settings):
+    def shallow(detour, *rest):
         moved = (each._replace(rsp_write=each.rsp_write and RspWrite(8, True)) for each in detour.instructions)
-        return emit(detour._replace(instructions=tuple(moved)), settings)
+        return emit(detour._replace(instructions=tuple(moved)), *rest)
 
     monkeypatch.setattr(detours, "detour", shallow)
     with pytest.raises(VerificationError, match="the detour for"):

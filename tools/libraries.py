@@ -43,6 +43,19 @@ def libcrypto() -> LibrarySet:
     return _debian(["libcrypto.so.3"], "libssl3", "openssl")
 
 
+def libcrypto_with_gevent() -> LibrarySet:
+    python = ("python3.11-minimal", "libpython3.11-minimal", "libpython3.11-stdlib")
+    return _debian(["libcrypto.so.3"], "libssl3", "python3-gevent", "python3-greenlet", *python)
+
+
+def sqlite3() -> LibrarySet:
+    return _debian(["libsqlite3.so.0"], "libsqlite3-0", "ruby3.1", "libruby3.1", "ruby-sqlite3")
+
+
+def lua() -> LibrarySet:
+    return _debian(["liblua5.4.so.0"], "liblua5.4-0", "liblua5.4-dev")
+
+
 def libssl() -> LibrarySet:
     return _debian(["libssl.so.3"], "libssl3", "openssl")
 

@@ -91,6 +91,7 @@ class Function:
     saves_xmm6_to_15: bool  # or leaves them alone, as the Microsoft convention asks
     saves_scratch: bool  # restores registers that the psABI lets it destroy
     foreign_convention: Problem | None  # why it does not seem to keep to the psABI
+    inputs: frozenset[str]  # registers that it reads although the psABI passes no argument in them
     uses_x87: bool
     stack_arguments: int
     hidden_arguments: Problem | None  # why it may read more than `stack_arguments`
@@ -118,6 +119,7 @@ class Program:
     address_loads: Mapping[int, tuple[int, ...]]  # function -> ends of the `lea` instructions that take it
     implementations: Mapping[int, tuple[int, ...]]  # IFUNC resolver -> what it may choose
     instructions: frozenset[int]  # where each instruction starts that some function can run
+    joins: frozenset[int]  # the leaders that are more than a call's return address
     leaders: frozenset[int]  # where control may arrive other than by falling through
     notes: tuple[str, ...]
     unexplained: Mapping[int, str]  # code that nothing is seen to lead to -> what it is taken for; `notes` lists it

@@ -86,6 +86,8 @@ class Trampoline:
     # What a call from the library itself does here: "jump" to the function, or "mark" first.
     from_inside: Literal["jump", "mark"] | None = None
     isolated: Isolated | None = None
+    headroom: int = 0  # reserved as well, so that the first marks need not lower the floor
+    frees_r10: bool = False  # the function takes nothing in it
     exits: tuple[int, ...] = ()  # where a frameless function returns or jumps on
 
     @property
@@ -99,6 +101,7 @@ class Mark(NamedTuple):
     reserve: int
     copied: int | None  # None where no frame can be made; a sweep then follows the call
     forwards: bool = False
+    is_quick: bool = False  # r10 and r11 hold nothing, so the usual case needs no stack
 
 
 class Exit(NamedTuple):
@@ -155,6 +158,7 @@ class PointerJump(NamedTuple):
     target: str  # as an operand
     function: tuple[int, int]  # a jump to a place strictly between these stays in the function
     jump: Jump | None
+    mark: Mark | None = None
 
 
 class FrameLayout(NamedTuple):
@@ -204,7 +208,7 @@ class Cleanup(NamedTuple):
     personality: int | None  # its own routine, or the cell that holds it
     is_indirect: bool
     lsda: int | None
-    reserve: int
+    reserve: int  # below the rsp of any of the calls
     calls: tuple[tuple[int, FrameLayout], ...]  # by return address
 
 

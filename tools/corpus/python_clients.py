@@ -1,5 +1,6 @@
 """Suites written in Python: the tests of bindings, built against the stock library, and CPython's own."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -31,6 +32,13 @@ def cpython_ssl(trial: SuiteTrial) -> Results:
     return _cpython(trial, "test_ssl")
 
 
+def cpython_sqlite(trial: SuiteTrial) -> Results:
+    """Debian's package of the tests leaves these out."""
+    tests = debian_source("python3.11") / "Lib/test/test_sqlite3"
+    shutil.copytree(tests, trial.scratch / "test_sqlite3")
+    return _cpython(trial, "--testdir", str(trial.scratch), "test_sqlite3")
+
+
 def botan_bindings(trial: SuiteTrial) -> Results:
     source = debian_source("botan")
     pytest = (python_environment("pytest"), *PYTEST, "-o", "pythonpath=" + str(source / "src/python"))
@@ -45,11 +53,11 @@ def kyber_py(trial: SuiteTrial) -> Results:
     return trial.junit(python, *PYTEST, "check_against_kyber_py.py", cwd=Path(__file__).parent.parent / "mlkem")
 
 
-def _cpython(trial: SuiteTrial, *modules: str) -> Results:
+def _cpython(trial: SuiteTrial, *arguments: str) -> Results:
     # Debian's interpreter, since another build may lack the tests or carry its own OpenSSL.
     parts = ("libpython3.11-testsuite", "python3.11-minimal", "libpython3.11-minimal", "libpython3.11-stdlib")
     # The driver, unlike unittest, leaves out the tests that use the network.
-    return trial.junit(debian_packages(*parts) / "usr/bin/python3.11", "-I", "-m", "test", *modules)
+    return trial.junit(debian_packages(*parts) / "usr/bin/python3.11", "-I", "-m", "test", *arguments)
 
 
 def _bindings(name: str, stock: LibrarySet, *requirements: str | Path, **env: str) -> Path:

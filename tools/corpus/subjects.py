@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tools import libraries
-from tools.corpus import commands, own_tests, python_clients
+from tools.corpus import commands, interpreters, own_tests, python_clients
 from tools.corpus.trial import Suite
 
 
@@ -26,6 +26,9 @@ SUBJECTS = {
             Suite("openssl", "openssl commands, speed -async_jobs 2", commands.openssl),
         ],
     ),
+    "libcrypto-gevent": Subject(
+        libraries.libcrypto_with_gevent, [Suite("gevent", "5,000 connections under gevent", interpreters.gevent)]
+    ),
     "libssl": Subject(libraries.libssl, [Suite("cpython", "CPython's test_ssl", python_clients.cpython_ssl)]),
     "nettle": Subject(libraries.nettle, [Suite("programs", "its test programs", own_tests.nettle)]),
     "mbedtls": Subject(libraries.mbedtls, [Suite("programs", "its test programs", own_tests.mbedtls)]),
@@ -43,4 +46,12 @@ SUBJECTS = {
     ),
     "softhsm2": Subject(libraries.softhsm2, [Suite("pkcs11-tool", "pkcs11-tool", commands.pkcs11_tool)]),
     "mlkem": Subject(libraries.mlkem, [Suite("kyber-py", "against kyber-py", python_clients.kyber_py)]),
+    "sqlite3": Subject(
+        libraries.sqlite3,
+        [
+            Suite("ruby", "Ruby's binding, with its collector, exceptions and fibers", interpreters.ruby_sqlite),
+            Suite("cpython", "CPython's test_sqlite3", python_clients.cpython_sqlite),
+        ],
+    ),
+    "lua": Subject(libraries.lua, [Suite("scripts", "errors, coroutines, recursion and finalizers", interpreters.lua)]),
 }

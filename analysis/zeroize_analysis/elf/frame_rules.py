@@ -13,7 +13,7 @@ from .image import Image
 from .unwind import FrameDescription
 
 _REGISTERS = {3: "rbx", 6: "rbp", 7: "rsp", 12: "r12", 13: "r13", 14: "r14", 15: "r15"}
-_RETURN_ADDRESS = 16
+_RETURN_ADDRESS, _ARGUMENTS_SIZE = 16, 0x2E
 _RELATIVE, _INDIRECT = 0x1B, 0x80
 # Code alignment 1, data alignment -8, return address in column 16: what every x86-64 toolchain writes.
 _FACTORS = b"\x01\x78\x10"
@@ -70,8 +70,11 @@ def read_frame_rules(image: Image, frame: FrameDescription) -> FrameRules | None
     structs = DWARFStructs(little_endian=True, dwarf_format=32, address_size=8)
     try:
         reader = CallFrameInfo(io.BytesIO(pair), len(pair), frame.record - len(common), structs, for_eh_frame=True)
-        rows = reader.get_entries()[1].get_decoded().table  # type: ignore[union-attr]
-    except (DWARFError, ELFError, AssertionError, IndexError):
+        entry: Any = reader.get_entries()[1]
+        # pyelftools reads this instruction but cannot apply it, and it says nothing of the caller.
+        entry.instructions = [each for each in entry.instructions if each.opcode != _ARGUMENTS_SIZE]
+        rows = entry.get_decoded().table
+    except (DWARFError, ELFError, AssertionError, IndexError, ValueError):
         return None
     return FrameRules(
         program=common[start:] + own[17 + own[16] :],

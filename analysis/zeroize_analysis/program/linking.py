@@ -49,6 +49,7 @@ class Linker:
         public = {symbol.value for _, symbol in self._image.exports} | self._entries
         functions |= _without_stray_inputs(functions, self._summaries, taken | public)
         unexplained = find_unexplained(survey, functions, taken | public, leaked) if self._is_whole else {}
+        joins = frozenset(taken_code.union(*(summary.joins for summary in self._summaries.values())))
         return Program(
             functions=functions,
             names=names,
@@ -59,7 +60,10 @@ class Linker:
             address_loads={address: tuple(loads[address]) for address in sorted(taken)},
             implementations={resolver: self._implementations(resolver) for resolver in self._choices},
             instructions=frozenset(survey.instructions),
-            leaders=frozenset(taken_code.union(*(summary.leaders for summary in self._summaries.values()))),
+            joins=joins,
+            leaders=joins.union(
+                call.address + call.size for each in functions.values() for call in each.calls if not call.is_tail
+            ),
             notes=(*unknown_parts(self._image), *survey.notes, *describe_unexplained(unexplained, names)),
             unexplained=unexplained,
         )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import cached_property
 from typing import NamedTuple
 
 from zeroize_analysis.elf.image import Image
@@ -40,12 +41,24 @@ class Room:
         self._calls = {c.address for f in program.functions.values() for c in f.calls if c.route != "pointer"}
         self._address_loads = {end for ends in program.address_loads.values() for end in ends}
         self._found: dict[int, list[Window]] = {}
+        self._moved_calls: set[int] = set()
         self._islands: set[int] = set()  # their bytes
 
     def fits(self, site: int) -> bool:
         if site not in self._found:
             self._found[site] = self._windows(site)
         return bool(self._found[site])
+
+    def moves_call(self, site: int) -> bool:
+        return site in self._moved_calls
+
+    @cached_property
+    def _leaf_calls(self) -> dict[int, Instruction | None]:
+        """By return address. Such a call needs no stub and throws nothing, so it can move."""
+        functions = self._program.functions
+        calls = (c for f in functions.values() for c in f.calls if c.route == "direct" and not c.is_tail)
+        to_leaves = (c for c in calls if not any(functions[at].calls for at in c.functions))
+        return {call.address + call.size: self._decoder.at(call.address) for call in to_leaves}
 
     def fits_rsp_write(self, site: int) -> bool:
         """The added code works out the new rsp before the instruction runs."""
@@ -126,6 +139,9 @@ class Room:
             return []
         if window := self._grown(first, _JUMP):
             return [window]
+        if first.size == 1 and site not in self._program.joins and (call := self._leaf_calls.get(site)):
+            self._moved_calls.add(call.address)
+            return [Window((call, first))]
         short = self._grown(first, _SHORT_JUMP)
         for address in range(short.start - 1, short.start + _SHORT_JUMP - _SHORT_REACH + _JUMP, -1) if short else ():
             host = self._grown(start, 2 * _JUMP) if (start := self._movable(address)) else None

@@ -77,7 +77,7 @@ class Summary:
     returned: frozenset[Pointer | None]  # what it returns in rax; None is anything
     switches: frozenset[int]  # jumps through tables, or to places not found
     instructions: frozenset[int]
-    leaders: frozenset[int]  # where control arrives other than by falling through
+    joins: frozenset[int]  # where control arrives other than by falling through or from a call
     labels: frozenset[int]  # where a jump through a pointer may arrive
     ends: frozenset[int]  # the byte after each return or jump
     reads_r11: Problem | None  # as an argument, if that is all that it takes in an undefined register

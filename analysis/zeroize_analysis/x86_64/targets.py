@@ -47,11 +47,11 @@ class Targets:
         self.address_loads = scan_address_loads(image)
         starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
         self._loaded = sorted({*self.address_loads.values(), *starts})
-        self._exported = {symbol.value for _, symbol in image.exports}
+        self.exported = {symbol.value for _, symbol in image.exports}
 
     def direct(self, address: int) -> Destination:
         if address not in self._stubs:
-            self._stubs[address] = None if address in self._exported else self._plt_stub(address)
+            self._stubs[address] = None if address in self.exported else self._plt_stub(address)
         return self._stubs[address] or Destination(address)
 
     def is_function(self, address: int) -> bool:
@@ -134,7 +134,7 @@ class Targets:
 
     def _is_cold_case(self, target: int, jump: int, parent: int) -> bool:
         frame: FrameDescription | None = self.frames.at(target)
-        if frame is None or frame.start == parent or frame.start in self._exported:
+        if frame is None or frame.start == parent or frame.start in self.exported:
             return False
         plausible = frame.start in self.parts or frame.start == target or frame.start < parent
         return (

@@ -131,6 +131,11 @@ class _Walker:
         effects, end, lost = self.effects, self.exit, self.lost
         preserved = frozenset(n for n in SCRATCH if end and end.registers[n] == Incoming(n))
         leaves_xmm6_to_15 = end is not None and not end.register_effects.computed & IN_XMM6_TO_15
+        # OpenSSL's assembly masks with whatever r11 holds. Only an export's callers could have agreed on a value.
+        odd_inputs = [
+            why for (_, n), why in effects.undefined_inputs.items() if n != R11 or entry in self.targets.exported
+        ]
+        inputs = frozenset(self.flows.inputs.difference(_ARGUMENTS))
         function = Function(
             address=entry,
             depth=effects.depth,
@@ -144,7 +149,8 @@ class _Walker:
             preserved=frozenset(NAMES[number] for number in preserved),
             saves_xmm6_to_15=effects.saves_xmm6_to_15 or leaves_xmm6_to_15,
             saves_scratch={RCX, R8, R9} <= effects.pushed_scratch & preserved,
-            foreign_convention=self.unrestored or min(effects.undefined_inputs.values(), default=None),
+            foreign_convention=self.unrestored or min(odd_inputs, default=None),
+            inputs=frozenset(NAMES[number] for number in inputs),
             uses_x87=bool(effects.written & (IN_X87 | IN_MMX)),
             stack_arguments=effects.stack_arguments,
             hidden_arguments=effects.hidden_arguments,
@@ -153,7 +159,6 @@ class _Walker:
             lost=lost,
             is_constant=self.is_constant and end is not None,
         )
-        inputs = frozenset(self.flows.inputs.difference(_ARGUMENTS))
         as_callee = Callee(function.returns, rewrites_return=effects.rewrites_return, inputs=inputs)
         if end and not lost:
             as_callee = replace(
@@ -171,7 +176,7 @@ class _Walker:
             returned=frozenset(self.returned),
             switches=frozenset(self.switches),
             instructions=frozenset(self.visited),
-            leaders=frozenset(self.leaders | self.states.keys()),
+            joins=frozenset(self.leaders | self.states.keys()),
             labels=frozenset(self.labels),
             ends=frozenset(self.ends),
             reads_r11=effects.only_input_in(R11),
@@ -290,7 +295,6 @@ class _Walker:
         if op.operands[0] == after:  # to learn its own address
             self.effects.push(state, at, after)
             return True
-        self.leaders.add(after)
         returns = self.transfer(state, at, *self.destination(state, at, op), is_tail=False)
         if self.transfers[at.address].is_tail:  # a retpoline
             return False

@@ -63,7 +63,9 @@ def _in_order(additions: Additions) -> Iterator[str]:
         return trampolines.entry_label(target) if target in wrapped else None
 
     yield from _batched("stubs", (stubs.stub(stub, expected(stub.target)) for stub in additions.stubs))
-    yield from _batched("detours", (detours.detour(each, settings) for each in additions.detours))
+    yield from _batched(
+        "detours", (detours.detour(each, settings, bool(additions.bare_targets)) for each in additions.detours)
+    )
     yield from doors(False)
     yield from entries(False, False)
     yield _border("tracked_frames")
@@ -110,7 +112,7 @@ def _inner_frames(additions: Additions) -> list[inner_frames.InnerFrame]:
     passages: list[tuple[Mark | None, Jump | None]] = [(stub.mark, stub.jump) for stub in additions.stubs]
     passages += [(door.mark, None) for door in additions.doors]
     passages += [(trampolines.inner_mark(e), None) for e in additions.trampolines if e.from_inside == "mark"]
-    passages += [(None, moved.pointer_jump.jump) for moved in additions.moved if moved.pointer_jump]
+    passages += [(hook.mark, hook.jump) for moved in additions.moved if (hook := moved.pointer_jump)]
     by_label = {frame.label: frame for passage in passages for frame in stubs.frames_of(*passage)}
     return [by_label[label] for label in sorted(by_label)]
 
@@ -149,7 +151,7 @@ def _shared(additions: Additions) -> Iterator[str]:
         clearings.append(exceptions.KEEPS_EXCEPTION)
     yield frames.distrust() + marks.sweep(settings) + marks.move_rsp() + inner_frames.leaving(settings)
     yield inner_frames.hand_over(settings, additions.bare_targets)
-    yield tripwire.arm(settings) + frames.claim() + marks.mark(settings)
+    yield tripwire.arm(settings) + frames.claim() + marks.mark(settings) + marks.reserved()
     yield from map(trampolines.leave, sorted({registers.finish_label(e.clearing) for e in entries if _is_tracked(e)}))
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
     yield from (registers.finish(finishes[name], settings) for name in sorted(finishes))

@@ -6,20 +6,20 @@ from zeroize_patches.specs import Settings, Signals, Trampoline
 from zeroize_patches.x86_64 import processor
 from zeroize_patches.x86_64.wiping import frames, signal_frames, tripwire
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area
-from zeroize_patches.x86_64.wiping.wipe import OVERSHOOT
+from zeroize_patches.x86_64.wiping.wipe import OVERSHOOT, WIDEST_GAP
 
 from zeroize_rewrite._inputs.options import Options
 
-# How far a reserve may exceed the depth that every path reaches; a deeper call gets a mark. At 1 KiB, the allowance
-# for a callback no longer fits, and OpenSSL's HMAC passes half as many marks again.
-SLACK = 1536
-# A function that calls through an open pointer has a tracked frame above it anyway, and its other deep calls are
-# mostly error paths. More makes short cipher calls wipe more.
-DISPATCHER_SLACK = 1280
+# How far a reserve may exceed the depth that every path reaches; a deeper call gets a mark. With less, libsodium's
+# secretbox needs a tracked frame, which doubles what it pays.
+SLACK = 2560
 # Where no mark can be put, so that the caller reserves for whatever a pointer leads to.
 MOST_UNMARKED = 4608
 # Below this, marks would go on most calls, so signals are given up instead.
 _LEAST_SLACK_WITH_SIGNALS = 512
+_MOST_COPIED = 256
+# Eight more stores cost a fifth of what it costs to lower a floor.
+_HEADROOM = 256
 # A frame that aligns itself to 256 bytes is no reason for a detour.
 _LEAST_LARGE_FRAME = 272
 # A tracked frame with its return address and rbp, and what the wipe rounds up.
@@ -37,6 +37,16 @@ class Budget:
     def large_frame(self) -> int:
         """A frame of this size is reserved only on the paths that make it."""
         return max(self.slack, _LEAST_LARGE_FRAME)
+
+    @property
+    def most_copied(self) -> int:
+        """A function with more bytes of stack arguments goes without a frame if it can."""
+        return _MOST_COPIED if self.room is None else 0
+
+    @property
+    def headroom(self) -> int:
+        """For an entry point that calls through a pointer, whose target often does the same."""
+        return _HEADROOM if self.room is None else 0
 
     def allow(self, size: int) -> int:
         return size if self.room is None else min(size, self.room)
@@ -68,4 +78,6 @@ def extra_stack(entry: Trampoline, unused: int, is_tracked: bool, settings: Sett
         below = max(tripwire.OFFSETS[-1], tripwire.overhang(settings))
     if is_tracked and settings.uses_tripwire:
         below += tripwire.SPACING
-    return unused + _FRAME_BYTES + copy_area(entry.copied) + below
+    if settings.speculative and settings.strategy == "unrolled" and settings.most_below is None:
+        below += WIDEST_GAP
+    return unused + entry.headroom + _FRAME_BYTES + copy_area(entry.copied) + below

@@ -1,10 +1,11 @@
 """Settles what each function reserves, given where a mark or a sweep can be put."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from zeroize_analysis.facts import CallSite
 from zeroize_analysis.program.bounds import Bound, find_bounds
+from zeroize_analysis.program.graph import callees_first
 from zeroize_analysis.program.reach import Reach, find_reach
 
 from .analysed import AnalysedLibrary
@@ -25,9 +26,10 @@ def find_depths(library: AnalysedLibrary) -> Depths:
     # These may be entered in place of a forwarding frame, for which the caller reserved nothing.
     reading = {address for address in program.escaping if passing[address].size or passing[address].way == "exits"}
     marking = Marking(
-        on_call=lambda call: not needs_sweep_after(library, call, passing) or _can_sweep_after(library, call),
+        on_call=lambda call: _can_mark(library, call, passing),
         unmarkable={address for address in program.taken if passing[address].way is None},
         required=reading | handed_over(library, passing) if any(each.forwards for each in passing.values()) else (),
+        frameless=frameless_chain(library, passing, library.public),
         sweeping=lambda reserves: _sweeping(library, passing, reserves),
     )
     reach = find_reach(program, assumptions)
@@ -50,20 +52,36 @@ def needs_sweep_after(library: AnalysedLibrary, call: CallSite, passing: Mapping
     return passing[call.functions[0]].way is None if call.functions else import_arguments(library, call) is None
 
 
-def _can_sweep_after(library: AnalysedLibrary, call: CallSite) -> bool:
-    return not call.returns or (not call.is_tail and library.room.fits(call.address + call.size))
+def _can_mark(library: AnalysedLibrary, call: CallSite, passing: Mapping[int, Passing]) -> bool:
+    room = library.room
+    if call.route == "pointer":
+        return room.jump_target(call.address) is not None and all(passing[at].way == "frame" for at in call.functions)
+    if room.moves_call(call.address):
+        return False
+    if not needs_sweep_after(library, call, passing) or not call.returns:
+        return True
+    return not call.is_tail and room.fits(call.address + call.size)
+
+
+def frameless_chain(library: AnalysedLibrary, passing: Mapping[int, Passing], starts: Iterable[int]) -> set[int]:
+    """Those of `starts` that are frameless, and the frameless functions that they can end by jumping to."""
+
+    def following(address: int) -> Iterator[int]:
+        return (at for at in _jumped_to(library, address) if passing[at].way == "exits")
+
+    return set(callees_first((address for address in starts if passing[address].way == "exits"), following))
+
+
+def _jumped_to(library: AnalysedLibrary, address: int) -> Iterator[int]:
+    jumps = (call for call in tail_calls(library.program.functions[address]) if call.route != "pointer")
+    return (callee for call in jumps for callee in call.functions)
 
 
 def _sweeping(library: AnalysedLibrary, passing: Mapping[int, Passing], reserves: Reserves) -> set[int]:
-    functions = library.program.functions
-    frameless = {address for address in functions if passing[address].way == "exits"}
-    found = set(reserves.marked_on_entry)
-    for address, function in functions.items():
-        for call in function.calls:
-            if call.address in reserves.cut_calls or (
-                address in frameless and call.is_tail and call.route != "pointer"
-            ):
-                found.update(call.functions)
+    calls = (call for function in library.program.functions.values() for call in function.calls)
+    found = reserves.marked_on_entry.union(*(call.functions for call in calls if call.address in reserves.cut_calls))
     # A callback may end by jumping to an entry point, which then returns into the library.
     found.update(address for address in library.public if reserves.functions[address].size > reserves.unmarked)
-    return found & frameless
+    for address in frameless_chain(library, passing, found | library.public):
+        found.update(_jumped_to(library, address))
+    return {address for address in found if passing[address].way == "exits"}

@@ -7,6 +7,7 @@ from zeroize_analysis.elf.image import IFUNC
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_patches.specs import Shape, Trampoline
+from zeroize_patches.x86_64.wiping.inner_frames import copy_area
 
 from zeroize_rewrite._contract import Grade
 
@@ -78,6 +79,15 @@ def _obstacle(library: AnalysedLibrary, depths: Depths, address: int, is_resolve
     if no_way := depths.passing[address].obstacle:
         problem = Problem(f"its stack arguments cannot be counted, and there is {no_way.reason}", no_way.address)
         return problem, f"--header FILE, `stack_bytes` in a --policy, or {_WAIVE}"
+    passing, room = depths.passing[address], library.budget.room
+    if (
+        room is not None
+        and passing.way == "frame"
+        and depths.reserves.functions[address].unused + copy_area(passing.size) > room
+    ):
+        return Problem(
+            "a copy of its stack arguments would pass the limit", address
+        ), f"more --extra-stack, or {_WAIVE}"
     return None
 
 
@@ -109,6 +119,12 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
     elif passing.forwards and not isolated:
         shape = "forwarding"
     from_inside = _from_inside(library, depths, address, shape)
+    unwinds = reach.unwinds and can_unwind
+    is_dispatcher = shape in ("tracked", "forwarding") and any(call.is_open for call in function.calls)
+    headroom = library.budget.headroom if is_dispatcher else 0
+    spec = Trampoline(
+        address, reserve.size, shape, copied, clearing, unwinds, from_inside, isolated, headroom, not passing.needs_r10
+    )
     grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"
     return EntryPoint(
         address=address,
@@ -116,9 +132,7 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
         grade=grade,
         reason=_reason(depths, address),
         remedy=SETTLE_RESULTS if kept else None,
-        spec=Trampoline(
-            address, reserve.size, shape, copied, clearing, reach.unwinds and can_unwind, from_inside, isolated
-        ),
+        spec=spec,
         stack_arguments=passing.size if passing.is_counted else None,
         kept=tuple(kept),
         results_from=source,

@@ -12,7 +12,7 @@ from zeroize_patches.specs import Cleanup, Clearing, Exit
 from zeroize_rewrite._knowledge.prototype import widest
 
 from .analysed import AnalysedLibrary
-from .depths import Depths
+from .depths import Depths, frameless_chain
 from .layouts import Layouts
 from .passing import tail_calls
 
@@ -20,7 +20,7 @@ from .passing import tail_calls
 @dataclass(frozen=True)
 class Exits:
     by_site: Mapping[int, Exit]  # at each `ret` and tail jump
-    returning_outside: Mapping[int, Exit]  # by function, for those that may return to the library's caller
+    functions: frozenset[int]  # that these belong to
     sites: Mapping[int, tuple[int, ...]]  # by entry point: its own
     clearings: Mapping[int, Clearing]  # by entry point: the least that its exits clear, since they may be shared
 
@@ -34,7 +34,7 @@ def plan_exits(
 ) -> Exits:
     """`unwrapped` gives the results of the entry points that have no trampoline. They may share a `ret`."""
     functions, reserves = library.program.functions, depths.reserves
-    reached = {address: frameless_chain(library, depths, address) for address in frameless}
+    reached = {address: frameless_chain(library, depths.passing, [address]) for address in frameless}
     clearings: dict[int, Clearing | None] = dict.fromkeys(reserves.sweeping.intersection(protected))
     for address, chain in reached.items():
         clearings |= {each: _either(clearings.get(each), frameless[address]) for each in chain}
@@ -55,18 +55,7 @@ def plan_exits(
         exits = [by_site[site] for each in chain for site in _sites(library, depths, each)]
         least[address] = reduce(_merged, exits, own[address]).clearing or frameless[address]
     sites = {address: tuple(_sites(library, depths, address)) for address in frameless}
-    return Exits(by_site, {address: exit for address, exit in own.items() if exit.clearing}, sites, least)
-
-
-def frameless_chain(library: AnalysedLibrary, depths: Depths, start: int) -> set[int]:
-    """A frameless function, and the frameless ones that it can end by jumping to."""
-    found, pending = {start}, [start]
-    while pending:
-        for call in tail_calls(library.program.functions[pending.pop()]):
-            following = {at for at in call.functions if call.route != "pointer" and depths.passing[at].way == "exits"}
-            pending += following - found
-            found |= following
-    return found
+    return Exits(by_site, frozenset(own), sites, least)
 
 
 def _sites(library: AnalysedLibrary, depths: Depths, address: int) -> Iterator[int]:
@@ -93,12 +82,14 @@ def plan_cleanups(library: AnalysedLibrary, depths: Depths, exits: Exits) -> tup
         imports, callees = map(libc.describe, call.imports), (depths.reach[callee] for callee in call.functions)
         return call.is_open or any(each.unwinds for each in imports) or any(each.unwinds for each in callees)
 
-    by_record = defaultdict[int, dict[int, int]](dict)  # start of the record -> return address -> reserve
-    for address, exit in exits.returning_outside.items():
+    by_record = defaultdict[int, dict[int, int]](dict)  # start of the record -> return address -> reserve below it
+    for address in exits.functions:
+        reserve = depths.reserves.functions[address]
         for call in library.program.functions[address].calls:
             if not call.is_tail and unwinds(call) and (frame := library.frames.at(call.address)):
+                back, below = call.address + call.size, max(reserve.size - call.depth.fixed, reserve.below_marks)
                 calls = by_record[frame.start]
-                calls[call.address + call.size] = max(calls.get(call.address + call.size, 0), exit.reserve)
+                calls[back] = max(calls.get(back, 0), min(below, reserve.size + reserve.below_marks))
     cleanups, problems, layouts = [], [], Layouts(library)
     for start, calls in sorted(by_record.items()):
         frame = library.frames.at(start)
@@ -106,7 +97,9 @@ def plan_cleanups(library: AnalysedLibrary, depths: Depths, exits: Exits) -> tup
         rules, found = layouts.rules(frame), []
         for back in sorted(calls):
             if layout := layouts.at(back - 1):
-                found.append((back, layout))
+                # The unwinder drops the call's stack arguments before it goes to a landing pad.
+                dropped = frame.row(back - 1).pushed_arguments if layout.base == "rsp" else 0
+                found.append((back, layout._replace(offset=layout.offset - dropped)))
             else:
                 problems.append(Problem(f"{library.program.name(start)}'s call", back))
         if rules and found:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
+from zeroize_analysis import libc
 from zeroize_analysis.elf.image import R
 from zeroize_analysis.facts import CallSite, Function
 from zeroize_patches.specs import AfterCall, Detour, Jump, Mark, Moved, PointerJump, RspWrite, Stub
@@ -23,7 +24,9 @@ class Inner:
 
 def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
     passing, reserve = depths.passing[address], max(depths.reserves.functions[address].size, at_least)
-    return Mark(reserve, passing.size, bool(passing.forwards)) if passing.way == "frame" else Mark(reserve, None)
+    if passing.way == "frame":
+        return Mark(reserve, passing.size, bool(passing.forwards), not passing.needs_r10)
+    return Mark(reserve, None, is_quick=not passing.needs_r10)
 
 
 class InnerPlanner:
@@ -63,14 +66,16 @@ class InnerPlanner:
                 elif call.route == "slot" and stub.target in self._wrapped:
                     calls.setdefault((call.address, call.size), stub.target if stub.slot is None else stub)
         pointer_jumps = {
-            at: self._pointer_jump(at, jumps.get(at))
-            for at in handing_over | jumps.keys()
+            at: self._pointer_jump(at, jumps.get(at), marks.get(at))
+            for at in handing_over | jumps.keys() | marks.keys()
             if sites[at].route == "pointer"
         }
         after_calls = {
             at + sites[at].size: AfterCall(mark.reserve)
             for at, mark in marks.items()
-            if sites[at].returns and needs_sweep_after(self._library, sites[at], self._depths.passing)
+            if sites[at].returns
+            and not sites[at].is_tail
+            and needs_sweep_after(self._library, sites[at], self._depths.passing)
         }
         return Inner(calls, self._detours(self._rsp_writes(protected), pointer_jumps, after_calls, sites))
 
@@ -86,7 +91,7 @@ class InnerPlanner:
             return Mark(reserve, max([import_arguments(library, call) or 0, *sizes]), forwards=True)
         if call.functions:
             return function_mark(depths, call.functions[0], outside)
-        return Mark(outside, import_arguments(library, call))
+        return Mark(outside, import_arguments(library, call), is_quick=all(map(libc.is_known, call.imports)))
 
     def _handing_over(self, roots: Iterable[int]) -> set[int]:
         """The tail jumps before which a forwarding frame must be taken down."""
@@ -115,10 +120,10 @@ class InnerPlanner:
             return Stub(target)
         return Stub(target, slot=call.slot, plt=self._library.room.direct_target(call.address))
 
-    def _pointer_jump(self, site: int, jump: Jump | None) -> PointerJump:
+    def _pointer_jump(self, site: int, jump: Jump | None, mark: Mark | None) -> PointerJump:
         target, frame = self._library.room.jump_target(site), self._library.frames.at(site)
         assert target is not None
-        return PointerJump(target, (frame.start, frame.end) if frame else (site, site), jump)
+        return PointerJump(target, (frame.start, frame.end) if frame else (site, site), jump, mark)
 
     def _rsp_writes(self, protected: Iterable[Function]) -> dict[int, RspWrite]:
         room, found = self._library.room, dict[int, RspWrite]()

@@ -1,5 +1,6 @@
 """What each function takes from its caller's frame, and so how a wipe can be put around it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
@@ -9,8 +10,8 @@ from zeroize_analysis.facts import CallSite, Function, Problem
 
 from .analysed import AnalysedLibrary
 
-# Beyond this a copy of the arguments costs more stack than it is worth.
-_MOST_COPIED = 256
+# These return values in, or preserve, registers that the psABI leaves free, and their code need not show it.
+_OTHER_CONVENTION = re.compile(r"^__regcall\d__|@@\d+$")
 
 
 class Passing(NamedTuple):
@@ -23,6 +24,8 @@ class Passing(NamedTuple):
     unusual: Problem | None = None  # why it must have no frame between itself and its caller
     cannot_forward: Problem | None = None  # where such a jump has no room for a detour
     cannot_exit: Problem | None = None  # where any way out has none
+    needs_r10: bool = False  # it takes something in r10 or r11, or its callers may count on it to keep them
+    is_bulky: bool = False  # a copy of its arguments would take more stack than the budget allows
 
     @property
     def is_counted(self) -> bool:
@@ -32,7 +35,7 @@ class Passing(NamedTuple):
     def way(self) -> Literal["frame", "exits"] | None:
         """Whether a frame of ours can stand above it, or else it can wipe at its own exits."""
         fits_a_frame = not (self.hidden or self.unusual or self.cannot_forward)
-        if fits_a_frame and (self.size <= _MOST_COPIED or self.cannot_exit):
+        if fits_a_frame and (not self.is_bulky or self.cannot_exit):
             return "frame"
         return None if self.cannot_exit else "exits"
 
@@ -85,6 +88,9 @@ def _passing(library: AnalysedLibrary, function: Function, known: Mapping[int, P
     if function.lost and room.may_use_arguments(library.frames.at(function.address)):
         hidden = hidden or function.lost
     unusual = function.needs_caller or function.foreign_convention
+    if any(_OTHER_CONVENTION.search(name) for name in names):
+        unusual = unusual or Problem("its name is that of a regcall or vectorcall function", function.address)
+    needs_r10 = bool(unusual or function.lost) or not {"r10", "r11"}.isdisjoint(function.inputs | function.preserved)
     jumps_on, cannot_forward, ends_outside = None, None, False
     cannot_exit = function.lost or next(
         (Problem("a return with no room for a detour", at) for at in function.returns_at if not room.fits(at)), None
@@ -113,4 +119,14 @@ def _passing(library: AnalysedLibrary, function: Function, known: Mapping[int, P
         hidden = hidden or Problem("it is variadic", function.address)
     elif prototype and prototype.stack_bytes is not None:
         size, hidden, jumps_on, cannot_forward = max(size, prototype.stack_bytes), None, None, None
-    return Passing(size, hidden, jumps_on, ends_outside, unusual, cannot_forward, cannot_exit)
+    return Passing(
+        size,
+        hidden,
+        jumps_on,
+        ends_outside,
+        unusual,
+        cannot_forward,
+        cannot_exit,
+        needs_r10,
+        size > library.budget.most_copied,
+    )

@@ -1,5 +1,6 @@
 """How much stack each function reserves on entry, and which calls pass a mark instead."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -7,10 +8,13 @@ from zeroize_analysis import libc
 from zeroize_analysis.facts import MARK_STACK, CallSite, Function, Problem, Program
 from zeroize_analysis.program.reach import CALLBACK, Assumptions, Reach, call_order
 
-from .budget import DISPATCHER_SLACK, MOST_UNMARKED, Budget
+from .budget import MOST_UNMARKED, Budget
 
 # What a path that ends in abort or a callback's exception may use without being reserved. An exception wipes more.
 DYING_PATH = 2048
+# A function that this many places may call is an allocator or reports errors. The first is shallow. The second is
+# seldom called, so beyond this depth it gets a mark instead of making every caller's wipe longer.
+_POPULAR, COLD_SLACK = 100, 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +35,7 @@ class Marking:
     on_call: Callable[[CallSite], bool] = lambda call: True
     unmarkable: Collection[int] = ()  # functions that cannot mark when a pointer leads to them
     required: Collection[int] = ()  # those that must
+    frameless: Collection[int] = ()
     sweeping: Callable[["Reserves"], set[int]] = lambda reserves: set()
 
 
@@ -80,17 +85,34 @@ class _Planner:
         self.program, self.assumptions, self.reach = program, assumptions, reach
         self.budget, self.marking = budget, marking
         self.result = Reserves(unmarked)
+        self.call_counts = Counter(
+            at for each in program.functions.values() for call in each.calls for at in call.functions
+        )
+        # Those that can reach a mark, or a marked write to rsp, without passing a mark on a call.
+        self.marking_soon: set[int] = set()
+        self.computing: set[int] = set()
 
     def plan(self, order: list[int]) -> Reserves:
         result = self.result
         for address in order:
             reserve = result.functions[address] = self.reserve(self.program.functions[address])
-            is_deep = address in self.program.escaping and reserve.size > result.unmarked
-            if (is_deep or address in self.marking.required) and self.can_mark_entry(address):
+            self.note_marks(self.program.functions[address])
+            is_deep = address in self.computing or reserve.size > result.unmarked
+            if (
+                (is_deep and address in self.program.escaping) or address in self.marking.required
+            ) and self.can_mark_entry(address):
                 result.marked_on_entry.add(address)
         result.sweeping = self.marking.sweeping(result)
         self.spread(order)
         return result
+
+    def note_marks(self, function: Function) -> None:
+        uncut = (call for call in function.calls if call.address not in self.result.cut_calls)
+        callees = {callee for call in uncut for callee in call.functions}
+        if function.marked_writes or not self.computing.isdisjoint(callees):
+            self.computing.add(function.address)
+        if self.marks(function) or not self.marking_soon.isdisjoint(callees):
+            self.marking_soon.add(function.address)
 
     def can_mark_entry(self, address: int) -> bool:
         program = self.program
@@ -104,8 +126,6 @@ class _Planner:
             return Reserve(size, 0, size, False, frozenset([name]), 0)
         certain = max([function.certain_depth, *map(self.certain_depth, function.calls)])
         limit = certain + budget.slack
-        if any(call.is_open and call.returns for call in function.calls):
-            limit = min(limit, max(certain, function.depth.fixed) + DISPATCHER_SLACK)
         depth, names, unused = function.depth, set[str](), 0
         if function.marked_writes or any(call.is_tail and call.route != "direct" for call in function.calls):
             depth = depth.plus(MARK_STACK)  # a detour works below the red zone
@@ -117,7 +137,8 @@ class _Planner:
             result.allowances |= allowed
             names.update(allowed)
             outside = self.outside(call)
-            depth = depth.deepest(call.depth.plus(self.cost(function, call, outside, limit)))
+            most = call.depth.fixed + COLD_SLACK if self.is_cold(call) else limit
+            depth = depth.deepest(call.depth.plus(self.cost(function, call, outside, min(most, limit))))
             if call.address in result.cut_calls:
                 unused = max(unused, outside)
         certain = min(certain, depth.fixed)
@@ -126,6 +147,15 @@ class _Planner:
             result.clamped.add(address)
         spare, floating = budget.allow(spare), budget.allow(floating)
         return Reserve(certain + spare, floating, certain, False, frozenset(names), max(unused, spare, floating))
+
+    def is_cold(self, call: CallSite) -> bool:
+        is_popular = any(self.call_counts[at] >= _POPULAR and at in self.marking_soon for at in call.functions)
+        return is_popular and call.route != "pointer" and not call.on_every_path
+
+    def marks_jump(self, call: CallSite) -> bool:
+        """A hook that is seldom set, such as one for the allocator, should not make its callers reserve for it."""
+        is_hook = call.is_open and bool(call.functions) and call.is_tail and not call.on_every_path
+        return is_hook and self.marking.on_call(call)
 
     def outside(self, call: CallSite) -> int:
         allowed = self.assumptions.outside(call) | ({CALLBACK: self.result.unmarked} if call.is_open else {})
@@ -153,18 +183,23 @@ class _Planner:
         """The depth that the caller reserves for a call. Where that would pass the limit, the call gets a mark."""
         done, result = self.result.functions, self.result
         room = min(limit - call.depth.fixed, self.budget.slack - call.depth.floating)
+        # A frameless caller may have no tracked frame above it. One mark then makes a frame for all that follows.
+        wants_frame = caller.address in self.marking.frameless and not self.marking_soon.isdisjoint(call.functions)
         if call.route != "pointer":
             sizes = [done[callee].size if callee in done else None for callee in call.functions]
             size = max([outside, *filter(None, sizes)])
-            if (None in sizes or size > max(room, MARK_STACK)) and self.marking.on_call(call):
+            if (None in sizes or wants_frame or size > max(room, MARK_STACK)) and self.marking.on_call(call):
                 result.cut_calls.add(call.address)
                 return MARK_STACK
             if None in sizes:
                 result.unbounded[caller.address] = Problem("recursion with no room for a mark", call.address)
             return size
+        if self.marks_jump(call):
+            result.cut_calls.add(call.address)
+            return MARK_STACK
         size = outside
         for callee in call.functions:
-            is_deep = callee not in done or done[callee].size > max(room, outside, MARK_STACK)
+            is_deep = callee not in done or wants_frame or done[callee].size > max(room, outside, MARK_STACK)
             if callee in result.marked_on_entry or (is_deep and self.can_mark_entry(callee)):
                 result.marked_on_entry.add(callee)
                 size = max(size, MARK_STACK)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from zeroize_analysis.facts import MARK_STACK
-from zeroize_analysis.x86_64.decode import NAMES, R11, RBP, RSP, Register, operation
+from zeroize_analysis.x86_64.decode import NAMES, R10, R11, RBP, RSP, Register, operation
 from zeroize_patches.specs import Moved, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
 
@@ -238,7 +238,9 @@ def _start(emulator: TrampolineEmulator, passage: Passage, rsp: int, arrive: Cal
 def _same(passage: Passage, before: Sequence[int], after: Sequence[int], rsp: int, free: int = RSP) -> None:
     if after[RSP] + passage.pushed != rsp:
         raise BreachError("it changes rsp")
-    _unchanged(before, after, RSP, free, RSP if passage.keeps_r11 else R11)
+    marks = [passage.mark, passage.jump and passage.jump.onward]
+    scratch = (R10, R11) if any(mark and mark.is_quick for mark in marks) else () if passage.keeps_r11 else (R11,)
+    _unchanged(before, after, RSP, free, *scratch)
 
 
 def _unchanged(before: Sequence[int], after: Sequence[int], *free: int) -> None:

@@ -79,7 +79,18 @@ def _pointer_jumps(moved: Moved, start: int) -> Iterator[Passage]:
             emulator.set_general(giving(emulator, moved, operand, target))
 
         jump, pushed = moved.pointer_jump.jump, 8 if thunk else 0
-        yield Passage(name, start, thunk or target, None, jump, moved.address, target == FOREIGN, True, pushed, aim)
+        yield Passage(
+            name,
+            start,
+            thunk or target,
+            moved.pointer_jump.mark,
+            jump,
+            moved.address,
+            target == FOREIGN,
+            True,
+            pushed,
+            aim,
+        )
 
 
 def giving(emulator: TrampolineEmulator, moved: Moved, operand: Operand, value: int) -> Mapping[int, int]:

@@ -23,7 +23,7 @@ def moved_label(moved: Moved) -> str:
     return f"moved_{moved.address:x}"
 
 
-def detour(spec: Detour, settings: Settings) -> str:
+def detour(spec: Detour, settings: Settings, has_bare_targets: bool) -> str:
     """Starts and ends with the unwind rules of a function's first instruction, so that several can share a record."""
     lines = [f"{detour_label(spec)}:"]
     layout: FrameLayout | None = _AT_ENTRY
@@ -38,7 +38,7 @@ def detour(spec: Detour, settings: Settings) -> str:
         elif moved.exit:
             lines.append(_return(name, moved.exit, settings))
         elif moved.pointer_jump:
-            lines.append(_pointer_jump(name, moved, moved.pointer_jump))
+            lines.append(_pointer_jump(name, moved, moved.pointer_jump, has_bare_targets))
         else:
             lines.append(_copy(moved))
     if spec.instructions[-1].mnemonic.split()[-1] not in ("jmp", "ret"):
@@ -78,8 +78,7 @@ def _copy(moved: Moved) -> str:
 
 def _relocated(moved: Moved) -> str:
     if re.fullmatch(r"0x[0-9a-f]+", moved.operands) and (name := moved.mnemonic.split()[-1]).startswith(("j", "call")):
-        # Only a retpoline's call is ever moved, and what follows that must never run.
-        return f"{name} @{moved.operands}" + ("\nint3" if name == "call" else "")
+        return f"{name} @{moved.operands}" + ("\nint3" if name == "call" and moved.pointer_jump else "")  # a retpoline
     if moved.refers_to is not None:
         distance = (moved.refers_to - moved.address - len(moved.code)).to_bytes(4, "little", signed=True)
         return f".bytes {moved.code.hex()}, {_displacement_at(moved.code, distance)}, {moved.refers_to:#x}"
@@ -132,31 +131,44 @@ def _return(name: str, hook: Exit, settings: Settings) -> str:
     """
 
 
-def _pointer_jump(name: str, moved: Moved, hook: PointerJump) -> str:
-    way = f"{name}.way:\n{inner_frames.before_jump(_from_below(hook.target, RED_ZONE))}\n{_copy(moved)}"
-    if hook.jump is None:
-        return way
-    spare = _spare_register(hook.target)
-    target, (start, end) = _from_below(hook.target, RED_ZONE + 8), hook.function
+def _pointer_jump(name: str, moved: Moved, hook: PointerJump, has_bare_targets: bool) -> str:
+    hand_over = inner_frames.before_jump(_from_below(hook.target, RED_ZONE))
+    if hook.jump is None and hook.mark is None:
+        if has_bare_targets:
+            return f"{hand_over}\n{_copy(moved)}"
+        # What `hand_over` would look at first, without the call.
+        stays = _if_between(name, hook.target, "image_start", "reading_arguments", _copy(moved))
+        return f"{stays}\n{hand_over}\njmp @{name}.copy"
+    start, end = hook.function
+    return f"""
+        {_if_between(name, hook.target, hex(start), hex(end), f"jmp @{name}.copy")}
+        {passage(name, hook.mark, hook.jump, f"{name}.way")}
+    {name}.way:
+        {hand_over}
+        {_copy(moved)}
+    """
+
+
+def _if_between(name: str, operand: str, low: str, high: str, then: str) -> str:
+    """`then` ends in a jump. It runs if the operand lies strictly between two labels. The red zone is kept."""
+    spare, target = _spare_register(operand), _from_below(operand, RED_ZONE + 8)
     back = f"pop {spare}\n.cfa rsp, {RED_ZONE + 8}\nlea rsp, [rsp + {RED_ZONE}]\n.cfa rsp, 8"
     return f"""
         lea rsp, [rsp - {RED_ZONE}]
         .cfa rsp, {RED_ZONE + 8}
         push {spare}
         .cfa rsp, {RED_ZONE + 16}
-        lea {spare}, [rip + @{start:#x}]
+        lea {spare}, [rip + @{low}]
         cmp {spare}, {target}
         jae @{name}.leaves
-        lea {spare}, [rip + @{end:#x}]
+        lea {spare}, [rip + @{high}]
         cmp {spare}, {target}
         jbe @{name}.leaves
         {back}
-        jmp @{name}.copy
+        {then}
     {name}.leaves:
         .cfa rsp, {RED_ZONE + 16}
         {back}
-        {passage(name, None, hook.jump, f"{name}.way")}
-        {way}
     """
 
 

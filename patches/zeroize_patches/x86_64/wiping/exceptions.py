@@ -177,7 +177,9 @@ def _pad(name: str, layout: FrameLayout, spec: Cleanup, settings: Settings) -> s
         {settings.branch_target}
         lea rcx, [{layout.base} + {layout.offset}]
         {restore}
+        lea rdx, [rcx + {frameless_length(spec.reserve)}]
+        sub rdx, rsp                    ; the frame may have a computed size
         lea rsp, [rcx - 8]
-        mov ecx, {frameless_length(spec.reserve)}
+        mov rcx, rdx
         jmp @unwind.frameless
     """

@@ -191,6 +191,8 @@ def hand_over(settings: Settings, bare_targets: Sequence[int]) -> str:
     names = ("rcx", "rdx", "r8", "r9", "r10", "r11")
     words = len(names) + 3
     back = 8 * words + RED_ZONE  # the function's return address, from rsp
+    # All but the way back, and below them what `erase` pushed.
+    scratch = "\n".join(f"mov qword ptr [rsp - {8 * n}], 0" for n in range(1, words + 5) if n != 2)
     gap = "\n".join(f"mov qword ptr [rsp + {at}], 0" for at in range(8 * words, back, 8))
     return f"""
     .align 16
@@ -240,6 +242,7 @@ def hand_over(settings: Settings, bare_targets: Sequence[int]) -> str:
         {_each("pop", names[::-1])}
         pop rax
         add rsp, 16
+        {scratch}
         {"lfence" if settings.is_fenced else ""}
         {_JUMP_BELOW_RSP}
     {_clear_spare(settings)}

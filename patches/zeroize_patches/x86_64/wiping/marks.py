@@ -40,6 +40,34 @@ def _find_frame(miss: str) -> str:
     """
 
 
+def reserved() -> str:
+    """The part of `mark` that most calls need. Gives in r11 how far below its caller's rsp the floor lies, or zero.
+
+    It destroys r10, and takes no size.
+    """
+    return f"""
+    .align 16
+    .routine reserved
+        {index("r11d", "esp")}
+        lea r10, [rip + @hints]
+        mov r10, qword ptr [r10 + r11*8]
+        mov r11, r10
+        sub r11, rsp
+        cmp r11, {REACH}
+        jae @reserved.none
+        lea r11, [rsp + 8]
+        sub r11, qword ptr [r10 - {FLOOR}]
+        add r10, qword ptr [r10 - {SEAL}]
+        lea r10, [rsp + r10 + 8]
+        cmp r10, r11
+        jne @reserved.none
+        ret
+    reserved.none:
+        xor r11d, r11d
+        ret
+    """
+
+
 def mark(settings: Settings) -> str:
     """Clears the carry flag if an enclosing call will wipe that much, and sets it if none is found."""
     push, pop = saving("rax", "rdx")

@@ -32,13 +32,18 @@ def frames_of(mark: Mark | None, jump: Jump | None) -> Iterator[InnerFrame]:
         yield InnerFrame(jump.onward.copied, jump.onward.forwards, jump.exit.clearing)
 
 
+def _is_reserved(mark: Mark) -> str:
+    return f"call @reserved\ncmp r11, {mark.reserve}"
+
+
 def marking(mark: Mark, way: str) -> str:
     """Goes on at the label `way`, with that much stack sure to be wiped."""
     if mark.copied is None:
         otherwise = f"{with_size('forget', mark.reserve)}\njmp @{way}"
     else:
         otherwise = inner_frames.enter(way, mark.reserve, InnerFrame(mark.copied, mark.forwards))
-    return f"{with_size('mark', mark.reserve)}\njae @{way}\n{otherwise}"
+    usual = f"{_is_reserved(mark)}\njge @{way}" if mark.is_quick else ""
+    return f"{usual}\n{with_size('mark', mark.reserve)}\njae @{way}\n{otherwise}"
 
 
 def passage(name: str, mark: Mark | None, jump: Jump | None, way: str) -> str:
@@ -77,6 +82,9 @@ def stub(spec: Stub, trampoline: str | None) -> str:
         way = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]" if spec.target else "0") + way
     elif direct and (spec.mark or spec.jump):
         return f"{name}:\n{passage(name, spec.mark, spec.jump, direct)}"
+    if spec.mark and spec.mark.is_quick and not spec.jump:  # the usual case falls through
+        slow = marking(spec.mark._replace(is_quick=False), f"{name}.way")
+        return f"{name}:\n{_is_reserved(spec.mark)}\njl @{name}.lower\n{name}.way:\n{way}\n{name}.lower:\n{slow}"
     return f"{name}:\n{passage(name, spec.mark, spec.jump, f'{name}.way')}\n{name}.way:\n{way}"
 
 

@@ -38,11 +38,12 @@ def wipe_length(entry: Trampoline) -> int:
     """Bytes below the saved rbp, unless a mark lowers the floor."""
     if entry.shape == "frameless":
         return frameless_length(entry.reserve)
-    return _rounded(entry.reserve + frame_size(entry))
+    return _rounded(entry.reserve + entry.headroom + frame_size(entry))
 
 
 def inner_mark(entry: Trampoline) -> Mark:
-    return Mark(entry.reserve, None if entry.shape == "frameless" else entry.copied, entry.shape == "forwarding")
+    copied = None if entry.shape == "frameless" else entry.copied
+    return Mark(entry.reserve, copied, entry.shape == "forwarding", entry.frees_r10)
 
 
 def head(entry: Trampoline, settings: Settings) -> str:

@@ -15,6 +15,8 @@ GRAIN = 32  # every fixed length is a multiple of the usual store
 # Past this a loop is as fast, and the ladder only fills the instruction cache.
 AUTO_LADDER = 4096
 LONGEST_LADDER = 65536
+# Against speculation a length is rounded up to the next rung.
+WIDEST_GAP = 1024
 _STORES_A_ROUND = 4
 # The most that a wipe goes past what is needed, by rounding to the grain, to a store and to a round of the loop.
 OVERSHOOT = 2 * GRAIN + GRAIN * _STORES_A_ROUND
@@ -38,11 +40,15 @@ def _store(step: int, has_avx: bool, place: str, aligned: bool = True) -> str:
 def wipes(settings: Settings, lengths: Collection[int]) -> str:
     """`lengths` are those of the entry points that have a fixed one."""
     limit = {"auto": 0 if settings.speculative else AUTO_LADDER, "unrolled": LONGEST_LADDER}.get(settings.strategy, 0)
+    if settings.speculative and settings.most_below is not None:
+        limit = 0
     rungs = sorted({length for length in lengths if length <= limit})
     if settings.strategy == "unrolled" and settings.uses_tripwire:
         rungs = sorted({*rungs, *(length + _overhang(settings) for length in rungs)})
     elif limit and settings.strategy == "auto":
         rungs.append(limit)
+    if settings.speculative and rungs:
+        rungs += range(WIDEST_GAP, rungs[-1], WIDEST_GAP)
     rungs = sorted({-(-length // settings.step) * settings.step for length in rungs})
     forms = [(min(settings.step, 16), False), (min(settings.step, 32), True)]
     if settings.step < 64:

@@ -1,0 +1,127 @@
+"""A call keeps all that it needs on its own stack, and takes little more of that than before."""
+
+import pytest
+from elftools.elf.elffile import ELFFile
+from installed import INSTALLED
+from support.building import DRIVERS, SAMPLES, Toolchain, header, tool
+from support.running import assert_clean, assert_no_secret, run_both, scenarios, uncovered
+from zeroize_rewrite import InputError, Options, rewrite
+
+OPTIMISED = "-O2"
+
+
+@pytest.fixture
+def events(workshop, harden):
+    def events(scenario, **options):
+        stock = workshop.library("events")
+        driver = workshop.program(DRIVERS / "events.c", stock, OPTIMISED, "-fomit-frame-pointer")
+        return run_both(driver, stock, harden(stock, **options).path, scenario)
+
+    return events
+
+
+@pytest.mark.parametrize("options", [{}, {"headers": (header("events"),)}], ids=["unknown", "declared"])
+def test_tail_calls_between_library_and_callback_take_no_stack(events, options):
+    assert events("endless_tail_calls", **options)[1].output.endswith(": 7\n")
+
+
+def test_arguments_that_were_never_counted_reach_a_callback(workshop, harden, events):
+    before, after = events("forwarded_arguments")
+    assert after.output.endswith(": 861\n")
+    assert before.calls[0].secret_on_stack > after.calls[0].secret_on_stack == 0
+    assert "arguments are unknown" in harden(workshop.library("events")).report.entry("dispatch_eight").hands_over
+
+
+def test_with_a_declaration_the_frame_stays_until_the_callback_returns(workshop, harden, events):
+    options = {"headers": (header("events"),)}
+    assert_clean(*events("forwarded_arguments", **options))
+    assert harden(workshop.library("events"), **options).report.entry("dispatch_eight").hands_over is None
+
+
+def test_a_collector_finds_what_the_caller_keeps_in_registers(events):
+    assert [run.figures["seen"] for run in events("collector")] == [5, 5]
+
+
+def test_many_open_calls_need_no_system_call(events):
+    assert [run.figures["status"] for run in events("no_system_calls")] == [0, 0]
+
+
+@pytest.mark.parametrize("options", [{}, {"skip": ("notify",)}], ids=["wrapped", "waived"])
+def test_a_hint_from_an_unmapped_frame_is_not_followed(events, options):
+    assert events("shrunken_stack", **options)[1].output.count(": 10100") == 3
+
+
+def test_an_exception_passes_under_a_private_unwinder(workshop, harden, tmp_path):
+    """The plug-in's own copy of libgcc's unwinder lies next to the process's, whose functions must not be called."""
+    stock, plugin = workshop.library("events"), tmp_path / "libplugin.so"
+    source = """#include "events.h"
+        extern "C" int attempt() { try { notify(3, [] { throw 7; }); } catch (int code) { return code; } return 0; }"""
+    private = "-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL,--gc-sections"
+    tool("g++", "-shared", "-fPIC", f"-I{SAMPLES}", "-xc++", "-", "-xnone", stock, *private, "-o", plugin, input=source)
+    main = '#include <stdio.h>\nint attempt(void); int main(void) { return printf("%d", attempt()) < 0; }'
+    link = "-Wl,--no-as-needed", "-lm", plugin, "-lgcc_s", stock
+    tool("gcc", "-xc", "-", "-xnone", *link, "-o", tmp_path / "main", input=main)
+    assert tool(tmp_path / "main", env={"LD_LIBRARY_PATH": str(harden(stock).path.parent)}) == "7"
+
+
+def test_exports_of_other_conventions_are_left_uncovered(workshop, harden):
+    reasons = uncovered(harden(workshop.library("other_conventions")).report)
+    odd = {"saves_nothing", "jumps_to_saves_nothing", "argument_in_rbp", "argument_in_r11", "__regcall3__pair"}
+    assert reasons.keys() == odd
+    assert all("another calling convention" in reason for reason in reasons.values())
+
+
+def extra_depths(workshop, harden, sample, **options):
+    stock = workshop.library(sample)
+    hardened = harden(stock, headers=(header(sample),), returns="scalar", **options)
+    # Where the stock call is interrupted or called into again, its own use of the stack says too little.
+    names = [name for name in scenarios(sample) if "reentry" not in name and name != "through_libc"]
+    before, after = run_both(workshop.driver(sample), stock, hardened.path, *names)
+    extra = max(new.depth - old.depth for old, new in zip(before.calls, after.calls, strict=True))
+    return hardened.report, extra, (before, after)
+
+
+@pytest.mark.parametrize("sample", ["depth", "conventions"])
+def test_no_call_touches_more_than_the_report_says(workshop, harden, sample):
+    report, extra, _ = extra_depths(workshop, harden, sample)
+    assert 0 < extra <= report.extra_stack
+    assert report.weakened == []
+
+
+@pytest.mark.parametrize("limit", [512, 2048, 6000])
+@pytest.mark.parametrize("sample", ["depth", "conventions"])
+def test_a_limit_is_kept_and_what_it_weakens_is_named(workshop, harden, sample, limit):
+    report, extra, runs = extra_depths(workshop, harden, sample, extra_stack=limit)
+    assert extra <= report.extra_stack <= limit
+    assert (report.settings.extra_stack, report.settings.signals) == (limit, "detect" if limit == 6000 else "ignore")
+    assert any("signal" in text for text in report.weakened)
+    assert uncovered(report) == {}
+    if limit > 512:
+        assert_no_secret(*runs)
+
+
+@pytest.mark.parametrize("limit", [511, 0, -1, "4096", 4096.0])
+def test_an_impossible_limit_is_refused(limit):
+    with pytest.raises(InputError, match="at least 512"):
+        Options(extra_stack=limit)
+
+
+@pytest.mark.parametrize("linker", ["bfd", "gold", "lld", "mold"])
+def test_new_function_slots_are_sealed(workshop, harden, linker):
+    stock = workshop.library("events", Toolchain(linker=linker, flags="-O2 -Wl,-z,relro,-z,now"))
+    with harden(stock, wipe_heap=True, isolate=True).path.open("rb") as file:
+        elf = ELFFile(file)
+        (relro,), (dynamic,) = elf.iter_segments("PT_GNU_RELRO"), elf.iter_segments("PT_DYNAMIC")
+        tables = dynamic.get_relocation_tables().values()
+        slots = [each["r_offset"] for table in tables for each in table.iter_relocations() if each["r_info_type"] == 7]
+        sealed = range(relro["p_vaddr"], (relro["p_vaddr"] + relro["p_memsz"]) // 4096 * 4096)
+    assert len(slots) >= 10
+    assert [slot for slot in slots if slot not in sealed] == []
+
+
+@pytest.mark.slow
+def test_libcrypto_runs_on_the_smallest_thread(tmp_path):
+    program, stock = tmp_path / "smallest", INSTALLED["libcrypto"].path
+    tool("gcc", "-O2", SAMPLES / "smallest_thread.c", "-lcrypto", "-pthread", "-Wl,-z,now", "-o", program)
+    rewrite(stock, tmp_path / stock.name)
+    assert tool(program, env={"LD_LIBRARY_PATH": str(tmp_path)}) == tool(program)
