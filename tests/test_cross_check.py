@@ -245,6 +245,33 @@ def test_running_on_into_the_next_function_is_settled_by_the_unwind_table(assemb
     assert report.entry("f_check").second_bound == report.entry("f_check").bound
 
 
+def switch(cases):
+    """A switch over three cases, with a `.cold` part. The table's words are given."""
+    return f"""
+        f_switch:
+            .cfi_startproc; cmp edi, 2; ja cold; mov edi, edi; lea rdx, [rip + table]
+            movsxd rax, dword ptr [rdx + rdi * 4]; add rax, rdx; jmp rax
+            one: mov eax, 1; ret
+            two: mov eax, 0xc35050; ret; .cfi_endproc
+        cold:
+            .cfi_startproc; push rax; .cfi_adjust_cfa_offset 8; call abort@PLT; .cfi_endproc
+        .section .rodata; table: .long {", ".join(f"{case} - table" for case in cases)}"""
+
+
+def test_a_case_in_a_cold_part_is_no_tail_call(assembled):
+    program, opinion = both(assembled(switch(["one", "two", "cold"])))
+    assert_agreement(program, opinion)
+    frame = opinion.frames[named(program, "f_switch").address]
+    assert len(frame.returns_at) == 2 and not frame.unfollowed
+
+
+def test_a_case_inside_an_instruction_is_settled(assembled):
+    program, opinion = both(assembled(switch(["one", "two", "two + 1"])))
+    assert_agreement(program, opinion)
+    (settled,) = opinion.frames[named(program, "f_switch").address].ruled_out
+    assert settled.reason == "a case of this jump lies inside an instruction"
+
+
 def test_large_code_is_checked_only_on_request(assembled, capsys):
     library = assembled(f"f_one:\nmov [rsp - 8], rdi; ret; .fill {1 << 20}, 1, 0")
     report = rewrite(library, dry_run=True)

@@ -22,6 +22,7 @@ class RecoveredCode:
         self._decoder = iced_x86.Decoder(64, image.data)
         symbols = (symbol for symbol in (*image.symbols, *image.local_symbols) if symbol.defined)
         self._described = {symbol.value for symbol in symbols} | {frame.start for frame in frames.all}
+        self._starts: dict[int, set[int]] = {}  # of the instructions in each FDE
         self._exported = {symbol.value for _, symbol in image.exports}
 
     def at(self, address: int) -> Instruction:
@@ -92,17 +93,39 @@ class RecoveredCode:
         return None
 
     def why_not_taken(self, jump: Instruction, target: int) -> str | None:
+        """gcc may point a switch's default, if that cannot happen, at an empty `.cold` part where other code begins."""
+        return self._in_another_frame(jump, target) if jump.mnemonic == Mnemonic.JA else None
+
+    def impossible_cases(self, jump: Instruction, targets: Collection[int]) -> dict[int, str]:
         """angr may read past the end of a table, and a compiler points a case that cannot happen anywhere."""
+        here = self.frames.at(jump.ip)
+        if here is None or len(targets) < 2:
+            return {}
+        found = {}
+        for target in targets:
+            there = self.frames.at(target)
+            if there is None or (target == here.end and there.row(target).depth == WORD):
+                found[target] = "the unwind table puts a case of this jump outside its function"
+            elif target not in self._instruction_starts(there.start, there.end):
+                found[target] = "a case of this jump lies inside an instruction"
+            elif why := self._in_another_frame(jump, target):
+                found[target] = why
+        if found.keys() - {here.end}:
+            outside = (target for target in targets if target not in found and not here.start <= target < here.end)
+            found |= dict.fromkeys(outside, "angr reads past this jump's table, and finds cases in other functions")
+        return found
+
+    def _in_another_frame(self, jump: Instruction, target: int) -> str | None:
         here, there = self.frames.at(jump.ip), self.frames.at(target)
-        is_from_table = jump.flow_control == FlowControl.INDIRECT_BRANCH
-        if here is None:
-            return None
-        if is_from_table and (there is None or (target == here.end and there.row(target).depth == WORD)):
-            return "the unwind table puts a case of this jump outside its function"
-        is_guess = is_from_table or (jump.mnemonic == Mnemonic.JA and there is not here)
-        if is_guess and there and here.row(jump.ip).depth != there.row(target).depth:
+        is_guess = jump.flow_control == FlowControl.INDIRECT_BRANCH or there is not here
+        if is_guess and here and there and here.row(jump.ip).depth != there.row(target).depth:
             return "the unwind table gives a target of this jump another frame"
         return None
+
+    def _instruction_starts(self, start: int, end: int) -> set[int]:
+        if start not in self._starts:
+            self._starts[start] = {instruction.ip for instruction in self.run(start, end)}
+        return self._starts[start]
 
     def _operand_slot(self, branch: Instruction) -> int | None:
         is_slot = branch.is_ip_rel_memory_operand and branch.ip_rel_memory_address in self.flow.slots

@@ -167,19 +167,18 @@ class _SecondWalk:
         if self.code.slot_of(jump) is not None:
             self.frame.returns |= self.record(jump, (), 0, is_tail=True)
             return
-        cases, functions = self.code.orphans_around(jump.ip), []
-        for target in targets:
-            if len(targets) > 1 and (why := self.code.why_not_taken(jump, target)):
-                self.frame.ruled_out.add(Problem(why, jump.ip))
-            elif self.code.is_function(target) and registers.get(RSP, WORD) == WORD:
-                functions.append(target)
-            else:
-                cases.append(target)
-        for case in cases:
-            self.go(case, registers)
-        if functions:
-            self.frame.returns |= self.record(jump, functions, 0, is_tail=True)
-        elif not targets:
+        impossible = self.code.impossible_cases(jump, targets)
+        self.frame.ruled_out.update(Problem(why, jump.ip) for why in impossible.values())
+        cases = [target for target in targets if target not in impossible]
+        for orphan in self.code.orphans_around(jump.ip):
+            self.go(orphan, registers)
+        # Among other cases, one that looks like a function is the `.cold` part of this one.
+        if cases and registers.get(RSP, WORD) == WORD and all(map(self.code.is_function, cases)):
+            self.frame.returns |= self.record(jump, cases, 0, is_tail=True)
+        elif cases:
+            for case in cases:
+                self.go(case, registers)
+        else:
             self.give_up("a jump through a pointer or a table that angr finds no target for", jump.ip)
 
     def call(self, call: Instruction, targets: tuple[int, ...], registers: StackRegisters) -> None:
