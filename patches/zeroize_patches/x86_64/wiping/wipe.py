@@ -128,7 +128,7 @@ def signal_check(name: str, settings: Settings) -> tuple[str, str]:
     The second part holds the rare paths, to be placed out of line.
     """
     margin = "mov r11, rbp\nsub r11, rcx\ncall @below_signals\nmov rcx, rbp\nsub rcx, r11"
-    if settings.signals != "detect":
+    if not settings.uses_tripwire:
         return margin if settings.signals == "always" else "", ""
     usual = f"""
         mov r11, rbp
