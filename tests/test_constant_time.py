@@ -21,6 +21,12 @@ KINDS = {
 LEAKY = "test al, 1\n.bytes 740190"
 
 
+@pytest.fixture(autouse=True)
+def without_the_proof(monkeypatch):
+    """It has tests of its own, and would catch some faults before the check that is tested here."""
+    monkeypatch.setattr("zeroize_rewrite._verify.command.prove_library", lambda *arguments: None)
+
+
 @pytest.fixture
 def policy(tmp_path):
     arguments = "[{ size = 32 }, { size = 32, secret = true }, { size = 32 }]"

@@ -35,6 +35,12 @@ RETURNING = {
 }
 
 
+@pytest.fixture(autouse=True)
+def without_the_proof(monkeypatch):
+    """It has tests of its own, and would catch some faults before the check that is tested here."""
+    monkeypatch.setattr("zeroize_rewrite._verify.command.prove_library", lambda *arguments: None)
+
+
 @pytest.fixture
 def stock(workshop):
     return workshop.library("emulated")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._report.model import Body, Dependence, Timing
+from zeroize_rewrite._report.model import Body, Dependence, Proof, Timing
 
 from .options import HEADER_FLAGS, add_repeatable, read_options
 from .shorten import some_lines, some_names
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.stock, arguments.hardened, options, arguments.constant_time, arguments.time_limit, progress
         )
     show(f"{result.trampolines} trampolines keep the contract on SSE2, AVX and AVX-512 ({result.runs} runs)")
-    show(*_bodies(result.bodies, verbose), *(f"note: {note}" for note in result.notes))
+    show(*_proof(result.proof), *_bodies(result.bodies, verbose), *(f"note: {note}" for note in result.notes))
     if result.timings is None:
         return ExitCode.CLEAN
     show(*_timings(result.timings, verbose))
@@ -60,6 +60,16 @@ def run(arguments: argparse.Namespace) -> int:
     if not any(timing.calls for timing in result.timings):
         raise InputError("--constant-time could compare no call; give one as a [[call]] in a --policy")
     return ExitCode.CLEAN
+
+
+def _proof(proof: Proof | None) -> Iterator[str]:
+    def listed(counts: dict[str, int]) -> str:
+        return ", ".join(f"{kind} ({count})" for kind, count in counts.items())
+
+    if proof and proof.proved:
+        yield f"proved with z3, in {proof.shapes} shapes: {listed(proof.proved)}"
+    if proof and proof.not_proved:
+        yield f"  not proved: {listed(proof.not_proved)}"
 
 
 def _bodies(bodies: Sequence[Body], verbose: bool) -> Iterator[str]:

@@ -173,12 +173,21 @@ class Timing(msgspec.Struct, frozen=True, kw_only=True):
     wipe_follows: bool = False  # the stack used depends on the secret, and so the wipe does
 
 
+class Proof(msgspec.Struct, frozen=True, kw_only=True):
+    """How many stretches of added code are proved and how many are not, by their kind in words."""
+
+    shapes: int
+    proved: dict[str, int]
+    not_proved: dict[str, int]
+
+
 class Verification(msgspec.Struct, frozen=True, kw_only=True):
     trampolines: int
     runs: int  # around stand-in bodies
     bodies: list[Body]
     timings: list[Timing] | None  # None unless asked for
     notes: list[str]
+    proof: Proof | None = None  # None for a library in format 1
 
     def body(self, name: str) -> Body:
         return {body.name: body for body in self.bodies}[name]

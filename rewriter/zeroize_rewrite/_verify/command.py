@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_patches.x86_64.wiping.trampolines import wipe_length
 
 from zeroize_rewrite._emulate.machine import Machine
 from zeroize_rewrite._errors import InputError, VerificationError, translated
@@ -21,6 +22,7 @@ from .bodies import OUT_OF_TIME, Bodies
 from .breach import BreachError
 from .constant_time import ConstantTime, secret_calls
 from .entry_points import WrappedEntry, find_wrapped_entries, libraries
+from .proof.library import prove_library
 from .structure import check_origin
 from .trampolines import check_hardened
 
@@ -50,6 +52,7 @@ def verify_files(
         machine = Machine(stock_library)
         entry_points = find_wrapped_entries(machine, manifest, knowledge, options.only)
         runs = check_hardened(stock, hardened, manifest, progress)
+        proof = None if manifest.version == 1 else prove_library(hardened, manifest, wipe_length, progress)
         timings = None
         try:
             progress.begin(f"running the real code of {len(entry_points)} entry points")
@@ -76,10 +79,12 @@ def verify_files(
             raise VerificationError(str(breach)) from None
     notes = [*knowledge.notes]
     if manifest.version == 1:
-        notes.append(f"its added code was not run on its own: {HARDEN_AGAIN}")
+        notes.append(f"its added code was neither proved nor run on its own: {HARDEN_AGAIN}")
     if stop := machine.unconstructed or runner.hardened.unconstructed:
         notes.append(f"a constructor {stop}, so the calls ran on a library that was half initialised")
-    return Verification(trampolines=len(manifest.entries), runs=runs, bodies=bodies, timings=timings, notes=notes)
+    return Verification(
+        trampolines=len(manifest.entries), runs=runs, bodies=bodies, timings=timings, notes=notes, proof=proof
+    )
 
 
 def _each(

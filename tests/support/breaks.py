@@ -1,0 +1,75 @@
+"""Ways to break the added code on purpose."""
+
+import re
+
+from zeroize_patches.x86_64 import runtime
+from zeroize_patches.x86_64.isolation import private_stacks
+from zeroize_patches.x86_64.wiping import (
+    detours,
+    frames,
+    inner_frames,
+    marks,
+    registers,
+    stubs,
+    trampolines,
+    tripwire,
+    wipe,
+)
+
+SYSTEM_CALL = "arm.done:\npush rax\npush rcx\npush r11\nmov eax, 39\nsyscall\npop r11\npop rcx\npop rax"
+# The emitter to break, the text to replace in what it emits, and what verification must say.
+BREAKS = {
+    "short wipe": (trampolines, "wiping", r"mov ecx, \d+", "mov ecx, 64", {"signals": "ignore"}, "left dirty"),
+    "missed general register": (registers, "finish", "xor esi, esi", "", {}, "rsi is not cleared"),
+    "missed SSE register": (registers, "finish", "xorps xmm9, xmm9", "", {}, "SSE2: vector register 9"),
+    "missed upper half": (registers, "finish", "vpxor xmm9, xmm9, xmm9", "xorps xmm9, xmm9", {}, "AVX: vector reg"),
+    "missed zmm": (registers, "finish", "vpxord zmm31, zmm31, zmm31", "", {}, "AVX-512: vector register 31"),
+    "missed mask": (registers, "finish", "kxorw k3, k3, k3", "", {}, "mask or x87"),
+    "missed x87": (registers, "finish", "fldz\nfstp st.0.", "", {}, "mask or x87"),
+    "flags": (wipe, "wipes", "sub ecx, ecx", "xor ecx, ecx\nstc", {}, "flags are not constant"),
+    "lost stack argument": (trampolines, "wiping", r"\[rbp \+ 16\]", "[rbp + 24]", {}, "stack argument is lost"),
+    "lost register argument": (tripwire, "arm", "arm.done:", "arm.done:\nxor eax, eax", {}, "rax is lost"),
+    "clobbered result": (registers, "finish", "xor edi, edi", "xor edi, edi\nxor eax, eax", {}, "rax is clobbered"),
+    "misaligned store": (wipe, "wipes", "and r8, -32", "and r8, -16", {}, "misaligned"),
+    "AVX on SSE2": (registers, "finish", "xorps xmm9, xmm9", "vpxor xmm9, xmm9, xmm9", {}, "does not exist"),
+    "store below rsp": (wipe, "wipes", "mov rsp, r8", "", {}, "below the red zone"),
+    "blind tripwire": (wipe, "wipes", r"(r11 - 2696\]\n\s*)jne \S+", r"\1xor r10d, r10d", {}, "after a signal"),
+    "mark that does nothing": (marks, "mark", r"jb @mark.lower\b", "", {}, "the stub at .* left dirty"),
+    "mark that trusts no frame": (marks, "mark", "stc", "clc", {}, "the stub at"),
+    "unsealed mark": (frames, "claim", "neg rax", "", {}, "the stub at"),
+    "mark whose frame clobbers": (inner_frames, "leaving", "pop r9", "pop r8", {}, "changes r9"),
+    "mark whose frame stays dirty": (inner_frames, "leaving", "call @erase", "", {}, "left dirty"),
+    "release that leaves its mark": (marks, "move_rsp", "call @erase_with_margin", "", {}, "detour for .* left dirty"),
+    "exit that misses its mark": (
+        detours,
+        "detour",
+        r"mov ecx, \d+",
+        "mov ecx, 64",
+        {"signals": "ignore"},
+        "left dirty",
+    ),
+    "frame that is not handed over": (
+        inner_frames,
+        "hand_over",
+        "jbe @hand_over.leaves",
+        "jmp @hand_over.stay",
+        {},
+        "rsp",
+    ),
+    "system call": (tripwire, "arm", "arm.done:", SYSTEM_CALL, {}, "makes a system call"),
+    "stub that clobbers": (stubs, "stub", "call @mark", "call @mark\nxor r9d, r9d", {}, "changes r9"),
+    "no fence": (wipe, "wipes", "lfence", "", {"attacker": "speculative"}, "before the branches"),
+    "key left open": (private_stacks, "shut_key", "wrpkru", "", {"isolate": True}, "key or the signal mask"),
+    "no private stack": (runtime, "trampoline", "mov rsp, r11", "sub rsp, 56", {"isolate": True}, "private stack"),
+}
+
+
+def break_emitter(monkeypatch, module, emitter, old, new):
+    emit = getattr(module, emitter)
+    monkeypatch.setattr(module, emitter, lambda *arguments: re.sub(old, new, emit(*arguments)))
+
+
+def sample_for(name):
+    if "x87" in name or "stack argument" in name or "handed" in name:
+        return "conventions"
+    return "depth" if "mark" in name else "small"
