@@ -1,4 +1,4 @@
-"""Runs every trampoline, stub and detour of a hardened image, on each processor level."""
+"""Runs each shape of trampoline and stub in a hardened image, and every detour, on each processor level."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +25,7 @@ from .breach import BreachError, blaming
 from .copies import check_copies
 from .isolated_trial import trial_of
 from .passages import Passage, passages
+from .representatives import Representatives
 from .speculation import check_fences
 from .stand_in import Trial
 from .structure import check_structure
@@ -94,6 +95,8 @@ class _Schedule:
         self._starts = {place.address: manifest.code + place.start for place in manifest.moved}
         self._passages = [*passages(manifest)]
         self._jumps = self._jumps_by_site(hardened)
+        self._representatives = Representatives(hardened, manifest)
+        self._chosen = self._representatives.entries(self._entries)
         self._inside = stock.code_ranges[0][0] if stock.code_ranges else 0  # a place in the library to return to
         self._emulator = cache(self._make_emulator)
 
@@ -137,8 +140,13 @@ class _Schedule:
         check_fences(self._code, starts)
 
     def _trampolines(self, level: int) -> Iterator[tuple[str, Run]]:
-        shapes = set()
+        shapes, lengths = set(), set()
         for number, (address, entry) in enumerate(self._entries):
+            # Each length enters the ladder at a rung of its own, and each frameless function has its own exits.
+            is_chosen, is_new = address in self._chosen, wipe_length(entry) not in lengths or entry.shape == "frameless"
+            lengths.add(wipe_length(entry))
+            if not is_chosen and not (is_new and level == AVX):
+                continue
             what = f"{self._names.get(entry.real, f'sub_{entry.real:x}')} on {LEVELS[level]}"
             for site in entry.exits if entry.shape == "frameless" else (None,):
                 if site is not None and not (site in self._moved and self._moved[site].exit):
@@ -148,7 +156,8 @@ class _Schedule:
                     )
                     continue
                 yield what, partial(self._call, level, address, entry, site, number % 4 * 16)
-                if (shape := (wipe_length(entry), entry.shape, entry.copied, entry.isolated)) in shapes:
+                shape = wipe_length(entry), entry.shape, entry.copied, entry.isolated
+                if not is_chosen or shape in shapes:
                     continue
                 shapes.add(shape)
                 yield what, partial(self._call, level, address, entry, site, 8)  # a caller that misaligns rsp
@@ -210,7 +219,7 @@ class _Schedule:
         def alone(passage: Passage) -> None:
             inner_paths.without_frame(self._emulator(AVX), self._settings, passage, self._inside)
 
-        for passage in self._passages:
+        for passage in self._representatives.passages(self._passages):
             is_new = passage.shape not in shapes
             shapes.add(passage.shape)
             if host and host[1].reserve >= _ROOM and not passage.jump:
