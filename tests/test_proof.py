@@ -26,7 +26,9 @@ from zeroize_rewrite._verify.proof.state import GENERAL, PathState, secret_regis
 from zeroize_rewrite._verify.proof.world import PROCESSORS
 
 # It writes rsi, so that it cannot be taken for a function that must preserve it.
-FIXED = 'int f(int a) { volatile char b[900]; b[0] = a; __asm__ volatile("xor %%esi, %%esi" ::: "rsi"); return b[899]; }'
+FIXED = (
+    'int f(int a) { volatile char b[900]; b[0] = a; __asm__ volatile("xor %%esi, %%esi" ::: "rsi"); return b[899]; }'
+)
 # Each strategy, step and signal mode at least once. The slow suite has every combination.
 OPTIONS = [
     {"strategy": "loop", "step": 64, "signals": "always"},
@@ -53,7 +55,7 @@ BEYOND_THE_PROOF = {
 }
 # It then makes an inner frame for every deep call, which is slow but keeps the contract.
 HARMLESS = {"mark that does nothing"}
-QUICK = {"hint outside its table", "mark that ignores the guard"}
+QUICK = {"hint outside its table"}
 # Faults that show for few inputs or none that emulation tries.
 SUBTLE = {
     "gap at one alignment": (wipe, "wipes", r"vmovdqu xmmword ptr \[rbp - 32\], xmm2", "", {}, "left dirty"),

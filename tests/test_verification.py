@@ -28,7 +28,7 @@ def test_broken_code_is_rejected_and_nothing_is_written(workshop, monkeypatch, t
 def test_one_broken_trampoline_among_its_like_is_rejected(tmp_path, monkeypatch, position):
     """Only a few of each shape are emulated, so the broken one must count as a shape of its own."""
     source = tmp_path / "alike.c"
-    bodies = (f"int f{n}(int a) {{ volatile char b[{400 + 4 * n}]; b[a] = {n}; return b[1]; }}" for n in range(8))
+    bodies = (f"int f{n}(int a) {{ volatile char b[{400 + 4 * n}]; b[0] = a + {n}; return b[399]; }}" for n in range(8))
     source.write_text("\n".join(bodies))
     library = compile_library(source, tmp_path / "libalike.so")
     victim = rewrite(library, dry_run=True).entry(f"f{position}").address
