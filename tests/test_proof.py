@@ -53,8 +53,6 @@ BEYOND_THE_PROOF = {
     "frame that is not handed over",
     "release that leaves its mark",
 }
-# It then makes an inner frame for every deep call, which is slow but keeps the contract.
-HARMLESS = {"mark that does nothing"}
 QUICK = {"hint outside its table"}
 # Faults that show for few inputs or none that emulation tries.
 SUBTLE = {
@@ -172,7 +170,7 @@ def needs_more_than_one_function(name):
     [
         pytest.param(name, marks=[pytest.mark.slow] if needs_more_than_one_function(name) and name not in QUICK else [])
         for name in BREAKS | SUBTLE
-        if name not in BEYOND_THE_PROOF | HARMLESS
+        if name not in BEYOND_THE_PROOF
     ],
 )
 def test_broken_code_is_rejected(workshop, fixed, unchecked, monkeypatch, name):
