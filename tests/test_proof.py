@@ -51,7 +51,6 @@ BEYOND_THE_PROOF = {
     "key left open",
     "no private stack",
     "frame that is not handed over",
-    "release that leaves its mark",
 }
 QUICK = {"hint outside its table"}
 # Faults that show for few inputs or none that emulation tries.
@@ -145,6 +144,7 @@ def test_every_trampoline_of_a_sample_is_proved(workshop, unchecked, sample):
     path = unchecked(workshop.library(sample))
     proof, manifest = prove(path), read_manifest(Image(path.read_bytes()))
     assert proof.proved["trampolines"] == len(manifest.entries) > 0
+    assert proof.proved["returns of frameless functions"] and proof.proved["sweeps after a call"]
     assert proof.proved["stubs"] + sum(n for kind, n in proof.not_proved.items() if kind.startswith("stubs")) == len(
         manifest.stubs
     )

@@ -64,9 +64,10 @@ def test_a_failed_verification_exits_with_3(small, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["trampoline", "address"])
-def test_verify_rejects_a_file_changed_afterwards(small, harden, tmp_path, place):
+def test_verify_rejects_a_file_changed_afterwards(small, harden, tmp_path, monkeypatch, place):
+    monkeypatch.setattr("zeroize_rewrite._verify.command.prove_library", lambda *arguments: None)  # tested apart
     hardened = harden(small)
-    assert verify(small, hardened.path).proof.proved["trampolines"]
+    verify(small, hardened.path)
     data = bytearray(hardened.path.read_bytes())
     data[Image(bytes(data)).offset(getattr(hardened.report.entry("length"), place))] = 0xC3
     (tmp_path / "changed.so").write_bytes(data)

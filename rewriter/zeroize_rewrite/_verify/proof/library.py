@@ -14,7 +14,7 @@ from zeroize_rewrite._progress import SILENT, Progress
 from zeroize_rewrite._report.model import Proof
 from zeroize_rewrite._verify.breach import BreachError, blaming
 
-from .code import AddedCode, Decoded
+from .code import AddedCode, Decoded, Mem, Number, Reg
 from .paths import Explorer
 from .semantics import Semantics
 from .shapes import LENGTH, RESERVE, Instance, Length, ShapeReader
@@ -73,7 +73,7 @@ class _Prover:
         """For every usual length and reserve at once. Where that fails, for each that the file has."""
         # A frame with many arguments needs a length to match.
         least = min(each.instance.parameters.get(LENGTH, 0) for each in group) if group[0].copied > _FEW_COPIED else 0
-        usual = {LENGTH: range(max(least, _LEAST_LENGTH), _MOST, _GRAIN), RESERVE: range(_MOST)}
+        usual = {LENGTH: range(max(least, _LEAST_LENGTH), _MOST, _GRAIN), RESERVE: range(1, _MOST)}
         if all(value in usual[name] for each in group for name, value in each.instance.parameters.items()):
             with suppress(BreachError):
                 self._prove_for(group, {name: _any_of(name, values) for name, values in usual.items()})
@@ -83,11 +83,13 @@ class _Prover:
             alike[tuple(each.instance.parameters.items())].append(each)
         for same in alike.values():
             with blaming(f"the proof fails for {same[0].name}"):
-                self._prove_for(same, {name: Sum(value) for name, value in same[0].instance.parameters.items()})
+                values = {RESERVE: 0, **same[0].instance.parameters}
+                self._prove_for(same, {name: Sum(value) for name, value in values.items()})
 
     def _prove_for(self, group: Sequence[_Obligation], parameters: Parameters) -> None:
         first = group[0]
-        self._explorer.instance = first.instance.instructions
+        self._explorer.instance, self._explorer.stop = first.instance.instructions, None
+        self._explorer.semantics.names = {}
         if LENGTH in first.instance.parameters:  # that it covers the reserve is checked below, for each instance
             depth = parameters[LENGTH] + LINKAGE
             self._world.use(parameters, depth, at_least(depth, parameters[RESERVE]))
@@ -106,7 +108,7 @@ class _Prover:
                 continue
             start, name = self._manifest.code + offset, f"the trampoline of {entry.real:#x}"
             instance = self._reader.entry(offset, entry, self._length)
-            claims = entry.shape, entry.copied, entry.clearing, entry.from_inside
+            claims = entry.shape, entry.copied, entry.clearing, entry.from_inside, entry.frees_r10
             yield _Obligation(
                 "trampolines",
                 name,
@@ -127,7 +129,7 @@ class _Prover:
     def _way_in(self, start: int, entry: Trampoline, parameters: Parameters) -> None:
         self._world.use(parameters, parameters[RESERVE])
         mark = (
-            Mark(entry.reserve, None if entry.shape == "frameless" else entry.copied)
+            Mark(entry.reserve, None if entry.shape == "frameless" else entry.copied, is_quick=entry.frees_r10)
             if entry.from_inside == "mark"
             else None
         )
@@ -171,20 +173,47 @@ class _Prover:
 
     def _detours(self) -> Iterator[_Obligation]:
         starts = {place.address: self._manifest.code + place.start for place in self._manifest.moved}
+        copies = {place.address: self._manifest.code + place.copy for place in self._manifest.moved}
+        last = {detour.instructions[-1].address for _, detour in self._manifest.detours}
         for moved in self._manifest.additions.moved:
-            if moved.rsp_write:
-                self._left["detours that move rsp"] += 1
-            elif moved.pointer_jump:
+            start, name, after = (
+                starts[moved.address],
+                f"the detour for {moved.address:#x}",
+                moved.address + len(moved.code),
+            )
+            if moved.pointer_jump:
                 self._left["detours that jump through a pointer"] += 1
+            elif moved.after_call and (moved.rsp_write or moved.exit):
+                self._left["detours with two tasks at one instruction"] += 1
             elif moved.after_call:
-                self._left["detours that sweep after a call"] += 1
+                places = {"return address": moved.address, "copy": copies[moved.address]}
+                instance = self._reader.read(start, places, {RESERVE: moved.after_call.reserve}, copies[moved.address])
+                prove = partial(self._after_call, start, moved.address, copies[moved.address])
+                yield _Obligation("sweeps after a call", name, instance, None, prove)
+            elif moved.rsp_write and not _is_arithmetic(self._explorer.code.at(copies[moved.address])):
+                self._left["detours that set rsp from memory or by `leave`"] += 1
+            elif moved.rsp_write:
+                following = after if moved.address in last else starts[after]
+                instance = self._reader.read(start, {"next": following}, {RESERVE: moved.rsp_write.reserve})
+                prove = partial(self._rsp_write, start, copies[moved.address], following)
+                yield _Obligation("writes to rsp", name, instance, copies[moved.address] - start, prove)
             elif exit := moved.exit:
                 parameters = {RESERVE: exit.reserve}
                 if exit.clearing:
                     parameters[LENGTH] = self._length(Trampoline(0, exit.reserve, "frameless", 0, exit.clearing))
-                instance = self._reader.read(starts[moved.address], {}, parameters)
-                name, prove = f"the return at {moved.address:#x}", partial(self._exit, instance, exit)
-                yield _Obligation("returns of frameless functions", name, instance, exit[1:], prove, exit.reserve)
+                instance = self._reader.read(start, {}, parameters)
+                leave = partial(self._exit, instance, exit)
+                yield _Obligation("returns of frameless functions", name, instance, exit[1:], leave, exit.reserve)
+
+    def _after_call(self, start: int, return_address: int, following: int, parameters: Parameters) -> None:
+        self._explorer.stop = following
+        self._world.use(parameters, parameters[RESERVE] + 8)
+        self._theorems.sweep_after_call(start, return_address, parameters[RESERVE], following)
+
+    def _rsp_write(self, start: int, copy: int, following: int, parameters: Parameters) -> None:
+        self._explorer.stop = following
+        self._world.use(parameters, parameters[RESERVE] + 8)
+        self._theorems.rsp_write(start, self._explorer.code.at(copy), parameters[RESERVE], following)
 
     def _exit(self, instance: Instance, exit: Exit, parameters: Parameters) -> int | None:
         world, theorems = self._world, self._theorems
@@ -199,6 +228,22 @@ class _Prover:
             instance.start, parameters[RESERVE], exit.sweeps, world.is_from_inside if exit.clearing else TRUE
         )
         return 0 if exit.clearing else None
+
+
+def _is_arithmetic(moved: Decoded) -> bool:
+    """On whole registers and constants."""
+    if moved.name == "and":
+        mask = moved.operands[1]
+        return isinstance(mask, Number) and mask.value < 0 and (-mask.value).bit_count() == 1
+    parts = [
+        part
+        for each in moved.operands
+        for part in (each[:2] if isinstance(each, Mem) and moved.name == "lea" else [each])
+    ]
+    is_whole = all(
+        part is None or isinstance(part, Number) or (isinstance(part, Reg) and part.size == 8) for part in parts
+    )
+    return is_whole and moved.name in ("add", "sub", "lea", "mov", "xchg")
 
 
 def _why_not(stub: Stub) -> str | None:

@@ -19,6 +19,7 @@ class Explorer:
     def __init__(self, code: AddedCode, semantics: Semantics) -> None:
         self.code, self.semantics = code, semantics
         self.instance: Mapping[int, Decoded] = {}  # its instructions, with parameters in place of its constants
+        self.stop: int | None = None  # where a detour goes on with the library's own instructions
         self.landmarks: Sequence[Sum] = ()
         self._ladder = cache(self._find_ladder)
         self._steps = 0
@@ -36,7 +37,7 @@ class Explorer:
             offset = in_library(state.place)
             address = -1 if offset is None or offset.terms else offset.constant
             has_left = cycle is not None and state.calls <= calls and address not in cycle.body
-            if address not in self.code or has_left:
+            if address not in self.code or address == self.stop or has_left:
                 ends.append(state)
             elif cycle and state.calls == calls and address == cycle.head:
                 again.append(state)

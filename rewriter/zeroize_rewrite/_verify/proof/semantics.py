@@ -58,6 +58,7 @@ class Semantics:
         self._table_start = self._data.stop
         self.lowest_magic: Sum | None = None
         self.parameters: Mapping[str, Sum] = {}
+        self.names: Mapping[Sum, Sum] = {}  # unknowns that stand for a value once a register gets it
         self.on_hint: Callable[[PathState, Sum], None] = lambda state, hint: None
 
     def perform(self, state: PathState, found: Decoded) -> None:
@@ -165,6 +166,7 @@ class Semantics:
             raise BreachError("it stores the function's data off the stack")
         elif offset.terms:
             self._check_table(offset, size)
+            state.has_cleared_hints |= value == ZERO
         else:
             self._variable(state, offset.constant, size)
             rest = (each for each in state.variables if each[0] != offset.constant)
@@ -195,7 +197,9 @@ class Semantics:
         elif not isinstance(operand, Reg):
             raise _unmodelled()
         elif operand.size >= 4:
-            state.general[operand.number] = value if operand.size == 8 else state.unsigned(value, 4)
+            state.general[operand.number] = (
+                self.names.get(value, value) if operand.size == 8 else state.unsigned(value, 4)
+            )
         else:
             old, modulus = state.general[operand.number], 1 << 8 * operand.size
             state.general[operand.number] = quotient(old, modulus) * modulus + remainder(value, modulus)
@@ -215,6 +219,11 @@ class Semantics:
                 self.push(state, self.value(state, source))
             case "pop", (Reg(size=8) | Mem(size=8) as target,):
                 self._set(state, target, self.pop(state))
+            case "pushfq", ():
+                self.push(state, unknown("the flags", is_secret=True))
+            case "popfq", ():
+                self.pop(state)
+                state.flags = Flags("unknown")
             case "leave", ():
                 state.general[RSP] = state.general[RBP]
                 state.general[RBP] = self.pop(state)

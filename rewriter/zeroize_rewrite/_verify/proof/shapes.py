@@ -45,25 +45,27 @@ class ShapeReader:
 
     def stub(self, offset: int, stub: Stub) -> Instance:
         places = {"target": stub.target, "slot": stub.slot, "plt": stub.plt, "trampoline": self.expected(stub)}
-        return self.read(self._manifest.code + offset, places, {RESERVE: stub.mark.reserve if stub.mark else 0})
+        return self.read(self._manifest.code + offset, places, {RESERVE: stub.mark.reserve} if stub.mark else {})
 
     def expected(self, stub: Stub) -> int | None:
         """The trampoline that a stub's slot holds unless the function is interposed."""
         return None if stub.slot is None else self._trampolines.get(stub.target)
 
     def door(self, offset: int, door: Door) -> Instance:
-        parameters = {RESERVE: door.mark.reserve if door.mark else 0}
+        parameters = {RESERVE: door.mark.reserve} if door.mark else {}
         return self.read(self._manifest.code + offset, {"target": door.target}, parameters)
 
-    def read(self, start: int, places: Mapping[str, int | None], parameters: Mapping[str, int]) -> Instance:
-        """Takes all that `start` leads to, short of the next stretch. What lies beyond is known by its address.
+    def read(
+        self, start: int, places: Mapping[str, int | None], parameters: Mapping[str, int], end: int | None = None
+    ) -> Instance:
+        """Takes all that `start` leads to, short of `end` or the next stretch.
 
-        `places` are the addresses that are this instance's own, such as that of its function.
+        What lies beyond is known by its address. `places` are this instance's own, such as that of its function.
         """
         code, instructions, pending = self._code, dict[int, Decoded](), [start]
         roles = {address: role for role, address in places.items() if address is not None}
         shape: list[Hashable] = [tuple(roles.values())]
-        end = self._starts[min(bisect_right(self._starts, start), len(self._starts) - 1)]
+        end = end or self._starts[min(bisect_right(self._starts, start), len(self._starts) - 1)]
         length, reserve = parameters.get(LENGTH), parameters.get(RESERVE)
         while pending:
             address = pending.pop()
@@ -73,7 +75,7 @@ class ShapeReader:
             if found.falls_through:
                 pending.append(address + found.size)
                 if address + found.size >= end:
-                    shape.append(("runs on", end))
+                    shape.append(("runs on to", roles.get(address + found.size, address + found.size)))
             operands, named = [], []
             for operand in found.operands:
                 part = operand.displacement if isinstance(operand, Mem) else operand
@@ -95,7 +97,11 @@ def _generalised(
     found: Decoded, operand: Argument, number: Number, length: int | None, reserve: int | None
 ) -> Number | None:
     """A wrong guess here does no harm: with the instance's own values put in, the constant is the same."""
-    if number.value == reserve and operand is number and (found.name == "push" or isinstance(found.operands[0], Mem)):
+    if (
+        number.value == reserve
+        and operand is number
+        and (found.name in ("push", "cmp") or isinstance(found.operands[0], Mem))
+    ):
         return Number(0, RESERVE)
     if length is not None and 0 <= abs(number.value) - length < _NEAR_FLOOR:
         sign = 1 if number.value > 0 else -1

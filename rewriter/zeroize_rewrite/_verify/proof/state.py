@@ -26,7 +26,7 @@ from .terms import (
 )
 
 GENERAL = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", *(f"r{number}" for number in range(8, 16)))
-RAX, RCX, RDX, RBX, RSP, RBP, R11 = 0, 1, 2, 3, 4, 5, 11
+RAX, RCX, RDX, RBX, RSP, RBP, R10, R11 = 0, 1, 2, 3, 4, 5, 10, 11
 LANE = 4  # bytes: the narrowest part of a vector register that a result takes
 RED_ZONE = 128
 HIGHEST_ADDRESS = 1 << 56  # that Linux gives a process
@@ -111,6 +111,7 @@ class PathState:
     compared: tuple[Sum, ...] = ()
     calls: int = 0  # that have not returned
     unknowns: int = 0
+    has_cleared_hints: bool = False  # as a mark that finds no frame does, so that the wipe comes later
     is_fenced: bool = False  # nothing but a return has followed an `lfence`
 
     def fork(self) -> "PathState":

@@ -15,8 +15,9 @@ from typing import NamedTuple
 import z3
 
 WORD = 1 << 64
-# In z3's own units, so that a slow machine gives the same answer. The hardest statement takes about a hundredth.
+# In z3's own units, so that a slow machine gives the same answer.
 _EFFORT = 20_000_000
+_QUESTIONS_A_SOLVER = 100  # z3 slows down with each one that it has answered
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,11 +204,10 @@ def choice(condition: Statement, then: Sum, otherwise: Sum) -> Sum:
 
 class Solver:
     def __init__(self) -> None:
-        self._context, self._lock = z3.Context(), threading.Lock()
+        self._context, self._lock, self._asked = z3.Context(), threading.Lock(), 0
         # By claim: sets of facts from which it follows, and sets from which it does not.
         self._enough = defaultdict[Statement, list[frozenset[Statement]]](list)
         self._too_few = defaultdict[Statement, list[frozenset[Statement]]](list)
-        self._ask(f"(set-option :rlimit {_EFFORT})(set-option :produce-unsat-cores true)(set-logic QF_LIA)")
 
     def proves(self, facts: frozenset[Statement], claim: Statement) -> bool:
         """False also where z3 gives up."""
@@ -233,6 +233,9 @@ class Solver:
         lines = sorted(map(_declaration, variables))
         lines += sorted(f"(assert {variable.definition})" for variable in variables if variable.definition)
         lines += [f"(assert (! {fact.text} :named f{number}))" for number, fact in enumerate(facts)]
+        if self._asked % _QUESTIONS_A_SOLVER == 0:
+            self._ask(f"(reset)(set-option :rlimit {_EFFORT})(set-option :produce-unsat-cores true)(set-logic QF_LIA)")
+        self._asked += 1
         try:
             if self._ask(f"(push){''.join(lines)}(assert (not {claim.text}))(check-sat)") != "unsat":
                 return None

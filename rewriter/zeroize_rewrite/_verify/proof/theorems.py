@@ -9,16 +9,34 @@ from zeroize_patches.specs import Clearing, Mark, Trampoline
 from zeroize_rewrite._verify.breach import BreachError
 
 from .claims import ANY_BYTE, check_arguments, check_clean, check_cleared, check_kept, check_returns, check_writes
-from .state import BASE, R11, RBP, RSP, PathState, ProcessorKind, Write, secret_registers
-from .terms import TRUE, ZERO, Statement, Sum, at_least, equal, every, within
+from .code import Decoded
+from .state import (
+    BASE,
+    GENERAL,
+    HIGHEST_ADDRESS,
+    R10,
+    R11,
+    RBP,
+    RED_ZONE,
+    RSP,
+    PathState,
+    ProcessorKind,
+    Write,
+    secret_registers,
+)
+from .terms import TRUE, WORD, ZERO, Statement, Sum, at_least, either, equal, every, negation, unknown, within
 from .world import FRAME_SIZE, FURTHEST_FLOOR, LINKAGE, PROCESSORS, Returned, Sealed, World
 
 # What the code between two of the library's instructions may leave below their rsp. The library reserves it there.
 OWN_WORDS = 96
 _TRIPWIRE = 3072 + 384  # its words, and the step in which a mark moves them
+_DETOUR_WORDS = RED_ZONE + 128  # what a detour may use below an rsp that it moves
+_BELOW_RSP = unknown("the word below rsp, where a call leaves its return address")
+_LOOKUPS = 2  # a quick look for the enclosing frame, and the mark's own
+_NEW_RSP = unknown("the new rsp", 0, 4 * HIGHEST_ADDRESS)
 _WIDEST_STORES = 5  # a wipe aligns itself to one store, and rounds its length up to four
-# Code that uses no vector register cannot tell the others apart.
-_WITHOUT_VECTORS = tuple(each for each in PROCESSORS if each.name in ("AVX", "Valgrind") or each.has_amx)
+# Code that uses no vector register can tell the others apart only by the size of a signal frame.
+_WITHOUT_VECTORS = tuple(each for each in PROCESSORS if each.name in ("AVX", "Valgrind"))
 
 
 class Way(NamedTuple):
@@ -76,7 +94,7 @@ class Theorems:
                 world.expect(state.processor, world.deepest, has_signals=False, in_use=OWN_WORDS)
                 for end in self._run(state):
                     self._check_way(end, way)
-                    free = () if way.keeps_r11 else (R11,)
+                    free = (R10, R11) if mark and mark.is_quick else () if way.keeps_r11 else (R11,)
                     if mark and mark.copied is not None and end.general[RSP] != world.top - 8:
                         self._inner_frame(end, copied, reserve, free)
                         continue
@@ -97,6 +115,63 @@ class Theorems:
                     check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, top - 8))
                     if sweeps and not self._is_covered(end, top - reserve):
                         check_clean(end, ZERO, top - OWN_WORDS, self._settings)
+
+    def sweep_after_call(self, start: int, return_address: int, reserve: Sum, following: int) -> None:
+        """A call that had no frame has returned here, or another path has joined."""
+        world, rsp = self._world, self._world.top - 8
+        for state in self._starts(_WITHOUT_VECTORS, start, 0):
+            state.stack += (Write(rsp - reserve, rsp, None, True), Write(rsp - 8, rsp, _BELOW_RSP))
+            with _on(state.processor.name):
+                world.expect(state.processor, world.deepest - 8, has_signals=True, in_use=OWN_WORDS + 8)
+                for end in self._run(state):
+                    if end.place != BASE + following:
+                        raise BreachError("it does not go its way")
+                    check_kept(end, state.general, state.others, ())
+                    check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, rsp))
+                    has_joined = end.proves(negation(equal(_BELOW_RSP, BASE + return_address)))
+                    if not has_joined and not self._is_covered(end, rsp - reserve):
+                        check_clean(end, ZERO, rsp - OWN_WORDS, self._settings)
+
+    def rsp_write(self, start: int, moved: Decoded, reserve: Sum, following: int) -> None:
+        """The detour does what the instruction did. Lowering rsp is a mark, and raising it wipes unless covered."""
+        world, old = self._world, self._world.top - 8
+        for state in self._starts(_WITHOUT_VECTORS, start, 0):
+            # The library's own rsp depends on these, so the detour may branch on them.
+            state.general = [old if number == RSP else unknown(name) for number, name in enumerate(GENERAL)]
+            semantics, expected, new = self._explorer.semantics, state.fork(), _NEW_RSP
+            semantics.names = {}
+            semantics.perform(expected, moved)
+            # Under one name, whatever instruction computes it, so that all such detours raise the same questions.
+            semantics.names = {expected.general[RSP]: new}
+            for each in (state, expected):
+                each.general = [semantics.names.get(value, value) for value in each.general]
+            state.assume(at_least(new, world.deepest + reserve + _DETOUR_WORDS))
+            for is_raising in (False, True):
+                case = state.fork()
+                case.assume(at_least(new, old) if is_raising else at_least(old - 1, new))
+                with _on(state.processor.name):
+                    self._rsp_moves(case, expected, new, reserve, following, is_raising)
+
+    def _rsp_moves(
+        self, state: PathState, expected: PathState, new: Sum, reserve: Sum, following: int, is_raising: bool
+    ) -> None:
+        world, old = self._world, state.general[RSP]
+        if is_raising:
+            state.stack += (Write(old - reserve, new - RED_ZONE, None, True),)
+        world.expect(state.processor, world.deepest, has_signals=True, in_use=_DETOUR_WORDS)
+        for end in self._run(state):
+            if end.place != BASE + following:
+                raise BreachError("it does not go its way")
+            check_kept(end, expected.general, expected.others, ())
+            if not is_raising:
+                own = within(ANY_BYTE, old - _DETOUR_WORDS, old - RED_ZONE)
+                check_writes(end, own, *self._lowering(end, new - reserve - _DETOUR_WORDS))
+                if not end.has_cleared_hints and not self._is_covered(end, new - reserve, old - _DETOUR_WORDS):
+                    raise BreachError("it goes on although no enclosing call may wipe that deep")
+                continue
+            check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, new - RED_ZONE))
+            if not self._is_covered(end, old - RED_ZONE, old - _DETOUR_WORDS):
+                check_clean(end, ZERO, new - _DETOUR_WORDS, self._settings)
 
     def _starts(self, processors: Sequence[ProcessorKind], start: int, copied: int) -> Iterator[PathState]:
         for processor in processors:
@@ -202,25 +277,31 @@ class Theorems:
         if not is_right:
             raise BreachError("it does not go its way")
 
-    def _is_covered(self, state: PathState, lowest: Sum) -> bool:
+    def _is_covered(self, state: PathState, lowest: Sum, above: Sum | None = None) -> bool:
         """A frame that a hint led to has a seal that adds up, and a floor as low as this."""
-        if not state.hints:
-            return False
-        frame = Sealed.at(state, state.hints[0])
-        return state.proves(
-            every(frame.adds_up, at_least(lowest, frame.floor), at_least(frame.address, state.general[RSP] - OWN_WORDS))
-        )
+        for hint in state.hints[:_LOOKUPS]:
+            frame = Sealed.at(state, hint)
+            is_low = either(at_least(lowest, frame.floor), at_least(frame.floor, WORD // 2))  # as a signed number
+            if state.proves(every(frame.adds_up, is_low, at_least(hint, above or state.general[RSP] - OWN_WORDS))):
+                return True
+        return False
 
     def _check_marked(self, state: PathState, reserve: Sum, must_cover: bool) -> None:
         top = self._world.top
         if must_cover and not self._is_covered(state, top - reserve):
             raise BreachError("it goes on although no enclosing call may wipe that deep")
-        allowed = [within(ANY_BYTE, top - OWN_WORDS, top - 8)]
-        if state.hints and state.has_written_through(state.hints[0]):
-            old = self._world.frames[state.hints[0]]
-            new = Sealed.at(state, old.address)
-            is_lower = within(new.floor, old.address - FURTHEST_FLOOR, old.floor + 1)
-            state.require(every(old.is_frame, new.is_frame, is_lower), "it may raise a floor, or lower an unsealed one")
-            allowed.append(within(ANY_BYTE, old.address - FRAME_SIZE, old.address))
-            allowed.append(within(ANY_BYTE, top - 8 - reserve - _TRIPWIRE, old.floor))
-        check_writes(state, *allowed)
+        check_writes(state, within(ANY_BYTE, top - OWN_WORDS, top - 8), *self._lowering(state, top - 8 - reserve))
+
+    def _lowering(self, state: PathState, wanted: Sum) -> list[Statement]:
+        """Checks what a mark did to a frame, and gives where it may have written for that."""
+        hint = next(filter(state.has_written_through, state.hints), None)
+        if hint is None:
+            return []
+        old = self._world.frames[hint]
+        new = Sealed.at(state, old.address)
+        is_lower = within(new.floor, old.address - FURTHEST_FLOOR, old.floor + 1)
+        state.require(every(old.is_frame, new.is_frame, is_lower), "it may raise a floor, or lower an unsealed one")
+        return [
+            within(ANY_BYTE, old.address - FRAME_SIZE, old.address),
+            within(ANY_BYTE, wanted - _TRIPWIRE, old.floor),
+        ]
