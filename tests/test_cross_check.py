@@ -255,6 +255,8 @@ def switch(cases):
             two: mov eax, 0xc35050; ret; .cfi_endproc
         cold:
             .cfi_startproc; push rax; .cfi_adjust_cfa_offset 8; call abort@PLT; .cfi_endproc
+        other:
+            .cfi_startproc; inc eax; middle: ret; .cfi_endproc
         .section .rodata; table: .long {", ".join(f"{case} - table" for case in cases)}"""
 
 
@@ -265,11 +267,12 @@ def test_a_case_in_a_cold_part_is_no_tail_call(assembled):
     assert len(frame.returns_at) == 2 and not frame.unfollowed
 
 
-def test_a_case_inside_an_instruction_is_settled(assembled):
-    program, opinion = both(assembled(switch(["one", "two", "two + 1"])))
+@pytest.mark.parametrize(("case", "where"), [("two + 1", "inside an instruction"), ("middle", "of another function")])
+def test_a_case_that_cannot_be_one_is_settled(assembled, case, where):
+    program, opinion = both(assembled(switch(["one", "two", case])))
     assert_agreement(program, opinion)
     (settled,) = opinion.frames[named(program, "f_switch").address].ruled_out
-    assert settled.reason == "a case of this jump lies inside an instruction"
+    assert settled.reason.endswith(where)
 
 
 def test_large_code_is_checked_only_on_request(assembled, capsys):

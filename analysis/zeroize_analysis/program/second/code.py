@@ -7,7 +7,7 @@ import iced_x86
 from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
 
 from zeroize_analysis.elf.image import Image
-from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
 
 from .flow import ControlFlow, LoaderSlot
 from .stack import RSP, WORD
@@ -110,6 +110,8 @@ class RecoveredCode:
                 found[target] = "a case of this jump lies inside an instruction"
             elif why := self._in_another_frame(jump, target):
                 found[target] = why
+            elif there is not here and there.start not in targets and not self._is_part_of(here, there):
+                found[target] = "the unwind table puts a case of this jump in the middle of another function"
         if found.keys() - {here.end}:
             outside = (target for target in targets if target not in found and not here.start <= target < here.end)
             found |= dict.fromkeys(outside, "angr reads past this jump's table, and finds cases in other functions")
@@ -121,6 +123,13 @@ class RecoveredCode:
         if is_guess and here and there and here.row(jump.ip).depth != there.row(target).depth:
             return "the unwind table gives a target of this jump another frame"
         return None
+
+    def _is_part_of(self, function: FrameDescription, other: FrameDescription) -> bool:
+        """A `.cold` part begins inside a frame, or its function branches into it."""
+        if other.row(other.start).depth != WORD:
+            return True
+        branches = (each for each in self.run(function.start, function.end) if not each.is_call_near)
+        return any(other.start <= each.near_branch_target < other.end for each in branches)
 
     def _instruction_starts(self, start: int, end: int) -> set[int]:
         if start not in self._starts:
