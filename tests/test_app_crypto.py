@@ -52,7 +52,7 @@ def test_ordinary_libraries_hold_none(name):
 
 def test_a_profile_or_an_export_is_enough():
     assert crypto_in(find_file("libsodium.so")) == "the exports of the libsodium profile"
-    assert crypto_in(find_file("libgmp.so")) == "modular exponentiation"
+    assert crypto_in(find_file("libgmp.so")) == "the exports of the gmp profile"
 
 
 def test_each_constant_is_right():

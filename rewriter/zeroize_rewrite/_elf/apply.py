@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
@@ -14,7 +14,7 @@ from zeroize_patches.x86_64.wiping.exceptions import cleanup_label
 from zeroize_patches.x86_64.wiping.stubs import door_label, stub_label
 from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
-from zeroize_rewrite._inputs.manifest import Manifest, MovedPlace, code_digest, encode_manifest
+from zeroize_rewrite._inputs.manifest import AddedBytes, Manifest, MovedPlace, code_digest, encode_manifest
 from zeroize_rewrite._plan.loading import LOAD, UNLOAD
 from zeroize_rewrite._plan.plan import Plan
 
@@ -44,8 +44,14 @@ def apply_plan(plan: Plan, image: Image, frames: UnwindTables) -> Hardened:
         own = editor.address(cleanup_label(cleanup)), cleanup.lsda
         editor.replace_unwind_record(cfi.Description(cleanup.start, cleanup.size, cleanup.program, None, own))
     manifest = _manifest(plan, image, editor, assembly.labels)
+
+    def completed(added: AddedBytes) -> bytes:
+        nonlocal manifest
+        manifest = replace(manifest, added=added)
+        return encode_manifest(manifest)
+
     variables, names = memory.addresses(editor.data_address), _names(plan, editor, assembly)
-    data = editor.write(variables, encode_manifest(manifest), names, ".zeroize")
+    data = editor.write(variables, completed, names, ".zeroize")
     return Hardened(data, manifest, editor.edits.queued, assembly, tuple(editor.notes))
 
 

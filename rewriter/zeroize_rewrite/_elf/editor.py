@@ -4,8 +4,9 @@ The program header table grows where it is, since strip accepts it nowhere else.
 make room, and those that no longer fit go to the new read-only segment.
 """
 
+import hashlib
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from zeroize_analysis.elf.image import (
     DT,
@@ -27,7 +28,7 @@ from zeroize_patches.x86_64 import cfi
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.assembler import Assembly
 
-from zeroize_rewrite._inputs.manifest import encode_note
+from zeroize_rewrite._inputs.manifest import AddedBytes, Change, changes_digest, encode_note
 
 from .edits import Edits
 from .relro import SECTION_TABLE_AT, make_sealed_room
@@ -54,6 +55,7 @@ class Editor:
             )
         self.image, self._frames, self._assembly = image, frames, assembly
         self.edits = Edits()
+        self.changes: list[Change] = []
         self._data = bytearray(image.data)
         table_at = struct.unpack_from("<Q", image.data, SECTION_TABLE_AT)[0]
         loaded_end = max(segment.offset + segment.file_size for segment in image.segments)
@@ -67,6 +69,7 @@ class Editor:
         self.code_address, self.data_address = self._code.address, self._variables.address + slots_size
         first_slot = self._sealed.address if self._sealed else self._variables.address
         self._slots = {f"slot.{name}": first_slot + 8 * n for n, name in enumerate(imports)}
+        self._imports, self._first_slot, self._data_size = tuple(imports), first_slot, data_size
         self._tables = Tables(image)
         if imports:
             self._tables.add_imports(imports, first_slot)
@@ -84,8 +87,14 @@ class Editor:
         """For the run-time unwinders. Debuggers go on reading the library's own."""
         self._replaced.append(description)
 
-    def write(self, variables: Mapping[str, int], manifest: bytes | None, names: Sequence[Name], prefix: str) -> bytes:
-        """`prefix` starts the names of the new sections."""
+    def write(
+        self,
+        variables: Mapping[str, int],
+        manifest: Callable[[AddedBytes], bytes] | None,
+        names: Sequence[Name],
+        prefix: str,
+    ) -> bytes:
+        """`manifest` is told what was added, and gives the bytes to store. `prefix` starts the new sections' names."""
         code, sections = self._code, self._sections
         code_end = code.address + code.size
         text_index = sections.add(f"{prefix}.text", SHT.PROGBITS, EXECUTABLE, *_place(code), _CACHE_LINE)
@@ -101,23 +110,27 @@ class Editor:
         outside = {**variables, **self._slots, "image_end": code_end, "image_size": start}
         outside["image_start"] = self.image.loads[0].address
         self._data[code.offset : code.offset + code.size] = self._assembly.link(code.address, outside)
-        note = None if manifest is None else encode_note(self._constant(manifest, 1))
         descriptions = self._descriptions()
         personality = code.address + self._assembly.labels.get("personality", 0)
         records, index = cfi.eh_frame([*descriptions, *self._replaced], self._next_constant(8), personality)
         own_section = self._constant(records, 8)
         sections.add(f"{prefix}.rodata", SHT.PROGBITS, 0, *self._since(start), 8)
         segments = self._with_search_table(index, own_section)
-        if note is not None:
-            address, offset, size = self._since(self._constant(note, 4))
+        exports = {
+            symbol: (text_index if self.image.sections else self.image.symbols[symbol].section, *place)
+            for symbol, place in self._exports.items()
+        }
+        self.changes += [Change("export", symbol, place) for symbol, place in exports.items()]
+        if manifest is not None:
+            stored = self._constant(manifest(self._added(segments)), 1)
+            sections.add(f"{prefix}.manifest", SHT.PROGBITS, 0, *self._since(stored), 1)
+            address, offset, size = self._since(self._constant(encode_note(stored), 4))
             sections.add(f".note{prefix}", SHT.NOTE, 0, address, offset, size, 4)
             segments.append(Segment(PT.NOTE, READ, offset, address, address, size, size, 4))
         self._write_headers(segments)
 
-        for symbol, (address, size) in self._exports.items():
-            place = struct.pack(
-                "<HQQ", text_index if self.image.sections else self.image.symbols[symbol].section, address, size
-            )
+        for symbol, fields in exports.items():
+            place = struct.pack("<HQQ", *fields)
             self.edits.put(self._tables.symbol_address(symbol) + SYMBOL.size - len(place), place, "export")
         if self.image.sections:
             table_at, count, names_index = sections.write(
@@ -126,6 +139,19 @@ class Editor:
             struct.pack_into("<Q", self._data, SECTION_TABLE_AT, table_at)
             struct.pack_into("<HH", self._data, _SECTION_COUNT_AT, count, names_index)
         return self.edits.apply(self._data, self._tables.moved)
+
+    def _added(self, segments: Sequence[Segment]) -> AddedBytes:
+        code, index = self._code, next(segment for segment in segments if segment.type == PT.EH_FRAME)
+        return AddedBytes(
+            code_size=code.size,
+            code_sha256=hashlib.sha256(self._data[code.offset : code.offset + code.size]).hexdigest(),
+            data_size=self._data_size,
+            unwind_index=(index.address, index.size),
+            constants_sha256=hashlib.sha256(self._data[self._constants.offset :]).hexdigest(),
+            imports=self._imports,
+            first_slot=self._first_slot,
+            changes_sha256=changes_digest(self.changes),
+        )
 
     def _new_segment(self, flags: int, file_size: int, size: int) -> Segment:
         offset = align_up(len(self._data), _CACHE_LINE)

@@ -4,6 +4,8 @@ import struct
 
 from zeroize_analysis.elf.image import DT, DYNAMIC, PT
 
+from zeroize_rewrite._inputs.manifest import Change
+
 from .editor import Editor
 from .redirect import repoint
 
@@ -14,5 +16,6 @@ def hook(editor: Editor, when: tuple[DT, DT], address: int) -> None:
     if dynamic and single in image.tags:
         row = [tag for tag, _ in image.dynamic].index(single)
         editor.edits.put(dynamic.address + row * DYNAMIC.size + 8, struct.pack("<Q", address), "constructor")
+        editor.changes.append(Change("tag", single, (address,)))
     else:
         repoint(editor, image.tags[array], address)

@@ -7,6 +7,8 @@ from zeroize_analysis.elf.image import IFUNC, RELA, R
 from zeroize_patches.specs import Detour
 from zeroize_patches.x86_64.assembler import branch
 
+from zeroize_rewrite._inputs.manifest import Change
+
 from .editor import Editor
 
 _THROUGH_SLOT = (b"\xff\x15", b"\xff\x25")
@@ -27,11 +29,13 @@ def redirect_functions(
     for function, (address, _) in destinations.items():
         for end in address_loads.get(function, ()):
             edits.put(end - 4, struct.pack("<i", address - end), "taken address")
+            editor.changes.append(Change("branch", end, (address,)))
 
 
 def repoint(editor: Editor, cell: int, address: int) -> None:
     """Change where a relative relocation leads. A packed one keeps its addend in the cell, and some others a copy."""
     relocation, pointer = editor.image.relocations[cell], struct.pack("<q", address)
+    editor.changes.append(Change("pointer", cell, (address,)))
     if relocation.record is not None:
         editor.edits.put(relocation.record + RELA.size - 8, pointer, "relocation")
     if editor.image.rest(cell, 8) == struct.pack("<q", relocation.addend):
@@ -40,6 +44,7 @@ def repoint(editor: Editor, cell: int, address: int) -> None:
 
 def retarget(editor: Editor, site: int, size: int, target: int) -> None:
     """The instruction keeps its end, which is the return address that the unwind tables know."""
+    editor.changes.append(Change("branch", site + size, (target,)))
     opcode = editor.image.read(site, size)[-6:-4]
     if opcode not in _THROUGH_SLOT:
         editor.edits.put(site + size - 4, struct.pack("<i", target - site - size), "call")

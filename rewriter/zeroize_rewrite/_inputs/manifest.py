@@ -3,8 +3,9 @@
 import hashlib
 import lzma
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 from zeroize_analysis.elf.image import Image
@@ -29,6 +30,34 @@ class MovedPlace(NamedTuple):
     copy: int  # of the instruction itself
 
 
+class Change(NamedTuple):
+    """Something in the stock file that now leads elsewhere. Only a digest of all of them is stored."""
+
+    kind: Literal["branch", "pointer", "export", "tag"]
+    place: int  # the end of the instruction, the cell, the symbol's index or the tag
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class AddedBytes:
+    code_size: int
+    code_sha256: str
+    data_size: int
+    unwind_index: tuple[int, int]  # address and size
+    constants_sha256: str  # from the start of their segment to the end of that index
+    imports: tuple[str, ...]
+    first_slot: int
+    changes_sha256: str
+
+
+class ManifestNote(NamedTuple):
+    version: int
+    record: bytes
+    address: int  # of the packed manifest
+    size: int
+    content: bytes
+
+
 @dataclass(frozen=True)
 class Manifest:
     stock_sha256: str
@@ -47,6 +76,7 @@ class Manifest:
     cleanups: tuple[Cleanup, ...] = ()
     bare_targets: tuple[int, ...] = ()
     hooks: Hooks | None = None
+    added: AddedBytes | None = None
     version: int = VERSION
 
     @property
@@ -80,13 +110,17 @@ def code_digest(image: Image, ranges: list[tuple[int, int]], edits: dict[int, by
     return digest.hexdigest()
 
 
+def changes_digest(changes: Iterable[Change]) -> str:
+    return hashlib.sha256(msgspec.json.encode(sorted(set(changes)))).hexdigest()
+
+
 def encode_manifest(manifest: Manifest) -> bytes:
     return lzma.compress(msgspec.json.encode(manifest), preset=4)
 
 
-def encode_note(address: int) -> bytes:
+def encode_note(address: int, version: int = VERSION) -> bytes:
     """eu-elflint accepts an unknown owner only in a version note with no content, so the name says it all."""
-    name = b"%s %d %#x\0" % (OWNER, VERSION, address)
+    name = b"%s %d %#x\0" % (OWNER, version, address)
     return struct.pack("<III", len(name), 0, _NT_VERSION) + name + bytes(-len(name) % 4)
 
 
@@ -94,22 +128,42 @@ def find_note(image: Image) -> bytes | None:
     return next((note.owner for note in image.notes if note.owner.startswith(OWNER)), None)
 
 
-def read_manifest(image: Image) -> Manifest | None:
-    note = find_note(image)
-    if note is None:
-        return None
+def manifest_note(image: Image) -> ManifestNote:
+    """Of an image that has one."""
+    unpacker = lzma.LZMADecompressor(lzma.FORMAT_XZ, _MAX_BYTES)
     try:
-        _, version, address = note.split()
-        if int(version) not in (1, VERSION):
-            raise InputError(f"the library was hardened in format {int(version)}; install a newer zeroize-rewrite")
-        content = lzma.LZMADecompressor(lzma.FORMAT_XZ, _MAX_BYTES).decompress(
-            image.rest(int(address, 16), _MAX_BYTES), _MAX_BYTES
-        )
-        if int(version) == 1:
-            return _upgraded(msgspec.json.decode(content, type=Manifest1))
-        return msgspec.json.decode(content, type=Manifest)
-    except (ValueError, lzma.LZMAError, msgspec.DecodeError) as error:
-        raise InputError(f"the library's zeroize-rewrite note is damaged ({error}); harden it again") from None
+        _, number, place = (find_note(image) or b"").split()
+        version, address = int(number), int(place, 16)
+        if version not in (1, VERSION):
+            raise InputError(f"the library was hardened in format {version}; install a newer zeroize-rewrite")
+        packed = image.rest(address, _MAX_BYTES)
+        content = unpacker.decompress(packed, _MAX_BYTES)
+    except (ValueError, lzma.LZMAError) as error:
+        raise _damaged(error) from None
+    if not unpacker.eof:
+        raise _damaged("it is cut short")
+    return ManifestNote(
+        version, encode_note(address, version), address, len(packed) - len(unpacker.unused_data), content
+    )
+
+
+def read_manifest(image: Image) -> Manifest | None:
+    if find_note(image) is None:
+        return None
+    note = manifest_note(image)
+    try:
+        if note.version == 1:
+            return _upgraded(msgspec.json.decode(note.content, type=Manifest1))
+        manifest = msgspec.json.decode(note.content, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise _damaged(error) from None
+    if manifest.added is None or manifest.version != note.version:
+        raise _damaged("it does not describe the added bytes")
+    return manifest
+
+
+def _damaged(why: object) -> InputError:
+    return InputError(f"the library's zeroize-rewrite note is damaged ({why}); harden it again")
 
 
 def _upgraded(old: Manifest1) -> Manifest:

@@ -18,12 +18,12 @@ from zeroize_rewrite._knowledge.library import Knowledge
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._report.model import Body, Timing, Verification
 
+from .accounts.whole_file import check_origin
 from .bodies import OUT_OF_TIME, Bodies
 from .breach import BreachError
 from .constant_time import ConstantTime, secret_calls
 from .entry_points import WrappedEntry, find_wrapped_entries, libraries
 from .proof.library import prove_library
-from .structure import check_origin
 from .trampolines import check_hardened
 
 _MOST_BREACHES = 3
@@ -47,11 +47,11 @@ def verify_files(
         if manifest is None:
             raise InputError(f"{path}: it is not hardened; give the stock library first and the hardened one second")
         check_origin(stock, manifest)
+        runs = check_hardened(stock, hardened, manifest, progress)
         knowledge = Knowledge(stock_path, stock, UnwindTables(stock), options)
         stock_library, hardened_library = libraries(stock, hardened, manifest)
         machine = Machine(stock_library)
         entry_points = find_wrapped_entries(machine, manifest, knowledge, options.only)
-        runs = check_hardened(stock, hardened, manifest, progress)
         proof = None if manifest.version == 1 else prove_library(hardened, manifest, wipe_length, progress)
         timings = None
         try:

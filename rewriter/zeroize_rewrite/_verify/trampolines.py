@@ -21,14 +21,13 @@ from zeroize_rewrite._inputs.manifest import Manifest
 from zeroize_rewrite._progress import SILENT, Progress
 
 from . import inner_paths
+from .accounts.whole_file import account_for_bytes
 from .breach import BreachError, blaming
-from .copies import check_copies
 from .isolated_trial import trial_of
 from .passages import Passage, passages
 from .representatives import Representatives
 from .speculation import check_fences
 from .stand_in import Trial
-from .structure import check_structure
 from .trampoline_emulator import TrampolineEmulator, added_code
 
 LEVELS = {SSE2: "SSE2", AVX: "AVX", AVX512: "AVX-512"}
@@ -47,10 +46,9 @@ def check_hardened(
 ) -> int:
     """Gives the number of runs. More than one process means forking, which only a program without threads may do."""
     with blaming("the file"):
-        check_structure(stock, hardened, manifest)
-        if manifest.version == 1:
-            return 0
-        check_copies(stock, hardened, manifest)
+        account_for_bytes(stock, hardened, manifest)
+    if manifest.version == 1:
+        return 0
     progress.begin(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
     runs = [*_Schedule(stock, hardened, manifest).runs()]
     jobs = [partial(_run_all, runs[start : start + _RUNS_A_JOB]) for start in range(0, len(runs), _RUNS_A_JOB)]

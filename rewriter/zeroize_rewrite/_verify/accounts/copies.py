@@ -7,8 +7,7 @@ from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
 
 from zeroize_rewrite._inputs.manifest import Manifest
-
-from .breach import BreachError
+from zeroize_rewrite._verify.breach import BreachError
 
 
 def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
