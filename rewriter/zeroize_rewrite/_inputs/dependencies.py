@@ -11,12 +11,9 @@ from zeroize_rewrite._errors import InputError
 
 from .linking import LinkedFile, read_linking
 from .search_path import candidates, expand, is_loadable, places, split_folders
-from .system_loader import system_loader
+from .system_loader import MUSL_FOLDERS, MUSL_LOADER, PART_OF_MUSL, system_loader
 
 _SYSTEM_PRELOADS = Path("/etc/ld.so.preload")
-_MUSL_LOADER = "/lib/ld-musl-x86_64.so.1"
-_MUSL_FOLDERS = "/lib:/usr/local/lib:/usr/lib"
-_PART_OF_MUSL = re.compile(r"lib(c|pthread|rt|m|dl|util|xnet)\.")
 
 
 @dataclass(frozen=True)
@@ -114,8 +111,8 @@ class LoadOrder:
 
     def _musl_candidates(self, name: str, needed_by: LinkedFile) -> Iterator[Path]:
         """musl has no cache and no subfolders, and treats RUNPATH and RPATH alike."""
-        loader = Path(self.first.interpreter or _MUSL_LOADER)
-        if _PART_OF_MUSL.match(name):
+        loader = Path(self.first.interpreter or MUSL_LOADER)
+        if PART_OF_MUSL.match(name):
             yield loader
         if "/" in name:
             yield Path(name)
@@ -123,7 +120,7 @@ class LoadOrder:
         paths = [self._library_path]
         paths += [expand(f.runpath or f.rpath or "", _origin(f), self._system) for f in self._chain(needed_by)]
         configured = loader.parent.parent / "etc/ld-musl-x86_64.path"
-        paths.append(os.fsdecode(configured.read_bytes()) if os.access(configured, os.R_OK) else _MUSL_FOLDERS)
+        paths.append(os.fsdecode(configured.read_bytes()) if os.access(configured, os.R_OK) else MUSL_FOLDERS)
         yield from (Path(folder, name) for path in paths for folder in re.findall(r"[^:\n]+", path))
 
     def _chain(self, file: LinkedFile | None) -> Iterator[LinkedFile]:

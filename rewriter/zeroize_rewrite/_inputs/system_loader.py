@@ -11,6 +11,9 @@ from pathlib import Path
 
 LOADER = Path("/lib64/ld-linux-x86-64.so.2")
 CACHE = Path("/etc/ld.so.cache")
+MUSL_LOADER = "/lib/ld-musl-x86_64.so.1"  # which is also its C library
+MUSL_FOLDERS = "/lib:/usr/local/lib:/usr/lib"
+PART_OF_MUSL = re.compile(r"lib(c|pthread|rt|m|dl|util|xnet)\.")
 # For a machine whose own C library is not glibc.
 _USUAL_FOLDERS = ("/lib/x86_64-linux-gnu", "/usr/lib/x86_64-linux-gnu", "/lib64", "/usr/lib64", "/lib", "/usr/lib")
 _PLAIN, _LIB, _PLATFORM = "/dev/null/plain", "/dev/null/lib/", "/dev/null/platform/"  # can hold no library
@@ -46,6 +49,9 @@ class SystemLoader:
         return chosen
 
 
+PLAIN_LOADER = SystemLoader(("",), _USUAL_FOLDERS, "lib64", "x86_64")  # for one that cannot be asked
+
+
 def system_loader() -> SystemLoader:
     return _ask_loader(os.environ.get("GLIBC_TUNABLES", ""))
 
@@ -61,7 +67,7 @@ def _ask_loader(tunables: str) -> SystemLoader:
         printed = os.fsdecode(subprocess.run(command, env=environment, capture_output=True, check=False).stderr)
     paths = {source: text.split(":") for text, source in re.findall(r"search path=(.*?)\t+\((.*)\)", printed)[::-1]}
     if "LD_LIBRARY_PATH" not in paths:
-        return SystemLoader(("",), _USUAL_FOLDERS, "lib64", "x86_64")
+        return PLAIN_LOADER
     plain, lib, platform = (
         [path.removeprefix(start) for path in paths["LD_LIBRARY_PATH"] if path.startswith(start)]
         for start in (_PLAIN, _LIB, _PLATFORM)
