@@ -1,6 +1,6 @@
 """The pipeline: read, analyse, cross-check and plan, assemble and patch, verify, report. Nothing is written here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from ._inputs.locate import locate, read_library
 from ._inputs.options import Options
 from ._inputs.outputs import check_writable, output_path
 from ._inputs.refusals import check_rewritable, integrity_sign
+from ._inputs.root import Needs
 from ._plan.analysed import analyse_library, check_user_names
 from ._plan.cross_check import make_checked_plan
 from ._progress import Progress
@@ -35,6 +36,7 @@ def prepare(
     progress: Progress,
     other_outputs: Sequence[Path] = (),
     processes: int = 1,
+    needs_of: Callable[[Path], Needs | None] = lambda path: None,
 ) -> list[Outcome]:
     paths = [locate(library) for library in libraries]
     images = [read_library(path) for path in paths]
@@ -51,7 +53,7 @@ def prepare(
         progress.begin(f"analysing {path}")
         with translated(path):
             beside = [other for other in paths if other != path]
-            analysed.append(analyse_library(path, image, options, beside, progress, processes))
+            analysed.append(analyse_library(path, image, options, beside, progress, processes, needs_of(path)))
     check_user_names(analysed)
     outcomes = []
     for library, target, noted in zip(analysed, outputs, notes, strict=True):

@@ -15,6 +15,8 @@ from zeroize_analysis.program.schedule import analyse
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.locate import read_library, search
+from zeroize_rewrite._inputs.root import Needs
+from zeroize_rewrite._inputs.system_loader import MUSL_LOADER
 from zeroize_rewrite._knowledge.policy import Policy
 
 from .c_library import c_library, is_worth_analysing
@@ -23,7 +25,6 @@ from .reserves import find_reserves
 # These differ from machine to machine, so the table is their floor. The C library's files are analysed to raise it.
 _C_LIBRARY = ("libc.*", "libc-*", "libpthread.*", "librt.*", "libm.*")
 SYSTEM_LIBRARIES = (*_C_LIBRARY, "ld-*", "libdl.*", "libgcc_s.*", "libstdc++.*")
-_MUSL = Path("/lib/ld-musl-x86_64.so.1")  # its loader, which is also its C library
 # No mark can be put inside another file, so its rare paths are reserved only as far as the usual one leaves room.
 _BEYOND_CERTAIN = 5120
 # Analysis raises a figure of the C library no further, since most calls stay far from its deepest path.
@@ -31,8 +32,16 @@ _MOST_RAISED = 10240
 
 
 class Allowances:
-    def __init__(self, path: Path, image: Image, policies: Sequence[Policy], beside: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        path: Path,
+        image: Image,
+        policies: Sequence[Policy],
+        beside: Sequence[Path] = (),
+        needs: Needs | None = None,
+    ) -> None:
         """`beside` are other libraries of the same command; their folders are searched first."""
+        self._needs = needs
         given = [policy.allowances for policy in reversed(policies)]
         self.callback = next((a.callback for a in given if a.callback is not None), libc.CALLBACK_ALLOWANCE)
         self.signal_handler = next((a.signal_handler for a in given if a.signal_handler is not None), None)
@@ -66,7 +75,14 @@ class Allowances:
         raisable = {name for name in raisable if libc.is_known(name) or name not in self.found}
         for needed in image.tag_strings(DT.NEEDED):
             if any(fnmatch.fnmatchcase(needed, glob) for glob in _C_LIBRARY):
-                self._raise_floors(needed, _MUSL if is_musl else search(Path(needed).name, folders), raisable)
+                self._raise_floors(needed, self._find(needed, folders, is_musl), raisable)
+
+    def _find(self, needed: str, folders: Sequence[str], is_musl: bool = False) -> Path | None:
+        if self._needs is not None:
+            return self._needs.get(needed)
+        if is_musl:
+            return Path(MUSL_LOADER)
+        return search(Path(needed).name, folders) if Path(needed).name else None
 
     def of(self, name: str) -> int:
         return self.describe(name)[0]
@@ -104,7 +120,7 @@ class Allowances:
 
     def _analyse(self, needed: str, folders: list[str], wanted: set[str]) -> None:
         try:
-            path = search(Path(needed).name, folders) if Path(needed).name else None
+            path = self._find(needed, folders)
             if path is None:
                 raise InputError("it was not found")
             image = read_library(path)

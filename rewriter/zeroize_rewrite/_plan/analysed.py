@@ -17,6 +17,7 @@ from zeroize_analysis.x86_64.detours import Room
 from zeroize_patches.specs import HANDLER_ALLOWANCE
 
 from zeroize_rewrite._inputs.options import Options
+from zeroize_rewrite._inputs.root import Needs
 from zeroize_rewrite._knowledge.library import Knowledge
 from zeroize_rewrite._knowledge.policy import check_names, require_match
 from zeroize_rewrite._knowledge.prototype import Prototype
@@ -79,10 +80,11 @@ def analyse_library(
     beside: Sequence[Path] = (),
     progress: Progress = SILENT,
     processes: int = 1,
+    needs: Needs | None = None,
 ) -> AnalysedLibrary:
     frames = UnwindTables(image)
     knowledge = Knowledge(path, image, frames, options)
-    allowances = Allowances(path, image, knowledge.policies, beside)
+    allowances = Allowances(path, image, knowledge.policies, beside, needs)
     declared, names = knowledge.pointer_targets(), function_names(image)
 
     def declared_targets(address: int) -> set[int] | None:
