@@ -50,9 +50,11 @@ def test_ordinary_libraries_hold_none(name):
     assert crypto_in(find_file(name)) is None
 
 
-def test_a_profile_or_an_export_is_enough():
+def test_a_profile_or_an_export_is_enough(monkeypatch):
     assert crypto_in(find_file("libsodium.so")) == "the exports of the libsodium profile"
     assert crypto_in(find_file("libgmp.so")) == "the exports of the gmp profile"
+    monkeypatch.setattr("zeroize_rewrite._app.crypto.find_profile", lambda *_: None)
+    assert crypto_in(find_file("libgmp.so")) == "modular exponentiation"
 
 
 def test_each_constant_is_right():

@@ -8,7 +8,8 @@ from support.pointer_libraries import build
 from zeroize_rewrite import rewrite
 
 IN_CI, IN_ALL = 10, 2000
-SEEDS = [*range(IN_CI), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(IN_CI, IN_ALL))]
+ONCE_FAILED = {96}
+SEEDS = [pytest.param(n, marks=() if n < IN_CI or n in ONCE_FAILED else pytest.mark.slow) for n in range(IN_ALL)]
 
 
 @pytest.fixture

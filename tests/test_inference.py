@@ -16,19 +16,22 @@ QUICK = ["libsodium", "nettle", "mbedcrypto", "libgcrypt"]
 SLOW = ["libcrypto", "wolfssl", "mbedtls", "mbedx509"]
 
 
-def may_read_stack_arguments(library, name):
-    """By objdump. A build may leave a declared argument unused, and then there is nothing to lose."""
+def may_read_stack_arguments(library, name, copied=0):
+    """Past the `copied` bytes, by objdump. A build may leave a declared argument unused, and then none is lost."""
     listing = tool("objdump", "-Mintel", "--no-show-raw-insn", f"--disassemble={name}", library)
-    (frame,) = re.findall(r"sub +rsp,(0x\w+)", listing) or ["0"]
+    # Later pushes only make an offset look higher than it is.
+    prologue = re.search(r"(?s)(.*?)sub +rsp,(0x\w+)", listing)
+    frame = 8 * prologue[1].count("\tpush ") + int(prologue[2], 16) if prologue else 0
     rest = re.sub(r"(sub|add) +rsp,0x\w+", "", listing)
-    beyond = any(int(offset, 16) >= int(frame, 16) for offset in re.findall(r"\[rsp\+(0x\w+)\]", rest))
-    other_uses = re.search(r"rsp(?!\+0x\w+\])|lea .*rsp", rest)
+    beyond = any(int(offset, 16) >= frame + 8 + copied for offset in re.findall(r"\[rsp\+(0x\w+)\]", rest))
+    other_uses = re.search(r"rsp(?!(\+0x\w+)?\])", rest)
     jumps_out = any(not target.startswith(f"<{name}") for target in re.findall(r"\tj\w+ +(?:\w+ )?(\S+)", listing))
     return beyond or bool(other_uses) or jumps_out
 
 
 def test_the_oracle_sees_a_stack_argument():
     assert may_read_stack_arguments(INSTALLED["libsodium"].path, "crypto_aead_chacha20poly1305_encrypt")
+    assert may_read_stack_arguments(INSTALLED["libsodium"].path, "crypto_aead_chacha20poly1305_encrypt", copied=16)
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
@@ -55,8 +58,8 @@ def test_no_result_is_cleared_and_no_argument_lost(name, monkeypatch):
                 and entry.spec.shape != "forwarding"
                 and (declared.variadic or copied < (declared.stack_bytes or 0))
             ):
-                lost.append(entry.names[0])
+                lost.append((entry.names[0], copied))
     print(f"\n{name}: {scored} scored, {sum(bool(entry.kept) for entry in exports) / len(exports):.0%} keep a register")
     assert scored > 50
     assert cleared == []
-    assert [name for name in lost if may_read_stack_arguments(library, name)] == []
+    assert [name for name, copied in lost if may_read_stack_arguments(library, name, copied)] == []

@@ -131,10 +131,6 @@ class _Walker:
         effects, end, lost = self.effects, self.exit, self.lost
         preserved = frozenset(n for n in SCRATCH if end and end.registers[n] == Incoming(n))
         leaves_xmm6_to_15 = end is not None and not end.register_effects.computed & IN_XMM6_TO_15
-        # OpenSSL's assembly masks with whatever r11 holds. Only an export's callers could have agreed on a value.
-        odd_inputs = [
-            why for (_, n), why in effects.undefined_inputs.items() if n != R11 or entry in self.targets.exported
-        ]
         inputs = frozenset(self.flows.inputs.difference(_ARGUMENTS))
         function = Function(
             address=entry,
@@ -149,7 +145,7 @@ class _Walker:
             preserved=frozenset(NAMES[number] for number in preserved),
             saves_xmm6_to_15=effects.saves_xmm6_to_15 or leaves_xmm6_to_15,
             saves_scratch={RCX, R8, R9} <= effects.pushed_scratch & preserved,
-            foreign_convention=self.unrestored or min(odd_inputs, default=None),
+            foreign_convention=self.unrestored or min(effects.undefined_inputs.values(), default=None),
             inputs=frozenset(NAMES[number] for number in inputs),
             uses_x87=bool(effects.written & (IN_X87 | IN_MMX)),
             stack_arguments=effects.stack_arguments,

@@ -6,7 +6,7 @@ from zeroize_patches.specs import Settings, Signals, Trampoline
 from zeroize_patches.x86_64 import processor
 from zeroize_patches.x86_64.wiping import frames, signal_frames, tripwire
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area
-from zeroize_patches.x86_64.wiping.wipe import OVERSHOOT, WIDEST_GAP
+from zeroize_patches.x86_64.wiping.wipe import WIDEST_GAP, overshoot
 
 from zeroize_rewrite._inputs.options import Options
 
@@ -22,8 +22,6 @@ _MOST_COPIED = 256
 _HEADROOM = 256
 # A frame that aligns itself to 256 bytes is no reason for a detour.
 _LEAST_LARGE_FRAME = 272
-# A tracked frame with its return address and rbp, and what the wipe rounds up.
-_FRAME_BYTES = frames.SIZE + 16 + OVERSHOOT
 
 
 @dataclass(frozen=True)
@@ -57,11 +55,16 @@ def plan_budget(options: Options, handler_allowance: int) -> Budget:
     if limit is None:
         return Budget(options.signals)
     margin = _margin(handler_allowance)
-    room = limit - _FRAME_BYTES - margin - tripwire.SPACING
+    room = limit - _frame_bytes(options.step) - margin - tripwire.SPACING
     if options.signals != "ignore" and room >= _LEAST_SLACK_WITH_SIGNALS:
         return Budget(options.signals, min(SLACK, room), room, margin)
-    room = limit - _FRAME_BYTES
+    room = limit - _frame_bytes(options.step)
     return Budget("ignore", min(SLACK, room), room, 0)
+
+
+def _frame_bytes(step: int) -> int:
+    """A tracked frame with its return address and rbp, and what the wipe rounds up."""
+    return frames.SIZE + 16 + overshoot(step)
 
 
 def _margin(handler_allowance: int) -> int:
@@ -73,11 +76,11 @@ def extra_stack(entry: Trampoline, unused: int, is_tracked: bool, settings: Sett
     if settings.signals == "ignore":
         below = 0
     elif settings.signals == "always" or settings.most_below or entry.shape == "frameless":
-        below = _margin(settings.handler_allowance) + (0 if settings.most_below else signal_frames.LOOKAHEAD)
+        below = _margin(settings.handler_allowance) + (0 if settings.most_below else signal_frames.READS_BEYOND_MARGIN)
     else:
         below = max(tripwire.OFFSETS[-1], tripwire.overhang(settings))
     if is_tracked and settings.uses_tripwire:
         below += tripwire.SPACING
     if settings.speculative and settings.strategy == "unrolled" and settings.most_below is None:
         below += WIDEST_GAP
-    return unused + entry.headroom + _FRAME_BYTES + copy_area(entry.copied) + below
+    return unused + entry.headroom + _frame_bytes(settings.step) + copy_area(entry.copied) + below

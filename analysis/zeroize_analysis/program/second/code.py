@@ -17,7 +17,16 @@ _LONGEST_STUB = 3  # instructions: endbr64, mold's load of an index, and the jum
 
 
 class RecoveredCode:
-    def __init__(self, image: Image, frames: UnwindTables, flow: ControlFlow, functions: Collection[int]) -> None:
+    def __init__(
+        self,
+        image: Image,
+        frames: UnwindTables,
+        flow: ControlFlow,
+        functions: Collection[int],
+        tail_jumps: Collection[int],
+    ) -> None:
+        """`tail_jumps` are where the first walk ends a function. Only the cut is taken from it, and no target."""
+        self.tail_jumps = tail_jumps
         self.image, self.frames, self.flow, self.functions = image, frames, flow, functions
         self._decoder = iced_x86.Decoder(64, image.data)
         symbols = (symbol for symbol in (*image.symbols, *image.local_symbols) if symbol.defined)
@@ -46,9 +55,9 @@ class RecoveredCode:
     def slot(self, cell: int) -> LoaderSlot:
         return self.flow.slots[cell]
 
-    def is_function(self, address: int) -> bool:
-        """Whether a jump there leaves the function that makes it."""
-        return address in self.functions and address in self._described
+    def leaves_function(self, jump: Instruction, target: int) -> bool:
+        """Without symbols or unwind records, only a convention tells a function from a label."""
+        return target in self.functions and (target in self._described or jump.ip in self.tail_jumps)
 
     def swaps_return_address(self, address: int) -> bool:
         """As the middle of a retpoline does."""

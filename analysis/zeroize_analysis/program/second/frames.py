@@ -156,7 +156,7 @@ class _SecondWalk:
         is_near = not (jump.is_jmp_short or jump.is_jcc_short or jump.is_loop or jump.is_jcx_short)
         for target in targets:
             leaves = is_near and target == jump.near_branch_target and registers.get(RSP, WORD) == WORD
-            if leaves and (self.code.slot_of(jump) is not None or self.code.is_function(target)):
+            if leaves and (self.code.slot_of(jump) is not None or self.code.leaves_function(jump, target)):
                 self.frame.returns |= self.record(jump, [target], 0, is_tail=True)
             elif target == jump.near_branch_target and (why := self.code.why_not_taken(jump, target)):
                 self.frame.ruled_out.add(Problem(why, jump.ip))
@@ -172,13 +172,16 @@ class _SecondWalk:
         cases = [target for target in targets if target not in impossible]
         for orphan in self.code.orphans_around(jump.ip):
             self.go(orphan, registers)
-        # Among other cases, one that looks like a function is the `.cold` part of this one.
-        if cases and registers.get(RSP, WORD) == WORD and all(map(self.code.is_function, cases)):
-            self.frame.returns |= self.record(jump, cases, 0, is_tail=True)
-        elif cases:
-            for case in cases:
-                self.go(case, registers)
-        else:
+        has_no_frame = registers.get(RSP, WORD) == WORD
+        leaving = [case for case in cases if has_no_frame and self.code.leaves_function(jump, case)]
+        # Among a switch's cases, one that looks like a function is the `.cold` part of this one.
+        if len(leaving) < len(cases) and jump.ip not in self.code.tail_jumps:
+            leaving = []
+        if leaving:
+            self.frame.returns |= self.record(jump, leaving, 0, is_tail=True)
+        for case in set(cases).difference(leaving):
+            self.go(case, registers)
+        if not cases:
             self.give_up("a jump through a pointer or a table that angr finds no target for", jump.ip)
 
     def call(self, call: Instruction, targets: tuple[int, ...], registers: StackRegisters) -> None:

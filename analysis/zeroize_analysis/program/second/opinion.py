@@ -29,7 +29,8 @@ def second_opinion(image: Image, frames: UnwindTables, program: Program) -> Seco
     pads = {each.landing_pad for frame in frames.all for each in frame.landing_ranges}
     flow = _recover(image, set(program.functions), pads | (program.leaders & program.instructions))
     returning = {address for address, function in program.functions.items() if function.returns}
-    found = walk_all(RecoveredCode(image, frames, flow, program.functions.keys()), returning)
+    jumps = {call.address for function in program.functions.values() for call in function.calls if call.is_tail}
+    found = walk_all(RecoveredCode(image, frames, flow, program.functions.keys(), jumps), returning)
     for address, frame in found.items():
         unseen = (call for call in program.functions[address].calls if call.address not in frame.instructions)
         frame.unfollowed.update(Problem("a call that angr does not come to", call.address) for call in unseen)

@@ -15,6 +15,9 @@ from . import tripwire
 MAGIC, MAGIC_AT, ALIGNMENT = 0x46505853, 464, 64
 # The header of a frame that interrupted the deepest handler lies this much below the margin.
 LOOKAHEAD = RED_ZONE + ALIGNMENT
+# Nothing above the floor is read: it is the function's data, and a short call's stack may end just above it.
+_MAGIC_END = MAGIC_AT + 4
+READS_BEYOND_MARGIN = LOOKAHEAD + 4
 
 
 def below_signals(settings: Settings) -> str:
@@ -51,12 +54,12 @@ def _with_tiles(settings: Settings) -> str:
 def _following_frames(settings: Settings) -> str:
     """rax is a place where a register area could start, and rdx the lowest that is worth a look."""
     return f"""
-        mov rax, r11
+        lea rax, [r11 - {_MAGIC_END - ALIGNMENT}]
         and rax, {-ALIGNMENT}
         sub r11, rcx
         cmp byte ptr [rip + @wired], 1
         jne @below_signals.done
-        lea rdx, [r11 - {LOOKAHEAD}]
+        lea rdx, [r11 - {_MAGIC_END + LOOKAHEAD}]
     below_signals.look:
         sub rax, {ALIGNMENT}
         cmp rax, rdx

@@ -18,10 +18,13 @@ LONGEST_LADDER = 65536
 # Against speculation a length is rounded up to the next rung.
 WIDEST_GAP = 1024
 _STORES_A_ROUND = 4
-# The most that a wipe goes past what is needed, by rounding to the grain, to a store and to a round of the loop.
-OVERSHOOT = 2 * GRAIN + GRAIN * _STORES_A_ROUND
 # Keeps every displacement too large for one byte: the rungs are of one size, and Keystone mis-scales short zmm ones.
 _BIAS = 0x2000
+
+
+def overshoot(step: int) -> int:
+    """The most that a wipe adds by rounding to the grain, to a store and to a round of the loop."""
+    return GRAIN + max(step, GRAIN) * (1 + _STORES_A_ROUND)
 
 
 def wipe_label(step: int, has_avx: bool) -> str:
