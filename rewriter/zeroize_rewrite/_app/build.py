@@ -47,7 +47,7 @@ class AppRequest:
 
 def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     check_folder(request.folder)
-    _check_user_files(request.options)
+    check_user_files(request.options)
     named = [find_file(name) for name in request.files]
     library_path, preloads = os.environ.get("LD_LIBRARY_PATH", ""), os.environ.get("LD_PRELOAD", "")
     running: list[LinkedFile] = []
@@ -58,7 +58,7 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     library_path = ":".join(part for part in library_path.split(":") if not folder_of(Path(part)))
     found = survey(named, running, request.adds, request.drops, library_path, preloads, progress)
     launch = plan_launch(found.orders)
-    options = _options_for_each(found.chosen, request.options)
+    options = options_for_each([choice.is_named for choice in found.chosen], request.options)
     gaps += [*found.gaps, *launch.gaps]
     notes = [*launch.notes, *(f"{file.path.name} was dropped, and stays as it is" for file in found.dropped)]
     if not any(file.is_program for file in found.roots):
@@ -88,8 +88,8 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
         report = _as_written(rewritten.report, stock, request.folder / copy.copy)
         contents |= {Path(copy.copy): rewritten.data, Path(copy.kept): image.data}
         contents[Path(copy.report)] = render(report, Path(copy.report))
-        gaps += _gaps_in(report, stock.name, copy.report)
-        notes += _weak_points(report, stock.name)
+        gaps += gaps_in(report, stock.name, copy.report)
+        notes += weak_points(report, stock.name)
         copies.append(copy)
     if not found.chosen and not found.dropped:
         gaps.append("no library with crypto was found; name the modules that the program opens, or use --pid or --add")
@@ -106,7 +106,7 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     return record
 
 
-def _check_user_files(options: Options) -> None:
+def check_user_files(options: Options) -> None:
     """A mistake in one is bad input, and not one library's refusal."""
     for policy in options.policies:
         load_policy(Path(policy))
@@ -115,11 +115,12 @@ def _check_user_files(options: Options) -> None:
             raise InputError(f"{header}: no such header")
 
 
-def _options_for_each(chosen: Sequence[Choice], options: Options) -> list[Options]:
+def options_for_each(are_named: Sequence[bool], options: Options) -> list[Options]:
+    """For each chosen file, given whether the user named it."""
     general = replace(options, **{name: getattr(Options(), name) for name in _ABOUT_ONE_LIBRARY.split()})
-    if len(chosen) > 1 and general != options and not any(choice.is_named for choice in chosen):
+    if len(are_named) > 1 and general != options and not any(are_named):
         raise InputError("an option such as --policy or --skip is about one library; name that library with --add")
-    return [options if choice.is_named or len(chosen) == 1 else general for choice in chosen]
+    return [options if is_named or len(are_named) == 1 else general for is_named in are_named]
 
 
 def _rewrite(choice: Choice, options: Options, uses_cache: bool, progress: Progress) -> Rewritten:
@@ -157,14 +158,14 @@ def _as_written(report: Report, stock: Path, copy: Path) -> Report:
     )
 
 
-def _gaps_in(report: Report, name: str, report_path: str) -> Iterator[str]:
+def gaps_in(report: Report, name: str, report_path: str) -> Iterator[str]:
     if count := sum(entry.grade == "uncovered" for entry in report.entries):
         yield f"{name}: {count} of {len(report.entries)} entry points are not wiped; see {report_path}"
     if count := sum(entry.not_isolated is not None for entry in report.entries):
         yield f"{name}: {count} of {len(report.entries)} entry points are not isolated; see {report_path}"
 
 
-def _weak_points(report: Report, name: str) -> Iterator[str]:
+def weak_points(report: Report, name: str) -> Iterator[str]:
     yield from (f"weakened: {text}" for text in report.weakened)
     if count := sum(bool(entry.kept) for entry in report.entries):
         yield f"{name}: result registers are kept in {count} of its entry points; a --header settles that"

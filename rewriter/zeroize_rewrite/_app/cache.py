@@ -92,6 +92,14 @@ def _debug_digest(path: Path) -> str | None:
 
 
 def load(key: str) -> Rewritten | None:
+    """Only if the files that it was analysed with are still the same."""
+    found = load_intact(key)
+    if found and all(file_digest(path) == digest for path, digest in found.report.dependencies.items()):
+        return found
+    return None
+
+
+def load_intact(key: str) -> Rewritten | None:
     """An entry that is damaged counts as none."""
     entry = _folder() / key
     try:
@@ -100,8 +108,7 @@ def load(key: str) -> Rewritten | None:
             data = file.read()
     except (OSError, msgspec.DecodeError):
         return None
-    is_intact = hashlib.sha256(data).hexdigest() == report.output.sha256
-    if not is_intact or any(file_digest(path) != digest for path, digest in report.dependencies.items()):
+    if hashlib.sha256(data).hexdigest() != report.output.sha256:
         return None
     with suppress(OSError):
         entry.touch()

@@ -22,6 +22,7 @@ _LEAST_ADDED_TLS = 2048
 # LD_BIND_NOW was set.
 _IN_NEWER_LOADER = b"_dl_audit_preinit"
 _IN_CPYTHON, _IN_FREE_THREADED_CPYTHON = {"Py_Initialize", "_Py_Dealloc"}, "_Py_MergeZeroLocalRefcount"
+FREE_THREADED_GAP = "a free-threaded Python cannot be made to use malloc, so its objects are freed unwiped"
 
 
 @dataclass
@@ -95,7 +96,15 @@ def _tls_obstacle(orders: Sequence[LoadOrder]) -> str | None:
 
 def _choose_python_allocator(launch: Launch, files: Sequence[LinkedFile]) -> None:
     """Python's own allocator keeps small objects from `free`, and so from the wipe."""
-    if any(_IN_FREE_THREADED_CPYTHON in file.defines or _IN_FREE_THREADED_CPYTHON in file.imports for file in files):
-        launch.gaps.append("a free-threaded Python cannot be made to use malloc, so its objects are freed unwiped")
-    elif any(_IN_CPYTHON & file.defines or _IN_CPYTHON & file.imports for file in files):
+    if any(map(is_for_free_threaded_python, files)):
+        launch.gaps.append(FREE_THREADED_GAP)
+    elif any(map(is_for_python, files)):
         launch.defaults["PYTHONMALLOC"] = "malloc"
+
+
+def is_for_python(file: LinkedFile) -> bool:
+    return bool(_IN_CPYTHON & file.defines or _IN_CPYTHON & file.imports)
+
+
+def is_for_free_threaded_python(file: LinkedFile) -> bool:
+    return _IN_FREE_THREADED_CPYTHON in file.defines or _IN_FREE_THREADED_CPYTHON in file.imports
