@@ -161,7 +161,10 @@ class Image:
         return struct.unpack(layout, self.read(address, struct.calcsize(layout)))
 
     def is_code(self, address: int) -> bool:
-        return any(start <= address < end for start, end in self.code_ranges)
+        for start, end in self.code_ranges:  # noqa: SIM110 (three times as fast as `any`)
+            if start <= address < end:
+                return True
+        return False
 
     def is_constant(self, address: int) -> bool:
         """Whether the program cannot write there once relocation is done."""

@@ -107,7 +107,7 @@ class CodeSurvey:
     def _consult_angr(self) -> set[int]:
         """The functions in which angr knows of code that the walk did not reach."""
         targets = self.targets
-        jumps = {jump for summary in self.functions.values() for jump in summary.switches}
+        jumps = {jump for summary in self.functions.values() for jump in summary.switches if self._has_gap(jump)}
         if not jumps:
             return set()
         try:
@@ -120,3 +120,9 @@ class CodeSurvey:
             if missed and (cases := missed & targets.instruction_starts(*targets.extent(jump))):
                 targets.extra_cases[jump] = cases
         return {entry for entry, summary in self.functions.items() if summary.switches & targets.extra_cases.keys()}
+
+    def _has_gap(self, jump: int) -> bool:
+        """Whether the function around a jump has code that no walk reached. Elsewhere angr could add nothing."""
+        start, end = self.targets.extent(jump)
+        unreached = self.targets.instruction_starts(start, end) - self.instructions
+        return any(self.targets.decoder.past_padding(address, self.instructions) == address for address in unreached)

@@ -7,7 +7,6 @@ An instruction that is too new for Capstone is decoded by iced-x86, and written 
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -43,8 +42,7 @@ class MemoryOperand(NamedTuple):
 Operand = Register | MemoryOperand | int | str
 
 
-@dataclass(frozen=True, slots=True)
-class Operation:
+class Operation(NamedTuple):
     name: str  # without prefixes
     operands: tuple[Operand, ...]
     memory: MemoryOperand | None
@@ -94,6 +92,7 @@ _LONGEST_INSTRUCTION = 15
 _APX = re.compile(rb"[\x26\x2e\x36\x3e\x64-\x67\xf0\xf2\xf3]*(\xd5|\x62[%b])" % re.escape(bytes(range(4, 256, 8))))
 
 
+@lru_cache(maxsize=1 << 14)
 def _operand(text: str) -> Operand:
     if register := _GENERAL.get(text.partition("{")[0]):  # a rounding mode may follow
         return register
@@ -118,29 +117,49 @@ def _operand(text: str) -> Operand:
     return MemoryOperand(base, index, indexed, displacement, _SIZES.get(head.partition(" ")[0], _WIDEST), scale)
 
 
+class _Kind(NamedTuple):
+    """What the mnemonic alone says."""
+
+    name: str
+    is_branch: bool
+    written: int  # how many of the first operands
+    first_read: int | None  # the operands from there on are read as values
+    is_string: bool
+    watched: int
+
+
+@lru_cache(maxsize=1 << 12)
+def _kind(mnemonic: str) -> _Kind:
+    name = next((word for word in mnemonic.split() if word not in _PREFIXES), "nop")
+    is_branch = name[0] == "j" or name in ("call", "ret", "loop", "loope", "loopne", "xbegin")
+    written = 0 if is_branch or _ONLY_READS.match(name) else 2 if _WRITES_TWO.match(name) else 1
+    first_read = 1 if _OVERWRITES.match(name) else None if name in ("cmp", "test") else 0
+    watched = IN_XMM0 | IN_XMM1 | IN_XMM6_TO_15 if _ALL_VECTORS.match(name) else 0
+    if name[0] == "f" or "rstor" in name:
+        watched |= IN_X87
+    return _Kind(name, is_branch, written, first_read, bool(_STRING.match(name)), watched)
+
+
 @lru_cache(maxsize=1 << 16)
 def operation(mnemonic: str, text: str) -> Operation:
-    name = next((word for word in mnemonic.split() if word not in _PREFIXES), "nop")
+    kind = _kind(mnemonic)
+    name, is_branch = kind.name, kind.is_branch
+    if is_branch and text.startswith("0x") and name not in _IMPLICIT:  # most of what the cache misses
+        return Operation(name, (int(text, 16),), None, False, (), (), 0, True)
     operands = tuple(map(_operand, text.split(", "))) if text and name != "nop" else ()
-    is_branch = name[0] == "j" or name in ("call", "ret", "loop", "loope", "loopne", "xbegin")
     one_operand_multiply = name == "imul" and len(operands) == 1
-    only_reads = is_branch or one_operand_multiply or _ONLY_READS.match(name)
-    written = () if only_reads else operands[: 2 if _WRITES_TWO.match(name) else 1]
-    read = operands[1:] if _OVERWRITES.match(name) else () if name in ("cmp", "test") else operands
+    written = () if one_operand_multiply else operands[: kind.written]
+    read = () if kind.first_read is None else operands[kind.first_read :]
     implicit = _IMPLICIT.get("mul" if one_operand_multiply else name, ())
-    if _STRING.match(name) and "xmm" not in text:
+    if kind.is_string and "xmm" not in text:
         implicit = (RCX, RSI, RDI, RAX) if name.startswith("lods") else (RCX, RSI, RDI)
     writes = (*(operand.number for operand in written if isinstance(operand, Register)), *implicit)
     implicit_reads = (RAX, RDI, RSI, RDX, R10, R8, R9) if name == "syscall" else implicit
     reads = (*(operand.number for operand in read if isinstance(operand, Register)), *implicit_reads)
 
-    watched = (IN_RAX if RAX in writes else 0) | (IN_RDX if RDX in writes else 0)
+    watched = kind.watched | (IN_RAX if RAX in writes else 0) | (IN_RDX if RDX in writes else 0)
     if written and isinstance(written[0], str) and (vector := _VECTOR.match(written[0])):
         watched |= _VECTOR_BITS.get(int(vector[1]), 0)
-    if _ALL_VECTORS.match(name):
-        watched |= IN_XMM0 | IN_XMM1 | IN_XMM6_TO_15
-    if name[0] == "f" or "rstor" in name:
-        watched |= IN_X87
     if any(isinstance(operand, str) and operand.startswith("mm") for operand in operands):
         watched |= IN_MMX
     memory = next((operand for operand in operands if isinstance(operand, MemoryOperand)), None)
@@ -172,8 +191,8 @@ class Decoder:
     _CHUNK = 120  # bytes decoded at a miss: most runs end sooner, and data may follow
     _KEPT = 1 << 18
 
-    def __init__(self, image: Image) -> None:
-        self._image = image
+    def __init__(self, image: Image, chunk: int = _CHUNK) -> None:
+        self._image, self._chunk = image, chunk
         self._capstone = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
         self._decoded: dict[int, Instruction] = {}
 
@@ -182,7 +201,7 @@ class Decoder:
         if found is None and self._image.is_code(address):
             if len(self._decoded) > self._KEPT:
                 self._decoded.clear()
-            for row in self._capstone.disasm_lite(self._image.rest(address, self._CHUNK), address):
+            for row in self._capstone.disasm_lite(self._image.rest(address, self._chunk), address):
                 self._decoded[row[0]] = Instruction._make(row)
             found = self._decoded.get(address) or decode_newer(self._image.rest(address, _LONGEST_INSTRUCTION), address)
         return found

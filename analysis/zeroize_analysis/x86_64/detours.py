@@ -36,7 +36,7 @@ class Window(NamedTuple):
 
 class Room:
     def __init__(self, image: Image, program: Program) -> None:
-        self._decoder, self._program = Decoder(image), program
+        self._decoder, self._program = Decoder(image, _LONGEST_INSTRUCTION), program
         # Other edits may change these where they are.
         self._calls = {c.address for f in program.functions.values() for c in f.calls if c.route != "pointer"}
         self._address_loads = {end for ends in program.address_loads.values() for end in ends}

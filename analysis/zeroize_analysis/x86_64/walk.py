@@ -373,7 +373,9 @@ class _Walker:
         self.asked.add(to.function)
         callee = self.callees.get(to.function, UNKNOWN_CALLEE)
         # The loader's resolver may run on the way through a slot.
-        return replace(callee, preserved=callee.preserved - {R10, R11}) if to.slot else callee
+        if to.slot and not callee.preserved.isdisjoint((R10, R11)):
+            return replace(callee, preserved=callee.preserved - {R10, R11})
+        return callee
 
     def record(
         self,
