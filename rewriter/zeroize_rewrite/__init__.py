@@ -1,6 +1,7 @@
 """Rewrites an x86-64 shared library so that its entry points clear the registers and the stack that they used."""
 
 from collections.abc import Callable, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import overload
 
@@ -75,6 +76,7 @@ def audit(
     *,
     secrets: Sequence[bytes] = (),
     window: int = DEFAULT_WINDOW,
+    trace: bool = True,
     progress: Callable[[str], None] = ...,
 ) -> Audit: ...
 
@@ -87,6 +89,7 @@ def audit(
     *,
     secrets: Sequence[bytes] = (),
     window: int = DEFAULT_WINDOW,
+    trace: bool = True,
     progress: Callable[[str], None] = ...,
 ) -> list[Audit]: ...
 
@@ -98,15 +101,19 @@ def audit(
     *,
     secrets: Sequence[bytes] = (),
     window: int = DEFAULT_WINDOW,
+    trace: bool = True,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Audit | list[Audit]:
     """Run `command` on an instrumented copy of `library`. The verdict is never "clean" if the command failed.
 
     For a list of libraries it runs the command once, and gives a list.
     """
-    from ._audit.run import run_audit
+    from ._audit.run import audit_together
 
-    return run_audit(library, command, options or Options(), secrets, window, Progress(progress))
+    rest = command, options or Options(), secrets, window, trace, Progress(progress)
+    return (
+        audit_together([library], *rest)[0] if isinstance(library, str | PathLike) else audit_together(library, *rest)
+    )
 
 
 def search(

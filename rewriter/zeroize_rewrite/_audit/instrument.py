@@ -1,24 +1,43 @@
-"""Makes the copy of a library in which every pointer to an entry point leads to a probe."""
+"""Makes the copy of a library in which every pointer to an entry point leads to a probe, and the rest is guarded."""
 
-from zeroize_analysis.elf.image import DT, DYNAMIC, PT
-from zeroize_patches.x86_64.audit import layout, probes, process
+import struct
+from collections.abc import Collection
+
+from zeroize_analysis.elf.image import DT, DYNAMIC, EXECUTE, IFUNC, PT, READ, SEGMENT, WRITE, Image, R, Segment
+from zeroize_patches.x86_64.abi import PAGE
+from zeroize_patches.x86_64.audit import guard, layout, probes, process
 from zeroize_patches.x86_64.wiping.inner_frames import HAND_OVER_PADDING
 
 from zeroize_rewrite._elf.editor import Editor
-from zeroize_rewrite._elf.redirect import jump_away, redirect_functions
+from zeroize_rewrite._elf.redirect import jump_away, redirect_functions, repoint
 from zeroize_rewrite._elf.sections import Name
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._plan.loading import can_import
 
+from .entrances import GuardedCopy
 from .watched import WatchedLibrary
 
+_PROT_READ, _PROT_WRITE = 1, 2
+_SEGMENT_TABLE_AT, _SEGMENT_COUNT_AT = 32, 56
+_ARRAYS = {DT.INIT_ARRAY: DT.INIT_ARRAYSZ, DT.FINI_ARRAY: DT.FINI_ARRAYSZ}
 
-def instrument(library: WatchedLibrary, tally_path: bytes, saved_bytes: int) -> bytes:
+
+def instrument(
+    library: WatchedLibrary, tally_path: bytes, saved_bytes: int, is_traced: bool
+) -> tuple[bytes, GuardedCopy]:
+    """Without a tracer to catch its faults, no code is guarded."""
     image = library.image
     if not can_import(image):
         raise InputError(f"{library.path}: it has no relocation table to add to, which an audit needs")
     targets = [each.target for each in library.watched]
-    assembly = probes.assemble(targets, tally_path, image.tags.get(DT.INIT), saved_bytes, library.hand_over)
+    guarded = [s for s in image.loads if s.flags & EXECUTE and s.address != library.added_code] if is_traced else []
+    cells, resolvers = _loader_cells(image, set(targets)), _exported_resolvers(image)
+    tags = {tag: value for tag, value in image.dynamic if tag in (DT.INIT, DT.FINI)}
+    assembly = probes.assemble(targets, tally_path, tags.get(DT.INIT), saved_bytes, library.hand_over)
+    assembly.add(guard.routines([_pages(segment) for segment in guarded]))
+    for function in sorted({*cells.values(), *resolvers.values(), *tags.values()}):
+        assembly.add(guard.for_loader(function))
+
     editor = Editor(image, library.frames, assembly, layout.DATA_SIZE, process.IMPORTS)
     sizes = {routine.name: routine.end - routine.start for routine in assembly.routines}
     labels = {target: probes.probe_label(target) for target in targets}
@@ -26,11 +45,69 @@ def instrument(library: WatchedLibrary, tally_path: bytes, saved_bytes: int) -> 
     redirect_functions(editor, library.address_loads, destinations)
     if library.hand_over is not None:
         jump_away(editor, library.hand_over, HAND_OVER_PADDING, editor.address(probes.SEE_THROUGH), "audit")
-    dynamic = image.segment(PT.DYNAMIC)
-    assert dynamic is not None
-    for row, (tag, _) in enumerate(image.dynamic):
-        if tag == DT.INIT:
-            entry = DYNAMIC.pack(tag, editor.address(probes.AT_LOAD))
-            editor.edits.put(dynamic.address + row * DYNAMIC.size, entry, "initialiser")
+    for cell, function in cells.items():
+        repoint(editor, cell, editor.address(guard.loader_label(function)))
+    for index, function in resolvers.items():
+        editor.point_export(index, editor.address(guard.loader_label(function)), sizes[guard.loader_label(function)])
+    _stand_in_for_tags(editor)
     names = [Name(f"audit.{name}", editor.address(name), size) for name, size in sizes.items()]
-    return editor.write(layout.addresses(editor.data_address), None, names, ".audit")
+    variables = layout.addresses(editor.data_address)
+    content = _without_execution(editor.write(variables, None, names, ".audit"), guarded)
+    return content, GuardedCopy(
+        segments=[(segment.offset, segment.address, segment.size) for segment in guarded],
+        signature=(editor.address(process.TALLY_PATH), tally_path + b"\0"),
+        extent=(image.start, editor.data_address),
+        watch=editor.address(probes.WATCH),
+        resume=editor.address(guard.RESUME),
+        ways={target: editor.address(probes.way_label(label)) for target, label in labels.items()},
+        spare_ways=[editor.address(probes.spare_label(number)) for number in range(layout.SPARE_PROBES)],
+        spare_targets=variables["spare_targets"],
+        unwatchable=frozenset(library.unwatchable),
+    )
+
+
+def _pages(segment: Segment) -> guard.GuardedPages:
+    start = segment.address - segment.address % PAGE
+    protection = _PROT_READ | _PROT_WRITE if segment.flags & WRITE else _PROT_READ
+    return guard.GuardedPages(start, segment.address + segment.size - start, protection)
+
+
+def _loader_cells(image: Image, watched: Collection[int]) -> dict[int, int]:
+    """The pointers through which the loader calls the library, apart from those that lead to a probe."""
+    arrays = [
+        range(image.tags[at], image.tags[at] + image.tags[size]) for at, size in _ARRAYS.items() if size in image.tags
+    ]
+    cells = {}
+    for cell, relocation in image.relocations.items():
+        is_listed = relocation.type == R.RELATIVE and any(cell in array for array in arrays)
+        if relocation.type == R.IRELATIVE or (is_listed and relocation.addend not in watched):
+            cells[cell] = relocation.addend
+    return cells
+
+
+def _exported_resolvers(image: Image) -> dict[int, int]:
+    return {index: symbol.value for index, symbol in image.exports if symbol.type == IFUNC}
+
+
+def _stand_in_for_tags(editor: Editor) -> None:
+    dynamic = editor.image.segment(PT.DYNAMIC)
+    assert dynamic is not None
+    for row, (tag, function) in enumerate(editor.image.dynamic):
+        if tag in (DT.INIT, DT.FINI):
+            label = probes.AT_LOAD if tag == DT.INIT else guard.loader_label(function)
+            entry = DYNAMIC.pack(tag, editor.address(label))
+            editor.edits.put(dynamic.address + row * DYNAMIC.size, entry, "initialiser")
+
+
+def _without_execution(content: bytes, guarded: Collection[Segment]) -> bytes:
+    """In the file itself, so that the guard stands from the moment that the library is mapped."""
+    data, addresses = bytearray(content), {segment.address for segment in guarded}
+    (table,), (count,) = (
+        struct.unpack_from("<Q", data, _SEGMENT_TABLE_AT),
+        struct.unpack_from("<H", data, _SEGMENT_COUNT_AT),
+    )
+    for at in range(table, table + count * SEGMENT.size, SEGMENT.size):
+        segment = Segment(*SEGMENT.unpack_from(data, at))
+        if segment.type == PT.LOAD and segment.address in addresses:
+            SEGMENT.pack_into(data, at, *segment._replace(flags=segment.flags & ~EXECUTE | READ))
+    return bytes(data)

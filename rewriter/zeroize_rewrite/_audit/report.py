@@ -48,6 +48,7 @@ class AuditEntry(msgspec.Struct, frozen=True):
     possible_results: list[str]  # changed, and may hold a result; not judged
     secrets: list[Sighting]
     nested_calls: int = 0  # made by a callback during another call, and judged as part of that one
+    unlisted: bool = False  # it was entered at an address that no list of entry points gave out
 
 
 class Audit(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,6 +65,7 @@ class Audit(msgspec.Struct, frozen=True, kw_only=True):
     secrets: int  # how many were given
     notes: list[str]
     entries: list[AuditEntry]
+    guarded: bool = False  # entries into the code were looked for at every address, not only at the listed ones
 
     def entry(self, name: str) -> AuditEntry:
         for entry in self.entries:

@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from importlib.metadata import version
 from itertools import combinations
 from pathlib import Path
-from typing import overload
 
 from zeroize_analysis.elf.image import Image
 
@@ -23,44 +22,16 @@ from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._report.describe import describe_file, printable_path
 
 from . import tally
+from .entrances import Entrances
 from .instrument import instrument
 from .limits import check_request
 from .report import Audit, AuditEntry, Verdict
+from .sentry import CommandRun, run_traced
 from .substitute import substitute
+from .unlisted import all_entries, guard_notes
 from .watched import WatchedLibrary, examine
 
 Command = Sequence[Path | str]
-
-
-@overload
-def run_audit(
-    library: Path | str, command: Command, options: Options, secrets: Sequence[bytes], window: int, progress: Progress
-) -> Audit: ...
-
-
-@overload
-def run_audit(
-    library: list[Path | str],
-    command: Command,
-    options: Options,
-    secrets: Sequence[bytes],
-    window: int,
-    progress: Progress,
-) -> list[Audit]: ...
-
-
-def run_audit(
-    library: Path | str | list[Path | str],
-    command: Command,
-    options: Options,
-    secrets: Sequence[bytes],
-    window: int,
-    progress: Progress,
-) -> Audit | list[Audit]:
-    """For the public `audit`, which gives a list for a list."""
-    if isinstance(library, str | os.PathLike):
-        return audit_together([library], command, options, secrets, window, progress)[0]
-    return audit_together(library, command, options, secrets, window, progress)
 
 
 def audit_together(
@@ -69,6 +40,7 @@ def audit_together(
     options: Options,
     secrets: Sequence[bytes],
     window: int,
+    trace: bool,
     progress: Progress,
 ) -> list[Audit]:
     """Runs the command once, and gives an audit for each library."""
@@ -79,24 +51,34 @@ def audit_together(
     if shutil.which(command[0]) is None:
         raise InputError(f"{program}: no such program, or it is not executable")
     with ExitStack() as resources:
-        tallies, environments = [], []
+        tallies, environments, copies = [], [], []
         for path, image in images:
             progress.begin(f"instrumenting a copy of {path}")
             with translated(path):
                 library = examine(path, image, options)
                 counters, tally_path = resources.enter_context(tally.shared_tally(len(library.watched)))
                 folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="zeroize-audit-"))).absolute()
-                largest_window = max((tally.window_of(each, window) for each in library.watched), default=0)
-                copy = instrument(library, tally_path, saved_bytes=largest_window if len(images) > 1 else 0)
-                environments.append(substitute(path, image.soname, copy, folder))
+                largest_window = max((tally.window_of(each, window) for each in library.watched), default=window)
+                content, copy = instrument(library, tally_path, largest_window if len(images) > 1 else 0, trace)
+                environments.append(substitute(path, image.soname, content, folder))
+                copies.append(copy)
             tally.prepare(counters, library.watched, secrets, window)
             tallies.append((library, counters))
         progress.begin(f"running {program}")
-        try:
-            status = subprocess.run(command, env=_merged(environments), close_fds=False, check=False).returncode
-        except OSError as error:
-            raise InputError(f"{program}: cannot run it: {error.strerror}") from None
-        return [_read(library, counters, program, status, secrets, window) for library, counters in tallies]
+        words, environment = [os.fspath(word) for word in command], _merged(environments)
+        run = run_traced(words, environment, copies) if trace else _run_untraced(words, environment, len(copies))
+        return [
+            _read(library, counters, seen, program, run, secrets, window)
+            for (library, counters), seen in zip(tallies, run.entrances, strict=True)
+        ]
+
+
+def _run_untraced(command: Sequence[str], environment: Mapping[str, str], libraries: int) -> CommandRun:
+    try:
+        status = subprocess.run(command, env=environment, close_fds=False, check=False).returncode
+    except OSError as error:
+        raise InputError(f"{printable_path(command[0])}: cannot run it: {error.strerror}") from None
+    return CommandRun([Entrances() for _ in range(libraries)], status, was_traced=False)
 
 
 def _check_distinct(images: Sequence[tuple[Path, Image]]) -> None:
@@ -118,9 +100,16 @@ def _merged(environments: Iterable[Mapping[str, str]]) -> dict[str, str]:
 
 
 def _read(
-    library: WatchedLibrary, counters: mmap.mmap, program: str, status: int, secrets: Sequence[bytes], window: int
+    library: WatchedLibrary,
+    counters: mmap.mmap,
+    seen: Entrances,
+    program: str,
+    run: CommandRun,
+    secrets: Sequence[bytes],
+    window: int,
 ) -> Audit:
-    entries, notes = tally.read_entries(counters, library.watched, secrets), list(library.notes)
+    entries = all_entries(library, counters, seen, secrets)
+    notes = [*guard_notes(entries, run), *library.notes]
     if not tally.was_loaded(counters):
         notes.append("no process reported loading the library")
     if sign := integrity_sign(library.path, library.image):
@@ -130,20 +119,21 @@ def _read(
         library=describe_file(library.path, library.image.data),
         hardened=library.hardened,
         program=program,
-        exit_status=status,
-        verdict=_verdict(entries, status),
+        exit_status=run.exit_status,
+        verdict=_verdict(entries, run),
         registers_seen=tally.registers_seen(counters),
         window=window,
         secrets=len(secrets),
         notes=[printable_path(note) for note in notes],
         entries=entries,
+        guarded=run.was_traced,
     )
 
 
-def _verdict(entries: list[AuditEntry], status: int) -> Verdict:
+def _verdict(entries: list[AuditEntry], run: CommandRun) -> Verdict:
     seen = {entry.verdict for entry in entries}
     if "residue" in seen:
         return "residue"
     if seen <= {"not called"}:
         return "not called"
-    return "incomplete" if status or "incomplete" in seen else "clean"
+    return "incomplete" if run.exit_status or not run.was_traced or "incomplete" in seen else "clean"

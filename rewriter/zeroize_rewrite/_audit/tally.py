@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import msgspec
 from zeroize_patches.specs import Clearing
 from zeroize_patches.x86_64.audit import probes
 from zeroize_patches.x86_64.audit.layout import (
@@ -15,6 +16,7 @@ from zeroize_patches.x86_64.audit.layout import (
     MAP_BLOCKS,
     REGISTERS,
     SNAPSHOT_BYTES,
+    SPARE_PROBES,
     WORD,
     Find,
     Row,
@@ -26,11 +28,12 @@ from zeroize_rewrite._contract import surviving_bytes
 
 from .limits import words_of
 from .report import AuditEntry, Sighting, Span, Verdict
-from .watched import Watched
+from .watched import Watched, unlisted
 
 FOREIGN = "it ran on a fibre's or a signal's stack, or on one whose end the C library does not tell"
 TOO_DEEP = "it reached the end of the watched stack; try a larger --window"
 NO_RETURN = "it did not return"
+NOT_JUDGED = "no probe could stand there, and no later entry by an unlisted way was looked for"
 # Watched below a known bound, whatever the window: room for a signal, and for the bound to be wrong.
 _PAST_BOUND = 16384
 _STATE_BITS = {"AVX-512": 0b1110_0110, "AVX": 0b110, "SSE2": 0}
@@ -66,8 +69,8 @@ def prepare(tally: mmap.mmap, watched: Sequence[Watched], secrets: Sequence[byte
         struct.pack_into("<Q", tally, at + Secret.WORD_COUNT, len(words))
         struct.pack_into(f"{WORD * len(words)}s", tally, at + Secret.WORDS, b"".join(words))
         struct.pack_into(f"{len(secret)}s", tally, at + Secret.BYTES, secret)
-    for index, each in enumerate(watched):
-        at = Tally.ROWS + index * Row.SIZE
+    for index, each in enumerate([*watched, *[unlisted("", 0)] * SPARE_PROBES]):
+        at = probes.row_offset(index)
         struct.pack_into("<Q", tally, at + Row.WINDOW, window_of(each, window))
         tally[at + Row.JUDGED : at + Row.JUDGED + _MASK_BYTES] = _judged(each).to_bytes(_MASK_BYTES, "little")
 
@@ -85,8 +88,14 @@ def registers_seen(tally: mmap.mmap) -> str:
 
 
 def read_entries(tally: mmap.mmap, watched: Sequence[Watched], secrets: Sequence[bytes]) -> list[AuditEntry]:
-    rows = (tally[at : at + Row.SIZE] for at in range(Tally.ROWS, len(tally), Row.SIZE))
+    """`watched` has what each row stands for, the spare ones that are in use included."""
+    rows = (tally[at : at + Row.SIZE] for at in map(probes.row_offset, range(len(watched))))
     return [_entry(row, each, secrets) for row, each in zip(rows, watched, strict=True)]
+
+
+def unjudged_entry(watched: Watched, times: int) -> AuditEntry:
+    entry = _entry(bytes(Row.SIZE), watched, ())
+    return msgspec.structs.replace(entry, verdict="incomplete", calls=times, unobserved={NOT_JUDGED: times})
 
 
 def _mask(places: Iterable[int]) -> int:

@@ -45,8 +45,15 @@ class WatchedLibrary:
     watched: list[Watched]
     address_loads: Mapping[int, Iterable[int]]
     notes: list[str]
+    unwatchable: dict[int, str]  # the functions that can have no probe, with their names
     # A hardened library's routine that tells a jump's target by its address, and so must not see a probe's.
     hand_over: int | None = None
+    added_code: int | None = None  # what hardening added is not guarded; all ways from it to the rest are
+
+
+def unlisted(name: str, address: int) -> Watched:
+    """A place in the code of which nothing is known but that it was entered."""
+    return Watched([name], False, address, address, False, None, ANYTHING, False)
 
 
 def examine(path: Path, image: Image, options: Options) -> WatchedLibrary:
@@ -59,16 +66,17 @@ def _stock(path: Path, image: Image, options: Options) -> WatchedLibrary:
     found = analyse_library(path, image, options)
     check_user_names([found])
     watched, notes = [], list(found.knowledge.notes)
-    depths = find_depths(found)
+    depths, unwatchable = find_depths(found), {}
     for address in sorted(found.public):
         names, bound = found.names(address), depths.bounds[address]
         if obstacle := watch_obstacle(found, depths, address):
             notes.append(_not_watched(names, obstacle))
+            unwatchable[address] = names[0]
             continue
         size = bound.size if isinstance(bound, Bounded) else None
         results = _results(found.knowledge, address, names)
         watched.append(Watched(names, address in found.exports, address, address, False, size, *results))
-    return WatchedLibrary(path, image, found.frames, False, watched, found.program.address_loads, notes)
+    return WatchedLibrary(path, image, found.frames, False, watched, found.program.address_loads, notes, unwatchable)
 
 
 def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) -> WatchedLibrary:
@@ -82,6 +90,7 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
     specs = {spec.real: spec for _, spec in manifest.entries}
     places = [(spec.real, manifest.code + offset, None) for offset, spec in manifest.entries]
     watched, notes, local_names = [], list(knowledge.notes), function_names(image)
+    unwatchable = {}
     if manifest.version == 1:
         notes.append(HARDEN_AGAIN)
     if manifest.settings.isolation:
@@ -90,6 +99,7 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
         names = exports.get(target) or [local_names.get(address, f"sub_{address:x}")]
         if obstacle:
             notes.append(_not_watched(names, obstacle))
+            unwatchable[address] = names[0]
             continue
         spec, is_export = specs.get(address), target in exports or names[0] in chosen_at_load
         bound = _wiped(spec, manifest.settings) if spec else None
@@ -97,11 +107,11 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
         watched.append(Watched(names, is_export, address, target, spec is not None, bound, *results))
     hand_over = None if manifest.hand_over is None else manifest.code + manifest.hand_over
     loads = _address_loads(image, {each.target for each in watched})
-    return WatchedLibrary(path, image, frames, True, watched, loads, notes, hand_over)
+    return WatchedLibrary(path, image, frames, True, watched, loads, notes, unwatchable, hand_over, manifest.code)
 
 
 def _not_watched(names: list[str], obstacle: str) -> str:
-    return f"{names[0]} was not watched, so the verdict does not cover it: {obstacle}"
+    return f"{names[0]} was not watched, so a call to it cannot be judged: {obstacle}"
 
 
 def _results(knowledge: Knowledge, address: int, names: list[str]) -> tuple[Results, bool]:

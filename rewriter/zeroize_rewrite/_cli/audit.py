@@ -48,6 +48,12 @@ def parser() -> Parser:
     parser.add_argument(
         "--window", type=int, default=DEFAULT_WINDOW, metavar="BYTES", help="stack to watch (default: %(default)s)"
     )
+    parser.add_argument(
+        "--no-trace",
+        dest="trace",
+        action="store_false",
+        help="for a command that cannot run under ptrace; it sees only listed entry points, and never says clean",
+    )
     return parser
 
 
@@ -63,7 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
     libraries = [locate(library) for library in arguments.libraries]
     check_writable(chain(*paths), [*libraries, *map(Path, [*options.policies, *options.headers])])
     with progress_display(runs_a_program=True) as progress:
-        audits = audit_together(libraries, arguments.command, options, secrets, arguments.window, progress)
+        audits = audit_together(
+            libraries, arguments.command, options, secrets, arguments.window, arguments.trace, progress
+        )
     write_all({path: render(audit, path) for audit, own in zip(audits, paths, strict=True) for path in own})
     if any(audit.verdict != "not called" for audit in audits):
         show(*audit_summary(audits))

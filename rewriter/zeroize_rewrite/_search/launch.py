@@ -46,7 +46,7 @@ def launched(command: Sequence[Path | str]) -> Iterator[int]:
             words = [sys.executable, "-I", "-S", "-c", _GATE, str(theirs.fileno()), program, *map(str, command)]
             try:
                 # This is a vfork. posix_spawn would do too, but glibc's leaves two signals ignored in the child.
-                gate = subprocess.Popen(words, env=os.environ, pass_fds=[theirs.fileno(), *_inherited_descriptors()])
+                gate = subprocess.Popen(words, env=os.environ, pass_fds=[theirs.fileno(), *inherited_descriptors()])
             except (OSError, ValueError) as error:
                 raise InputError(f"{command[0]}: cannot run it: {error}") from None
         try:
@@ -64,7 +64,7 @@ def launched(command: Sequence[Path | str]) -> Iterator[int]:
                 raise InputError(f"{command[0]}: cannot run it: {refusal.decode()}")
 
 
-def _inherited_descriptors() -> Iterator[int]:
+def inherited_descriptors() -> Iterator[int]:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # the listing's own is closed by now
             if os.get_inheritable(descriptor):

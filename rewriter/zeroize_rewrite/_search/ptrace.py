@@ -1,9 +1,10 @@
-"""The ptrace requests that a search makes, and a thread to make them from."""
+"""The ptrace requests that a search or an audit makes, and a thread to make them from."""
 
 import ctypes
 import errno
 import os
 import signal
+import struct
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ KILL_WITH_TRACER = 1 << 20
 STOP_SECONDS = 5  # a thread that takes longer to stop is in an uninterruptible wait
 _ANY_KIND_OF_THIS_THREAD = 0x40000000 | 0x20000000  # __WALL | __WNOTHREAD
 _LARGEST_REGISTER_SET, _SIGINFO = 64 << 10, 128
+_CODE_AND_ADDRESS = struct.Struct("<8xi4xQ")  # in a siginfo_t
 _LONGEST_NAP = 0.01
 _RESTART_UNLESS_HANDLED = 514  # ERESTARTNOHAND
 # The calls that fail with EINTR after a mere stop (signal(7)), and have then done nothing: reads and writes on a
@@ -83,6 +85,14 @@ def wait(deadline: float, tid: int = -1) -> WaitStatus | None:
         time.sleep(min((now - started) / 8, _LONGEST_NAP))  # events come in bursts
 
 
+def next_stop() -> WaitStatus | None:
+    """Waits as long as it takes. None once no tracee is left."""
+    try:
+        return WaitStatus(*os.waitpid(-1, _ANY_KIND_OF_THIS_THREAD))
+    except ChildProcessError:
+        return None
+
+
 def resume(stop: WaitStatus, delivered: int) -> None:
     """A process that job control has stopped stays so until it is continued."""
     request(LISTEN if stop.is_job_stop else CONTINUE, stop.tid, delivered)
@@ -96,9 +106,15 @@ def event_message(tid: int) -> int:
 
 def is_from_processor(tid: int) -> bool:
     """Whether the signal at this stop is a trap or a fault, as against one that was sent."""
-    information = (ctypes.c_int * (_SIGINFO // 4))()
+    return fault_address(tid) is not None
+
+
+def fault_address(tid: int) -> int | None:
+    """None if the signal at this stop was sent."""
+    information = ctypes.create_string_buffer(_SIGINFO)
     request(_GET_SIGNAL, tid, ctypes.addressof(information))
-    return bool(information[2] > 0)  # si_code
+    code, address = _CODE_AND_ADDRESS.unpack_from(information)
+    return int(address) if code > 0 else None
 
 
 def exchange_signal_mask(tid: int, mask: int) -> int:

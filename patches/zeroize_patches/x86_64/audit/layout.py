@@ -12,6 +12,8 @@ MAP_BLOCKS = 4096  # the last one stands for all that lie deeper
 EDGE = 1024
 WORD = 4
 MOST_SECRETS, MOST_WORDS = 8, 64
+# For functions that nobody listed. Their rows follow the others.
+SPARE_PROBES = 256
 
 
 class Tally(IntEnum):
@@ -79,6 +81,9 @@ _VARIABLES = {
     "fibre_mark": 8,
     "enabled_state": 8,
     **{f"component{number}": 8 for number in COMPONENTS},
+    "guard_lock": 8,
+    "open_calls": 56,
+    "spare_targets": 8 * SPARE_PROBES,
     "pool_used": 56,
     "pool": POOL_BYTES,
 }

@@ -10,11 +10,11 @@ from zeroize_patches.x86_64 import cells
 from zeroize_patches.x86_64.assembler import Assembly
 from zeroize_patches.x86_64.wiping.inner_frames import HAND_OVER_PADDING
 
-from . import compare, process, snapshot, under_paint
-from .layout import BLOCK, PAINT, Row, Tally, Thread
+from . import compare, guard, process, snapshot, under_paint
+from .layout import BLOCK, PAINT, SPARE_PROBES, Row, Tally, Thread
 from .snapshot import COPY, FILL, POP_ALL, PUSH_ALL, PUSHED
 
-AT_LOAD, SEE_THROUGH = "at_load", "see_through"
+AT_LOAD, SEE_THROUGH, WATCH = "at_load", "see_through", "watch"
 # A slot is a cell that holds what a watched call needs to return.
 TOP, RETURN_ADDRESS, SAVED_RBX, RECORD = 0, 8, 16, 24
 _FRAME = 8 * len(PUSHED)
@@ -32,8 +32,20 @@ def probe_label(target: int) -> str:
     return f"probe_{target:x}"
 
 
-def tally_size(rows: int) -> int:
-    return Tally.ROWS + rows * Row.SIZE
+def way_label(probe: str) -> str:
+    return f"{probe}.way"
+
+
+def spare_label(number: int) -> str:
+    return f"spare_{number}"
+
+
+def row_offset(index: int) -> int:
+    return Tally.ROWS + index * Row.SIZE
+
+
+def tally_size(targets: int) -> int:
+    return row_offset(targets + SPARE_PROBES)
 
 
 def assemble(
@@ -41,6 +53,7 @@ def assemble(
 ) -> Assembly:
     """Each target is counted in the row of its index. `AT_LOAD` can stand in for the library's `initialiser`.
 
+    The guard's routines are still to be added.
     `saved_bytes` is zero, or else the largest window, and each probe then puts back the stack that it painted.
     """
     assembly = Assembly()
@@ -54,14 +67,17 @@ def assemble(
         compare.routines(),
         cells.allocate(),
         "probes:",
-        *(_probe(target, Tally.ROWS + index * Row.SIZE) for index, target in enumerate(targets)),
+        *(_probe(target, row_offset(index)) for index, target in enumerate(targets)),
         "probes_end:",
+        ".routine spares",
+        *(_spare(number, row_offset(len(targets) + number)) for number in range(SPARE_PROBES)),
     ):
         assembly.add(source)
     if hand_over is not None:
         assembly.add(_see_through(hand_over))
     if initialiser is not None:  # before the program can give up the right to open the tally
-        assembly.add(f".routine {AT_LOAD}\n.outermost\n{PUSH_ALL}\ncall @attach\n{POP_ALL}\njmp @{initialiser:#x}")
+        then = guard.loader_label(initialiser)
+        assembly.add(f".routine {AT_LOAD}\n.outermost\n{PUSH_ALL}\ncall @attach\n{POP_ALL}\njmp @{then}")
     return assembly
 
 
@@ -79,6 +95,19 @@ def _probe(target: int, row: int) -> str:
     {name}.way:
         jmp @{target:#x}
         .bytes {row.to_bytes(4, "little").hex()}
+    """
+
+
+def _spare(number: int, row: int) -> str:
+    """A way like a probe's, to the function that the tracer has put in its cell."""
+    name = spare_label(number)
+    return f"""
+    {name}:
+        jmp @{name}.on
+        .bytes {row.to_bytes(4, "little").hex()}
+    {name}.on:
+        lea r11, [rip + @spare_targets]
+        jmp qword ptr [r11 + {8 * number}]
     """
 
 
@@ -109,12 +138,12 @@ def _watch(puts_back: bool) -> str:
     save, put_back = ("call @save_stack", "call @put_back_stack") if puts_back else ("", "")
     repaint = "\n".join(f"mov dword ptr [rsp - {at}], {compare.PAINTED_WORD}" for at in range(4, _FOOTPRINT + 4, 4))
     return f"""
-    .routine watch
+    .routine {WATCH}
         .outermost
         {PUSH_ALL}
         call @attach
         test rax, rax
-        je @watch.pass
+        je @watch.unseen
         mov r11, qword ptr [rsp + {_R11}]
         mov r12d, dword ptr [r11 + {_JUMP_BYTES}]
         add r12, rax
@@ -145,6 +174,7 @@ def _watch(puts_back: bool) -> str:
         mov qword ptr [rbx + {RECORD}], r13
         mov qword ptr [r13 + {Thread.SLOT}], rbx
     watch.begin:
+        call @open_code
         lock inc qword ptr [r12 + {Row.CALLS}]
         mov qword ptr [r13 + {Thread.BUSY}], 1
         mov qword ptr [r13 + {Thread.ROW}], r12
@@ -191,6 +221,7 @@ def _watch(puts_back: bool) -> str:
         mov rsi, rsp
         lea rdi, [r13 + {Thread.AFTER}]
         call @snapshot
+        call @shut_code
         call @compare
         {put_back}
         call @restore_state
@@ -216,6 +247,8 @@ def _watch(puts_back: bool) -> str:
     watch.foreign:
         lock inc qword ptr [r12 + {Row.CALLS}]
         lock inc qword ptr [r12 + {Row.FOREIGN}]
+    watch.unseen:                       ; nor is its end, so the code stays open
+        call @open_code
     watch.pass:
         {POP_ALL}
         {repaint}

@@ -7,6 +7,7 @@ from .snapshot import FILL
 
 _NEEDED = ("pthread_self", "pthread_getattr_np", "pthread_attr_getstack", "pthread_attr_destroy", "__errno_location")
 IMPORTS = (*_NEEDED, "makecontext")
+TALLY_PATH = "attach.path"
 _OPEN, _CLOSE, _GETTID = 2, 3, 186
 _READ_WRITE_CLOSE_ON_EXEC, _SHARED, _STDERR = 0x80002, 1, 2
 # A signal handler may run here too. Only the pages that are touched cost anything.
@@ -26,7 +27,7 @@ def attach(tally_path: bytes, tally_size: int) -> str:
         or rcx, rax
         jne @attach.done
         call @find_components
-        lea rdi, [rip + @attach.path]
+        lea rdi, [rip + @{TALLY_PATH}]
         mov esi, {_READ_WRITE_CLOSE_ON_EXEC}
         mov eax, {_OPEN}
         syscall
@@ -60,7 +61,7 @@ def attach(tally_path: bytes, tally_size: int) -> str:
         syscall
         xor eax, eax
         ret
-    attach.path:
+    {TALLY_PATH}:
         .bytes {tally_path.hex()}00
     attach.message:
         .bytes {_UNREACHABLE.hex()}

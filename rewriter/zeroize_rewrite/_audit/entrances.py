@@ -1,0 +1,144 @@
+"""What the tracer does when a thread has run into a library's guarded code: it notes the place, and lets it go on."""
+
+import contextlib
+import os
+import struct
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from iced_x86 import Decoder, Instruction, Mnemonic, OpKind, Register
+from zeroize_patches.x86_64.abi import CALLEE_SAVED, PAGE, RED_ZONE, SCRATCH
+
+_LONGEST_CALL, _STACK_ALIGNMENT = 8, 16
+_ADDRESS_REGISTERS = (*SCRATCH, *CALLEE_SAVED, "rsp")
+_WORD = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class GuardedCopy:
+    """Where things are in the instrumented copy, from its base."""
+
+    segments: Sequence[tuple[int, int, int]]  # those that are guarded: offset in the file, address and size
+    signature: tuple[int, bytes]  # what tells it from any other file
+    extent: tuple[int, int]
+    watch: int
+    resume: int
+    ways: Mapping[int, int]  # from `watch` to each function that has a probe
+    spare_ways: Sequence[int]
+    spare_targets: int
+    unwatchable: frozenset[int]  # functions that would not behave as before under a probe
+
+
+@dataclass
+class Entrances:
+    """Where one library's code was entered with no call open."""
+
+    judged: Counter[int] = field(default_factory=Counter)
+    unjudged: Counter[int] = field(default_factory=Counter)
+    spares: list[int] = field(default_factory=list)  # the function of each spare probe that is in use
+
+
+class AddressSpace:
+    """Stays readable after the process has made itself undumpable."""
+
+    def __init__(self, tid: int) -> None:
+        with contextlib.ExitStack() as files:
+            self._maps = files.enter_context(open(f"/proc/{tid}/maps", "rb", buffering=0))
+            self._memory = files.enter_context(open(f"/proc/{tid}/mem", "r+b", buffering=0))
+            self.close = files.pop_all().close
+
+    def read(self, address: int, size: int) -> bytes:
+        """Empty where nothing is mapped."""
+        try:
+            return os.pread(self._memory.fileno(), size, address)
+        except (OSError, OverflowError):
+            return b""
+
+    def word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, _WORD.size), "little")
+
+    def put_word(self, address: int, value: int) -> None:
+        os.pwrite(self._memory.fileno(), _WORD.pack(value), address)
+
+    def file_offset(self, address: int) -> int | None:
+        self._maps.seek(0)
+        for line in self._maps.readall().splitlines():
+            span, _, offset, _ = line.split(maxsplit=3)
+            start, end = (int(bound, 16) for bound in span.split(b"-"))
+            if start <= address < end:
+                return int(offset, 16) + address - start
+        return None
+
+
+def find_base(copy: GuardedCopy, space: AddressSpace, rip: int, offset: int) -> int | None:
+    """Where the copy is loaded, if `rip`, at this offset in some file, is in its guarded code."""
+    place, signature = copy.signature
+    for start, address, size in copy.segments:
+        if start - start % PAGE <= offset < start + size:
+            base = rip - (address + offset - start)
+            if space.read(base + place, len(signature)) == signature:
+                return base
+    return None
+
+
+def admit(
+    copy: GuardedCopy, seen: Entrances, space: AddressSpace, base: int, registers: dict[str, int], is_alone: bool
+) -> dict[str, int]:
+    """The registers to go on with. `is_alone` says that the process has never had a second thread."""
+    address = registers["rip"] - base
+    way = None
+    if address not in copy.unwatchable and _has_just_called(copy, space, base, registers, is_alone):
+        way = copy.ways.get(address) or _spare_way(copy, seen, space, base, address)
+    if way is not None:
+        seen.judged[address] += 1
+        return registers | {"rip": base + copy.watch, "r11": base + way}
+    seen.unjudged[address] += 1
+    below = registers["rsp"] - RED_ZONE - _WORD.size
+    space.put_word(below, registers["rip"])
+    return registers | {"rip": base + copy.resume, "rsp": below}
+
+
+def _spare_way(copy: GuardedCopy, seen: Entrances, space: AddressSpace, base: int, address: int) -> int | None:
+    if address not in seen.spares:
+        if len(seen.spares) == len(copy.spare_ways):
+            return None
+        seen.spares.append(address)
+    number = seen.spares.index(address)
+    space.put_word(base + copy.spare_targets + _WORD.size * number, base + address)
+    return copy.spare_ways[number]
+
+
+def _has_just_called(
+    copy: GuardedCopy, space: AddressSpace, base: int, registers: dict[str, int], is_alone: bool
+) -> bool:
+    """A probe paints below rsp and destroys r11, so in the middle of a function it would change the program."""
+    rip, rsp = registers["rip"], registers["rsp"]
+    back = space.word(rsp)
+    is_returning = space.word(rsp - _WORD.size) == rip and bool(_calls_before(space, rip))
+    if is_returning or copy.extent[0] <= back - base < copy.extent[1]:
+        return False
+    calls = _calls_before(space, back)
+    if any(_target(call, space, registers) == rip for call in calls):
+        return True
+    # By way of a jump. With threads, the end of another's call can shut the code under one that is already inside.
+    return is_alone and bool(calls) and (rsp + _WORD.size) % _STACK_ALIGNMENT == 0
+
+
+def _calls_before(space: AddressSpace, end: int) -> list[Instruction]:
+    """Each way to read the bytes before `end` as a call."""
+    code = space.read(end - _LONGEST_CALL, _LONGEST_CALL)
+    readings = (Decoder(64, code[-size:], ip=end - size).decode() for size in range(2, len(code) + 1))
+    return [each for each in readings if each.mnemonic == Mnemonic.CALL and each.next_ip == end]
+
+
+def _target(call: Instruction, space: AddressSpace, registers: dict[str, int]) -> int:
+    before = registers | {"rsp": registers["rsp"] + _WORD.size}
+    values = {getattr(Register, name.upper()): before[name] for name in _ADDRESS_REGISTERS}
+    if call.op0_kind == OpKind.REGISTER:
+        return values.get(call.op0_register, 0)
+    if call.op0_kind != OpKind.MEMORY:
+        return call.near_branch_target
+    # For an operand that is relative to rip, the displacement is the whole address.
+    scaled = values.get(call.memory_index, 0) * call.memory_index_scale
+    return space.word((values.get(call.memory_base, 0) + scaled + call.memory_displacement) % (1 << 64))
