@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from iced_x86 import Decoder, Instruction, Mnemonic, OpKind, Register
 from zeroize_patches.x86_64.abi import CALLEE_SAVED, PAGE, RED_ZONE, SCRATCH
 
-_LONGEST_CALL, _STACK_ALIGNMENT = 8, 16
+_LONGEST_CALL, _PLT_ENTRY, _STACK_ALIGNMENT = 8, 16, 16
 _ADDRESS_REGISTERS = (*SCRATCH, *CALLEE_SAVED, "rsp")
 _WORD = struct.Struct("<Q")
 
@@ -138,7 +138,15 @@ def _target(call: Instruction, space: AddressSpace, registers: dict[str, int]) -
     if call.op0_kind == OpKind.REGISTER:
         return values.get(call.op0_register, 0)
     if call.op0_kind != OpKind.MEMORY:
-        return call.near_branch_target
+        return _past_plt(call.near_branch_target, space)
     # For an operand that is relative to rip, the displacement is the whole address.
     scaled = values.get(call.memory_index, 0) * call.memory_index_scale
     return space.word((values.get(call.memory_base, 0) + scaled + call.memory_displacement) % (1 << 64))
+
+
+def _past_plt(address: int, space: AddressSpace) -> int:
+    instructions = Decoder(64, space.read(address, _PLT_ENTRY), ip=address)
+    first = next((each for each in instructions if each.mnemonic != Mnemonic.ENDBR64), None)
+    if first is not None and first.mnemonic == Mnemonic.JMP and first.is_ip_rel_memory_operand:
+        return space.word(first.ip_rel_memory_address)
+    return address

@@ -61,7 +61,7 @@ def instrument(
         resume=editor.address(guard.RESUME),
         ways={target: editor.address(probes.way_label(label)) for target, label in labels.items()},
         spare_ways=[editor.address(probes.spare_label(number)) for number in range(layout.SPARE_PROBES)],
-        spare_targets=variables["spare_targets"],
+        spare_targets=variables["spare_target0"],
         unwatchable=frozenset(library.unwatchable),
     )
 

@@ -38,8 +38,8 @@ def guard_notes(entries: Sequence[AuditEntry], run: CommandRun) -> Iterator[str]
     if places := [f"{entry.name} at {entry.address:#x}" for entry in entries if entry.unlisted]:
         more = f" and {len(places) - _PLACES_NAMED} more" if len(places) > _PLACES_NAMED else ""
         yield (
-            f"entered by a way that hardening does not cover: {', '.join(places[:_PLACES_NAMED])}{more}; "
-            "a rewrite with --entry ADDRESS says whether it can"
+            f"entered by a way that the analysis did not find: {', '.join(places[:_PLACES_NAMED])}{more}; "
+            "hardening does not cover such a call"
         )
     if not run.was_traced:
         yield UNTRACED

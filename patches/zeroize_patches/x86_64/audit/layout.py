@@ -83,7 +83,7 @@ _VARIABLES = {
     **{f"component{number}": 8 for number in COMPONENTS},
     "guard_lock": 8,
     "open_calls": 56,
-    "spare_targets": 8 * SPARE_PROBES,
+    **{f"spare_target{number}": 8 for number in range(SPARE_PROBES)},
     "pool_used": 56,
     "pool": POOL_BYTES,
 }

@@ -106,8 +106,7 @@ def _spare(number: int, row: int) -> str:
         jmp @{name}.on
         .bytes {row.to_bytes(4, "little").hex()}
     {name}.on:
-        lea r11, [rip + @spare_targets]
-        jmp qword ptr [r11 + {8 * number}]
+        jmp qword ptr [rip + @spare_target{number}]
     """
 
 
