@@ -17,6 +17,16 @@ from zeroize_rewrite._cli import main
 SECRET = (0x5EC2E7D1C0DEF00D).to_bytes(8, "little")  # samples/secret.h
 SCALAR = Options(returns="scalar")
 WITH_SYMBOLS = dataclasses.replace(GCC, stripped=False)
+LOADS_LATE = """
+import ctypes as c, sys, threading
+inside = threading.Thread(target=lambda: compiled(1, None))
+first = threading.Thread(target=int)
+first.start(), first.join()
+library = c.CDLL(sys.argv[1])
+own, distances = c.c_long.in_dll(library, "own_distance"), (c.c_long * 5).in_dll(library, "distances")
+compiled = c.CFUNCTYPE(c.c_long, c.c_long, c.c_void_p)(c.addressof(own) + own.value + distances[4])
+library.waits(c.CFUNCTYPE(None)(lambda: inside.start() or inside.join()))
+"""
 
 
 @pytest.fixture
@@ -108,7 +118,18 @@ def test_what_cannot_be_judged_is_named_and_not_clean(hardened, program, scenari
 
 def test_code_that_is_shut_under_a_thread_goes_on_unharmed(hardened, program):
     result = audit(hardened, [program, "race"], SCALAR)
-    assert result.exit_status == 0 and unlisted(result) and result.verdict != "clean"
+    assert result.exit_status == 0 and THREADS in result.notes
+
+
+def test_a_function_is_seen_while_another_thread_keeps_the_guard_down(stock, hardened, program):
+    for library in (stock, hardened):
+        result = audit(library, [program, "parked"], SCALAR, secrets=[SECRET])
+        assert (result.exit_status, [(e.calls, e.secrets[0].whole) for e in unlisted(result)]) == (0, [(1, True)])
+
+
+def test_it_is_seen_so_too_if_the_threads_came_before_the_library(hardened):
+    result = audit(hardened, [sys.executable, "-I", "-S", "-c", LOADS_LATE, hardened], SCALAR, secrets=[SECRET])
+    assert (result.exit_status, [(e.calls, e.secrets[0].whole) for e in unlisted(result)]) == (0, [(1, True)])
 
 
 def test_a_daemon_outlives_the_audit(hardened, program):

@@ -4,11 +4,11 @@ import contextlib
 import os
 import struct
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from iced_x86 import Decoder, Instruction, Mnemonic, OpKind, Register
-from zeroize_patches.x86_64.abi import CALLEE_SAVED, PAGE, RED_ZONE, SCRATCH
+from zeroize_patches.x86_64.abi import CALLEE_SAVED, RED_ZONE, SCRATCH
 
 _LONGEST_CALL, _PLT_ENTRY, _STACK_ALIGNMENT = 8, 16, 16
 _ADDRESS_REGISTERS = (*SCRATCH, *CALLEE_SAVED, "rsp")
@@ -19,14 +19,19 @@ _WORD = struct.Struct("<Q")
 class GuardedCopy:
     """Where things are in the instrumented copy, from its base."""
 
-    segments: Sequence[tuple[int, int, int]]  # those that are guarded: offset in the file, address and size
-    signature: tuple[int, bytes]  # what tells it from any other file
+    guarded: Sequence[range]
+    signature: bytes  # in the audit's own code; it tells the copy from any other file
+    signature_address: int
+    signature_offset: int
     extent: tuple[int, int]
     watch: int
     resume: int
     ways: Mapping[int, int]  # from `watch` to each function that has a probe
     spare_ways: Sequence[int]
     spare_targets: int
+    threads: int
+    unwatched_calls: int
+    first_bytes: Mapping[int, bytes]  # of each function that can have a breakpoint
     unwatchable: frozenset[int]  # functions that would not behave as before under a probe
 
 
@@ -37,6 +42,7 @@ class Entrances:
     judged: Counter[int] = field(default_factory=Counter)
     unjudged: Counter[int] = field(default_factory=Counter)
     spares: list[int] = field(default_factory=list)  # the function of each spare probe that is in use
+    had_threads: bool = False
 
 
 class AddressSpace:
@@ -58,37 +64,36 @@ class AddressSpace:
     def word(self, address: int) -> int:
         return int.from_bytes(self.read(address, _WORD.size), "little")
 
-    def put_word(self, address: int, value: int) -> None:
-        os.pwrite(self._memory.fileno(), _WORD.pack(value), address)
+    def write(self, address: int, content: bytes) -> None:
+        os.pwrite(self._memory.fileno(), content, address)
 
-    def file_offset(self, address: int) -> int | None:
+    def put_word(self, address: int, value: int) -> None:
+        self.write(address, _WORD.pack(value))
+
+    def mappings(self) -> Iterator[tuple[range, bytes, int]]:
+        """Each one's addresses, access and offset in its file."""
         self._maps.seek(0)
         for line in self._maps.readall().splitlines():
-            span, _, offset, _ = line.split(maxsplit=3)
-            start, end = (int(bound, 16) for bound in span.split(b"-"))
-            if start <= address < end:
-                return int(offset, 16) + address - start
-        return None
+            span, access, offset, _ = line.split(maxsplit=3)
+            yield range(*(int(bound, 16) for bound in span.split(b"-"))), access, int(offset, 16)
 
 
-def find_base(copy: GuardedCopy, space: AddressSpace, rip: int, offset: int) -> int | None:
-    """Where the copy is loaded, if `rip`, at this offset in some file, is in its guarded code."""
-    place, signature = copy.signature
-    for start, address, size in copy.segments:
-        if start - start % PAGE <= offset < start + size:
-            base = rip - (address + offset - start)
-            if space.read(base + place, len(signature)) == signature:
-                return base
-    return None
+def bases(copy: GuardedCopy, space: AddressSpace) -> Iterator[int]:
+    """Where the copy is loaded to run natively. An emulator maps none of it as executable."""
+    for addresses, access, offset in space.mappings():
+        if b"x" in access and 0 <= copy.signature_offset - offset < addresses.stop - addresses.start:
+            place = addresses.start + copy.signature_offset - offset
+            if space.read(place, len(copy.signature)) == copy.signature:
+                yield place - copy.signature_address
 
 
 def admit(
-    copy: GuardedCopy, seen: Entrances, space: AddressSpace, base: int, registers: dict[str, int], is_alone: bool
+    copy: GuardedCopy, seen: Entrances, space: AddressSpace, base: int, registers: dict[str, int], is_at_start: bool
 ) -> dict[str, int]:
-    """The registers to go on with. `is_alone` says that the process has never had a second thread."""
+    """The registers to go on with. `is_at_start` says that the thread cannot have run any of the code before rip."""
     address = registers["rip"] - base
     way = None
-    if address not in copy.unwatchable and _has_just_called(copy, space, base, registers, is_alone):
+    if address not in copy.unwatchable and _has_just_called(copy, space, base, registers, is_at_start):
         way = copy.ways.get(address) or _spare_way(copy, seen, space, base, address)
     if way is not None:
         seen.judged[address] += 1
@@ -110,7 +115,7 @@ def _spare_way(copy: GuardedCopy, seen: Entrances, space: AddressSpace, base: in
 
 
 def _has_just_called(
-    copy: GuardedCopy, space: AddressSpace, base: int, registers: dict[str, int], is_alone: bool
+    copy: GuardedCopy, space: AddressSpace, base: int, registers: dict[str, int], is_at_start: bool
 ) -> bool:
     """A probe paints below rsp and destroys r11, so in the middle of a function it would change the program."""
     rip, rsp = registers["rip"], registers["rsp"]
@@ -122,7 +127,7 @@ def _has_just_called(
     if any(_target(call, space, registers) == rip for call in calls):
         return True
     # By way of a jump. With threads, the end of another's call can shut the code under one that is already inside.
-    return is_alone and bool(calls) and (rsp + _WORD.size) % _STACK_ALIGNMENT == 0
+    return is_at_start and bool(calls) and (rsp + _WORD.size) % _STACK_ALIGNMENT == 0
 
 
 def _calls_before(space: AddressSpace, end: int) -> list[Instruction]:

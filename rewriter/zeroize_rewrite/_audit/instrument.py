@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Collection
 
-from zeroize_analysis.elf.image import DT, DYNAMIC, EXECUTE, IFUNC, PT, READ, SEGMENT, WRITE, Image, R, Segment
+from zeroize_analysis.elf.image import DT, DYNAMIC, EXECUTE, FUNC, IFUNC, PT, READ, SEGMENT, WRITE, Image, R, Segment
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.audit import guard, layout, probes, process
 from zeroize_patches.x86_64.wiping.inner_frames import HAND_OVER_PADDING
@@ -14,6 +14,7 @@ from zeroize_rewrite._elf.sections import Name
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._plan.loading import can_import
 
+from .breakpoints import INT3
 from .entrances import GuardedCopy
 from .watched import WatchedLibrary
 
@@ -54,14 +55,19 @@ def instrument(
     variables = layout.addresses(editor.data_address)
     content = _without_execution(editor.write(variables, None, names, ".audit"), guarded)
     return content, GuardedCopy(
-        segments=[(segment.offset, segment.address, segment.size) for segment in guarded],
-        signature=(editor.address(process.TALLY_PATH), tally_path + b"\0"),
+        guarded=[range(segment.address, segment.address + segment.size) for segment in guarded],
+        signature=tally_path + b"\0",
+        signature_address=editor.address(process.TALLY_PATH),
+        signature_offset=content.rindex(tally_path + b"\0"),
         extent=(image.start, editor.data_address),
         watch=editor.address(probes.WATCH),
         resume=editor.address(guard.RESUME),
         ways={target: editor.address(probes.way_label(label)) for target, label in labels.items()},
         spare_ways=[editor.address(probes.spare_label(number)) for number in range(layout.SPARE_PROBES)],
         spare_targets=variables["spare_target0"],
+        threads=variables["threads"],
+        unwatched_calls=variables["unwatched_calls"],
+        first_bytes=_first_bytes(library, guarded),
         unwatchable=frozenset(library.unwatchable),
     )
 
@@ -70,6 +76,15 @@ def _pages(segment: Segment) -> guard.GuardedPages:
     start = segment.address - segment.address % PAGE
     protection = _PROT_READ | _PROT_WRITE if segment.flags & WRITE else _PROT_READ
     return guard.GuardedPages(start, segment.address + segment.size - start, protection)
+
+
+def _first_bytes(library: WatchedLibrary, guarded: Collection[Segment]) -> dict[int, bytes]:
+    """Only where the file itself says that code starts, since tables of constants lie among the code too."""
+    image = library.image
+    starts = {frame.start for frame in library.frames.all if frame.end > frame.start}
+    starts |= {s.value for s in (*image.symbols, *image.local_symbols) if s.defined and s.type == FUNC and s.size}
+    first = {at: image.rest(at, 1) for at in sorted(starts) if image.load_at(at) in guarded}
+    return {at: byte for at, byte in first.items() if byte not in (b"", INT3)}
 
 
 def _loader_cells(image: Image, watched: Collection[int]) -> dict[int, int]:

@@ -23,10 +23,11 @@ from zeroize_rewrite._report.describe import describe_file, printable_path
 
 from . import tally
 from .entrances import Entrances
+from .follower import CommandRun
 from .instrument import instrument
 from .limits import check_request
 from .report import Audit, AuditEntry, Verdict
-from .sentry import CommandRun, run_traced
+from .sentry import run_traced
 from .substitute import substitute
 from .unlisted import all_entries, guard_notes
 from .watched import WatchedLibrary, examine
@@ -109,7 +110,7 @@ def _read(
     window: int,
 ) -> Audit:
     entries = all_entries(library, counters, seen, secrets)
-    notes = [*guard_notes(entries, run), *library.notes]
+    notes = [*guard_notes(entries, seen, run), *library.notes]
     if not tally.was_loaded(counters):
         notes.append("no process reported loading the library")
     if sign := integrity_sign(library.path, library.image):

@@ -8,15 +8,15 @@ from zeroize_analysis.elf.image import FUNC, NOTYPE
 
 from . import tally
 from .entrances import Entrances
+from .follower import CommandRun
 from .report import AuditEntry
-from .sentry import CommandRun
 from .watched import Watched, WatchedLibrary, unlisted
 
 _PLACES_NAMED = 8
 UNTRACED = "the command was not traced, so an entry into the code at any but a listed entry point would not be seen"
 THREADS = (
-    "the command ran threads; while one had a call open, another's entry into the code by an unlisted way "
-    "could have gone unseen"
+    "it was loaded in a process with threads; while one had a call open, another could have entered unseen "
+    "at an unlisted place that has no unwind entry or symbol, or that the library had run itself"
 )
 
 
@@ -34,7 +34,7 @@ def all_entries(
     return entries
 
 
-def guard_notes(entries: Sequence[AuditEntry], run: CommandRun) -> Iterator[str]:
+def guard_notes(entries: Sequence[AuditEntry], seen: Entrances, run: CommandRun) -> Iterator[str]:
     if places := [f"{entry.name} at {entry.address:#x}" for entry in entries if entry.unlisted]:
         more = f" and {len(places) - _PLACES_NAMED} more" if len(places) > _PLACES_NAMED else ""
         yield (
@@ -43,7 +43,7 @@ def guard_notes(entries: Sequence[AuditEntry], run: CommandRun) -> Iterator[str]
         )
     if not run.was_traced:
         yield UNTRACED
-    if run.had_threads:
+    if seen.had_threads:
         yield THREADS
 
 

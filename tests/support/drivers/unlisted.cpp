@@ -22,7 +22,9 @@ static void *with_signals_blocked(void *) {
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, nullptr);
-    return (void *)works(BARE);
+    waits([] {});
+    pthread_sigmask(SIG_BLOCK, nullptr, &all);
+    return (void *)(sigismember(&all, SIGTRAP) && works(BARE));
 }
 
 static volatile bool is_over;
@@ -70,7 +72,7 @@ int main(int, char **words) {
     }
     ON("race") {
         pthread_create(&thread, nullptr, call_listed, nullptr);
-        for (int n = 0; n < 300; n++)
+        for (int n = 0; n < 3000; n++)
             if (find(PATIENT)(100000, nullptr) != 200000) return 1;
         return is_over = true, pthread_join(thread, nullptr);
     }

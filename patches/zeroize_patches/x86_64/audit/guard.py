@@ -3,6 +3,7 @@
 A tracer sees the fault. It sends a call to a spare probe, and anything else to `RESUME`.
 """
 
+import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,10 @@ from zeroize_patches.x86_64.system import GETPID, MPROTECT, SIGPROCMASK, saving
 from .snapshot import POP_ALL, PUSH_ALL
 
 RESUME = "resume"
-_EXECUTABLE, _SET_MASK, _MASK_BYTES, _YIELD = 4, 2, 8, 24
+# A process tells the tracer that it has loaded the library by this signal, with this value in r8.
+ANNOUNCEMENT, ANNOUNCEMENT_MARK = signal.SIGURG.value, 0x7A65726F
+_EXECUTABLE, _SET_MASK, _MASK_BYTES = 4, 2, 8
+_YIELD, _GETTID, _TKILL = 24, 186, 200
 
 
 class GuardedPages(NamedTuple):
@@ -26,7 +30,7 @@ def loader_label(target: int) -> str:
 
 
 def routines(guarded: Sequence[GuardedPages]) -> str:
-    """`open_code` and `shut_code` destroy the scratch registers, and use 16 bytes of stack."""
+    """`open_code` and `shut_code` destroy the scratch registers, use 16 bytes of stack, and give the signal mask."""
     protect = "\n".join(
         f"""
         lea rdi, [rip + @{pages.start:#x}]
@@ -38,8 +42,10 @@ def routines(guarded: Sequence[GuardedPages]) -> str:
         for pages in guarded
     )
     return f"""
-    .routine open_code
+    .routine open_unwatched
         .outermost
+        lock inc qword ptr [rip + @unwatched_calls]
+    open_code:
         mov r8d, 1
         mov r9d, {_EXECUTABLE}
         jmp @count_open_calls
@@ -79,18 +85,42 @@ def routines(guarded: Sequence[GuardedPages]) -> str:
         {protect}
     count_open_calls.done:
         mov dword ptr [rip + @guard_lock], 0
+        mov r8, qword ptr [rsp]
         {_exchange_signal_mask()}
         pop rax
+        mov rax, r8
+        ret
+
+    .routine announce
+        .outermost
+        {_announce() if guarded else ""}
         ret
 
     .routine {RESUME}                   ; returns to the word at rsp, with the code open for good
         .outermost
         pushfq
         {PUSH_ALL}
-        call @open_code
+        call @open_unwatched
         {POP_ALL}
         popfq
         ret {RED_ZONE}
+    """
+
+
+def _announce() -> str:
+    return f"""
+        push {~(1 << ANNOUNCEMENT - 1)}
+        {_exchange_signal_mask()}
+        mov eax, {_GETTID}
+        syscall
+        mov edi, eax
+        mov esi, {ANNOUNCEMENT}
+        mov r8d, {ANNOUNCEMENT_MARK}
+        mov eax, {_TKILL}
+        syscall
+        xor r8d, r8d
+        {_exchange_signal_mask()}
+        pop rax
     """
 
 
@@ -114,12 +144,13 @@ def for_loader(target: int) -> str:
     .routine {loader_label(target)}
         endbr64
         {push}
-        call @open_code
+        call @open_unwatched
         {pop}
         {keep}
         call @{target:#x}
         mov qword ptr [rsp], rax
         call @shut_code
+        lock dec qword ptr [rip + @unwatched_calls]
         {give_back}
         ret
     """

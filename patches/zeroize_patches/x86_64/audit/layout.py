@@ -43,7 +43,7 @@ class Find(IntEnum):
 class Thread(IntEnum):
     """The probes' own stack lies below this."""
 
-    NEXT, POINTER, ID, LOW, HIGH, SLOT, BUSY, ROW, LENGTH = range(0, 72, 8)
+    NEXT, POINTER, ID, LOW, HIGH, SLOT, BUSY, ROW, LENGTH, SIGNAL_MASK = range(0, 80, 8)
     BEFORE, AFTER, XSAVE, SIZE = 128, 2560, 5120, 12288
 
 
@@ -82,7 +82,8 @@ _VARIABLES = {
     "enabled_state": 8,
     **{f"component{number}": 8 for number in COMPONENTS},
     "guard_lock": 8,
-    "open_calls": 56,
+    "open_calls": 8,
+    "unwatched_calls": 48,
     **{f"spare_target{number}": 8 for number in range(SPARE_PROBES)},
     "pool_used": 56,
     "pool": POOL_BYTES,

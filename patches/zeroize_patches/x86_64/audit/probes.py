@@ -174,6 +174,7 @@ def _watch(puts_back: bool) -> str:
         mov qword ptr [r13 + {Thread.SLOT}], rbx
     watch.begin:
         call @open_code
+        mov qword ptr [r13 + {Thread.SIGNAL_MASK}], rax
         lock inc qword ptr [r12 + {Row.CALLS}]
         mov qword ptr [r13 + {Thread.BUSY}], 1
         mov qword ptr [r13 + {Thread.ROW}], r12
@@ -247,7 +248,7 @@ def _watch(puts_back: bool) -> str:
         lock inc qword ptr [r12 + {Row.CALLS}]
         lock inc qword ptr [r12 + {Row.FOREIGN}]
     watch.unseen:                       ; nor is its end, so the code stays open
-        call @open_code
+        call @open_unwatched
     watch.pass:
         {POP_ALL}
         {repaint}

@@ -48,8 +48,9 @@ def attach(tally_path: bytes, tally_size: int) -> str:
         mov rax, qword ptr [rip + @enabled_state]
         lock or qword ptr [rdx + {Tally.ENABLED_STATE}], rax
         lock inc qword ptr [rdx + {Tally.LOADS}]
-        mov rax, rdx
-        mov qword ptr [rip + @tally], rax
+        mov qword ptr [rip + @tally], rdx
+        call @announce
+        mov rax, qword ptr [rip + @tally]
     attach.done:
         ret
     attach.failed:
