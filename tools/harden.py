@@ -10,12 +10,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from tools.cache import CHECKOUT, SHOWN_OUTPUT, ToolError, cached, fingerprint
+from tools.cache import CHECKOUT, SHOWN_OUTPUT, ToolError, cached, fingerprint, run
 from tools.libraries import LibrarySet
 
 WRITTEN = (0, 1)  # exit codes after which there is an output file
 REFUSED = 2
 REPORT = "report.json"
+RELEASE = "6cc031e"  # the commit that the benchmarks compare with
 
 
 class RefusedError(ToolError):
@@ -28,14 +29,15 @@ class HardenedSet:
     reports: tuple[dict[str, Any], ...]
 
 
-def rewrite_command(stock: Path, folder: Path, options: Sequence[str] = ()) -> list[str]:
+def rewrite_command(stock: Path, folder: Path, options: Sequence[str] = (), by_release: bool = False) -> list[str]:
     outputs = ["-o", str(folder / stock.name), "--report", str(folder / REPORT)]
-    return [sys.executable, "-m", "zeroize_rewrite", str(stock), *outputs, *options]
+    launcher = ["env", f"PYTHONPATH={_release_path()}"] if by_release else []
+    return [*launcher, sys.executable, "-m", "zeroize_rewrite", str(stock), *outputs, *options]
 
 
-def harden(stock: LibrarySet, options: Sequence[str] = ()) -> HardenedSet:
+def harden(stock: LibrarySet, options: Sequence[str] = (), by_release: bool = False) -> HardenedSet:
     def fill(file: Path, folder: Path) -> None:
-        command = rewrite_command(file, folder, options)
+        command = rewrite_command(file, folder, options, by_release)
         done = subprocess.run(command, env=os.environ | stock.loader_environment, capture_output=True, text=True)
         # Python's own crash exits 1 too.
         if done.returncode not in WRITTEN or not (folder / REPORT).exists():
@@ -43,12 +45,21 @@ def harden(stock: LibrarySet, options: Sequence[str] = ()) -> HardenedSet:
             raise error(f"zeroize-rewrite exited {done.returncode} on {file}:\n{done.stderr[-SHOWN_OUTPUT:]}")
 
     named_files = [Path(option) for option in options if os.path.isfile(option)]
-    key: list[str | Path] = [_rewriter_fingerprint(), *options, *named_files]
+    key: list[str | Path] = [RELEASE if by_release else _rewriter_fingerprint(), *options, *named_files]
     files = tuple(
         cached(f"hardened/{file.name}-{fingerprint([file, *key])}", partial(fill, file)) / file.name
         for file in stock.files
     )
     return HardenedSet(replace(stock, files=files), tuple(json.loads(f.with_name(REPORT).read_text()) for f in files))
+
+
+def _release_path() -> str:
+    def fill(folder: Path) -> None:
+        run("git", "archive", "-o", folder / "source.tar", RELEASE, cwd=CHECKOUT)
+        run("tar", "-xf", "source.tar", cwd=folder)
+
+    source = cached(f"source/{RELEASE}", fill)
+    return ":".join(str(source / part) for part in ("analysis", "patches", "rewriter"))
 
 
 @cache

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 LENGTHS = {128: "128 B", 1024: "1 KiB", 16384: "16 KiB"}
-SODIUM_TARGETS = {128: 0.20, 1024: 0.06, 16384: 0.006}
-CURVE_TARGET = 0.003
-MLKEM_TARGET = 0.02
-CRYPTO_LONG_TARGET, CRYPTO_SHORT_TARGET = 0.02, 0.12
+SODIUM_GOALS = {128: 0.15, 1024: 0.04, 16384: 0.004}
+CURVE_GOAL = 0.003
+MLKEM_GOAL = 0.015
+CIPHER_GOALS = {128: None, 1024: 0.12, 16384: 0.01}
+CRYPTO_LONG_GOAL, CRYPTO_SHORT_GOAL = 0.02, 0.10
 NID_ED25519 = 1087
 
 
@@ -16,7 +17,7 @@ NID_ED25519 = 1087
 class TableRow:
     operation: str
     length: int | None = None
-    target: float | None = None
+    goal: float | None = None
 
     @property
     def label(self) -> str:
@@ -79,10 +80,10 @@ def libsodium(call: LoadedCopy) -> list[TimedCall]:
         ("Ed25519 verify", "crypto_sign_verify_detached", (SEALED, TEXT, 128, PUBLIC)),
     )
     return [
-        TimedCall(TableRow(name, length, target), function, (OUT, TEXT, length, *keys), 0)
+        TimedCall(TableRow(name, length, goal), function, (OUT, TEXT, length, *keys), 0)
         for name, function, keys in streams
-        for length, target in SODIUM_TARGETS.items()
-    ] + [TimedCall(TableRow(name, target=CURVE_TARGET), function, arguments, 0) for name, function, arguments in curves]
+        for length, goal in SODIUM_GOALS.items()
+    ] + [TimedCall(TableRow(name, goal=CURVE_GOAL), function, arguments, 0) for name, function, arguments in curves]
 
 
 def mlkem(call: LoadedCopy) -> list[TimedCall]:
@@ -94,7 +95,7 @@ def mlkem(call: LoadedCopy) -> list[TimedCall]:
         "decapsulate": (OUT, SEALED, SECRET),
     }
     return [
-        TimedCall(TableRow(f"ML-KEM-768 {name}", target=MLKEM_TARGET), f"mlkem768_{name}", arguments, None)
+        TimedCall(TableRow(f"ML-KEM-768 {name}", goal=MLKEM_GOAL), f"mlkem768_{name}", arguments, None)
         for name, arguments in operations.items()
     ]
 
@@ -104,10 +105,10 @@ def libcrypto(call: LoadedCopy) -> list[TimedCall]:
     for name, getter in (("ChaCha20", "EVP_chacha20"), ("AES-256-CTR", "EVP_aes_256_ctr")):
         context = call("EVP_CIPHER_CTX_new")
         setup = (context, call(getter), 0, KEY, NONCE)
-        cases.append(TimedCall(TableRow(f"{name} init"), "EVP_EncryptInit_ex", setup, 1))
-        for length, target in zip(LENGTHS, (None, CRYPTO_SHORT_TARGET, CRYPTO_LONG_TARGET), strict=True):
+        cases.append(TimedCall(TableRow(f"{name} init", goal=CRYPTO_SHORT_GOAL), "EVP_EncryptInit_ex", setup, 1))
+        for length, goal in CIPHER_GOALS.items():
             cases.append(
-                TimedCall(TableRow(name, length, target), "EVP_EncryptUpdate", (context, OUT, WRITTEN, TEXT, length), 1)
+                TimedCall(TableRow(name, length, goal), "EVP_EncryptUpdate", (context, OUT, WRITTEN, TEXT, length), 1)
             )
 
     sha256, signer = call("EVP_sha256"), call("EVP_MD_CTX_new")
@@ -116,23 +117,21 @@ def libcrypto(call: LoadedCopy) -> list[TimedCall]:
     power, operands = call("BN_new"), [call("BN_bin2bn", _buffer(number), 256, 0) for number in numbers]
     return [
         *cases,
+        TimedCall(TableRow("HMAC-SHA-256", 128, CRYPTO_SHORT_GOAL), "HMAC", (sha256, KEY, 32, TEXT, 128, OUT, 0), None),
         TimedCall(
-            TableRow("HMAC-SHA-256", 128, CRYPTO_SHORT_TARGET), "HMAC", (sha256, KEY, 32, TEXT, 128, OUT, 0), None
-        ),
-        TimedCall(
-            TableRow("PBKDF2, 100 rounds", target=CRYPTO_SHORT_TARGET),
+            TableRow("PBKDF2, 100 rounds", goal=CRYPTO_SHORT_GOAL),
             "PKCS5_PBKDF2_HMAC",
             (KEY, 32, NONCE, 16, 100, sha256, 32, OUT),
             1,
         ),
         TimedCall(
-            TableRow("Ed25519 sign", target=CRYPTO_LONG_TARGET),
+            TableRow("Ed25519 sign", goal=CRYPTO_LONG_GOAL),
             "EVP_DigestSign",
             (signer, OUT, SIGNATURE_SIZE, TEXT, 128),
             1,
         ),
         TimedCall(
-            TableRow("modexp, 2048 bits", target=CRYPTO_LONG_TARGET),
+            TableRow("modexp, 2048 bits", goal=CRYPTO_LONG_GOAL),
             "BN_mod_exp_mont_consttime",
             (power, *operands, call("BN_CTX_new"), 0),
             1,

@@ -16,12 +16,11 @@ import psutil
 from tools import markdown
 from tools.benchmark.generated import generated_library
 from tools.benchmark.variants import STOCKS
-from tools.benchmark.verdict import verdict
 from tools.cache import SHOWN_OUTPUT, ToolError, cached, fingerprint, progress
-from tools.harden import REPORT, WRITTEN, rewrite_command
+from tools.harden import RELEASE, REPORT, WRITTEN, rewrite_command
 
 SCALING = "scaling"
-SMALL_FUNCTIONS, SCALE, SCALING_TARGET = 1000, 10, 12
+SMALL_FUNCTIONS, SCALE, SCALING_GOAL = 1000, 10, 12
 SAMPLE_SECONDS = 0.2
 MEGABYTE = 10**6
 
@@ -38,12 +37,12 @@ print(time.process_time() - start)
 @dataclass(frozen=True)
 class ResourceGoals:
     times_cfgfast: float
-    megabytes: int
-    growth: float | None
+    growth: float
+    against_release: tuple[float, float, float] | None = None  # CPU time, elapsed time and memory
 
 
-TARGETS = {"libsodium": ResourceGoals(1.5, 1000, 0.25), "libcrypto": ResourceGoals(0.4, 2000, None)}
-SUBJECTS = [*TARGETS, SCALING]
+GOALS = {"libsodium": ResourceGoals(1.5, 0.18), "libcrypto": ResourceGoals(0.4, 0.22, (0.4, 0.33, 0.8))}
+SUBJECTS = [*GOALS, SCALING]
 
 
 @dataclass(frozen=True)
@@ -61,19 +60,29 @@ def render(subjects: Sequence[str], options: Sequence[str], with_cfgfast: bool) 
     rows: list[Sequence[str]] = []
     for subject in subjects:
         rows += _scaling_rows(options) if subject == SCALING else _library_rows(subject, options, with_cfgfast)
-    return markdown.table(("measure", "result", "target"), rows)
+    return markdown.table(("measure", "result", "goal"), rows)
 
 
 def _library_rows(name: str, options: Sequence[str], with_cfgfast: bool) -> Iterator[Sequence[str]]:
-    (file,), targets = STOCKS[name]().files, TARGETS[name]
+    (file,), goals = STOCKS[name]().files, GOALS[name]
     usage, growth = _rewrite(file, options)
-    yield f"{name}: rewrite", str(usage), verdict(usage.megabytes, targets.megabytes, ",d").replace(" ", " MB ")
-    yield f"{name}: file growth", f"{growth:+.1%}", verdict(growth, targets.growth, ".0%") if targets.growth else ""
+    yield f"{name}: rewrite", str(usage), ""
+    yield f"{name}: file growth", f"{growth:+.1%}", f"{goals.growth:+.0%}"
+    if goals.against_release:
+        before, _ = _rewrite(file, [], by_release=True)
+        yield f"{name}: rewrite at {RELEASE}", str(before), ""
+        ratios = {
+            "CPU time": usage.cpu_seconds / before.cpu_seconds,
+            "elapsed time": usage.wall_seconds / before.wall_seconds,
+            "memory": usage.megabytes / before.megabytes,
+        }
+        for (measure, ratio), goal in zip(ratios.items(), goals.against_release, strict=True):
+            yield f"{name}: {measure} against {RELEASE}", f"{ratio:.2f} times", f"{goal} times"
     if with_cfgfast:
         seconds, whole_process = _cfgfast(file)
         ratio = usage.cpu_seconds / seconds
         yield f"{name}: CFGFast", f"{seconds:.1f} s CPU (whole process: {whole_process})", ""
-        yield f"{name}: CPU time against CFGFast", f"{ratio:.2f} times", verdict(ratio, targets.times_cfgfast, "g")
+        yield f"{name}: CPU time against CFGFast", f"{ratio:.2f} times", f"{goals.times_cfgfast} times"
 
 
 def _scaling_rows(options: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -85,14 +94,14 @@ def _scaling_rows(options: Sequence[str]) -> Iterator[Sequence[str]]:
         ("CPU time", large.cpu_seconds / small.cpu_seconds),
         ("memory", large.megabytes / small.megabytes),
     ):
-        yield f"generated, {SCALE} times as large: {measure}", f"{ratio:.1f} times", verdict(ratio, SCALING_TARGET, "d")
+        yield f"generated, {SCALE} times as large: {measure}", f"{ratio:.1f} times", f"{SCALING_GOAL} times"
 
 
-def _rewrite(file: Path, options: Sequence[str]) -> tuple[Usage, float]:
+def _rewrite(file: Path, options: Sequence[str], by_release: bool = False) -> tuple[Usage, float]:
     progress(f"rewriting {file.name}")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        usage = watch(rewrite_command(file, folder, options), folder)
+        usage = watch(rewrite_command(file, folder, options, by_release), folder)
         if usage.exit_code not in WRITTEN or not (folder / REPORT).exists():
             raise ToolError(f"the rewrite of {file} failed:\n{(folder / 'stderr').read_text()[-SHOWN_OUTPUT:]}")
         return usage, (folder / file.name).stat().st_size / file.stat().st_size - 1

@@ -12,7 +12,6 @@ from pathlib import Path
 from tools import markdown
 from tools.arguments import positive
 from tools.benchmark.rewriter import Usage, watch
-from tools.benchmark.verdict import verdict
 from tools.cache import SHOWN_OUTPUT, ToolError, progress, run
 
 TIMES_SHA256SUM, MOST_MEGABYTES = 3, 500
@@ -60,10 +59,10 @@ def render(pairs: list[tuple[Usage, Usage]]) -> str:
     rows = [
         ("sha256sum", f"{digest_seconds:.1f} s CPU", ""),
         ("search", f"{search_seconds:.1f} s CPU", ""),
-        ("search against sha256sum", f"{ratio:.2f} times", verdict(ratio, TIMES_SHA256SUM, "d")),
-        ("search's peak memory", f"{peak:,.0f} MB", verdict(peak, MOST_MEGABYTES, "d")),
+        ("search against sha256sum", f"{ratio:.2f} times", f"{TIMES_SHA256SUM} times"),
+        ("search's peak memory", f"{peak:,.0f} MB", f"{MOST_MEGABYTES} MB"),
     ]
-    return markdown.table(("measure", "result", "target"), rows)
+    return markdown.table(("measure", "result", "goal"), rows)
 
 
 def main() -> int:

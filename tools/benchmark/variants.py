@@ -7,7 +7,7 @@ from pathlib import Path
 from tools import libraries
 from tools.cache import cached, fingerprint, progress, run
 from tools.fetch import conda_packages
-from tools.harden import RefusedError, harden
+from tools.harden import RELEASE, RefusedError, harden
 
 STOCK, CONTROL, DEFAULT, KEYLESS, PEER = "stock", "stock-again", "default", "isolate-no-keys", "gcc14-strub"
 
@@ -22,7 +22,7 @@ OPTIONS = {
     KEYLESS: ["--isolate"],  # loaded when the process has no protection key left
 }
 REBUILDS = {"gcc14": "-O2", PEER: "-O2 -fstrub=all -fzero-call-used-regs=all"}
-VARIANTS = [CONTROL, *OPTIONS, *REBUILDS]
+VARIANTS = [CONTROL, RELEASE, *OPTIONS, *REBUILDS]
 
 
 def prepare(name: str, variants: Sequence[str], extra_options: Sequence[str]) -> dict[str, Path]:
@@ -32,6 +32,8 @@ def prepare(name: str, variants: Sequence[str], extra_options: Sequence[str]) ->
     for variant in variants:
         if variant == CONTROL:
             files[variant] = _duplicate(stock.files[0])
+        elif variant == RELEASE:
+            (files[variant],) = harden(stock, by_release=True).library.files
         elif variant in OPTIONS:
             try:
                 (file,) = harden(stock, [*OPTIONS[variant], *extra_options]).library.files
