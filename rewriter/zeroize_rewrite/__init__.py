@@ -9,21 +9,26 @@ from ._audit.limits import DEFAULT_WINDOW
 from ._audit.report import Audit
 from ._errors import InputError, VerificationError, ZeroizeError
 from ._inputs.options import Options
+from ._packages.limits import DEFAULT_MAX_GIB
 from ._progress import Progress
 from ._report.model import Report, Verification
+from ._report.package import PackageReport
 from ._search.report import Search
 
 __all__ = [
     "Audit",
     "InputError",
     "Options",
+    "PackageReport",
     "Report",
     "Search",
     "Verification",
     "VerificationError",
     "ZeroizeError",
     "audit",
+    "restore",
     "rewrite",
+    "rewrite_package",
     "search",
     "verify",
 ]
@@ -46,6 +51,53 @@ def rewrite(
     if not dry_run:
         write_all({outcome.output: outcome.hardened.data}, executable=[outcome.output])
     return outcome.report
+
+
+def rewrite_package(
+    package: Path | str,
+    output: Path | str | None = None,
+    options: Options | None = None,
+    *,
+    root: Path | str | None = None,
+    add: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    in_place: bool = False,
+    drop_signatures: bool = False,
+    heap_wipe: bool = True,
+    max_gib: float = DEFAULT_MAX_GIB,
+    cache: bool = True,
+    dry_run: bool = False,
+    progress: Callable[[str], None] = lambda message: None,
+) -> PackageReport:
+    """Harden what holds crypto in a package, a folder or a container image. A refused member is one of the `gaps`."""
+    from ._packages.build import harden_packages
+    from ._packages.request import PackageRequest
+
+    request = PackageRequest(
+        packages=[package],
+        output=output,
+        options=options or Options(),
+        root=root,
+        adds=add,
+        drops=drop,
+        in_place=in_place,
+        drops_signatures=drop_signatures,
+        wipes_heap=heap_wipe,
+        max_gib=max_gib,
+        dry_run=dry_run,
+        uses_cache=cache,
+    )
+    (report,) = harden_packages(request, Progress(progress))
+    return report
+
+
+def restore(path: Path | str) -> list[Path]:
+    """Undo `in_place`, and give the files that were put back. One that has changed since stays as it is."""
+    from ._packages.in_place import hardened_in_place
+
+    place = hardened_in_place(path)
+    restored, _ = place.restore()
+    return [place.folder / name for name in restored]
 
 
 def verify(

@@ -16,7 +16,6 @@ import msgspec
 import zeroize_analysis
 import zeroize_patches
 
-import zeroize_rewrite
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.linking import LinkedFile
 from zeroize_rewrite._inputs.locate import read_library, search
@@ -48,8 +47,7 @@ def file_digest(path: Path | str) -> str | None:
 def tool_digest() -> str:
     """The version alone would not do: it stays the same while the code, a profile or an engine changes."""
     digest = hashlib.sha256(repr((sys.version, list(_engine_versions()))).encode())
-    for package in (zeroize_analysis, zeroize_patches, zeroize_rewrite):
-        root = Path(package.__path__[0])
+    for root in (Path(zeroize_analysis.__path__[0]), Path(zeroize_patches.__path__[0]), Path(__file__).parents[1]):
         for path in sorted(path for path in root.rglob("*") if path.is_file() and "__pycache__" not in path.parts):
             digest.update(repr((str(path.relative_to(root)), file_digest(path))).encode())
     return digest.hexdigest()

@@ -12,6 +12,7 @@ from zeroize_rewrite._report.documents import render
 from zeroize_rewrite._report.model import Report
 
 from .options import add_options, add_report, read_options, report_paths
+from .packages import add_package_options, are_packages, run_on_packages
 from .shorten import some, some_lines
 from .summary import failures, summary
 from .terminal import ExitCode, Parser, progress_display, show
@@ -20,7 +21,8 @@ _FILES_SHOWN, _WAYS_SHOWN = 3, 3
 _EPILOG = """other commands:
   search -- COMMAND...         look for your secrets in a process or a core file
   app FILE... -o DIR           harden a program with all its crypto, and wipe its heap
-  status DIR                   check that the copies made by `app` are current
+  status PATH                  check that what `app` or --in-place made is current
+  restore PATH                 undo --in-place
   verify STOCK HARDENED        check a hardened library again, in an emulator
   audit LIB... -- COMMAND...   run your program and see what each call leaves behind
   explain LIB SYMBOL           why an entry point has its grade
@@ -32,11 +34,14 @@ exit codes: 0 written; 1 written, but with gaps; 2 bad usage or input; 3 verific
 def parser() -> Parser:
     parser = Parser(
         prog="zeroize-rewrite",
-        description="Write a copy of a shared library whose entry points clear the registers and the stack they used.",
+        description="Write a copy of a shared library whose entry points clear the registers and the stack they used.\n"
+        "Given a package, a folder or a container image, do so for each file in it that holds crypto.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("libraries", nargs="+", metavar="LIB", help="a path, or a name to look up as the linker would")
+    parser.add_argument(
+        "libraries", nargs="+", metavar="LIB", help="a library or a package; a name is looked up as the linker would"
+    )
     parser.add_argument("-o", "--output", metavar="OUT", help="a file or a folder (default: hardened/)")
     add_report(parser)
     parser.add_argument("--dry-run", action="store_true", help="do everything but write the library")
@@ -45,18 +50,29 @@ def parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=version("zeroize-rewrite"))
     add_options(parser)
+    add_package_options(parser)
     return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
     options, paths = read_options(arguments), report_paths(arguments.reports, arguments.libraries)
+    if are_packages(arguments):
+        return run_on_packages(arguments, options, paths)
     from zeroize_rewrite._inputs.outputs import write_all
+    from zeroize_rewrite._inputs.root import needs_in
     from zeroize_rewrite._pipeline import prepare
 
     every_path, processes = list(chain(*paths)), len(os.sched_getaffinity(0))
     with progress_display() as progress:
         outcomes = prepare(
-            arguments.libraries, arguments.output, options, arguments.dry_run, progress, every_path, processes
+            arguments.libraries,
+            arguments.output,
+            options,
+            arguments.dry_run,
+            progress,
+            every_path,
+            processes,
+            needs_in(arguments.root),
         )
     reports = [outcome.report for outcome in outcomes]
     hardened = {outcome.output: outcome.hardened.data for outcome in outcomes if not arguments.dry_run}

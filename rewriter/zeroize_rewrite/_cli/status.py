@@ -1,4 +1,4 @@
-"""zeroize-rewrite status DIR"""
+"""zeroize-rewrite status PATH"""
 
 import argparse
 from pathlib import Path
@@ -13,19 +13,57 @@ _AGAIN = "mend these and ask again"
 def parser() -> Parser:
     parser = Parser(
         prog="zeroize-rewrite status",
-        description="Check that the copies in a folder from `app` are those of the libraries installed now.",
+        description="Check that the copies in a folder from `app` are those of the libraries installed now,"
+        " or that what --in-place hardened still is.",
         epilog="exit codes: 0 current; 1 a copy is stale, or the process has not loaded them; 2 bad usage or input",
     )
-    parser.add_argument("folder", type=Path, metavar="DIR", help="a folder that `zeroize-rewrite app` wrote")
+    parser.add_argument(
+        "folder", type=Path, metavar="PATH", help="a folder that `app` wrote, or what was given to --in-place"
+    )
     parser.add_argument("--pid", type=int, help="also check that this process has loaded the copies")
     return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from zeroize_rewrite._packages.in_place import InPlace
+
+    path = arguments.folder
+    if path.is_file() or InPlace(path).exists:
+        return _show_in_place(path, arguments.pid)
+    return _show_folder(path, arguments.pid)
+
+
+def _show_in_place(path: Path, pid: int | None) -> int:
+    from zeroize_rewrite._packages.in_place import hardened_in_place
+    from zeroize_rewrite._packages.status import in_place_status
+
+    status = in_place_status(hardened_in_place(path), pid)
+    files = counted(status.files, "file")
+    if status.is_interrupted:
+        show(f"Work on {path} was interrupted (exit 1): run --in-place again to harden it, or `restore` to undo it.")
+    elif status.stale:
+        show(f"{path} is out of date (exit 1): harden it again with --in-place, then restart what uses it.")
+    elif status.unprotected:
+        show(f"Process {pid} is not protected (exit 1): start it again.")
+    elif pid is None:
+        show(f"{path} is current: {files} hardened in place, with the originals kept.")
+    else:
+        show(f"{path} is current, and process {pid} has loaded {status.loaded} of {files} hardened in place.")
+    _show_problems(status.stale, status.unprotected, pid)
+    if status.gaps:
+        show(f"note: it was hardened with {counted(status.gaps, 'gap')}; --in-place --dry-run lists them")
+    return ExitCode.GAPS if status.is_interrupted or status.stale or status.unprotected else ExitCode.CLEAN
+
+
+def _show_problems(stale: list[str], unprotected: list[str], pid: int | None) -> None:
+    show(*some_lines([f"stale: {text}" for text in stale], _PROBLEMS_SHOWN, _AGAIN))
+    show(*some_lines([f"process {pid}: {text}" for text in unprotected], _PROBLEMS_SHOWN, _AGAIN))
+
+
+def _show_folder(folder: Path, pid: int | None) -> int:
     from zeroize_rewrite._app.record import RECORD
     from zeroize_rewrite._app.status import folder_status
 
-    folder, pid = arguments.folder, arguments.pid
     status = folder_status(folder, pid)
     copies = counted(len(status.record.copies), "hardened file")
     if status.stale:
@@ -36,8 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         show(f"{folder} is current: it has {copies}, made from what is installed now.")
     else:
         show(f"{folder} is current, and process {pid} has loaded the heap wipe and {len(status.loaded)} of {copies}.")
-    show(*some_lines([f"stale: {text}" for text in status.stale], _PROBLEMS_SHOWN, _AGAIN))
-    show(*some_lines([f"process {pid}: {text}" for text in status.unprotected], _PROBLEMS_SHOWN, _AGAIN))
+    _show_problems(status.stale, status.unprotected, pid)
     show(*(f"note: {text}" for text in status.notes))
     if status.record.gaps:
         show(f"note: it was written with {counted(len(status.record.gaps), 'gap')}, listed in {folder / RECORD}")

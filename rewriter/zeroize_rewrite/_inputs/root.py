@@ -5,13 +5,13 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
 
-from .linking import LinkedFile
+from .linking import LinkedFile, read_linking
 from .search_path import is_loadable, split_folders
 from .system_loader import CACHE, LOADER, MUSL_FOLDERS, MUSL_LOADER, PART_OF_MUSL, PLAIN_LOADER
 
@@ -130,6 +130,12 @@ def own_folders(file: LinkedFile, name: str, library_path: Sequence[str] = ()) -
     own = split_folders(file.runpath or file.rpath, Path("/", name).parent, PLAIN_LOADER)
     comes_first = file.runpath is None and not file.is_for_musl
     return [*own, *library_path] if comes_first else [*library_path, *own]
+
+
+def needs_in(folder: Path | str | None) -> Callable[[Path], Needs | None]:
+    """For --root with libraries that are in no package."""
+    root = None if folder is None else given_root(folder)
+    return lambda path: root.needs(read_linking(path)) if root else None
 
 
 def given_root(folder: Path | str) -> Root:

@@ -1,5 +1,5 @@
 "use strict";
-// Draws the report of a rewrite, an audit or a search. Text reaches the page only through `fill`, as text nodes.
+// Draws the report of a rewrite, an audit, a search or a package. Text reaches the page only through `fill`, as text nodes.
 
 const report = JSON.parse(document.getElementById("report").textContent);
 const PAGE_ROWS = 25;
@@ -515,7 +515,73 @@ function searchPage() {
   };
 }
 
-const PAGES = { "zeroize-rewrite/audit": auditPage, "zeroize-rewrite/search": searchPage };
+// ---- A package
+
+function memberDetail(member) {
+  const own = member.report;
+  return [
+    html("h3", {}, member.path),
+    facts([
+      ["Hard links", lines(member.links)],
+      ["Package", [member.package_name, member.package_version].filter(Boolean).join(" ")],
+      ["Image", code(member.image)],
+      ["It has", member.reason],
+      ["Not hardened", member.why_not],
+      ["Stock", code(`SHA-256 ${member.sha256}`)],
+      ["Hardened", own && code(`SHA-256 ${own.output.sha256}`)],
+      ["Profile", own?.settings.profile],
+      ["Analysed with", own && lines(Object.keys(own.dependencies))],
+      ["Uncovered", own && lines(own.entries.filter((entry) => entry.grade === "uncovered").map((entry) => `${entry.name}: ${entry.reason}`))],
+      ["Notes", own && lines([...own.weakened, ...own.notes])],
+    ]),
+  ];
+}
+
+function packagePage() {
+  const { members, gaps } = report;
+  const hardened = members.filter((member) => member.report);
+  const tones = { hardened: "clean", "already hardened": "clean", refused: "uncovered" };
+  const entries = (title, test) => number(title, (member) => member.report?.entries.filter(test).length ?? null);
+  const detail = html("div", { id: "detail" }, members.length > 0 && memberDetail(members[0]));
+  const view = table(members, [
+    column("Member", (member) => member.path, (member) => code(member.path)),
+    column("Outcome", (member) => member.outcome, (member) => tag(tones[member.outcome] ?? "waived", member.outcome)),
+    column("Package", (member) => member.package_name ?? ""),
+    column("Version", (member) => member.package_version ?? ""),
+    entries("Wiped", (entry) => entry.trampoline !== null),
+    entries("Uncovered", (entry) => entry.grade === "uncovered"),
+  ], { what: "members", choose: (member) => fill(detail, {}, memberDetail(member)) });
+  const place = (each) => (each.sha256 ? file(each) : each.path);
+  return {
+    title: [report.package_name, report.package_version].filter(Boolean).join(" "),
+    subtitle: `${report.kind}${report.written ? "" : ", dry run"}`,
+    sections: [
+      section("coverage", "Result",
+        html("p", {}, `Hardened ${count(hardened.length)} of ${count(report.examined)} programs and libraries for x86-64 Linux.`),
+        gaps.map((gap) => html("p", { class: "warning" }, gap))),
+      members.length > 0 && section("members", "Members", view.element, detail),
+      section("files", "The package", facts([
+        ["Input", place(report.input)],
+        ["Output", place(report.output)],
+        ["Renewed", lines(report.renewed)],
+        ["Signatures removed", lines(report.dropped_signatures)],
+        ...report.images.map((image) => ["Image", lines([
+          ...image.names, code(`from ${image.input_id}`), code(`to ${image.output_id}`),
+          image.wipes_heap ? "Freed memory is wiped." : "Freed memory is not wiped.",
+        ])]),
+      ])),
+      section("limits", "Assumptions and limits", list([
+        "A file in which no crypto was recognised stays as it is, and is not listed.",
+        ...report.notes,
+        ...new Set(hardened.flatMap((member) => member.report.assumptions)),
+      ])),
+    ],
+  };
+}
+
+const PAGES = {
+  "zeroize-rewrite/audit": auditPage, "zeroize-rewrite/search": searchPage, "zeroize-rewrite/package": packagePage,
+};
 const { title, subtitle, sections } = (PAGES[report.format] ?? rewritePage)();
 document.title = plain(title);
 fill(document.querySelector("main"), {}, [

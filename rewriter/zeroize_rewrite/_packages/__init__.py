@@ -1,0 +1,1 @@
+"""Hardening what a package holds, and writing a package of the same kind."""

@@ -1,0 +1,32 @@
+"""How much a package may unpack to."""
+
+from zeroize_rewrite._errors import InputError
+
+DEFAULT_MAX_GIB = 8
+MOST_MEMBERS = 1_000_000
+MOST_FOLDERS_DEEP = 256
+MOST_ARCHIVES_DEEP = 4
+
+
+class UnsafeArchiveError(InputError):
+    """It ends the command even if the archive is only one member of a package."""
+
+
+class Quota:
+    """One for a package with all its layers and inner archives. Each member is counted before it is read."""
+
+    def __init__(self, max_gib: float) -> None:
+        self._max_gib = max_gib
+        self._bytes = self._members = 0
+
+    def spend(self, size: int, members: int = 1) -> None:
+        self._bytes += size
+        self._members += members
+        if self._bytes > self._max_gib * (1 << 30):
+            raise UnsafeArchiveError(
+                f"it unpacks to more than the limit of {self._max_gib:g} GiB; raise that with --max-gib"
+            )
+        if self._members > MOST_MEMBERS:
+            raise UnsafeArchiveError(
+                f"it has more than the limit of {MOST_MEMBERS:,} members; unpack it, and give the folder"
+            )
