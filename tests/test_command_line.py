@@ -37,7 +37,7 @@ def test_every_package_that_the_source_imports_is_declared():
         return name.lower().replace("_", "-")
 
     requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    declared = {normal(re.match(r"[\w-]+", requirement)[0]) for requirement in requirements}
+    declared = {normal(re.match(r"[\w.-]+", requirement)[0]) for requirement in requirements}
     imported = set()
     for source in ROOT.glob("*/zeroize_*/**/*.py"):
         for node in ast.walk(ast.parse(source.read_text())):
@@ -45,7 +45,10 @@ def test_every_package_that_the_source_imports_is_declared():
                 imported.update(alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    foreign = {name for name in imported - sys.stdlib_module_names if not name.startswith("zeroize_")}
+    for_other_pythons = {"backports" if sys.version_info >= (3, 14) else "compression"}
+    foreign = {
+        name for name in imported - for_other_pythons - sys.stdlib_module_names if not name.startswith("zeroize_")
+    }
     providers = packages_distributions()
     assert "angr" in foreign
     assert [name for name in foreign if declared.isdisjoint(map(normal, providers.get(name, [name])))] == []
