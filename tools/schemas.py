@@ -5,18 +5,19 @@ from pathlib import Path
 
 import msgspec
 from zeroize_rewrite._audit.report import Audit
-from zeroize_rewrite._report.model import Report
+from zeroize_rewrite._report.model import Report, Verification
 from zeroize_rewrite._report.package import PackageReport
 from zeroize_rewrite._search.report import Search
 
 FOLDER = Path(__file__).parents[1] / "docs" / "schema"
+_DOCUMENTS = {"rewrite": Report, "verify": Verification, "audit": Audit, "search": Search, "package": PackageReport}
 
 
 def schemas() -> dict[Path, str]:
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return {
         FOLDER / f"{name}.json": json.dumps(dialect | msgspec.json.schema(document), indent=2) + "\n"
-        for name, document in (("rewrite", Report), ("audit", Audit), ("search", Search), ("package", PackageReport))
+        for name, document in _DOCUMENTS.items()
     }
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from zeroize_rewrite._report.model import File
+from zeroize_rewrite._report.model import Circumstances, File
 
 # "incomplete": nothing was seen, but some call could not be observed in full.
 Verdict = Literal["residue", "incomplete", "clean", "not called"]
@@ -66,6 +66,7 @@ class Audit(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
     entries: list[AuditEntry]
     guarded: bool = False  # entries into the code were looked for at every address, not only at the listed ones
+    circumstances: Circumstances | None = None
 
     def entry(self, name: str) -> AuditEntry:
         for entry in self.entries:

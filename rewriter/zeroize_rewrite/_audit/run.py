@@ -19,6 +19,7 @@ from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.outputs import output_path
 from zeroize_rewrite._inputs.refusals import integrity_sign
 from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._report.circumstances import circumstances
 from zeroize_rewrite._report.describe import describe_file, printable_path
 
 from . import tally
@@ -128,6 +129,7 @@ def _read(
         notes=[printable_path(note) for note in notes],
         entries=entries,
         guarded=run.was_traced,
+        circumstances=circumstances(),
     )
 
 

@@ -3,11 +3,13 @@
 import argparse
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._report.documents import render
 from zeroize_rewrite._report.model import Body, Dependence, Proof, Timing
 
-from .options import HEADER_FLAGS, add_repeatable, read_options
+from .options import HEADER_FLAGS, add_repeatable, add_report, read_options, report_paths
 from .shorten import some_lines, some_names
 from .terminal import ExitCode, Parser, progress_display, show
 
@@ -37,18 +39,25 @@ def parser() -> Parser:
         metavar="SECONDS",
         help="for the real code, and again for --constant-time (default: %(default)s)",
     )
+    add_report(parser)
     parser.add_argument("-v", "--verbose", action="store_true", help="shorten no list")
     return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from zeroize_rewrite._inputs.locate import locate
+    from zeroize_rewrite._inputs.outputs import check_writable, write_all
     from zeroize_rewrite._verify.command import verify_files
 
     options, verbose = read_options(arguments), arguments.verbose
+    (paths,) = report_paths(arguments.reports, [arguments.hardened])
+    libraries = locate(arguments.stock), locate(arguments.hardened)
+    check_writable(paths, [*libraries, *map(Path, [*options.policies, *options.headers])])
     with progress_display() as progress:
         result = verify_files(
             arguments.stock, arguments.hardened, options, arguments.constant_time, arguments.time_limit, progress
         )
+    write_all({path: render(result, path) for path in paths})
     show(f"{result.trampolines} trampolines keep the contract on SSE2, AVX and AVX-512 ({result.runs} runs)")
     show(*_proof(result.proof), *_bodies(result.bodies, verbose), *(f"note: {note}" for note in result.notes))
     if result.timings is None:

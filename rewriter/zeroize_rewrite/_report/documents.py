@@ -17,7 +17,7 @@ def check_report_name(path: Path) -> None:
 
 
 def render(report: msgspec.Struct, path: Path) -> bytes:
-    """`report` is the document of a rewrite, an audit or a search."""
+    """`report` is the document of a rewrite, a verification, an audit or a search."""
     check_report_name(path)
     # All ASCII: a terminal obeys some characters that JSON lets pass, such as U+009B.
     document = re.sub(r"[^ -~]+", lambda run: json.dumps(run[0])[1:-1], msgspec.json.encode(report).decode())

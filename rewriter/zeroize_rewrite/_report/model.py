@@ -15,6 +15,15 @@ class File(msgspec.Struct, frozen=True):
     size: int
 
 
+class Circumstances(msgspec.Struct, frozen=True, kw_only=True):
+    """Of the machine on which the command ran."""
+
+    date: str  # in UTC, as in 2026-01-31T09:30:00Z
+    processor: str
+    features: list[str]  # by their names in /proc/cpuinfo
+    system: str
+
+
 class Frame(msgspec.Struct, frozen=True):
     function: str
     size: int
@@ -182,6 +191,15 @@ class Proof(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Verification(msgspec.Struct, frozen=True, kw_only=True):
+    """There is one only if every check passed."""
+
+    format: Literal["zeroize-rewrite/verify"] = "zeroize-rewrite/verify"
+    version: Literal[1] = 1
+    tool_version: str
+    stock: File
+    hardened: File
+    stock_package: str | None  # its name and version, where the system's package manager knows the stock file
+    circumstances: Circumstances
     trampolines: int
     runs: int  # around stand-in bodies
     bodies: list[Body]
@@ -194,3 +212,6 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
 
     def timing(self, name: str) -> Timing:
         return {timing.name: timing for timing in self.timings or ()}[name]
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self) + b"\n"

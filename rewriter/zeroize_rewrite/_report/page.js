@@ -1,5 +1,5 @@
 "use strict";
-// Draws the report of a rewrite, an audit, a search or a package. Text reaches the page only through `fill`, as text nodes.
+// Draws the report of any command. Text reaches the page only through `fill`, as text nodes.
 
 const report = JSON.parse(document.getElementById("report").textContent);
 const PAGE_ROWS = 25;
@@ -39,6 +39,7 @@ const section = (id, title, ...content) => html("section", { id }, html("h2", {}
 const facts = (pairs) =>
   html("dl", {}, pairs.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 const file = ({ path, size, sha256 }) => lines([`${path}, ${bytes(size)}`, code(`SHA-256 ${sha256}`)]);
+const machine = ({ date, processor, features, system }) => lines([date, `${processor} (${features.join(" ")})`, system]);
 
 // ---- Tables
 
@@ -331,6 +332,45 @@ function rewritePage() {
   };
 }
 
+// ---- A verification
+
+function verifyPage() {
+  const { bodies, proof, timings } = report;
+  const ran = bodies.filter((body) => body.calls);
+  const kinds = (counts) => Object.entries(counts).map(([kind, total]) => `${kind} (${count(total)})`).join(", ");
+  const dependences = (timings ?? []).flatMap(({ name, dependences }) => dependences.map((each) => ({ name, ...each })));
+  const notChecked = column("Not checked", (row) => row.not_checked && `a call ${row.not_checked}`);
+  return {
+    title: `Verification of ${baseName(report.hardened.path)}`,
+    subtitle: "every check passed",
+    sections: [
+      section("coverage", "Result", facts([
+        ["Emulated", report.runs > 0 && `${count(report.trampolines)} trampolines, in ${count(report.runs)} runs around stand-in functions`],
+        ["Proved", proof ? kinds(proof.proved) : "nothing"],
+        ["Not proved", proof && kinds(proof.not_proved)],
+        ["Real code", `${count(ran.length)} of ${count(bodies.length)} entry points ran to their return, and left nothing`],
+        ["Constant time", timings ? `places in the vendor's code that depend on a secret: ${count(dependences.length)}` : "not asked for"],
+      ]), list(report.notes)),
+      section("bodies", "Real code", table(bodies, [
+        nameColumn("Entry point"), number("Calls", (body) => body.calls), number("Depth", (body) => body.depth),
+        column("Stock library", (body) => (body.stock_left_residue ? "left residue" : null)), notChecked,
+      ], { what: "entry points" }).element),
+      timings && section("timings", "Constant time", table(timings, [
+        nameColumn("Entry point"), number("Calls", (timing) => timing.calls),
+        number("Dependences", (timing) => timing.dependences.length), notChecked,
+      ], { what: "entry points" }).element),
+      dependences.length > 0 && section("dependences", "The vendor's dependences", table(dependences, [
+        nameColumn("Entry point"), column("Kind", (row) => row.kind), address("At", (row) => row.address),
+        column("Place", (row) => row.place), column("Instruction", (row) => row.instruction),
+      ], { what: "dependences" }).element),
+      section("files", "Files", facts([
+        ["Stock", file(report.stock)], ["Package", report.stock_package], ["Hardened", file(report.hardened)],
+        ["Run", machine(report.circumstances)],
+      ])),
+    ],
+  };
+}
+
 // ---- An audit
 
 const VERDICTS = {
@@ -360,6 +400,7 @@ const describeMeasurement = (entry) => [
   html("p", {}, tag(entry.verdict), entry.calls > 0 && `: ${count(entry.dirty_calls)} of ${count(entry.calls)} calls left something`),
   measuredStack(entry),
   facts([
+    ["Unlisted", entry.unlisted && "it was entered by a way that the analysis did not find"],
     ["Secrets", lines(entry.secrets.map(sighting))],
     ["Stack left", entry.calls && bytes(entry.stack_bytes)],
     ["Registers left", entry.registers.join(" ")],
@@ -405,6 +446,7 @@ function auditPage() {
       section("files", "Files", facts([
         ["Library", file(report.library)],
         ["Program", `${report.program}, exit status ${report.exit_status}`],
+        ["Run", report.circumstances && machine(report.circumstances)],
       ])),
     ],
   };
@@ -505,6 +547,11 @@ function searchPage() {
         column("Program", (process) => process.program), pidColumn, column("Searched", (process) => MOMENTS[process.moment]),
         number("Threads", (process) => process.threads), number("Bytes", (process) => process.bytes_searched),
       ]),
+      listing("files", "Loaded files", report.files, [
+        column("File", (each) => each.path), column("Hardened", (each) => (each.hardened ? "yes" : null)),
+        column("SHA-256", (each) => each.sha256, (each) => code(each.sha256) || "not known"),
+      ]),
+      report.circumstances && section("run", "Run", machine(report.circumstances)),
       section("limits", "Assumptions and limits", list([
         "A search speaks for one moment of this run, and for the secrets that were given.",
         "A piece counts from 8 bytes. One of fewer than 15 bytes, or a form that the search does not know, may be missed.",
@@ -580,6 +627,7 @@ function packagePage() {
 }
 
 const PAGES = {
+  "zeroize-rewrite/verify": verifyPage,
   "zeroize-rewrite/audit": auditPage, "zeroize-rewrite/search": searchPage, "zeroize-rewrite/package": packagePage,
 };
 const { title, subtitle, sections } = (PAGES[report.format] ?? rewritePage)();

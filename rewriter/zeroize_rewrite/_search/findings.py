@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError
 from zeroize_rewrite._progress import Progress
 
 from .forms import SPREAD, SPREAD_WORD
+from .loaded import LoadedFiles
 from .matcher import MOST_COPIES, Hit, Scan
 from .modules import ModuleCache
 from .origins import Origins
@@ -30,6 +31,7 @@ class Findings:
         self.finds: list[SecretFind] = []
         self.unsearched: list[Unsearched] = []
         self.notes: list[str] = []
+        self.files = LoadedFiles()
 
     def examine(self, snapshot: Snapshot, moment: Moment, recording: Recording | None = None) -> None:
         self._sought.read_key_logs()
@@ -46,6 +48,7 @@ class Findings:
             scan.cover(snapshot.read_contents, part.start, part.stop, advance)
         finds = [*self._in_registers(snapshot), *self._in_memory(snapshot, scan.hits(), recording)]
         self.finds += finds
+        self.files.add(snapshot)
         self.processes.append(SearchedProcess(snapshot.pid, snapshot.program, moment, len(snapshot.threads), total))
         self.unsearched += snapshot.unsearched
         self.notes += snapshot.notes

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from zeroize_rewrite._report.model import Circumstances
+
 # "incomplete": nothing was found, but something was not searched, or the command failed.
 SearchVerdict = Literal["found", "incomplete", "nothing found"]
 PlaceKind = Literal[
@@ -72,6 +74,15 @@ class SearchedProcess(msgspec.Struct, frozen=True):
     bytes_searched: int
 
 
+class LoadedFile(msgspec.Struct, frozen=True):
+    """A file whose code was mapped. Its content is not known for a core, or if it could not be read."""
+
+    path: str
+    sha256: str | None
+    hardened: bool | None
+    pids: list[int]
+
+
 class Unsearched(msgspec.Struct, frozen=True):
     """Memory or registers that may hold a secret and could not be read."""
 
@@ -94,6 +105,8 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     finds: list[SecretFind]
     unsearched: list[Unsearched]
     notes: list[str]
+    files: list[LoadedFile] = []
+    circumstances: Circumstances | None = None  # for a core, those of the search and not of the process
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self) + b"\n"

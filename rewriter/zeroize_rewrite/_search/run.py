@@ -14,6 +14,7 @@ import msgspec
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._report.circumstances import circumstances
 
 from . import ptrace
 from .attach import stopped_process
@@ -24,7 +25,18 @@ from .report import Search, SearchVerdict, SoughtSecret, Unsearched
 from .sought import Sought
 from .tracer import Tracer
 
-_OUR_WORDS = ("format", "tool_version", "source", "verdict", "moment", "form", "place", "remedy")
+_OUR_WORDS = (
+    "format",
+    "tool_version",
+    "source",
+    "verdict",
+    "moment",
+    "form",
+    "place",
+    "remedy",
+    "sha256",
+    "circumstances",
+)
 _HIGHEST_PID = 1 << 22
 
 
@@ -92,6 +104,8 @@ def run_search(request: SearchRequest, progress: Progress) -> Search:
         finds=findings.finds,
         unsearched=findings.unsearched,
         notes=list(dict.fromkeys(findings.notes + sought.notes())),
+        files=findings.files.all(),
+        circumstances=circumstances(),
     )
     return _fit_to_show(result, sought)
 

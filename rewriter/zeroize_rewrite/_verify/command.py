@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +17,8 @@ from zeroize_rewrite._inputs.manifest import HARDEN_AGAIN, read_manifest
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._knowledge.library import Knowledge
 from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._report.circumstances import circumstances, installed_package
+from zeroize_rewrite._report.describe import describe_file
 from zeroize_rewrite._report.model import Body, Timing, Verification
 
 from .accounts.whole_file import check_origin
@@ -82,8 +85,19 @@ def verify_files(
         notes.append(f"its added code was neither proved nor run on its own: {HARDEN_AGAIN}")
     if stop := machine.unconstructed or runner.hardened.unconstructed:
         notes.append(f"a constructor {stop}, so the calls ran on a library that was half initialised")
+    stock_file = describe_file(stock_path, stock.data)
     return Verification(
-        trampolines=len(manifest.entries), runs=runs, bodies=bodies, timings=timings, notes=notes, proof=proof
+        tool_version=version("zeroize-rewrite"),
+        stock=stock_file,
+        hardened=describe_file(path, hardened.data),
+        stock_package=installed_package(stock_path, stock_file.sha256),
+        circumstances=circumstances(),
+        trampolines=len(manifest.entries),
+        runs=runs,
+        bodies=bodies,
+        timings=timings,
+        notes=notes,
+        proof=proof,
     )
 
 
