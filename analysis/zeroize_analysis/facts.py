@@ -1,7 +1,7 @@
 """What the analysis found out. Depths are bytes below the caller's rsp before its `call`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 NOWHERE = -(1 << 40)  # a depth that no path reaches
@@ -99,6 +99,7 @@ class Function:
     needs_caller: Problem | None  # why it must be called by its real caller
     lost: Problem | None  # why its use of the stack is unknown
     is_constant: bool
+    writes_arguments: bool = False  # on the stack, which is how hand-written code may return results
 
 
 class Instruction(NamedTuple):
@@ -123,6 +124,7 @@ class Program:
     leaders: frozenset[int]  # where control may arrive other than by falling through
     notes: tuple[str, ...]
     unexplained: Mapping[int, str]  # code that nothing is seen to lead to -> what it is taken for; `notes` lists it
+    bodies: Mapping[int, frozenset[int]] = field(default_factory=dict)  # each function's instructions, in a part
 
     def name(self, address: int) -> str:
         return self.names.get(address) or f"sub_{address:x}"

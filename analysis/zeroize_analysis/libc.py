@@ -21,6 +21,13 @@ class Import:
     needs_caller: bool = False  # it returns twice, or acts for whoever its return address belongs to
 
 
+_IN_MEMORY = """
+    memcpy memmove memset memcmp memchr memrchr mempcpy bcmp bzero explicit_bzero __explicit_bzero_chk
+    __memcpy_chk __memmove_chk __memset_chk strlen strnlen strcmp strncmp strchr strrchr strcpy strncpy stpcpy
+    strcat strncat __strcpy_chk __strncpy_chk __strcat_chk __strncat_chk __stpcpy_chk __errno_location
+    __ctype_b_loc __ctype_tolower_loc __ctype_toupper_loc tolower toupper pthread_self pthread_equal
+    pthread_getspecific getpid getuid geteuid getgid getegid getauxval __fdelt_chk htonl htons ntohl ntohs"""
+_ALLOCATING = "malloc calloc realloc free posix_memalign aligned_alloc memalign strdup strndup"
 _GROUPS = {
     Import(0, returns=False): """
         abort _exit _Exit exit quick_exit __assert_fail __stack_chk_fail __stack_chk_fail_local __chk_fail
@@ -28,12 +35,7 @@ _GROUPS = {
     Import(0, returns=False, has_stack_arguments=True): "err errx",
     Import(512, returns=False, jumps_back=True): "longjmp _longjmp siglongjmp __longjmp_chk",
     Import(512, unwinds=True, jumps_back=True, is_plain=False): "setcontext swapcontext",
-    Import(192): """
-        memcpy memmove memset memcmp memchr memrchr mempcpy bcmp bzero explicit_bzero __explicit_bzero_chk
-        __memcpy_chk __memmove_chk __memset_chk strlen strnlen strcmp strncmp strchr strrchr strcpy strncpy stpcpy
-        strcat strncat __strcpy_chk __strncpy_chk __strcat_chk __strncat_chk __stpcpy_chk __errno_location
-        __ctype_b_loc __ctype_tolower_loc __ctype_toupper_loc tolower toupper pthread_self pthread_equal
-        pthread_getspecific getpid getuid geteuid getgid getegid getauxval __fdelt_chk htonl htons ntohl ntohs""",
+    Import(192): _IN_MEMORY,
     # open, fcntl and ioctl are variadic, but read no more than three arguments.
     Import(512): """
         read write close lseek lseek64 fstat fstat64 stat stat64 lstat __fxstat __fxstat64 __xstat __xstat64 chmod
@@ -48,7 +50,7 @@ _GROUPS = {
     Import(512, unwinds=True): "pthread_once",
     Import(512, is_plain=False, has_stack_arguments=True): "syscall",
     # With room for --wipe-heap. Once in a process glibc goes deeper, to count the processors for its ninth arena.
-    Import(768): "malloc calloc realloc free posix_memalign aligned_alloc memalign strdup strndup",
+    Import(768): _ALLOCATING,
     Import(2560): "strstr signal sigaction __tls_get_addr",
     # These call malloc or free through a PLT of their own, which may be bound lazily.
     Import(4096, unwinds=True): "_Znwm _Znam _ZnwmSt11align_val_t",
@@ -87,6 +89,9 @@ FIBRE_CALLS = frozenset(("getcontext", "setcontext", "swapcontext"))
 # Not a symbol. Its slow path saves every register, then calls __tls_get_addr.
 TLS_DESCRIPTOR = "TLS descriptor"
 _IMPORTS[TLS_DESCRIPTOR] = Import(4096)
+# Ends the name of a function in the file itself that reports a failure and is not analysed. It may throw.
+NEVER_RETURNS = " (never returns)"
+_ENDING = Import(8192, returns=False, unwinds=True, has_stack_arguments=True)
 _UNKNOWN = Import(UNKNOWN_ALLOWANCE, unwinds=True, is_plain=False, has_stack_arguments=True)
 
 
@@ -102,11 +107,25 @@ def allowance(name: str, is_musl: bool) -> int:
     return _MUSL_SENDMSG if is_musl and name == "sendmsg" else usual
 
 
+# These only compute, or wait no longer than another thread computes.
+_BRIEF = frozenset(
+    f"""{_IN_MEMORY} {_ALLOCATING} _Znwm _Znam _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm __tls_get_addr mmap mmap64 munmap mprotect
+    madvise mlock munlock getrandom getentropy pthread_mutex_lock pthread_mutex_unlock""".split()
+)
+
+
+def is_brief(name: str) -> bool:
+    """Whether a call is soon over, or else is the end of its caller."""
+    return name in _BRIEF or not describe(name).returns
+
+
 def is_known(name: str) -> bool:
     return describe(name) is not _UNKNOWN
 
 
 def describe(name: str) -> Import:
+    if name.endswith(NEVER_RETURNS):
+        return _ENDING
     if name.startswith("_ZSt") and "__throw_" in name:
         return _IMPORTS["__cxa_throw"]
     return _IMPORTS.get(name, _UNKNOWN)

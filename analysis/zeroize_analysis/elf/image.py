@@ -1,4 +1,4 @@
-"""A shared library as the dynamic loader sees it: by its program headers, with every table bounds-checked."""
+"""A shared library or a program as the loader sees it: by its program headers, with every table bounds-checked."""
 
 import struct
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ ABSOLUTE = 0xFFF1
 # The added code reaches the library's by 32-bit displacements.
 MAX_SPAN = 1 << 30
 _DF_BIND_NOW, _DF_TEXTREL, _DF_1_NOW, _DF_1_PIE = 8, 4, 1, 0x8000000
+_FIXED_PROGRAM, _SHARED_OBJECT = 2, 3
+_POINTER_SECTIONS = (".got", ".init_array", ".fini_array")
 _LISTINGS = ("__patchable_function_entries", "__mcount_loc")
 _MACHINES = {3: "32-bit x86", 20: "PowerPC", 21: "PowerPC", 22: "s390", 40: "Arm", 183: "AArch64", 243: "RISC-V"}
 
@@ -40,7 +42,7 @@ class DT(IntEnum):
 
 class R(IntEnum):
     NONE, DIRECT, GLOB_DAT, JUMP_SLOT, RELATIVE, DTPMOD, DTPOFF, TPOFF = 0, 1, 6, 7, 8, 16, 17, 18
-    TLSDESC, IRELATIVE = 36, 37
+    COPY, TLSDESC, IRELATIVE = 5, 36, 37
 
 
 SLOT_TYPES = (R.GLOB_DAT, R.JUMP_SLOT)
@@ -128,10 +130,16 @@ class Image:
         self._check_sections()
         self.dynamic = self._read_dynamic()
         self.tags = dict(self.dynamic)
+        self.entry: int = HEADER.unpack_from(data)[4]
+        self.is_fixed: bool = HEADER.unpack_from(data)[1] == _FIXED_PROGRAM  # it is loaded at its own addresses
+        # libc and libcap have an interpreter too, and a SONAME; older linkers do not set the PIE flag.
+        is_started = self.segment(PT.INTERP) is not None and DT.SONAME not in self.tags
+        self.is_program = self.is_fixed or is_started or bool(self.tags.get(DT.FLAGS_1, 0) & _DF_1_PIE)
+        self.is_static = self.is_program and self.segment(PT.INTERP) is None
         self._check_dynamic()
-        self.strings = self.read(self.tags[DT.STRTAB], self.tags[DT.STRSZ])
+        self.strings = self.read(self.tags[DT.STRTAB], self.tags[DT.STRSZ]) if self.dynamic else b"\0"
         self.relocations = self._read_relocations()
-        self.symbols = self._read_symbols()
+        self.symbols = self._read_symbols() if self.dynamic else [Symbol("", 0, 0, NOTYPE, False, 0)]
 
     def segment(self, kind: int) -> Segment | None:
         return next((segment for segment in self.segments if segment.type == kind), None)
@@ -214,6 +222,9 @@ class Image:
             if section.address and 0 <= address - section.address < section.size and section.type != SHT.NOBITS:
                 return name
         return ""
+
+    def section(self, name: str) -> Section | None:
+        return self.sections[self.section_names.index(name)] if name in self.section_names else None
 
     def section_bytes(self, section: Section) -> bytes:
         return b"" if section.type == SHT.NOBITS else self.data[section.offset : section.offset + section.size]
@@ -314,6 +325,10 @@ class Image:
 
     def _read_dynamic(self) -> list[tuple[int, int]]:
         segment = self.segment(PT.DYNAMIC)
+        if segment is None and HEADER.unpack_from(self.data)[1] == _FIXED_PROGRAM:
+            if not any(load.flags & EXECUTE and load.file_size for load in self.loads):
+                raise UnsupportedError("it is a separate debug file; give the program itself")
+            return []
         if segment is None:
             raise UnsupportedError("it has no dynamic section, so it is not a shared library; give the .so file")
         if not segment.file_size:
@@ -326,9 +341,8 @@ class Image:
 
     def _check_dynamic(self) -> None:
         tags = self.tags
-        # libc and libcap have an interpreter too, and a SONAME; older linkers do not set the PIE flag.
-        if tags.get(DT.FLAGS_1, 0) & _DF_1_PIE or (self.segment(PT.INTERP) and DT.SONAME not in tags):
-            raise UnsupportedError("it is an executable; give the shared library that it uses (see ldd)")
+        if self.segment(PT.DYNAMIC) is None:
+            return
         if DT.TEXTREL in tags or tags.get(DT.FLAGS, 0) & _DF_TEXTREL:
             raise UnsupportedError("its code is relocated at load (TEXTREL); ask the vendor for a -fPIC build")
         if DT.REL in tags:
@@ -337,9 +351,13 @@ class Image:
             raise CorruptError("the dynamic section names no symbol table")
 
     def _read_relocations(self) -> dict[int, Relocation]:
-        found = {}
-        for start, size in ((DT.RELA, DT.RELASZ), (DT.JMPREL, DT.PLTRELSZ)):
-            table, count = self.tags.get(start, 0), self.tags.get(size, 0) // RELA.size
+        found = self._linked_pointers() if self.is_fixed else {}
+        tags = (DT.RELA, DT.RELASZ), (DT.JMPREL, DT.PLTRELSZ)
+        tables = [(self.tags.get(start, 0), self.tags.get(size, 0)) for start, size in tags]
+        if not self.dynamic:  # the C library's start-up code fills the slots of its IFUNCs
+            tables = [(s.address, s.size) for s in self.sections if s.type == SHT.RELA and s.address]
+        for table, size in tables:
+            count = size // RELA.size
             for index, (cell, kind, symbol, addend) in enumerate(RELA.iter_unpack(self.read(table, count * RELA.size))):
                 if kind != R.NONE:
                     found[cell] = Relocation(kind, symbol, addend, table + index * RELA.size)
@@ -354,6 +372,16 @@ class Image:
             segment = self.load_at(cell)
             if segment is None or not segment.flags & WRITE:
                 raise CorruptError(f"a relocation at {cell:#x} is not in writable memory")
+        return found
+
+    def _linked_pointers(self) -> dict[int, Relocation]:
+        """At a fixed address the linker has filled the GOT and the constructors' lists. They count as relocated."""
+        found = {}
+        for name, section in zip(self.section_names, self.sections, strict=True):
+            words = self.read(section.address, section.size // 8 * 8) if name in _POINTER_SECTIONS else b""
+            for index, (word,) in enumerate(WORD.iter_unpack(words)):
+                if self.load_at(word):
+                    found[section.address + 8 * index] = Relocation(R.RELATIVE, 0, word, None)
         return found
 
     def _symbol_count(self) -> int:
@@ -399,11 +427,15 @@ def _symbol(names: bytes, row: tuple[Any, ...], version: str = "") -> Symbol:
 
 def _check_kind(data: bytes) -> None:
     if data.startswith((b"!<arch>", b"!<thin>")):
-        raise UnsupportedError("it is a static archive; link it into a shared library first")
+        if data[8:21] == b"debian-binary":
+            raise UnsupportedError("it is a Debian package, where a library or a program is needed")
+        raise UnsupportedError(
+            "it is a static archive, whose code is not linked yet; link your program or library, then harden that"
+        )
     if not data.startswith(b"\x7fELF"):
         if b"\0" not in data[:4096] and any(word in data[:4096] for word in (b"GROUP", b"INPUT")):
             raise UnsupportedError("it is a linker script; give the library that it names")
-        raise UnsupportedError("it is not an ELF file; give an x86-64 Linux shared library")
+        raise UnsupportedError("it is not an ELF file; give an x86-64 Linux shared library or program")
     if len(data) < HEADER.size:
         raise CorruptError("the file ends inside its header")
     kind, machine = struct.unpack_from(">HH" if data[5] == 2 else "<HH", data, 16)
@@ -411,6 +443,6 @@ def _check_kind(data: bytes) -> None:
         name = _MACHINES.get(machine, "x32" if machine == 62 else f"machine {machine}")
         raise UnsupportedError(f"it is built for another architecture ({name}); only x86-64 is supported")
     if kind == 1:
-        raise UnsupportedError("it is an object file; link it into a shared library first")
-    if kind != 3:
-        raise UnsupportedError("it is an executable or a core file; give the shared library that it uses (see ldd)")
+        raise UnsupportedError("it is an object file; link your program or library, then harden that")
+    if kind not in (_FIXED_PROGRAM, _SHARED_OBJECT):
+        raise UnsupportedError("it is neither a program nor a library; for a core file, see `zeroize-rewrite search`")

@@ -35,7 +35,7 @@ def check_relocations(image: Image) -> None:
             f"its relocations are packed in {_PACKED_RELOCATIONS[tag]}, which glibc and musl do not read either;"
             " ask the vendor for a build for Linux"
         )
-    understood = set(R)
+    understood = set(R) if image.is_program else set(R) - {R.COPY}
     for cell, relocation in image.relocations.items():
         is_by_name = relocation.type in _BY_NAME and image.symbols[relocation.symbol].is_global
         if relocation.type not in understood and not is_by_name:

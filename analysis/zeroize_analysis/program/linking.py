@@ -66,6 +66,7 @@ class Linker:
             ),
             notes=(*unknown_parts(self._image), *survey.notes, *describe_unexplained(unexplained, names)),
             unexplained=unexplained,
+            bodies={} if self._is_whole else {at: summary.instructions for at, summary in self._summaries.items()},
         )
 
     def _with_unvisited_loads(self, uses: AddressUses) -> AddressUses:

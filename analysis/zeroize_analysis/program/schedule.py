@@ -31,10 +31,12 @@ def analyse(
     processes: int = 1,
     advance: Advance = lambda done, total: None,
     as_imports: Mapping[int, str] = MappingProxyType({}),
+    consults_angr: bool = False,
 ) -> Program:
     """`entries` and `also` are functions on the user's word; `declared_targets` says where one's pointer calls lead.
 
     With `only_entries` nothing else is looked at, and so every pointer counts as open, except an IFUNC's slot.
+    angr is then asked about the jump tables only with `consults_angr`.
     A call to one of `as_imports` is not followed, and counts as a call to the import of that name.
     A frame of `large_frame` bytes or more that only some paths make counts as a marked write to rsp.
     With more than one of `processes` this process forks. `advance` is told how many functions have been walked.
@@ -46,6 +48,8 @@ def analyse(
     survey = CodeSurvey(targets, Summaries(targets, large_frame, processes, advance))
     if only_entries:
         survey.add_with_choices(entries)
+        if consults_angr:
+            survey.add_cases_from_angr()
     else:
         survey.add_everything(entries)
     return Linker(survey, entries, declared_targets, is_whole=not only_entries).program(function_names(image))

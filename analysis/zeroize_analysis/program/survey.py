@@ -57,10 +57,15 @@ class CodeSurvey:
         exported = {symbol.value for _, symbol in self.image.exports}
         self.add({*entries, *described, *exported, *self.run_by_loader})
         self._add_doubtful()
+        if self.add_cases_from_angr():
+            self._add_doubtful()
+
+    def add_cases_from_angr(self) -> bool:
+        """Whether it knew of any more."""
         if stale := self._consult_angr():
             self._summaries.settle((), stale)
             self._gather()
-            self._add_doubtful()
+        return bool(stale)
 
     def taken_code(self) -> set[int]:
         return set(filter(self.image.is_code, {*self.in_data, *self.uses.loads.values(), *self.uses.computed}))

@@ -35,7 +35,8 @@ class Window(NamedTuple):
 
 
 class Room:
-    def __init__(self, image: Image, program: Program) -> None:
+    def __init__(self, image: Image, program: Program, headed: Collection[int] = ()) -> None:
+        """`headed` are the functions whose first bytes may be given up for a jump."""
         self._decoder, self._program = Decoder(image, _LONGEST_INSTRUCTION), program
         # Other edits may change these where they are.
         self._calls = {c.address for f in program.functions.values() for c in f.calls if c.route != "pointer"}
@@ -43,6 +44,17 @@ class Room:
         self._found: dict[int, list[Window]] = {}
         self._moved_calls: set[int] = set()
         self._islands: set[int] = set()  # their bytes
+        self._headed = headed
+
+    def head_site(self, function: int) -> int:
+        """Where the jump for a function's first bytes goes. An indirect branch must still find `endbr64`."""
+        first = self._decoder.at(function)
+        return function + first.size if first and first.mnemonic == "endbr64" else function
+
+    def fits_head(self, function: int) -> bool:
+        """No window grows back past that place, so the function's way in is the start of one."""
+        site = self.head_site(function)
+        return self._movable(site) is not None and self.fits(site)
 
     def fits(self, site: int) -> bool:
         if site not in self._found:
@@ -57,6 +69,7 @@ class Room:
         """By return address. Such a call needs no stub and throws nothing, so it can move."""
         functions = self._program.functions
         calls = (c for f in functions.values() for c in f.calls if c.route == "direct" and not c.is_tail)
+        calls = (c for c in calls if not any(at in self._headed for at in c.functions))
         to_leaves = (c for c in calls if not any(functions[at].calls for at in c.functions))
         return {call.address + call.size: self._decoder.at(call.address) for call in to_leaves}
 
@@ -143,11 +156,15 @@ class Room:
             self._moved_calls.add(call.address)
             return [Window((call, first))]
         short = self._grown(first, _SHORT_JUMP)
-        for address in range(short.start - 1, short.start + _SHORT_JUMP - _SHORT_REACH + _JUMP, -1) if short else ():
+        return self._with_island(short) if short else []
+
+    def _with_island(self, short: Window) -> list[Window]:
+        reach = range(short.start + _SHORT_JUMP - _SHORT_REACH, short.start + _SHORT_JUMP + _SHORT_REACH)
+        for address in (*range(short.start - 1, reach.start + _JUMP, -1), *range(short.end, reach.stop)):
             host = self._grown(start, 2 * _JUMP) if (start := self._movable(address)) else None
-            if short and host and not host.padding and host.end <= short.start:
+            if host and (host.end <= short.start or host.start >= short.end):
                 island = range(host.end - _JUMP, host.end)
-                if self._islands.isdisjoint(island) and island.start >= short.start + _SHORT_JUMP - _SHORT_REACH:
+                if self._islands.isdisjoint(island) and island.start in reach:
                     self._islands.update(island)
                     return [host, short._replace(island=island.start)]
         return []
@@ -172,7 +189,7 @@ class Room:
 
     def _padding(self, address: int) -> int:
         end = address
-        while end - address < _JUMP and end not in self._program.instructions and end not in self._program.leaders:
+        while end - address < 2 * _JUMP and end not in self._program.instructions and end not in self._program.leaders:
             found = self._decoder.at(end)
             if found is None or operation(found.mnemonic, found.text).name not in ("nop", "int3"):
                 break

@@ -74,7 +74,7 @@ class Effects:
         self.hidden_arguments: Problem | None = None
         self.indexes_frame: Problem | None = None
         self.needs_caller: Problem | None = None
-        self.is_odd = self.rewrites_return = self.saves_xmm6_to_15 = False
+        self.is_odd = self.writes_arguments = self.rewrites_return = self.saves_xmm6_to_15 = False
         self.pushed_scratch: set[int] = set()
 
     def bit(self, site: int) -> int:
@@ -164,6 +164,9 @@ class Effects:
             return state.slots.get(slot, Vague.RELOADED)
         if isinstance(base, _POINTERS) and _indirections(base) < _MAX_INDIRECTIONS:
             return Loaded(base, offset)
+        is_table = self.image.is_fixed and operand.base is None and operand.indexed and operand.scale == operand.size == 8
+        if is_table and self.image.is_constant(operand.displacement):
+            return Case(operand.displacement, 0, width=8)
         self.flows.leak(base)
         return Vague.RELOADED if base is Vague.ON_STACK else None
 
@@ -375,6 +378,7 @@ class Effects:
         if place.base == ENTRY_BASE and place.offset + size > 0:
             if place.offset >= 8:
                 self.stack_arguments = max(self.stack_arguments, (place.offset + size - 1) // 8 * 8)
+                self.writes_arguments |= writes
             elif place.offset >= 0:
                 self.rewrites_return |= writes
                 self.needs_caller = self.needs_caller or Problem("it uses its own return address", at.address)

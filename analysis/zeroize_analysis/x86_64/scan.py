@@ -2,9 +2,12 @@
 
 import re
 
-from zeroize_analysis.elf.image import Image
+import numpy as np
+
+from zeroize_analysis.elf.image import EXECUTE, SHT, Image
 
 LEA_SIZE = 7
+_NO_POINTERS = (".eh_frame", ".eh_frame_hdr", ".gcc_except_table", ".got.plt", "__patchable_function_entries")
 # `lea REGISTER, [rip + OFFSET]` with any 64-bit REX prefix. APX's longer prefix ends in one of the same bytes.
 _LEA = re.compile(rb"(?=[\x48-\x4f]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
 
@@ -16,4 +19,22 @@ def scan_address_loads(image: Image) -> dict[int, int]:
         for match in _LEA.finditer(image.read(start, end - start)):
             after = start + match.start() + LEA_SIZE
             found[after] = after + int.from_bytes(match[1], "little", signed=True)
+    return found
+
+
+def scan_fixed_pointers(image: Image) -> dict[int, int]:
+    """In a program at a fixed address, each aligned word of data that may point into the program, by its place."""
+    if not image.is_fixed:
+        return {}
+    named = zip(image.section_names, image.sections, strict=True)
+    data = [s for name, s in named if s.address and s.type == SHT.PROGBITS and name not in _NO_POINTERS]
+    areas = [(s.address, s.size) for s in data if not image.is_code(s.address)]
+    if not image.sections:
+        areas = [(load.address, load.file_size) for load in image.loads if not load.flags & EXECUTE]
+    found: dict[int, int] = {}
+    for address, size in areas:
+        start = address + -address % 8
+        words = np.frombuffer(image.rest(start, max(address + size - start, 0) // 8 * 8), "<u8")
+        indexes = np.flatnonzero((words >= image.start) & (words < image.end))
+        found.update(zip((start + 8 * indexes).tolist(), words[indexes].tolist(), strict=True))
     return found

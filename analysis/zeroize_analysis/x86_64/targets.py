@@ -11,7 +11,7 @@ from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
 from zeroize_analysis.facts import RETURN_ADDRESS
 
 from .decode import RIP, Decoder, operation
-from .scan import scan_address_loads
+from .scan import scan_address_loads, scan_fixed_pointers
 from .values import Case
 
 _RANGES_KEPT = 64
@@ -43,7 +43,8 @@ class Targets:
         self._as_imports = as_imports
         self._stubs: dict[int, Destination | None] = {at: Destination(None, name) for at, name in as_imports.items()}
         cells = (cell for cell in image.relocations if not image.is_listing(cell))
-        self._sorted_pointers = sorted({target for cell in cells if (target := image.pointer_at(cell)) is not None})
+        pointers = {target for cell in cells if (target := image.pointer_at(cell)) is not None}
+        self._sorted_pointers = sorted(pointers.union(scan_fixed_pointers(image).values()))
         self.address_loads = scan_address_loads(image)
         starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
         self._loaded = sorted({*self.address_loads.values(), *starts})
@@ -95,8 +96,8 @@ class Targets:
         assert case.base is not None
         index = bisect_right(self._loaded, case.table)
         end = self._loaded[index] if index < len(self._loaded) else self.image.end
-        for cell in range(case.table, end - 3, 4):
-            if len(word := self.image.rest(cell, 4)) < 4:
+        for cell in range(case.table, end - case.width + 1, case.width):
+            if len(word := self.image.rest(cell, case.width)) < case.width:
                 return
             yield case.base + int.from_bytes(word, "little", signed=True)
 
@@ -110,13 +111,21 @@ class Targets:
                 found.add(target)
             elif target != end:  # a case that cannot happen points just past the function
                 break
-        return found
+        is_of_functions = case.width == 8 and not any(start < target < end for target in found)
+        return set() if is_of_functions else found
 
     def labels(self, jump: int) -> list[int]:
         """Places in the function around a jump that a relocated pointer leads to (computed goto)."""
         start, end = self.extent(jump)
         pointers = self._sorted_pointers
-        return pointers[bisect_right(pointers, start) : bisect_right(pointers, end - 1)]
+        found = pointers[bisect_right(pointers, start) : bisect_right(pointers, end - 1)]
+        if not self.image.is_fixed:
+            return found
+        # Nothing marks a pointer there, so any word or immediate that names an instruction may be one.
+        starts = self.instruction_starts(start, end)
+        moves = (each for each in map(self.decoder.at, starts) if each and each.mnemonic == "mov")
+        immediates = {operation(each.mnemonic, each.text).operands[-1] for each in moves}
+        return sorted(at for at in starts - {start} if at in immediates or at in found)
 
     def _decode_range(self, start: int, end: int) -> frozenset[int]:
         found = set()

@@ -58,6 +58,7 @@ class Case:
 
     table: int
     base: int | None = None
+    width: int = 4  # or 8, in a program at a fixed address, whose tables hold the addresses themselves
 
 
 @dataclass(frozen=True, slots=True)

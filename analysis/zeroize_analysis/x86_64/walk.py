@@ -154,6 +154,7 @@ class _Walker:
             needs_caller=effects.needs_caller,
             lost=lost,
             is_constant=self.is_constant and end is not None,
+            writes_arguments=effects.writes_arguments,
         )
         as_callee = Callee(function.returns, rewrites_return=effects.rewrites_return, inputs=inputs)
         if end and not lost:
@@ -322,7 +323,7 @@ class _Walker:
             in_place = op.memory is not None and op.memory.base == RIP
             if found := self.targets.through(cell):
                 return found, in_place
-        if isinstance(value, Case) and value.base is not None:
+        if isinstance(value, Case) and value.base is not None and value.width == 4:
             functions = frozenset(takewhile(self.targets.starts.__contains__, self.targets.entries(value)))
             self.flows.called_tables.add(value.table)
             value = Address(functions) if functions else None
@@ -400,6 +401,8 @@ class _Walker:
     def jump_indirectly(self, state: PathState, at: Instruction, op: Operation) -> None:
         operand = op.operands[0]
         value: Value = state.registers[operand.number] if isinstance(operand, Register) else None
+        if op.memory and op.memory.base is None and self.targets.image.is_fixed:
+            value = self.effects.read(state, at, operand)
         if isinstance(value, Case) and value.base is not None:
             self.switches.add(at.address)
             if cases := self.targets.cases(value, at.address):

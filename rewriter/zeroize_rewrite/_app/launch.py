@@ -11,8 +11,8 @@ from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, TLS_ALIGNME
 from zeroize_rewrite._inputs.dependencies import LoadOrder
 from zeroize_rewrite._inputs.linking import LinkedFile
 from zeroize_rewrite._inputs.system_loader import LOADER
+from zeroize_rewrite._knowledge.signs import some_of
 
-from .crypto import some_of
 from .survey import can_be_replaced
 
 # Under an audit module, the libraries' thread-local storage must fit in a reserve. The least that we add to it leaves

@@ -8,14 +8,14 @@ from typing import get_args
 
 from zeroize_patches.specs import ALL_PARTS, Keys, Signals, Strategy
 
-from zeroize_rewrite._inputs.options import STEPS, Attacker, Options
+from zeroize_rewrite._inputs.options import STEPS, Attacker, BoundaryKind, Options
 from zeroize_rewrite._report.documents import check_report_name
 
 # By flag: the field of Options, the name of the value, and the help.
 _REPEATABLE = {
     "--only": ("only", "GLOB", "harden only these entry points"),
     "--skip": ("skip", "GLOB", "leave these entry points as they are"),
-    "--entry": ("entries", "NAME", "one more entry point, by symbol or 0x address"),
+    "--entry": ("entries", "GLOB", "more entry points, by symbol or 0x address"),
     "--header": ("headers", "FILE", "read prototypes from this C or C++ header"),
     "-I": ("include_dirs", "DIR", "where the headers' includes are"),
     "-D": ("defines", "MACRO", "define a macro for the headers"),
@@ -58,7 +58,12 @@ def report_paths(given: Sequence[Path], libraries: Sequence[str]) -> list[list[P
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     """Every field of Options."""
-    add_repeatable(parser.add_argument_group("what to cover"), "--only", "--skip", "--entry")
+    cover = parser.add_argument_group("what to cover")
+    add_repeatable(cover, "--only", "--skip", "--entry")
+    cover.add_argument(
+        "--boundary", choices=get_args(BoundaryKind), help="a library's whole file, or only its crypto (default: by size)"
+    )
+    cover.add_argument("--every-function", action="store_true", help="each function wipes as it returns; slower")
     known = parser.add_argument_group("what is known about the library")
     add_repeatable(known, *HEADER_FLAGS, "--policy")
     add_returns(known)

@@ -43,6 +43,8 @@ def relocate(
         raise UnsupportedError(f"its thread-local data is larger than the limit of {_MAX_TLS >> 20} MiB")
     for cell, (kind, index, addend, _) in image.relocations.items():
         symbol, value = image.symbols[index], 0
+        if kind == R.COPY:  # a library's variable, which stays zero
+            continue
         if kind == R.RELATIVE:
             value = base + addend
         elif kind == R.IRELATIVE or (symbol.type == IFUNC and symbol.defined):

@@ -11,6 +11,7 @@ from zeroize_rewrite._errors import InputError
 
 LEAST_EXTRA_STACK = 512  # the red zone, the added frame, and what a wipe rounds up
 STEPS = (8, 16, 32, 64)
+BoundaryKind = Literal["auto", "file", "crypto"]
 Attacker = Literal["sequential", "speculative"]
 
 
@@ -37,6 +38,8 @@ class Options:
     ignore_integrity: bool = False
     extra_stack: int | None = None
     cross_check: bool = False
+    boundary: BoundaryKind = "auto"
+    every_function: bool = False
 
     def __post_init__(self) -> None:
         for name in ("only", "skip", "entries", "headers", "include_dirs", "defines", "policies", "clear"):
@@ -48,6 +51,7 @@ class Options:
             ("signals", self.signals, get_args(Signals)),
             ("strategy", self.strategy, get_args(Strategy)),
             ("protection_keys", self.protection_keys, get_args(Keys)),
+            ("boundary", self.boundary, get_args(BoundaryKind)),
             ("step", self.step, STEPS),
             ("attacker", self.attacker, get_args(Attacker)),
             *(("clear", part, ALL_PARTS) for part in parts),

@@ -17,7 +17,15 @@ def check_rewritable(path: Path, image: Image) -> None:
     if find_note(image):
         raise InputError(f"{path}: it is already hardened; rewrite the stock library instead")
     if any(note.owner == b"Go" for note in image.notes) or b"\xff Go buildinf:" in image.data:
-        raise InputError(f"{path}: it holds the Go runtime, which switches stacks on its own; it cannot be hardened")
+        raise InputError(
+            f"{path}: it holds the Go runtime, which moves and switches stacks on its own, so it cannot be hardened;"
+            " keep the keys in a C library that Go calls through cgo, and harden that library"
+        )
+    if image.is_static and not image.local_symbols:
+        raise InputError(
+            f"{path}: it is linked statically and stripped, so the C library in it cannot be told from the rest;"
+            " harden it before it is stripped"
+        )
 
 
 def integrity_sign(path: Path, image: Image) -> str | None:

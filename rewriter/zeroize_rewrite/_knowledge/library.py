@@ -1,11 +1,13 @@
 """Everything that the user, a profile or debug information says about one library."""
 
 import fnmatch
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.image import FUNC, Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.program.schedule import function_names
 from zeroize_patches.x86_64.abi import ANYTHING, SCALAR
@@ -16,8 +18,11 @@ from zeroize_rewrite._inputs.options import Options
 from .dwarf import read_dwarf
 from .headers import read_headers
 from .policy import FunctionRule, load_policy, require_match, settle
-from .profiles import find_profile
-from .prototype import Prototype, superset
+from .profiles import find_embedded, find_profile
+from .prototype import Prototype, superset, widest
+
+# A library with more code is mostly something else than crypto, and would take ten minutes or more as a whole.
+MOST_CODE_AS_A_WHOLE = 8 << 20
 
 
 class Knowledge:
@@ -25,14 +30,21 @@ class Knowledge:
         self.options, self._image, self._frames = options, image, frames
         self.notes: list[str] = []
         exports = {symbol.name for _, symbol in image.exports}
-        self.profile = find_profile(image.soname or path.name, exports)
+        self.profile = None if image.is_program else find_profile(image.soname or path.name, exports)
+        is_huge = not self.profile and sum(end - start for start, end in image.code_ranges) > MOST_CODE_AS_A_WHOLE
+        # Whether crypto is only a part of the file.
+        self.is_embedding = image.is_program or options.boundary == "crypto" or (is_huge and options.boundary == "auto")
         self.user_policies = [load_policy(Path(policy)) for policy in options.policies]
         self.policies = [*filter(None, [self.profile]), *self.user_policies]
-        self._addresses = {name: address for address, name in function_names(image).items()}
+        self._symbols = [s for s in image.local_symbols if s.type == FUNC and s.defined and image.is_code(s.value)]
+        self._symbols += [symbol for _, symbol in image.exports]
+        self._embedded = find_embedded({symbol.name for symbol in self._symbols}) if self.is_embedding else []
+        self._addresses = {symbol.name: symbol.value for symbol in self._symbols}
+        self._addresses |= {name: address for address, name in function_names(image).items()}
         self._addresses |= {symbol.full_name: symbol.value for _, symbol in image.exports}
         headers, folders = [*map(Path, options.headers)], [*map(Path, options.include_dirs)]
         self._headers = read_headers(headers, folders, options.defines) if headers else {}
-        if headers and not exports & self._headers.keys():
+        if headers and not (self._addresses.keys() if self.is_embedding else exports) & self._headers.keys():
             self.notes.append("the headers declare none of the library's exports")
         try:
             self._dwarf = read_dwarf(path)
@@ -57,8 +69,38 @@ class Knowledge:
         return address
 
     def entries(self) -> set[int]:
+        return self._entries
+
+    @cached_property
+    def _entries(self) -> set[int]:
         named = [*self.options.entries, *(name for policy in self.policies for name in policy.entries)]
-        return {self.address(name, "entry") for name in named}
+        return set[int]().union(*map(self._matching, named))
+
+    def _matching(self, glob: str) -> set[int]:
+        """A compiler gives a function's copies names such as `f.constprop.0`, and its rare paths `f.cold`."""
+        if glob.startswith(("0x", "sub_")) and glob not in self._addresses:
+            return {self.address(glob, "entry")}
+        matches = re.compile(f"(?:{re.escape(glob)}\\Z|{fnmatch.translate(glob)})").match
+        whole = (symbol for symbol in self._symbols if ".cold" not in symbol.name)
+        found = {s.value for s in whole if matches(s.full_name) or matches(s.name.partition(".")[0])}
+        return found or {self.address(glob, "entry")}
+
+    def embedded_functions(self) -> dict[str, set[int]]:
+        """By the name of each library that is linked into this file."""
+        found = {}
+        for profile, interface, internals in self._embedded:
+            names = interface | internals
+            found[profile.identity.name] = {symbol.value for symbol in self._symbols if symbol.name in names}
+        return found
+
+    def _embedded_rule(self, name: str) -> tuple[FunctionRule, str]:
+        """The version is not known, so only what holds for all of them counts: an integer may be of any width."""
+        for profile, interface, _ in self._embedded:
+            if name in interface:
+                rule = settle([profile.policy], [name])
+                results = rule.results and widest(rule.results, SCALAR)
+                return FunctionRule(results=results, structs_by_value=rule.structs_by_value), profile.policy.source
+        return FunctionRule(), ""
 
     def pointer_targets(self) -> dict[str, set[int]]:
         """By glob over the functions that call through the pointers."""
@@ -81,7 +123,10 @@ class Knowledge:
         return found
 
     def rule(self, names: Sequence[str]) -> FunctionRule:
-        return settle(self.policies, names)
+        rule = settle(self.policies, names)
+        if self._embedded and rule.structs_by_value is None:
+            return replace(rule, structs_by_value=self._embedded_rule(names[0])[0].structs_by_value)
+        return rule
 
     def waiver(self, names: Sequence[str]) -> str | None:
         def matches(patterns: Sequence[str]) -> bool:
@@ -103,6 +148,8 @@ class Knowledge:
         found = self._headers.get(name) or self._dwarf.get(address or -1)
         if found is None and self.profile:
             found = _ruled(None, settle([self.profile], [name]), self.profile.source)
+        if found is None:
+            found = _ruled(None, *self._embedded_rule(name))
         if self.options.returns and (found is None or found.results == ANYTHING):
             found = _ruled(found, FunctionRule(results=SCALAR), "--returns scalar")
         return _ruled(found, settle(self.user_policies, [name]), "policy")

@@ -25,6 +25,7 @@ from zeroize_rewrite._progress import SILENT, Progress
 
 from .allowances import Allowances
 from .budget import Budget, plan_budget
+from .part import Part, choose_part, fit_to_part
 
 # Stands for every function whose address escapes, since an open pointer may lead to any of them.
 _ANYWHERE = -1
@@ -45,10 +46,13 @@ class AnalysedLibrary:
     room: Room
     exports: dict[int, list[str]]  # by function; an IFUNC export names each of its implementations
     table_names: dict[int, list[str]]
+    part: Part | None = None
 
     @cached_property
     def public(self) -> frozenset[int]:
-        """The functions that code outside the file can call."""
+        """The functions that code outside the boundary can call."""
+        if self.part:
+            return self.part.entries or self.part.selection.members
         return frozenset(self.exports.keys() | self.program.escaping | self.knowledge.entries())
 
     def names(self, address: int) -> list[str]:
@@ -84,7 +88,9 @@ def analyse_library(
 ) -> AnalysedLibrary:
     frames = UnwindTables(image)
     knowledge = Knowledge(path, image, frames, options)
-    allowances = Allowances(path, image, knowledge.policies, beside, needs)
+    part = choose_part(path, image, frames, knowledge, options)
+    as_imports = part.as_imports if part else {}
+    allowances = Allowances(path, image, knowledge.policies, beside, needs, as_imports.values())
     declared, names = knowledge.pointer_targets(), function_names(image)
 
     def declared_targets(address: int) -> set[int] | None:
@@ -96,15 +102,18 @@ def analyse_library(
     program = analyse(
         image,
         frames,
-        knowledge.entries(),
+        part.selection.members | also if part else knowledge.entries(),
         declared_targets,
         also,
+        only_entries=part is not None,
+        as_imports=as_imports,
+        consults_angr=True,
         large_frame=budget.large_frame,
         processes=processes,
         advance=progress.advance,
     )
     exports: defaultdict[int, list[str]] = defaultdict(list)
-    for _, symbol in image.exports:
+    for symbol in (symbol for _, symbol in image.exports if not part or symbol.value in program.functions):
         chosen = program.implementations.get(symbol.value) if symbol.type == IFUNC else None
         for address in chosen or (symbol.value,):
             exports[address].append(symbol.full_name)
@@ -117,7 +126,7 @@ def analyse_library(
             for address in program.functions
         }
         depths = {address: rule.depth for address, rule in rules.items() if rule.depth is not None}
-    room = Room(image, program)
+    program, room = with_room(image, program, part, depths)
     return AnalysedLibrary(
         path=path,
         image=image,
@@ -128,14 +137,20 @@ def analyse_library(
         handler_allowance=handler,
         budget=budget,
         assumptions=Assumptions(allowances.of, allowances.callback, depths),
-        program=losing_the_cramped(program, room, depths),
+        program=program,
         room=room,
         exports=dict(exports),
         table_names=table_names,
+        part=part,
     )
 
 
-def losing_the_cramped(program: Program, room: Room, declared: Collection[int]) -> Program:
+def with_room(image: Image, program: Program, part: Part | None, declared: Collection[int]) -> tuple[Program, Room]:
+    program, room = fit_to_part(image, program, part) if part else (program, Room(image, program))
+    return _losing_the_cramped(program, room, declared), room
+
+
+def _losing_the_cramped(program: Program, room: Room, declared: Collection[int]) -> Program:
     """A function's depth is unknown if one of its computed writes to rsp cannot be led through a detour."""
     lost = {
         address: replace(function, lost=function.lost or Problem("a write to rsp with no room for a detour", site))
@@ -150,6 +165,7 @@ def check_user_names(libraries: Sequence[AnalysedLibrary]) -> None:
     """A name that matches nothing in any of the libraries is a typing mistake."""
     known = set().union(*(each.known_names() for each in libraries))
     imports = {symbol.name for each in libraries for symbol in each.image.symbols if not symbol.defined}
+    imports |= {name for each in libraries if each.part for name in each.part.as_imports.values()}
     knowledge = libraries[0].knowledge
     for option, patterns in (("--only", libraries[0].options.only), ("--skip", libraries[0].options.skip)):
         for pattern in patterns:

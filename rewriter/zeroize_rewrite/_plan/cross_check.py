@@ -12,7 +12,8 @@ from zeroize_analysis.x86_64.detours import Room
 from zeroize_rewrite._errors import VerificationError
 from zeroize_rewrite._progress import Progress
 
-from .analysed import AnalysedLibrary, losing_the_cramped
+from .analysed import AnalysedLibrary, with_room
+from .crossings import settle_crossings
 from .plan import Plan, make_plan
 
 # angr takes about a minute for this much code.
@@ -32,22 +33,28 @@ class CheckedPlan:
 def make_checked_plan(library: AnalysedLibrary, progress: Progress) -> CheckedPlan:
     image, is_asked = library.image, library.options.cross_check
     if not is_asked and sum(end - start for start, end in image.code_ranges) > MOST_CODE_UNASKED:
-        return CheckedPlan(library, make_plan(library), not_run="there is over 1 MiB of code; --cross-check runs it")
+        return _unchecked(library, "there is over 1 MiB of code; --cross-check runs it")
     progress.begin(f"cross-checking {library.path} with angr")
     try:
         opinion = second_opinion(image, library.frames, library.program)
     except RecoveryError as error:
         if is_asked:
             raise VerificationError(f"{library.path}: {error}; without --cross-check that is only reported") from None
-        return CheckedPlan(library, make_plan(library), not_run=str(error))
+        return _unchecked(library, str(error))
     program, adopted = adopt(library.program, opinion, library.assumptions.depths)
     if adopted:
-        room = Room(image, program)
-        library = replace(library, program=losing_the_cramped(program, room, library.assumptions.depths), room=room)
+        program, room = with_room(image, program, library.part, library.assumptions.depths)
+        library = replace(library, program=program, room=room)
+    library = settle_crossings(library)
     plan = make_plan(library)
     bounds = second_bounds(opinion.frames, library.assumptions, plan.depths.reserves.dying_calls)
     _check_depths(library, plan, opinion, bounds)
     return CheckedPlan(library, plan, opinion, None, adopted, bounds)
+
+
+def _unchecked(library: AnalysedLibrary, why: str) -> CheckedPlan:
+    library = settle_crossings(library)
+    return CheckedPlan(library, make_plan(library), not_run=why)
 
 
 def _check_depths(

@@ -25,10 +25,12 @@ def find_depths(library: AnalysedLibrary) -> Depths:
     program, assumptions, passing = library.program, library.assumptions, find_passing(library)
     # These may be entered in place of a forwarding frame, for which the caller reserved nothing.
     reading = {address for address in program.escaping if passing[address].size or passing[address].way == "exits"}
+    required = reading | handed_over(library, passing) if any(each.forwards for each in passing.values()) else set()
     marking = Marking(
         on_call=lambda call: _can_mark(library, call, passing),
         unmarkable={address for address in program.taken if passing[address].way is None},
-        required=reading | handed_over(library, passing) if any(each.forwards for each in passing.values()) else (),
+        required=required | library.part.jumped_to if library.part else required,
+        crossing=library.part.crossing if library.part else (),
         frameless=frameless_chain(library, passing, library.public),
         sweeping=lambda reserves: _sweeping(library, passing, reserves),
     )

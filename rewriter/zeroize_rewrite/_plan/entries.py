@@ -6,6 +6,7 @@ from typing import Literal
 from zeroize_analysis.elf.image import IFUNC
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.bounds import Bounded
+from zeroize_analysis.program.reach import Reach
 from zeroize_patches.specs import Shape, Trampoline
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area
 
@@ -15,9 +16,11 @@ from .analysed import AnalysedLibrary
 from .depths import Depths, handed_over
 from .heap import wants_wiped_heap
 from .isolation import plan_isolated
-from .results import decide_results
+from .passing import Passing
+from .results import decide_results, fit_to_callers
 
 _WAIVE = "a `waive` in a --policy"
+_ENTER_HIGHER = f"--entry for the function that calls it, or {_WAIVE}"
 SETTLE_RESULTS = "--header FILE, --returns scalar, or `returns` in a --policy"
 
 
@@ -38,7 +41,7 @@ class EntryPoint:
 
 
 def plan_entries(library: AnalysedLibrary, depths: Depths, can_unwind: bool) -> list[EntryPoint]:
-    addresses = library.public | handed_over(library, depths.passing)
+    addresses = library.public if library.part else library.public | handed_over(library, depths.passing)
     return [_decide(library, depths, address, can_unwind) for address in sorted(addresses)]
 
 
@@ -50,35 +53,41 @@ def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
 
 
 def _interception_obstacle(
-    library: AnalysedLibrary, depths: Depths, address: int, is_resolver: bool
+    library: AnalysedLibrary, passing: Passing, reach: Reach, address: int
 ) -> tuple[Problem, str] | None:
     """Why nothing can stand between this function and its caller, and the remedy."""
-    if is_resolver:
+    if _is_unresolved(library, address):
         return Problem(
             "what this IFUNC resolver chooses is not known", address
         ), f"--entry for each choice, or {_WAIVE}"
     if pinned := library.program.pinned.get(address):
         remedy = f"--entry {address:#x} if it is a function, or {_WAIVE}" if pinned.address == address else _WAIVE
-        return pinned, remedy
-    if address not in library.exports and address not in library.program.taken:
+        return pinned, _ENTER_HIGHER if library.part else remedy
+    if library.part and address in library.part.obstacles:
+        return library.part.obstacles[address], _ENTER_HIGHER
+    if not library.part and address not in library.exports and address not in library.program.taken:
         return Problem("no pointer to it is found that could be redirected", address), _WAIVE
-    if needs_caller := depths.reach[address].needs_caller:
+    if needs_caller := reach.needs_caller:
         return needs_caller, _WAIVE
     if library.program.functions[address].saves_scratch:
         return Problem("it preserves scratch registers, which its caller may count on", address), _WAIVE
-    if (unusual := depths.passing[address].unusual) and not depths.reach[address].lost:
+    if (unusual := passing.unusual) and not reach.lost:
         return Problem(f"it keeps to another calling convention: {unusual.reason}", unusual.address), _WAIVE
     return None
 
 
-def _obstacle(library: AnalysedLibrary, depths: Depths, address: int, is_resolver: bool) -> tuple[Problem, str] | None:
-    if found := _interception_obstacle(library, depths, address, is_resolver):
+def _obstacle(library: AnalysedLibrary, passing: Passing, reach: Reach, address: int) -> tuple[Problem, str] | None:
+    if found := _interception_obstacle(library, passing, reach, address):
         return found
-    if lost := depths.reach[address].lost:
+    if lost := reach.lost:
         return lost, f"a `depth` in a --policy, or {_WAIVE}"
-    if no_way := depths.passing[address].obstacle:
+    if no_way := passing.obstacle:
         problem = Problem(f"its stack arguments cannot be counted, and there is {no_way.reason}", no_way.address)
         return problem, f"--header FILE, `stack_bytes` in a --policy, or {_WAIVE}"
+    return None
+
+
+def _limit_obstacle(library: AnalysedLibrary, depths: Depths, address: int) -> tuple[Problem, str] | None:
     passing, room = depths.passing[address], library.budget.room
     if (
         room is not None
@@ -93,24 +102,45 @@ def _obstacle(library: AnalysedLibrary, depths: Depths, address: int, is_resolve
 
 def watch_obstacle(library: AnalysedLibrary, depths: Depths, address: int) -> str | None:
     """Why an audit cannot stand between this entry point and its caller. It needs no depth for that."""
-    found = _interception_obstacle(library, depths, address, _is_unresolved(library, address))
+    found = _interception_obstacle(library, depths.passing[address], depths.reach[address], address)
     return str(found[0]) if found else None
 
 
-def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: bool) -> EntryPoint:
+def reason_not_to_wrap(library: AnalysedLibrary, passing: Passing, reach: Reach, address: int) -> str | None:
+    """As far as that is known before the reserves are."""
+    found = _without_trampoline(library, passing, reach, address)
+    return found.reason if found else None
+
+
+def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach, address: int) -> EntryPoint | None:
     is_resolver = _is_unresolved(library, address)
-    names, function, reach = library.names(address), library.program.functions[address], depths.reach[address]
+    names, function = library.names(address), library.program.functions[address]
     if waiver := library.knowledge.waiver(names):
         return EntryPoint(address, names, "waived", waiver)
     if reach.is_constant and not is_resolver:
         return EntryPoint(address, names, "untouched", "it only returns a constant", stack_arguments=0)
-    if not function.returns and not reach.unwinds and not is_resolver and address not in library.program.pinned:
+    may_be_data = address in library.program.pinned and not library.part
+    if not function.returns and not reach.unwinds and not is_resolver and not may_be_data:
         return EntryPoint(address, names, "untouched", "it never returns")
-    if obstacle := _obstacle(library, depths, address, is_resolver):
+    if library.part and address in library.program.pinned and library.part.census.is_thunk(address):
+        return EntryPoint(address, names, "untouched", "it only jumps on to another function")
+    if obstacle := _obstacle(library, passing, reach, address):
+        return EntryPoint(address, names, "uncovered", str(obstacle[0]), obstacle[1])
+    return None
+
+
+def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: bool) -> EntryPoint:
+    names, function, reach = library.names(address), library.program.functions[address], depths.reach[address]
+    if found := _without_trampoline(library, depths.passing[address], reach, address):
+        return found
+    if obstacle := _limit_obstacle(library, depths, address):
         return EntryPoint(address, names, "uncovered", str(obstacle[0]), obstacle[1])
 
     passing, reserve = depths.passing[address], depths.reserves.functions[address]
-    clearing, kept, source = decide_results(function, reach.uses_x87, library.prototype(address))
+    decision = decide_results(function, reach.uses_x87, library.prototype(address))
+    if part := library.part:
+        decision = fit_to_callers(decision, part.expected[address], part.changed[address], part.census.is_taken(address))
+    clearing, kept, source = decision
     isolated, not_isolated = plan_isolated(library, address, passing, reserve)
     shape: Shape = "tracked" if reserve.is_tracked else "fixed"
     copied = isolated.stack_arguments if isolated else passing.size

@@ -30,7 +30,10 @@ def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
 
 
 class InnerPlanner:
-    """`protected` are the functions that a call to a trampoline can reach; `wiping` those whose `free` wipes."""
+    """`protected` are the functions that a call to a trampoline can reach; `wiping` those whose `free` wipes.
+
+    `headed` are those whose first bytes make way for a jump.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,9 @@ class InnerPlanner:
         protected: Collection[int],
         wrapped: Collection[int],
         wiping: Collection[int],
+        headed: Collection[int],
     ) -> None:
+        self._headed = headed
         self._library, self._depths, self._exits = library, depths, exits
         self._protected, self._wrapped, self._wiping = protected, wrapped, wiping
 
@@ -63,6 +68,9 @@ class InnerPlanner:
                 )
                 if stub.mark or stub.jump or stub.hands_over or stub.release:
                     calls[call.address, call.size] = stub
+                elif part := self._library.part:
+                    if stub.target in self._headed and stub.slot is None and call.address not in part.crossing:
+                        calls.setdefault((call.address, call.size), stub.target)
                 elif call.route == "slot" and stub.target in self._wrapped:
                     calls.setdefault((call.address, call.size), stub.target if stub.slot is None else stub)
         pointer_jumps = {
@@ -114,7 +122,10 @@ class InnerPlanner:
 
     def _stub(self, call: CallSite, wipes_heap: bool) -> Stub:
         target = next(iter(call.functions), 0)
-        if wipes_heap and call.route == "slot" and call.imports and call.imports[0] in stand_ins.RELEASES:
+        if call.imports and not self._is_symbolic(call):  # it is linked into the file
+            image, room = self._library.image, self._library.room
+            target = (room.direct_target(call.address) if call.slot is None else image.pointer_at(call.slot)) or 0
+        if wipes_heap and self._is_symbolic(call) and call.imports and call.imports[0] in stand_ins.RELEASES:
             return Stub(0, release=call.imports[0])
         if not self._is_symbolic(call):
             return Stub(target)
@@ -123,6 +134,8 @@ class InnerPlanner:
     def _pointer_jump(self, site: int, jump: Jump | None, mark: Mark | None) -> PointerJump:
         target, frame = self._library.room.jump_target(site), self._library.frames.at(site)
         assert target is not None
+        if frame is None and (part := self._library.part):
+            return PointerJump(target, part.census.targets.extent(site), jump, mark)
         return PointerJump(target, (frame.start, frame.end) if frame else (site, site), jump, mark)
 
     def _rsp_writes(self, protected: Iterable[Function]) -> dict[int, RspWrite]:
@@ -146,7 +159,7 @@ class InnerPlanner:
         image, room = self._library.image, self._library.room
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
-        for window in room.windows({*rsp_writes, *pointer_jumps, *after_calls, *returns}):
+        for window in room.windows({*map(room.head_site, self._headed), *rsp_writes, *pointer_jumps, *after_calls, *returns}):
             moved = (
                 Moved(
                     address=each.address,

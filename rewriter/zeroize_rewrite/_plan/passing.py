@@ -85,6 +85,8 @@ def _passing(library: AnalysedLibrary, function: Function, known: Mapping[int, P
     hidden, size = function.hidden_arguments, function.stack_arguments
     if function.indexes_frame and library.knowledge.rule(names).structs_by_value is not False:
         hidden = hidden or function.indexes_frame
+    if library.part and function.writes_arguments and function.address not in library.exports:
+        hidden = hidden or Problem("it may return results in its caller's frame", function.address)
     if function.lost and room.may_use_arguments(library.frames.at(function.address)):
         hidden = hidden or function.lost
     unusual = function.needs_caller or function.foreign_convention

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from zeroize_analysis.elf.image import DT
-from zeroize_patches.specs import Additions, Door, Hooks, Settings, Stub
+from zeroize_patches.specs import Additions, Door, Head, Hooks, PartialBoundary, Settings, Stub
 from zeroize_patches.x86_64.abi import ANYTHING
 
 from zeroize_rewrite._contract import kept_registers
@@ -19,7 +19,7 @@ from .heap import wiping_functions
 from .inner import InnerPlanner, function_mark
 from .isolation import plan_isolation
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
-from .results import decide_results
+from .results import decide_results, kept_for_callers
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,14 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     wiping = wiping_functions(library, [entry.address for entry in entries if entry.wipes_heap])
     forwarding = [spec.real for spec in trampolines if spec.shape == "forwarding"]
     forwarding += [door.target for door in doors if door.mark and door.mark.forwards]
-    inner = InnerPlanner(library, depths, exits, protected, wrapped, wiping).plan(forwarding)
+    partial = _plan_heads(library, wrapped, doors)
+    headed = {head.real for head in partial.heads} if partial else set()
+    inner = InnerPlanner(library, depths, exits, protected, wrapped, wiping, headed).plan(forwarding)
     cleanups, problems = plan_cleanups(library, depths, exits) if any(s.unwinds for s in trampolines) else ([], [])
     stubs = tuple(dict.fromkeys(way for way in inner.calls.values() if isinstance(way, Stub)))
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
+    additions = replace(additions, partial=partial)
     if settings.isolation or additions.releases:
         if not can_import(image):
             raise InputError(
@@ -82,6 +85,15 @@ def make_plan(library: AnalysedLibrary) -> Plan:
             f"an exception does not wipe as it leaves {problem}: its unwind rules are unusual" for problem in problems
         ),
     )
+
+
+def _plan_heads(library: AnalysedLibrary, wrapped: set[int], doors: Sequence[Door]) -> PartialBoundary | None:
+    part = library.part
+    if part is None:
+        return None
+    keeps = {at: kept_for_callers(part.expected[at], part.changed[at]) for at in wrapped}
+    functions = sorted(wrapped.union(door.target for door in doors))
+    return PartialBoundary(tuple(Head(at, library.room.head_site(at), keeps.get(at, ())) for at in functions), part.inside)
 
 
 def _plan_exits(
@@ -115,7 +127,7 @@ def _plan_doors(
     """For the functions without a trampoline that need one, and those that need one and cannot have it."""
     program, reserves = library.program, depths.reserves
     wrapped = {entry.address for entry in entries if entry.spec}
-    public = {entry.address for entry in entries} | _destructors(library)
+    public = set() if library.part else {entry.address for entry in entries} | _destructors(library)
     is_tracking = any(reserves.functions[address].is_tracked for address in wrapped)
     may_forward = any(depths.passing[address].forwards or depths.passing[address].hidden for address in protected)
     doors, bare = [], []
@@ -152,4 +164,5 @@ def _settings(library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryP
         branch_tracking=is_marked_for_branch_tracking(library.image),
         isolation=plan_isolation(library, depths, [entry.spec for entry in entries if entry.spec]),
         most_below=library.budget.most_below,
+        is_partial=library.part is not None,
     )

@@ -36,6 +36,7 @@ class Marking:
     unmarkable: Collection[int] = ()  # functions that cannot mark when a pointer leads to them
     required: Collection[int] = ()  # those that must
     frameless: Collection[int] = ()
+    crossing: Collection[int] = ()  # calls that enter a trampoline, which wipes or marks for itself
     sweeping: Callable[["Reserves"], set[int]] = lambda reserves: set()
 
 
@@ -163,6 +164,8 @@ class _Planner:
 
     def certain_depth(self, call: CallSite) -> int:
         done = self.result.functions
+        if call.address in self.marking.crossing:
+            return 0
         if not call.on_every_path or call.is_open or call.imports or not all(at in done for at in call.functions):
             return 0
         return call.depth.fixed + min(done[callee].certain for callee in call.functions)
@@ -182,6 +185,8 @@ class _Planner:
     def cost(self, caller: Function, call: CallSite, outside: int, limit: int) -> int:
         """The depth that the caller reserves for a call. Where that would pass the limit, the call gets a mark."""
         done, result = self.result.functions, self.result
+        if call.address in self.marking.crossing:
+            return MARK_STACK
         room = min(limit - call.depth.fixed, self.budget.slack - call.depth.floating)
         # A frameless caller may have no tracked frame above it. One mark then makes a frame for all that follows.
         wants_frame = caller.address in self.marking.frameless and not self.marking_soon.isdisjoint(call.functions)
@@ -239,6 +244,7 @@ class _Planner:
         return any(
             call.is_open
             or call.address in result.cut_calls
+            or (call.is_tail and call.address in self.marking.crossing)
             or (call.route == "pointer" and not result.marked_on_entry.isdisjoint(call.functions))
             for call in function.calls
             if call.address not in result.dying_calls

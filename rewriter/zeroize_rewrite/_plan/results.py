@@ -1,14 +1,18 @@
 """Which result registers an entry point keeps, and which of those are kept for lack of knowledge."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from zeroize_analysis.facts import Function
+from zeroize_analysis.program.expectations import Expected
+from zeroize_analysis.x86_64 import usage
 from zeroize_analysis.x86_64.decode import IN_RAX, IN_RDX, IN_X87, IN_XMM0, IN_XMM1, IN_XMM6_TO_15
 from zeroize_patches.specs import Clearing
 from zeroize_patches.x86_64.abi import ANYTHING, Results
 
 from zeroize_rewrite._knowledge.prototype import Prototype
 
+_XMM = 16
 _BITS = {"rax": IN_RAX, "rdx": IN_RDX, "xmm0": IN_XMM0, "xmm1": IN_XMM1}
 
 
@@ -35,3 +39,32 @@ def decide_results(function: Function, uses_x87: bool, prototype: Prototype | No
     unsettled = [name for name, bit in _BITS.items() if widths[name] and (effects.computed | effects.leftover) & bit]
     results = Results(**widths, x87=x87, signed=most.signed)
     return ResultDecision(Clearing(results, uses_x87, microsoft), unsettled + ["st0", "st1"][:x87] + kept, "inference")
+
+
+def fit_to_callers(decision: ResultDecision, expected: Expected, changed: int, is_taken: bool) -> ResultDecision:
+    """What the direct callers are seen to use is kept. If there are no others, nothing is kept that none may use."""
+    results, kept, widths = decision.clearing.results, set(decision.kept), {}
+    for name in _BITS:
+        bit, width = usage.BITS[name], getattr(results, name)
+        whole = _XMM if name == "xmm0" and expected.width <= _XMM else getattr(ANYTHING, name)
+        if expected.possible & bit & ~changed:  # it holds a value of the caller's own
+            width = getattr(ANYTHING, name)
+        elif expected.needed & bit:
+            width = width if is_taken and width else min(width, whole) or whole
+            kept.discard(name)
+        elif not expected.possible & bit and not is_taken:
+            width = 0
+            kept.discard(name)
+        widths[name] = width
+    fitted = Results(**widths, x87=results.x87, signed=results.signed and 0 < widths["rax"] < 4)
+    source = "its callers" if decision.source == "inference" and fitted != results else decision.source
+    still_kept = [name for name in decision.kept if name in kept]
+    return ResultDecision(replace(decision.clearing, results=fitted), still_kept, source)
+
+
+def kept_for_callers(expected: Expected, changed: int) -> tuple[str, ...]:
+    """The registers that a trampoline would clear although the function leaves them alone, and a caller may know it."""
+    is_wide = expected.width > _XMM
+    as_results = usage.RESULTS & ~usage.BITS["xmm1"] if is_wide else usage.RESULTS
+    names = usage.names_of(expected.possible & ~(changed | as_results | usage.AVX512_ONLY))
+    return tuple(name.replace("xmm", "ymm") for name in names) if is_wide else names

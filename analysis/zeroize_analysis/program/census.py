@@ -1,0 +1,251 @@
+"""Who calls and who mentions whom in a whole file, without walking any function.
+
+It is rough, and serves to choose the part of a large file that is worth the real analysis.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from zeroize_analysis import libc
+from zeroize_analysis.elf.image import DT, FUNC, IFUNC, OBJECT, Image, R, Section, Symbol
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
+from zeroize_analysis.x86_64.scan import scan_fixed_pointers
+from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, last_mnemonic, sweep
+from zeroize_analysis.x86_64.targets import NEAR_JUMP_SIZE, Destination, Targets
+
+_PLT_ALIGNMENT = 8
+_LAST = ("call", "jmp", "ud2", "hlt")
+
+
+class WayIn(NamedTuple):
+    """A call or a jump to a function's start."""
+
+    caller: int
+    site: int
+    end: int
+    is_call: bool
+
+
+def linked_imports(image: Image) -> dict[int, str]:
+    """In a static program, the C library's functions that are known by name, and the PLT entries of its IFUNCs."""
+    if not image.is_static:
+        return {}
+    known = [s for s in image.local_symbols if s.defined and libc.is_known(s.name) and image.is_code(s.value)]
+    found = {s.value: s.name for s in known if s.type == FUNC and not _has_namesake(s.name, s.is_global, known)}
+    resolvers, decoder = {s.value: s.name for s in known if s.type == IFUNC}, Decoder(image)
+    for plt in filter(None, map(image.section, (".plt", ".iplt", ".plt.sec"))):
+        for start in range(plt.address, plt.address + plt.size, _PLT_ALIGNMENT):
+            first = decoder.at(start)
+            jump = decoder.at(start + first.size) if first and first.mnemonic == "endbr64" else first
+            memory = operation(jump.mnemonic, jump.text).memory if jump and jump.mnemonic.endswith("jmp") else None
+            if jump and memory and memory.base == RIP:
+                resolver = image.resolver_at(jump.address + jump.size + memory.displacement)
+                if resolver in resolvers:
+                    found[start] = resolvers[resolver]
+    return found
+
+
+def _has_namesake(name: str, is_global: bool, known: list[Symbol]) -> bool:
+    """A static function of the program may be called `read` too."""
+    return not is_global and sum(symbol.name == name for symbol in known) > 1
+
+
+class Census:
+    """A *function* here is a stretch of code with a start that a symbol, an FDE or a call vouches for."""
+
+    def __init__(self, image: Image, frames: UnwindTables) -> None:
+        self.image, self.as_imports = image, linked_imports(image)
+        self.targets = targets = Targets(image, frames, Decoder(image), self.as_imports)
+        cuts = sorted({*targets.boundaries, *(edge for code in image.code_ranges for edge in code)})
+        swept = sweep(image, ((start, end) for start, end in pairwise(cuts) if image.is_code(start)))
+        direct = [each for each in swept.branches if not each.is_through_cell and image.is_code(each.target)]
+        called = {each.target for each in direct if each.is_call and each.target != each.site + each.size}
+        self._vouched = targets.starts | {at for at in called if not frames.at(at) and not self._in_symbol(at)}
+        self._cuts = sorted({*cuts, *self._vouched})
+        self._owners = self._find_owners(direct)
+        self.functions = {at for at in self._vouched if at not in self._owners and self._is_own(at)}
+        self.branch_targets = {each.target for each in direct} | self._vouched
+        self.stretches = defaultdict[int, list[tuple[int, int]]](list)
+        for start, end in pairwise(self._cuts):
+            self.stretches[self._owners.get(start, start)].append((start, end))
+
+        self.ways_in = defaultdict[int, list[WayIn]](list)
+        self.callees = defaultdict[int, set[int]](set)
+        self.imports = defaultdict[int, set[str]](set)
+        self.returning = set(map(self.owner, (*swept.returns, *swept.pointer_jumps)))
+        self.looping = set(map(self.owner, swept.loops))
+        self.calling_pointers = set(map(self.owner, swept.pointer_calls))
+        self.jumping_to_pointers = set(map(self.owner, swept.pointer_jumps))
+        self.calling_the_system = set(map(self.owner, swept.system_calls))
+        # A mention leads from a function or a piece of data to another. Data is cut wherever something points.
+        self.mentions = defaultdict[int, set[int]](set)
+        self.mentioned_by = defaultdict[int, set[int]](set)
+        for branch in swept.branches:
+            self._add_branch(branch)
+        for site, address in swept.mentions:
+            self._add_mention(self.owner(site), address)
+        self._add_data()
+        self.callers = defaultdict[int, set[int]](set)
+        for caller, callees in self.callees.items():
+            for callee in callees:
+                self.callers[callee].add(caller)
+        self._calls = sorted([*swept.pointer_calls, *(each.site for each in swept.branches if each.is_call)])
+
+    def owner(self, address: int) -> int:
+        """The function, or else the stretch of code, that holds an address."""
+        start = self._cuts[max(bisect_right(self._cuts, address) - 1, 0)]
+        return self._owners.get(start, start)
+
+    def size(self, function: int) -> int:
+        return sum(end - start for start, end in self.stretches[function])
+
+    def mnemonics(self, function: int) -> Counter[str]:
+        return sum((count_mnemonics(self.image, *stretch) for stretch in self.stretches[function]), Counter[str]())
+
+    def is_taken(self, function: int) -> bool:
+        """Whether anything but a direct branch may lead to it."""
+        return function in self.mentioned_by or function in self.targets.exported
+
+    def is_thunk(self, function: int) -> bool:
+        """Whether all that it does is to jump to another function."""
+        first = self.targets.decoder.at(function)
+        if first and first.mnemonic == "endbr64":
+            first = self.targets.decoder.at(function + first.size)
+        return first is not None and first.mnemonic.endswith("jmp") and first.size >= NEAR_JUMP_SIZE
+
+    def ends_firmly(self, function: int) -> bool:
+        """Whether it cannot run on into the code behind it, unless a call at its end returns."""
+        return all(last_mnemonic(self.image, *each) in _LAST for each in self.stretches[function])
+
+    def has_call_between(self, low: int, high: int) -> bool:
+        return bisect_left(self._calls, low) < bisect_left(self._calls, high)
+
+    def mentioned_between(self, low: int, high: int) -> list[int]:
+        return self._mentioned[bisect_left(self._mentioned, low) : bisect_left(self._mentioned, high)]
+
+    def pointees(self, function: int, hops: int) -> Iterator[tuple[int, bool]]:
+        """The functions whose address it takes, and whether it has them from data, through at most `hops` pieces."""
+        return self._spread(function, self.mentions, hops)
+
+    def holders(self, function: int, hops: int) -> Iterator[tuple[int, bool]]:
+        """The same the other way round."""
+        return self._spread(function, self.mentioned_by, hops)
+
+    def _spread(self, function: int, edges: Mapping[int, set[int]], hops: int) -> Iterator[tuple[int, bool]]:
+        seen, level = {function}, {function}
+        for hop in range(hops + 1):
+            found = set[int]().union(*(edges.get(each, ()) for each in level)) - seen
+            seen |= found
+            yield from ((each, hop > 0) for each in sorted(found & self.functions))
+            level = found - self.functions
+
+    def _is_own(self, address: int) -> bool:
+        destination = self.targets.direct(address)
+        return destination == Destination(address) and not self._is_plt(address)
+
+    def _is_plt(self, address: int) -> bool:
+        return any(0 <= address - plt.address < plt.size for plt in self._plts)
+
+    @cached_property
+    def _plts(self) -> list[Section]:
+        return list(filter(None, map(self.image.section, (".plt", ".plt.got", ".plt.sec", ".iplt"))))
+
+    @cached_property
+    def _sized(self) -> list[tuple[int, int]]:
+        symbols = (*self.image.symbols, *self.image.local_symbols)
+        return sorted({(s.value, s.value + s.size) for s in symbols if s.defined and s.type in (FUNC, OBJECT) and s.size})
+
+    def _in_symbol(self, address: int) -> bool:
+        """Whether it lies past the first byte of a function or an object whose size is known."""
+        index = bisect_left(self._sized, (address, 0))
+        return index > 0 and address < self._sized[index - 1][1]
+
+    def _find_owners(self, direct: Iterable[Branch]) -> dict[int, int]:
+        """A compiler moves a function's rare paths far away, as a `.cold` part that only it jumps to."""
+        sources, cold, called = defaultdict[int, set[int]](set), set(self.targets.parts), set[int]()
+        cold |= {symbol.value for symbol in self.image.local_symbols if ".cold" in symbol.name}
+        for branch in direct:
+            source, target = (self._cuts[bisect_right(self._cuts, at) - 1] for at in (branch.site, branch.target))
+            if branch.is_call:
+                called.add(target)
+            elif source != target:
+                sources[target].add(source)
+                if branch.is_conditional and not self.image.local_symbols and target < source:
+                    cold.add(target)
+        parts = {at: min(sources[at]) for at in cold - called - self.targets.exported if len(sources[at]) == 1}
+        return {part: owner for part, owner in parts.items() if owner not in parts}
+
+    def _add_branch(self, branch: Branch) -> None:
+        caller, image = self.owner(branch.site), self.image
+        if branch.is_through_cell:
+            to = self.targets.through(branch.target)
+        elif image.is_code(branch.target):
+            to = self.targets.direct(branch.target)
+        else:
+            return
+        if self._is_plt(branch.site):
+            return
+        if to is None or (to.function is not None and self._is_plt(to.function)):  # a pointer, or an IFUNC
+            (self.calling_pointers if branch.is_call else self.jumping_to_pointers).add(caller)
+            self._add_mention(caller, branch.target if to is None else self._slot_of(branch.target))
+        elif to.function is None:
+            self.imports[caller].add(to.imported or "")
+        elif to.function in self.functions:
+            self.callees[caller].add(to.function)
+            self.ways_in[to.function].append(WayIn(caller, branch.site, branch.site + branch.size, branch.is_call))
+        elif (host := self.owner(to.function)) == caller:
+            return
+        elif host in self.functions:
+            self.callees[caller].add(host)
+        if not branch.is_call and (to is None or not to.imported or libc.describe(to.imported).returns):
+            self.returning.add(caller)
+
+    def _slot_of(self, stub: int) -> int:
+        branches = sweep(self.image, [(stub, stub + 2 * _PLT_ALIGNMENT)]).branches
+        return next((each.target for each in branches if each.is_through_cell), stub)
+
+    def _add_mention(self, source: int, address: int) -> None:
+        """Code may load a function's address from the GOT and call it many times, so that counts as a call too."""
+        if address != source or source in self.functions:
+            self.mentions[source].add(address)
+            self.mentioned_by[address].add(source)
+        if source in self.functions and (to := self.targets.through(address)) and self._is_in_got(address):
+            if to.imported and self.image.symbols[self.image.relocations[address].symbol].type == FUNC:
+                self.imports[source].add(to.imported)
+            elif to.function in self.functions:
+                self.callees[source].add(to.function)
+
+    def _is_in_got(self, cell: int) -> bool:
+        return self.image.is_slot(cell) or (self._got is not None and 0 <= cell - self._got.address < self._got.size)
+
+    @cached_property
+    def _got(self) -> Section | None:
+        return self.image.section(".got")
+
+    def _add_data(self) -> None:
+        image = self.image
+        pointers = scan_fixed_pointers(image)
+        # Nothing marks these, and most that lead into the middle of something are numbers.
+        pointers = {at: to for at, to in pointers.items() if to in self.functions or not (to % 8 or self._in_symbol(to))}
+        for cell, relocation in image.relocations.items():
+            target = image.resolver_at(cell) if relocation.type == R.IRELATIVE else image.pointer_at(cell)
+            is_only_called = self._is_in_got(cell) and cell not in self.mentioned_by
+            if target is not None and not image.is_listing(cell) and not is_only_called:
+                pointers[cell] = target
+        pointers = {cell: to for cell, to in pointers.items() if to in self.functions or not image.is_code(to)}
+        edges = {edge for section in image.sections for edge in (section.address, section.address + section.size)}
+        edges |= {edge for extent in self._sized for edge in extent}
+        pieces = sorted({image.start, *edges, *(at for at in (*self.mentioned_by, *pointers.values()) if not self._in_symbol(at))})
+        for address in [at for at in self.mentioned_by if self._in_symbol(at) and not image.is_code(at)]:
+            self._add_mention(address, pieces[bisect_right(pieces, address) - 1])
+        for cell, target in pointers.items():
+            self._add_mention(pieces[bisect_right(pieces, cell) - 1], target)
+        for hook in (image.entry, image.tags.get(DT.INIT), image.tags.get(DT.FINI)):
+            if hook:
+                self._add_mention(image.start, hook)
+        self._mentioned = sorted(self.mentioned_by)

@@ -1,0 +1,164 @@
+"""What the callers of a function expect to find in the scratch registers when it returns.
+
+Between the functions of one file the psABI binds nobody. gcc's -fipa-ra keeps a value in any scratch register that
+the callee does not write, and hand-written code returns results wherever it likes.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cache, reduce
+from operator import or_
+from typing import NamedTuple
+
+import iced_x86
+from iced_x86 import FlowControl
+
+from zeroize_analysis import libc
+from zeroize_analysis.facts import Program
+from zeroize_analysis.x86_64.targets import Destination
+from zeroize_analysis.x86_64.usage import ARGUMENTS, AVX512_ONLY, BITS, EVERY, INTEGER_ARGUMENTS, RESULTS, Usage, usage_of
+
+from .census import Census, WayIn
+from .graph import graph_of
+
+# Past either, every register that is still open may be needed.
+_MOST_STEPS, _MOST_NESTED = 1500, 3
+_LONGEST_INSTRUCTION = 15
+
+
+class Expected(NamedTuple):
+    """Registers as bits."""
+
+    needed: int = 0  # some caller is seen to compute with these
+    possible: int = 0  # no caller needs any but these
+    width: int = 0  # of the widest vector register in the callers' code
+    site: int = 0  # of a call after which one that the psABI gives no result is needed
+
+    def joined(self, other: "Expected") -> "Expected":
+        width = max(self.width, other.width)
+        return Expected(self.needed | other.needed, self.possible | other.possible, width, self.site or other.site)
+
+
+# A place, the return addresses above it, and the registers that are still open. A place below zero stands for the
+# return of that function.
+_Path = tuple[int, tuple[int, ...], int]
+
+
+class _Step(NamedTuple):
+    instruction: iced_x86.Instruction
+    usage: Usage
+
+
+class Expectations:
+    def __init__(self, census: Census, program: Program) -> None:
+        self._census, self._program = census, program
+        self._step = cache(self._decode)
+        self._own_changes = cache(self._find_own_changes)
+        self._width = cache(self._find_width)
+        self._after = cache(self._follow)
+        self.changed_by = cache(self._find_changes)
+
+    def of_callers(self, ways_in: Iterable[WayIn]) -> Expected:
+        return reduce(Expected.joined, map(self._after, ways_in), Expected())
+
+    def of_entry(self, function: int) -> int:
+        """The registers that a function is seen to compute with before it has written them."""
+        return self._explore([(function, (function,), EVERY)], set(), ends_at=function)[0]
+
+    def _find_changes(self, function: int) -> int:
+        """All that it or its callees may write before it returns."""
+        functions = self._program.functions
+
+        def callees(address: int) -> Iterator[int]:
+            calls = () if self._own_changes(address) == EVERY else functions[address].calls
+            return (callee for call in calls if call.returns for callee in call.functions)
+
+        return reduce(or_, map(self._own_changes, graph_of([function], callees)))
+
+    def _find_own_changes(self, function: int) -> int:
+        facts = self._program.functions[function]
+        leaving = (call for call in facts.calls if call.returns and call.imports != (libc.TLS_DESCRIPTOR,))
+        if facts.lost or any(call.is_open or call.imports for call in leaving):
+            return EVERY
+        written = (self._decode(at).usage.changes for at in self._program.bodies[function])
+        return reduce(or_, written, BITS["flags"])
+
+    def _decode(self, address: int) -> _Step:
+        code = self._census.image.rest(address, _LONGEST_INSTRUCTION)
+        instruction = iced_x86.Decoder(64, code, ip=address).decode()
+        return _Step(instruction, usage_of(instruction))
+
+    def _find_width(self, function: int) -> int:
+        image, stretches = self._census.image, self._census.stretches[function]
+        code = (each for start, end in stretches for each in iced_x86.Decoder(64, image.rest(start, end - start)))
+        used = [usage_of(each) for each in code if each.encoding != iced_x86.EncodingKind.LEGACY]
+        return max((64 if (each.needs | each.changes) & AVX512_ONLY else each.width for each in used), default=0)
+
+    def _follow(self, way: WayIn) -> Expected:
+        hosts = {way.caller}
+        needed, possible = self._explore([(way.end if way.is_call else -way.caller, (), EVERY)], hosts)
+        return Expected(needed, possible, max(map(self._width, hosts)), way.site if needed & ~RESULTS else 0)
+
+    def _explore(self, pending: list[_Path], hosts: set[int], ends_at: int = 0) -> tuple[int, int]:
+        """Along every path, until each register has been read or replaced. `hosts` gains the callers on the way."""
+        census, needed, possible = self._census, 0, 0
+        seen: dict[tuple[int, tuple[int, ...]], int] = {}
+        for _ in range(_MOST_STEPS):
+            if not pending:
+                break
+            address, stack, is_open = pending.pop()
+            is_open &= ~seen.get((address, stack), 0)
+            if not is_open or (address == ends_at and not stack):
+                continue
+            seen[address, stack] = seen.get((address, stack), 0) | is_open
+            if address < 0:
+                hosts.add(-address)
+                ways = census.ways_in.get(-address, [])
+                if census.is_taken(-address) or not ways:
+                    possible |= is_open & RESULTS
+                hosts.update(each.caller for each in ways)
+                pending += [(each.end if each.is_call else -each.caller, (), is_open) for each in ways]
+                continue
+            instruction, usage = self._step(address)
+            # A variadic function saves all the registers that might hold an argument.
+            is_spill = bool(stack) and instruction.op0_kind == iced_x86.OpKind.MEMORY
+            needed |= 0 if is_spill else is_open & usage.needs
+            possible |= is_open & (usage.needs | usage.may_need)
+            is_open &= ~(usage.replaces | usage.needs)
+            following, may_read = self._onward(instruction, stack)
+            possible |= is_open & may_read
+            pending += [(place, above, is_open) for place, above in following]
+        return needed, reduce(or_, (is_open for _, _, is_open in pending), possible)
+
+    def _onward(
+        self, instruction: iced_x86.Instruction, stack: tuple[int, ...]
+    ) -> tuple[list[tuple[int, tuple[int, ...]]], int]:
+        """Where a path goes on, and what may be read by code that is not followed."""
+        census, flow, after = self._census, instruction.flow_control, instruction.next_ip
+        here = census.owner(instruction.ip)
+        back = (stack[-1], stack[:-1]) if stack else (-here, ())
+        if flow == FlowControl.RETURN:
+            return [back], 0
+        if flow in (FlowControl.EXCEPTION, FlowControl.INTERRUPT):
+            return [], EVERY if instruction.is_invalid else 0
+        target = instruction.near_branch_target
+        if not target and flow not in (FlowControl.INDIRECT_CALL, FlowControl.INDIRECT_BRANCH):
+            return [(after, stack)], 0
+        to: Destination | None = None
+        if target and census.image.is_code(target):
+            to = census.targets.direct(target)
+        elif instruction.is_ip_rel_memory_operand:
+            to = census.targets.through(instruction.ip_rel_memory_address)
+        is_call = flow in (FlowControl.CALL, FlowControl.INDIRECT_CALL)
+        straight_on = [(after, stack)] if flow == FlowControl.CONDITIONAL_BRANCH else []
+        if to is None:  # a jump may be that of a `switch`
+            return [], ARGUMENTS if is_call else EVERY
+        if to.imported == libc.TLS_DESCRIPTOR:
+            return [(after, stack)], 0
+        if to.function is None:
+            facts = libc.describe(to.imported or "")
+            return straight_on, ARGUMENTS if facts.has_stack_arguments else INTEGER_ARGUMENTS
+        if not is_call:
+            return [*straight_on, (to.function, stack)], 0
+        if to.function not in census.returning or census.owner(after) != here:
+            return [], ARGUMENTS
+        return ([(to.function, (*stack, after))], 0) if len(stack) < _MOST_NESTED else ([], EVERY)

@@ -1,0 +1,120 @@
+"""Which members of a partial boundary are entry points, and which calls enter them through their trampolines."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import cache
+
+from zeroize_analysis.facts import Problem
+from zeroize_analysis.program.census import WayIn
+from zeroize_analysis.program.expectations import Expectations, Expected
+from zeroize_analysis.program.reach import find_reach
+from zeroize_analysis.x86_64 import usage
+
+from .analysed import AnalysedLibrary
+from .entries import reason_not_to_wrap
+from .part import Part
+from .passing import find_passing
+from .results import kept_for_callers
+
+_AVX512_WIDTH = 64
+
+
+def settle_crossings(library: AnalysedLibrary) -> AnalysedLibrary:
+    return _Crossings(library, library.part).settle() if library.part else library
+
+
+class _Crossings:
+    def __init__(self, library: AnalysedLibrary, part: Part) -> None:
+        self._library, self._part, self._census = library, part, part.census
+        self._members, self._program = part.selection.members, library.program
+        self._passing, self._reach = find_passing(library), find_reach(library.program, library.assumptions)
+        self._expectations = Expectations(part.census, library.program)
+        self._reason = cache(lambda at: reason_not_to_wrap(library, self._passing[at], self._reach[at], at))
+        self._unwrapped: set[int] = set()  # entered from outside with no trampoline, so what they call needs one
+
+    def settle(self) -> AnalysedLibrary:
+        census, selection = self._census, self._part.selection
+        while True:
+            ways = {at: [*self._ways_from_outside(at)] for at in self._members}
+            needed = {at for at in self._members if ways[at] or census.is_taken(at) or at in selection.named}
+            expected = {at: self._expectations.of_callers(ways[at]) for at in needed if not self._reason(at)}
+            obstacles = {at: problem for at in expected if (problem := self._obstacle(at, expected[at]))}
+            unwrapped = {at for at in needed if self._reason(at) or at in obstacles}
+            if unwrapped <= self._unwrapped:
+                break
+            self._unwrapped |= unwrapped
+        wrapped, entries = needed - unwrapped, needed - (unwrapped - self._exposed(unwrapped, ways))
+        dropped = {at: self._reason(at) or str(obstacles[at]) for at in unwrapped & selection.callers}
+        part = replace(
+            self._part,
+            entries=frozenset(entries - dropped.keys()),
+            inside=self._ranges(selection.inside - unwrapped),
+            expected={at: expected[at] for at in wrapped},
+            changed={at: self._changed(at) for at in wrapped},
+            obstacles=obstacles,
+            dropped=dropped,
+        )
+        part = self._with_calls(part, wrapped)
+        program = replace(self._program, taken=self._program.taken | part.entries)
+        return replace(self._library, part=part, program=program)
+
+    def _ways_from_outside(self, function: int) -> Iterator[WayIn]:
+        """After a jump from a member, the function returns to that one's trampoline, or to its caller inside."""
+        for way in self._census.ways_in.get(function, ()):
+            covering = self._part.selection.inside if way.is_call else self._members
+            if way.caller not in covering or way.caller in self._unwrapped:
+                yield way
+
+    def _exposed(self, unwrapped: set[int], ways: dict[int, list[WayIn]]) -> set[int]:
+        """Those that can run with no wrapped member above them. The others are covered as any inner call is."""
+        census, named = self._census, self._part.selection.named
+        exposed = {at for at in unwrapped if census.is_taken(at) or at in named}
+        exposed |= {at for at in unwrapped if any(way.caller not in self._members for way in ways[at])}
+        while more := {at for at in unwrapped - exposed if any(way.caller in exposed for way in ways[at])}:
+            exposed |= more
+        return exposed
+
+    def _changed(self, function: int) -> int:
+        preserved = self._program.functions[function].preserved
+        return self._expectations.changed_by(function) & ~usage.bits(*preserved)
+
+    def _obstacle(self, function: int, expected: Expected) -> Problem | None:
+        """Only a function that some code calls directly can have a convention of its own."""
+        changed = self._changed(function)
+        if unusual := expected.needed & changed & ~usage.RESULTS:
+            return Problem(f"it leaves a result in {usage.names_of(unusual)[0]} for the call", expected.site)
+        if not self._census.is_taken(function):
+            if inputs := self._expectations.of_entry(function) & usage.bits("r11", "flags"):
+                return Problem(f"it takes an argument in {usage.names_of(inputs)[0]}", function)
+        # An argument of the next call is taken to be no wider than 256 bits.
+        wide = (expected.needed | expected.possible & ~usage.ARGUMENTS) & (usage.VECTORS | usage.AVX512_ONLY)
+        if expected.width == _AVX512_WIDTH and wide & ~changed:
+            return Problem("a caller may keep an AVX-512 register across its call to the function", function)
+        if self._passing[function].way != "frame" and kept_for_callers(expected, changed):
+            return Problem("a caller keeps registers across the call, whose stack arguments cannot be counted", function)
+        return None
+
+    def _ranges(self, inside: Collection[int]) -> tuple[tuple[int, int], ...]:
+        """The padding between two functions holds no call, so it joins them."""
+        census, ranges = self._census, list[tuple[int, int]]()
+        for start, end in sorted(stretch for function in inside for stretch in census.stretches[function]):
+            if ranges and not census.has_call_between(ranges[-1][1], start):
+                start = ranges.pop()[0]
+            ranges.append((start, end))
+        first = min(self._members)
+        # The checks need some place inside. No call is one byte long, so none returns to this one.
+        return tuple(ranges) or ((first, first + 1),)
+
+    def _with_calls(self, part: Part, wrapped: set[int]) -> Part:
+        crossing, jumped_to = set(), set()
+        for address, function in self._program.functions.items():
+            is_covered = address in self._members and address not in self._unwrapped
+            for call in function.calls:
+                if call.route == "pointer" or wrapped.isdisjoint(call.functions):
+                    continue
+                if call.is_tail and not is_covered:
+                    crossing.add(call.address)
+                    jumped_to.update(call.functions)
+                elif not call.is_tail and not part.is_inside(call.address + call.size):
+                    crossing.add(call.address)
+        return replace(part, crossing=frozenset(crossing), jumped_to=frozenset(jumped_to))
