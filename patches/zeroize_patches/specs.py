@@ -36,6 +36,7 @@ class Settings:
     branch_tracking: bool = False  # the library is marked for CET, so indirect branches need `endbr64`
     isolation: Isolation | None = None
     most_below: int | None = None  # a limit on what a signal or an exception adds to a wipe
+    is_partial: bool = False  # the boundary is a part of the file, so some of the file's own calls come from outside
 
     @property
     def uses_tripwire(self) -> bool:
@@ -219,6 +220,19 @@ class Hooks(NamedTuple):
     on_unload: int
 
 
+class Head(NamedTuple):
+    """A function whose first instructions make way for a jump to its trampoline or door."""
+
+    real: int
+    site: int  # of the jump, which is behind `endbr64` if there is one; a detour starts there
+    keeps: tuple[str, ...] = ()  # scratch registers that its callers expect back as they were
+
+
+class PartialBoundary(NamedTuple):
+    heads: tuple[Head, ...]
+    inside: tuple[tuple[int, int], ...]  # a return address counts as inside if start < it <= end
+
+
 @dataclass(frozen=True)
 class Additions:
     """All the code that one library gains."""
@@ -232,6 +246,11 @@ class Additions:
     # Functions that may read stack arguments and that a pointer reaches directly, with no door or trampoline.
     bare_targets: tuple[int, ...] = ()
     hooks: Hooks | None = None
+    partial: PartialBoundary | None = None
+
+    @property
+    def heads(self) -> tuple[Head, ...]:
+        return self.partial.heads if self.partial else ()
 
     @property
     def moved(self) -> list[Moved]:

@@ -9,6 +9,7 @@ after `;`, an unwind rule (see cfi.py), or one of these:
     .data HEX                      no instruction
     .offsets BASE, A, B            two places, as 32-bit offsets from a third
 
+An address that is in `Assembly.stand_ins` leads to that label instead, unless it is written `@0x1234.exact`.
 Every reference takes 32 bits, so the layout is known before the addresses are.
 """
 
@@ -106,6 +107,7 @@ class Assembly:
         self.code = bytearray()
         self.labels: dict[str, int] = {}
         self.routines: list[Routine] = []
+        self.stand_ins: dict[str, str] = {}
         self._references: list[tuple[int, int, str]] = []  # field, end of instruction, label
         self._offsets: list[tuple[int, int, str]] = []  # field, the address that it counts from, label
 
@@ -123,7 +125,7 @@ class Assembly:
         code = bytearray(self.code)
         for at, origin, label in [*((at, base + end, label) for at, end, label in self._references), *self._offsets]:
             inside = self.labels.get(label)
-            target = base + inside if inside is not None else int(label, 16) if label[0] == "0" else outside[label]
+            target = base + inside if inside is not None else _address(label) if label[0] == "0" else outside[label]
             code[at : at + 4] = (target - origin).to_bytes(4, "little", signed=True)
         return bytes(code)
 
@@ -157,9 +159,14 @@ class Assembly:
         reference = _REFERENCE.search(line) if "@" in line else None
         code, at = _encode(line.replace(reference[0], hex(_PLACEHOLDER)) if reference else line)
         if reference:
-            self._references.append((len(self.code) + at, len(self.code) + len(code), reference[1]))
+            label = self.stand_ins.get(reference[1], reference[1])
+            self._references.append((len(self.code) + at, len(self.code) + len(code), label))
         self.code += code
         self.routines[-1].end = len(self.code)
+
+
+def _address(label: str) -> int:
+    return int(label.removesuffix(".exact"), 16)
 
 
 def branch(mnemonic: str, source: int, target: int) -> bytes:

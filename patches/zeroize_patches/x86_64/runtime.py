@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from zeroize_patches.specs import Additions, Jump, Mark, Settings, Trampoline
+from zeroize_patches.specs import Additions, Detour, Jump, Mark, Settings, Trampoline
 
 from . import cells, processor
 from .assembler import Assembly
@@ -16,6 +16,7 @@ from .wiping import (
     frames,
     inner_frames,
     marks,
+    partial,
     registers,
     signal_frames,
     stubs,
@@ -31,7 +32,8 @@ _STUBS_A_ROUTINE = 32
 
 def assemble(additions: Additions) -> Assembly:
     assembly = Assembly()
-    for source in (*_shared(additions), *_options(additions), *_in_order(additions)):
+    assembly.stand_ins = {hex(head.real): partial.body_label(head.real) for head in additions.heads}
+    for source in (*_outside_the_boundary(additions), *_shared(additions), *_options(additions), *_in_order(additions)):
         assembly.add(source)
     return assembly
 
@@ -44,6 +46,15 @@ def imports(additions: Additions) -> list[str]:
     if releases := additions.releases:
         names += stand_ins.imports(releases)
     return list(dict.fromkeys(names))
+
+
+def _outside_the_boundary(additions: Additions) -> Iterator[str]:
+    """First, since `is_inside` takes all the added code behind itself to be inside."""
+    if additions.partial:
+        entries = {entry.real: entry for entry in additions.trampolines}
+        keeping = (head for head in additions.heads if head.keeps)
+        yield from (partial.keeper(head, entries[head.real]) for head in keeping)
+        yield partial.is_inside(additions.partial.inside)
 
 
 def _in_order(additions: Additions) -> Iterator[str]:
@@ -62,10 +73,13 @@ def _in_order(additions: Additions) -> Iterator[str]:
     def expected(target: int) -> str | None:
         return trampolines.entry_label(target) if target in wrapped else None
 
-    yield from _batched("stubs", (stubs.stub(stub, expected(stub.target)) for stub in additions.stubs))
-    yield from _batched(
-        "detours", (detours.detour(each, settings, bool(additions.bare_targets)) for each in additions.detours)
-    )
+    bodies = {head.site: partial.body(head.real) for head in additions.heads}
+
+    def detour(spec: Detour) -> str:
+        return bodies.get(spec.start, "") + detours.detour(spec, settings, bool(additions.bare_targets))
+
+    yield from _batched("stubs", (stubs.stub(stub, expected(stub.target), settings) for stub in additions.stubs))
+    yield from _batched("detours", map(detour, additions.detours))
     yield from doors(False)
     yield from entries(False, False)
     yield _border("tracked_frames")

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_patches.specs import Stub
+from zeroize_patches.specs import Additions, Head, Stub
 from zeroize_patches.x86_64 import cfi, memory, runtime
 from zeroize_patches.x86_64.assembler import Assembly
 from zeroize_patches.x86_64.wiping.detours import detour_label, moved_label
 from zeroize_patches.x86_64.wiping.exceptions import cleanup_label
+from zeroize_patches.x86_64.wiping.partial import body_label, keeper_label
 from zeroize_patches.x86_64.wiping.stubs import door_label, stub_label
 from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
-from zeroize_rewrite._inputs.manifest import AddedBytes, Manifest, MovedPlace, code_digest, encode_manifest
+from zeroize_rewrite._inputs.manifest import AddedBytes, HeadPlace, Manifest, PartialPlaces, MovedPlace, code_digest, encode_manifest
 from zeroize_rewrite._plan.loading import LOAD, UNLOAD
 from zeroize_rewrite._plan.plan import Plan
 
@@ -64,10 +65,26 @@ def _lead_to_added_code(plan: Plan, editor: Editor, assembly: Assembly) -> None:
     labels = {entry.real: entry_label(entry.real) for entry in additions.trampolines}
     labels |= {door.target: door_label(door.target) for door in additions.doors}
     destinations = {at: (editor.address(label), sizes.get(label, 0)) for at, label in labels.items()}
-    redirect_functions(editor, plan.boundary.address_loads, destinations)
+    if additions.partial is None:
+        redirect_functions(editor, plan.boundary.address_loads, destinations)
+    bodies = {head.real: editor.address(body_label(head.real)) for head in additions.heads}
     for (site, size), way in plan.calls.items():
-        retarget(editor, site, size, editor.address(stub_label(way)) if isinstance(way, Stub) else way)
-    lead_to_detours(editor, {detour: editor.address(detour_label(detour)) for detour in additions.detours})
+        retarget(editor, site, size, editor.address(stub_label(way)) if isinstance(way, Stub) else bodies.get(way, way))
+    ways_in = {head.site: _way_in(head, assembly.labels) for head in additions.heads}
+    lead_to_detours(
+        editor, {each: editor.address(ways_in.get(each.start) or detour_label(each)) for each in additions.detours}
+    )
+
+
+def _way_in(head: Head, labels: Mapping[str, int]) -> str:
+    return next(label for name in (keeper_label, entry_label, door_label) if (label := name(head.real)) in labels)
+
+
+def _partial_places(additions: Additions, places: Mapping[str, int]) -> PartialPlaces | None:
+    if additions.partial is None:
+        return None
+    heads = (HeadPlace(head, places[_way_in(head, places)], places[body_label(head.real)]) for head in additions.heads)
+    return PartialPlaces(tuple(heads), additions.partial.inside, places["is_inside"])
 
 
 def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int]) -> Manifest:
@@ -93,6 +110,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         cleanups=additions.cleanups,
         bare_targets=additions.bare_targets,
         hooks=additions.hooks,
+        partial=_partial_places(additions, places),
     )
 
 
@@ -104,5 +122,7 @@ def _names(plan: Plan, editor: Editor, assembly: Assembly) -> list[Name]:
         Name(f"zeroize.{functions.get(r.name, r.name)}", editor.address(r.name), r.end - r.start)
         for r in assembly.routines
     ]
+    if plan.additions.partial:  # the exports stay where they are
+        return names
     moved = {symbol.value: symbol for _, symbol in editor.image.exports if symbol.value in wrapped}
     return names + [Name(wrapped[real], real, symbol.size) for real, symbol in moved.items()]

@@ -36,6 +36,7 @@ from .sections import ALLOCATED, EXECUTABLE, WRITABLE, Name, Sections
 from .tables import Table, Tables
 
 _CACHE_LINE = 64
+_MOST_PADDING = 16 << 20
 _SEGMENT_COUNT_AT, _SECTION_COUNT_AT, _SEGMENT_TABLE_AT = 56, 60, 32
 
 
@@ -65,6 +66,8 @@ class Editor:
         self._code = self._new_segment(READ | EXECUTE, len(assembly.code), len(assembly.code))
         slots_size = _CACHE_LINE if self._sealed else align_up(8 * len(imports) + 1, _CACHE_LINE)
         self._variables = self._new_segment(READ | WRITE, slots_size, slots_size + data_size)
+        if image.is_static:
+            self._line_up()
         self._constants = self._new_segment(READ, 0, 0)
         self.code_address, self.data_address = self._code.address, self._variables.address + slots_size
         first_slot = self._sealed.address if self._sealed else self._variables.address
@@ -106,9 +109,11 @@ class Editor:
         rest = self._variables.size - size
         sections.add(f"{prefix}.bss", SHT.NOBITS, WRITABLE, address + size, offset + size, rest, _CACHE_LINE)
 
-        start = self._constant(struct.pack("<Q", code_end - self.image.loads[0].address), 8)
+        # With a partial boundary, nothing holds of an address just because it lies in the stock file's code.
+        own_start = code.address if "is_inside" in self._assembly.labels else self.image.start
+        start = self._constant(struct.pack("<Q", code_end - own_start), 8)
         outside = {**variables, **self._slots, "image_end": code_end, "image_size": start}
-        outside["image_start"] = self.image.loads[0].address
+        outside["image_start"] = own_start
         self._data[code.offset : code.offset + code.size] = self._assembly.link(code.address, outside)
         descriptions = self._descriptions()
         personality = code.address + self._assembly.labels.get("personality", 0)
@@ -152,6 +157,18 @@ class Editor:
             first_slot=self._first_slot,
             changes_sha256=changes_digest(self.changes),
         )
+
+    def _line_up(self) -> None:
+        """Puts the next segment as far from the first in the file as in memory.
+
+        A static program's headers have no room to grow, and move there. Linux before 5.18 then needs this to find them.
+        """
+        size = align_up(max(len(self._data), self._end - self.image.start), PAGE)
+        if size - len(self._data) > _MOST_PADDING:
+            self.notes.append("its program headers have moved, and it now needs Linux 5.18 or later")
+            return
+        self._data += bytes(size - len(self._data))
+        self._end = self.image.start + size
 
     def _new_segment(self, flags: int, file_size: int, size: int) -> Segment:
         offset = align_up(len(self._data), _CACHE_LINE)
@@ -263,9 +280,8 @@ class Editor:
         self._data[offset : offset + size] = table.content
         self._sections.move(table.address, table.size, table.new_address, offset, size)
         dynamic = self.image.segment(PT.DYNAMIC)
-        assert dynamic is not None
         for row, (tag, _) in enumerate(self.image.dynamic):
-            if tag in (table.tag, table.size_tag):
+            if dynamic and tag in (table.tag, table.size_tag):
                 value = table.new_address if tag == table.tag else size
                 DYNAMIC.pack_into(self._data, self.image.offset(dynamic.address) + row * DYNAMIC.size, tag, value)
         for index, (segment, old) in enumerate(zip(segments, self.image.segments, strict=False)):

@@ -6,6 +6,8 @@ from zeroize_analysis.elf.image import DT, DYNAMIC, PT
 
 from zeroize_rewrite._inputs.manifest import Change
 
+from zeroize_rewrite._plan.loading import is_hooked_by_tag
+
 from .editor import Editor
 from .redirect import repoint
 
@@ -13,7 +15,7 @@ from .redirect import repoint
 def hook(editor: Editor, when: tuple[DT, DT], address: int) -> None:
     image, (single, array) = editor.image, when
     dynamic = image.segment(PT.DYNAMIC)
-    if dynamic and single in image.tags:
+    if dynamic and is_hooked_by_tag(image, when):
         row = [tag for tag, _ in image.dynamic].index(single)
         editor.edits.put(dynamic.address + row * DYNAMIC.size + 8, struct.pack("<Q", address), "constructor")
         editor.changes.append(Change("tag", single, (address,)))

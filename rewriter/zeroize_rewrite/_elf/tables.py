@@ -33,7 +33,7 @@ class Tables:
             rela_size = tags[DT.JMPREL] - tags[DT.RELA]
         sizes = {
             DT.SYMTAB: (count * SYMBOL.size, 8, None),
-            DT.STRTAB: (tags[DT.STRSZ], 1, DT.STRSZ),
+            DT.STRTAB: (tags.get(DT.STRSZ, 0), 1, DT.STRSZ),
             DT.VERSYM: (2 * count, 2, None),
             DT.RELA: (rela_size, 8, DT.RELASZ),
             DT.JMPREL: (tags.get(DT.PLTRELSZ, 0), 8, DT.PLTRELSZ),

@@ -65,7 +65,7 @@ class Library:
 
 class Machine:
     def __init__(self, library: Library, setting: Setting = USUAL, traces_accesses: bool = False) -> None:
-        self.library, self.setting, self.base = library, setting, setting.base
+        self.library, self.setting, self.base = library, setting, 0 if library.image.is_fixed else setting.base
         self._processor = Cpu()
         self._cpu, self.memory, self.system = self._processor.unicorn, self._processor.memory, self._processor.system
         self.stack = self.memory.map(STACK_END - library.stack_size, library.stack_size)

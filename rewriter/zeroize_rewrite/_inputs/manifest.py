@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 from zeroize_analysis.elf.image import Image
-from zeroize_patches.specs import Additions, Cleanup, Detour, Door, Hooks, Settings, Stub, Trampoline
+from zeroize_patches.specs import Additions, Cleanup, Detour, Door, Head, Hooks, PartialBoundary, Settings, Stub, Trampoline
 
 from zeroize_rewrite._errors import InputError
 
@@ -28,6 +28,20 @@ class MovedPlace(NamedTuple):
     address: int  # of the instruction in the stock library
     start: int  # of all that the detour does for it
     copy: int  # of the instruction itself
+
+
+class HeadPlace(NamedTuple):
+    """Offsets in the added code."""
+
+    head: Head
+    way_in: int  # where the jump in the function's first bytes leads
+    body: int  # where the function now starts for those who pass that by
+
+
+class PartialPlaces(NamedTuple):
+    heads: tuple[HeadPlace, ...]
+    inside: tuple[tuple[int, int], ...]
+    test: int  # the offset of `is_inside`
 
 
 class Change(NamedTuple):
@@ -77,6 +91,7 @@ class Manifest:
     bare_targets: tuple[int, ...] = ()
     hooks: Hooks | None = None
     added: AddedBytes | None = None
+    partial: PartialPlaces | None = None
     version: int = VERSION
 
     @property
@@ -90,7 +105,17 @@ class Manifest:
             cleanups=self.cleanups,
             bare_targets=self.bare_targets,
             hooks=self.hooks,
+            partial=self.partial and PartialBoundary(tuple(each.head for each in self.heads), self.partial.inside),
         )
+
+    @property
+    def heads(self) -> tuple[HeadPlace, ...]:
+        return self.partial.heads if self.partial else ()
+
+    @property
+    def bodies(self) -> dict[int, int]:
+        """The function that starts at each of these addresses in the added code, its first bytes being taken."""
+        return {self.code + place.body: place.head.real for place in self.heads}
 
     @property
     def stand_ins(self) -> dict[int, int]:

@@ -11,18 +11,23 @@ _GNU_PROPERTY, _X86_FEATURES, _BRANCH_TRACKING = 5, 0xC0000002, 1
 LOAD, UNLOAD = (DT.INIT, DT.INIT_ARRAY), (DT.FINI, DT.FINI_ARRAY)
 
 
+def is_hooked_by_tag(image: Image, when: tuple[DT, DT]) -> bool:
+    """A program that was linked before glibc 2.34 calls its own `_init`, whatever the tag says."""
+    return when[0] in image.tags and not image.is_program
+
+
 def hooked(image: Image, when: tuple[DT, DT]) -> int:
     """The function whose place the added code takes as the library loads or unloads."""
     single, array = when
     relocation = image.relocations.get(image.tags.get(array, -1))
-    if single not in image.tags and not (relocation and relocation.type == R.RELATIVE):
+    if not is_hooked_by_tag(image, when) and not (relocation and relocation.type == R.RELATIVE):
         raise InputError("--isolate and --wipe-heap need a constructor and a destructor to extend, and it lacks one")
-    return image.tags[single] if single in image.tags or relocation is None else relocation.addend
+    return image.tags[single] if is_hooked_by_tag(image, when) or relocation is None else relocation.addend
 
 
 def can_import(image: Image) -> bool:
     """A new relocation needs a table to go in; the dynamic section has no room to name another."""
-    return bool(image.tags.get(DT.RELASZ)) and image.tags.get(DT.RELA) != image.tags.get(DT.JMPREL)
+    return not image.is_static and bool(image.tags.get(DT.RELASZ)) and image.tags.get(DT.RELA) != image.tags.get(DT.JMPREL)
 
 
 def is_marked_for_branch_tracking(image: Image) -> bool:

@@ -39,6 +39,7 @@ class Bodies:
         marks = [at for at, stub in manifest.stubs if stub.mark or stub.jump]
         marks += [at for at, _ in (*manifest.detours, *manifest.doors)]
         marks += [at for at, entry in manifest.entries if entry.from_inside != "jump"]
+        marks += [place.way_in for place in manifest.heads]  # a nested call that wipes for itself
         self._marks = {self.hardened.base + manifest.code + at for at in marks}
         stop = self.hardened.unconstructed
         if stop and not stock.unconstructed and not isinstance(stop, UnmodelledError):
@@ -107,7 +108,7 @@ class Bodies:
             raise BreachError(f"{name} differs from the stock one's{f' at byte {offset}' if offset else ''}")
         if lost := unrestored(hardened) - unrestored(stock):
             raise BreachError(f"{', '.join(sorted(lost))} is not restored")
-        if "stack" in settings.clear and stock.depth > entry.reserve and self._marks.isdisjoint(run.trace[1:]):
+        if "stack" in settings.clear and stock.depth > entry.reserve and self._marks.isdisjoint(self._past_entry(entry, run)):
             raise BreachError(f"it uses {stock.depth} bytes of stack, more than its bound of {entry.reserve}")
         if self._hands_over(entry, stock_run):
             return stock
@@ -116,6 +117,11 @@ class Bodies:
         if "flags" in settings.clear and hardened.after.flags & ARITHMETIC_FLAGS != CONSTANT_FLAGS:
             raise BreachError("the flags are not constant")
         return stock
+
+    def _past_entry(self, entry: Trampoline, run: Run) -> Sequence[int]:
+        """The blocks after the way in, which ends where the function's moved first instructions are."""
+        body = next((self.hardened.base + at for at, real in self._manifest.bodies.items() if real == entry.real), 0)
+        return run.trace[run.trace.index(body) + 1 :] if body in run.trace else run.trace[1:]
 
     def _hands_over(self, entry: Trampoline, run: Run) -> bool:
         """Whether the call ended in code outside the file that it jumped to without a frame of ours."""

@@ -49,6 +49,8 @@ def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Librar
     reserve = min(max((entry.reserve for _, entry in manifest.entries), default=0), 2 * MAX_DEPTH)
     stack = _STACK + align_up(reserve, PAGE)
     trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
+    if manifest.partial:  # callers go to the function's own address
+        trampolines = {}
     return Library(stock, imports, stack, {}, stock.end), Library(hardened, imports, stack, trampolines, manifest.code)
 
 

@@ -59,14 +59,14 @@ def passages(manifest: Manifest) -> Iterator[Passage]:
     starts = {place.address: code + place.start for place in manifest.moved}
     for moved in manifest.additions.moved:
         if moved.pointer_jump:
-            yield from _pointer_jumps(moved, starts[moved.address])
+            yield from _pointer_jumps(moved, starts[moved.address], manifest.settings.is_partial)
 
 
 def _filling(slot: int, value: int) -> Callable[[TrampolineEmulator], None]:
     return lambda emulator: emulator.memory.set_word(BASE + slot, value)
 
 
-def _pointer_jumps(moved: Moved, start: int) -> Iterator[Passage]:
+def _pointer_jumps(moved: Moved, start: int, is_partial: bool) -> Iterator[Passage]:
     """To a function in the library, and to one outside it."""
     assert moved.pointer_jump
     name, operand = f"the detour for {moved.address:#x}", operation(moved.mnemonic, moved.operands).operands[0]
@@ -86,7 +86,7 @@ def _pointer_jumps(moved: Moved, start: int) -> Iterator[Passage]:
             moved.pointer_jump.mark,
             jump,
             moved.address,
-            target == FOREIGN,
+            target == FOREIGN or is_partial,
             True,
             pushed,
             aim,
@@ -97,8 +97,12 @@ def giving(emulator: TrampolineEmulator, moved: Moved, operand: Operand, value: 
     """The registers with which an operand gives this value. One in memory is written there."""
     if isinstance(operand, Register):
         return {operand.number: value}
-    if not isinstance(operand, MemoryOperand) or operand.base is None:
+    if not isinstance(operand, MemoryOperand):
         return {}
+    if operand.base is None:  # a table at a fixed address
+        emulator.memory.set_word(_CELL, value)
+        distance = (_CELL - operand.displacement) // operand.scale
+        return {} if operand.index_register is None else {operand.index_register: distance}
     if operand.base == RIP:
         emulator.memory.set_word(BASE + (moved.refers_to or 0), value)
         return {}

@@ -16,7 +16,7 @@ from .proof.shapes import ShapeReader
 
 class Representatives:
     def __init__(self, hardened: Image, manifest: Manifest) -> None:
-        reader = ShapeReader(AddedCode(hardened, manifest.code), manifest)
+        reader = ShapeReader(AddedCode(hardened, manifest.code, manifest), manifest)
         numbers: dict[Hashable, int] = {}
         self._shapes: dict[int, int] = {}
         for instance in reader.everything(wipe_length):

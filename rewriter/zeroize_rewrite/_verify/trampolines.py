@@ -24,6 +24,7 @@ from . import inner_paths
 from .accounts.whole_file import account_for_bytes
 from .breach import BreachError, blaming
 from .isolated_trial import trial_of
+from .partial_boundary import partial_runs
 from .passages import Passage, passages
 from .representatives import Representatives
 from .speculation import check_fences
@@ -96,6 +97,8 @@ class _Schedule:
         self._representatives = Representatives(hardened, manifest)
         self._chosen = self._representatives.entries(self._entries)
         self._inside = stock.code_ranges[0][0] if stock.code_ranges else 0  # a place in the library to return to
+        if manifest.partial:
+            self._inside = manifest.partial.inside[-1][1]
         self._emulator = cache(self._make_emulator)
 
     def runs(self) -> Iterator[tuple[str, Run]]:
@@ -105,12 +108,15 @@ class _Schedule:
             yield from self._trampolines(level)
         yield from self._passage_runs()
         yield from self._hook_runs()
+        yield from partial_runs(self._hardened, self._manifest)
 
     def _make_emulator(self, level: int) -> TrampolineEmulator:
         manifest = self._manifest
         emulator = TrampolineEmulator(self._hardened, manifest.code, self._code, level)
         if level == AVX512 and self._settings.isolation:
             emulator.give_key(memory.addresses(manifest.data))
+        for body, real in manifest.bodies.items():
+            emulator.stop_at(body, real)
         for previous, place in pairwise([None, *manifest.moved]):
             assert place is not None
             moved = self._moved[place.address]
@@ -133,7 +139,7 @@ class _Schedule:
         return found
 
     def _check_fences(self) -> None:
-        reals = {hex(entry.real) for _, entry in self._entries}
+        reals = {hex(entry.real) for _, entry in self._entries} | set(map(hex, self._manifest.bodies))
         starts = [at + i.size for at, i in self._code.items() if i.mnemonic == "call" and i.text in reals]
         check_fences(self._code, starts)
 

@@ -9,7 +9,7 @@ from . import inner_frames
 from .frames import FRAME
 from .marks import with_size
 from .registers import finish_label, trim_integers
-from .stubs import KEEPING_R11, passage
+from .stubs import passage
 from .trampolines import frameless_length
 
 _AT_ENTRY = FrameLayout("rsp", 8, ())
@@ -38,7 +38,7 @@ def detour(spec: Detour, settings: Settings, has_bare_targets: bool) -> str:
         elif moved.exit:
             lines.append(_return(name, moved.exit, settings))
         elif moved.pointer_jump:
-            lines.append(_pointer_jump(name, moved, moved.pointer_jump, has_bare_targets))
+            lines.append(_pointer_jump(name, moved, moved.pointer_jump, settings, has_bare_targets))
         else:
             lines.append(_copy(moved))
     if spec.instructions[-1].mnemonic.split()[-1] not in ("jmp", "ret"):
@@ -96,7 +96,7 @@ def _after_call(name: str, moved: Moved, hook: AfterCall) -> str:
         cmp byte ptr [rip + @wired], 1  ; Valgrind objects to reading it
         jne @{name}.sweep
         mov qword ptr [rsp - 16], r11
-        lea r11, [rip + @{moved.address:#x}]
+        lea r11, [rip + @{moved.address:#x}.exact]
         cmp r11, qword ptr [rsp - 8]
         mov r11, qword ptr [rsp - 16]
         jne @{name}.joined
@@ -114,7 +114,7 @@ def _return(name: str, hook: Exit, settings: Settings) -> str:
     if hook.clearing is None:
         return inside
     return f"""
-        {KEEPING_R11}
+        {inner_frames.from_outside(settings, keeps_r11=True)}
         jae @{name}.outside
         {inside}
     {name}.outside:
@@ -131,9 +131,10 @@ def _return(name: str, hook: Exit, settings: Settings) -> str:
     """
 
 
-def _pointer_jump(name: str, moved: Moved, hook: PointerJump, has_bare_targets: bool) -> str:
+def _pointer_jump(name: str, moved: Moved, hook: PointerJump, settings: Settings, has_bare_targets: bool) -> str:
     hand_over = inner_frames.before_jump(_from_below(hook.target, RED_ZONE))
-    if hook.jump is None and hook.mark is None:
+    # In a partial boundary pointers lead to the functions themselves, so any may read arguments.
+    if hook.jump is None and hook.mark is None and not settings.is_partial:
         if has_bare_targets:
             return f"{hand_over}\n{_copy(moved)}"
         # What `hand_over` would look at first, without the call.
@@ -141,8 +142,8 @@ def _pointer_jump(name: str, moved: Moved, hook: PointerJump, has_bare_targets: 
         return f"{stays}\n{hand_over}\njmp @{name}.copy"
     start, end = hook.function
     return f"""
-        {_if_between(name, hook.target, hex(start), hex(end), f"jmp @{name}.copy")}
-        {passage(name, hook.mark, hook.jump, f"{name}.way")}
+        {_if_between(name, hook.target, f"{start:#x}.exact", f"{end:#x}.exact", f"jmp @{name}.copy")}
+        {passage(name, hook.mark, hook.jump, f"{name}.way", settings)}
     {name}.way:
         {hand_over}
         {_copy(moved)}

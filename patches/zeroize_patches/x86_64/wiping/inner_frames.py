@@ -271,6 +271,13 @@ def outside(return_address: str = "qword ptr [rsp]") -> str:
     return f"lea r11, [rip + @image_end]\nsub r11, {return_address}\ncmp r11, qword ptr [rip + @image_size]"
 
 
+def from_outside(settings: Settings, keeps_r11: bool = False) -> str:
+    """Clears the carry flag if the return address at rsp lies outside the boundary. It may use the red zone."""
+    if settings.is_partial:
+        return "call @is_inside"
+    return f"mov qword ptr [rsp - 8], r11\n{outside()}\nmov r11, qword ptr [rsp - 8]" if keeps_r11 else outside()
+
+
 def _clear_spare(settings: Settings) -> str:
     """The vector registers that can hold no argument."""
     if "vector" not in settings.clear:

@@ -11,8 +11,6 @@ from . import inner_frames
 from .inner_frames import InnerFrame
 from .marks import with_size
 
-# `outside` where r11 may be live. A function that is about to return or to jump on has no use for its red zone.
-KEEPING_R11 = f"mov qword ptr [rsp - 8], r11\n{inner_frames.outside()}\nmov r11, qword ptr [rsp - 8]"
 
 
 def stub_label(stub: Stub) -> str:
@@ -46,7 +44,7 @@ def marking(mark: Mark, way: str) -> str:
     return f"{usual}\n{with_size('mark', mark.reserve)}\njae @{way}\n{otherwise}"
 
 
-def passage(name: str, mark: Mark | None, jump: Jump | None, way: str) -> str:
+def passage(name: str, mark: Mark | None, jump: Jump | None, way: str, settings: Settings) -> str:
     """All that comes before a call or a jump goes its way. Falls through where there is nothing to do."""
     usual = marking(mark, way) if mark else f"jmp @{way}"
     if jump is None:
@@ -61,10 +59,11 @@ def passage(name: str, mark: Mark | None, jump: Jump | None, way: str) -> str:
         from_outside = with_size("unhide", exit.reserve) + inner_frames.enter(way, reserve, frame)
     if exit.clearing is None:
         return from_inside
-    return f"{KEEPING_R11}\njae @{name}.outside\n{from_inside}\n{name}.outside:\n{from_outside}"
+    test = inner_frames.from_outside(settings, keeps_r11=True)
+    return f"{test}\njae @{name}.outside\n{from_inside}\n{name}.outside:\n{from_outside}"
 
 
-def stub(spec: Stub, trampoline: str | None) -> str:
+def stub(spec: Stub, trampoline: str | None, settings: Settings) -> str:
     """`trampoline` is the label that the slot holds unless the function is interposed."""
     name = stub_label(spec)
     if spec.release:
@@ -79,13 +78,13 @@ def stub(spec: Stub, trampoline: str | None) -> str:
         interposed = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]") if spec.hands_over else ""
         way = f"{is_ours}\nje @{spec.target:#x}\n{interposed}\n{way}"
     elif spec.hands_over:
-        way = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]" if spec.target else "0") + way
+        way = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]" if spec.target and spec.slot else "0") + way
     elif direct and (spec.mark or spec.jump):
-        return f"{name}:\n{passage(name, spec.mark, spec.jump, direct)}"
+        return f"{name}:\n{passage(name, spec.mark, spec.jump, direct, settings)}"
     if spec.mark and spec.mark.is_quick and not spec.jump:  # the usual case falls through
         slow = marking(spec.mark._replace(is_quick=False), f"{name}.way")
         return f"{name}:\n{_is_reserved(spec.mark)}\njl @{name}.lower\n{name}.way:\n{way}\n{name}.lower:\n{slow}"
-    return f"{name}:\n{passage(name, spec.mark, spec.jump, f'{name}.way')}\n{name}.way:\n{way}"
+    return f"{name}:\n{passage(name, spec.mark, spec.jump, f'{name}.way', settings)}\n{name}.way:\n{way}"
 
 
 def door(spec: Door, settings: Settings) -> str:
@@ -96,7 +95,7 @@ def door(spec: Door, settings: Settings) -> str:
         return f"{head}\n{inside}"
     return f"""
         {head}
-        {KEEPING_R11}
+        {inner_frames.from_outside(settings, keeps_r11=True)}
         jae @{name}.outside
         {inside}
     {name}.outside:

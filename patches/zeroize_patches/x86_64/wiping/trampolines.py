@@ -52,10 +52,11 @@ def head(entry: Trampoline, settings: Settings) -> str:
     start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n{settings.branch_target}\n"
     if entry.from_inside is None:
         return start
+    test = inner_frames.from_outside(settings)
     if entry.from_inside == "jump":
-        return f"{start}{inner_frames.outside()}\njb @{real}\n"
+        return f"{start}{test}\njb @{real}\n"
     return (
-        f"{start}{inner_frames.outside()}\njae @{name}.outside\n{marking(inner_mark(entry), real)}\n{name}.outside:\n"
+        f"{start}{test}\njae @{name}.outside\n{marking(inner_mark(entry), real)}\n{name}.outside:\n"
     )
 
 

@@ -37,7 +37,7 @@ def check_branches(stock: Image, hardened: Image, manifest: Manifest, ledger: Le
 class _Reader:
     def __init__(self, stock: Image, hardened: Image, manifest: Manifest) -> None:
         self._stock, self._hardened, self._decoder = stock, hardened, Decoder(stock)
-        self._stand_ins = manifest.stand_ins
+        self._stand_ins, self._bodies = {} if manifest.partial else manifest.stand_ins, manifest.bodies
         self._stubs = {manifest.code + offset: stub for offset, stub in manifest.stubs}
         self._slot_behind = cache(self._find_slot_behind)
 
@@ -60,7 +60,7 @@ class _Reader:
 
     def _replaces(self, new: int, old: int) -> bool:
         stub = self._stubs.get(new)
-        if stub and stub.slot is None and stub.target == old:
+        if (stub and stub.slot is None and stub.target == old) or self._bodies.get(new) == old:
             return True
         slot = self._slot_behind(old)
         return slot is not None and self._replaces_slot(new, slot, old)
@@ -75,7 +75,7 @@ class _Reader:
         if stub and stub.slot is not None:
             is_same_function = not stub.target or self._stock.pointer_at(slot) in (None, stub.target)
             return (stub.slot, stub.plt) == (slot, plt) and is_same_function
-        return relocation.type == R.RELATIVE and relocation.addend == (stub.target if stub else new)
+        return relocation.type == R.RELATIVE and relocation.addend == (stub.target if stub else self._bodies.get(new, new))
 
     def _find_slot_behind(self, address: int) -> int | None:
         """The slot that the PLT entry at `address` reads."""

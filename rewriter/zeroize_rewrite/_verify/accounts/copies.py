@@ -9,12 +9,22 @@ from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
 from zeroize_rewrite._inputs.manifest import Manifest
 from zeroize_rewrite._verify.breach import BreachError
 
+from .heads import check_heads
+
 
 def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
     old, new = Decoder(stock), Decoder(hardened)
     places = {place.address: place for place in manifest.moved}
+    ways_in, bodies = check_heads(old, new, manifest), manifest.bodies
+
+    def meaning(instruction: Instruction | None) -> tuple[object, ...]:
+        """A branch to where a function's first instructions now lie is a branch to that function."""
+        found = _meaning(instruction)
+        is_direct = instruction and operation(instruction.mnemonic, instruction.text).is_branch and len(found) == 2
+        return (found[0], bodies.get(found[1], found[1])) if is_direct and isinstance(found[1], int) else found
+
     for offset, detour in manifest.detours:
-        way = [detour.start, *filter(None, [detour.island]), manifest.code + offset]
+        way = [detour.start, *filter(None, [detour.island]), ways_in.get(detour.start, manifest.code + offset)]
         if any(_meaning(new.at(source)) != ("jmp", target) for source, target in pairwise(way)):
             raise BreachError(f"the jump at {detour.start:#x} does not lead to its detour")
         following: int | None = manifest.code + offset
@@ -22,12 +32,12 @@ def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
             place = places[moved.address]
             copy = new.at(manifest.code + place.copy)
             is_in_place = following in (None, manifest.code + place.start)
-            if copy is None or not is_in_place or _meaning(copy) != _meaning(old.at(moved.address)):
+            if copy is None or not is_in_place or meaning(copy) != _meaning(old.at(moved.address)):
                 raise BreachError(f"the moved `{moved.mnemonic} {moved.operands}` at {moved.address:#x} is missing")
             has_hook = moved.rsp_write or moved.exit or moved.pointer_jump
             following = None if has_hook else copy.address + copy.size
         goes_on = operation(moved.mnemonic, moved.operands).name not in ("jmp", "ret")
-        if following and goes_on and _meaning(new.at(following)) != ("jmp", detour.end):
+        if following and goes_on and meaning(new.at(following)) != ("jmp", detour.end):
             raise BreachError(f"the detour for {detour.start:#x} does not lead back")
 
 

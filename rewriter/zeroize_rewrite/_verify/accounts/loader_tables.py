@@ -22,12 +22,12 @@ class LoaderTables:
         if self.old.by_tag.keys() != self.new.by_tag.keys():
             raise BreachError("it does not have the loader's tables that the stock file has")
         self._inserted = len(hardened.symbols) - len(stock.symbols)
-        rows = enumerate(SYMBOL.iter_unpack(self.new.by_tag[DT.SYMTAB].content))
+        rows = enumerate(SYMBOL.iter_unpack(self.new.by_tag[DT.SYMTAB].content if stock.dynamic else b""))
         self._first_inserted = next((n for n, row in rows if row[0] >= len(stock.strings)), len(stock.symbols))
 
     def check(self, ledger: Ledger) -> list[Change]:
         """Gives the exports and the tags that lead somewhere new."""
-        changes = [*self._exports(), *self._tags(ledger)]
+        changes = [*self._exports(), *self._tags(ledger)] if self._stock.dynamic else []
         for tag, table in self.new.by_tag.items():
             if tag != DT.SYMTAB and table.content != self._expected(tag):
                 raise BreachError(f"the loader's table DT_{tag.name} has changed")

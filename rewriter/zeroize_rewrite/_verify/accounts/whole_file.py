@@ -11,7 +11,7 @@ from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 from zeroize_rewrite._elf.sections import ALLOCATED
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.manifest import Change, Manifest, changes_digest, code_digest, manifest_note
-from zeroize_rewrite._plan.loading import LOAD, UNLOAD
+from zeroize_rewrite._plan.loading import LOAD, UNLOAD, is_hooked_by_tag
 from zeroize_rewrite._verify.breach import BreachError
 
 from .branches import check_branches
@@ -56,6 +56,11 @@ def _account(stock: Image, hardened: Image, manifest: Manifest) -> None:
     ledger.close()
 
 
+def _redirected(manifest: Manifest) -> tuple[dict[int, int], set[int]]:
+    """What pointers may lead to instead, and the functions whose pointers must. With patched heads none changes."""
+    return ({}, set()) if manifest.partial else (manifest.stand_ins, {entry.real for _, entry in manifest.entries})
+
+
 def _leads_right(old: int, new: int | None, stand_ins: dict[int, int], wrapped: set[int]) -> bool:
     if new in stand_ins:
         return stand_ins[new] == old and not new % FUNCTION_ALIGNMENT
@@ -63,7 +68,7 @@ def _leads_right(old: int, new: int | None, stand_ins: dict[int, int], wrapped: 
 
 
 def _check_exports_moved(stock: Image, hardened: Image, manifest: Manifest) -> None:
-    stand_ins, wrapped = manifest.stand_ins, {entry.real for _, entry in manifest.entries}
+    stand_ins, wrapped = _redirected(manifest)
     exports = {symbol.full_name: symbol.value for _, symbol in hardened.exports}
     for _, symbol in stock.exports:
         # An IFUNC's export names its resolver, and what that returns is a taken address.
@@ -73,8 +78,8 @@ def _check_exports_moved(stock: Image, hardened: Image, manifest: Manifest) -> N
 
 
 def _pointers(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> list[Change]:
-    stand_ins, wrapped = manifest.stand_ins, {entry.real for _, entry in manifest.entries}
-    hookable = {stock.tags.get(array) for single, array in (LOAD, UNLOAD) if single not in stock.tags}
+    stand_ins, wrapped = _redirected(manifest)
+    hookable = {stock.tags.get(array) for single, array in (LOAD, UNLOAD) if not is_hooked_by_tag(stock, (single, array))}
     changes = []
     for cell, relocation in stock.relocations.items():
         if relocation.type != R.RELATIVE:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import iced_x86 as iced
 from zeroize_analysis.elf.image import Image
 
+from zeroize_rewrite._inputs.manifest import Manifest
+
 _LONGEST_INSTRUCTION = 15
 _REX2 = 0xD5
 _MNEMONICS = {number: name.lower() for name, number in vars(iced.Mnemonic).items() if name.isupper()}
@@ -122,7 +124,10 @@ def _extended_xor(content: bytes) -> Decoded:
 
 
 class AddedCode:
-    def __init__(self, image: Image, start: int) -> None:
+    def __init__(self, image: Image, start: int, manifest: Manifest | None = None) -> None:
+        # A function whose first instructions were moved is still known by its own address.
+        self._bodies = manifest.bodies if manifest else {}
+        self.inside_test = start + manifest.partial.test if manifest and manifest.partial else None
         segment = image.load_at(start)
         self.image, self.start = image, start
         self._bytes = image.read(start, segment.address + segment.file_size - start) if segment else b""
@@ -147,10 +152,17 @@ class AddedCode:
             decoded = _extended_xor(self._bytes[offset : offset + 4])
         elif found.is_ip_rel_memory_operand or found.near_branch_target or found.is_invalid:
             decoded = _decoded(found)
+            decoded = decoded._replace(operands=tuple(map(self._past_body, decoded.operands)))
         else:
             decoded = self._by_content.get(content) or self._by_content.setdefault(content, _decoded(found))
         self._decoded[address] = decoded
         return decoded
+
+    def _past_body(self, operand: Argument) -> Argument:
+        if isinstance(operand, Mem) and isinstance(operand.displacement, Place):
+            address = operand.displacement.address
+            return operand._replace(displacement=Place(self._bodies.get(address, address)))
+        return Place(self._bodies.get(operand.address, operand.address)) if isinstance(operand, Place) else operand
 
     def text(self, address: int) -> str:
         content = self._bytes[address - self.start : address - self.start + _LONGEST_INSTRUCTION]

@@ -48,7 +48,7 @@ def prove_library(hardened: Image, manifest: Manifest, length: Length, progress:
 
 class _Prover:
     def __init__(self, hardened: Image, manifest: Manifest, length: Length) -> None:
-        code = AddedCode(hardened, manifest.code)
+        code = AddedCode(hardened, manifest.code, manifest)
         self._manifest, self._length, self._reader = manifest, length, ShapeReader(code, manifest)
         self._explorer = Explorer(code, Semantics(hardened, manifest.data))
         self._world = World(self._explorer, manifest.settings)
@@ -66,6 +66,7 @@ class _Prover:
             self._prove_shape(group)
             progress.advance(done, len(shapes))
         self._left["landing pads for exceptions"] += sum(entry.unwinds for _, entry in self._manifest.entries)
+        self._left["routines that keep a caller's registers"] += sum(bool(p.head.keeps) for p in self._manifest.heads)
         proved = Counter(each.kind for each in obligations)
         return Proof(shapes=len(shapes), proved=dict(proved), not_proved=dict(+self._left))
 

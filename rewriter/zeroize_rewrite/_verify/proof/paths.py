@@ -8,10 +8,11 @@ from zeroize_rewrite._verify.breach import BreachError
 from .code import AddedCode, Cycle, Decoded, Mem, Number
 from .loops import summarise
 from .semantics import Semantics, is_plain_store
-from .state import BASE, RSP, PathState, in_library
-from .terms import ZERO, Sum, equal, every, negation, quotient, remainder, within
+from .state import BASE, RSP, Flags, PathState, in_library
+from .terms import ZERO, Sum, choice, equal, every, negation, quotient, remainder, within
 
 _MOST_STEPS = 200_000  # the longest path copies 128 KiB of arguments
+_R11 = 11
 _LEAST_LADDER = 12  # a shorter run of stores is taken one at a time
 
 
@@ -69,9 +70,22 @@ class Explorer:
         try:
             if self._steps > _MOST_STEPS:
                 raise BreachError("it may not return")
+            if address == self.code.inside_test:
+                return self._test_inside(state)
             return self._perform(state, address, self.instance.get(address) or self.code.at(address))
         except BreachError as breach:
             raise BreachError(f"{breach}: {self.code.text(address)}") from None
+
+    def _test_inside(self, state: PathState) -> list[PathState]:
+        """`is_inside` is checked on its own. Here the whole file stands for the places that it takes to be inside."""
+        semantics, code = self.semantics, self.code
+        caller = state.read(state.general[RSP] + 8, 8)
+        semantics.push(state, state.general[_R11])
+        state.general[RSP] += 8
+        is_inside = within(caller, BASE + code.image.start + 1, BASE + code.end + 1)
+        state.flags = Flags("carry", choice(is_inside, Sum(1), ZERO))
+        state.place, state.calls = semantics.pop(state), state.calls - 1
+        return [state]
 
     def _perform(self, state: PathState, address: int, found: Decoded) -> list[PathState]:
         semantics = self.semantics

@@ -1,0 +1,115 @@
+"""What a boundary needs when it is only a part of its file. docs/executables.md has a picture."""
+
+from collections.abc import Iterator, Sequence
+
+from zeroize_patches.specs import Head, Trampoline
+from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT
+from zeroize_patches.x86_64.processor import AVX
+
+from .inner_frames import copy_arguments
+from .trampolines import entry_label
+
+
+def body_label(real: int) -> str:
+    return f"body_{real:x}"
+
+
+def keeper_label(real: int) -> str:
+    return f"keeper_{real:x}"
+
+
+def body(real: int) -> str:
+    """Goes before the detour with a function's first instructions. It has a byte of its own, for the checkers."""
+    return f"{body_label(real)}:\nnop\n"
+
+
+def is_inside(ranges: Sequence[tuple[int, int]]) -> str:
+    """Sets the carry flag if its caller's return address lies inside. Preserves every register.
+
+    It is a binary search, as a tree of comparisons. The added code from here on is inside, too.
+    """
+    borders = [*(f"{edge:#x}.exact" for pair in ranges for edge in pair), "is_inside", "image_end"]
+
+    def place(low: int, high: int) -> str:
+        """For an address that lies past the borders before `low`, and not past those from `high` on."""
+        if low == high:
+            return "is_inside.yes" if low % 2 else "is_inside.no"
+        return f"is_inside.{low}_{high}"
+
+    def search(low: int, high: int) -> Iterator[str]:
+        middle = (low + high) // 2
+        yield f"{place(low, high)}:\nlea r11, [rip + @{borders[middle]}]\ncmp r11, qword ptr [rsp + 16]"
+        yield f"jb @{place(middle + 1, high)}"
+        yield from search(low, middle) if low < middle else [f"jmp @{place(low, middle)}"]
+        yield from search(middle + 1, high) if middle + 1 < high else ()
+
+    tree = "\n".join(search(0, len(borders)))
+    return f"""
+    .align 16
+    .routine is_inside
+        push r11
+        .cfa rsp, 16
+        {tree}
+    is_inside.yes:
+        pop r11
+        .cfa rsp, 8
+        stc
+        ret
+        .cfa rsp, 16
+    is_inside.no:
+        pop r11
+        .cfa rsp, 8
+        clc
+        ret
+    """
+
+
+def keeper(head: Head, entry: Trampoline) -> str:
+    """Calls the trampoline, and gives the caller back the registers that the function itself would have left alone."""
+    name = keeper_label(head.real)
+    start = f".align 16\n.routine {name}\ncall @is_inside\njb @{entry_label(head.real)}\n"
+    if not any(register.startswith("ymm") for register in head.keeps):
+        return start + _around(name, head.keeps, entry)
+    narrow = [register.replace("ymm", "xmm") for register in head.keeps]
+    return f"""{start}
+        cmp dword ptr [rip + @level], 0
+        jne @{name}.known
+        call @detect
+    {name}.known:
+        cmp dword ptr [rip + @level], {AVX}
+        jb @{name}.sse
+        {_around(f"{name}.avx", head.keeps, entry)}
+    {name}.sse:
+        {_around(name, narrow, entry)}
+    """
+
+
+def keeper_frame(keeps: Sequence[str], copied: int) -> int:
+    """With the return address, it moves rsp by a multiple of the alignment that an argument may have."""
+    return -(-(copied + sum(map(_size, keeps)) + 8) // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT - 8
+
+
+def _size(register: str) -> int:
+    return {"x": 16, "y": 32}.get(register[0], 8)
+
+
+def _around(name: str, keeps: Sequence[str], entry: Trampoline) -> str:
+    size, end, saves, restores = keeper_frame(keeps, entry.copied), entry.copied, [], []
+    for register in keeps:
+        move = {8: "mov", 16: "movups", 32: "vmovups"}[_size(register)]
+        saves.append(f"{move} [rsp + {end}], {register}")
+        restores.append(f"{move} {register}, [rsp + {end}]")
+        end += _size(register)
+    return "\n".join(
+        [
+            f"sub rsp, {size}\n.cfa rsp, {size + 8}",
+            *saves,
+            copy_arguments(f"{name}.copy", entry.copied, ("rsp", size + 8), ("rsp", 0)),
+            f"call @{entry_label(entry.real)}",
+            *restores,
+            # The last two words are those that `is_inside` used. None of this touches the flags.
+            *(f"mov qword ptr [rsp + {at}], 0" for at in sorted({*range(0, end, 8), size - 16, size - 8})),
+            "mov qword ptr [rsp - 8], 0",
+            f"lea rsp, [rsp + {size}]\n.cfa rsp, 8\nret",
+        ]
+    )
