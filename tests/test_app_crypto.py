@@ -5,8 +5,8 @@ import struct
 import pytest
 from support.building import tool
 from zeroize_rewrite._app.crypto import crypto_in
-from zeroize_rewrite._knowledge.signs import SearchedBytes, signs
 from zeroize_rewrite._app.files import find_file
+from zeroize_rewrite._knowledge.signs import SearchedBytes, signs
 
 
 @pytest.fixture

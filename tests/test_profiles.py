@@ -19,7 +19,7 @@ def profile_of(library):
 def test_every_profile_has_its_own_installed_library():
     found = [profile_of(library).source for library in INSTALLED.values()]
     found += [f"{name} profile" for name in OPENSSL_4]
-    assert sorted(found) == sorted(profile.policy.source for profile in all_profiles())
+    assert sorted(found) == sorted(profile.policy.source for profile in all_profiles() if profile.identity.exports)
 
 
 @pytest.mark.parametrize("name", INSTALLED)

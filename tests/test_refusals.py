@@ -89,9 +89,9 @@ def test_a_foreign_or_inconsistent_header(refused, library, offset, value, cause
 
 
 @pytest.mark.parametrize("kind", ["-pie", "-no-pie", "-static", "-static-pie"])
-def test_an_executable(refused, library, kind):
+def test_an_executable_without_crypto(refused, library, kind):
     tool("gcc", "-xc", "-", kind, "-o", library, input="int main(void) { return 0; }")
-    refused("executable|program", library)
+    refused("no crypto code was found", library)
 
 
 def test_an_object_file_and_an_archive(refused, tmp_path):

@@ -158,7 +158,9 @@ class Census:
     @cached_property
     def _sized(self) -> list[tuple[int, int]]:
         symbols = (*self.image.symbols, *self.image.local_symbols)
-        return sorted({(s.value, s.value + s.size) for s in symbols if s.defined and s.type in (FUNC, OBJECT) and s.size})
+        return sorted(
+            {(s.value, s.value + s.size) for s in symbols if s.defined and s.type in (FUNC, OBJECT) and s.size}
+        )
 
     def _in_symbol(self, address: int) -> bool:
         """Whether it lies past the first byte of a function or an object whose size is known."""
@@ -231,7 +233,9 @@ class Census:
         image = self.image
         pointers = scan_fixed_pointers(image)
         # Nothing marks these, and most that lead into the middle of something are numbers.
-        pointers = {at: to for at, to in pointers.items() if to in self.functions or not (to % 8 or self._in_symbol(to))}
+        pointers = {
+            at: to for at, to in pointers.items() if to in self.functions or not (to % 8 or self._in_symbol(to))
+        }
         for cell, relocation in image.relocations.items():
             target = image.resolver_at(cell) if relocation.type == R.IRELATIVE else image.pointer_at(cell)
             is_only_called = self._is_in_got(cell) and cell not in self.mentioned_by
@@ -240,7 +244,9 @@ class Census:
         pointers = {cell: to for cell, to in pointers.items() if to in self.functions or not image.is_code(to)}
         edges = {edge for section in image.sections for edge in (section.address, section.address + section.size)}
         edges |= {edge for extent in self._sized for edge in extent}
-        pieces = sorted({image.start, *edges, *(at for at in (*self.mentioned_by, *pointers.values()) if not self._in_symbol(at))})
+        pieces = sorted(
+            {image.start, *edges, *(at for at in (*self.mentioned_by, *pointers.values()) if not self._in_symbol(at))}
+        )
         for address in [at for at in self.mentioned_by if self._in_symbol(at) and not image.is_code(at)]:
             self._add_mention(address, pieces[bisect_right(pieces, address) - 1])
         for cell, target in pointers.items():

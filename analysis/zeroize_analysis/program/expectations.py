@@ -15,7 +15,16 @@ from iced_x86 import FlowControl
 from zeroize_analysis import libc
 from zeroize_analysis.facts import Program
 from zeroize_analysis.x86_64.targets import Destination
-from zeroize_analysis.x86_64.usage import ARGUMENTS, AVX512_ONLY, BITS, EVERY, INTEGER_ARGUMENTS, RESULTS, Usage, usage_of
+from zeroize_analysis.x86_64.usage import (
+    ARGUMENTS,
+    AVX512_ONLY,
+    BITS,
+    EVERY,
+    INTEGER_ARGUMENTS,
+    RESULTS,
+    Usage,
+    usage_of,
+)
 
 from .census import Census, WayIn
 from .graph import graph_of

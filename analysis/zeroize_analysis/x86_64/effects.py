@@ -164,7 +164,9 @@ class Effects:
             return state.slots.get(slot, Vague.RELOADED)
         if isinstance(base, _POINTERS) and _indirections(base) < _MAX_INDIRECTIONS:
             return Loaded(base, offset)
-        is_table = self.image.is_fixed and operand.base is None and operand.indexed and operand.scale == operand.size == 8
+        is_table = (
+            self.image.is_fixed and operand.base is None and operand.indexed and operand.scale == operand.size == 8
+        )
         if is_table and self.image.is_constant(operand.displacement):
             return Case(operand.displacement, 0, width=8)
         self.flows.leak(base)

@@ -49,9 +49,9 @@ def sweep(image: Image, stretches: Iterable[tuple[int, int]]) -> Swept:
                 mentions.append((instruction.ip, instruction.ip_rel_memory_address))
             elif is_fixed and low <= instruction.memory_displacement < high:
                 mentions.append((instruction.ip, instruction.memory_displacement))
-            if is_fixed and (operand := _WITH_ADDRESS.get(instruction.code)) is not None:
-                if low <= (value := instruction.immediate(operand)) < high:
-                    mentions.append((instruction.ip, value))
+            operand = _WITH_ADDRESS.get(instruction.code) if is_fixed else None
+            if operand is not None and low <= (value := instruction.immediate(operand)) < high:
+                mentions.append((instruction.ip, value))
     return found
 
 

@@ -68,7 +68,9 @@ def usage_of(instruction: iced_x86.Instruction) -> Usage:
             changes |= bit
         if used.access == OpAccess.WRITE and size >= 4:
             replaces |= bit
-    operands = [instruction.op_register(n) for n in range(instruction.op_count) if instruction.op_kind(n) == OpKind.REGISTER]
+    operands = [
+        instruction.op_register(n) for n in range(instruction.op_count) if instruction.op_kind(n) == OpKind.REGISTER
+    ]
     width = max((RegisterExt.size(each) for each in operands if RegisterExt.is_vector_register(each)), default=0)
     doubtful = 0
     if name in ("push", "syscall") or (len(operands) > 1 and operands[-1] == operands[-2] and name != "test"):

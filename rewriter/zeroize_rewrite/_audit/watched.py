@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from zeroize_analysis.elf.image import IFUNC, Image
@@ -15,6 +15,7 @@ from zeroize_patches.x86_64.abi import ANYTHING, Results
 from zeroize_patches.x86_64.wiping import tripwire
 from zeroize_patches.x86_64.wiping.trampolines import LINKAGE, wipe_length
 
+from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.manifest import HARDEN_AGAIN, Manifest, read_manifest
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.refusals import check_rewritable
@@ -58,12 +59,17 @@ def unlisted(name: str, address: int) -> Watched:
 
 def examine(path: Path, image: Image, options: Options) -> WatchedLibrary:
     manifest = read_manifest(image)
+    if image.is_program or (manifest and manifest.partial):
+        raise InputError(
+            f"{path}: an audit watches the exports and pointers of a whole library;"
+            " for a program or a partial boundary, `zeroize-rewrite search` shows what is left"
+        )
     return _stock(path, image, options) if manifest is None else _hardened(path, image, options, manifest)
 
 
 def _stock(path: Path, image: Image, options: Options) -> WatchedLibrary:
     check_rewritable(path, image)
-    found = analyse_library(path, image, options)
+    found = analyse_library(path, image, replace(options, boundary="file", every_function=False))
     check_user_names([found])
     watched, notes = [], list(found.knowledge.notes)
     depths, unwatchable = find_depths(found), {}

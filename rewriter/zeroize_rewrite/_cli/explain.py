@@ -11,6 +11,8 @@ from .options import add_options, read_options
 from .shorten import demangled, readable
 from .terminal import ExitCode, Parser, progress_display, show
 
+_WAYS_IN = {"export": "exported", "table": "reached by pointer", "call": "called directly"}
+
 
 def parser() -> Parser:
     parser = Parser(
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verdict(report: Report, entry: Entry) -> Iterator[str]:
-    yield f"{entry.name} at {entry.address:#x}, {'exported' if entry.kind == 'export' else 'reached by pointer'}"
+    yield f"{entry.name} at {entry.address:#x}, {_WAYS_IN[entry.kind]}"
     in_source = demangled(entry.name)
     facts = {
         "in the source": "" if in_source == entry.name else in_source,

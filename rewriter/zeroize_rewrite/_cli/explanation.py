@@ -86,6 +86,11 @@ def _listing(hardened: Hardened, entry: Entry) -> Iterator[str]:
     names = {address: name for name, address in memory.addresses(hardened.manifest.data).items()}
     names |= {code + offset: name for name, offset in reversed(hardened.assembly.labels.items())}
     names |= {entry.address: f"{entry.name} (the real function)"}
+    names |= {
+        at: f"{entry.name} (the real function)"
+        for at, real in hardened.manifest.bodies.items()
+        if real == entry.address
+    }
     routine = next(routine for routine in hardened.assembly.routines if routine.name == label)
     address, decoder = code + routine.start, Decoder(Image(hardened.data))
     names[address] = label

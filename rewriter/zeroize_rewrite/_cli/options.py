@@ -61,7 +61,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     cover = parser.add_argument_group("what to cover")
     add_repeatable(cover, "--only", "--skip", "--entry")
     cover.add_argument(
-        "--boundary", choices=get_args(BoundaryKind), help="a library's whole file, or only its crypto (default: by size)"
+        "--boundary",
+        choices=get_args(BoundaryKind),
+        help="a library's whole file, or only its crypto (default: by size)",
     )
     cover.add_argument("--every-function", action="store_true", help="each function wipes as it returns; slower")
     known = parser.add_argument_group("what is known about the library")

@@ -1,7 +1,7 @@
 """What a rewrite prints: the verdict first, and one screen however large or many the libraries are."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -67,8 +67,11 @@ def _verdict(reports: Sequence[Report], strict: bool) -> str:
 
 def _counts(report: Report) -> Iterator[str]:
     entries = report.entries
-    exports = sum(1 for entry in entries if entry.kind == "export")
-    kinds = f"{exports:,} exported, {len(entries) - exports:,} reached by pointer"
+    counts = Counter(entry.kind for entry in entries)
+    kinds = f"{counts['export']:,} exported, {counts['table']:,} reached by pointer"
+    if part := report.boundary:
+        kinds += f", {counts['call']:,} only called directly"
+        yield f"the boundary is {part.functions:,} of {part.in_file:,} functions, from {'; '.join(part.found_by)}"
     profile = f", with the {report.settings.profile}" if report.settings.profile else ""
     yield f"{report.input.path} has {counted(len(entries), 'entry point')} ({kinds}){profile}:"
     for count, text in _groups(report):

@@ -82,7 +82,8 @@ def _proof(proof: Proof | None) -> Iterator[str]:
 
 
 def _bodies(bodies: Sequence[Body], verbose: bool) -> Iterator[str]:
-    for kind, label in (("export", "wrapped exports"), ("table", "entry points by pointer")):
+    labels = {"export": "wrapped exports", "table": "entry points by pointer", "call": "functions of the boundary"}
+    for kind, label in labels.items():
         if group := [body for body in bodies if body.kind == kind]:
             count = sum(1 for body in group if body.calls)
             yield f"real code: {count} of {len(group)} {label} ran to their return ({100 * count // len(group)}%)"

@@ -15,7 +15,15 @@ from zeroize_patches.x86_64.wiping.partial import body_label, keeper_label
 from zeroize_patches.x86_64.wiping.stubs import door_label, stub_label
 from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
-from zeroize_rewrite._inputs.manifest import AddedBytes, HeadPlace, Manifest, PartialPlaces, MovedPlace, code_digest, encode_manifest
+from zeroize_rewrite._inputs.manifest import (
+    AddedBytes,
+    HeadPlace,
+    Manifest,
+    MovedPlace,
+    PartialPlaces,
+    code_digest,
+    encode_manifest,
+)
 from zeroize_rewrite._plan.loading import LOAD, UNLOAD
 from zeroize_rewrite._plan.plan import Plan
 

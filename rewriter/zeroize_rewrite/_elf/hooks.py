@@ -5,7 +5,6 @@ import struct
 from zeroize_analysis.elf.image import DT, DYNAMIC, PT
 
 from zeroize_rewrite._inputs.manifest import Change
-
 from zeroize_rewrite._plan.loading import is_hooked_by_tag
 
 from .editor import Editor

@@ -9,7 +9,18 @@ from typing import Literal, NamedTuple
 
 import msgspec
 from zeroize_analysis.elf.image import Image
-from zeroize_patches.specs import Additions, Cleanup, Detour, Door, Head, Hooks, PartialBoundary, Settings, Stub, Trampoline
+from zeroize_patches.specs import (
+    Additions,
+    Cleanup,
+    Detour,
+    Door,
+    Head,
+    Hooks,
+    PartialBoundary,
+    Settings,
+    Stub,
+    Trampoline,
+)
 
 from zeroize_rewrite._errors import InputError
 

@@ -28,7 +28,7 @@ class Identity(StrictTable, frozen=True):
     def fits(self, soname: str, exports: Collection[str]) -> bool:
         # A full file name such as libfoo.so.1.2.3, which auditwheel makes the SONAME, still fits libfoo.so.1.
         named = any(fnmatch.fnmatchcase(f"{soname}.", f"{glob}.*") for glob in self.sonames)
-        return (named or not self.sonames) and all(name in exports for name in self.exports)
+        return (named or not self.sonames) and bool(self.exports) and all(name in exports for name in self.exports)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ def find_embedded(names: Collection[str]) -> list[Embedded]:
     def matching(globs: Sequence[str]) -> frozenset[str]:
         return frozenset(filter(re.compile("|".join(map(fnmatch.translate, globs))).match, names) if globs else ())
 
-    found = (Embedded(each, matching(each.identity.names), matching(each.identity.internals)) for each in all_profiles())
+    found = (
+        Embedded(each, matching(each.identity.names), matching(each.identity.internals)) for each in all_profiles()
+    )
     return [each for each in found if len(each.interface | each.internals) >= _ENOUGH_NAMES]
 
 

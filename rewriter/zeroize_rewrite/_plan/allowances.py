@@ -2,7 +2,7 @@
 
 import fnmatch
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from zeroize_analysis import libc
@@ -39,8 +39,12 @@ class Allowances:
         policies: Sequence[Policy],
         beside: Sequence[Path] = (),
         needs: Needs | None = None,
+        linked_in: Iterable[str] = (),
     ) -> None:
-        """`beside` are other libraries of the same command; their folders are searched first."""
+        """`beside` are other libraries of the same command; their folders are searched first.
+
+        `linked_in` are functions of the file itself that count as imports.
+        """
         self._needs = needs
         given = [policy.allowances for policy in reversed(policies)]
         self.callback = next((a.callback for a in given if a.callback is not None), libc.CALLBACK_ALLOWANCE)
@@ -51,8 +55,9 @@ class Allowances:
         self.found: dict[str, tuple[int, str]] = {}  # import -> bytes, and where the figure comes from
         self._stack_arguments: dict[str, int] = {}  # of the functions in analysed dependencies
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
-        imports.append(libc.TLS_DESCRIPTOR)
+        imports += [libc.TLS_DESCRIPTOR, *linked_in]
         is_musl = any(name == "libc.so" or "musl" in name for name in image.tag_strings(DT.NEEDED))
+        is_musl |= image.is_static and any(symbol.name == "__init_libc" for symbol in image.local_symbols)
         raisable = set()
         for name in imports:
             sizes = (
@@ -60,6 +65,9 @@ class Allowances:
             )
             if (size := next(sizes, None)) is not None:
                 self.found[name] = size, "policy"
+                continue
+            if name.endswith(libc.NEVER_RETURNS):
+                self.found[name] = libc.describe(name).allowance, "a function of the file that reports a failure"
                 continue
             if libc.is_known(name):
                 self.found[name] = libc.allowance(name, is_musl), "table of the C library"

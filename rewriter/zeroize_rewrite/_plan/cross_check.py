@@ -7,7 +7,6 @@ from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.second.adoption import Adoption, adopt
 from zeroize_analysis.program.second.comparison import SecondBound, excesses, second_bounds
 from zeroize_analysis.program.second.opinion import RecoveryError, SecondOpinion, second_opinion
-from zeroize_analysis.x86_64.detours import Room
 
 from zeroize_rewrite._errors import VerificationError
 from zeroize_rewrite._progress import Progress

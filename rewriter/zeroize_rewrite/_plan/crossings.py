@@ -44,7 +44,8 @@ class _Crossings:
                 break
             self._unwrapped |= unwrapped
         wrapped, entries = needed - unwrapped, needed - (unwrapped - self._exposed(unwrapped, ways))
-        dropped = {at: self._reason(at) or str(obstacles[at]) for at in unwrapped & selection.callers}
+        callers = (at for at in unwrapped & selection.callers if not census.is_thunk(at))
+        dropped = {at: self._reason(at) or str(obstacles[at]) for at in callers}
         part = replace(
             self._part,
             entries=frozenset(entries - dropped.keys()),
@@ -83,15 +84,17 @@ class _Crossings:
         changed = self._changed(function)
         if unusual := expected.needed & changed & ~usage.RESULTS:
             return Problem(f"it leaves a result in {usage.names_of(unusual)[0]} for the call", expected.site)
-        if not self._census.is_taken(function):
-            if inputs := self._expectations.of_entry(function) & usage.bits("r11", "flags"):
-                return Problem(f"it takes an argument in {usage.names_of(inputs)[0]}", function)
+        inputs = self._expectations.of_entry(function) & usage.bits("r11", "flags")
+        if inputs and not self._census.is_taken(function):
+            return Problem(f"it takes an argument in {usage.names_of(inputs)[0]}", function)
         # An argument of the next call is taken to be no wider than 256 bits.
         wide = (expected.needed | expected.possible & ~usage.ARGUMENTS) & (usage.VECTORS | usage.AVX512_ONLY)
         if expected.width == _AVX512_WIDTH and wide & ~changed:
             return Problem("a caller may keep an AVX-512 register across its call to the function", function)
         if self._passing[function].way != "frame" and kept_for_callers(expected, changed):
-            return Problem("a caller keeps registers across the call, whose stack arguments cannot be counted", function)
+            return Problem(
+                "a caller keeps registers across the call, whose stack arguments cannot be counted", function
+            )
         return None
 
     def _ranges(self, inside: Collection[int]) -> tuple[tuple[int, int], ...]:
@@ -106,7 +109,7 @@ class _Crossings:
         return tuple(ranges) or ((first, first + 1),)
 
     def _with_calls(self, part: Part, wrapped: set[int]) -> Part:
-        crossing, jumped_to = set(), set()
+        crossing, jumped_to = set[int](), set[int]()
         for address, function in self._program.functions.items():
             is_covered = address in self._members and address not in self._unwrapped
             for call in function.calls:

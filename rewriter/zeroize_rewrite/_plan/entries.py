@@ -139,7 +139,9 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
     passing, reserve = depths.passing[address], depths.reserves.functions[address]
     decision = decide_results(function, reach.uses_x87, library.prototype(address))
     if part := library.part:
-        decision = fit_to_callers(decision, part.expected[address], part.changed[address], part.census.is_taken(address))
+        decision = fit_to_callers(
+            decision, part.expected[address], part.changed[address], part.census.is_taken(address)
+        )
     clearing, kept, source = decision
     isolated, not_isolated = plan_isolated(library, address, passing, reserve)
     shape: Shape = "tracked" if reserve.is_tracked else "fixed"

@@ -159,7 +159,9 @@ class InnerPlanner:
         image, room = self._library.image, self._library.room
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
-        for window in room.windows({*map(room.head_site, self._headed), *rsp_writes, *pointer_jumps, *after_calls, *returns}):
+        for window in room.windows(
+            {*map(room.head_site, self._headed), *rsp_writes, *pointer_jumps, *after_calls, *returns}
+        ):
             moved = (
                 Moved(
                     address=each.address,

@@ -27,7 +27,9 @@ def hooked(image: Image, when: tuple[DT, DT]) -> int:
 
 def can_import(image: Image) -> bool:
     """A new relocation needs a table to go in; the dynamic section has no room to name another."""
-    return not image.is_static and bool(image.tags.get(DT.RELASZ)) and image.tags.get(DT.RELA) != image.tags.get(DT.JMPREL)
+    return (
+        not image.is_static and bool(image.tags.get(DT.RELASZ)) and image.tags.get(DT.RELA) != image.tags.get(DT.JMPREL)
+    )
 
 
 def is_marked_for_branch_tracking(image: Image) -> bool:

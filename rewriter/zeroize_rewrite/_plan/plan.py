@@ -93,7 +93,9 @@ def _plan_heads(library: AnalysedLibrary, wrapped: set[int], doors: Sequence[Doo
         return None
     keeps = {at: kept_for_callers(part.expected[at], part.changed[at]) for at in wrapped}
     functions = sorted(wrapped.union(door.target for door in doors))
-    return PartialBoundary(tuple(Head(at, library.room.head_site(at), keeps.get(at, ())) for at in functions), part.inside)
+    return PartialBoundary(
+        tuple(Head(at, library.room.head_site(at), keeps.get(at, ())) for at in functions), part.inside
+    )
 
 
 def _plan_exits(

@@ -90,7 +90,7 @@ class _Selector:
             start = pending.pop()
             end = start + self._census.size(start)
             near = ordered[bisect_left(ordered, start - _NEAR) : bisect_left(ordered, end + _NEAR)]
-            dense = self._admitted((at for at in near if at not in self.members and self._is_dense(at)))
+            dense = self._admitted(at for at in near if at not in self.members and self._is_dense(at))
             found |= dense
             pending += dense
         self._add_dependents(found, is_library=False)

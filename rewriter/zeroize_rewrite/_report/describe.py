@@ -20,8 +20,9 @@ from zeroize_rewrite._plan.entries import EntryPoint
 from zeroize_rewrite._plan.heap import unwiped_releases
 from zeroize_rewrite._plan.plan import Plan
 
+from .boundary import boundary_notes, describe_boundary
 from .cross_check import describe_cross_check
-from .model import Allowance, Change, Choices, Entry, File, Frame, Report
+from .model import Allowance, Change, Choices, Entry, EntryKind, File, Frame, Report
 from .outside import OutsideCode
 
 # A generated library may have paths of thousands of frames.
@@ -63,6 +64,7 @@ def describe(
         allowances.append(Allowance("signal handler", size, "below the kernel's frame", "signal"))
     notes = [
         *notes,
+        *boundary_notes(library),
         *outside.advice(),
         *knowledge.notes,
         *library.allowances.notes,
@@ -102,6 +104,7 @@ def describe(
         changes=_changes(library.image, hardened),
         pointer_imports=outside.pointer_imports,
         cross_check=describe_cross_check(checked),
+        boundary=describe_boundary(library),
     )
 
 
@@ -111,7 +114,7 @@ def _entry(checked: CheckedPlan, outside: OutsideCode, entry: EntryPoint, trampo
     return Entry(
         name=entry.names[0],
         aliases=entry.names[1:],
-        kind="export" if entry.address in library.exports else "table",
+        kind=_kind(library, entry.address),
         address=entry.address,
         trampoline=trampoline,
         grade=entry.grade,
@@ -136,6 +139,12 @@ def _entry(checked: CheckedPlan, outside: OutsideCode, entry: EntryPoint, trampo
         second_bound=second.size if second else None,
         unfollowed=str(second.unfollowed) if second and second.unfollowed else None,
     )
+
+
+def _kind(library: AnalysedLibrary, address: int) -> EntryKind:
+    if address in library.exports:
+        return "export"
+    return "call" if library.part and not library.part.census.is_taken(address) else "table"
 
 
 def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
@@ -195,6 +204,10 @@ def _assumptions(plan: Plan) -> list[str]:
         heap,
         "A call that is left by longjmp, and a signal taken on an alternate stack, are not wiped.",
     ]
+    if plan.additions.partial:
+        found.append(
+            "Code outside the boundary is not wiped after, so a key that it copies to its own frame stays there."
+        )
     if handing := sum(1 for entry in entries if entry.hands_over):
         found.append(
             f"{handing} entry points may end by jumping to code whose arguments are unknown. The stack is then wiped"

@@ -6,6 +6,8 @@ import msgspec
 
 from zeroize_rewrite._contract import Grade as Grade
 
+# How it is entered: by its exported name, through a pointer, or only by direct calls from the rest of its file.
+EntryKind = Literal["export", "table", "call"]
 AllowanceKind = Literal["simple", "C library", "dependency", "unknown", "callback", "lazy binding", "policy", "signal"]
 
 
@@ -34,7 +36,7 @@ class Entry(msgspec.Struct, frozen=True):
 
     name: str
     aliases: list[str]
-    kind: Literal["export", "table"]
+    kind: EntryKind
     address: int
     trampoline: int | None
     grade: Grade
@@ -120,6 +122,17 @@ class Choices(msgspec.Struct, frozen=True):
     cross_check: bool = False
 
 
+class BoundaryFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """Of a boundary that is a part of its file. The numbers count functions."""
+
+    found_by: list[str]
+    functions: int
+    analysed: int  # those and all that they call
+    in_file: int
+    every_function: bool
+    left_out: dict[str, str]  # functions that hold signs of crypto or call it, and why each does not wipe
+
+
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal["zeroize-rewrite/rewrite"] = "zeroize-rewrite/rewrite"
     version: Literal[1] = 1
@@ -139,6 +152,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     changes: list[Change]
     pointer_imports: list[PointerImport] = []
     cross_check: CrossCheck | None = None
+    boundary: BoundaryFacts | None = None  # None where it is the whole of a library
 
     def entry(self, name: str) -> Entry:
         for entry in self.entries:
@@ -154,7 +168,7 @@ class Body(msgspec.Struct, frozen=True, kw_only=True):
     """The real code of one wrapped entry point, run in both libraries."""
 
     name: str
-    kind: Literal["export", "table"]
+    kind: EntryKind
     given: bool  # its calls come from a profile or policy
     calls: int = 0  # that ran to their return and kept the contract
     depth: int | None = None  # the most stack that one of them used

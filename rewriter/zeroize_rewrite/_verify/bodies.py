@@ -108,7 +108,11 @@ class Bodies:
             raise BreachError(f"{name} differs from the stock one's{f' at byte {offset}' if offset else ''}")
         if lost := unrestored(hardened) - unrestored(stock):
             raise BreachError(f"{', '.join(sorted(lost))} is not restored")
-        if "stack" in settings.clear and stock.depth > entry.reserve and self._marks.isdisjoint(self._past_entry(entry, run)):
+        if (
+            "stack" in settings.clear
+            and stock.depth > entry.reserve
+            and self._marks.isdisjoint(self._past_entry(entry, run))
+        ):
             raise BreachError(f"it uses {stock.depth} bytes of stack, more than its bound of {entry.reserve}")
         if self._hands_over(entry, stock_run):
             return stock

@@ -4,7 +4,6 @@ import fnmatch
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from zeroize_analysis.elf.image import IFUNC, Image, align_up
 from zeroize_analysis.program.schedule import function_names
@@ -19,6 +18,7 @@ from zeroize_rewrite._inputs.manifest import Manifest
 from zeroize_rewrite._knowledge.library import Knowledge
 from zeroize_rewrite._knowledge.policy import MAX_DEPTH, require_match
 from zeroize_rewrite._knowledge.prototype import Parameter
+from zeroize_rewrite._report.model import EntryKind
 
 _STACK = 256 << 10  # beyond the largest reserve
 _IN_REGISTERS, _MOST_ARGUMENTS = 6, 16
@@ -29,7 +29,7 @@ class WrappedEntry:
     """A wrapped entry point."""
 
     name: str
-    kind: Literal["export", "table"]
+    kind: EntryKind
     entry: Trampoline
     results: Results  # that must be the same: what the trampoline keeps, or what the user's declaration says
     parameters: tuple[Parameter, ...]
@@ -92,7 +92,7 @@ def find_wrapped_entries(
         if prototype and prototype.exact and not (knowledge.profile and prototype.source == knowledge.profile.source):
             results = prototype.results
         parameters = prototype.parameters if prototype else ()
-        kind: Literal["export", "table"] = "export" if entry.real in exports else "table"
+        kind: EntryKind = "export" if entry.real in exports else "call" if manifest.partial else "table"
         entry_points.append(WrappedEntry(names[0], kind, entry, results, parameters, (*given[entry.real],), setup))
     for glob in only:
         require_match(glob, known, "among the wrapped entry points, --only")

@@ -12,7 +12,6 @@ from .inner_frames import InnerFrame
 from .marks import with_size
 
 
-
 def stub_label(stub: Stub) -> str:
     return f"stub_{stub.target:x}_{hashlib.sha256(repr(stub).encode()).hexdigest()[:16]}"
 

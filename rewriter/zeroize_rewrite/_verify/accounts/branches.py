@@ -75,7 +75,9 @@ class _Reader:
         if stub and stub.slot is not None:
             is_same_function = not stub.target or self._stock.pointer_at(slot) in (None, stub.target)
             return (stub.slot, stub.plt) == (slot, plt) and is_same_function
-        return relocation.type == R.RELATIVE and relocation.addend == (stub.target if stub else self._bodies.get(new, new))
+        return relocation.type == R.RELATIVE and relocation.addend == (
+            stub.target if stub else self._bodies.get(new, new)
+        )
 
     def _find_slot_behind(self, address: int) -> int | None:
         """The slot that the PLT entry at `address` reads."""

@@ -79,7 +79,9 @@ def _check_exports_moved(stock: Image, hardened: Image, manifest: Manifest) -> N
 
 def _pointers(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> list[Change]:
     stand_ins, wrapped = _redirected(manifest)
-    hookable = {stock.tags.get(array) for single, array in (LOAD, UNLOAD) if not is_hooked_by_tag(stock, (single, array))}
+    hookable = {
+        stock.tags.get(array) for single, array in (LOAD, UNLOAD) if not is_hooked_by_tag(stock, (single, array))
+    }
     changes = []
     for cell, relocation in stock.relocations.items():
         if relocation.type != R.RELATIVE:

@@ -1,0 +1,149 @@
+"""The instructions and constants by which crypto code is known, in a file and function by function."""
+
+import re
+import tomllib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+import capstone
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.program.census import Census
+
+_SIGNS = Path(__file__).with_name("signs.toml")
+# Four given words of 32 bits do not all turn up by chance, even in a file of 100 MB.
+_ENOUGH_WORDS = 4
+_ENOUGH_INSTRUCTIONS = 4
+_RUN_UP = 96  # decoding from any byte falls into step with the real instructions within a few of them
+_LONGEST_INSTRUCTION = 15
+_NAMES_SHOWN = 4
+# In a file that has the algorithm, this many of its words in one function are no chance.
+_WORDS_IN_A_FUNCTION = 2
+_TABLE_START = 128  # how far before a constant the table that holds it may start
+
+
+class InstructionSign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    mnemonics: tuple[str, ...]
+    opcode: str
+
+    def is_in(self, code: bytes) -> bool:
+        matches = re.finditer(self.opcode.encode(), code, re.DOTALL)
+        real = (match for match in matches if _mnemonic_at(code, match.end() - 1).startswith(self.mnemonics))
+        return len(list(islice(real, _ENOUGH_INSTRUCTIONS))) == _ENOUGH_INSTRUCTIONS
+
+
+class AlgorithmSign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    words: tuple[str, ...] = ()
+    in_code: bool = False
+    tables: tuple[str, ...] = ()
+    exports: tuple[str, ...] = ()
+
+    def is_in(self, content: "SearchedBytes", code: "SearchedBytes") -> bool:
+        if any(bytes.fromhex(table) in content for table in self.tables):
+            return True
+        area = code if self.in_code else content
+        found = [word for word in map(bytes.fromhex, self.words) if word[::-1] in area or word in area]
+        return bool(found) and len(found) >= min(_ENOUGH_WORDS, len(self.words))
+
+
+class SearchedBytes:
+    """Most constants are absent, and one pass that notes which of their first four bytes occur says so at once."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self._starts: set[int] = set()
+        wanted, could_be = _wanted_starts()
+        for offset in range(min(4, len(content))):
+            words = np.frombuffer(content, "<u4", (len(content) - offset) // 4, offset)
+            likely = words[could_be[words.view("<u2")[::2]] & could_be[words.view("<u2")[1::2]]]
+            self._starts.update(wanted[np.isin(wanted, likely)].tolist())
+
+    def __contains__(self, constant: bytes) -> bool:
+        return int.from_bytes(constant[:4], "little") in self._starts and constant in self._content
+
+
+class CryptoSigns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    version: Literal[1]
+    instruction: tuple[InstructionSign, ...]
+    algorithm: tuple[AlgorithmSign, ...]
+
+
+@cache
+def signs() -> CryptoSigns:
+    return msgspec.convert(tomllib.loads(_SIGNS.read_text()), CryptoSigns)
+
+
+@cache
+def _wanted_starts() -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
+    """The first four bytes of each constant, either way round; and for each 16 bits, whether they are half of one."""
+    constants = [bytes.fromhex(text) for sign in signs().algorithm for text in (*sign.words, *sign.tables)]
+    starts = np.frombuffer(b"".join(each[:4] + each[::-1][:4] for each in constants), "<u4")
+    return starts, np.isin(np.arange(1 << 16), starts.view("<u2"))
+
+
+def functions_with_signs(census: Census) -> dict[int, set[str]]:
+    """The functions that have the instructions, or that hold or refer to the constants, with the algorithms' names."""
+    image, found = census.image, defaultdict[int, set[str]](set)
+    code = [(start, image.read(start, end - start)) for start, end in image.code_ranges]
+    for instruction in signs().instruction:
+        opcode = re.compile(instruction.opcode.encode(), re.DOTALL)
+        for function in {
+            census.owner(start + match.start()) for start, each in code for match in opcode.finditer(each)
+        }:
+            if any(name.startswith(instruction.mnemonics) for name in census.mnemonics(function)):
+                found[function].add(instruction.name)
+    content, only_code = SearchedBytes(image.data), SearchedBytes(b"".join(each for _, each in code))
+    for algorithm in (each for each in signs().algorithm if each.is_in(content, only_code)):
+        counts = Counter[int]()
+        for word in map(bytes.fromhex, algorithm.words):
+            counts.update({*_users(census, content, word), *_users(census, content, word[::-1])})
+        for table in map(bytes.fromhex, algorithm.tables):
+            counts.update(dict.fromkeys(_users(census, content, table), _WORDS_IN_A_FUNCTION))
+        for function in (function for function, count in counts.items() if count >= _WORDS_IN_A_FUNCTION):
+            found[function].add(algorithm.name)
+    return {function: names for function, names in found.items() if function in census.functions}
+
+
+def _users(census: Census, content: SearchedBytes, constant: bytes) -> Iterator[int]:
+    for address in _addresses(census.image, constant) if constant in content else ():
+        if census.image.is_code(address):
+            yield census.owner(address)
+        for start in census.mentioned_between(address - _TABLE_START, address + 1)[-1:]:
+            if start not in census.functions:
+                yield from census.mentioned_by[start]
+
+
+def _addresses(image: Image, constant: bytes) -> Iterator[int]:
+    for load in image.loads:
+        offset = load.offset - 1
+        while (offset := image.data.find(constant, offset + 1, load.offset + load.file_size)) >= 0:
+            yield load.address + offset - load.offset
+
+
+def some_of(names: Iterable[str]) -> str:
+    listed = list(names)
+    rest = len(listed) - _NAMES_SHOWN
+    return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _mnemonic_at(code: bytes, offset: int) -> str:
+    start = max(0, offset - _RUN_UP)
+    for address, size, mnemonic, _ in _decoder().disasm_lite(code[start : offset + _LONGEST_INSTRUCTION], start):
+        if address + size > offset:
+            return str(mnemonic)
+    return ""
+
+
+@cache
+def _decoder() -> capstone.Cs:
+    decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+    decoder.skipdata = True
+    return decoder
