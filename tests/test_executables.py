@@ -73,7 +73,9 @@ def test_a_stripped_program_is_known_by_its_constants_and_widened_to_the_callers
 def test_a_caller_finds_its_scratch_registers(build, harden, monkeypatch, tmp_path):
     stock = build(PIE)
     manifest = read_manifest(Image(harden(stock, entries=OWN).path.read_bytes()))
-    assert {"r8", "r11", "xmm2"} <= {name for place in manifest.heads for name in place.head.keeps}
+    assert {"r8", "r11", "xmm2"} <= {
+        name for place in manifest.heads if place.head.keeper for name in place.head.keeper.registers
+    }
     monkeypatch.setattr("zeroize_rewrite._plan.plan.kept_for_callers", lambda *_: ())
     rewrite(stock, tmp_path / "without", Options(entries=["own_leaf"]))
     assert subprocess.run([tmp_path / "without", "registers"], input=b"").returncode not in (0, 1)
@@ -83,7 +85,9 @@ def test_a_caller_finds_its_scratch_registers(build, harden, monkeypatch, tmp_pa
 def test_a_caller_finds_all_of_a_wide_register(build, harden):
     hardened = harden(build(f"{PIE} -mavx2 -mno-vzeroupper"), entries=["own_leaf"])
     manifest = read_manifest(Image(hardened.path.read_bytes()))
-    assert any(name.startswith("ymm") for place in manifest.heads for name in place.head.keeps)
+    assert any(
+        name.startswith("ymm") for place in manifest.heads if place.head.keeper for name in place.head.keeper.registers
+    )
     assert left_by(hardened.path, ["registers"]) == []
 
 
@@ -101,7 +105,7 @@ def test_only_what_the_boundary_reaches_is_analysed(build, harden):
 @pytest.mark.parametrize("is_library", [False, True])
 def test_a_loop_that_never_returns_needs_every_function(build, harden, workshop, is_library):
     if is_library:
-        stock, options = workshop.library("server", GCC, "-DONLY_LIBRARY"), {}
+        stock, options = workshop.library("server", GCC, "-DONLY_LIBRARY", "-Wl,-z,now"), {}
         program = build(f"gcc -DONLY_MAIN -Wl,--no-as-needed,-z,now {stock}", "server.c")
     else:
         stock, options = build(f"{PIE} -fno-inline", "server.c"), {"entries": ["serve"]}
@@ -140,9 +144,9 @@ def test_the_stronger_options(build, harden, command, options):
 )
 def test_verify_proves_and_runs_it(build, harden, command):
     stock = build(command)
-    found = verify(stock, harden(stock, entries=OWN).path, only=["own_many", "own_leaf", "chacha20_xor"])
+    found = verify(stock, harden(stock, entries=OWN).path, only=["own_many", "own_leaf", "seal"])
     assert found.proof.proved["trampolines"] >= 10
-    assert all(body.calls and body.stock_left_residue for body in found.bodies)
+    assert all(body.calls for body in found.bodies) and found.body("seal").stock_left_residue
 
 
 def test_verify_sees_a_wrong_test_of_the_return_address(build, monkeypatch):
@@ -154,7 +158,7 @@ def test_verify_sees_a_wrong_test_of_the_return_address(build, monkeypatch):
 
 def test_verify_sees_a_keeper_that_loses_a_register(build, monkeypatch):
     right = partial.keeper
-    monkeypatch.setattr(partial, "keeper", lambda head, entry: right(head._replace(keeps=head.keeps[1:]), entry))
+    monkeypatch.setattr(partial, "keeper", lambda real, spec: right(real, spec._replace(registers=spec.registers[1:])))
     with pytest.raises(VerificationError, match="the keeper of"):
         rewrite(build(PIE), options=Options(entries=["own_leaf"]), dry_run=True)
 

@@ -114,6 +114,16 @@ _BRIEF = frozenset(
 )
 
 
+_WITH_TWO_ARGUMENTS_AT_MOST = """
+    abort exit _exit __stack_chk_fail malloc calloc realloc free strlen strcmp strdup strchr explicit_bzero close
+    puts fclose fopen fflush getenv time pthread_join pthread_mutex_lock pthread_mutex_unlock __errno_location
+    __tls_get_addr _Znwm _Znam _ZdlPv _ZdaPv _ZdlPvm _Unwind_Resume"""
+
+
+def may_take_third_argument(name: str) -> bool:
+    return name not in _WITH_TWO_ARGUMENTS_AT_MOST.split()
+
+
 def is_brief(name: str) -> bool:
     """Whether a call is soon over, or else is the end of its caller."""
     return name in _BRIEF or not describe(name).returns

@@ -220,12 +220,20 @@ class Hooks(NamedTuple):
     on_unload: int
 
 
+class Keeper(NamedTuple):
+    """Stands before a trampoline, and gives callers back the scratch registers that they expect to survive."""
+
+    registers: tuple[str, ...]
+    copied: int  # bytes of stack arguments that its frame takes along
+    callers: tuple[int, ...] = ()  # if any, it acts only for these return addresses
+
+
 class Head(NamedTuple):
     """A function whose first instructions make way for a jump to its trampoline or door."""
 
     real: int
     site: int  # of the jump, which is behind `endbr64` if there is one; a detour starts there
-    keeps: tuple[str, ...] = ()  # scratch registers that its callers expect back as they were
+    keeper: Keeper | None = None
 
 
 class PartialBoundary(NamedTuple):

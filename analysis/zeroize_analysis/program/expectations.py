@@ -13,7 +13,7 @@ import iced_x86
 from iced_x86 import FlowControl
 
 from zeroize_analysis import libc
-from zeroize_analysis.facts import Program
+from zeroize_analysis.facts import ENDLESS, RETURN_ADDRESS, Program
 from zeroize_analysis.x86_64.targets import Destination
 from zeroize_analysis.x86_64.usage import (
     ARGUMENTS,
@@ -23,8 +23,10 @@ from zeroize_analysis.x86_64.usage import (
     INTEGER_ARGUMENTS,
     RESULTS,
     Usage,
+    bits,
     usage_of,
 )
+from zeroize_analysis.x86_64.walk import walk
 
 from .census import Census, WayIn
 from .graph import graph_of
@@ -64,6 +66,7 @@ class Expectations:
         self._own_changes = cache(self._find_own_changes)
         self._width = cache(self._find_width)
         self._after = cache(self._follow)
+        self._walk = cache(lambda function: walk(function, census.targets, {}, ENDLESS))
         self.changed_by = cache(self._find_changes)
 
     def of_callers(self, ways_in: Iterable[WayIn]) -> Expected:
@@ -72,6 +75,14 @@ class Expectations:
     def of_entry(self, function: int) -> int:
         """The registers that a function is seen to compute with before it has written them."""
         return self._explore([(function, (function,), EVERY)], set(), ends_at=function)[0]
+
+    def most_stack_arguments(self, way: WayIn) -> int | None:
+        """Arguments lie in the caller's own frame, so there are no more than that is deep at the call."""
+        summary = self._walk(way.caller)
+        call = summary.transfers.get(way.site)
+        if call is None or call.is_tail or summary.function.lost or call.depth.total >= ENDLESS // 2:
+            return None
+        return call.depth.total - RETURN_ADDRESS
 
     def _find_changes(self, function: int) -> int:
         """All that it or its callees may write before it returns."""
@@ -164,10 +175,15 @@ class Expectations:
         if to.imported == libc.TLS_DESCRIPTOR:
             return [(after, stack)], 0
         if to.function is None:
-            facts = libc.describe(to.imported or "")
-            return straight_on, ARGUMENTS if facts.has_stack_arguments else INTEGER_ARGUMENTS
+            return straight_on, _arguments_of(to.imported or "")
         if not is_call:
             return [*straight_on, (to.function, stack)], 0
         if to.function not in census.returning or census.owner(after) != here:
             return [], ARGUMENTS
         return ([(to.function, (*stack, after))], 0) if len(stack) < _MOST_NESTED else ([], EVERY)
+
+
+def _arguments_of(imported: str) -> int:
+    if libc.describe(imported).has_stack_arguments:
+        return ARGUMENTS
+    return INTEGER_ARGUMENTS if libc.may_take_third_argument(imported) else bits("rdi", "rsi")

@@ -51,9 +51,7 @@ def imports(additions: Additions) -> list[str]:
 def _outside_the_boundary(additions: Additions) -> Iterator[str]:
     """First, since `is_inside` takes all the added code behind itself to be inside."""
     if additions.partial:
-        entries = {entry.real: entry for entry in additions.trampolines}
-        keeping = (head for head in additions.heads if head.keeps)
-        yield from (partial.keeper(head, entries[head.real]) for head in keeping)
+        yield from (partial.keeper(head.real, head.keeper) for head in additions.heads if head.keeper)
         yield partial.is_inside(additions.partial.inside)
 
 

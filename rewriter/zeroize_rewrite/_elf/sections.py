@@ -83,6 +83,13 @@ class Sections:
         self._contents[len(self.rows) - 1] = content
         return len(self.rows) - 1
 
+    def _followed(self, name: int, info: int, other: int, section: int, value: int, size: int) -> tuple[int, ...]:
+        """A symbol in a section that has moved goes with it."""
+        index = self._renumbered(section)
+        if section < len(self._image.sections):
+            value += self.rows[index].address - self._image.sections[section].address
+        return name, info, other, index, value % (1 << 64), size
+
     def _add_symbols(self, names: Sequence[Name]) -> None:
         index = next((n for n, row in enumerate(self.rows) if row.type == SHT.SYMTAB), None)
         if index is None:
@@ -91,9 +98,7 @@ class Sections:
             self._append(".strtab", Section(0, SHT.STRTAB, 0, 0, 0, 0, 0, 0, 1, 0), b"\0")
         table = self.rows[index]
         old = self._content(index)
-        rows = [
-            (*row[:3], self._renumbered(row[3]), *row[4:]) for row in SYMBOL.iter_unpack(old[: len(old) // 24 * 24])
-        ]
+        rows = [self._followed(*row) for row in SYMBOL.iter_unpack(old[: len(old) // 24 * 24])]
         strings, new, written = bytearray(self._content(table.link)), [], {}
         code = [(n, row) for n, row in enumerate(self.rows) if row.flags & EXECUTABLE]
         named = {row[4] for row in rows}

@@ -35,7 +35,9 @@ def make_checked_plan(library: AnalysedLibrary, progress: Progress) -> CheckedPl
         return _unchecked(library, "there is over 1 MiB of code; --cross-check runs it")
     progress.begin(f"cross-checking {library.path} with angr")
     try:
-        opinion = second_opinion(image, library.frames, library.program)
+        opinion = second_opinion(
+            image, library.frames, library.program, library.part.as_imports if library.part else None
+        )
     except RecoveryError as error:
         if is_asked:
             raise VerificationError(f"{library.path}: {error}; without --cross-check that is only reported") from None

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cache
 
+from zeroize_analysis.elf.image import align_up
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.census import WayIn
 from zeroize_analysis.program.expectations import Expectations, Expected
@@ -12,11 +13,12 @@ from zeroize_analysis.x86_64 import usage
 
 from .analysed import AnalysedLibrary
 from .entries import reason_not_to_wrap
-from .part import Part
+from .part import BoundedCalls, Part
 from .passing import find_passing
 from .results import kept_for_callers
 
 _AVX512_WIDTH = 64
+_MOST_COPIED = 3072  # of a caller's frame, which may hold arguments; less than a guard page
 
 
 def settle_crossings(library: AnalysedLibrary) -> AnalysedLibrary:
@@ -38,20 +40,22 @@ class _Crossings:
             ways = {at: [*self._ways_from_outside(at)] for at in self._members}
             needed = {at for at in self._members if ways[at] or census.is_taken(at) or at in selection.named}
             expected = {at: self._expectations.of_callers(ways[at]) for at in needed if not self._reason(at)}
-            obstacles = {at: problem for at in expected if (problem := self._obstacle(at, expected[at]))}
+            obstacles = {at: problem for at in expected if (problem := self._obstacle(at, expected[at], ways[at]))}
             unwrapped = {at for at in needed if self._reason(at) or at in obstacles}
             if unwrapped <= self._unwrapped:
                 break
             self._unwrapped |= unwrapped
         wrapped, entries = needed - unwrapped, needed - (unwrapped - self._exposed(unwrapped, ways))
-        callers = (at for at in unwrapped & selection.callers if not census.is_thunk(at))
-        dropped = {at: self._reason(at) or str(obstacles[at]) for at in callers}
+        no_gaps = (at for at in (unwrapped - entries) | (unwrapped & selection.callers) if not self._is_trivial(at))
+        dropped = {at: self._reason(at) or str(obstacles[at]) for at in no_gaps}
+        bounded = (at for at in wrapped if self._needs_bound(at, expected[at]))
         part = replace(
             self._part,
             entries=frozenset(entries - dropped.keys()),
             inside=self._ranges(selection.inside - unwrapped),
             expected={at: expected[at] for at in wrapped},
             changed={at: self._changed(at) for at in wrapped},
+            bounded_calls={at: found for at in bounded if (found := self._bounded(at, ways[at]))},
             obstacles=obstacles,
             dropped=dropped,
         )
@@ -75,11 +79,15 @@ class _Crossings:
             exposed |= more
         return exposed
 
+    def _is_trivial(self, function: int) -> bool:
+        never_returns = not self._program.functions[function].returns
+        return never_returns or self._reach[function].is_constant or self._census.is_thunk(function)
+
     def _changed(self, function: int) -> int:
         preserved = self._program.functions[function].preserved
         return self._expectations.changed_by(function) & ~usage.bits(*preserved)
 
-    def _obstacle(self, function: int, expected: Expected) -> Problem | None:
+    def _obstacle(self, function: int, expected: Expected, ways: list[WayIn]) -> Problem | None:
         """Only a function that some code calls directly can have a convention of its own."""
         changed = self._changed(function)
         if unusual := expected.needed & changed & ~usage.RESULTS:
@@ -91,11 +99,20 @@ class _Crossings:
         wide = (expected.needed | expected.possible & ~usage.ARGUMENTS) & (usage.VECTORS | usage.AVX512_ONLY)
         if expected.width == _AVX512_WIDTH and wide & ~changed:
             return Problem("a caller may keep an AVX-512 register across its call to the function", function)
-        if self._passing[function].way != "frame" and kept_for_callers(expected, changed):
+        if self._needs_bound(function, expected) and self._bounded(function, ways) is None:
             return Problem(
                 "a caller keeps registers across the call, whose stack arguments cannot be counted", function
             )
         return None
+
+    def _needs_bound(self, function: int, expected: Expected) -> bool:
+        return self._passing[function].way != "frame" and bool(kept_for_callers(expected, self._changed(function)))
+
+    def _bounded(self, function: int, ways: list[WayIn]) -> BoundedCalls | None:
+        sizes = [size for way in ways if (size := self._expectations.most_stack_arguments(way)) is not None]
+        if len(sizes) < len(ways) or max(sizes) > _MOST_COPIED or self._program.functions[function].writes_arguments:
+            return None
+        return BoundedCalls(tuple(sorted({way.end for way in ways})), align_up(max(sizes), 8))
 
     def _ranges(self, inside: Collection[int]) -> tuple[tuple[int, int], ...]:
         """The padding between two functions holds no call, so it joins them."""

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
@@ -21,6 +22,11 @@ from zeroize_rewrite._knowledge.library import Knowledge
 from .selection import Selection, select_crypto, select_everything
 
 
+class BoundedCalls(NamedTuple):
+    return_addresses: tuple[int, ...]
+    most_stack_arguments: int
+
+
 @dataclass(frozen=True)
 class Part:
     """All but the first three are settled by `crossings.py`, once the members have been analysed."""
@@ -34,8 +40,10 @@ class Part:
     jumped_to: frozenset[int] = frozenset()  # the targets of those that are jumps
     expected: Mapping[int, Expected] = field(default_factory=dict)  # by entry point
     changed: Mapping[int, int] = field(default_factory=dict)  # the registers that each may write, as bits
+    # For an entry point that can have no frame, but whose direct callers need a keeper's.
+    bounded_calls: Mapping[int, BoundedCalls] = field(default_factory=dict)
     obstacles: Mapping[int, Problem] = field(default_factory=dict)
-    dropped: Mapping[int, str] = field(default_factory=dict)  # callers that could not be wrapped, and why
+    dropped: Mapping[int, str] = field(default_factory=dict)  # members that have no trampoline and are no gap, and why
 
     def is_inside(self, return_address: int) -> bool:
         index = bisect_left(self.inside, (return_address, 0))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from zeroize_analysis.elf.image import DT
-from zeroize_patches.specs import Additions, Door, Head, Hooks, PartialBoundary, Settings, Stub
+from zeroize_patches.specs import Additions, Door, Head, Hooks, Keeper, PartialBoundary, Settings, Stub, Trampoline
 from zeroize_patches.x86_64.abi import ANYTHING
 
 from zeroize_rewrite._contract import kept_registers
@@ -55,7 +55,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     wiping = wiping_functions(library, [entry.address for entry in entries if entry.wipes_heap])
     forwarding = [spec.real for spec in trampolines if spec.shape == "forwarding"]
     forwarding += [door.target for door in doors if door.mark and door.mark.forwards]
-    partial = _plan_heads(library, wrapped, doors)
+    partial = _plan_heads(library, trampolines, doors)
     headed = {head.real for head in partial.heads} if partial else set()
     inner = InnerPlanner(library, depths, exits, protected, wrapped, wiping, headed).plan(forwarding)
     cleanups, problems = plan_cleanups(library, depths, exits) if any(s.unwinds for s in trampolines) else ([], [])
@@ -87,15 +87,19 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     )
 
 
-def _plan_heads(library: AnalysedLibrary, wrapped: set[int], doors: Sequence[Door]) -> PartialBoundary | None:
+def _plan_heads(
+    library: AnalysedLibrary, trampolines: Sequence[Trampoline], doors: Sequence[Door]
+) -> PartialBoundary | None:
     part = library.part
     if part is None:
         return None
-    keeps = {at: kept_for_callers(part.expected[at], part.changed[at]) for at in wrapped}
-    functions = sorted(wrapped.union(door.target for door in doors))
-    return PartialBoundary(
-        tuple(Head(at, library.room.head_site(at), keeps.get(at, ())) for at in functions), part.inside
-    )
+    keepers: dict[int, Keeper | None] = dict.fromkeys(door.target for door in doors)
+    for spec in trampolines:
+        registers = kept_for_callers(part.expected[spec.real], part.changed[spec.real])
+        callers, copied = part.bounded_calls.get(spec.real, ((), 0))
+        keepers[spec.real] = Keeper(registers, max(copied, spec.copied), callers) if registers else None
+    heads = (Head(at, library.room.head_site(at), keepers[at]) for at in sorted(keepers))
+    return PartialBoundary(tuple(heads), part.inside)
 
 
 def _plan_exits(

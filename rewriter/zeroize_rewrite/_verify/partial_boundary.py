@@ -9,7 +9,7 @@ import unicorn
 from unicorn import x86_const as x86
 from zeroize_analysis.elf.image import Image, align_up
 from zeroize_analysis.x86_64.decode import NAMES, R11, RSP, Decoder, MemoryOperand, operation
-from zeroize_patches.specs import Trampoline
+from zeroize_patches.specs import Keeper, Trampoline
 from zeroize_patches.x86_64 import memory
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, PAGE
 from zeroize_patches.x86_64.processor import AVX, SSE2
@@ -22,7 +22,8 @@ from .breach import BreachError
 from .stand_in import BEFORE, CALLERS_FRAME, PAINT, SCRATCH_NUMBERS, SECRET, SECRET_WORD
 from .trampoline_emulator import BASE, CALLER, STACK_TOP
 
-_STACK, _TOP, _MOST_STEPS, _CARRY = 4 * PAGE, STACK_TOP - PAGE - 8, 2000, 1
+_STACK, _TOP, _MOST_STEPS, _CARRY = 4 * PAGE, STACK_TOP - PAGE - 8, 4000, 1
+_FRAME = (CALLERS_FRAME * 8)[:3072]
 _HALF = 16  # of a ymm register
 
 
@@ -36,7 +37,7 @@ def partial_runs(hardened: Image, manifest: Manifest) -> Iterator[tuple[str, Cal
         runner().keeper(place, *entries[place.head.real], level)
 
     yield "the test of a return address", lambda: runner().inside_test()
-    for place in (place for place in manifest.heads if place.head.keeps):
+    for place in (place for place in manifest.heads if place.head.keeper):
         yield from ((f"the keeper of {place.head.real:#x}", partial(keeper, place, level)) for level in (SSE2, AVX))
 
 
@@ -47,8 +48,7 @@ class _Runner:
         self._end, self._level = manifest.code + manifest.added.code_size, SSE2
         self._upper = [bytes(_HALF)] * 16  # Unicorn has no AVX
         self._cpu = cpu = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
-        first = manifest.code // PAGE * PAGE
-        cpu.mem_map(BASE + first, align_up(hardened.end, PAGE) - first)
+        cpu.mem_map(BASE + hardened.start, align_up(hardened.end, PAGE) - hardened.start)
         cpu.mem_write(BASE + manifest.code, hardened.read(manifest.code, manifest.added.code_size))
         cpu.mem_map(STACK_TOP - _STACK, _STACK)
         cpu.mem_map(CALLER, PAGE)
@@ -79,11 +79,20 @@ class _Runner:
     def keeper(self, place: HeadPlace, trampoline: int, entry: Trampoline, level: int) -> None:
         cpu, start, self._level = self._cpu, BASE + self._manifest.code + place.way_in, level
         cpu.mem_write(BASE + memory.addresses(self._manifest.data)["level"], struct.pack("<I", level))
-        self._start(BASE + self._partial.inside[-1][1])
-        self._run(start, BASE + trampoline)
-        self._expect(BEFORE | {RSP: _TOP})
+        spec = place.head.keeper
+        assert spec is not None
+        if spec.copied < entry.copied or (entry.shape == "frameless" and not spec.callers):
+            raise BreachError("it may lose a stack argument")
+        for other in (BASE + self._partial.inside[-1][1], *([CALLER] if spec.callers else [])):
+            self._start(other)
+            self._run(start, BASE + trampoline)
+            self._expect(BEFORE | {RSP: _TOP})
+        for caller in [BASE + at for at in spec.callers] or [CALLER]:
+            self._call(start, trampoline, spec, caller)
 
-        self._start(CALLER)
+    def _call(self, start: int, trampoline: int, spec: Keeper, caller: int) -> None:
+        cpu, level = self._cpu, self._level
+        self._start(caller)
         vectors = self._vectors()
         self._run(start, BASE + trampoline)
         rsp = cpu.reg_read(GENERAL[RSP])
@@ -91,16 +100,16 @@ class _Runner:
         (back,) = struct.unpack("<Q", cpu.mem_read(rsp, 8))
         if (rsp - _TOP) % ARGUMENT_ALIGNMENT or not start < back <= BASE + self._manifest.code + self._partial.test:
             raise BreachError("it does not call the trampoline as a caller outside the boundary would")
-        if self._vectors() != vectors or cpu.mem_read(rsp + 8, entry.copied) != CALLERS_FRAME[: entry.copied]:
+        if self._vectors() != vectors or cpu.mem_read(rsp + 8, spec.copied) != _FRAME[: spec.copied]:
             raise BreachError("an argument is lost")
 
         cpu.mem_write(STACK_TOP - _STACK, bytes(rsp - STACK_TOP + _STACK))  # as the trampoline does
-        cpu.mem_write(rsp + 8, bytes([SECRET]) * entry.copied)
+        cpu.mem_write(rsp + 8, bytes([SECRET]) * spec.copied)
         left = BEFORE | dict.fromkeys(SCRATCH_NUMBERS, SECRET_WORD) | {RSP: rsp + 8}
         self._set(left, [bytes([SECRET]) * 2 * _HALF] * 16)
         cpu.reg_write(FLAGS, CONSTANT_FLAGS)
-        self._run(back, CALLER)
-        keeps = place.head.keeps
+        self._run(back, caller)
+        keeps = spec.registers
         self._expect(left | {n: BEFORE[n] for n in SCRATCH_NUMBERS if NAMES[n] in keeps} | {RSP: _TOP + 8})
         for number, (old, new) in enumerate(zip(vectors, self._vectors(), strict=True)):
             is_wide = f"ymm{number}" in keeps
@@ -109,13 +118,13 @@ class _Runner:
                 raise BreachError(f"vector register {number} is not as it should be")
         if stack_residue(bytes(cpu.mem_read(STACK_TOP - _STACK, _TOP - STACK_TOP + _STACK)), PAINT)[0]:
             raise BreachError("the stack is left dirty")
-        if cpu.mem_read(_TOP + 8, len(CALLERS_FRAME)) != CALLERS_FRAME:
+        if cpu.mem_read(_TOP + 8, len(_FRAME)) != _FRAME:
             raise BreachError("the caller's frame is changed")
         if cpu.reg_read(FLAGS) & ARITHMETIC_FLAGS != CONSTANT_FLAGS:
             raise BreachError("the flags are not constant")
 
     def _start(self, return_address: int) -> None:
-        stack = bytes([PAINT]) * (_TOP - STACK_TOP + _STACK) + struct.pack("<Q", return_address) + CALLERS_FRAME
+        stack = bytes([PAINT]) * (_TOP - STACK_TOP + _STACK) + struct.pack("<Q", return_address) + _FRAME
         self._cpu.mem_write(STACK_TOP - _STACK, stack)
         self._set(BEFORE | {RSP: _TOP}, [bytes(range(n, n + 2 * _HALF)) for n in range(16)])
 

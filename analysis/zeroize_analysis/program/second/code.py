@@ -50,6 +50,8 @@ class RecoveredCode:
         """The loader's slot that a call or jump goes through, by its own operand or by a stub of the PLT."""
         if branch.op0_kind != OpKind.NEAR_BRANCH64:
             return self._operand_slot(branch)
+        if branch.near_branch_target in self.flow.slots:  # a function of the file that counts as an import
+            return int(branch.near_branch_target)
         return None if branch.near_branch_target in self._exported else self._stub_slot(branch.near_branch_target)
 
     def slot(self, cell: int) -> LoaderSlot:

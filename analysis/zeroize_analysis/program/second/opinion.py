@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Problem, Program
 
 from .code import RecoveredCode
-from .flow import ControlFlow
+from .flow import ControlFlow, LoaderSlot
 from .frames import SecondFrame, walk_all
+
+_WITHOUT_FDE = 256
 
 
 class RecoveryError(Exception):
@@ -24,10 +26,22 @@ class SecondOpinion:
     stepped_over: int
 
 
-def second_opinion(image: Image, frames: UnwindTables, program: Program) -> SecondOpinion:
-    """It is told where the program's functions and blocks start, and none of its edges or depths."""
+def second_opinion(
+    image: Image, frames: UnwindTables, program: Program, as_imports: Mapping[int, str] | None = None
+) -> SecondOpinion:
+    """It is told where the program's functions and blocks start, and none of its edges or depths.
+
+    `as_imports` is given for a part of a file, and angr is then kept to the code of that part.
+    """
     pads = {each.landing_pad for frame in frames.all for each in frame.landing_ranges}
-    flow = _recover(image, set(program.functions), pads | (program.leaders & program.instructions))
+    regions = None if as_imports is None else _regions(frames, program)
+    flow = _recover(image, set(program.functions), pads | (program.leaders & program.instructions), regions)
+    if as_imports:
+        slots = {
+            at: slot._replace(target=as_imports.get(slot.target, slot.target)) if isinstance(slot.target, int) else slot
+            for at, slot in flow.slots.items()
+        }
+        flow = replace(flow, slots=slots | {at: LoaderSlot(name, False) for at, name in as_imports.items()})
     returning = {address for address, function in program.functions.items() if function.returns}
     jumps = {call.address for function in program.functions.values() for call in function.calls if call.is_tail}
     found = walk_all(RecoveredCode(image, frames, flow, program.functions.keys(), jumps), returning)
@@ -37,13 +51,25 @@ def second_opinion(image: Image, frames: UnwindTables, program: Program) -> Seco
     return SecondOpinion(flow.engine, found, flow.stepped_over)
 
 
-def _recover(image: Image, starts: set[int], hints: set[int]) -> ControlFlow:
+def _regions(frames: UnwindTables, program: Program) -> list[tuple[int, int]]:
+    """All of each FDE that the first walk came to, so that angr can find what that missed."""
+    regions: list[tuple[int, int]] = []
+    for address in sorted(program.instructions):
+        frame = frames.at(address)
+        start, end = (frame.start, frame.end) if frame else (address, address + _WITHOUT_FDE)
+        if regions and start <= regions[-1][1]:
+            start, end = regions[-1][0], max(end, regions.pop()[1])
+        regions.append((start, end))
+    return regions
+
+
+def _recover(image: Image, starts: set[int], hints: set[int], regions: list[tuple[int, int]] | None) -> ControlFlow:
     muted = logging.root.manager.disable
     logging.disable(logging.CRITICAL)  # angr warns about every instruction that it cannot lift
     try:
         from .recovery import recover
 
-        return recover(image, starts, hints)
+        return recover(image, starts, hints, regions)
     except MemoryError:
         raise
     except Exception as error:  # angr raises many kinds on files that it does not understand

@@ -29,7 +29,9 @@ _NOPS = [
 ]
 
 
-def recover(image: Image, starts: Collection[int], hints: Collection[int]) -> ControlFlow:
+def recover(
+    image: Image, starts: Collection[int], hints: Collection[int], regions: list[tuple[int, int]] | None
+) -> ControlFlow:
     """`hints` are other places that are known to be code. angr tries one only if nothing else has led there."""
     project = angr.Project(
         io.BytesIO(image.data),
@@ -40,7 +42,7 @@ def recover(image: Image, starts: Collection[int], hints: Collection[int]) -> Co
     )
     for address in filter(project.is_hooked, starts):  # angr puts a model of its own over each IFUNC resolver
         project.unhook(address)
-    recovery = project.analyses[_Recovery].prep(fail_fast=False)(starts, hints)
+    recovery = project.analyses[_Recovery].prep(fail_fast=False)(starts, hints, regions)
     graph, blocks = recovery.model.graph, dict[int, FlowBlock]()
     # Blocks overlap where a jump leads into the middle of one. The one that starts last is taken.
     for node in sorted(graph.nodes(), key=lambda node: node.addr):
@@ -62,10 +64,12 @@ def recover(image: Image, starts: Collection[int], hints: Collection[int]) -> Co
 class _Recovery(CFGFast):  # type: ignore[misc]
     """CFGFast without its guesses at where code may be, and able to go past what VEX cannot lift."""
 
-    def __init__(self, starts: Collection[int], hints: Collection[int]) -> None:
+    def __init__(self, starts: Collection[int], hints: Collection[int], regions: list[tuple[int, int]] | None) -> None:
         self._hints, self.blanked = hints, set[int]()
         super().__init__(
             function_starts=sorted(starts),
+            regions=regions,
+            symbols=regions is None,
             start_at_entry=False,
             function_prologues=False,
             force_smart_scan=False,

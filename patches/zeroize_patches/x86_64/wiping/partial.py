@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from zeroize_patches.specs import Head, Trampoline
+from zeroize_patches.specs import Keeper
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT
 from zeroize_patches.x86_64.processor import AVX
 
@@ -64,13 +64,14 @@ def is_inside(ranges: Sequence[tuple[int, int]]) -> str:
     """
 
 
-def keeper(head: Head, entry: Trampoline) -> str:
+def keeper(real: int, spec: Keeper) -> str:
     """Calls the trampoline, and gives the caller back the registers that the function itself would have left alone."""
-    name = keeper_label(head.real)
-    start = f".align 16\n.routine {name}\ncall @is_inside\njb @{entry_label(head.real)}\n"
-    if not any(register.startswith("ymm") for register in head.keeps):
-        return start + _around(name, head.keeps, entry)
-    narrow = [register.replace("ymm", "xmm") for register in head.keeps]
+    name, trampoline = keeper_label(real), entry_label(real)
+    test = _for_callers(name, spec.callers, trampoline) if spec.callers else f"call @is_inside\njb @{trampoline}"
+    start = f".align 16\n.routine {name}\n{test}\n"
+    if not any(register.startswith("ymm") for register in spec.registers):
+        return start + _around(name, spec, trampoline)
+    narrow = tuple(register.replace("ymm", "xmm") for register in spec.registers)
     return f"""{start}
         cmp dword ptr [rip + @level], 0
         jne @{name}.known
@@ -78,24 +79,29 @@ def keeper(head: Head, entry: Trampoline) -> str:
     {name}.known:
         cmp dword ptr [rip + @level], {AVX}
         jb @{name}.sse
-        {_around(f"{name}.avx", head.keeps, entry)}
+        {_around(f"{name}.avx", spec, trampoline)}
     {name}.sse:
-        {_around(name, narrow, entry)}
+        {_around(name, spec._replace(registers=narrow), trampoline)}
     """
 
 
-def keeper_frame(keeps: Sequence[str], copied: int) -> int:
+def keeper_frame(spec: Keeper) -> int:
     """With the return address, it moves rsp by a multiple of the alignment that an argument may have."""
-    return -(-(copied + sum(map(_size, keeps)) + 8) // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT - 8
+    return -(-(spec.copied + sum(map(_size, spec.registers)) + 8) // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT - 8
+
+
+def _for_callers(name: str, callers: Sequence[int], otherwise: str) -> str:
+    tests = (f"lea r11, [rip + @{at:#x}.exact]\ncmp r11, qword ptr [rsp + 8]\nje @{name}.judged" for at in callers)
+    return "\n".join(["push r11\n.cfa rsp, 16", *tests, f"{name}.judged:\npop r11\n.cfa rsp, 8\njne @{otherwise}"])
 
 
 def _size(register: str) -> int:
     return {"x": 16, "y": 32}.get(register[0], 8)
 
 
-def _around(name: str, keeps: Sequence[str], entry: Trampoline) -> str:
-    size, end, saves, restores = keeper_frame(keeps, entry.copied), entry.copied, [], []
-    for register in keeps:
+def _around(name: str, spec: Keeper, trampoline: str) -> str:
+    size, end, saves, restores = keeper_frame(spec), spec.copied, [], []
+    for register in spec.registers:
         move = {8: "mov", 16: "movups", 32: "vmovups"}[_size(register)]
         saves.append(f"{move} [rsp + {end}], {register}")
         restores.append(f"{move} {register}, [rsp + {end}]")
@@ -104,10 +110,10 @@ def _around(name: str, keeps: Sequence[str], entry: Trampoline) -> str:
         [
             f"sub rsp, {size}\n.cfa rsp, {size + 8}",
             *saves,
-            copy_arguments(f"{name}.copy", entry.copied, ("rsp", size + 8), ("rsp", 0)),
-            f"call @{entry_label(entry.real)}",
+            copy_arguments(f"{name}.copy", spec.copied, ("rsp", size + 8), ("rsp", 0)),
+            f"call @{trampoline}",
             *restores,
-            # The last two words are those that `is_inside` used. None of this touches the flags.
+            # The last two words are those that the test of the caller used. None of this touches the flags.
             *(f"mov qword ptr [rsp + {at}], 0" for at in sorted({*range(0, end, 8), size - 16, size - 8})),
             "mov qword ptr [rsp - 8], 0",
             f"lea rsp, [rsp + {size}]\n.cfa rsp, 8\nret",

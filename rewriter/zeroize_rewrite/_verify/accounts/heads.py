@@ -16,6 +16,6 @@ def check_heads(stock: Decoder, hardened: Decoder, manifest: Manifest) -> dict[i
         site = head.real + first.size if first and first.mnemonic == "endbr64" else head.real
         is_whole = filler and filler.mnemonic == "nop" and detours.get(head.site) == body + filler.size
         # A keeper is run, which shows where it leads.
-        if head.site != site or not is_whole or not (head.keeps or stand_ins.get(manifest.code + way_in) == head.real):
+        if head.site != site or not is_whole or not (head.keeper or stand_ins.get(manifest.code + way_in) == head.real):
             raise BreachError(f"the start of the function at {head.real:#x} does not lead where it should")
     return {place.head.site: manifest.code + place.way_in for place in manifest.heads}

@@ -66,7 +66,7 @@ class _Prover:
             self._prove_shape(group)
             progress.advance(done, len(shapes))
         self._left["landing pads for exceptions"] += sum(entry.unwinds for _, entry in self._manifest.entries)
-        self._left["routines that keep a caller's registers"] += sum(bool(p.head.keeps) for p in self._manifest.heads)
+        self._left["routines that keep a caller's registers"] += sum(bool(p.head.keeper) for p in self._manifest.heads)
         proved = Counter(each.kind for each in obligations)
         return Proof(shapes=len(shapes), proved=dict(proved), not_proved=dict(+self._left))
 
