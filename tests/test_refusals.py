@@ -88,10 +88,10 @@ def test_a_foreign_or_inconsistent_header(refused, library, offset, value, cause
     refused(cause, library)
 
 
-@pytest.mark.parametrize("kind", ["-pie", "-no-pie", "-static", "-static-pie"])
-def test_an_executable_without_crypto(refused, library, kind):
-    tool("gcc", "-xc", "-", kind, "-o", library, input="int main(void) { return 0; }")
-    refused("no crypto code was found", library)
+@pytest.mark.parametrize("kind", ["-static", "-static-pie"])
+def test_a_static_program_that_is_stripped(refused, library, kind):
+    tool("gcc", "-xc", "-", kind, "-s", "-o", library, input="int main(void) { return 0; }")
+    refused("harden it before it is stripped", library)
 
 
 def test_an_object_file_and_an_archive(refused, tmp_path):

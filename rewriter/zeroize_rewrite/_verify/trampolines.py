@@ -98,7 +98,7 @@ class _Schedule:
         self._chosen = self._representatives.entries(self._entries)
         self._inside = stock.code_ranges[0][0] if stock.code_ranges else 0  # a place in the library to return to
         if manifest.partial:
-            self._inside = manifest.partial.inside[-1][1]
+            self._inside = manifest.partial.inside[0][0] + 1
         self._emulator = cache(self._make_emulator)
 
     def runs(self) -> Iterator[tuple[str, Run]]:
