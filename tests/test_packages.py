@@ -17,6 +17,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 from support import packing
+from support.browser import browse
 from support.building import SAMPLES, tool
 from support.packing import (
     SONAME,
@@ -34,7 +35,7 @@ from support.packing import (
     zip_member,
 )
 from support.process_memory import secrets_left
-from test_reports import HOSTILE, SHOWN, browse
+from test_reports import HOSTILE, SHOWN
 from zeroize_rewrite import InputError, Options, PackageReport, rewrite, rewrite_package
 
 __all__ = ["binaries", "command"]

@@ -1,6 +1,5 @@
 """The JSON and its schema, and the page as headless Chromium shows it."""
 
-import html
 import json
 import os
 import re
@@ -12,7 +11,8 @@ from xml.etree import ElementTree
 import jsonschema
 import msgspec
 import pytest
-from support.building import SAMPLES, compile_library, need, tool
+from support.browser import browse
+from support.building import SAMPLES, compile_library, tool
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._report.documents import render
 from zeroize_rewrite._report.model import Change, PointerImport, Remark, Report
@@ -21,36 +21,6 @@ ROOT = Path(__file__).parents[1]
 HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[31m\x9b\u202e&amp;"
 SHOWN = r"</script><img src=x onerror=alert(1)>\x1b[31m\x9b\u202e&amp;"
 OBEYED = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
-
-# Drives the page from outside, as a user would. The page's own policy would refuse a script that was added to it.
-HARNESS = """<!doctype html><meta charset="utf-8"><pre></pre><iframe src="page.html" width="1300" height="900"></iframe>
-<script>
-document.querySelector("iframe").onload = ({ target }) => {
-  const page = target.contentDocument, one = (css) => page.querySelector(css);
-  const all = (css) => [...page.querySelectorAll(css)];
-  const cells = (id, n) => all(`#${id} tbody td:nth-child(${n})`).map((cell) => cell.textContent);
-  const status = (id) => one(`#${id} [role=status]`).textContent;
-  const sort = (id, title) => all(`#${id} th button`).find((button) => button.textContent === title).click();
-  const type = (id, text) => Object.assign(one(`#${id} input`), { value: text }).dispatchEvent(new Event("input"));
-  const seen = {};
-  try { STEPS } catch (error) { seen.error = String(error); }
-  document.querySelector("pre").textContent = JSON.stringify(seen);
-};
-</script>"""
-
-
-def browse(folder, page, steps, *flags):
-    need("chromium")
-    (folder / "page.html").write_bytes(page)
-    (folder / "harness.html").write_text(HARNESS.replace("STEPS", steps))
-    options = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files", *flags]
-    options += ["--disable-background-networking", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    dom = tool(
-        "chromium", *options, f"--user-data-dir={folder}/profile", "--dump-dom", (folder / "harness.html").as_uri()
-    )
-    seen = json.loads(html.unescape(re.search(r"<pre>(.*?)</pre>", dom, re.DOTALL)[1]))
-    assert "error" not in seen, seen["error"]
-    return seen
 
 
 def command(*words, **environment):

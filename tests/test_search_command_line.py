@@ -11,9 +11,10 @@ import sys
 import jsonschema
 import psutil
 import pytest
+from support.browser import browse
 from support.building import SAMPLES
 from support.keeping import KEY, build_keeper
-from test_reports import OBEYED, browse
+from test_reports import OBEYED
 from zeroize_rewrite._cli import main
 
 COMMAND = [sys.executable, "-m", "zeroize_rewrite", "search"]

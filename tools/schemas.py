@@ -5,12 +5,20 @@ from pathlib import Path
 
 import msgspec
 from zeroize_rewrite._audit.report import Audit
+from zeroize_rewrite._evidence.model import Evidence
 from zeroize_rewrite._report.model import Report, Verification
 from zeroize_rewrite._report.package import PackageReport
 from zeroize_rewrite._search.report import Search
 
 FOLDER = Path(__file__).parents[1] / "docs" / "schema"
-_DOCUMENTS = {"rewrite": Report, "verify": Verification, "audit": Audit, "search": Search, "package": PackageReport}
+_DOCUMENTS = {
+    "evidence": Evidence,
+    "rewrite": Report,
+    "verify": Verification,
+    "audit": Audit,
+    "search": Search,
+    "package": PackageReport,
+}
 
 
 def schemas() -> dict[Path, str]:

@@ -13,7 +13,7 @@ from zeroize_rewrite._errors import InputError, VerificationError
 from .interrupts import Interrupts
 from .terminal import ExitCode, StreamError, complain, prepare_streams, show
 
-_COMMANDS = ("verify", "audit", "explain", "demo", "search", "app", "status", "restore")
+_COMMANDS = ("verify", "audit", "explain", "demo", "search", "app", "status", "evidence", "restore")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

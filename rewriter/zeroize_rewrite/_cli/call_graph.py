@@ -11,9 +11,9 @@ from zeroize_analysis.program.reach import CALLBACK
 
 from zeroize_rewrite._plan.cross_check import CheckedPlan
 from zeroize_rewrite._report.model import Entry
+from zeroize_rewrite._report.text import plain
 
 from .shorten import readable
-from .terminal import plain
 
 NodeKey = int | str  # a function's address, or the name of an allowance
 FoundBy = Literal["both", "ours", "angr"]

@@ -25,6 +25,7 @@ _EPILOG = """other commands:
   restore PATH                 undo --in-place
   verify STOCK HARDENED        check a hardened library again, in an emulator
   audit LIB... -- COMMAND...   run your program and see what each call leaves behind
+  evidence REPORT... -o FILE   join the reports into one pack for an evaluator
   explain LIB SYMBOL           why an entry point has its grade
   demo                         a key on the dead stack, before and after
 

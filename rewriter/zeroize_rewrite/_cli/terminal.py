@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TextIO
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._report.text import plain
 
 
 class ExitCode(IntEnum):
@@ -39,11 +40,6 @@ class CommandParser(Parser):
         """argparse would also drop a `--` that belongs to the command."""
         cut = args.index("--")
         return super().parse_intermixed_args(args[:cut], argparse.Namespace(command=args[cut + 1 :]))
-
-
-def plain(text: str) -> str:
-    """Names come from the binary: a control character in one is shown, never obeyed."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def show(*lines: str) -> None:

@@ -13,7 +13,7 @@ def page(document: str) -> str:
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'">
+  content="default-src 'none'; style-src '{policy_digest(style)}'; script-src '{policy_digest(script)}'">
 <title>zeroize-rewrite</title>
 <style>{style}</style>
 <main></main>
@@ -24,5 +24,5 @@ def page(document: str) -> str:
 """
 
 
-def _digest(text: str) -> str:
+def policy_digest(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

@@ -1,0 +1,1 @@
+"""Joins reports into one evidence pack."""
