@@ -173,16 +173,18 @@ def gdb(driver, library, scenario, *commands):
     return tool("gdb", "-nx", "-batch", "-iex", "set debuginfod enabled off", *script, "--args", driver, scenario)
 
 
-def test_gdb_backtraces_pass_through(workshop, harden):
+@pytest.mark.parametrize("stripped", [False, True])
+def test_gdb_backtraces_pass_through(workshop, harden, stripped):
     """Stops in a callback under a bounded, a recursive and a variadic export."""
-    stock = workshop.library("unwinding", Toolchain(stripped=False))
+    stock = workshop.library("unwinding", Toolchain(stripped=stripped))
     commands = "break take_backtrace", "run", "bt", "continue", "bt", "continue", "bt"
     traces = gdb(workshop.driver("unwinding"), harden(stock).path, "backtraces", *commands).split("\n#0 ")[1:]
     assert len(traces) == 3
     for trace in traces:
         assert "passes_through" in trace
         assert re.search(r"scenario_backtraces .*\bmain \(", trace, re.DOTALL), trace
-        assert "??" not in trace
+        assert stripped or "??" not in trace
+    assert re.search(r" in passes_through .*\n.* in (zeroize\.)?passes_through ", traces[0]), traces[0]
 
 
 @pytest.mark.parametrize("export", ["brief", "brief_recursion", "brief_variadic"])

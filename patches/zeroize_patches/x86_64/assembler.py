@@ -4,6 +4,8 @@ Beyond Intel syntax a line may hold `label:`, a reference `@label` or `@0x1234` 
 after `;`, an unwind rule (see cfi.py), or one of these:
 
     .routine NAME                  starts a function
+    .shares_record                 lets it share an unwind record with the like ones around it
+    .landing BACK[, PAD]           an exception from the call that returns to BACK lands at PAD, or else here
     .align N                       pads
     .bytes HEX[, OFFSET, ADDRESS]  an instruction, whose displacement at OFFSET must lead to ADDRESS
     .data HEX                      no instruction
@@ -17,6 +19,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import capstone
@@ -31,6 +34,8 @@ _REFERENCE = re.compile(r"@([\w.]+)")
 _NUMBER = re.compile(r"(?<![\w(])(?:- ?)?(?:0x[0-9a-f]+|\d+)\b")
 _SIZE = re.compile(r"(\w*(word|byte) )?ptr ")
 _INT3 = b"\xcc"
+# An unwinder reads a record from its start, so it must stay short.
+_MOST_SHARING = 24
 # Keystone rejects these, or is known to get them wrong.
 _BY_HAND = {
     "endbr64": "f30f1efa",
@@ -53,10 +58,7 @@ class Routine:
     end: int = 0
     rules: list[tuple[int, bytes]] = field(default_factory=list)
     landing: tuple[int, int] | None = None  # the end of the call that may throw, and its landing pad
-
-    @property
-    def unwind_program(self) -> bytes:
-        return cfi.program((offset - self.start, rule) for offset, rule in self.rules)
+    shares_record: bool = False
 
 
 @cache
@@ -129,6 +131,16 @@ class Assembly:
             code[at : at + 4] = (target - origin).to_bytes(4, "little", signed=True)
         return bytes(code)
 
+    def descriptions(self, base: int) -> list[cfi.Description]:
+        """The unwind records, for code at `base`."""
+        groups: list[list[Routine]] = []
+        for routine in self.routines:
+            if groups and routine.shares_record and groups[-1][0].shares_record and len(groups[-1]) < _MOST_SHARING:
+                groups[-1].append(routine)
+            else:
+                groups.append([routine])
+        return [_description(group, base) for group in groups]
+
     def _define(self, label: str) -> None:
         if self.labels.setdefault(label, len(self.code)) != len(self.code):
             raise EncodingError(f"the label {label} is defined twice")
@@ -151,7 +163,9 @@ class Assembly:
             self._offsets += [(here + 4 * n, int(operands[0], 16), label) for n, label in enumerate(operands[1:])]
             self.code += bytes(4 * len(operands[1:]))
         elif directive == ".landing":
-            self.routines[-1].landing = self.labels[operands[0]], here
+            self.routines[-1].landing = self.labels[operands[0]], self.labels[operands[1]] if operands[1:] else here
+        elif directive == ".shares_record":
+            self.routines[-1].shares_record = True
         else:
             self.routines[-1].rules.append((here, cfi.rule(directive, operands)))
 
@@ -167,6 +181,20 @@ class Assembly:
 
 def _address(label: str) -> int:
     return int(label.removesuffix(".exact"), 16)
+
+
+def _description(routines: list[Routine], base: int) -> cfi.Description:
+    start, rules = routines[0].start, list[tuple[int, bytes]]()
+    for routine, following in pairwise(routines):
+        if routine.rules:
+            rules += [(routine.rules[0][0], cfi.REMEMBER), *routine.rules, (following.start, cfi.RESTORE)]
+    rules += routines[-1].rules
+    return cfi.Description(
+        base + start,
+        routines[-1].end - start,
+        cfi.program((offset - start, rule) for offset, rule in rules),
+        tuple((each.landing[0] - start, each.landing[1] - start) for each in routines if each.landing),
+    )
 
 
 def branch(mnemonic: str, source: int, target: int) -> bytes:

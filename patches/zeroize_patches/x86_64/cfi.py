@@ -20,6 +20,7 @@ _PC_RELATIVE = b"\x1b"
 _FACTORS = b"\x01\x78\x10"
 # Tools read the start of a landing table in the C++ format, in which this is an empty one.
 NO_CALL_SITES = b"\xff\xff\x01\x00"
+REMEMBER, RESTORE = b"\x0a", b"\x0b"
 _AT_ENTRY = b"\x0c\x07\x08\x90\x01"
 
 
@@ -27,8 +28,8 @@ class Description(NamedTuple):
     start: int
     size: int
     program: bytes
-    landing: tuple[int, int] | None  # offsets of the end of a call, and of where its exceptions land
-    own: tuple[int, int | None] | None = None  # a personality routine and its data, in place of a landing
+    landings: tuple[tuple[int, int], ...]  # offsets of the end of a call, and of where its exceptions land
+    own: tuple[int, int | None] | None = None  # a personality routine and its data, in place of landings
 
 
 def _leb(value: int, signed: bool = False) -> bytes:
@@ -59,10 +60,14 @@ def program(rules: Iterable[tuple[int, bytes]]) -> bytes:
     encoded, position = b"", 0
     for offset, content in rules:
         step, position = offset - position, offset
-        encoded += (
-            b"" if not step else bytes([0x40 | step]) if step < 64 else b"\x04" + struct.pack("<I", step)
-        ) + content
+        encoded += _advance(step) + content
     return encoded
+
+
+def _advance(step: int) -> bytes:
+    if step < 64:
+        return bytes([0x40 | step]) if step else b""
+    return bytes([2, step]) if step < 256 else b"\x04" + struct.pack("<I", step)
 
 
 def _record(body: bytes) -> bytes:
@@ -74,13 +79,13 @@ def eh_frame(descriptions: Sequence[Description], base: int, personality: int) -
     """Landing tables, then CIEs and FDEs, to be placed at `base`; and each FDE's start and address."""
     table = bytearray()
     landings = {}
-    for landing in sorted({each.landing for each in descriptions if each.landing}):
-        landings[landing] = base + len(table)
-        table += NO_CALL_SITES + struct.pack("<III", *landing, 0)
+    for rows in sorted({each.landings for each in descriptions if each.landings}):
+        landings[rows] = base + len(table)
+        table += NO_CALL_SITES + b"".join(struct.pack("<Ii", *row) for row in rows) + bytes(4)
     commons: dict[int | None, int] = {}
     index = []
     for each in descriptions:
-        routine, data = each.own or ((personality, landings[each.landing]) if each.landing else (None, None))
+        routine, data = each.own or ((personality, landings[each.landings]) if each.landings else (None, None))
         if routine not in commons:
             commons[routine] = len(table)
             table += _common(routine, base + len(table))

@@ -51,7 +51,7 @@ def apply_plan(plan: Plan, image: Image, frames: UnwindTables) -> Hardened:
     _lead_to_added_code(plan, editor, assembly)
     for cleanup in additions.cleanups:
         own = editor.address(cleanup_label(cleanup)), cleanup.lsda
-        editor.replace_unwind_record(cfi.Description(cleanup.start, cleanup.size, cleanup.program, None, own))
+        editor.replace_unwind_record(cfi.Description(cleanup.start, cleanup.size, cleanup.program, (), own))
     manifest = _manifest(plan, image, editor, assembly.labels)
 
     def completed(added: AddedBytes) -> bytes:

@@ -115,7 +115,7 @@ class Editor:
         outside = {**variables, **self._slots, "image_end": code_end, "image_size": start}
         outside["image_start"] = own_start
         self._data[code.offset : code.offset + code.size] = self._assembly.link(code.address, outside)
-        descriptions = self._descriptions()
+        descriptions = self._assembly.descriptions(code.address)
         personality = code.address + self._assembly.labels.get("personality", 0)
         records, index = cfi.eh_frame([*descriptions, *self._replaced], self._next_constant(8), personality)
         own_section = self._constant(records, 8)
@@ -192,17 +192,6 @@ class Editor:
     def _offset(self, address: int) -> int:
         is_new = address >= self._constants.address
         return address - self._constants.address + self._constants.offset if is_new else self.image.offset(address)
-
-    def _descriptions(self) -> list[cfi.Description]:
-        return [
-            cfi.Description(
-                self._code.address + routine.start,
-                routine.end - routine.start,
-                routine.unwind_program,
-                routine.landing and (routine.landing[0] - routine.start, routine.landing[1] - routine.start),
-            )
-            for routine in self._assembly.routines
-        ]
 
     def _with_search_table(self, index: list[tuple[int, int]], own_section: int) -> list[Segment]:
         replaced = {description.start for description in self._replaced}

@@ -58,7 +58,7 @@ def shared_library(module: Module | Assembly) -> bytes:
         tags.append((DT.INIT, code_at + assembly.labels[module.constructor]))
 
     frames_at = align_up(code_at + len(assembly.code), 8)
-    rules = [cfi.Description(code_at + r.start, r.end - r.start, r.unwind_program, None) for r in assembly.routines]
+    rules = assembly.descriptions(code_at)
     frames, index = cfi.eh_frame(rules, frames_at, 0)
     index_at = frames_at + len(frames)
     frame_index = cfi.eh_frame_header(index, index_at, frames_at)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from zeroize_analysis.elf.image import FUNC, SECTION, SHT, SYMBOL, Image, Section, align_up
 from zeroize_analysis.errors import CorruptError
 
+from . import packed_symbols
+
 WRITABLE, ALLOCATED, EXECUTABLE = 1, 2, 4
 _INFO_LINK, _COMPRESSED = 0x40, 0x800
 _RESERVED = 0xFF00
@@ -92,6 +94,13 @@ class Sections:
 
     def _add_symbols(self, names: Sequence[Name]) -> None:
         index = next((n for n, row in enumerate(self.rows) if row.type == SHT.SYMTAB), None)
+        if index is None and packed_symbols.SECTION_NAME not in self.names:  # a table would be a tenth of the file
+            strings = bytearray(1)
+            symbols = bytes(SYMBOL.size) + b"".join(SYMBOL.pack(*row) for row in self._symbols(names, strings))
+            loaded = [*zip(self.names, self.rows, strict=True)][: self._first_new + self._added]
+            packed = packed_symbols.pack_symbols(self._image.data, loaded, symbols, bytes(strings))
+            self._append(packed_symbols.SECTION_NAME, Section(0, SHT.PROGBITS, 0, 0, 0, 0, 0, 0, 1, 0), packed)
+            return
         if index is None:
             header = Section(0, SHT.SYMTAB, 0, 0, 0, 0, len(self.rows) + 1, 1, 8, SYMBOL.size)
             index = self._append(".symtab", header, bytes(SYMBOL.size))
@@ -99,25 +108,30 @@ class Sections:
         table = self.rows[index]
         old = self._content(index)
         rows = [self._followed(*row) for row in SYMBOL.iter_unpack(old[: len(old) // 24 * 24])]
-        strings, new, written = bytearray(self._content(table.link)), [], {}
-        code = [(n, row) for n, row in enumerate(self.rows) if row.flags & EXECUTABLE]
-        named = {row[4] for row in rows}
+        strings, named = bytearray(self._content(table.link)), {row[4] for row in rows}
         # Relocations kept by --emit-relocs count on the order of the symbols.
         is_fixed = any(row.type == SHT.RELA and row.link == index for row in self.rows)
-        for name in () if is_fixed else names:
-            section = next((n for n, row in code if 0 <= name.address - row.address < row.size), None)
-            if section is None or name.address in named:
-                continue
-            if name.text not in written:  # `f` shares the bytes of `zeroize.f`
-                written[name.text] = len(strings)
-                written[name.text.partition(".")[2]] = len(strings) + name.text.find(".") + 1
-                strings += name.text.encode() + b"\0"
-            new.append((written[name.text], FUNC, 0, section, name.address, name.size))
+        new = [] if is_fixed else self._symbols([name for name in names if name.address not in named], strings)
         if not 0 < table.info <= len(rows):
             raise CorruptError("the symbol table miscounts its local symbols")
         rows[table.info : table.info] = new
         self.rows[index] = table._replace(info=table.info + len(new))
         self._contents |= {index: b"".join(SYMBOL.pack(*row) for row in rows), table.link: bytes(strings)}
+
+    def _symbols(self, names: Sequence[Name], strings: bytearray) -> list[tuple[int, ...]]:
+        """Rows of a symbol table. Their names are appended to `strings`."""
+        code = [(n, row) for n, row in enumerate(self.rows) if row.flags & EXECUTABLE]
+        rows, written = list[tuple[int, ...]](), {}
+        for name in names:
+            section = next((n for n, row in code if 0 <= name.address - row.address < row.size), None)
+            if section is None:
+                continue
+            if name.text not in written:  # `f` shares the bytes of `zeroize.f`
+                written[name.text] = len(strings)
+                written[name.text.partition(".")[2]] = len(strings) + name.text.find(".") + 1
+                strings += name.text.encode() + b"\0"
+            rows.append((written[name.text], FUNC, 0, section, name.address, name.size))
+        return rows
 
     def _add_debug_frame(self, debug_frame: Callable[[int], bytes]) -> None:
         if ".debug_frame" in self.names:

@@ -1,10 +1,12 @@
 """The symbols and unwind rules of a program or library that a process has mapped."""
 
 import io
+import lzma
 import os
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +22,18 @@ from .snapshot import MappedRange
 
 _DWARF_RBP, _DWARF_RSP, _DWARF_RETURN = 6, 7, 16
 _SEARCH_TABLE = b"\x01\x1b\x03\x3b"  # the form of .eh_frame_hdr that every linker writes: pairs of 32-bit offsets
+_MOST_UNPACKED = 1 << 26
 _MALFORMED = (ELFError, DWARFError, struct.error, ValueError, KeyError, AssertionError, OverflowError)
+
+
+def _symbol_tables(elf: ELFFile) -> list[tuple[bytes, bytes]]:
+    """Each with its strings. A stripped file may have one packed in an ELF file of its own, as a hardened one does."""
+    tables = [*elf.iter_sections("SHT_DYNSYM"), *elf.iter_sections("SHT_SYMTAB")]
+    if packed := elf.get_section_by_name(".gnu_debugdata"):
+        with suppress(lzma.LZMAError, ELFError):  # names are a help, and a search goes on without them
+            inner = lzma.LZMADecompressor(memlimit=_MOST_UNPACKED).decompress(packed.data(), _MOST_UNPACKED)
+            tables += ELFFile(io.BytesIO(inner)).iter_sections("SHT_SYMTAB")
+    return [(table.data(), table.elffile.get_section(table["sh_link"]).data()) for table in tables]
 
 
 class ModuleSymbol(NamedTuple):
@@ -43,11 +56,7 @@ class MappedModule:
             elf = ELFFile(file)
             self._loads = [segment.header for segment in elf.iter_segments("PT_LOAD")]
             sections = {section.name: section for section in elf.iter_sections()}
-            self._tables = [
-                (table.data(), elf.get_section(table["sh_link"]).data())
-                for name in (".dynsym", ".symtab")
-                if (table := sections.get(name))
-            ]
+            self._tables = _symbol_tables(elf)
             self._unwind = {
                 name: (section["sh_addr"], section.data())
                 for name in (".eh_frame", ".eh_frame_hdr")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from zeroize_analysis.x86_64.decode import RIP, RSP, MemoryOperand, Operand, Register, operation
+from zeroize_analysis.x86_64.decode import RBP, RIP, RSP, MemoryOperand, Operand, Register, operation
 from zeroize_patches.specs import Jump, Mark, Moved
 from zeroize_patches.x86_64.wiping.trampolines import inner_mark
 
@@ -28,6 +28,8 @@ class Passage:
     keeps_r11: bool = True
     pushed: int = 0  # by a retpoline's call
     prepare: Callable[[TrampolineEmulator], None] = lambda emulator: None
+    # A retpoline with its target in rbp. Only a call can use it: a function's last jump finds its caller's rbp there.
+    takes_rbp: bool = False
 
     @property
     def shape(self) -> object:
@@ -90,6 +92,7 @@ def _pointer_jumps(moved: Moved, start: int, is_partial: bool) -> Iterator[Passa
             True,
             pushed,
             aim,
+            takes_rbp=thunk is not None and operand == Register(RBP, 8),
         )
 
 

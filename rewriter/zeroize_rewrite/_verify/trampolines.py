@@ -230,7 +230,8 @@ class _Schedule:
                 yield passage.name, partial(hosted, passage, *host)
             if is_new or not host or host[1].reserve < _ROOM:
                 yield passage.name, partial(alone, passage)
-            if forwarding and not passage.jump and not passage.mark and (passage.hands_over or passage.site):
+            may_be_last = (passage.hands_over or passage.site) and not passage.takes_rbp
+            if forwarding and may_be_last and not passage.jump and not passage.mark:
                 yield passage.name, partial(self._last_jump, AVX, *forwarding, passage)
 
     def _hook_runs(self) -> Iterator[tuple[str, Run]]:

@@ -47,6 +47,11 @@ def routines(settings: Settings) -> str:
     return f"""
     {_personality(settings)}
 
+    .routine unwind_tracked             ; the landing pad of every tracked frame
+        {FRAME}
+        {settings.branch_target}
+        call @release
+
     .routine unwind                     ; as a `finish` routine, with the exception in rax
         {FRAME}
         leave

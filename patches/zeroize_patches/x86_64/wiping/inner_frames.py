@@ -89,7 +89,6 @@ def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
         ending = f"push r11\n{back}\npop r11\njmp @leave_inner_frame"
     else:
         ending = "jmp @leave_inner_frame"
-    pad = f".landing {name}.back\n{settings.branch_target}\ncall @release\njmp @unwind"
     # The two words wait in the frame until `claim` needs it, and then below the arguments.
     return f"""
     .routine {name}
@@ -114,7 +113,7 @@ def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
         {_CALL_BELOW_RSP}
     {name}.back:
         {ending}
-        {pad if unwinds else ""}
+        {f".landing {name}.back, unwind_tracked" if unwinds else ""}
     """
 
 

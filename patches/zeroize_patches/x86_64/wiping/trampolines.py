@@ -49,7 +49,7 @@ def inner_mark(entry: Trampoline) -> Mark:
 def head(entry: Trampoline, settings: Settings) -> str:
     """The library's own call through a pointer ends here: the entry point that it came in by will wipe."""
     name, real = entry_label(entry.real), hex(entry.real)
-    start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n{settings.branch_target}\n"
+    start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n.shares_record\n{settings.branch_target}\n"
     if entry.from_inside is None:
         return start
     test = inner_frames.from_outside(settings)
@@ -71,12 +71,12 @@ def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
         """
     size, finish = frame_size(entry), finish_label(entry.clearing)
     if entry.shape == "fixed":
-        begin, measure, end = "call @arm", f"mov ecx, {length}", f"mov ecx, {length}\njmp @{finish}"
+        begin, end = "call @arm", f"mov ecx, {length}\njmp @{finish}"
+        pad = f".landing {name}.back\n{settings.branch_target}\nmov ecx, {length}\njmp @unwind"
     else:
-        begin, measure, end = "call @claim", "call @release", f"jmp @leave_{finish}"
+        begin, end, pad = "call @claim", f"jmp @leave_{finish}", f".landing {name}.back, unwind_tracked"
     if entry.shape == "forwarding":
         begin += f"\nmov qword ptr [rbp - {frames.FORWARDS}], {entry.copied + 1}"
-    pad = f".landing {name}.back\n{settings.branch_target}\n{measure}\njmp @unwind"
     return f"""
         push rbp
         .cfa rsp, 16
