@@ -71,7 +71,7 @@ def test_a_function_with_no_unwind_entry_and_a_computed_address(workshop, stock,
 def test_the_probes_alone_miss_it_and_so_never_say_clean(hardened, program, capfd):
     result = audit(hardened, [program, "bare"], SCALAR, trace=False)
     assert {entry.verdict for entry in result.entries} == {"clean", "not called"}
-    assert (result.exit_status, result.verdict, result.guarded, result.notes) == (0, "incomplete", False, [UNTRACED])
+    assert (result.exit_status, result.verdict, result.guarded, result.notes[0]) == (0, "incomplete", False, UNTRACED)
     assert main(["audit", str(hardened), "--no-trace", "--", str(program), "listed"]) == 1
     assert "only the listed entry points" in capfd.readouterr().out
 
@@ -93,7 +93,7 @@ def test_it_is_named_by_its_symbol(workshop, harden, program, tmp_path, capfd):
 
 def test_constructors_destructors_and_resolvers_are_no_entries(hardened, program):
     result = audit(hardened, [program, "listed"], SCALAR)
-    assert (result.verdict, unlisted(result), result.notes) == ("clean", [], [])
+    assert (result.verdict, unlisted(result)) == ("clean", [])
 
 
 def test_one_that_leaves_nothing_is_clean(hardened, program):

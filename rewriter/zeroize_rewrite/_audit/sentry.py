@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
@@ -32,12 +32,10 @@ def run_traced(command: Sequence[str], environment: Mapping[str, str], copies: S
     ours, theirs = Pipe()
     with ours:
         with theirs:
-            words = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-            sentry = subprocess.Popen(words, pass_fds=[theirs.fileno(), *inherited_descriptors()])
-        threading.Thread(target=sentry.wait, daemon=True).start()
+            blocked = _start(theirs)
         answer = None
         try:
-            ours.send((command, environment, copies))
+            ours.send((command, environment, blocked, copies))
             answer = ours.recv()  # the command's process id, and at its end what was seen
             if isinstance(answer, int):
                 answer = ours.recv()
@@ -52,12 +50,27 @@ def run_traced(command: Sequence[str], environment: Mapping[str, str], copies: S
     return answer
 
 
-def _become(command: Sequence[str], environment: Mapping[str, str], gate: Connection) -> NoReturn:
+def _start(line: Connection) -> Collection[int]:
+    """With Ctrl-C held back, which would end its imports with a traceback. Gives the signals that were blocked."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        words = [sys.executable, "-P", "-m", __name__, str(line.fileno())]
+        sentry = subprocess.Popen(words, pass_fds=[line.fileno(), *inherited_descriptors()])
+        threading.Thread(target=sentry.wait, daemon=True).start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    return blocked
+
+
+def _become(
+    command: Sequence[str], environment: Mapping[str, str], blocked: Collection[int], gate: Connection
+) -> NoReturn:
     """Once it is traced. What Python's start-up did to the signals is undone."""
     try:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         gate.recv()
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         os.execvpe(command[0], list(command), environment)
     except (OSError, ValueError) as error:
         gate.send(f"cannot run it: {getattr(error, 'strerror', error)}")
@@ -68,11 +81,11 @@ def _become(command: Sequence[str], environment: Mapping[str, str], gate: Connec
 def _main(line: Connection) -> None:
     os.set_inheritable(line.fileno(), False)
     inherited = list(inherited_descriptors())
-    command, environment, copies = line.recv()
+    command, environment, blocked, copies = line.recv()
     ours, theirs = Pipe()
     if not (pid := os.fork()):
         ours.close()
-        _become(command, environment, theirs)
+        _become(command, environment, blocked, theirs)
     theirs.close()
     for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)
@@ -96,5 +109,5 @@ def _main(line: Connection) -> None:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(KeyboardInterrupt, EOFError):
+    with contextlib.suppress(EOFError, ConnectionError):  # the audit was interrupted
         _main(Connection(int(sys.argv[1])))
