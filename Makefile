@@ -24,12 +24,10 @@ test: lint test-packages
 test-slow: .venv/dev test-packages
 	$(BIN)/pytest -q -n 2 -m slow $(PYTEST_FLAGS)
 
-# The tests of behaviour and residue again, with other options. Three kinds are left out, because --isolate holds
-# signals back, keeps a call on its thread, and keeps a private stack that longjmp leaves; see docs/attackers.md.
+# The tests of behaviour and residue again, with other options.
 test-harden-with: .venv/dev test-packages
-	$(BIN)/pytest -q -n 2 --harden-with $(HARDEN_WITH) $(PYTEST_FLAGS) \
-		$(patsubst %,tests/test_%.py,conventions generated strategies toolchains tracking) \
-		-k 'not (longjmps or resumed_on_another_thread or first_thread_has_ended)'
+	$(BIN)/pytest -q -n 2 --harden-with $(HARDEN_WITH) $(PYTEST_FLAGS) $(patsubst %,tests/test_%.py,\
+		conventions generated mixed_control_flow own_stack signals strategies toolchains tracking)
 
 lint: .venv/dev
 	$(BIN)/ruff check

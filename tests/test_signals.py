@@ -9,9 +9,9 @@ WIPING = ["detect", "always"]
 
 @pytest.fixture
 def runs(workshop, harden):
-    def runs(scenario, signals="detect", toolchain=GCC, cpu=None):
+    def runs(scenario, signals="detect", toolchain=GCC, cpu=None, **options):
         stock = workshop.library("signals", toolchain)
-        hardened = harden(stock, headers=(header("signals"),), signals=signals)
+        hardened = harden(stock, headers=(header("signals"),), signals=signals, **options)
         return run_both(workshop.driver("signals", toolchain), stock, hardened.path, scenario, cpu=cpu)
 
     return runs
@@ -40,7 +40,7 @@ def test_a_call_with_no_signal_is_clean(runs, signals):
 
 
 def test_ignoring_signals_leaves_their_frame(runs):
-    _, after = runs("one_signal", "ignore")
+    _, after = runs("one_signal", "ignore", isolate=False)
     assert after.calls[0].secret_on_stack
 
 

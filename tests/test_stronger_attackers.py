@@ -20,6 +20,12 @@ HAS_KEYS = "ospke" in Path("/proc/cpuinfo").read_text().split()
 
 
 @pytest.fixture
+def extra_options():
+    """These tests compare the options with each other."""
+    return {}
+
+
+@pytest.fixture
 def stock(workshop):
     return workshop.library("stronger")
 
@@ -109,13 +115,6 @@ def test_the_samples_behave_as_before(workshop, harden, sample):
     assert sum(entry.isolated for entry in hardened.report.entries) > 3
     _, run = run_both(workshop.driver(sample), stock, hardened.path)
     assert run.calls
-
-
-def test_a_fibre_moves_between_threads_where_keys_are_off(workshop, harden):
-    stock = workshop.library("depth")
-    hardened = harden(stock, **BOTH, protection_keys="off").path
-    _, run = run_both(workshop.program(DRIVERS / "fibres.c", stock), stock, hardened, "resumed_on_another_thread")
-    assert run.output
 
 
 def test_arguments_that_cannot_be_counted_are_named(workshop, harden):

@@ -8,6 +8,8 @@ from .x86_64.abi import Results
 Signals = Literal["detect", "always", "ignore"]
 Strategy = Literal["auto", "unrolled", "loop", "loop-fenced"]
 Keys = Literal["use", "require", "off"]
+# Through a pointer, by a call or a jump; to an import that may wait; to any other function.
+WayKind = Literal["call", "jump", "wait", "import"]
 Part = Literal["stack", "general", "vector", "flags"]
 ALL_PARTS: tuple[Part, ...] = ("stack", "general", "vector", "flags")
 # What a signal handler may use below the kernel's frame; it pushes some of the interrupted registers again.
@@ -23,6 +25,8 @@ Shape = Literal["fixed", "tracked", "forwarding", "frameless"]
 class Isolation:
     stack_size: int
     keys: Keys
+    blocks_signals: bool = True  # False on the user's word that no handler can run on a private stack
+    kept_imports: tuple[str, ...] = ()  # those that stay on the private stack when a pointer leads to them
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,15 @@ class SecretOutput(NamedTuple):
 class Isolated:
     stack_arguments: int
     outputs: tuple[SecretOutput, ...] = ()
+    is_generous: bool = False  # a call may pass fewer bytes, and the stack may end right above them
+
+
+class WayOut(NamedTuple):
+    """How an isolated call runs code outside the file on its caller's stack."""
+
+    stack_bytes: int
+    allowance: int
+    kind: WayKind
 
 
 @dataclass(frozen=True)
@@ -131,6 +144,8 @@ class Stub(NamedTuple):
     release: str | None = None  # the import that frees a block, to be reached through its wiping stand-in
     hands_over: bool = False  # the target may read stack arguments that a forwarding frame did not copy
     jump: Jump | None = None
+    way_out: WayOut | None = None
+    saves_place: bool = False  # it leads to setjmp, in an isolated call
 
 
 class Door(NamedTuple):
@@ -160,6 +175,7 @@ class PointerJump(NamedTuple):
     function: tuple[int, int]  # a jump to a place strictly between these stays in the function
     jump: Jump | None
     mark: Mark | None = None
+    way_out: WayOut | None = None
 
 
 class FrameLayout(NamedTuple):
@@ -190,6 +206,21 @@ class Detour(NamedTuple):
     padding: int = 0  # unused bytes behind them that the jump takes too
     island: int | None = None  # where they are too short even so: a jump nearby, in bytes that another detour frees
     layout_after: FrameLayout | None = None
+
+    @property
+    def start(self) -> int:
+        return self.instructions[0].address
+
+    @property
+    def end(self) -> int:
+        return self.instructions[-1].address + len(self.instructions[-1].code)
+
+
+class CallbackSite(NamedTuple):
+    """A call through a pointer, and the instructions before it that make room for a call to the added code."""
+
+    instructions: tuple[Moved, ...]
+    way: WayOut
 
     @property
     def start(self) -> int:
@@ -254,6 +285,7 @@ class Additions:
     # Functions that may read stack arguments and that a pointer reaches directly, with no door or trampoline.
     bare_targets: tuple[int, ...] = ()
     hooks: Hooks | None = None
+    callback_sites: tuple[CallbackSite, ...] = ()
     partial: PartialBoundary | None = None
 
     @property
@@ -263,6 +295,12 @@ class Additions:
     @property
     def moved(self) -> list[Moved]:
         return [moved for detour in self.detours for moved in detour.instructions]
+
+    @property
+    def ways_out(self) -> set[WayOut]:
+        jumps = (moved.pointer_jump for moved in self.moved if moved.pointer_jump)
+        ways = (*(stub.way_out for stub in self.stubs), *(jump.way_out for jump in jumps))
+        return {*filter(None, ways), *(site.way for site in self.callback_sites)}
 
     @property
     def releases(self) -> set[str]:

@@ -59,7 +59,7 @@ BREAKS = {
     "system call": (tripwire, "arm", "arm.done:", SYSTEM_CALL, {}, "makes a system call"),
     "stub that clobbers": (stubs, "stub", "call @mark", "call @mark\nxor r9d, r9d", {}, "changes r9"),
     "no fence": (wipe, "wipes", "lfence", "", {"attacker": "speculative"}, "before the branches"),
-    "key left open": (private_stacks, "shut_key", "wrpkru", "", {"isolate": True}, "key or the signal mask"),
+    "key left open": (private_stacks, "give_back", "wrpkru", "", {"isolate": True}, "key or the signal mask"),
     "no private stack": (runtime, "trampoline", "mov rsp, r11", "sub rsp, 56", {"isolate": True}, "private stack"),
 }
 

@@ -98,6 +98,19 @@ class Room:
         in_red_zone = op.memory is not None and op.memory.base == RSP and op.memory.displacement < 0
         return None if in_red_zone or ":" in found.text else found.text
 
+    def ending_in_call(self, site: int) -> Window | None:
+        """A call through a pointer, with as many instructions before it as make room for a direct call."""
+        call = self._decoder.at(site)
+        if call is None or self.direct_target(site) is not None or ":" in call.text:
+            return None
+        window = Window((call,))
+        while window.end - window.start < _JUMP:
+            previous = None if window.start in self._program.leaders else self._before(window.start)
+            if previous is None or _ends_block(previous):
+                return None
+            window = Window((previous, *window.instructions))
+        return window
+
     def direct_target(self, site: int) -> int | None:
         """Where a call or jump leads, unless it reads that from memory."""
         found = self._decoder.at(site)

@@ -6,6 +6,7 @@ after `;`, an unwind rule (see cfi.py), or one of these:
     .routine NAME                  starts a function
     .shares_record                 lets it share an unwind record with the like ones around it
     .landing BACK[, PAD]           an exception from the call that returns to BACK lands at PAD, or else here
+    .personality NAME              gives it a personality routine other than the usual one
     .align N                       pads
     .bytes HEX[, OFFSET, ADDRESS]  an instruction, whose displacement at OFFSET must lead to ADDRESS
     .data HEX                      no instruction
@@ -59,6 +60,7 @@ class Routine:
     rules: list[tuple[int, bytes]] = field(default_factory=list)
     landing: tuple[int, int] | None = None  # the end of the call that may throw, and its landing pad
     shares_record: bool = False
+    personality: str | None = None
 
 
 @cache
@@ -139,7 +141,7 @@ class Assembly:
                 groups[-1].append(routine)
             else:
                 groups.append([routine])
-        return [_description(group, base) for group in groups]
+        return [_description(group, base, self.labels) for group in groups]
 
     def _define(self, label: str) -> None:
         if self.labels.setdefault(label, len(self.code)) != len(self.code):
@@ -162,6 +164,8 @@ class Assembly:
         elif directive == ".offsets":
             self._offsets += [(here + 4 * n, int(operands[0], 16), label) for n, label in enumerate(operands[1:])]
             self.code += bytes(4 * len(operands[1:]))
+        elif directive == ".personality":
+            self.routines[-1].personality = operands[0]
         elif directive == ".landing":
             self.routines[-1].landing = self.labels[operands[0]], self.labels[operands[1]] if operands[1:] else here
         elif directive == ".shares_record":
@@ -183,7 +187,7 @@ def _address(label: str) -> int:
     return int(label.removesuffix(".exact"), 16)
 
 
-def _description(routines: list[Routine], base: int) -> cfi.Description:
+def _description(routines: list[Routine], base: int, labels: Mapping[str, int]) -> cfi.Description:
     start, rules = routines[0].start, list[tuple[int, bytes]]()
     for routine, following in pairwise(routines):
         if routine.rules:
@@ -194,6 +198,7 @@ def _description(routines: list[Routine], base: int) -> cfi.Description:
         routines[-1].end - start,
         cfi.program((offset - start, rule) for offset, rule in rules),
         tuple((each.landing[0] - start, each.landing[1] - start) for each in routines if each.landing),
+        personality=base + labels[routines[0].personality] if routines[0].personality else None,
     )
 
 

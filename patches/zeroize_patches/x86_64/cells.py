@@ -1,4 +1,4 @@
-"""Small blocks of zeroed memory for what a thread keeps under --isolate or an audit. A default call uses none."""
+"""Small blocks of zeroed memory for what a thread keeps under an audit."""
 
 from .abi import PAGE
 from .system import die, map_zeros, saving

@@ -30,6 +30,7 @@ class Description(NamedTuple):
     program: bytes
     landings: tuple[tuple[int, int], ...]  # offsets of the end of a call, and of where its exceptions land
     own: tuple[int, int | None] | None = None  # a personality routine and its data, in place of landings
+    personality: int | None = None  # for the landings, in place of the usual one
 
 
 def _leb(value: int, signed: bool = False) -> bytes:
@@ -85,7 +86,7 @@ def eh_frame(descriptions: Sequence[Description], base: int, personality: int) -
     commons: dict[int | None, int] = {}
     index = []
     for each in descriptions:
-        routine, data = each.own or ((personality, landings[each.landings]) if each.landings else (None, None))
+        routine, data = each.own or ((each.personality or personality, landings[each.landings]) if each.landings else (None, None))
         if routine not in commons:
             commons[routine] = len(table)
             table += _common(routine, base + len(table))

@@ -1,9 +1,9 @@
 """The added code's own data. It starts as zero and needs no constructor, so it serves calls made during relocation."""
 
-from .cells import POOL_BYTES
+from . import domains
+from .abi import PAGE
 
 HINT_BITS = 16
-BUCKET_BITS = 10
 
 _ALWAYS = {
     "level": 4,
@@ -15,23 +15,15 @@ _ALWAYS = {
     "measurable": 40,
     "hints": 8 << HINT_BITS,
 }
-_ISOLATION = {
-    "protection_key": 4,
-    "key_bits": 4,  # the key's two bits in PKRU
-    "thread_key": 8,  # plus one
-    "stack_cursor": 8,
-    "pool_used": 40,
-    "stack_buckets": 8 << BUCKET_BITS,
-    "pool": POOL_BYTES,
-}
 
 
 def size(is_isolated: bool) -> int:
-    return sum(_ALWAYS.values()) + (sum(_ISOLATION.values()) if is_isolated else 0)
+    isolation = sum(domains.VARIABLES.values()) + PAGE + domains.DOMAIN_BYTES + domains.BADGE_BYTES
+    return sum(_ALWAYS.values()) + (isolation if is_isolated else 0)
 
 
 def addresses(base: int) -> dict[str, int]:
-    found = {}
-    for name, length in (_ALWAYS | _ISOLATION).items():
-        found[name], base = base, base + length
-    return found
+    found, end = {"badge": base + size(is_isolated=True) - domains.BADGE_BYTES}, base
+    for name, length in (_ALWAYS | domains.VARIABLES).items():
+        found[name], end = end, end + length
+    return found | {"domain": end + -end % PAGE}

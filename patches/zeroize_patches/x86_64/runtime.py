@@ -5,10 +5,10 @@ from itertools import islice
 
 from zeroize_patches.specs import Additions, Detour, Jump, Mark, Settings, Trampoline
 
-from . import cells, processor
+from . import processor
 from .assembler import Assembly
 from .heap import stand_ins
-from .isolation import private_stacks, stack_lifetime, switch
+from .isolation import callbacks, lifetime, private_stacks, regions, stack_pool, switch
 from .system import saving
 from .wiping import (
     detours,
@@ -41,8 +41,8 @@ def assemble(additions: Additions) -> Assembly:
 def imports(additions: Additions) -> list[str]:
     """Weak imports, each reached through a slot labelled `slot.NAME`."""
     names = [*exceptions.IMPORTS] if _unwinds(additions) else []
-    if additions.settings.isolation:
-        names += stack_lifetime.IMPORTS
+    if isolation := additions.settings.isolation:
+        names += [*stack_pool.IMPORTS, *isolation.kept_imports]
     if releases := additions.releases:
         names += stand_ins.imports(releases)
     return list(dict.fromkeys(names))
@@ -78,6 +78,7 @@ def _in_order(additions: Additions) -> Iterator[str]:
 
     yield from _batched("stubs", (stubs.stub(stub, expected(stub.target), settings) for stub in additions.stubs))
     yield from _batched("detours", map(detour, additions.detours))
+    yield from _batched("callbacks", map(callbacks.site, additions.callback_sites))
     yield from doors(False)
     yield from entries(False, False)
     yield _border("tracked_frames")
@@ -89,6 +90,8 @@ def _in_order(additions: Additions) -> Iterator[str]:
     yield from entries(False, True)
     yield from doors(True)
     yield from (exceptions.cleanup(cleanup, settings) for cleanup in additions.cleanups)
+    if settings.isolation:
+        yield callbacks.ways_out(additions.ways_out, settings, exceptions.resume())
 
 
 def _border(label: str) -> str:
@@ -138,15 +141,12 @@ def _options(additions: Additions) -> Iterator[str]:
         yield stand_ins.routines(releases)
         starts.append("call @start_heap")
     if isolation := settings.isolation:
-        yield stack_lifetime.lifetime(isolation, settings.branch_target) + stack_lifetime.provide(isolation)
-        yield switch.failures() + private_stacks.shut_key()
-        if _unwinds(additions):
-            yield private_stacks.give_back("give_back_and_resume", exceptions.resume())
-        yield private_stacks.take(isolation)
-        yield private_stacks.give_back("give_back", "lfence\nret" if settings.is_fenced else "ret")
+        yield lifetime.routines(isolation) + regions.routines() + stack_pool.routines(isolation) + switch.routines()
+        yield private_stacks.routines(isolation) + private_stacks.give_back(settings)
+        yield private_stacks.give_back_and_resume(exceptions.resume())
+        yield callbacks.helpers(dict.fromkeys(isolation.kept_imports, ""))
         yield f".routine {ON_UNLOAD}\n{settings.branch_target}\npush rax\n.cfa rsp, 16\ncall @{hooks.on_unload:#x}"
         yield "pop rax\n.cfa rsp, 8\njmp @end_isolation"
-        yield cells.allocate()
         starts.append("call @start_isolation")
     push, pop = saving("rdi", "rsi", "rdx")  # glibc gives constructors argc, argv and the environment
     yield "\n".join([f".routine {ON_LOAD}", settings.branch_target, push, *starts, pop, f"jmp @{hooks.on_load:#x}"])

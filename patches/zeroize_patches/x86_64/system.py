@@ -3,11 +3,17 @@
 WRITE, MMAP, MPROTECT, MUNMAP, MADVISE, GETPID, KILL, MLOCK2 = 1, 9, 10, 11, 28, 39, 62, 325
 OPEN, CLOSE, STAT, PREAD, ACCESS, EXECVE, READLINK = 2, 3, 4, 17, 21, 59, 89
 SIGPROCMASK, PKEY_MPROTECT, PKEY_ALLOC, PKEY_FREE = 14, 329, 330, 331
+SIGACTION, SCHED_YIELD, MREMAP, MSYNC, MUNLOCK, FUTEX = 13, 24, 25, 26, 150, 202
 READ_WRITE = 3
 O_CLOEXEC = 0x80000
 PRIVATE_ANONYMOUS = 0x22
 SYSCALL_FAILED = -4095  # as unsigned, this and above
 _STDERR, _SIGABRT = 2, 6
+
+
+def system_call(number: int) -> str:
+    """Destroys rcx and r11."""
+    return f"mov eax, {number}\nsyscall"
 
 
 def saving(*registers: str) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import get_args
 
 from zeroize_patches.specs import ALL_PARTS, Keys, Signals, Strategy
 
-from zeroize_rewrite._inputs.options import STEPS, Attacker, BoundaryKind, Options
+from zeroize_rewrite._inputs.options import STEPS, Attacker, BoundaryKind, Handlers, Options
 from zeroize_rewrite._report.documents import check_report_name
 
 # By flag: the field of Options, the name of the value, and the help.
@@ -94,6 +94,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--protection-keys",
         choices=get_args(Keys),
         help="with --isolate: use them where there are any (default), fail at load without them, or do without",
+    )
+    stronger.add_argument(
+        "--signal-handlers",
+        choices=get_args(Handlers),
+        help="with --isolate: your word on where the program's handlers run, which saves blocking signals",
     )
     stronger.add_argument("--wipe-heap", action="store_true", help="zero each block that the library frees")
 

@@ -9,6 +9,7 @@ from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_patches.specs import Additions, Head, Stub
 from zeroize_patches.x86_64 import cfi, memory, runtime
 from zeroize_patches.x86_64.assembler import Assembly
+from zeroize_patches.x86_64.isolation.callbacks import site_label
 from zeroize_patches.x86_64.wiping.detours import detour_label, moved_label
 from zeroize_patches.x86_64.wiping.exceptions import cleanup_label
 from zeroize_patches.x86_64.wiping.partial import body_label, keeper_label
@@ -30,7 +31,7 @@ from zeroize_rewrite._plan.plan import Plan
 from .editor import Editor
 from .edits import Edit
 from .hooks import hook
-from .redirect import lead_to_detours, redirect_functions, retarget
+from .redirect import call_at_end, lead_to_detours, redirect_functions, retarget
 from .sections import Name
 
 
@@ -82,6 +83,8 @@ def _lead_to_added_code(plan: Plan, editor: Editor, assembly: Assembly) -> None:
     lead_to_detours(
         editor, {each: editor.address(ways_in.get(each.start) or detour_label(each)) for each in additions.detours}
     )
+    for callback in additions.callback_sites:
+        call_at_end(editor, callback.start, callback.end, editor.address(site_label(callback)))
 
 
 def _way_in(head: Head, labels: Mapping[str, int]) -> str:
@@ -119,6 +122,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         bare_targets=additions.bare_targets,
         hooks=additions.hooks,
         partial=_partial_places(additions, places),
+        callback_sites=tuple((places[site_label(site)], site) for site in additions.callback_sites),
     )
 
 

@@ -109,6 +109,8 @@ class Editor:
         rest = self._variables.size - size
         sections.add(f"{prefix}.bss", SHT.NOBITS, WRITABLE, address + size, offset + size, rest, _CACHE_LINE)
 
+        if "image_end" in self._assembly.labels:  # what lies past it counts as code outside the file
+            code_end = self.address("image_end")
         # With a partial boundary, nothing holds of an address just because it lies in the stock file's code.
         own_start = code.address if "is_inside" in self._assembly.labels else self.image.start
         start = self._constant(struct.pack("<Q", code_end - own_start), 8)

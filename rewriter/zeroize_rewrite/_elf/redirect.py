@@ -11,6 +11,7 @@ from zeroize_rewrite._inputs.manifest import Change
 
 from .editor import Editor
 
+_NOP = b"\x90"
 _THROUGH_SLOT = (b"\xff\x15", b"\xff\x25")
 _INT3, _ADDRESS_SIZE_PREFIX, _SHORT_JUMP = b"\xcc", b"\x67", b"\xeb"
 
@@ -52,6 +53,10 @@ def retarget(editor: Editor, site: int, size: int, target: int) -> None:
         editor.edits.put(site, _ADDRESS_SIZE_PREFIX * (size - 5) + branch("call", site + size - 5, target), "call")
     else:
         jump_away(editor, site, size, target, "call")
+
+
+def call_at_end(editor: Editor, start: int, end: int, target: int) -> None:
+    editor.edits.put(start, branch("call", end - 5, target).rjust(end - start, _NOP), "callback")
 
 
 def jump_away(editor: Editor, site: int, size: int, target: int, purpose: str) -> None:

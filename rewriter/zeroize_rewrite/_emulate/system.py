@@ -9,7 +9,7 @@ from zeroize_patches.x86_64 import system as calls
 from zeroize_patches.x86_64.abi import PAGE
 
 from .endings import AbortedError, FaultError, UnmodelledError
-from .memory import WRITE, Memory
+from .memory import WRITE, Memory, Region
 
 # Far enough apart that an overrun of one area does not land in the next.
 HEAP, ADDED_HEAP, THREAD, C_LIBRARY = 0x1000_0000_0000, 0x2000_0000_0000, 0x3000_0000_0000, 0x4000_0000_0000
@@ -46,6 +46,7 @@ class System:
         self.heaps = {HEAP: memory.map(HEAP, HEAP_SIZE), ADDED_HEAP: memory.map(ADDED_HEAP, ADDED_HEAP_SIZE)}
         # The added code maps from a heap of its own, so that the library gets the addresses that the stock one does.
         self.for_added_code = False
+        self._placed: dict[tuple[int, int], Region] = {}
 
     def used(self, heap: int) -> bytes:
         return self.heaps[heap].pages[: self.state.ends[heap] - heap]
@@ -80,9 +81,10 @@ class System:
         if number in _SUCCEED:
             return 0
         if number == calls.MMAP and fourth & (_MAP_ANONYMOUS | _MAP_FIXED) == _MAP_ANONYMOUS:
+            if self.for_added_code and first:
+                return self._map_at(first, second)
             heap = ADDED_HEAP if self.for_added_code else HEAP
             start = self.allocate(align_up(second, PAGE), PAGE, heap)
-            self.state.last_mapping = range(start, start + second)
             return start or -errno.ENOMEM
         if number == calls.MADVISE:
             if third & 0xFFFF_FFFF == _MADV_DONTNEED:
@@ -104,6 +106,14 @@ class System:
         if number == calls.KILL:
             raise AbortedError
         raise UnmodelledError(f"makes system call {number}, which is not modelled")
+
+    def _map_at(self, start: int, size: int) -> int:
+        """A private stack. It may be there from an earlier run."""
+        if (start, size) not in self._placed:
+            self._placed[start, size] = self.memory.map(start, size)
+        self._placed[start, size].reset(b"")
+        self.state.last_mapping = range(start, start + size)
+        return start
 
     def _mask_signals(self, how: int, new: int, old: int) -> int:
         before = self.state.blocked_signals

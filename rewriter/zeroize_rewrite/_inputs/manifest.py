@@ -11,6 +11,7 @@ import msgspec
 from zeroize_analysis.elf.image import Image
 from zeroize_patches.specs import (
     Additions,
+    CallbackSite,
     Cleanup,
     Detour,
     Door,
@@ -103,6 +104,7 @@ class Manifest:
     hooks: Hooks | None = None
     added: AddedBytes | None = None
     partial: PartialPlaces | None = None
+    callback_sites: tuple[tuple[int, CallbackSite], ...] = ()
     version: int = VERSION
 
     @property
@@ -117,6 +119,7 @@ class Manifest:
             bare_targets=self.bare_targets,
             hooks=self.hooks,
             partial=self.partial and PartialBoundary(tuple(each.head for each in self.heads), self.partial.inside),
+            callback_sites=tuple(site for _, site in self.callback_sites),
         )
 
     @property

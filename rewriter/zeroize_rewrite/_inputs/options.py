@@ -13,6 +13,7 @@ LEAST_EXTRA_STACK = 512  # the red zone, the added frame, and what a wipe rounds
 STEPS = (8, 16, 32, 64)
 BoundaryKind = Literal["auto", "file", "crypto"]
 Attacker = Literal["sequential", "speculative"]
+Handlers = Literal["any", "alternate-stack", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ class Options:
     cross_check: bool = False
     boundary: BoundaryKind = "auto"
     every_function: bool = False
+    signal_handlers: Handlers = "any"
 
     def __post_init__(self) -> None:
         for name in ("only", "skip", "entries", "headers", "include_dirs", "defines", "policies", "clear"):
@@ -52,6 +54,7 @@ class Options:
             ("strategy", self.strategy, get_args(Strategy)),
             ("protection_keys", self.protection_keys, get_args(Keys)),
             ("boundary", self.boundary, get_args(BoundaryKind)),
+            ("signal_handlers", self.signal_handlers, get_args(Handlers)),
             ("step", self.step, STEPS),
             ("attacker", self.attacker, get_args(Attacker)),
             *(("clear", part, ALL_PARTS) for part in parts),

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
-from zeroize_patches.x86_64.abi import ANYTHING, SCALAR, VOID, Results
+from zeroize_patches.x86_64.abi import ANYTHING, PAGE, SCALAR, VOID, Results
 
 from zeroize_rewrite._errors import InputError
 
@@ -115,6 +115,7 @@ class FunctionRule:
     isolate: bool | None = None
     wipe_heap: bool | None = None
     secret_outputs: tuple[SecretOutputRule, ...] = ()
+    most_stack_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,7 @@ class _FunctionTable(StrictTable, frozen=True):
     match: _Name | _Names
     returns: str | None = None
     stack_bytes: Annotated[int, Meta(ge=0, le=MAX_STACK_ARGUMENTS, multiple_of=8)] | None = None
+    most_stack_bytes: Annotated[int, Meta(ge=0, le=PAGE, multiple_of=8)] | None = None
     variadic: bool | None = None
     structs_by_value: bool | None = None
     depth: _Depth | None = None

@@ -151,7 +151,7 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
     elif passing.forwards and not isolated:
         shape = "forwarding"
     from_inside = _from_inside(library, depths, address, shape)
-    unwinds = reach.unwinds and can_unwind
+    unwinds = (reach.unwinds or isolated is not None) and can_unwind  # a thread may be cancelled in any import
     is_dispatcher = shape in ("tracked", "forwarding") and any(call.is_open for call in function.calls)
     headroom = library.budget.headroom if is_dispatcher else 0
     spec = Trampoline(

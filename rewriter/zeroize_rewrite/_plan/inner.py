@@ -10,6 +10,7 @@ from zeroize_patches.specs import AfterCall, Detour, Jump, Mark, Moved, PointerJ
 from zeroize_patches.x86_64.heap import stand_ins
 
 from .analysed import AnalysedLibrary
+from .callbacks import WaysOut
 from .depths import Depths, needs_sweep_after
 from .exits import Exits
 from .layouts import Layouts
@@ -44,10 +45,11 @@ class InnerPlanner:
         wrapped: Collection[int],
         wiping: Collection[int],
         headed: Collection[int],
+        ways: WaysOut,
     ) -> None:
         self._headed = headed
         self._library, self._depths, self._exits = library, depths, exits
-        self._protected, self._wrapped, self._wiping = protected, wrapped, wiping
+        self._protected, self._wrapped, self._wiping, self._ways = protected, wrapped, wiping, ways
 
     def plan(self, forwarding: Iterable[int]) -> Inner:
         """`forwarding` are the functions that a trampoline or a door may give a forwarding frame."""
@@ -66,16 +68,17 @@ class InnerPlanner:
                 stub = self._stub(call, address in self._wiping)._replace(
                     mark=marks.get(call.address), jump=jumps.get(call.address), hands_over=call.address in handing_over
                 )
-                if stub.mark or stub.jump or stub.hands_over or stub.release:
+                if stub.mark or stub.jump or stub.hands_over or stub.release or stub.way_out or stub.saves_place:
                     calls[call.address, call.size] = stub
                 elif part := self._library.part:
                     if stub.target in self._headed and stub.slot is None and call.address not in part.crossing:
                         calls.setdefault((call.address, call.size), stub.target)
                 elif call.route == "slot" and stub.target in self._wrapped:
                     calls.setdefault((call.address, call.size), stub.target if stub.slot is None else stub)
+        leaving = {at for at, way in self._ways.by_site.items() if way.kind == "jump"}
         pointer_jumps = {
             at: self._pointer_jump(at, jumps.get(at), marks.get(at))
-            for at in handing_over | jumps.keys() | marks.keys()
+            for at in handing_over | jumps.keys() | marks.keys() | leaving
             if sites[at].route == "pointer"
         }
         after_calls = {
@@ -129,14 +132,21 @@ class InnerPlanner:
             return Stub(0, release=call.imports[0])
         if not self._is_symbolic(call):
             return Stub(target)
-        return Stub(target, slot=call.slot, plt=self._library.room.direct_target(call.address))
+        return Stub(
+            target,
+            slot=call.slot,
+            plt=self._library.room.direct_target(call.address),
+            way_out=self._ways.by_site.get(call.address),
+            saves_place=call.address in self._ways.setjmps,
+        )
 
     def _pointer_jump(self, site: int, jump: Jump | None, mark: Mark | None) -> PointerJump:
         target, frame = self._library.room.jump_target(site), self._library.frames.at(site)
         assert target is not None
+        function = (frame.start, frame.end) if frame else (site, site)
         if frame is None and (part := self._library.part):
-            return PointerJump(target, part.census.targets.extent(site), jump, mark)
-        return PointerJump(target, (frame.start, frame.end) if frame else (site, site), jump, mark)
+            function = part.census.targets.extent(site)
+        return PointerJump(target, function, jump, mark, self._ways.by_site.get(site))
 
     def _rsp_writes(self, protected: Iterable[Function]) -> dict[int, RspWrite]:
         room, found = self._library.room, dict[int, RspWrite]()

@@ -14,6 +14,7 @@ from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._knowledge.policy import FunctionRule
 
 from .analysed import AnalysedLibrary
+from .callbacks import is_kept
 from .depths import Depths
 from .passing import Passing
 from .reserves import Reserve
@@ -22,10 +23,21 @@ from .reserves import Reserve
 _SPARE = 256 << 10
 # Where no bound is known, or the user's code may run, as much as a thread usually has.
 _USUAL_STACK = 8 << 20
+# Finding a private stack takes this much of the caller's.
+_LEAST_EXTRA_STACK = 2048
 
 
 def _is_wanted(library: AnalysedLibrary, rule: FunctionRule) -> bool:
     return (library.options.isolate or bool(rule.secret_outputs)) if rule.isolate is None else rule.isolate
+
+
+def _stack_arguments(rule: FunctionRule, passing: Passing) -> int | None:
+    """The bytes to copy to the private stack: those that the function reads, or the most that any call passes."""
+    if rule.variadic and rule.stack_bytes:
+        return rule.stack_bytes
+    if passing.is_counted:
+        return passing.size
+    return None if rule.most_stack_bytes is None else max(rule.most_stack_bytes, passing.size)
 
 
 def plan_isolated(
@@ -39,15 +51,11 @@ def plan_isolated(
     # The program's own code would run on the fibre for as long as it likes, with its signals blocked.
     if library.options.protection_keys != "off" and reserve.allowances & libc.FIBRE_CALLS:
         return None, "it makes or runs a fibre, where signals would stay blocked; --protection-keys off isolates it"
-    prototype, arguments = library.prototype(address), passing.size
-    if rule.variadic and rule.stack_bytes:
-        arguments = rule.stack_bytes  # the most that any call passes, on the user's word
-    elif not passing.is_counted:
+    prototype, arguments = library.prototype(address), _stack_arguments(rule, passing)
+    if arguments is None:
         why = "it is variadic" if prototype and prototype.variadic else passing.hidden or passing.forwards
-        return (
-            None,
-            f"{why}, so its stack arguments cannot be counted; give --header FILE, or `stack_bytes` in a --policy",
-        )
+        remedy = "give --header FILE, or `most_stack_bytes` in a --policy"
+        return None, f"{why}, so its stack arguments cannot be counted; {remedy}"
     integers = [p for p in prototype.parameters if p.kind in ("integer", "pointer", "callback")] if prototype else []
     outputs = []
     for output in rule.secret_outputs:
@@ -58,7 +66,7 @@ def plan_isolated(
             raise InputError(f"argument {output.argument} of {names[0]} is not a pointer, so it cannot be an output")
         is_narrow = bool(integers and output.length_argument and integers[output.length_argument - 1].size < 8)
         outputs.append(SecretOutput(output.argument, output.length, output.length_argument, is_narrow))
-    return Isolated(arguments, tuple(outputs)), None
+    return Isolated(arguments, tuple(outputs), not passing.is_counted and 0 < arguments <= PAGE), None
 
 
 def plan_isolation(library: AnalysedLibrary, depths: Depths, entries: Sequence[Trampoline]) -> Isolation | None:
@@ -71,4 +79,15 @@ def plan_isolation(library: AnalysedLibrary, depths: Depths, entries: Sequence[T
                 size += _USUAL_STACK
             outputs = sum(output.length or LONGEST_OUTPUT for output in entry.isolated.outputs)
             sizes.append(size + entry.reserve + entry.isolated.stack_arguments + outputs)
-    return Isolation(align_up(max(sizes) + _SPARE, PAGE), library.options.protection_keys) if sizes else None
+    if not sizes:
+        return None
+    if (library.options.extra_stack or _LEAST_EXTRA_STACK) < _LEAST_EXTRA_STACK:
+        raise InputError(f"--isolate needs an --extra-stack of at least {_LEAST_EXTRA_STACK} bytes")
+    pointers = (call for each in library.program.functions.values() for call in each.calls if call.route == "pointer")
+    reached = library.program.escaping_imports.union(*(call.imports for call in pointers))
+    return Isolation(
+        stack_size=align_up(max(sizes) + _SPARE, PAGE),
+        keys=library.options.protection_keys,
+        blocks_signals=library.options.signal_handlers == "any",
+        kept_imports=tuple(sorted(filter(is_kept, reached))),
+    )

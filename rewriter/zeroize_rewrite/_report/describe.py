@@ -35,10 +35,14 @@ _PARTS = {
 }
 
 
-_KEYED = "signals wait until a call returns, and a fibre cannot resume a call on another thread"
+_HANDLERS = {
+    "any": "signals wait while the library's own code runs",
+    "alternate-stack": "a signal handler without an alternate stack ends the process if it interrupts a call",
+    "none": "a signal handler ends the process if it interrupts a call",
+}
 _KEYS = {
-    "use": "without protection keys other threads can read it during a call; with them, " + _KEYED,
-    "require": "loading fails without protection keys; with them, " + _KEYED,
+    "use": "without protection keys other threads can read it during a call; with them, {signals}",
+    "require": "loading fails without protection keys; with them, {signals}",
     "off": "without protection keys, other threads can read it during a call",
 }
 
@@ -92,6 +96,7 @@ def describe(
             headers=[printable_path(path) for path in options.headers],
             extra_stack=options.extra_stack,
             cross_check=options.cross_check,
+            signal_handlers=options.signal_handlers,
         ),
         weakened=list(_weakened(library, plan)),
         notes=[printable_path(note) for note in notes],
@@ -161,7 +166,8 @@ def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
     ):
         notes.append("the library has no relocation table to add to, so an exception passes without a wipe")
     if isolation := plan.additions.settings.isolation:
-        notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {_KEYS[isolation.keys]}")
+        keys = _KEYS[isolation.keys].format(signals=_HANDLERS[library.options.signal_handlers])
+        notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {keys}")
     if any(entry.wipes_heap for entry in plan.boundary.entries):
         notes.append("under an allocator that lacks malloc_usable_size, blocks are not wiped, and loading says so")
         if names := ", ".join(unwiped_releases(library)):

@@ -120,6 +120,7 @@ class Choices(msgspec.Struct, frozen=True):
     headers: list[str]
     extra_stack: int | None = None
     cross_check: bool = False
+    signal_handlers: str = "any"
 
 
 class BoundaryFacts(msgspec.Struct, frozen=True, kw_only=True):

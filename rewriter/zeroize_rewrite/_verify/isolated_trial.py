@@ -2,8 +2,9 @@
 
 from zeroize_analysis.x86_64.decode import NAMES
 from zeroize_patches.specs import Settings, Trampoline
-from zeroize_patches.x86_64.abi import ARGUMENTS
-from zeroize_patches.x86_64.isolation.stack_lifetime import GUARD
+from zeroize_patches.x86_64 import domains
+from zeroize_patches.x86_64.abi import ARGUMENTS, PAGE
+from zeroize_patches.x86_64.wiping.trampolines import LINKAGE
 
 from .breach import BreachError
 from .stand_in import SECRET, Trial
@@ -35,12 +36,18 @@ class IsolatedTrial(Trial):
             at = 8 * (position - 7)
             self.frame = self.frame[:at] + value.to_bytes(8, "little") + self.frame[at + 8 :]
 
+    def _cell(self) -> int:
+        return self.emulator.memory.word(self.top - LINKAGE - domains.CELL_AT)
+
     def check_arguments(self, general: list[int], frame: bytearray, rsp: int) -> None:
         kernel = self.emulator.system.state
         if rsp not in kernel.last_mapping:
             raise BreachError("the function does not run on a private stack")
-        if self.emulator.has_key and (kernel.pkru & KEY_BITS or not kernel.blocked_signals):
+        must_block = self.settings.isolation is not None and self.settings.isolation.blocks_signals
+        if self.emulator.has_key and (kernel.pkru & KEY_BITS or (must_block and not kernel.blocked_signals)):
             raise BreachError("the private stack is shut, or a signal could come to it")
+        if self.inside != self.leave_body:  # a stub or a detour is on trial, and native tests run the ways out
+            self.emulator.memory.write(self._cell() + domains.KEEPS_CALLBACKS, b"\1")
         self.deepest = rsp
         for position, buffer in self._buffers.items():  # check each pointer, then put the caller's back
             if position <= len(ARGUMENTS):
@@ -58,7 +65,7 @@ class IsolatedTrial(Trial):
     def check_stack(self, span: int, signal: int) -> None:
         memory, kernel = self.emulator.memory, self.emulator.system.state
         self.check_wiped(self.top - span, self.top - 8)
-        self.check_wiped(self.deepest - signal - GUARD // 16, kernel.last_mapping.stop - GUARD)
+        self.check_wiped(self.deepest - signal - PAGE, kernel.last_mapping.stop)
         if not kernel.pkru & KEY_BITS or kernel.blocked_signals:
             raise BreachError("the protection key or the signal mask is not restored")
         for buffer in self._buffers.values():

@@ -50,7 +50,7 @@ def passages(manifest: Manifest) -> Iterator[Passage]:
         if is_ours:
             fill = _filling(stub.slot, BASE + trampolines[stub.target])
             yield Passage(name, code + offset, BASE + stub.target, stub.mark, stub.jump, keeps_r11=False, prepare=fill)
-        rest = stub.mark, stub.jump, None, stub.hands_over, not is_ours
+        rest = stub.mark, stub.jump, None, stub.hands_over, not (is_ours or stub.way_out or stub.saves_place)
         yield Passage(name, code + offset, far, *rest, prepare=_filling(stub.slot, FOREIGN))
     for offset, door in manifest.doors:
         yield Passage(f"the door of {door.target:#x}", code + offset, BASE + door.target, door.mark)
@@ -89,7 +89,7 @@ def _pointer_jumps(moved: Moved, start: int, is_partial: bool) -> Iterator[Passa
             jump,
             moved.address,
             target == FOREIGN or is_partial,
-            True,
+            target != FOREIGN or moved.pointer_jump.way_out is None,
             pushed,
             aim,
             takes_rbp=thunk is not None and operand == Register(RBP, 8),

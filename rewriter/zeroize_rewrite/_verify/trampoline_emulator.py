@@ -9,6 +9,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import RSP, Decoder, Operation, operation
+from zeroize_patches.x86_64 import domains
 from zeroize_patches.x86_64.abi import PAGE, RED_ZONE
 
 from zeroize_rewrite._emulate.cpu import BREAKPOINT, GENERAL, MODELLED, RIP, TRAP, Cpu
@@ -71,8 +72,8 @@ class TrampolineEmulator(Cpu):
 
     def give_key(self, variables: dict[str, int]) -> None:
         """As the library's constructor does where the processor has protection keys."""
-        for name, value in (("protection_key", KEY), ("key_bits", KEY_BITS)):
-            self.memory.write(BASE + variables[name], struct.pack("<I", value))
+        for field, value in ((domains.KEY, KEY), (domains.KEY_BITS, KEY_BITS)):
+            self.memory.write(BASE + variables["domain"] + field, struct.pack("<I", value))
         self.has_key = True
 
     def stop_at(self, address: int, original: int) -> None:

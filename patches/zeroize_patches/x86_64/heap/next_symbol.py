@@ -15,11 +15,20 @@ _INFO, _SECTION, _VALUE, _IFUNC = 4, 6, 8, 10  # Elf64_Sym
 
 
 def find_next() -> str:
+    return _find("find_next", is_past_us=False) + _search_file("base")
+
+
+def find_anywhere() -> str:
+    """For a hardened library, which looks in every file."""
+    return _find("find_anywhere", is_past_us=True) + _search_file("image_start")
+
+
+def _find(name: str, is_past_us: bool) -> str:
     return f"""
-    .routine find_next                  ; the name at rdi, whose GNU hash is esi: its address or 0, and its file in rdx
+    .routine {name}                     ; the name at rdi, whose GNU hash is esi: its address or 0, and its file in rdx
         push 0
         push 0
-        push 0
+        push {is_past_us:d}
         push rsi
         push rdi
         .cfa rsp, 48
@@ -31,7 +40,6 @@ def find_next() -> str:
         add rsp, 40
         .cfa rsp, 8
         ret
-    {_search_file()}
     """
 
 
@@ -60,11 +68,11 @@ def find_in_file() -> str:
         add rsp, 104
         .cfa rsp, 8
         ret
-    {_search_file()}
+    {_search_file("base")}
     """
 
 
-def _search_file() -> str:
+def _search_file(base: str) -> str:
     enter, leave = keeping("rbx", "rbp", "r12")
     tables = "\n".join(f"cmp rax, {tag}\ncmove {register}, rcx" for register, tag in _TABLES.items())
     clear = "\n".join(f"xor {register}d, {register}d" for register in _TABLES)
@@ -76,7 +84,7 @@ def _search_file() -> str:
         mov rbp, qword ptr [rdi + {_BASE}]
         cmp qword ptr [rbx + {_IS_PAST_US}], 0
         jne @search_file.headers
-        lea rax, [rip + @base]
+        lea rax, [rip + @{base}]
         cmp rax, rbp
         sete byte ptr [rbx + {_IS_PAST_US}]
         jmp @search_file.absent

@@ -1,1 +1,1 @@
-"""Runs a call on a private stack."""
+"""Runs a call on a private stack, under a protection key."""

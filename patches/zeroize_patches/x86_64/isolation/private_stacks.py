@@ -1,181 +1,248 @@
-"""The stacks that isolated calls run on: one for each thread, and one more for each call that it has suspended.
+"""Takes a private stack for a call, and gives it back. A stack belongs to a call, and not to a thread.
 
-A signal handler starts with every protection key shut, so it cannot run on such a stack. While a key is in use,
-signals that can wait are blocked until the call returns.
+A signal handler starts with every protection key shut, so it cannot run on such a stack. Unless the user or `run` has
+ruled that out, signals that can wait are blocked while a thread is on it.
 """
 
-from zeroize_patches.specs import Isolation
-from zeroize_patches.x86_64.memory import BUCKET_BITS
-from zeroize_patches.x86_64.system import SIGPROCMASK, saving
+from zeroize_patches.specs import Isolation, Settings
+from zeroize_patches.x86_64.abi import PAGE, RED_ZONE
+from zeroize_patches.x86_64.domains import (
+    AWAY,
+    BLOCKS_SIGNALS,
+    CALLER,
+    CELL_AT,
+    HASH,
+    HEAD,
+    IS_WATCHED,
+    KEY_BITS,
+    LAST_USED,
+    LOW,
+    MASK_AT,
+    OUTER_FRAME,
+    OWN_THREAD,
+    PROTECTS_HEAP,
+    SAVED_AT,
+    SIZE,
+    STACK,
+    THREAD,
+    cell_of,
+    domain,
+    open_key,
+    shut_key,
+    unless_within,
+)
+from zeroize_patches.x86_64.system import SIGPROCMASK, saving, system_call
+from zeroize_patches.x86_64.wiping.frames import FRAME
+from zeroize_patches.x86_64.wiping.inner_frames import LEAST_LENGTH
+from zeroize_patches.x86_64.wiping.wipe import ZERO, wipe_label
 
-# A cell describes one stack. CALLER is the frame of the call that is on it, or 0.
-OWNER, NEXT, CALLER, BOTTOM, SIGNAL_MASK = 0, 8, 16, 24, 32
-# Below the trampoline's saved rbp, on the caller's stack: the cell, then what `take_stack` pushes.
-CELL_AT, SCRATCH = 8, 64
 _BLOCK, _SET_MASK = 0, 2
 # SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV and SIGSYS cannot wait.
 _DEFERRED = ~sum(1 << number - 1 for number in (4, 5, 7, 8, 11, 31))
-_GOLDEN_RATIO = -0x61C88647
-THREAD_HASH = f"mov rax, qword ptr fs:[0]\nimul eax, eax, {_GOLDEN_RATIO}\nshr eax, {32 - BUCKET_BITS}"
-CHAIN = f"{THREAD_HASH}\nlea rdx, [rip + @stack_buckets]\nlea rdx, [rdx + rax*8 - {NEXT}]\nmov rax, qword ptr fs:[0]"
+# Unused at the top of a stack, for a generous copy of stack arguments to read.
+TOP_SPARE = PAGE
+SAVED_RBX = f".saved rbx, {-16 - SAVED_AT['rbx']}"
+_TAKE_PUSHES = ("rax", "rcx", "rdx", "rsi")
 
 
-def erase(count: int, zero: str) -> str:
-    """What was just popped, and the return address of a call made below it."""
-    return "\n".join(f"mov qword ptr [rsp - {8 * (n + 1)}], {zero}" for n in range(count + 1))
+def erase(words: int) -> str:
+    """What has been popped, or pushed by a call."""
+    return "\n".join(f"mov qword ptr [rsp - {8 * n}], 0" for n in range(1, words + 1))
 
 
-def take(isolation: Isolation) -> str:
-    """Called in a frame on rbp. Gives the rsp to run on in r11, and preserves every other register."""
-    push, pop = saving("rax", "rcx", "rdx")
-    save, restore = (text.replace(".cfa", ";") for text in saving("rsi", "rdi", "r10", "r11"))
+def routines(isolation: Isolation) -> str:
+    return _find_own_stack() + _take(isolation) + _masking()
+
+
+def _find_own_stack() -> str:
+    push, pop = saving("rax")
     return f"""
     .align 16
-    .routine take_stack
+    .routine find_own_stack             ; the cell of the private stack that rsp is on in r11, or 0; ZF for 0
         {push}
-        {CHAIN}
-        mov r11, rax
-    take_stack.next:
-        mov rcx, qword ptr [rdx + {NEXT}]
-        test rcx, rcx
-        je @take_stack.none
-        mov rdx, rcx
-        cmp r11, qword ptr [rdx + {OWNER}]
-        jne @take_stack.next
-        mov rax, qword ptr [rdx + {CALLER}]
-        test rax, rax
-        jne @take_stack.busy
-    take_stack.claim:
-        mov qword ptr [rbp - {CELL_AT}], rdx ; first: a frame that does not name its cell counts as gone
-        lock cmpxchg qword ptr [rdx + {CALLER}], rbp
-        jne @take_stack.next
-        mov r11, qword ptr [rdx + {BOTTOM}]
+        {domain("rax")}
+        {cell_of("r11", "rsp", "rax")}
+        mov rax, rsp
+        {unless_within("rax", "r11", STACK, "find_own_stack.none")}
+        mov r11, qword ptr [r11 + {HEAD}]
         test r11, r11
-        je @take_stack.map
-    take_stack.mapped:
-        add r11, {isolation.stack_size}
-        cmp dword ptr [rip + @key_bits], 0
-        jne @take_stack.open
-    take_stack.done:
         {pop}
         ret
-        .cfa rsp, 32
-
-    take_stack.busy:
-        cmp rax, rbp                    ; the same frame again: that call was left by longjmp
-        je @take_stack.claim
-        mov rcx, rsp
-        sub rcx, qword ptr [rdx + {BOTTOM}]
-        cmp rcx, {isolation.stack_size}
-        jae @take_stack.next
-        lea r11, [rbp - {SCRATCH}]      ; a callback has come back in, and is on a private stack already
-        and r11, -64
-        mov qword ptr [rbp - {CELL_AT}], 0
-        jmp @take_stack.done
-    take_stack.none:
-        call @find_abandoned
-        test rdx, rdx
-        jne @take_stack.claim
-        call @adopt_cell
-        xor eax, eax
-        jmp @take_stack.claim
-    take_stack.map:
-        call @map_stack
-        mov r11, qword ptr [rdx + {BOTTOM}]
-        xor eax, eax
-        jmp @take_stack.mapped
-
-    take_stack.open:
-        .outermost
-        {save}
-        push {_DEFERRED}
-        mov rsi, rsp
-        add rdx, {SIGNAL_MASK}
-        xor edi, edi
-        test rax, rax
-        cmovne rdx, rdi                 ; after a longjmp the mask to go back to is the one saved then
-        mov edi, {_BLOCK}
-        mov r10d, 8
-        mov eax, {SIGPROCMASK}
-        syscall
-        pop rsi
-        xor ecx, ecx
-        rdpkru
-        or eax, dword ptr [rip + @key_bits]
-        xor eax, dword ptr [rip + @key_bits]
-        wrpkru
-        {restore}
-        {erase(4, "rcx")}
-        jmp @take_stack.done
+        .cfa rsp, 16
+    find_own_stack.none:
+        xor r11d, r11d
+        {pop}
+        ret
     """
 
 
-def give_back(name: str, then: str) -> str:
-    """Entered in the frame on rbp with only results in the registers. Leaves that frame, then does `then`."""
-    scratch = "\n".join(f"mov qword ptr [rsp - {offset}], rcx" for offset in range(8, SCRATCH + 1, 8))
+def _take(isolation: Isolation) -> str:
+    push, pop = saving(*_TAKE_PUSHES)
+    keep = "\n".join(f"mov qword ptr [rbp - {at}], {name}" for name, at in SAVED_AT.items() if name != "rbx")
+    block = f"""
+        cmp dword ptr [rsi + {IS_WATCHED}], 0
+        jne @take_stack.open
+        mov byte ptr [rbx + {BLOCKS_SIGNALS}], 1
+        lea r11, [rbp - {MASK_AT}]
+        call @block_signals
+    """
     return f"""
     .align 16
-    .routine {name}
-        .cfa rbp, 16
-        .saved rbp, -16
-        mov r8, qword ptr [rbp - {CELL_AT}]
-        mov rsp, rbp
-        test r8, r8
-        je @{name}.nested
-        cmp dword ptr [rip + @key_bits], 0
-        jne @{name}.shut
-        mov qword ptr [r8 + {CALLER}], 0
-    {name}.nested:
-        xor r8d, r8d
-        sub ecx, ecx
-        pop rbp
-        .cfa rsp, 8
-        .same rbp
-        {scratch}
-        {then}
-        .cfa rbp, 16
-        .saved rbp, -16
-    {name}.shut:
-        call @shut_key
-        jmp @{name}.nested
+    .routine take_stack                 ; for the outer frame on rbp: its cell in rbx, and the rsp to run on in r11
+        {push}
+        {keep}
+        {domain("rsi")}
+        {OWN_THREAD}
+        mov rdx, rax
+        {HASH}
+        mov rbx, qword ptr [rsi + rax*8 + {LAST_USED}]
+        test rbx, rbx
+        je @take_stack.other
+        cmp qword ptr [rbx + {SIZE}], {isolation.stack_size}
+        jb @take_stack.other
+        mov qword ptr [rbp - {CELL_AT}], rbx ; first: a frame that does not name its cell counts as gone
+        xor eax, eax
+        lock cmpxchg qword ptr [rbx + {CALLER}], rbp
+        jne @take_stack.other
+    take_stack.taken:
+        mov qword ptr [rbx + {THREAD}], rdx
+        mov dword ptr [rbx + {PROTECTS_HEAP}], 0 ; and the flags after it
+        cmp dword ptr [rsi + {KEY_BITS}], 0
+        je @take_stack.done
+        {block if isolation.blocks_signals else ""}
+    take_stack.open:
+        {open_key(f"dword ptr [rsi + {KEY_BITS}]")}
+    take_stack.done:
+        mov r11, qword ptr [rbx + {LOW}]
+        add r11, qword ptr [rbx + {SIZE}]
+        sub r11, {TOP_SPARE}
+        {pop}
+        {erase(len(_TAKE_PUSHES))}
+        ret
+        .cfa rsp, {8 + 8 * len(_TAKE_PUSHES)}
+    take_stack.other:
+        call @find_stack
+        mov qword ptr [rsp - 8], 0
+        jmp @take_stack.taken
     """
 
 
-def shut_key() -> str:
-    """Frees the cell in r8. The key stays open while the thread has another call suspended, on a fibre."""
-    push, pop = saving("rax", "rdx", "rsi", "rdi")
+def _masking() -> str:
+    """Each takes the place of the caller's mask in r11, and preserves every other register."""
+    names = ("rax", "rcx", "rdx", "rsi", "rdi", "r10")
+    push, pop = saving(*names)
+    call = f"mov r10d, 8\n{system_call(SIGPROCMASK)}\nxor r11d, r11d"
     return f"""
-    .routine shut_key
+    .routine block_signals
         {push}
-        push qword ptr [r8 + {SIGNAL_MASK}]
-        .cfa rsp, 48
-        mov qword ptr [r8 + {CALLER}], 0
-        {CHAIN}
-    shut_key.next:
-        mov rdx, qword ptr [rdx + {NEXT}]
-        test rdx, rdx
-        je @shut_key.last
-        cmp rax, qword ptr [rdx + {OWNER}]
-        jne @shut_key.next
-        cmp qword ptr [rdx + {CALLER}], 0
-        je @shut_key.next
-        jmp @shut_key.unblock
-    shut_key.last:
-        xor ecx, ecx
-        rdpkru
-        or eax, dword ptr [rip + @key_bits]
-        wrpkru
-    shut_key.unblock:
+        mov edi, {_BLOCK}
+        lea rsi, [rip + @deferred_signals]
+        mov rdx, r11
+        {call}
+        {pop}
+        {erase(len(names))}
+        mov qword ptr [rsp - 8], 0
+        ret
+
+    .routine restore_signals
+        {push}
         mov edi, {_SET_MASK}
-        mov rsi, rsp
+        mov rsi, r11
         xor edx, edx
-        mov r10d, 8
-        mov eax, {SIGPROCMASK}
-        syscall
-        xor r10d, r10d
-        xor r11d, r11d
-        pop rsi
-        .cfa rsp, 40
+        {call}
         {pop}
         ret
+    deferred_signals:
+        .data {_DEFERRED.to_bytes(8, "little", signed=True).hex()}
+    """
+
+
+def _release(name: str) -> tuple[str, str]:
+    """Frees the stack and shuts the key, unless the thread is in another call's callback. Sets ZF if no signal waits.
+
+    The second part is the rare path, to be placed out of line.
+    """
+    usual = f"""
+        {FRAME}
+        {SAVED_RBX}
+        lea rsp, [rbp - {OUTER_FRAME}]
+        mov rbx, qword ptr [rbp - {CELL_AT}]
+        movzx r11d, byte ptr [rbx + {BLOCKS_SIGNALS}]
+        mov qword ptr [rbx + {THREAD}], 0
+        mov qword ptr [rbx + {CALLER}], 0
+        {domain("r8")}
+        cmp dword ptr [r8 + {KEY_BITS}], 0
+        je @{name}.keyless
+        mov r9, rax
+        mov r10, rdx
+        {OWN_THREAD}
+        {HASH}
+        cmp dword ptr [r8 + rax*4 + {AWAY}], 0
+        jne @{name}.away
+    {name}.shut:
+        {shut_key(f"dword ptr [r8 + {KEY_BITS}]")}
+    {name}.open:
+        mov rax, r9
+        mov rdx, r10
+    {name}.keyless:
+        mov rbx, qword ptr [rbp - {SAVED_AT["rbx"]}]
+        .same rbx
+        test r11d, r11d
+    """
+    rare = f"""
+        {FRAME}
+        {SAVED_RBX}
+    {name}.away:
+        call @find_suspended
+        test rbx, rbx
+        je @{name}.shut
+        jmp @{name}.open
+    """
+    return usual, rare
+
+
+def _leave() -> str:
+    """It wipes the red zone too, where a forwarding frame that jumped to this entry point has left that address."""
+    stores = (f"movdqu xmmword ptr [rbp - {at}], xmm{ZERO}" for at in range(16, OUTER_FRAME + RED_ZONE + 1, 16))
+    clear = "\n".join([*stores, *(f"xor r{number}d, r{number}d" for number in range(8, 12)), "sub ecx, ecx"])
+    return f"{clear}\nleave\n.cfa rsp, 8\n.same rbp\n{erase(1)}"
+
+
+def give_back(settings: Settings) -> str:
+    """Entered in the outer frame, with only results in the registers. It returns to the caller."""
+    usual, rare = _release("give_back")
+    return f"""
+    .align 16
+    .routine give_back
+        {usual}
+        jne @give_back.signals
+        {_leave()}
+        {"lfence" if settings.is_fenced else ""}
+        ret
+        {FRAME}
+    give_back.signals:                  ; those that waited leave their frames here, so this ends as any call does
+        lea r11, [rbp - {LEAST_LENGTH}]
+        call @arm
+        lea r11, [rbp - {MASK_AT}]
+        call @restore_signals
+        mov ecx, {LEAST_LENGTH}
+        jmp @{wipe_label(min(settings.step, 16), has_avx=False)}
+        {rare}
+    """
+
+
+def give_back_and_resume(resume: str) -> str:
+    """The same as an exception leaves the call."""
+    usual, rare = _release("give_back_and_resume")
+    return f"""
+    .routine give_back_and_resume
+        {usual}
+        je @give_back_and_resume.leave
+        lea r11, [rbp - {MASK_AT}]
+        call @restore_signals
+    give_back_and_resume.leave:
+        xorps xmm{ZERO}, xmm{ZERO}
+        {_leave()}
+        {resume}
+        {rare}
     """

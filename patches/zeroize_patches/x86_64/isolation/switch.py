@@ -1,12 +1,15 @@
 """The outer trampoline of an isolated entry point: it moves to a private stack and calls the ordinary one there."""
 
+import errno
+
 from zeroize_patches.specs import Isolated, SecretOutput, Trampoline
-from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS
-from zeroize_patches.x86_64.system import die
+from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, PAGE
+from zeroize_patches.x86_64.domains import OUTER_FRAME, SAVED_AT
+from zeroize_patches.x86_64.system import SIGPROCMASK, die, saving, system_call
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_arguments
 
-from .private_stacks import SCRATCH
+from .private_stacks import SAVED_RBX
 
 # Room on the private stack for outputs whose length is an argument.
 LONGEST_OUTPUT = 16 << 20
@@ -22,37 +25,39 @@ def _aligned(size: int) -> int:
 def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: str) -> str:
     area = _aligned(isolated.stack_arguments)
     outputs = list(enumerate(isolated.outputs))
-    # With outputs, rbx holds the top of what is ours on the private stack; the caller's rbx lies just above it.
-    keep = f"mov qword ptr [rbp - {SCRATCH - 8}], rbx\n.saved rbx, {-SCRATCH - 8}\nmov rbx, rsp" if outputs else ""
-    notes = _aligned(_NOTE * len(outputs) + 24)
-    restore = f"mov rbx, qword ptr [rbp - {SCRATCH - 8}]" if outputs else ""
+    # With outputs, rbx holds the top of what is ours on the private stack.
+    notes = f"mov rbx, rsp\nsub rsp, {_aligned(_NOTE * len(outputs) + 24)}"
     wipe = _wipe_up_to_rbx(name) if outputs else _wipe_arguments(isolated.stack_arguments, name)
+    forward = copy_arguments(f"{name}.forward", isolated.stack_arguments, ("rbp", 16), ("rsp", 0))
+    if isolated.is_generous:
+        forward = f"mov r11d, {isolated.stack_arguments}\ncall @copy_generously"
+    is_nested = f"call @find_own_stack\njne @{inner}"
     pad = f"""
         .landing {name}.back
         {endbr}
         {wipe.replace(f"{name}.", f"{name}.thrown.")}
-        {restore}
         jmp @give_back_and_resume
     """
     return f"""
+        {"" if outputs else is_nested}
         push rbp
         .cfa rsp, 16
         mov rbp, rsp
         {FRAME}
-        push 0
+        sub rsp, {OUTER_FRAME}
+        mov qword ptr [rbp - {SAVED_AT["rbx"]}], rbx
+        {SAVED_RBX}
         call @take_stack
         mov rsp, r11
-        {keep}
-        {f"sub rsp, {notes}" if outputs else ""}
+        {notes if outputs else ""}
         {"".join(_copy_in(f"{name}.in{index}", output, _NOTE * (index + 1) + 24) for index, output in outputs)}
         {f"sub rsp, {area}" if area else ""}
-        {copy_arguments(f"{name}.forward", isolated.stack_arguments, ("rbp", 16), ("rsp", 0))}
+        {forward}
         {"".join(_substitute(output, _NOTE * (index + 1) + 24) for index, output in outputs)}
         call @{inner}
     {name}.back:
         {"".join(_copy_out(f"{name}.out{index}", _NOTE * (index + 1) + 24, entry) for index, _ in outputs)}
         {wipe}
-        {restore}
         jmp @give_back
         {pad if entry.unwinds else ""}
     """
@@ -141,5 +146,34 @@ def _copy_out(name: str, note: int, entry: Trampoline) -> str:
     """
 
 
-def failures() -> str:
-    return die("output_too_long", f"a secret output is longer than {LONGEST_OUTPUT >> 20} MiB")
+def routines() -> str:
+    names = ("rax", "rcx", "rdx", "rsi", "rdi", "r8", "r10")
+    push, pop = saving(*names)
+    return f"""
+    .routine copy_generously            ; r11 bytes of arguments, at most a page, or up to the end of the caller's stack
+        {push}
+        mov r8, r11
+        lea rsi, [rbp + r8 + 15]
+        and rsi, {-PAGE}
+        lea rax, [rbp + 8]
+        cmp rsi, rax
+        jbe @copy_generously.copy
+        mov edi, -1                     ; the kernel reads that page, then refuses the request
+        xor edx, edx
+        mov r10d, 8
+        {system_call(SIGPROCMASK)}
+        cmp eax, {-errno.EFAULT}
+        jne @copy_generously.copy
+        lea r8, [rsi - 16]
+        sub r8, rbp
+        jmp @copy_generously.copy
+    copy_generously.word:
+        mov rax, qword ptr [rbp + r8 + 16]
+        mov qword ptr [rsp + r8 + {8 + 8 * len(names)}], rax
+    copy_generously.copy:
+        sub r8, 8
+        jae @copy_generously.word
+        {pop}
+        ret
+    {die("output_too_long", f"a secret output is longer than {LONGEST_OUTPUT >> 20} MiB")}
+    """

@@ -3,7 +3,9 @@
 import re
 
 from zeroize_patches.specs import AfterCall, Detour, Exit, FrameLayout, Moved, PointerJump, RspWrite, Settings
+from zeroize_patches.x86_64 import ways_out
 from zeroize_patches.x86_64.abi import RED_ZONE
+from zeroize_patches.x86_64.relocation import relocated
 
 from . import inner_frames
 from .frames import FRAME
@@ -73,21 +75,7 @@ def _pushed(moved: Moved, size: int) -> str:
 
 
 def _copy(moved: Moved) -> str:
-    return f"{moved_label(moved)}.copy:\n{_relocated(moved)}"
-
-
-def _relocated(moved: Moved) -> str:
-    if re.fullmatch(r"0x[0-9a-f]+", moved.operands) and (name := moved.mnemonic.split()[-1]).startswith(("j", "call")):
-        return f"{name} @{moved.operands}" + ("\nint3" if name == "call" and moved.pointer_jump else "")  # a retpoline
-    if moved.refers_to is not None:
-        distance = (moved.refers_to - moved.address - len(moved.code)).to_bytes(4, "little", signed=True)
-        return f".bytes {moved.code.hex()}, {_displacement_at(moved.code, distance)}, {moved.refers_to:#x}"
-    return f".bytes {moved.code.hex()}"
-
-
-def _displacement_at(code: bytes, distance: bytes) -> int:
-    """It follows the ModRM byte that asks for rip."""
-    return next(at for at in range(1, len(code)) if code[at - 1] & 0xC7 == 5 and code[at : at + 4] == distance)
+    return f"{moved_label(moved)}.copy:\n{relocated(moved)}"
 
 
 def _after_call(name: str, moved: Moved, hook: AfterCall) -> str:
@@ -133,6 +121,9 @@ def _return(name: str, hook: Exit, settings: Settings) -> str:
 
 def _pointer_jump(name: str, moved: Moved, hook: PointerJump, settings: Settings, has_bare_targets: bool) -> str:
     hand_over = inner_frames.before_jump(_from_below(hook.target, RED_ZONE))
+    if hook.way_out:
+        hand_over += _if_between(f"{name}.out", hook.target, "image_start", "image_end", f"jmp @{name}.copy")
+        hand_over += ways_out.leaving(hook.target, hook.way_out)
     # In a partial boundary pointers lead to the functions themselves, so any may read arguments.
     if hook.jump is None and hook.mark is None and not settings.is_partial:
         if has_bare_targets:

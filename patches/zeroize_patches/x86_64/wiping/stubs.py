@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 
 from zeroize_patches.specs import Door, Jump, Mark, Settings, Stub
+from zeroize_patches.x86_64 import ways_out
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 from zeroize_patches.x86_64.heap import stand_ins
 
@@ -72,6 +73,8 @@ def stub(spec: Stub, trampoline: str | None, settings: Settings) -> str:
     else:
         direct = None if spec.plt is None else hex(spec.plt)
     way = f"jmp @{direct}" if direct else f"jmp qword ptr [rip + @{spec.slot:#x}]"
+    if spec.way_out or spec.saves_place:
+        way, direct = ways_out.to_import(spec, way), None
     if spec.slot is not None and trampoline:
         is_ours = f"lea r11, [rip + @{trampoline}]\ncmp r11, qword ptr [rip + @{spec.slot:#x}]"
         interposed = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]") if spec.hands_over else ""

@@ -19,20 +19,20 @@ def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
 
     def meaning(instruction: Instruction | None) -> tuple[object, ...]:
         """A branch to where a function's first instructions now lie is a branch to that function."""
-        found = _meaning(instruction)
+        found = plain_meaning(instruction)
         is_direct = instruction and operation(instruction.mnemonic, instruction.text).is_branch and len(found) == 2
         return (found[0], bodies.get(found[1], found[1])) if is_direct and isinstance(found[1], int) else found
 
     for offset, detour in manifest.detours:
         way = [detour.start, *filter(None, [detour.island]), ways_in.get(detour.start, manifest.code + offset)]
-        if any(_meaning(new.at(source)) != ("jmp", target) for source, target in pairwise(way)):
+        if any(plain_meaning(new.at(source)) != ("jmp", target) for source, target in pairwise(way)):
             raise BreachError(f"the jump at {detour.start:#x} does not lead to its detour")
         following: int | None = manifest.code + offset
         for moved in detour.instructions:
             place = places[moved.address]
             copy = new.at(manifest.code + place.copy)
             is_in_place = following in (None, manifest.code + place.start)
-            if copy is None or not is_in_place or meaning(copy) != _meaning(old.at(moved.address)):
+            if copy is None or not is_in_place or meaning(copy) != plain_meaning(old.at(moved.address)):
                 raise BreachError(f"the moved `{moved.mnemonic} {moved.operands}` at {moved.address:#x} is missing")
             has_hook = moved.rsp_write or moved.exit or moved.pointer_jump
             following = None if has_hook else copy.address + copy.size
@@ -41,7 +41,7 @@ def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
             raise BreachError(f"the detour for {detour.start:#x} does not lead back")
 
 
-def _meaning(instruction: Instruction | None) -> tuple[object, ...]:
+def plain_meaning(instruction: Instruction | None) -> tuple[object, ...]:
     """What does not depend on where the instruction lies."""
     if instruction is None:
         return ()

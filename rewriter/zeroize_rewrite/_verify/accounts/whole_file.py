@@ -15,6 +15,7 @@ from zeroize_rewrite._plan.loading import LOAD, UNLOAD, is_hooked_by_tag
 from zeroize_rewrite._verify.breach import BreachError
 
 from .branches import check_branches
+from .callback_sites import check_callback_sites
 from .copies import check_copies
 from .headers import check_headers, table_address
 from .ledger import Ledger
@@ -44,6 +45,7 @@ def _account(stock: Image, hardened: Image, manifest: Manifest) -> None:
         for start, end in (*stock.code_ranges, (manifest.code, hardened.end)):
             ledger.explain(start, end - start)
     else:
+        check_callback_sites(stock, hardened, manifest, ledger)
         changes += check_branches(stock, hardened, manifest, ledger)
         if changes_digest(changes) != manifest.added.changes_sha256:
             raise BreachError("its branches, pointers and exports are not those that the manifest lists")

@@ -250,6 +250,8 @@ def _is_arithmetic(moved: Decoded) -> bool:
 def _why_not(stub: Stub) -> str | None:
     if stub.release:
         return "that wipe the heap"
+    if stub.way_out or stub.saves_place:
+        return "that leave a private stack"
     if stub.hands_over:
         return "that hand over"
     if stub.jump:

@@ -1,0 +1,19 @@
+"""An instruction of the library, written so that it does the same from the added code."""
+
+import re
+
+from zeroize_patches.specs import Moved
+
+
+def relocated(moved: Moved) -> str:
+    if re.fullmatch(r"0x[0-9a-f]+", moved.operands) and (name := moved.mnemonic.split()[-1]).startswith(("j", "call")):
+        return f"{name} @{moved.operands}" + ("\nint3" if name == "call" and moved.pointer_jump else "")  # a retpoline
+    if moved.refers_to is not None:
+        distance = (moved.refers_to - moved.address - len(moved.code)).to_bytes(4, "little", signed=True)
+        return f".bytes {moved.code.hex()}, {_displacement_at(moved.code, distance)}, {moved.refers_to:#x}"
+    return f".bytes {moved.code.hex()}"
+
+
+def _displacement_at(code: bytes, distance: bytes) -> int:
+    """It follows the ModRM byte that asks for rip."""
+    return next(at for at in range(1, len(code)) if code[at - 1] & 0xC7 == 5 and code[at : at + 4] == distance)

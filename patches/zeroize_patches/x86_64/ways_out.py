@@ -1,0 +1,21 @@
+"""How a stub or a detour leaves a private stack. isolation/callbacks.py has the routines that these lead to."""
+
+from zeroize_patches.specs import Stub, WayOut
+
+
+def label(way: WayOut) -> str:
+    return f"way_out_{way.stack_bytes}_{way.allowance}_{way.kind}"
+
+
+def leaving(target: str, way: WayOut) -> str:
+    """In place of a jump to the operand `target`."""
+    return f"mov r11, {target}\njmp @{label(way)}"
+
+
+def to_import(spec: Stub, jump: str) -> str:
+    """In place of a stub's `jump`."""
+    if spec.way_out is None:
+        return f"call @keep_callbacks\n{jump}"
+    if spec.plt is None:
+        return leaving(f"qword ptr [rip + @{spec.slot:#x}]", spec.way_out)
+    return f"lea r11, [rip + @{spec.plt:#x}]\njmp @{label(spec.way_out)}"

@@ -1,0 +1,48 @@
+"""A call through a pointer that was led elsewhere still does all that it did, and returns to the same place."""
+
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.facts import Instruction
+from zeroize_analysis.x86_64.decode import Decoder
+
+from zeroize_rewrite._inputs.manifest import Manifest
+from zeroize_rewrite._verify.breach import BreachError
+
+from .copies import plain_meaning as meaning
+from .ledger import Ledger
+
+_CALL = 5
+
+
+def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
+    old, new = Decoder(stock), Decoder(hardened)
+    for offset, site in manifest.callback_sites:
+        start, room = manifest.code + offset, site.end - site.start - _CALL
+        *before, call = (old.at(moved.address) for moved in site.instructions)
+        is_led = hardened.read(site.start, room) == b"\x90" * room
+        if not is_led or meaning(new.at(site.end - _CALL)) != ("call", start) or call is None:
+            raise BreachError(f"the call that ends at {site.end:#x} does not lead to its way out")
+        _, *copies, load = _run(new, start, len(before) + 2)
+        is_same = all(_does_the_same(original, copy, new) for original, copy in zip(before, copies, strict=True))
+        if not is_same or load.mnemonic != "mov" or meaning(load._replace(mnemonic="call"))[2:] != meaning(call)[1:]:
+            raise BreachError(f"an instruction before the call that ends at {site.end:#x} is missing")
+        ledger.explain(site.start, site.end - site.start)
+
+
+def _run(decoder: Decoder, address: int, count: int) -> list[Instruction]:
+    found = []
+    for _ in range(count):
+        instruction = decoder.at(address)
+        if instruction is None:
+            raise BreachError(f"the added code at {address:#x} is damaged")
+        found.append(instruction)
+        address += instruction.size
+    return found
+
+
+def _does_the_same(original: Instruction | None, copy: Instruction, decoder: Decoder) -> bool:
+    """A branch first drops the call from the shadow stack, and then jumps on."""
+    if original is None or not original.mnemonic.startswith("j"):
+        return meaning(original) == meaning(copy)
+    if copy.mnemonic != original.mnemonic:
+        return False
+    return meaning(_run(decoder, int(copy.text, 0), 8)[-1]) == ("jmp", int(original.text, 0))
