@@ -2,6 +2,9 @@
 
 from zeroize_patches.specs import Stub, WayOut
 
+# Unlike `image_start`, this takes in the stock file's code where the boundary is only a part of it.
+FILE_START = "0x0.exact"
+
 
 def label(way: WayOut) -> str:
     return f"way_out_{way.stack_bytes}_{way.allowance}_{way.kind}"

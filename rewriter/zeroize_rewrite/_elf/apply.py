@@ -122,6 +122,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         bare_targets=additions.bare_targets,
         hooks=additions.hooks,
         partial=_partial_places(additions, places),
+        ways_out=places.get("image_end"),
         callback_sites=tuple((places[site_label(site)], site) for site in additions.callback_sites),
     )
 

@@ -105,6 +105,7 @@ class Manifest:
     added: AddedBytes | None = None
     partial: PartialPlaces | None = None
     callback_sites: tuple[tuple[int, CallbackSite], ...] = ()
+    ways_out: int | None = None  # where the added code starts that counts as outside the file
     version: int = VERSION
 
     @property

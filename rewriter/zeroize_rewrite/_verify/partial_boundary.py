@@ -45,7 +45,7 @@ class _Runner:
     def __init__(self, hardened: Image, manifest: Manifest) -> None:
         assert manifest.partial and manifest.added
         self._manifest, self._partial, self._decoder = manifest, manifest.partial, Decoder(hardened)
-        self._end, self._level = manifest.code + manifest.added.code_size, SSE2
+        self._end, self._level = manifest.code + (manifest.ways_out or manifest.added.code_size), SSE2
         self._upper = [bytes(_HALF)] * 16  # Unicorn has no AVX
         self._cpu = cpu = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
         cpu.mem_map(BASE + hardened.start, align_up(hardened.end, PAGE) - hardened.start)

@@ -31,9 +31,11 @@ from zeroize_patches.x86_64.domains import (
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.relocation import relocated
 from zeroize_patches.x86_64.system import die, saving
-from zeroize_patches.x86_64.ways_out import label
+from zeroize_patches.x86_64.ways_out import FILE_START, label
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
+
+from .private_stacks import erase
 
 _SAVED = ("rbx", "r12", "r13", "r14", "r15")
 _HOME_SPACE = 64  # a function of the Microsoft convention may write to the 32 bytes above its return address
@@ -88,14 +90,20 @@ def _sort_target(kept: Mapping[str, str]) -> str:
     .align 16
     .routine is_ours                    ; CF if the function in r11, which it may replace, is to run where we are
         {push}
+        lea rax, [rip + @{FILE_START}]
+        cmp r11, rax
+        jb @is_ours.other
         lea rax, [rip + @image_end]
-        sub rax, r11
-        cmp rax, qword ptr [rip + @image_size]
+        cmp r11, rax
         {pop}
-        jb @is_ours.done
+        jae @is_ours.import
+        ret
+        .cfa rsp, 16
+    is_ours.other:
+        {pop}
+    is_ours.import:
         {compare}
         clc
-    is_ours.done:
         ret
         {found}
     """
@@ -207,9 +215,8 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
     rules = "\n".join([FRAME, *(f".saved {register}, {-24 - 8 * n}" for n, register in enumerate(_SAVED))])
 
     def back(depth: int) -> str:
-        sweep = f"push {depth + area + ARGUMENT_ALIGNMENT}\ncall @sweep_now\nmov qword ptr [rsp - 8], 0"
-        erase = "\n".join(f"mov qword ptr [rsp - {8 * n}], 0" for n in range(2, 10))
-        return f"mov rsp, r15\ncall @step_back\n{sweep}\n{erase}\nmov rsp, r13\n{pop}"
+        sweep = f"push {depth + area + ARGUMENT_ALIGNMENT}\ncall @sweep_now"
+        return f"mov rsp, r15\ncall @step_back\n{sweep}\n{erase(9)}\nmov rsp, r13\n{pop}"
 
     sort = f"call @is_ours\njb @{name}.jump"
     # The library and a callback may jump to each other for ever, so a long chain of that stays on one private stack.
@@ -248,6 +255,7 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         {is_chained if way.kind == "jump" else ""}
     {name}.leave:
         {"call @clear_vectors" if way.kind == "wait" else ""}
+        movzx eax, al                   ; at most a count of vector arguments
         xor r12d, r12d
         mov r13, rsp
         sub r15, {OUTER_FRAME}
@@ -256,6 +264,7 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         mov rsp, r11
         {copy_arguments(f"{name}.copy", way.stack_bytes, ("rbp", 16), ("rsp", 0))}
         call @step_out
+        {erase(8)}
         {_CALL}
     {name}.back:
         {back(way.allowance)}

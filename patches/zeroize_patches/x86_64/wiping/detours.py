@@ -122,7 +122,7 @@ def _return(name: str, hook: Exit, settings: Settings) -> str:
 def _pointer_jump(name: str, moved: Moved, hook: PointerJump, settings: Settings, has_bare_targets: bool) -> str:
     hand_over = inner_frames.before_jump(_from_below(hook.target, RED_ZONE))
     if hook.way_out:
-        hand_over += _if_between(f"{name}.out", hook.target, "image_start", "image_end", f"jmp @{name}.copy")
+        hand_over += _if_between(f"{name}.out", hook.target, ways_out.FILE_START, "image_end", f"jmp @{name}.copy")
         hand_over += ways_out.leaving(hook.target, hook.way_out)
     # In a partial boundary pointers lead to the functions themselves, so any may read arguments.
     if hook.jump is None and hook.mark is None and not settings.is_partial:

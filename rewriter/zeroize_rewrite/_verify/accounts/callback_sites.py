@@ -1,5 +1,7 @@
 """A call through a pointer that was led elsewhere still does all that it did, and returns to the same place."""
 
+from collections.abc import Mapping
+
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import Decoder
@@ -11,10 +13,11 @@ from .copies import plain_meaning as meaning
 from .ledger import Ledger
 
 _CALL = 5
+_TAKEN_BRANCH = 8  # instructions
 
 
 def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
-    old, new = Decoder(stock), Decoder(hardened)
+    old, new, bodies = Decoder(stock), Decoder(hardened), manifest.bodies
     for offset, site in manifest.callback_sites:
         start, room = manifest.code + offset, site.end - site.start - _CALL
         *before, call = (old.at(moved.address) for moved in site.instructions)
@@ -22,7 +25,9 @@ def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledg
         if not is_led or meaning(new.at(site.end - _CALL)) != ("call", start) or call is None:
             raise BreachError(f"the call that ends at {site.end:#x} does not lead to its way out")
         _, *copies, load = _run(new, start, len(before) + 2)
-        is_same = all(_does_the_same(original, copy, new) for original, copy in zip(before, copies, strict=True))
+        is_same = all(
+            _does_the_same(original, copy, new, bodies) for original, copy in zip(before, copies, strict=True)
+        )
         if not is_same or load.mnemonic != "mov" or meaning(load._replace(mnemonic="call"))[2:] != meaning(call)[1:]:
             raise BreachError(f"an instruction before the call that ends at {site.end:#x} is missing")
         ledger.explain(site.start, site.end - site.start)
@@ -39,10 +44,15 @@ def _run(decoder: Decoder, address: int, count: int) -> list[Instruction]:
     return found
 
 
-def _does_the_same(original: Instruction | None, copy: Instruction, decoder: Decoder) -> bool:
+def _does_the_same(
+    original: Instruction | None, copy: Instruction, decoder: Decoder, bodies: Mapping[int, int]
+) -> bool:
     """A branch first drops the call from the shadow stack, and then jumps on."""
     if original is None or not original.mnemonic.startswith("j"):
         return meaning(original) == meaning(copy)
     if copy.mnemonic != original.mnemonic:
         return False
-    return meaning(_run(decoder, int(copy.text, 0), 8)[-1]) == ("jmp", int(original.text, 0))
+    jump = _run(decoder, int(copy.text, 0), _TAKEN_BRANCH)[-1]
+    if jump.mnemonic != "jmp" or not jump.text.startswith("0x"):
+        return False
+    return bodies.get(int(jump.text, 0), int(jump.text, 0)) == int(original.text, 0)
