@@ -86,7 +86,9 @@ def eh_frame(descriptions: Sequence[Description], base: int, personality: int) -
     commons: dict[int | None, int] = {}
     index = []
     for each in descriptions:
-        routine, data = each.own or ((each.personality or personality, landings[each.landings]) if each.landings else (None, None))
+        routine, data = each.own or (
+            (each.personality or personality, landings[each.landings]) if each.landings else (None, None)
+        )
         if routine not in commons:
             commons[routine] = len(table)
             table += _common(routine, base + len(table))
