@@ -4,7 +4,9 @@ import struct
 from collections.abc import Collection
 
 from zeroize_analysis.elf.image import DT, DYNAMIC, EXECUTE, FUNC, IFUNC, PT, READ, SEGMENT, WRITE, Image, R, Segment
+from zeroize_analysis.errors import CorruptError
 from zeroize_patches.x86_64.abi import PAGE
+from zeroize_patches.x86_64.assembler import branch
 from zeroize_patches.x86_64.audit import guard, layout, probes, process
 from zeroize_patches.x86_64.wiping.inner_frames import HAND_OVER_PADDING
 
@@ -20,6 +22,7 @@ from .watched import WatchedLibrary
 
 _PROT_READ, _PROT_WRITE = 1, 2
 _SEGMENT_TABLE_AT, _SEGMENT_COUNT_AT = 32, 56
+_CALL_BYTES, _BRANCH_TARGET_BYTES = 5, 4
 _ARRAYS = {DT.INIT_ARRAY: DT.INIT_ARRAYSZ, DT.FINI_ARRAY: DT.FINI_ARRAYSZ}
 
 
@@ -27,14 +30,15 @@ def instrument(
     library: WatchedLibrary, tally_path: bytes, saved_bytes: int, is_traced: bool
 ) -> tuple[bytes, GuardedCopy]:
     """Without a tracer to catch its faults, no code is guarded."""
-    image = library.image
+    image, test = library.image, library.boundary_test
     if not can_import(image):
         raise InputError(f"{library.path}: it has no relocation table to add to, which an audit needs")
-    targets = [each.target for each in library.watched]
-    guarded = [s for s in image.loads if s.flags & EXECUTE and s.address != library.added_code] if is_traced else []
-    cells, resolvers = _loader_cells(image, set(targets)), _exported_resolvers(image)
+    targets = [each.target if test is None else _call_of_test(image, each.target, test) for each in library.watched]
+    is_guarded = is_traced and test is None  # a part of a file shares its pages with the rest
+    guarded = [s for s in image.loads if s.flags & EXECUTE and s.address != library.added_code] if is_guarded else []
+    cells, resolvers = (_loader_cells(image, set(targets)), _exported_resolvers(image)) if guarded else ({}, {})
     tags = {tag: value for tag, value in image.dynamic if tag in (DT.INIT, DT.FINI)}
-    assembly = probes.assemble(targets, tally_path, tags.get(DT.INIT), saved_bytes, library.hand_over)
+    assembly = probes.assemble(targets, tally_path, tags.get(DT.INIT), saved_bytes, library.hand_over, test)
     assembly.add(guard.routines([_pages(segment) for segment in guarded]))
     for function in sorted({*cells.values(), *resolvers.values(), *tags.values()}):
         assembly.add(guard.for_loader(function))
@@ -43,7 +47,11 @@ def instrument(
     sizes = {routine.name: routine.end - routine.start for routine in assembly.routines}
     labels = {target: probes.probe_label(target) for target in targets}
     destinations = {target: (editor.address(label), sizes[label]) for target, label in labels.items()}
-    redirect_functions(editor, library.address_loads, destinations)
+    if test is None:
+        redirect_functions(editor, library.address_loads, destinations)
+    else:
+        for call, (probe, _) in destinations.items():
+            jump_away(editor, call, _CALL_BYTES, probe, "audit")
     if library.hand_over is not None:
         jump_away(editor, library.hand_over, HAND_OVER_PADDING, editor.address(probes.SEE_THROUGH), "audit")
     for cell, function in cells.items():
@@ -70,6 +78,14 @@ def instrument(
         first_bytes=_first_bytes(library, guarded),
         unwatchable=frozenset(library.unwatchable),
     )
+
+
+def _call_of_test(image: Image, trampoline: int, test: int) -> int:
+    """In a partial boundary no pointer leads to a trampoline, but every way through one starts with this call."""
+    for at in (trampoline, trampoline + _BRANCH_TARGET_BYTES):
+        if image.rest(at, _CALL_BYTES) == branch("call", at, test):
+            return at
+    raise CorruptError(f"the trampoline at {trampoline:#x} does not start by testing its caller")
 
 
 def _pages(segment: Segment) -> guard.GuardedPages:

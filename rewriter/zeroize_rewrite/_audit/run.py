@@ -29,7 +29,7 @@ from .instrument import instrument
 from .limits import check_request
 from .report import Audit, AuditEntry, Verdict
 from .sentry import run_traced
-from .substitute import substitute
+from .substitute import substitute, substitute_program
 from .unlisted import all_entries, guard_notes
 from .watched import WatchedLibrary, examine
 
@@ -54,6 +54,7 @@ def audit_together(
         raise InputError(f"{program}: no such program, or it is not executable")
     with ExitStack() as resources:
         tallies, environments, copies = [], [], []
+        words = [os.fspath(word) for word in command]
         for path, image in images:
             progress.begin(f"instrumenting a copy of {path}")
             with translated(path):
@@ -62,12 +63,16 @@ def audit_together(
                 folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="zeroize-audit-"))).absolute()
                 largest_window = max((tally.window_of(each, window) for each in library.watched), default=window)
                 content, copy = instrument(library, tally_path, largest_window if len(images) > 1 else 0, trace)
-                environments.append(substitute(path, image.soname, content, folder))
+                if image.is_program:
+                    words, environment = substitute_program(path, content, folder, words)
+                else:
+                    environment = substitute(path, image.soname, content, folder)
+                environments.append(environment)
                 copies.append(copy)
             tally.prepare(counters, library.watched, secrets, window)
             tallies.append((library, counters))
         progress.begin(f"running {program}")
-        words, environment = [os.fspath(word) for word in command], _merged(environments)
+        environment = _merged(environments)
         run = run_traced(words, environment, copies) if trace else _run_untraced(words, environment, len(copies))
         return [
             _read(library, counters, seen, program, run, secrets, window)
@@ -111,7 +116,8 @@ def _read(
     window: int,
 ) -> Audit:
     entries = all_entries(library, counters, seen, secrets)
-    notes = [*guard_notes(entries, seen, run), *library.notes]
+    is_guarded = run.was_traced and library.boundary_test is None
+    notes = [*guard_notes(library, entries, seen, run), *library.notes]
     if not tally.was_loaded(counters):
         notes.append("no process reported loading the library")
     if sign := integrity_sign(library.path, library.image):
@@ -122,21 +128,21 @@ def _read(
         hardened=library.hardened,
         program=program,
         exit_status=run.exit_status,
-        verdict=_verdict(entries, run),
+        verdict=_verdict(entries, run.exit_status, is_guarded),
         registers_seen=tally.registers_seen(counters),
         window=window,
         secrets=len(secrets),
         notes=[printable_path(note) for note in notes],
         entries=entries,
-        guarded=run.was_traced,
+        guarded=is_guarded,
         circumstances=circumstances(),
     )
 
 
-def _verdict(entries: list[AuditEntry], run: CommandRun) -> Verdict:
+def _verdict(entries: list[AuditEntry], status: int, is_guarded: bool) -> Verdict:
     seen = {entry.verdict for entry in entries}
     if "residue" in seen:
         return "residue"
     if seen <= {"not called"}:
         return "not called"
-    return "incomplete" if run.exit_status or not run.was_traced or "incomplete" in seen else "clean"
+    return "incomplete" if status or not is_guarded or "incomplete" in seen else "clean"

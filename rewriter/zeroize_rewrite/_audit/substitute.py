@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,6 +36,27 @@ def substitute(library: Path, soname: str | None, content: bytes, folder: Path) 
     (by_name / name).symlink_to(copy)
     first = {"LD_AUDIT": f"{folder}/{AUDIT_MODULE}", "LD_LIBRARY_PATH": str(by_name)}
     return dict(os.environ) | {key: ":".join(filter(None, (first[key], os.environ.get(key)))) for key in first}
+
+
+def substitute_program(
+    program: Path, content: bytes, folder: Path, command: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    """Puts the copy in `folder`. Gives the command with the copy in it, and a PATH on which it comes first."""
+    stock = program.parent.resolve() / program.name
+    copy = among_neighbours(stock, folder / "root", len(stock.parents))
+    copy.write_bytes(content)
+    copy.chmod(0o755)
+    (folder / "by-name").mkdir()
+    (folder / "by-name" / program.name).symlink_to(copy)
+    found = [shutil.which(command[0]) or command[0], *command[1:]]
+    words = [
+        str(copy) if "/" in path and _is_same(path, stock) else word for word, path in zip(command, found, strict=True)
+    ]
+    return words, dict(os.environ) | {"PATH": f"{folder}/by-name:{os.environ.get('PATH', os.defpath)}"}
+
+
+def _is_same(word: str, path: Path) -> bool:
+    return os.path.exists(word) and path.samefile(word)
 
 
 def known_file(path: Path) -> KnownFile:

@@ -14,6 +14,7 @@ from .watched import Watched, WatchedLibrary, unlisted
 
 _PLACES_NAMED = 8
 UNTRACED = "the command was not traced, so an entry into the code at any but a listed entry point would not be seen"
+PARTIAL = "only a part of the file is hardened, so only calls through the trampolines of that part could be seen"
 THREADS = (
     "it was loaded in a process with threads; while one had a call open, another could have entered unseen "
     "at an unlisted place that has no unwind entry or symbol, or that the library had run itself"
@@ -34,14 +35,18 @@ def all_entries(
     return entries
 
 
-def guard_notes(entries: Sequence[AuditEntry], seen: Entrances, run: CommandRun) -> Iterator[str]:
+def guard_notes(
+    library: WatchedLibrary, entries: Sequence[AuditEntry], seen: Entrances, run: CommandRun
+) -> Iterator[str]:
     if places := [f"{entry.name} at {entry.address:#x}" for entry in entries if entry.unlisted]:
         more = f" and {len(places) - _PLACES_NAMED} more" if len(places) > _PLACES_NAMED else ""
         yield (
             f"entered by a way that the analysis did not find: {', '.join(places[:_PLACES_NAMED])}{more}; "
             "hardening does not cover such a call"
         )
-    if not run.was_traced:
+    if library.boundary_test is not None:
+        yield PARTIAL
+    elif not run.was_traced:
         yield UNTRACED
     if seen.had_threads:
         yield THREADS

@@ -24,6 +24,9 @@ from zeroize_rewrite._plan.analysed import analyse_library, check_user_names
 from zeroize_rewrite._plan.depths import find_depths
 from zeroize_rewrite._plan.entries import watch_obstacle
 
+_USE_SEARCH = "`zeroize-rewrite search` shows what it leaves"
+_NO_TRAMPOLINE = "in a partial boundary a probe needs a trampoline to stand at"
+
 
 @dataclass(frozen=True)
 class Watched:
@@ -50,6 +53,8 @@ class WatchedLibrary:
     # A hardened library's routine that tells a jump's target by its address, and so must not see a probe's.
     hand_over: int | None = None
     added_code: int | None = None  # what hardening added is not guarded; all ways from it to the rest are
+    # Where only a part of the file is hardened: its routine that tells whether a call comes from inside that part.
+    boundary_test: int | None = None
 
 
 def unlisted(name: str, address: int) -> Watched:
@@ -59,11 +64,10 @@ def unlisted(name: str, address: int) -> Watched:
 
 def examine(path: Path, image: Image, options: Options) -> WatchedLibrary:
     manifest = read_manifest(image)
-    if image.is_program or (manifest and manifest.partial):
-        raise InputError(
-            f"{path}: an audit watches the exports and pointers of a whole library;"
-            " for a program or a partial boundary, `zeroize-rewrite search` shows what is left"
-        )
+    if image.is_static:
+        raise InputError(f"{path}: an audit cannot watch a statically linked program; {_USE_SEARCH}")
+    if image.is_program and manifest is None:
+        raise InputError(f"{path}: an audit can watch a program only once it is hardened; {_USE_SEARCH}")
     return _stock(path, image, options) if manifest is None else _hardened(path, image, options, manifest)
 
 
@@ -101,16 +105,21 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
         notes.append(HARDEN_AGAIN)
     if manifest.settings.isolation:
         notes.append("isolated calls run on private stacks, which were not looked at; the caller's stack was")
-    for address, target, obstacle in sorted([*places, *manifest.unwrapped], key=lambda place: place[0]):
-        names = exports.get(target) or [local_names.get(address, f"sub_{address:x}")]
+    unwrapped = [(at, to, why or (_NO_TRAMPOLINE if manifest.partial else None)) for at, to, why in manifest.unwrapped]
+    for address, target, obstacle in sorted([*places, *unwrapped], key=lambda place: place[0]):
+        exported = exports.get(address if manifest.partial else target)
+        names = exported or [local_names.get(address, f"sub_{address:x}")]
         if obstacle:
             notes.append(_not_watched(names, obstacle))
             unwatchable[address] = names[0]
             continue
-        spec, is_export = specs.get(address), target in exports or names[0] in chosen_at_load
+        spec, is_export = specs.get(address), bool(exported) or names[0] in chosen_at_load
         bound = _wiped(spec, manifest.settings) if spec else None
         results = _results(knowledge, address, names)
         watched.append(Watched(names, is_export, address, target, spec is not None, bound, *results))
+    if manifest.partial:
+        test = manifest.code + manifest.partial.test
+        return WatchedLibrary(path, image, frames, True, watched, {}, notes, unwatchable, boundary_test=test)
     hand_over = None if manifest.hand_over is None else manifest.code + manifest.hand_over
     loads = _address_loads(image, {each.target for each in watched})
     return WatchedLibrary(path, image, frames, True, watched, loads, notes, unwatchable, hand_over, manifest.code)

@@ -31,7 +31,9 @@ def parser() -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(command=[])
-    parser.add_argument("libraries", nargs="+", metavar="LIB", help="stock or hardened; a path, or a name to look up")
+    parser.add_argument(
+        "libraries", nargs="+", metavar="LIB", help="a stock or hardened library, or a hardened program"
+    )
     parser.add_argument(
         "--secret",
         dest="secrets",

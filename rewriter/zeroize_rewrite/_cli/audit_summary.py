@@ -47,7 +47,7 @@ def _verdict(audits: Sequence[Audit], called: Sequence[AuditEntry]) -> str:
         return "incomplete: no residue was seen, but the command failed"
     if any(audit.verdict == "not called" for audit in audits):
         return "incomplete: no residue was seen, but a library was never called"
-    if not audits[0].guarded:
+    if not all(audit.guarded for audit in audits):
         return "incomplete: no residue was seen, but only the listed entry points were watched"
     if any(audit.verdict == "incomplete" for audit in audits):
         return "incomplete: no residue was seen, but not every call was observed in full"

@@ -187,6 +187,11 @@ def _of_rewrite(report: Report) -> _Sentences:
         waived[entry.reason].append(entry.name)
     for reason, names in waived.items():
         yield "limits", f"Left out on purpose, and not wiped: {listed(names)} ({reason})."
+    if part := report.boundary:
+        yield (
+            "limits",
+            f"Only {part.functions:,} of {part.in_file:,} functions are hardened, found by {listed(part.found_by)}.",
+        )
     if shared := [entry.name for entry in report.entries if entry.not_isolated]:
         yield "open", f"These were to run on a private stack, and do not: {listed(shared)}."
     if keeping := [entry.name for entry in report.entries if entry.kept]:

@@ -193,8 +193,8 @@ def _files(pack: Evidence) -> Element:
     return _section(
         "files",
         "Files",
-        "A stock file is the vendor's. In its hardened copy, each function that a program can call, an entry point, "
-        "clears the registers and zeroes the stack that it used as it returns.",
+        "A stock file is the vendor's. In its hardened copy, each function by which the crypto code is entered, "
+        "an entry point, clears the registers and zeroes the stack that it used as it returns.",
         map(_package, pack.packages),
         map(_file, pack.files) if pack.files else _tag("p", "No report says which files were hardened."),
     )

@@ -49,14 +49,20 @@ def tally_size(targets: int) -> int:
 
 
 def assemble(
-    targets: Sequence[int], tally_path: bytes, initialiser: int | None, saved_bytes: int, hand_over: int | None
+    targets: Sequence[int],
+    tally_path: bytes,
+    initialiser: int | None,
+    saved_bytes: int,
+    hand_over: int | None,
+    boundary_test: int | None,
 ) -> Assembly:
     """Each target is counted in the row of its index. `AT_LOAD` can stand in for the library's `initialiser`.
 
     The guard's routines are still to be added.
     `saved_bytes` is zero, or else the largest window, and each probe then puts back the stack that it painted.
+    With a `boundary_test`, each target is a trampoline's call to that routine, and its probe stands in for that call.
     """
-    assembly = Assembly()
+    assembly, probe = Assembly(), _probe if boundary_test is None else _probe_in_trampoline
     for source in (
         _watch(puts_back=saved_bytes > 0),
         _is_own_stack(),
@@ -67,12 +73,14 @@ def assemble(
         compare.routines(),
         cells.allocate(),
         "probes:",
-        *(_probe(target, row_offset(index)) for index, target in enumerate(targets)),
+        *(probe(target, row_offset(index)) for index, target in enumerate(targets)),
         "probes_end:",
         ".routine spares",
         *(_spare(number, row_offset(len(targets) + number)) for number in range(SPARE_PROBES)),
     ):
         assembly.add(source)
+    if boundary_test is not None:
+        assembly.add(f".routine is_inside\njmp @{boundary_test:#x}")
     if hand_over is not None:
         assembly.add(_see_through(hand_over))
     if initialiser is not None:  # before the program can give up the right to open the tally
@@ -95,6 +103,24 @@ def _probe(target: int, row: int) -> str:
     {name}.way:
         jmp @{target:#x}
         .bytes {row.to_bytes(4, "little").hex()}
+    """
+
+
+def _probe_in_trampoline(call: int, row: int) -> str:
+    """A caller inside the boundary may count on every register. Any other's are already in the keeper's care."""
+    name, after = probe_label(call), hex(call + _JUMP_BYTES)
+    return f"""
+    .routine {name}
+        call @is_inside
+        jb @{after}
+        lea r11, [rip + @{name}.way]
+        jmp @watch
+    {name}.way:
+        jmp @{name}.outside
+        .bytes {row.to_bytes(4, "little").hex()}
+    {name}.outside:
+        clc
+        jmp @{after}
     """
 
 
