@@ -206,6 +206,7 @@ def test_only_what_the_layers_leave_is_hardened(command, binaries, tmp_path):
         ("opaque/.wh..wh..opq", b""),
         ("replaced.so", binaries.plain),
         ("becomes-file", b""),
+        ("becomes-file/.wh.v.so", b""),
         ("pair-a.so", binaries.plain),
         ("again.so", vendor),
         (".wh.again.so", b""),
@@ -302,6 +303,17 @@ def test_an_image_in_dockers_media_types_gets_a_layer_in_them(command, binaries)
     assert len({layer["mediaType"] for layer in copy.document(copy.index[0])["layers"]}) == 1
 
 
+def test_an_image_that_umoci_made(command, binaries):
+    packing.unpacked("files", {"a.so": binaries.vendor, "z": b"ends the layer in the middle of a block"})
+    tool("umoci", "init", "--layout", "image")
+    tool("umoci", "new", "--image", "image:v1")
+    tool("umoci", "insert", "--rootless", "--image", "image:v1", "files", "/opt")
+    command("image", "-o", "out", "--no-heap-wipe")
+    assert differences(snapshot(unpack("image", "before")), snapshot(unpack("out", "after"))) == {
+        "opt/a.so": ["sha256"]
+    }
+
+
 def test_a_layout_in_place(command, binaries):
     layout = Layout()
     stock = layout.finish(layout.image(small(binaries)))
@@ -327,6 +339,8 @@ def test_an_image_that_cannot_be_used(command, binaries):
     assert "leads outside" in refusal(layout.image({"a/.wh...": b""}))
     assert "index.json cannot be read" in refusal(layout.image({}) | {"digest": "sha256:../../../etc/passwd"})
     image = layout.image(small(binaries))
+    tool("zip", "-qr", "../a.zip", ".", cwd=layout.finish(image))
+    assert "it holds a container image" in command("a.zip", code=2)
     layer = layout.path / "blobs" / layout.document(image)["layers"][0]["digest"].replace(":", "/")
     layer.write_bytes(gzip.compress(packing.tar({})))
     assert "does not have that digest" in refusal(image)

@@ -41,6 +41,12 @@ from zeroize_rewrite import InputError, Options, PackageReport, rewrite, rewrite
 __all__ = ["binaries", "command"]
 REPORT = "--report", "report.json"
 PACKAGE_JSON = b'{"name": "acme", "version": "3.0.0"}'
+ENCRYPTS_AND_WAITS = """
+int main(void) {
+    int (*volatile encrypt)(void) = vendor_encrypt;
+    char byte;
+    return encrypt() != 1 || write(1, "done\\n", 5) != 5 || read(0, &byte, 1);
+}"""
 DEEP_HELPER = "int helper(void) { volatile char frame[%d]; frame[0] = 0; return frame[0]; }"
 
 
@@ -218,7 +224,22 @@ def test_add_and_drop_take_names_and_paths(command, binaries):
     record = zip_member(Path("hardened", stock.name).read_bytes(), "acme-1.2.dist-info/RECORD").decode()
     assert packing.record_line("b/v.so", binaries.vendor) in record
     assert "no program or library" in command(stock, "--drop", "absent", code=2)
-    assert "both --add and --drop" in command(stock, "--drop", "v", "--add", "a/v.so", code=2)
+    command(stock, "--drop", "*", "--add", "b/v.so", *REPORT)
+    assert outcomes() == {"a/v.so": "dropped", "b/v.so": "hardened"}
+
+
+def test_a_program_with_crypto_of_its_own(command, binaries):
+    source = '#include "app_vendor.c"\n#include <unistd.h>\n' + ENCRYPTS_AND_WAITS
+    stock = packing.unpacked("in", {"bin/main": packing.program(binaries.compile(source).read_bytes())})
+    command(stock, "-o", "out", "--entry", "vendor_encrypt", "--returns", "scalar")
+    assert secrets_left("in/bin/main") > 0
+    assert secrets_left("out/bin/main") == 0
+
+
+def test_other_archives_in_a_folder_are_named_and_not_opened(command, binaries):
+    members = {"a.tar": packing.tar({"v.so": binaries.vendor}), "b.whl": packing.zipped({"v.so": binaries.vendor})}
+    assert "not opened, so give any that matters on its own: a.tar" in command(packing.unpacked("in", members), *REPORT)
+    assert outcomes() == {"b.whl!/v.so": "hardened"}
 
 
 def test_a_checksum_that_was_wrong_is_not_made_right(command, binaries):

@@ -32,7 +32,8 @@ for (const size of [0, 1, 63, 64, 1000, 70000]) {
   results.push(hash.toString("hex"), signature.toString("hex"));
   results.push(sodium.crypto_sign_verify_detached(signature, message, publicKey));
 }
-try { sodium.crypto_secretbox_easy(filled(1), filled(9), filled(1), filled(1)); } catch (error) { results.push("threw"); }
+try { sodium.crypto_secretbox_easy(filled(1), filled(9), filled(1), filled(1)); }
+catch (error) { results.push("threw"); }
 const derived = filled(32);
 sodium.crypto_pwhash_async(derived, filled(8, 5), filled(16, 6), 2, 1 << 20, sodium.crypto_pwhash_ALG_DEFAULT, () => {
   const loaded = fs.readFileSync("/proc/self/maps", "utf8").match(/\\/.*sodium-native\\.node/)[0];
@@ -49,7 +50,7 @@ public class Client {
   public static void main(String[] words) throws Exception {
     Provider provider = org.conscrypt.Conscrypt.newProvider();
     String maps = Files.readString(Path.of("/proc/self/maps"));
-    System.out.println(maps.lines().filter(line -> line.contains("conscrypt_openjdk_jni") && line.contains("r-x")).count());
+    System.out.println(maps.lines().filter(line -> line.matches(".* r-x.*conscrypt_openjdk_jni.*")).count());
     byte[] key = new byte[32], message = new byte[5000];
     for (String name : List.of("AES/GCM/NoPadding", "ChaCha20/Poly1305/NoPadding")) {
       Cipher cipher = Cipher.getInstance(name, provider);
@@ -154,7 +155,8 @@ def test_conscrypt_gives_the_stock_results(command):
     command(stock, "--drop-signatures")
     Path("Client.java").write_text(JAVA_CLIENT)
     tool("keytool", "-genkeypair", "-keyalg", "RSA", "-dname", "CN=a", "-keystore", "keys", "-storepass", "password")
-    before, after = (tool("java", "-cp", jar, "Client.java").splitlines() for jar in (stock, "hardened" / stock))
+    java = "java", "--add-opens=java.base/java.net=ALL-UNNAMED"
+    before, after = (tool(*java, "-cp", jar, "Client.java").splitlines() for jar in (stock, "hardened" / stock))
     assert before[1:] == after[1:] and after[-4:] == ["rejected", "true", "true", "42 TLSv1.3"]
     assert (before[0], after[0]) == ("1", "2")  # the added code is a segment of its own
 

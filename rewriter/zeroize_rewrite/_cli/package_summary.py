@@ -1,6 +1,7 @@
 """What hardening packages prints: the verdict first, and one screen however much they hold."""
 
 import shlex
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -66,6 +67,8 @@ def _verdict(reports: Sequence[PackageReport], strict: bool) -> str:
     if reasons := package_failures(reports, strict):
         return f"{start}, with {'; '.join(reasons)} (exit 1): a secret may still be left."
     if not hardened:
+        if any(image.layer for report in reports for image in report.images):
+            return f"{start}: only the heap wipe is added."
         if any(member.outcome != "foreign" for member in members):
             return f"Nothing to harden in {subject}: each file with crypto is already hardened, or was dropped."
         if not examined:
@@ -89,7 +92,7 @@ def _verdict(reports: Sequence[PackageReport], strict: bool) -> str:
 def _one_line(member: Member) -> str:
     assert member.report
     wiped = sum(entry.trampoline is not None for entry in member.report.entries)
-    reason = clipped(member.reason or "", _LONGEST_REASON)
+    reason = textwrap.shorten((member.reason or "").partition(";")[0], _LONGEST_REASON, placeholder=" ...")
     return f"  {clipped(member.path, _LONGEST_PATH)}: {counted(wiped, 'entry point')} wiped; it has {reason}"
 
 

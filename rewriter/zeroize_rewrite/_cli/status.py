@@ -7,6 +7,7 @@ from .shorten import counted, some_lines
 from .terminal import ExitCode, Parser, show
 
 _PROBLEMS_SHOWN = 8
+_OR_FROM_APP = ", or a folder with the app.json that `zeroize-rewrite app` writes"
 _AGAIN = "mend these and ask again"
 
 
@@ -25,10 +26,11 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from zeroize_rewrite._app.record import RECORD
     from zeroize_rewrite._packages.in_place import InPlace
 
     path = arguments.folder
-    if path.is_file() or InPlace(path).exists:
+    if InPlace(path).exists or not (path / RECORD).exists():
         return _show_in_place(path, arguments.pid)
     return _show_folder(path, arguments.pid)
 
@@ -37,7 +39,7 @@ def _show_in_place(path: Path, pid: int | None) -> int:
     from zeroize_rewrite._packages.in_place import hardened_in_place
     from zeroize_rewrite._packages.status import in_place_status
 
-    status = in_place_status(hardened_in_place(path), pid)
+    status = in_place_status(hardened_in_place(path, _OR_FROM_APP), pid)
     files = counted(status.files, "file")
     if status.is_interrupted:
         show(f"Work on {path} was interrupted (exit 1): run --in-place again to harden it, or `restore` to undo it.")

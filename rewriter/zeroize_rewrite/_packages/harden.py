@@ -46,7 +46,8 @@ class TreeHardener:
     def harden(self, around: Surroundings, identity: Identity | None, obstacle: str | None = None) -> TreeResult:
         """`obstacle` says why nothing in this tree may change."""
         survey, result = around.surveys[0], TreeResult()
-        named = [*(finding.file for finding in survey.findings), *(archive.file for archive in survey.inner)]
+        named = [finding.file for finding in survey.findings if finding.outcome != "foreign"]
+        named += [archive.file for archive in survey.inner]
         packages = installers(survey.tree, {name for file in named for name in file.names})
         for finding in survey.findings:
             package = next((packages[name] for name in finding.file.names if name in packages), identity)

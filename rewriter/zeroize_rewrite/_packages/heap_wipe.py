@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from zeroize_patches.x86_64.audit.loader import PLACE
 from zeroize_patches.x86_64.heap import whole_process
 
-from zeroize_rewrite._app.crypto import some_of
 from zeroize_rewrite._app.folder import WIPE
 from zeroize_rewrite._app.launch import FREE_THREADED_GAP, is_for_free_threaded_python, is_for_python
 from zeroize_rewrite._app.survey import can_be_replaced
 from zeroize_rewrite._audit.substitute import for_each_platform
 from zeroize_rewrite._elf.module import shared_library
 from zeroize_rewrite._inputs.linking import LinkedFile, read_linking
+from zeroize_rewrite._knowledge.signs import some_of
 
 from .tree import Changes, Tree
 from .workspace import Workspace
@@ -41,7 +41,7 @@ class HeapUsers:
             self.sanitized.append(name)
         if "free" in file.defines and file.is_program:
             self.with_own_free.append(name)
-        elif {"free", "malloc"} <= file.defines and can_be_replaced(file) and "malloc_debug" not in name:
+        elif file.defines.issuperset(whole_process.ALLOCATOR) and can_be_replaced(file) and "malloc_debug" not in name:
             self.allocators.append(name)
 
 

@@ -303,12 +303,12 @@ def _sync(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def hardened_in_place(path: Path | str) -> InPlace:
+def hardened_in_place(path: Path | str, or_else: str = "") -> InPlace:
     if not str(path) or not os.path.exists(Path(path).parent):
         raise InputError(f"{path}: no such file or folder")
     found = InPlace(Path(path))
     if not found.exists:
         outer = next((folder for folder in Path(path).resolve().parents if os.path.isdir(folder / STORE)), None)
-        advice = f"give {outer}, which was" if outer else "give the file or folder that you gave to --in-place"
-        raise InputError(f"{path}: it was not hardened in place, or has been restored; {advice}")
+        advice = f"give {outer}" if outer else "give what you gave to --in-place"
+        raise InputError(f"{path}: it was not hardened in place, or has been restored; {advice}{or_else}")
     return found

@@ -12,6 +12,7 @@ from zeroize_rewrite._app.cache import file_digest
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.root import Root
+from zeroize_rewrite._knowledge.signs import some_of
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._report.describe import printable_path
 from zeroize_rewrite._report.package import Member, PackageFile, PackageReport
@@ -49,7 +50,9 @@ class PackageJob:
             self._package = OpenPackage(FolderContainer(self._on_disk), "folder" if path.is_dir() else "file")
         tree = self._package.container.tree
         self.contents: Contents
-        if not tree.only and is_image(tree):
+        if self._package.kind != "file" and is_image(tree):
+            if self._package.kind not in ("folder", "tar"):
+                raise InputError("it holds a container image; unpack it, and give the folder")
             self.contents = ImageContents(tree, surveyor, workspace, request.wipes_heap)
         else:
             self.contents = FileContents([surveyor.survey(tree, workspace, takes_all=bool(tree.only))])
@@ -160,6 +163,9 @@ class PackageJob:
         return structs.replace(member, report=report)
 
     def _notes(self) -> Iterator[str]:
+        surveys = [each for survey in self.contents.surveys for each in survey.with_inner()]
+        if unopened := [name for survey in surveys for name in survey.unopened]:
+            yield f"archives in it were not opened, so give any that matters on its own: {some_of(unopened)}"
         if not self._result.changes:
             return
         for beside in (f"{self.path}{ending}" for ending in _DETACHED_SIGNATURES):

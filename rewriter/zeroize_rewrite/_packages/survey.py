@@ -24,6 +24,9 @@ from .platforms import HEAD_BYTES, is_elf_code, platform_by_header, platform_by_
 from .tree import Tree, TreeFile
 from .workspace import Workspace
 
+# No program loads code from these as they are, and whoever unpacks one may know its checksum.
+_UNOPENED = (".deb", ".rpm", ".apk", ".conda", ".gem", ".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.zst")
+
 
 @dataclass(frozen=True, eq=False)
 class Finding:
@@ -60,6 +63,7 @@ class TreeSurvey:
     providers: defaultdict[str, list[Provider]] = field(default_factory=lambda: defaultdict(list))
     heap_users: HeapUsers = field(default_factory=HeapUsers)
     gaps: list[str] = field(default_factory=list)
+    unopened: list[str] = field(default_factory=list)
 
     def with_inner(self) -> Iterator["TreeSurvey"]:
         yield self
@@ -92,6 +96,8 @@ class Surveyor:
                 found.findings += filter(None, [self._examine(file, found, takes_all)])
             elif head and any(map(is_inner_archive, file.names)):
                 self._enter(file, found, workspace)
+            elif head and file.name.lower().endswith(_UNOPENED):
+                found.unopened.append(prefix + file.name)
         return found
 
     def check_all_matched(self) -> None:
@@ -122,14 +128,14 @@ class Surveyor:
         if not linked.is_program and not can_be_replaced(linked):
             return None
         is_added, is_dropped = (self._matches(globs, paths, linked.soname) for globs in (self._adds, self._drops))
-        if is_added and is_dropped:
-            raise InputError(f"{paths[0]} is named by both --add and --drop")
         reason = crypto_in(linked) or (ADDED if is_added else None) or ("been named" if takes_all else None)
         if reason is None:
             return None
         if _is_hardened(file):
             return _finding(file, "already hardened", reason)
-        return replace(_finding(file, "dropped" if is_dropped else "hardened", reason), is_named=is_added)
+        if is_dropped and not is_added:
+            return _finding(file, "dropped", reason)
+        return replace(_finding(file, "hardened", reason), is_named=is_added)
 
     def _enter(self, file: TreeFile, found: TreeSurvey, workspace: Workspace) -> None:
         path = found.prefix + file.name

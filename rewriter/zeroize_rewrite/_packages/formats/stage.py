@@ -26,7 +26,7 @@ class Stage:
 
     def __init__(self, folder: Path, is_image: bool = False) -> None:
         folder.mkdir()
-        self.folder, self._root, self._is_image = folder, Root(folder), is_image
+        self.folder, self._root, self.is_image = folder, Root(folder), is_image
         self._folders: dict[str, str] = {}  # those that exist, by the archive's name for them
         self._in_this_layer: set[str] = set()
         self._links: list[str] = []
@@ -43,7 +43,7 @@ class Stage:
         return name
 
     def add_folder(self, member: str) -> str:
-        if not _parts(member, self._is_image):
+        if not _parts(member, self.is_image):
             return ""
         with self._place(member) as name:
             path = self.folder / name
@@ -72,14 +72,16 @@ class Stage:
     def apply_whiteout(self, member: str) -> bool:
         """Whether the member is one. It hides what earlier layers have there, wherever it stands in its own."""
         last = posixpath.basename(member.rstrip("/"))
-        if not self._is_image or not last.startswith(_WHITEOUT):
+        if not self.is_image or not last.startswith(_WHITEOUT):
             return False
-        with self._place(member) as name:
-            folder, hidden = posixpath.dirname(name), last.removeprefix(_WHITEOUT)
-            if hidden in ("", ".", ".."):
-                raise _leaves(member)
-            for each in os.listdir(self.folder / folder) if last == _OPAQUE else [hidden]:
-                self._hide(posixpath.join(folder, each))
+        hidden = last.removeprefix(_WHITEOUT)
+        if hidden in ("", ".", ".."):
+            raise _leaves(member)
+        with _named(member):
+            folder = self._root.resolve("/".join(_parts(member, is_image=True)[:-1]))
+            if (self.folder / folder).is_dir():
+                for each in os.listdir(self.folder / folder) if last == _OPAQUE else [hidden]:
+                    self._hide(posixpath.join(folder, each))
         return True
 
     def refuse_outward_links(self) -> None:
@@ -90,14 +92,14 @@ class Stage:
 
     @contextmanager
     def _place(self, member: str, is_added: bool = True) -> Iterator[str]:
-        *above, last = _parts(member, self._is_image) or [""]
+        *above, last = _parts(member, self.is_image) or [""]
         if not last:
             raise InputError(f"its member {member!r} has no name; get an intact copy")
         with _named(member):
             parent = "/".join(above)
             if parent not in self._folders:
-                folder = self._root.resolve(parent, may_leave=self._is_image)
-                _parts(folder, is_image=True)
+                folder = self._root.resolve(parent, may_leave=self.is_image)
+                _parts(folder, is_image=True)  # links can lead deeper than any name does
                 (self.folder / folder).mkdir(parents=True, exist_ok=True)
                 self._folders[parent] = folder
                 if is_added:

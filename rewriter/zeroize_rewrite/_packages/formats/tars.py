@@ -19,7 +19,7 @@ from .compression import compression_of, damage_refused
 from .container import Container
 from .stage import Stage
 
-_BLOCK, _CHUNK = tarfile.BLOCKSIZE, 1 << 20
+_BLOCK, _CHUNK, _LONGEST_HEADER = tarfile.BLOCKSIZE, 1 << 20, 1 << 20
 _ENDING = bytes(2 * _BLOCK)
 
 
@@ -39,16 +39,19 @@ class Unpacked:
 class _Forward:
     """Reads a stream once, from start to end."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._offset = stream, 0
+    def __init__(self, stream: IO[bytes], may_lack_padding: bool = False) -> None:
+        self._stream, self._offset, self._may_lack_padding = stream, 0, may_lack_padding
+        self.limit: int | None = None  # tarfile holds a header's extension in memory, whatever size it claims
         self.digest, self.last = hashlib.sha256(), b""
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _CHUNK:  # tarfile takes a header's extension in one piece, whatever size it claims
-            raise tarfile.ReadError(f"a header claims {size} bytes")
+        if size < 0 or (self.limit is not None and self._offset + size > self.limit):
+            raise tarfile.ReadError(f"a header claims more than {_LONGEST_HEADER >> 20} MiB")
         self.last = self._stream.read(size)
-        self._offset += len(self.last)
         self.digest.update(self.last)
+        if self._may_lack_padding and len(self.last) < size:
+            self.last = (self.last + bytes(-(self._offset + len(self.last)) % _BLOCK))[:size]
+        self._offset += len(self.last)
         return self.last
 
     def tell(self) -> int:
@@ -72,13 +75,16 @@ def unpack_tar(path: Path, stage: Stage, quota: Quota, earlier: Mapping[str, Tar
     """`earlier` are the members of the layers below."""
     members, end = dict(earlier or {}), 0
     with damage_refused(), path.open("rb") as file, compression_of(path).reader(file) as stream:
-        source: Any = _Forward(stream)
+        # `umoci insert` ends a layer right after its last byte. Its digest shows whether it is whole.
+        source: Any = _Forward(stream, may_lack_padding=stage.is_image)
+        source.limit = _LONGEST_HEADER
         with tarfile.TarFile(fileobj=source) as archive:
             for header in archive:
                 if header.size < 0:
                     raise tarfile.ReadError("a member's size is negative")
                 quota.spend(header.offset_data - end + header.size)
                 member, end = TarMember(header, archive.offset), archive.offset
+                source.limit = end + _LONGEST_HEADER
                 if stage.apply_whiteout(header.name):
                     continue
                 if header.islnk():
@@ -91,6 +97,7 @@ def unpack_tar(path: Path, stage: Stage, quota: Quota, earlier: Mapping[str, Tar
                 else:  # a device or a pipe becomes an empty file
                     members[stage.add_file(header.name, archive.extractfile(header) or io.BytesIO())] = member
         # tarfile takes a damaged header for the end. Reading on also makes the compression check its sum.
+        source.limit = None
         rest = source.last if source.tell() > end else b""
         while not rest.strip(b"\0") and (rest := source.read(_CHUNK)):
             quota.spend(len(rest), members=0)
