@@ -6,6 +6,7 @@ from installed import INSTALLED
 from support.building import DRIVERS, SAMPLES, Toolchain, header, tool
 from support.running import assert_clean, assert_no_secret, run_both, scenarios, uncovered
 from zeroize_rewrite import InputError, Options, rewrite
+from zeroize_rewrite._cli import main
 
 OPTIMISED = "-O2"
 
@@ -86,6 +87,16 @@ def test_no_call_touches_more_than_the_report_says(workshop, harden, sample):
     report, extra, _ = extra_depths(workshop, harden, sample)
     assert 0 < extra <= report.extra_stack
     assert report.weakened == []
+
+
+def test_only_the_path_that_calls_a_deep_import_pays_for_it(tmp_path, capsys):
+    source = """#include <stdio.h>
+        int parse(const char *text) { int n = 0; if (*text) sscanf(text, "%d", &n); return n; }"""
+    tool("gcc", "-shared", "-fPIC", "-O2", "-Wl,-z,now", "-xc", "-", "-o", tmp_path / "a.so", input=source)
+    report = rewrite(tmp_path / "a.so", dry_run=True)
+    assert report.usual_extra_stack < 7000 < 20_000 < report.extra_stack
+    main([str(tmp_path / "a.so"), "--dry-run"])
+    assert f"and {report.usual_extra_stack:,} unless it calls __isoc99_sscanf" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("limit", [512, 2048, 6000])

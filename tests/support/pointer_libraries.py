@@ -74,6 +74,8 @@ def _route(rng, groups, numbers, flags):
     means = [name for name, _ in steps]
     export, choice = f"{steps[-1][1]['export']}{number}", rng.randrange(len(functions))
     is_hard = means[0] in HARD_SOURCES or not HARD_FLAGS.isdisjoint(flags)
+    # Such a jump replaces a return address while its function's frame is in place, which the walk does not follow.
+    is_hard |= "computed-goto" in means and not {*RETPOLINE.values(), "-mretpoline"}.isdisjoint(flags)
     return "\n".join(tops), Route(means, export, choice, functions, is_hard)
 
 
@@ -102,6 +104,8 @@ def build(seed, directory):
     compiler, name, groups = LANGUAGES[seed % len(LANGUAGES)]
     flags = _flags(rng, compiler)
     texts, routes = zip(*(_route(rng, groups, numbers, [compiler, *flags]) for _ in range(ROUTES)), strict=True)
+    if compiler == "clang" and any("clones" in route.means for route in routes):  # mold links clang's wrongly
+        flags = [flag.replace("=mold", "=lld") for flag in flags]
     (directory / name).write_text("\n".join([f"// {compiler} {' '.join(flags)}", MEANS[groups[0]]["prelude"], *texts]))
     tool(compiler, *flags, name, "-o", "lib.so", cwd=directory)
     return routes

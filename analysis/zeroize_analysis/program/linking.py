@@ -82,7 +82,7 @@ class Linker:
         tables = {*uses.loads.values(), *self._survey.in_data, *leaked} - uses.called_tables
         tables = (tables | uses.leaked_tables) - uses.switch_tables - self._summaries.keys()
         found: dict[int, Problem] = {}
-        for functions in offset_tables(self._targets, sorted(tables)).values():
+        for functions in offset_tables(self._targets, sorted(tables), self._summaries).values():
             found = functions | found
         return found
 

@@ -1,6 +1,6 @@
 """Functions that a table of 32-bit offsets leads to. No relocation marks such a table, and none can redirect it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.x86_64.targets import Targets
@@ -10,27 +10,27 @@ _ENTRY = 4
 _VTABLE_HEADER = 8
 
 
-def offset_tables(targets: Targets, taken: Iterable[int]) -> dict[int, dict[int, Problem]]:
-    """For each taken address that starts such a table, its functions.
+def offset_tables(targets: Targets, taken: Iterable[int], known: Collection[int]) -> dict[int, dict[int, Problem]]:
+    """For each taken address that starts such a table, its functions. `known` are those that have been walked.
 
     Only a run from the start counts: somewhere in a megabyte of constants a word leads to a function by chance.
     """
     found = {}
     for table in taken:
-        functions = _run(targets, table) or _run(targets, table + _VTABLE_HEADER)
+        functions = _run(targets, table, known) or _run(targets, table + _VTABLE_HEADER, known)
         if functions:
             found[table] = functions
     return found
 
 
-def _run(targets: Targets, start: int) -> dict[int, Problem]:
+def _run(targets: Targets, start: int, known: Collection[int]) -> dict[int, Problem]:
     image, found, cell = targets.image, dict[int, Problem](), start
     while len(word := image.rest(cell, _ENTRY)) == _ENTRY and (offset := int.from_bytes(word, "little", signed=True)):
         # An entry counts from the start of the table or from itself.
-        target = next((base + offset for base in (start, cell) if _is_function(targets, base + offset)), None)
+        target = next((at for at in (start + offset, cell + offset) if at in known or _is_function(targets, at)), None)
         if target is None:
             break
-        if target in targets.starts:
+        if target in targets.starts or target in known:
             found.setdefault(target, Problem("a table holds its address as an offset", cell))
         cell += _ENTRY
     return found

@@ -1,13 +1,14 @@
 """Finds out which addresses are functions, and has each of them summarised."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from zeroize_analysis.elf.image import DT, IFUNC, R
 from zeroize_analysis.facts import RETURN_ADDRESS
 from zeroize_analysis.x86_64.flows import combined
 from zeroize_analysis.x86_64.summary import Summary
 from zeroize_analysis.x86_64.targets import Targets
-from zeroize_analysis.x86_64.values import Address, cell_of
+from zeroize_analysis.x86_64.values import Address, Case, cell_of
 
 from .summaries import Summaries
 from .switches import EngineError, jump_targets
@@ -68,7 +69,14 @@ class CodeSurvey:
         return bool(stale)
 
     def taken_code(self) -> set[int]:
-        return set(filter(self.image.is_code, {*self.in_data, *self.uses.loads.values(), *self.uses.computed}))
+        taken = {*self.in_data, *self.uses.loads.values(), *self.uses.computed, *self._undescribed_offsets()}
+        return set(filter(self.image.is_code, taken))
+
+    def _undescribed_offsets(self) -> Iterator[int]:
+        """Code without an FDE that a table of offsets leads to, where the table is used for more than a switch."""
+        for table in self.uses.leaked_tables - self.uses.switch_tables:
+            entries = takewhile(self.image.is_code, self.targets.entries(Case(table, table)))
+            yield from (entry for entry in entries if not self.targets.frames.at(entry))
 
     def _gather(self) -> None:
         """A function that only a wrong guess led to is left out."""
@@ -90,7 +98,9 @@ class CodeSurvey:
             self._summaries.settle(candidates)
             plausible = {address for address in candidates if self._summaries[address].is_plausible}
             labels = set[int]().union(*(self._summaries[address].labels for address in plausible))
-            if found := (plausible - labels) | (candidates & self.targets.starts):
+            if found := (plausible - {at for at in labels if self.targets.frames.at(at)}) | (
+                candidates & self.targets.starts
+            ):
                 self.doubtful |= {address for address in found if not self._is_certain(address)}
                 self.add(found)
 
@@ -104,10 +114,11 @@ class CodeSurvey:
     def _may_be_function(self, address: int) -> bool:
         if address in self.targets.starts:
             return True
-        if self.targets.direct(address).slot is not None or address in self.uses.pinned or address in self.labels:
+        if self.targets.direct(address).slot is not None or address in self.uses.pinned:
             return False
+        # With no FDE to end a function, what its jump takes for a label may as well be the next function.
         frame = self.targets.frames.at(address)
-        return frame is None or frame.row(address).depth == RETURN_ADDRESS
+        return frame is None or (address not in self.labels and frame.row(address).depth == RETURN_ADDRESS)
 
     def _consult_angr(self) -> set[int]:
         """The functions in which angr knows of code that the walk did not reach."""

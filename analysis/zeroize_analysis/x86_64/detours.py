@@ -40,7 +40,6 @@ class Room:
         self._decoder, self._program = Decoder(image, _LONGEST_INSTRUCTION), program
         # Other edits may change these where they are.
         self._calls = {c.address for f in program.functions.values() for c in f.calls if c.route != "pointer"}
-        self._address_loads = {end for ends in program.address_loads.values() for end in ends}
         self._found: dict[int, list[Window]] = {}
         self._moved_calls: set[int] = set()
         self._islands: set[int] = set()  # their bytes
@@ -106,7 +105,7 @@ class Room:
         window = Window((call,))
         while window.end - window.start < _JUMP:
             previous = None if window.start in self._program.leaders else self._before(window.start)
-            if previous is None or _ends_block(previous):
+            if previous is None or _ends_block(previous) or self.refers_to(previous) in self._program.taken:
                 return None
             window = Window((previous, *window.instructions))
         return window
@@ -211,7 +210,7 @@ class Room:
 
     def _movable(self, address: int) -> Instruction | None:
         found = self._decoder.at(address) if address in self._program.instructions else None
-        if found is None or address in self._calls or address + found.size in self._address_loads:
+        if found is None or address in self._calls:
             return None
         name = operation(found.mnemonic, found.text).name
         is_fixed = name in ("call", "endbr64", "xbegin", "syscall") or name.startswith("loop") or "cxz" in name

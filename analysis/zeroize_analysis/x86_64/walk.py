@@ -325,8 +325,9 @@ class _Walker:
                 return found, in_place
         if isinstance(value, Case) and value.base is not None and value.width == 4:
             functions = frozenset(takewhile(self.targets.starts.__contains__, self.targets.entries(value)))
-            self.flows.called_tables.add(value.table)
-            value = Address(functions) if functions else None
+            if functions:
+                self.flows.called_tables.add(value.table)
+                value = Address(functions)
         if isinstance(value, Address | Loaded):
             return value, False
         self.flows.leak(value)

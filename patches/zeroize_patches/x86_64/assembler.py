@@ -184,7 +184,7 @@ class Assembly:
 
 
 def _address(label: str) -> int:
-    return int(label.removesuffix(".exact"), 16)
+    return int(label.partition(".")[0], 16)
 
 
 def _description(routines: list[Routine], base: int, labels: Mapping[str, int]) -> cfi.Description:

@@ -5,12 +5,18 @@ import re
 from zeroize_patches.specs import Moved
 
 
+def pointer_label(address: int) -> str:
+    """Where pointers to an address lead. Unless a trampoline or a door defines it, that is the address itself."""
+    return f"{address:#x}.pointer"
+
+
 def relocated(moved: Moved) -> str:
     if re.fullmatch(r"0x[0-9a-f]+", moved.operands) and (name := moved.mnemonic.split()[-1]).startswith(("j", "call")):
         return f"{name} @{moved.operands}" + ("\nint3" if name == "call" and moved.pointer_jump else "")  # a retpoline
     if moved.refers_to is not None:
         distance = (moved.refers_to - moved.address - len(moved.code)).to_bytes(4, "little", signed=True)
-        return f".bytes {moved.code.hex()}, {_displacement_at(moved.code, distance)}, {moved.refers_to:#x}"
+        place = pointer_label(moved.refers_to) if moved.mnemonic == "lea" else hex(moved.refers_to)
+        return f".bytes {moved.code.hex()}, {_displacement_at(moved.code, distance)}, {place}"
     return f".bytes {moved.code.hex()}"
 
 

@@ -9,6 +9,7 @@ from . import processor
 from .assembler import Assembly
 from .heap import stand_ins
 from .isolation import callbacks, lifetime, private_stacks, regions, stack_pool, switch
+from .relocation import pointer_label
 from .system import saving
 from .wiping import (
     detours,
@@ -35,6 +36,10 @@ def assemble(additions: Additions) -> Assembly:
     assembly.stand_ins = {hex(head.real): partial.body_label(head.real) for head in additions.heads}
     for source in (*_outside_the_boundary(additions), *_shared(additions), *_options(additions), *_in_order(additions)):
         assembly.add(source)
+    if not additions.partial:
+        ways_in = {entry.real: trampolines.entry_label(entry.real) for entry in additions.trampolines}
+        ways_in |= {door.target: stubs.door_label(door.target) for door in additions.doors}
+        assembly.labels |= {pointer_label(at): assembly.labels[name] for at, name in ways_in.items()}
     return assembly
 
 

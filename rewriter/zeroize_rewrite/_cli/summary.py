@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from zeroize_rewrite._plan.budget import SLACK
 from zeroize_rewrite._report.model import Entry, Report
 
 from .shorten import IN_THE_REPORT, clipped, counted, demangled, notes, some, some_lines, some_names
@@ -166,7 +167,11 @@ def _cost(reports: Sequence[Report]) -> Iterator[str]:
     before, after = sum(report.input.size for report in reports), sum(report.output.size for report in reports)
     yield f"size: {before:,} -> {after:,} bytes ({after / before - 1:+.0%})"
     extra = max(report.extra_stack for report in reports)
-    yield f"stack: a hardened call touches at most {extra:,} bytes more than the stock one"
+    usual = max(report.usual_extra_stack or report.extra_stack for report in reports)
+    line = f"stack: a hardened call touches at most {extra:,} bytes more than the stock one"
+    allowances = sorted((each for report in reports for each in report.allowances), key=lambda each: -each.size)
+    deep = [*dict.fromkeys(each.name for each in allowances if each.size > SLACK)]
+    yield f"{line}, and {usual:,} unless it calls {some_names(deep)}" if extra - usual > SLACK and deep else line
 
 
 def _entries(reports: Sequence[Report]) -> list[Entry]:

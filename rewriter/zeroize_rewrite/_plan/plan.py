@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from zeroize_analysis.elf.image import DT
+from zeroize_analysis.facts import ENDLESS
 from zeroize_patches.specs import Additions, Door, Head, Hooks, Keeper, PartialBoundary, Settings, Stub, Trampoline
 from zeroize_patches.x86_64.abi import ANYTHING
 
@@ -20,6 +21,7 @@ from .heap import wiping_functions
 from .inner import InnerPlanner, function_mark
 from .isolation import plan_isolation
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
+from .reserves import Reserve
 from .results import decide_results, kept_for_callers
 
 
@@ -40,6 +42,7 @@ class Plan:
     calls: Mapping[tuple[int, int], Stub | int]  # (site, size) -> a stub, or the function itself
     depths: Depths
     extra_stack: Mapping[int, int]  # by entry point
+    usual_extra_stack: int  # on the paths that call no import with an allowance above the slack
     notes: tuple[str, ...]
 
 
@@ -75,20 +78,36 @@ def make_plan(library: AnalysedLibrary) -> Plan:
 
     unwatched = {entry.address: watch_obstacle(library, depths, entry.address) for entry in entries if not entry.spec}
     reserves = depths.reserves.functions
+    spare = max([library.budget.slack, depths.reserves.unmarked, *(reserves[at].spare for at in protected)])
     return Plan(
-        boundary=Boundary(tuple(entries), protected, library.program.address_loads, unwatched),
+        boundary=Boundary(tuple(entries), protected, _loads_in_place(library, additions), unwatched),
         additions=additions,
         calls=inner.calls,
         depths=depths,
-        extra_stack={
-            spec.real: extra_stack(spec, reserves[spec.real].unused, reserves[spec.real].is_tracked, settings)
-            for spec in trampolines
-        },
+        extra_stack={spec.real: _extra_stack(spec, reserves[spec.real], exits, settings) for spec in trampolines},
+        usual_extra_stack=max(
+            (_extra_stack(spec, reserves[spec.real], exits, settings, spare) for spec in trampolines), default=0
+        ),
         notes=tuple(
             f"an exception does not wipe as it leaves {problem}: its unwind rules are unusual" for problem in problems
         )
         + describe_staying(staying),
     )
+
+
+def _extra_stack(
+    spec: Trampoline, reserve: Reserve, exits: Exits, settings: Settings, most_unused: int = ENDLESS
+) -> int:
+    """An exit that a deeper function shares wipes for that one."""
+    deepest = max([reserve.size, *(exits.by_site[site].reserve for site in spec.exits)])
+    return extra_stack(spec, min(reserve.unused, most_unused) + deepest - reserve.size, reserve.is_tracked, settings)
+
+
+def _loads_in_place(library: AnalysedLibrary, additions: Additions) -> dict[int, tuple[int, ...]]:
+    """One that moves into a detour is changed there."""
+    moved = {each.address + len(each.code) for each in additions.moved}
+    loads = library.program.address_loads.items()
+    return {function: tuple(end for end in ends if end not in moved) for function, ends in loads}
 
 
 def _plan_heads(

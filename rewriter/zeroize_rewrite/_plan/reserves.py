@@ -27,6 +27,11 @@ class Reserve:
     allowances: frozenset[str]
     unused: int  # the most that is reserved and may not be used
 
+    @property
+    def spare(self) -> int:
+        """The same for the function's own reserve, apart from what the marks below it add."""
+        return max(self.size - self.certain, self.below_marks)
+
 
 @dataclass(frozen=True)
 class Marking:

@@ -104,6 +104,7 @@ def describe(
         dependencies={printable_path(path): digest for path, digest in library.allowances.dependencies.items()},
         allowances=allowances,
         extra_stack=max(plan.extra_stack.values(), default=0),
+        usual_extra_stack=plan.usual_extra_stack,
         verified_runs=runs,
         entries=[_entry(checked, outside, entry, trampolines.get(entry.address)) for entry in plan.boundary.entries],
         changes=_changes(library.image, hardened),

@@ -153,6 +153,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     changes: list[Change]
     pointer_imports: list[PointerImport] = []
     cross_check: CrossCheck | None = None
+    usual_extra_stack: int | None = None
     boundary: BoundaryFacts | None = None  # None where it is the whole of a library
 
     def entry(self, name: str) -> Entry:

@@ -184,6 +184,8 @@ class _Schedule:
         """With `is_deep`, a signal comes at the bottom or the top of the function's reserve."""
         exit = None if site is None else self._moved[site].exit
         trial = self._trial(level, entry, exit, skew)
+        if exit:  # which another, deeper function may share
+            trial.deepest -= exit.reserve
         trial.way_out = None if site is None else self._starts[site]
 
         def interrupt() -> None:

@@ -128,6 +128,15 @@ class RecoveredCode:
             found |= dict.fromkeys(outside, "angr reads past this jump's table, and finds cases in other functions")
         return found
 
+    def functions_elsewhere(self, jump: Instruction, targets: Collection[int]) -> dict[int, str]:
+        """For a jump that has a frame and no FDE: the functions past the symbols on either side of it."""
+        if self.frames.at(jump.ip):
+            return {}
+        start = max((at for at in self._described if at <= jump.ip), default=0)
+        end = min((at for at in self._described if at > jump.ip), default=self.image.end)
+        outside = (target for target in targets if target in self.functions and not start <= target < end)
+        return dict.fromkeys(outside, "angr reads past this jump's table, and finds other functions")
+
     def _in_another_frame(self, jump: Instruction, target: int) -> str | None:
         here, there = self.frames.at(jump.ip), self.frames.at(target)
         is_guess = jump.flow_control == FlowControl.INDIRECT_BRANCH or there is not here

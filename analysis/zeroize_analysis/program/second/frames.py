@@ -167,12 +167,13 @@ class _SecondWalk:
         if self.code.slot_of(jump) is not None:
             self.frame.returns |= self.record(jump, (), 0, is_tail=True)
             return
-        impossible = self.code.impossible_cases(jump, targets)
+        impossible, has_no_frame = self.code.impossible_cases(jump, targets), registers.get(RSP, WORD) == WORD
+        if not has_no_frame:
+            impossible |= self.code.functions_elsewhere(jump, targets)
         self.frame.ruled_out.update(Problem(why, jump.ip) for why in impossible.values())
         cases = [target for target in targets if target not in impossible]
         for orphan in self.code.orphans_around(jump.ip):
             self.go(orphan, registers)
-        has_no_frame = registers.get(RSP, WORD) == WORD
         leaving = [case for case in cases if has_no_frame and self.code.leaves_function(jump, case)]
         # Among a switch's cases, one that looks like a function is the `.cold` part of this one.
         if len(leaving) < len(cases) and jump.ip not in self.code.tail_jumps:

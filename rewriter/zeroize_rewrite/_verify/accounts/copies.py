@@ -1,5 +1,6 @@
 """The instructions in the detours are the stock library's, and nothing else that it ran has been lost."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 
 from zeroize_analysis.elf.image import Image
@@ -17,6 +18,8 @@ def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
     places = {place.address: place for place in manifest.moved}
     ways_in, bodies = check_heads(old, new, manifest), manifest.bodies
 
+    pointers = {} if manifest.partial else {real: place for place, real in manifest.stand_ins.items()}
+
     def meaning(instruction: Instruction | None) -> tuple[object, ...]:
         """A branch to where a function's first instructions now lie is a branch to that function."""
         found = plain_meaning(instruction)
@@ -32,7 +35,7 @@ def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
             place = places[moved.address]
             copy = new.at(manifest.code + place.copy)
             is_in_place = following in (None, manifest.code + place.start)
-            if copy is None or not is_in_place or meaning(copy) != plain_meaning(old.at(moved.address)):
+            if copy is None or not is_in_place or meaning(copy) != plain_meaning(old.at(moved.address), pointers):
                 raise BreachError(f"the moved `{moved.mnemonic} {moved.operands}` at {moved.address:#x} is missing")
             has_hook = moved.rsp_write or moved.exit or moved.pointer_jump
             following = None if has_hook else copy.address + copy.size
@@ -41,13 +44,15 @@ def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
             raise BreachError(f"the detour for {detour.start:#x} does not lead back")
 
 
-def plain_meaning(instruction: Instruction | None) -> tuple[object, ...]:
-    """What does not depend on where the instruction lies."""
+def plain_meaning(instruction: Instruction | None, pointers: Mapping[int, int] | None = None) -> tuple[object, ...]:
+    """What does not depend on where the instruction lies. A taken address becomes what `pointers` has for it."""
     if instruction is None:
         return ()
     op = operation(instruction.mnemonic, instruction.text)
     if op.memory and op.memory.base == RIP:
         address = instruction.address + instruction.size + op.memory.displacement
+        if pointers and op.name == "lea":
+            address = pointers.get(address, address)
         return op.name, *(
             op.memory._replace(displacement=address) if each is op.memory else each for each in op.operands
         )
