@@ -199,6 +199,16 @@ def test_a_missing_search(left_out, text):
     assert document["outcome"] == "not shown" and text in document["headline"]
 
 
+def test_a_hardened_program_is_known_under_another_name():
+    command = ["gcc", "-O1", "-w", "signer.c", "mix.c", "-Wl,-z,now", "-o", "whole"]
+    tool(*command)
+    assert main(["./whole", "--entry=mix", "-o", "whole.new", "--report=whole.json"]) == 0
+    for name, code in (("whole", 1), ("whole.new", 0)):
+        assert main(["search", "--secret-file=key.bin", f"--report=of-{name}.json", "--", f"./{name}"]) == code
+    document = pack("whole.json", "of-whole.json", "of-whole.new.json", code=0)
+    assert document["title"] == "whole" and "functions are hardened" in said(document, "limits")
+
+
 def test_nothing_is_proved_without_verify():
     document = pack(*ALL[:3], code=0)
     assert document["proved"] == [] and "nothing is proved" in said(document, "limits")

@@ -103,7 +103,7 @@ def _of_audit(report: Audit) -> _Sentences:
     result = f"{sum(entry.dirty_calls for entry in dirty):,} left" if dirty else "None was seen to leave"
     yield (
         "measured",
-        f"{'Hardened' if report.hardened else 'Stock'}, under {report.program}: {counted(calls, 'call')} to "
+        f"{'Hardened' if report.hardened else 'Stock'}, in a run of {report.program}: {counted(calls, 'call')} to "
         f"{len(called):,} of {counted(len(report.entries), 'entry point')} ran natively. {result} something on the "
         f"stack or in the registers ({report.registers_seen}).",
     )
@@ -232,7 +232,7 @@ def _what_is_missing(joined: Joined, sha256: str, has_rewrite: bool) -> _Sentenc
     if not has_rewrite:
         yield "open", "The report of its rewrite is not in the pack, so what was left out of it is not known."
     if not any(source.document.hardened.sha256 == sha256 for source in sources.of(Verification)):
-        yield "limits", "No report of `verify` is in the pack, so nothing is proved of this file."
+        yield "limits", "No report of `verify` is in the pack, so nothing is proved."
     if not any(source.document.library.sha256 == sha256 for source in sources.of(Audit)):
         yield "limits", "No audit of the hardened file is in the pack."
     after = [search for search in joined.searches if search.side == "after" and search.is_checked]
@@ -246,8 +246,8 @@ def _of_app(record: AppRecord) -> _Sentences:
         yield "limits", f"These hold crypto and were left as they are: {listed(record.left_stock)}."
     yield (
         "assumed",
-        "The program is started through the `run` of `app`. That loads the copies, and a heap wipe which zeroes every "
-        "block as it is freed.",
+        "The program is started through the `run` of `app`. That loads the copies, and a heap wipe which zeroes "
+        "blocks as they are freed.",
     )
     yield "limits", "Once a stock file is updated, `run` loads the update, which is not hardened and not covered here."
 

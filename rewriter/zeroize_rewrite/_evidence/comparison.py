@@ -29,7 +29,7 @@ class BeforeAndAfter:
 
     def subjects(self) -> list[str]:
         """The programs in which a secret was found, or else all that were searched."""
-        holders = {name for search in self._joined.searches for name in _holders(search.source.document)}
+        holders = {program for search in self._joined.searches for program, _ in self._held(search)}
         return sorted(holders or {name for run in self.runs for name in run.programs})
 
     def conclusion(self) -> tuple[TestOutcome, str]:
@@ -77,9 +77,28 @@ class BeforeAndAfter:
             yield "the test found none before it either, so it does not show that hardening removed one"
         if missed := [row.name for row in self.rows if _copies(row.before) and row.after is None]:
             yield f"it did not look for {listed(missed)}"
-        holders = {name for search in self._sides["before"] for name in _holders(search.source.document)}
-        if others := sorted(holders - {name for run in after for name in run.programs}):
-            yield f"it did not search {listed(others)}"
+        held = {pair for search in self._sides["before"] for pair in self._held(search)}
+        searched = {
+            (program, _row_name(secret.name))
+            for search in self._sides["after"]
+            for program in set(self._programs(search).values())
+            for secret in search.source.document.secrets
+        }
+        for program, name in sorted(held - searched):
+            yield f"it did not search {program} for {name}"
+
+    def _programs(self, search: SidedSearch) -> dict[int, str]:
+        """By process. A hardened program goes by the name of its stock file, whatever the copy was called."""
+        report, names = search.source.document, {}
+        for file in report.files:
+            for pair in filter(None, [self._joined.with_hardened(file.sha256), *self._joined.with_stock(file.sha256)]):
+                names[file.path] = pair.stock.path
+        return {each.pid: base_name(names.get(each.program, each.program)) for each in report.processes}
+
+    def _held(self, search: SidedSearch) -> set[tuple[str, str]]:
+        """Which program held which secret."""
+        programs = self._programs(search)
+        return {(programs[find.pid], _row_name(find.secret)) for find in search.source.document.finds}
 
     def _run(self, search: SidedSearch) -> SearchRun:
         report = search.source.document
@@ -88,7 +107,7 @@ class BeforeAndAfter:
             report=search.source.number,
             side=search.side,
             side_from="hashes" if search.is_checked else "user",
-            programs=list(dict.fromkeys(base_name(process.program) for process in report.processes)),
+            programs=list(dict.fromkeys(self._programs(search).values())),
             moments=list(dict.fromkeys(_MOMENTS[process.moment] for process in report.processes)),
             processes=len(report.processes),
             bytes_searched=sum(process.bytes_searched for process in report.processes),
@@ -122,11 +141,6 @@ def _gaps(report: Search) -> Iterator[str]:
         yield "No process was searched."
     for reason, count in Counter(gap.reason for gap in report.unsearched).items():
         yield f"Not searched, in {counted(count, 'place')}: {reason}."
-
-
-def _holders(report: Search) -> set[str]:
-    pids = {find.pid for find in report.finds}
-    return {base_name(process.program) for process in report.processes if process.pid in pids}
 
 
 def _copies(tally: SecretTally | None) -> int:

@@ -18,7 +18,7 @@ _Content = Element | str | None | Iterable["_Content"]
 _ROWS_ON_FIRST_SCREEN, _PLACES_IN_A_CELL, _NAMES_IN_A_CELL = 6, 3, 4
 _SIDES: tuple[Side, ...] = ("before", "after")
 _OUTCOMES = {
-    "gone": "No secret was found after hardening",
+    "gone": "None of the secrets was found after hardening",
     "left": "Secrets are left after hardening",
     "not shown": "The test is not conclusive",
 }
@@ -120,8 +120,9 @@ def _versions(pack: Evidence) -> str:
     names: defaultdict[str | None, list[str]] = defaultdict(list)
     for file in pack.files:
         names[file.package].append(file.name)
-    groups = [listed(each, _NAMES_IN_A_CELL) + (f" of {package}" if package else "") for package, each in names.items()]
-    return listed(groups, _NAMES_IN_A_CELL)
+    groups = [listed(each, _NAMES_IN_A_CELL) + (f" ({package})" if package else "") for package, each in names.items()]
+    more = [f"and {len(groups) - _NAMES_IN_A_CELL:,} more packages"] if len(groups) > _NAMES_IN_A_CELL else []
+    return "; ".join([*groups[:_NAMES_IN_A_CELL], *more])
 
 
 def _test(pack: Evidence) -> _Content:
@@ -243,8 +244,8 @@ def _reports(pack: Evidence) -> Element:
         "reports",
         "Reports, dates and processor",
         "Everything here comes from these reports, which are cited by number. Keep them with the pack.",
-        _table("reports", ["", "Kind", "Report and its SHA-256", "Date"], rows),
         _facts(*(("Machine", [machine, " ", _cited(numbers)]) for machine, numbers in machines.items())),
+        _table("reports", ["", "Kind", "Report and its SHA-256", "Date"], rows),
         [_tag("h3", "The hashes agree"), _claim_list(pack.agreements)] if pack.agreements else None,
     )
 

@@ -130,13 +130,10 @@ def _decode(path: Path, content: bytes) -> tuple[ReportKind, Any]:
 
 def _contradicts_itself(document: msgspec.Struct) -> bool:
     if isinstance(document, Search):
-        finds = len(document.finds)
-        names = {secret.name for secret in document.secrets}
-        is_counted = finds <= sum(secret.finds for secret in document.secrets) and bool(finds) == any(
-            secret.finds for secret in document.secrets
-        )
-        is_named = all(find.secret in names for find in document.finds)
-        return not is_counted or not is_named or bool(finds) != (document.verdict == "found")
+        found = {find.secret for find in document.finds}
+        is_counted = found == {secret.name for secret in document.secrets if secret.finds}
+        is_placed = {find.pid for find in document.finds} <= {process.pid for process in document.processes}
+        return not is_counted or not is_placed or bool(found) != (document.verdict == "found")
     if isinstance(document, Audit) and document.verdict == "clean":
         return bool(document.exit_status) or any(entry.dirty_calls or entry.unobserved for entry in document.entries)
     return False

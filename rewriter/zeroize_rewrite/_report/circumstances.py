@@ -8,6 +8,8 @@ import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
 
+from zeroize_rewrite._inputs.locate import MAX_BYTES
+
 from .model import Circumstances
 
 # What decides which of a library's code runs, and which registers there are to clear.
@@ -42,7 +44,7 @@ def _distribution() -> str:
 def installed_package(path: Path, sha256: str) -> str | None:
     """The name and version of the package on this machine that brought the file, if it brought these very bytes."""
     try:
-        content = path.read_bytes() if path.is_file() else b""
+        content = path.read_bytes() if path.is_file() and path.stat().st_size <= MAX_BYTES else b""
     except (OSError, ValueError):
         return None
     if hashlib.sha256(content).hexdigest() != sha256:
