@@ -78,7 +78,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
 
     unwatched = {entry.address: watch_obstacle(library, depths, entry.address) for entry in entries if not entry.spec}
     reserves = depths.reserves.functions
-    spare = max([library.budget.slack, depths.reserves.unmarked, *(reserves[at].spare for at in protected)])
+    spare = _usual_spare(library, depths, protected)
     return Plan(
         boundary=Boundary(tuple(entries), protected, _loads_in_place(library, additions), unwatched),
         additions=additions,
@@ -93,6 +93,13 @@ def make_plan(library: AnalysedLibrary) -> Plan:
         )
         + describe_staying(staying),
     )
+
+
+def _usual_spare(library: AnalysedLibrary, depths: Depths, protected: frozenset[int]) -> int:
+    """The most that is reserved in vain, but for the functions that call an import with a large allowance."""
+    slack, functions, outside = library.budget.slack, library.program.functions, library.assumptions.outside
+    plain = (at for at in protected if all(n <= slack for call in functions[at].calls for n in outside(call).values()))
+    return max([slack, depths.reserves.unmarked, *(depths.reserves.functions[at].spare for at in plain)])
 
 
 def _extra_stack(
