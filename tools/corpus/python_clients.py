@@ -34,9 +34,12 @@ def cpython_ssl(trial: SuiteTrial) -> Results:
 
 def cpython_sqlite(trial: SuiteTrial) -> Results:
     """Debian's package of the tests leaves these out."""
-    tests = debian_source("python3.11") / "Lib/test/test_sqlite3"
-    shutil.copytree(tests, trial.scratch / "test_sqlite3")
-    return _cpython(trial, "--testdir", str(trial.scratch), "test_sqlite3")
+    root = trial.scratch / "python"
+    shutil.copytree(_debian_python(), root, symlinks=True)
+    shutil.copytree(
+        debian_source("python3.11") / "Lib/test/test_sqlite3", root / "usr/lib/python3.11/test/test_sqlite3"
+    )
+    return _cpython(trial, "test_sqlite3", root=root)
 
 
 def botan_bindings(trial: SuiteTrial) -> Results:
@@ -53,11 +56,15 @@ def kyber_py(trial: SuiteTrial) -> Results:
     return trial.junit(python, *PYTEST, "check_against_kyber_py.py", cwd=Path(__file__).parent.parent / "mlkem")
 
 
-def _cpython(trial: SuiteTrial, *arguments: str) -> Results:
-    # Debian's interpreter, since another build may lack the tests or carry its own OpenSSL.
+def _debian_python() -> Path:
+    """Another build may lack the tests, or carry its own OpenSSL."""
     parts = ("libpython3.11-testsuite", "python3.11-minimal", "libpython3.11-minimal", "libpython3.11-stdlib")
+    return debian_packages(*parts)
+
+
+def _cpython(trial: SuiteTrial, *arguments: str, root: Path | None = None) -> Results:
     # The driver, unlike unittest, leaves out the tests that use the network.
-    return trial.junit(debian_packages(*parts) / "usr/bin/python3.11", "-I", "-m", "test", *arguments)
+    return trial.junit((root or _debian_python()) / "usr/bin/python3.11", "-I", "-m", "test", *arguments)
 
 
 def _bindings(name: str, stock: LibrarySet, *requirements: str | Path, **env: str) -> Path:
