@@ -99,7 +99,9 @@ class InPlace:
                     " run as the user who hardened it, or install that file again"
                 )
 
-    def finish_interrupted(self) -> None:
+    def begin(self) -> None:
+        """Before the long work: refuses a folder that cannot take the store, and finishes an interrupted run."""
+        _check_writable(self.folder)
         with self._locked():
             if self.journal.state != "done":
                 self._replay()
@@ -123,7 +125,7 @@ class InPlace:
                 ]
                 replacements += self._undoing(but=changes)
                 if replacements:
-                    self._check_writable(replacements)
+                    self._check_folders(replacements)
                     _sync(self.store / _ORIGINALS, *self.store.glob(_NEW), self.store, self.folder)
             except BaseException:
                 self._sweep()
@@ -135,7 +137,7 @@ class InPlace:
         with self._locked():
             self.check_originals()
             undoing = self._undoing()
-            self._check_writable(undoing)
+            self._check_folders(undoing)
             restored = [name for each in undoing for name in each.names]
             changed = [
                 name
@@ -196,11 +198,9 @@ class InPlace:
             ) from None
         return replacement
 
-    def _check_writable(self, replacements: Sequence[Replacement]) -> None:
+    def _check_folders(self, replacements: Sequence[Replacement]) -> None:
         for name in (name for each in replacements for name in each.names):
-            folder = next(parent for parent in (self.folder / name).parents if parent.exists())
-            if not os.access(folder, os.W_OK):
-                raise InputError(f"{folder} cannot be written, so nothing was changed; run as a user who can")
+            _check_writable(next(parent for parent in (self.folder / name).parents if parent.exists()))
 
     def _carry_out(self, journal: Journal) -> None:
         self._write_journal(journal)
@@ -288,6 +288,11 @@ class InPlace:
             yield
         finally:
             os.close(descriptor)
+
+
+def _check_writable(folder: Path) -> None:
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"{folder} cannot be written, so nothing was changed; run as a user who can write there")
 
 
 def _short_digest(text: str) -> str:

@@ -103,7 +103,7 @@ class PackageJob:
             only = None if self.path.is_dir() else place.name
             return Tree(place.parent if only else place, shown, is_installed=True, only=only)
         if not self._request.dry_run:
-            self._place.finish_interrupted()
+            self._place.begin()
         self._place.check_originals()
         return self._place.tree(shown)
 
