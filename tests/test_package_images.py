@@ -150,6 +150,18 @@ def test_the_heap_wipe_loads_without_libpthread_and_in_front_of_an_allocator(com
     assert preloads.read_text().endswith("\n# none\n") and preloads.stat().st_mode & 0o777 == 0o664
 
 
+def test_a_32_bit_program_starts_without_a_warning(command, binaries, base):
+    source = '#include "app_main.c"\nint vendor_encrypt(void) { return 1; }'
+    files = base | binaries.system("libpthread.so.0")
+    files["usr/lib/ld-linux.so.2"] = program(Path("/lib/ld-linux.so.2").read_bytes())
+    files["usr/lib32/libc.so.6"] = program(Path("/usr/lib32/libc.so.6").read_bytes())
+    files["bin/old"] = program(binaries.compile(source, "-m32").read_bytes())
+    layout = Layout()
+    command(layout.finish(layout.image(files)), "-o", "out")
+    after = unpack("out", "after")
+    assert left_by(after, "/bin/old") == left_by(after, "/bin/frees") == 0
+
+
 def test_an_image_for_musl(command, binaries, base):
     library = binaries.library(compiler="musl-gcc")
     main = binaries.compile('#include "app_main.c"', "-Wl,--no-as-needed", library, compiler="musl-gcc")

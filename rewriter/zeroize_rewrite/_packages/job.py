@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from zeroize_rewrite._app.build import gaps_in, weak_points
+from zeroize_rewrite._app.build import gaps_in
 from zeroize_rewrite._app.cache import file_digest
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.options import Options
@@ -131,8 +131,7 @@ class PackageJob:
             *contents.gaps,
             *(gap for each in surveys for gap in each.gaps),
         ]
-        notes = [*contents.notes, *self._package.notes, *result.notes, *self._notes()]
-        notes += [text for each in result.members if each.report for text in weak_points(each.report, each.path)]
+        notes = [*_weak_points(result.members), *contents.notes, *result.notes, *self._notes(), *self._package.notes]
         return PackageReport(
             tool_version=version("zeroize-rewrite"),
             kind=kind,
@@ -193,6 +192,15 @@ def _member_gaps(members: list[Member], examined: int) -> Iterator[str]:
             yield f"{member.path} was not examined: {member.why_not}"
     if not examined and (foreign := [member for member in members if member.outcome == "foreign"]):
         yield f"none of its native code is for x86-64 Linux, as with {foreign[0].path}: {foreign[0].why_not}"
+
+
+def _weak_points(members: list[Member]) -> Iterator[str]:
+    reports = {member.path: member.report for member in members if member.report}
+    yield from (f"weakened: {text}" for report in reports.values() for text in report.weakened)
+    keeping = [os.path.basename(path) for path, each in reports.items() if any(entry.kept for entry in each.entries)]
+    if keeping:
+        names = some_of(dict.fromkeys(keeping))
+        yield f"result registers are kept in {names}; name each with --add, and give --header or --returns scalar"
 
 
 def _describe(path: Path, content: Path) -> PackageFile:

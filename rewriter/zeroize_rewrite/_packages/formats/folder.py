@@ -19,9 +19,7 @@ class FolderContainer(Container):
         copied = subprocess.run(command, capture_output=True, check=False)
         if copied.returncode:
             reason = os.fsdecode(copied.stderr).partition("\n")[0]
-            raise InputError(
-                f"{self.tree.folder}: it cannot be copied ({reason}); use --in-place, or run as a user who can read it all"
-            )
+            raise InputError(f"{self.tree.folder}: it cannot be copied ({reason}); use --in-place, or run as root")
         for names, content in self.tree.grouped(changes):
             assert content, "no member of a folder is ever removed"
             stock, new = self.tree.folder / names[0], target / names[0]
