@@ -298,7 +298,6 @@ def test_one_refusal_does_not_end_the_batch(app, command):
 @pytest.mark.parametrize(
     ("flags", "gap"),
     [
-        ([SAMPLES / "app_vendor.c", f"-I{SAMPLES}"], "main itself has constants of SHA-2"),
         (["-static"], "main is linked statically"),
         ([SAMPLES / "bump_allocator.c"], "main has a `free` of its own"),
     ],
@@ -307,6 +306,55 @@ def test_what_no_copy_can_mend_is_a_gap(app, flags, gap):
     printed = app(program(*flags), library(), code=1)
     assert printed.startswith("Hardened 1 library, with 1 gap (exit 1)")
     assert f"gap: {gap}" in printed
+
+
+def own_crypto(*flags):
+    Path("bin").mkdir(exist_ok=True)
+    tool("gcc", "-O2", "-s", "-pthread", SAMPLES / "program.c", SAMPLES / "chacha20.c", *flags, "-o", "bin/main")
+    return "bin/main"
+
+
+def test_a_program_with_crypto_of_its_own_is_started_as_its_copy(app, command):
+    assert app(own_crypto()).startswith("Hardened 1 program, and freed memory is wiped")
+    assert secrets_left("bin/main", "direct") and not secrets_left("out/run", "bin/main", "direct")
+    Path("bin/alias").symlink_to("main")
+    with waiting("out/run", "alias", "direct", env={"PATH": f"{Path('bin').absolute()}:{os.defpath}"}) as process:
+        assert Path(f"/proc/{process.pid}/cmdline").read_bytes() == b"alias\0direct\0"
+        assert os.readlink(f"/proc/{process.pid}/exe").endswith(record()["copies"][0]["copy"])
+        command("status", "out", "--pid", process.pid)
+        app("--pid", process.pid, folder="again")
+        assert record("again")["copies"][0]["stock"] == str(Path("bin/main").absolute())
+    with waiting("bin/main", "direct") as process:
+        assert "it has loaded the stock" in command("status", "out", "--pid", process.pid, code=1)
+    own_crypto("-O1")
+    updated = run("out/run", "bin/main", "direct")
+    assert (updated.stdout, updated.returncode) == ("done\n", 0) and "main has changed" in updated.stderr
+
+
+@pytest.mark.parametrize("line", ["#!{main}", "#! {main}  -o p ", "#!/usr/bin/env main"])
+def test_a_script_runs_under_the_copy_of_its_interpreter(app, line):
+    text = """#include <stdio.h>
+    #include <unistd.h>
+    int main(int count, char **words) {
+        char own[999] = "";
+        for (int n = 0; n < count; n++) puts(words[n]);
+        return readlink("/proc/self/exe", own, 998) < 0 || fputs(own, stderr) < 0;
+    }"""
+    Path("bin").mkdir()
+    tool("gcc", "-O2", source(text), SAMPLES / "chacha20.c", "-o", "bin/main")
+    Path("script").write_text(line.format(main=Path("bin/main").absolute()) + "\n")
+    Path("script").chmod(0o755)
+    app("bin/main")
+    path = f"{Path('bin').absolute()}:{os.defpath}"
+    stock, copy = run("./script", "a b", PATH=path), run("out/run", "./script", "a b", PATH=path)
+    assert copy.stdout == stock.stdout and "/copies/" in copy.stderr and "/copies/" not in stock.stderr
+
+
+def test_a_program_can_be_dropped_and_a_setuid_one_gets_no_copy(app):
+    app(own_crypto(), "--drop", "main")
+    assert hardened() == []
+    Path("bin/main").chmod(0o4755)
+    assert "a copy would lose its privileges" in app("bin/main", code=1)
 
 
 def test_more_gaps(app):

@@ -92,6 +92,8 @@ _IMPORTS[TLS_DESCRIPTOR] = Import(4096)
 # Ends the name of a function in the file itself that reports a failure and is not analysed. It may throw.
 NEVER_RETURNS = " (never returns)"
 _ENDING = Import(8192, returns=False, unwinds=True, has_stack_arguments=True)
+# The same for any other such function. It is the user's own code, as a callback is.
+NOT_ANALYSED = " (not analysed)"
 _UNKNOWN = Import(UNKNOWN_ALLOWANCE, unwinds=True, is_plain=False, has_stack_arguments=True)
 
 

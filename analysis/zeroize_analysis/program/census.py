@@ -6,7 +6,7 @@ It is rough, and serves to choose the part of a large file that is worth the rea
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,10 +15,11 @@ from zeroize_analysis.elf.image import DT, FUNC, IFUNC, OBJECT, Image, R, Sectio
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
 from zeroize_analysis.x86_64.scan import scan_fixed_pointers
-from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, last_mnemonic, sweep
-from zeroize_analysis.x86_64.targets import NEAR_JUMP_SIZE, Destination, Targets
+from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, last_mnemonic, starts_with_jump, sweep
+from zeroize_analysis.x86_64.targets import Destination, Targets
 
 _PLT_ALIGNMENT = 8
+_START_FILES = 8  # about as many functions come with FDEs from the C library, however the rest was compiled
 _LAST = ("call", "jmp", "ud2", "hlt")
 
 
@@ -61,7 +62,10 @@ class Census:
     def __init__(self, image: Image, frames: UnwindTables) -> None:
         self.image, self.as_imports = image, linked_imports(image)
         self.targets = targets = Targets(image, frames, Decoder(image), self.as_imports)
-        cuts = sorted({*targets.boundaries, *(edge for code in image.code_ranges for edge in code)})
+        self._direct = cache(self._find_direct)
+        self.is_described = 2 * len(frames.all) > len(targets.starts) > _START_FILES  # most functions have an FDE
+        ends = (end for start, end in self._sized if image.is_code(start) and not frames.at(end))
+        cuts = sorted({*targets.boundaries, *ends, *(edge for code in image.code_ranges for edge in code)})
         swept = sweep(image, ((start, end) for start, end in pairwise(cuts) if image.is_code(start)))
         direct = [each for each in swept.branches if not each.is_through_cell and image.is_code(each.target)]
         called = {each.target for each in direct if each.is_call and each.target != each.site + each.size}
@@ -113,10 +117,7 @@ class Census:
 
     def is_thunk(self, function: int) -> bool:
         """Whether all that it does is to jump to another function."""
-        first = self.targets.decoder.at(function)
-        if first and first.mnemonic == "endbr64":
-            first = self.targets.decoder.at(function + first.size)
-        return first is not None and first.mnemonic.endswith("jmp") and first.size >= NEAR_JUMP_SIZE
+        return starts_with_jump(self.image, function)
 
     def ends_firmly(self, function: int) -> bool:
         """Whether it cannot run on into the code behind it, unless a call at its end returns."""
@@ -145,8 +146,12 @@ class Census:
             level = found - self.functions
 
     def _is_own(self, address: int) -> bool:
-        destination = self.targets.direct(address)
-        return destination == Destination(address) and not self._is_plt(address)
+        return self._direct(address) == Destination(address) and not self._is_plt(address)
+
+    def _find_direct(self, address: int) -> Destination:
+        """As `Targets.direct`, which would decode the start of every function in the file."""
+        may_be_stub = address in self.as_imports or self._is_plt(address) or starts_with_jump(self.image, address)
+        return self.targets.direct(address) if may_be_stub or not self.image.sections else Destination(address)
 
     def _is_plt(self, address: int) -> bool:
         return any(0 <= address - plt.address < plt.size for plt in self._plts)
@@ -187,7 +192,7 @@ class Census:
         if branch.is_through_cell:
             to = self.targets.through(branch.target)
         elif image.is_code(branch.target):
-            to = self.targets.direct(branch.target)
+            to = self._direct(branch.target)
         else:
             return
         if self._is_plt(branch.site):

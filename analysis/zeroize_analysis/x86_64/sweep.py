@@ -1,5 +1,6 @@
 """One straight pass over code, which notes each branch and each address. It follows no path, so it is quick."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from iced_x86 import Code, FlowControl, Mnemonic
 from zeroize_analysis.elf.image import Image
 
 MNEMONICS = {number: name.lower() for name, number in vars(Mnemonic).items() if name.isupper()}
+# A near jump, direct or through a slot, with any `endbr64` and `bnd` before it.
+_JUMP_FIRST = re.compile(rb"(\xf3\x0f\x1e\xfa)?\xf2?(\xe9|\xff\x25)")
 _WITH_ADDRESS = {Code.MOV_R32_IMM32: 1, Code.MOV_RM32_IMM32: 1, Code.MOV_RM64_IMM32: 1, Code.MOV_R64_IMM64: 1}
 _WITH_ADDRESS[Code.PUSHQ_IMM32] = 0  # by opcode: which operand may be an address in a program that cannot move
 
@@ -92,3 +95,7 @@ def last_mnemonic(image: Image, start: int, end: int) -> str:
     """Before any padding."""
     names = (MNEMONICS[each.mnemonic] for each in iced_x86.Decoder(64, image.rest(start, end - start), ip=start))
     return ["", *(name for name in names if name not in ("nop", "int3"))][-1]
+
+
+def starts_with_jump(image: Image, address: int) -> bool:
+    return _JUMP_FIRST.match(image.rest(address, 8)) is not None

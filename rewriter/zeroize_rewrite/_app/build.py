@@ -31,7 +31,7 @@ from .running import files_of_process, folder_of, process_variable
 from .survey import Choice, survey
 
 # These say something about one library, so they apply only to those that the user names.
-_ABOUT_ONE_LIBRARY = "only skip entries headers include_dirs defines returns policies ignore_integrity"
+_ABOUT_ONE_LIBRARY = "only skip entries headers include_dirs defines returns policies ignore_integrity boundary"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     library_path = ":".join(part for part in library_path.split(":") if not folder_of(Path(part)))
     found = survey(named, running, request.adds, request.drops, library_path, preloads, progress)
     launch = plan_launch(found.orders)
-    options = options_for_each([choice.is_named for choice in found.chosen], request.options)
+    options = options_for_each(_are_named(found.chosen), request.options)
     gaps += [*found.gaps, *launch.gaps]
     notes = [*launch.notes, *(f"{file.path.name} was dropped, and stays as it is" for file in found.dropped)]
     if not any(file.is_program for file in found.roots):
@@ -69,7 +69,8 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     copies, heights = [], {}
     contents: dict[Path, bytes] = {}
     for choice, chosen_options in zip(found.chosen, options, strict=True):
-        stock = choice.library.path.parent.resolve() / choice.library.path.name
+        path, is_program = choice.library.path, choice.library.is_program
+        stock = path.resolve() if is_program else path.parent.resolve() / path.name
         try:
             image = read_library(stock)
             if find_note(image):
@@ -85,6 +86,9 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
             continue
         height = heights[str(stock)] = mirror_height(choice.library, image.data, every_file, launch)
         copy = _describe_copy(stock, choice.reason, rewritten.report, height)
+        if is_program:
+            copy = structs.replace(copy, is_program=True)
+            notes.append(f"the copy of {stock.name} runs only where `run` starts it, or it starts itself again")
         report = _as_written(rewritten.report, stock, request.folder / copy.copy)
         contents |= {Path(copy.copy): rewritten.data, Path(copy.kept): image.data}
         contents[Path(copy.report)] = render(report, Path(copy.report))
@@ -121,6 +125,13 @@ def options_for_each(are_named: Sequence[bool], options: Options) -> list[Option
     if len(are_named) > 1 and general != options and not any(are_named):
         raise InputError("an option such as --policy or --skip is about one library; name that library with --add")
     return [options if is_named or len(are_named) == 1 else general for is_named in are_named]
+
+
+def _are_named(chosen: Sequence[Choice]) -> list[bool]:
+    """Where no file is named, the only library is meant, whether or not the program is chosen too."""
+    libraries = [choice for choice in chosen if not choice.library.is_program]
+    implied = libraries if len(libraries) == 1 and not any(choice.is_named for choice in chosen) else []
+    return [choice.is_named or choice in implied for choice in chosen]
 
 
 def _rewrite(choice: Choice, options: Options, uses_cache: bool, progress: Progress) -> Rewritten:

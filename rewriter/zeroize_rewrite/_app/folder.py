@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from zeroize_patches.x86_64.audit import loader
+from zeroize_patches.x86_64.audit import loader, starter
 from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, tuning
 from zeroize_patches.x86_64.heap import whole_process
 
@@ -21,7 +21,7 @@ from zeroize_rewrite._audit.substitute import (
     loader_files,
     marker,
 )
-from zeroize_rewrite._elf.module import shared_library
+from zeroize_rewrite._elf.module import shared_library, static_program
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.linking import LinkedFile
 from zeroize_rewrite._inputs.outputs import check_writable, write_all
@@ -31,6 +31,9 @@ from .record import RECORD, AppRecord, LibraryCopy, read_record
 
 RUN, SYSTEMD, WIPE = "run", "systemd.conf", "zeroize-wipe.so"
 COPIES, REPORTS, MODULES = "copies", "reports", "loader"
+STARTER = f"{MODULES}/start"
+# A program may look for its files in ../lib or ../share, from where the kernel says that it is.
+_PROGRAM_HEIGHT = 2
 _SCRIPT = Path(__file__).with_name("run.sh")
 _NOT_FOR_THE_LOADER = re.compile(r"[:;\0-\x1f\x7f]|\$(ORIGIN|LIB|PLATFORM|\{)")
 
@@ -53,10 +56,11 @@ def mirror_height(library: LinkedFile, content: bytes, others: Sequence[LinkedFi
     """How many of the folders above the library must be seen from its copy. A neighbour's $ORIGIN leads there too."""
     asks_where_it_is = launch.route != "audit" and "dladdr" in library.imports
     if b"$ORIGIN" not in content and b"${ORIGIN}" not in content and not asks_where_it_is:
-        return 0
+        return _PROGRAM_HEIGHT if library.is_program else 0
     paths = [path for file in others for text in (file.rpath, file.runpath, *file.needed) for path in _parts(text)]
     paths += map(os.fsdecode, re.findall(rb"\$\{?ORIGIN[^\0:]*", content))
-    return 1 + max((path.split("/").count("..") for path in paths), default=0)
+    height = 1 + max((path.split("/").count("..") for path in paths), default=0)
+    return max(height, _PROGRAM_HEIGHT) if library.is_program else height
 
 
 def _parts(text: str | None) -> list[str]:
@@ -73,15 +77,17 @@ def write_folder(
 ) -> None:
     """`contents` are the copies, the kept stock files and the reports, by their paths in the folder."""
     copies = {Path(RECORD): record.to_json(), **contents}
-    starters = {**_modules(record.copies, launch, contents), Path(RUN): _script(record.copies, launch)}
-    programs = [folder / RUN, *(folder / each.copy for each in record.copies)]
+    starters = {**_modules(folder, record.copies, launch, contents), Path(RUN): _script(record.copies, launch)}
+    if any(each.is_program for each in record.copies):
+        starters[Path(STARTER)] = static_program(starter.assemble())
+    programs = [folder / RUN, folder / STARTER, *(folder / each.copy for each in record.copies)]
     try:
         # In this order, so that a program that starts meanwhile is never sent to a copy that is not all there.
         write_all({folder / path: content for path, content in copies.items()}, executable=programs)
         for each in record.copies:
             among_neighbours(Path(each.stock), folder / _tree(each) / "root", heights[each.stock])
             link = folder / _by_name(each, launch)
-            if launch.route == "musl" and not link.is_symlink():
+            if launch.route == "musl" and not each.is_program and not link.is_symlink():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(Path("../..", each.copy).parent)
         write_all({folder / path: content for path, content in starters.items()}, executable=programs)
@@ -94,7 +100,9 @@ def write_folder(
         raise InputError(f"{error.filename}: it cannot be written ({error.strerror}); choose another place") from None
 
 
-def _modules(copies: Sequence[LibraryCopy], launch: Launch, contents: Mapping[Path, bytes]) -> dict[Path, bytes]:
+def _modules(
+    folder: Path, copies: Sequence[LibraryCopy], launch: Launch, contents: Mapping[Path, bytes]
+) -> dict[Path, bytes]:
     substitutions = [
         loader.Substitution(
             loader.KnownFile(os.fsencode(each.stock), len(contents[Path(each.kept)])),
@@ -102,8 +110,14 @@ def _modules(copies: Sequence[LibraryCopy], launch: Launch, contents: Mapping[Pa
             os.fsencode(each.kept),
         )
         for each in copies
+        if not each.is_program
     ]
     bound_now = [known_file(file.path) for file in launch.bound_now]
+    bound_now += [
+        loader.KnownFile(os.fsencode(folder.resolve() / each.copy), len(contents[Path(each.copy)]))
+        for each in copies
+        if each.is_program and any(file.path.samefile(each.stock) for file in launch.bound_now)
+    ]
     for_musl = wipe = shared_library(whole_process.assemble())
     if launch.route == "musl":
         opener = loader.assemble_for_musl(substitutions, bytes(marker(substitutions, bound_now)))
@@ -125,7 +139,9 @@ def _script(copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
     for each in copies:
         shown = each.stock if each.stock.isprintable() else ascii(each.stock)
         checks.append(shlex.join(["zeroize_copy", each.stock, each.kept, each.copy, shown]))
-        if launch.route != "audit":
+        if each.is_program:
+            checks.append(shlex.join(["zeroize_program", each.stock, each.copy, shown]))
+        elif launch.route != "audit":
             checks.append(shlex.join(["zeroize_by_name", str(_by_name(each, launch))]))
     if launch.route != "path":
         settings.append(f'zeroize_first LD_AUDIT "$zeroize_folder/"{shlex.quote(AUDIT_MODULE)}')
@@ -139,6 +155,7 @@ def _script(copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
         "SETTINGS": "\n".join(settings),
         "PLACE": shlex.quote(loader.PLACE),
         "WIPE": WIPE,
+        "STARTER": STARTER,
     }
     return os.fsencode(re.sub(r"@([A-Z_]+)@", lambda name: values[name[1]], _SCRIPT.read_text()))
 

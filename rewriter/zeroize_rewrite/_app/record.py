@@ -21,6 +21,7 @@ class LibraryCopy(msgspec.Struct, frozen=True, kw_only=True):
     kept: str
     report: str
     copy_sha256: str
+    is_program: bool = False  # `run` starts it; the loader finds the others
 
 
 class AppRecord(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,8 +1,16 @@
 #!/bin/sh
-# Runs a command with this folder's hardened libraries and a wiped heap. Written by `zeroize-rewrite app`.
+# Runs a command with this folder's hardened copies and a wiped heap. Written by `zeroize-rewrite app`.
 # Names start with zeroize_, since setting one that is in the environment would change it for the command.
 
 zeroize_warn() { printf 'zeroize-rewrite: %s\n' "$1" >&2; }
+# As exec would find a command. `command -v` prefers the shell's own.
+zeroize_find() (
+    case $1 in */* | '') printf %s "$1"; return ;; esac
+    set -f; IFS=:
+    for folder in ${PATH-}; do
+        if [ -f "${folder:-.}/$1" ] && [ -x "${folder:-.}/$1" ]; then printf %s "${folder:-.}/$1"; return; fi
+    done
+)
 zeroize_fail() { zeroize_warn "$1"; exit 125; }
 
 case ${1-} in
@@ -35,13 +43,13 @@ done
 # dash drops a variable with a name such as db.host, so env puts those back. sed quotes each for the shell.
 zeroize_dropped=$(LC_ALL=C command -p sed -zn "/^[A-Za-z_][A-Za-z0-9_]*=/d; /=/!d; s/'/'\\\\''/g; s/.*/'&' /p" \
     /proc/$$/environ 2>/dev/null | command -p tr -d '\0')
-case $1 in *=*) zeroize_dropped= ;; esac # env would take such a command for a variable
 
 if [ "$zeroize_mode" = --systemd ]; then
     zeroize_quote() { printf '%s\n' "$1" | command -p sed 's/[\\"]/\\&/g; s/%/%%/g'; }
     zeroize_first() { printf 'Environment="%s=%s"\n' "$1" "$(zeroize_quote "$2")"; }
     zeroize_default() { zeroize_first "$1" "$2"; }
     zeroize_by_name() { echo "# $1 is used only if you put this folder's run in front of the command in ExecStart."; }
+    zeroize_program() { printf '# The copy of %s runs only if you put this folder'\''s run in front of it in ExecStart.\n' "$3"; }
     zeroize_copy() { :; }
     echo "# A drop-in for a unit. After moving this folder, write it again with: run --systemd"
     echo "[Service]"
@@ -54,6 +62,23 @@ else
     }
     zeroize_default() { eval "[ -n \"\${$1+set}\" ]" || export "$1=$2"; }
     zeroize_by_name() { [ -z "$zeroize_is_current" ] || zeroize_first LD_LIBRARY_PATH "$zeroize_folder/$1"; }
+    # zeroize_program STOCK COPY NAME: notes the copy if the command is that program, or a script for it.
+    zeroize_program() {
+        zeroize_file=$(zeroize_find "$zeroize_command")
+        [ -n "$zeroize_is_current" ] && [ "$zeroize_mode" = run ] && [ -x "$zeroize_file" ] || return 0
+        if [ "$zeroize_file" -ef "$1" ]; then
+            zeroize_start=$zeroize_folder/$2
+            return
+        fi
+        zeroize_line=$(LC_ALL=C command -p sed -n '1s/^#![[:blank:]]*//p;q' <"$zeroize_file" 2>/dev/null)
+        read -r zeroize_first_word zeroize_rest <<EOF
+$zeroize_line
+EOF
+        case $zeroize_first_word in */env) zeroize_first_word=$zeroize_rest zeroize_rest= ;; esac
+        if [ "$(zeroize_find "$zeroize_first_word")" -ef "$1" ]; then
+            zeroize_start=$zeroize_folder/$2 zeroize_interpreter=$zeroize_first_word zeroize_option=$zeroize_rest
+        fi
+    }
     # zeroize_copy STOCK KEPT COPY NAME: warns if the copy will not be used.
     zeroize_stale=0
     zeroize_copy() {
@@ -70,6 +95,7 @@ else
     }
 fi
 
+zeroize_start='' zeroize_interpreter='' zeroize_command=$1
 @COPIES@
 
 [ "$zeroize_mode" != --check ] || exit "$zeroize_stale"
@@ -85,5 +111,11 @@ case $zeroize_folder in
 esac
 
 [ "$zeroize_mode" = run ] || exit 0
+if [ -n "$zeroize_interpreter" ]; then
+    shift
+    set -- "$zeroize_interpreter" ${zeroize_option:+"$zeroize_option"} "$zeroize_file" "$@"
+fi
+[ -z "$zeroize_start" ] || set -- "$zeroize_folder/@STARTER@" "$zeroize_start" "$@"
+case $1 in *=*) zeroize_dropped= ;; esac # env would take such a command for a variable
 [ -z "$zeroize_dropped" ] || eval "exec /usr/bin/env -- $zeroize_dropped \"\$@\""
 exec "$@"

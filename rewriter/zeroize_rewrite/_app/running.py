@@ -56,7 +56,7 @@ def files_of_process(pid: int) -> tuple[list[LinkedFile], list[str]]:
     program, *others = process_code(pid)
     if not os.path.exists(program.path):
         raise InputError(f"process {pid}: its program {program.path} is not here; run this in its container, if any")
-    files, gaps = [read_named(program.path)], []
+    files, gaps = [read_named(_stock_of(program.path) or program.path)], []
     for path in filter(None, (_stock_of(code.path) for code in others)):
         try:
             files += filter(can_be_replaced, [read_named(path)])

@@ -19,7 +19,7 @@ from .crypto import crypto_in
 from .folder import COPIES, MODULES, RUN, WIPE
 from .record import AppRecord, LibraryCopy, read_record
 from .running import MappedCode, folder_of, process_code
-from .survey import can_be_replaced, heap_gap, libraries
+from .survey import can_be_replaced, candidates, heap_gap
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def folder_status(folder: Path, pid: int | None) -> FolderStatus:
     stale += [f"{name} is missing from the folder" for name in needed if not os.path.isfile(folder / name)]
     in_process = _read_all([code.path for code in mapped if not code.is_replaced and not folder_of(code.path)])
     orders = load_orders(_read_all([*map(Path, record.files)]), record.library_path, "")
-    stale += _newcomers(record, [*libraries(orders), *filter(can_be_replaced, in_process)])
+    stale += _newcomers(record, [*candidates(orders), *filter(can_be_replaced, in_process)])
     if pid is None:
         return FolderStatus(record, stale, [], [], [])
     loaded = [each for each in record.copies if _has_same_copy(each, mapped)]

@@ -50,11 +50,11 @@ def survey(
     roots = [*named, *running]
     orders = load_orders(roots, library_path, preloads)
     # A name that is not among the loaded libraries is one more module.
-    modules = {name: find_file(name) for name in adds if not _matching(name, libraries(orders))}
+    modules = {name: find_file(name) for name in adds if not _matching(name, candidates(orders))}
     if modules:
         roots += modules.values()
         orders = load_orders(roots, library_path, preloads)
-    found = libraries(orders)
+    found = candidates(orders)
     added = [file for name in adds for file in _required("--add", name, modules.get(name), found)]
     dropped = [file for name in drops for file in _required("--drop", name, None, found)]
     if both := [file for file in added if file in dropped]:
@@ -65,16 +65,17 @@ def survey(
         progress.advance(done, len(found))
         if file not in dropped and (reason := crypto_in(file) or (ADDED if file in added else None)):
             needs = next(order.needs[file] for order in orders if file in order.needs)
-            is_named = file in added or any(file.path.samefile(other.path) for other in named)
+            # A program is always named, so that says nothing about whom an option is meant for.
+            is_named = file in added or (not file.is_program and any(file.path.samefile(each.path) for each in named))
             chosen.append(Choice(file, needs, reason, is_named))
     gaps = dict.fromkeys(gap for order in orders for gap in _gaps(order))
     return Survey(roots, orders, chosen, dropped, list(gaps))
 
 
-def libraries(orders: Iterable[LoadOrder]) -> list[LinkedFile]:
-    """Each once, however many paths lead to it."""
+def candidates(orders: Iterable[LoadOrder]) -> list[LinkedFile]:
+    """The programs and libraries that a copy can stand for. Each once, however many paths lead to it."""
     found: dict[tuple[int, int], LinkedFile] = {}
-    for file in (file for order in orders for file in order.files if can_be_replaced(file)):
+    for file in (file for order in orders for file in order.files if can_be_replaced(file) or _can_be_started(file)):
         status = file.path.stat()
         found.setdefault((status.st_dev, status.st_ino), file)
     return list(found.values())
@@ -83,6 +84,11 @@ def libraries(orders: Iterable[LoadOrder]) -> list[LinkedFile]:
 def can_be_replaced(file: LinkedFile) -> bool:
     """Not a program, the C library, the loader or our own heap wipe."""
     return not file.is_program and file.defines.isdisjoint(("__libc_start_main", "_rtld_global", PROCESS_WIDE))
+
+
+def _can_be_started(file: LinkedFile) -> bool:
+    """A copy would not gain the privileges that the stock program does."""
+    return file.is_program and not _gains_privileges(file.path)
 
 
 def _matching(name: str, files: Iterable[LinkedFile]) -> list[LinkedFile]:
@@ -102,7 +108,7 @@ def _matching(name: str, files: Iterable[LinkedFile]) -> list[LinkedFile]:
 def _required(option: str, name: str, module: LinkedFile | None, files: Sequence[LinkedFile]) -> list[LinkedFile]:
     matches = _matching(str(module.path) if module else name, files)
     if not matches and module:
-        raise InputError(f"{option} {name}: a program and the C library cannot be hardened; name another library")
+        raise InputError(f"{option} {name}: the C library and a program that gains privileges can have no copy")
     if not matches:
         raise InputError(f"{option} {name}: the program loads no such library that could be hardened")
     return matches
@@ -117,10 +123,10 @@ def _gaps(order: LoadOrder) -> Iterator[str]:
     program, name = order.first, order.first.path.name
     if not program.is_program:
         return
-    if reason := crypto_in(program):
-        yield f"{name} itself has {reason}; a program cannot be hardened, so that code's stack is not wiped"
+    if not _can_be_started(program) and (reason := crypto_in(program)):
+        yield f"{name} itself has {reason}, but a copy would lose its privileges; harden it and install that instead"
     if program.interpreter is None:
-        yield f"{name} is linked statically, so it loads neither a copy nor the heap wipe"
+        yield f"{name} is linked statically, so it does not load the heap wipe"
     elif gap := heap_gap(order.at_start):
         yield gap
     if any("__asan_init" in file.defines for file in order.at_start[1:]):

@@ -21,7 +21,7 @@ exit codes: 0 written; 1 written, but with gaps; 2 bad usage or input"""
 def parser() -> Parser:
     parser = Parser(
         prog="zeroize-rewrite app",
-        description="Harden every crypto library of a program, and write DIR/run, which starts it with those copies\n"
+        description="Harden all the crypto of a program, and write DIR/run, which starts it with those copies\n"
         "and wipes all the memory that it frees.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -29,8 +29,10 @@ def parser() -> Parser:
     parser.add_argument("files", nargs="*", metavar="FILE", help="a program, a module that it opens, or a library")
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to write, or to renew")
     parser.add_argument("--pid", type=int, help="also take the program and libraries of this running process")
-    parser.add_argument("--add", action="append", default=[], metavar="LIB", help="harden this library too")
-    parser.add_argument("--drop", action="append", default=[], metavar="LIB", help="leave this library as it is")
+    parser.add_argument("--add", action="append", default=[], metavar="LIB", help="harden this library or program too")
+    parser.add_argument(
+        "--drop", action="append", default=[], metavar="LIB", help="leave this library or program as it is"
+    )
     parser.add_argument("--no-cache", action="store_true", help="neither read nor keep hardened libraries in the cache")
     add_options(parser)
     return parser
@@ -60,7 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _summary(record: AppRecord, folder: Path) -> Iterator[str]:
-    hardened = "1 library" if len(record.copies) == 1 else f"{len(record.copies)} libraries"
+    programs = sum(each.is_program for each in record.copies)
+    libraries = len(record.copies) - programs
+    parts = [counted(programs, "program")] if programs else []
+    if libraries or not programs:
+        parts.append("1 library" if libraries == 1 else f"{libraries} libraries")
+    hardened = " and ".join(parts)
     if record.gaps:
         yield f"Hardened {hardened}, with {counted(len(record.gaps), 'gap')} (exit 1): a secret may still be left."
     else:

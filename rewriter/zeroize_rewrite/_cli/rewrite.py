@@ -18,6 +18,9 @@ from .summary import failures, summary
 from .terminal import ExitCode, Parser, progress_display, show
 
 _FILES_SHOWN, _WAYS_SHOWN = 3, 3
+_ABOUT_APP = (
+    "`zeroize-rewrite app` makes a program load its copies whatever its RPATH or dlopen say, and wipes its heap"
+)
 _EPILOG = """other commands:
   search -- COMMAND...         look for your secrets in a process or a core file
   app FILE... -o DIR           harden a program with all its crypto, and wipe its heap
@@ -99,4 +102,5 @@ def _closing(reports: Sequence[Report], hardened: Mapping[Path, bytes]) -> Itera
             files_by_way[way].append(output.name)
     lines = [f"to use {some(files, _FILES_SHOWN)}: {way}" for way, files in files_by_way.items()]
     yield from some_lines(lines, _WAYS_SHOWN, "docs/command-line.md has each kind of file")
-    yield "`zeroize-rewrite app` makes a program load its copies whatever its RPATH or dlopen say, and wipes its heap"
+    if not all(Image(data).is_program for data in hardened.values()):
+        yield _ABOUT_APP

@@ -102,6 +102,17 @@ def shared_library(module: Module | Assembly) -> bytes:
     )
 
 
+def static_program(assembly: Assembly) -> bytes:
+    """It starts at its first routine, and needs no loader."""
+    code_at = HEADER.size + 2 * SEGMENT.size
+    size = code_at + len(assembly.code)
+    head = HEADER.pack(
+        _IDENTITY, _SHARED_OBJECT, _X86_64, 1, code_at, HEADER.size, 0, 0, HEADER.size, SEGMENT.size, 2, 0, 0, 0
+    )
+    head += SEGMENT.pack(PT.LOAD, READ | EXECUTE, 0, 0, 0, size, size, PAGE)
+    return head + SEGMENT.pack(PT.STACK, READ | WRITE, 0, 0, 0, 0, 0, 16) + assembly.link(code_at, {})
+
+
 def idle_library_32() -> bytes:
     """For a 32-bit child, whose loader would complain of a 64-bit file. As an audit module it declines to audit."""
     code, strings = bytes.fromhex("31c0c3"), b"\0la_version\0"  # xor eax, eax; ret

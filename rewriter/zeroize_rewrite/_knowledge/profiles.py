@@ -59,6 +59,7 @@ def find_embedded(names: Collection[str]) -> list[Embedded]:
     found = (
         Embedded(each, matching(each.identity.names), matching(each.identity.internals)) for each in all_profiles()
     )
+    found = (each for each in found if each.interface or not each.profile.identity.names)
     return [each for each in found if len(each.interface | each.internals) >= _ENOUGH_NAMES]
 
 

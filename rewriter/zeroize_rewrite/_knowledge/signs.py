@@ -23,8 +23,9 @@ _ENOUGH_INSTRUCTIONS = 4
 _RUN_UP = 96  # decoding from any byte falls into step with the real instructions within a few of them
 _LONGEST_INSTRUCTION = 15
 _NAMES_SHOWN = 4
+_MANY_PLACES = 100_000
 # In a file that has the algorithm, this many of its words in one function are no chance.
-_WORDS_IN_A_FUNCTION = 2
+_WORDS_IN_A_FUNCTION = 3
 _TABLE_START = 128  # how far before a constant the table that holds it may start
 
 
@@ -55,19 +56,28 @@ class AlgorithmSign(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SearchedBytes:
-    """Most constants are absent, and one pass that notes which of their first four bytes occur says so at once."""
+    """Most constants are absent, and one pass that notes where their first four bytes occur says so at once."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content
-        self._starts: set[int] = set()
+        self._places = defaultdict[int, list[NDArray[np.intp]]](list)  # by those four bytes
         wanted, could_be = _wanted_starts()
         for offset in range(min(4, len(content))):
             words = np.frombuffer(content, "<u4", (len(content) - offset) // 4, offset)
-            likely = words[could_be[words.view("<u2")[::2]] & could_be[words.view("<u2")[1::2]]]
-            self._starts.update(wanted[np.isin(wanted, likely)].tolist())
+            likely = np.flatnonzero(could_be[words.view("<u2")[::2]] & could_be[words.view("<u2")[1::2]])
+            found = likely[np.isin(words[likely], wanted)]
+            for word in np.unique(words[found]).tolist():
+                self._places[word].append(offset + 4 * found[words[found] == word])
 
     def __contains__(self, constant: bytes) -> bool:
-        return int.from_bytes(constant[:4], "little") in self._starts and constant in self._content
+        return next(self.offsets(constant), None) is not None
+
+    def offsets(self, constant: bytes) -> Iterator[int]:
+        for places in self._places.get(int.from_bytes(constant[:4], "little"), ()):
+            if len(places) > _MANY_PLACES:  # such as four zeros
+                yield from (match.start() for match in re.finditer(re.escape(constant), self._content))
+                return
+            yield from (at for at in places.tolist() if self._content.startswith(constant, at))
 
 
 class CryptoSigns(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -102,18 +112,18 @@ def functions_with_signs(census: Census) -> dict[int, set[str]]:
                 found[function].add(instruction.name)
     content, only_code = SearchedBytes(image.data), SearchedBytes(b"".join(each for _, each in code))
     for algorithm in (each for each in signs().algorithm if each.is_in(content, only_code)):
-        counts = Counter[int]()
+        counts, enough = Counter[int](), min(_WORDS_IN_A_FUNCTION, len(algorithm.words) or 1)
         for word in map(bytes.fromhex, algorithm.words):
             counts.update({*_users(census, content, word), *_users(census, content, word[::-1])})
         for table in map(bytes.fromhex, algorithm.tables):
             counts.update(dict.fromkeys(_users(census, content, table), _WORDS_IN_A_FUNCTION))
-        for function in (function for function, count in counts.items() if count >= _WORDS_IN_A_FUNCTION):
+        for function in (function for function, count in counts.items() if count >= enough):
             found[function].add(algorithm.name)
     return {function: names for function, names in found.items() if function in census.functions}
 
 
 def _users(census: Census, content: SearchedBytes, constant: bytes) -> Iterator[int]:
-    for address in _addresses(census.image, constant) if constant in content else ():
+    for address in _addresses(census.image, content.offsets(constant)):
         if census.image.is_code(address):
             yield census.owner(address)
         for start in census.mentioned_between(address - _TABLE_START, address + 1)[-1:]:
@@ -121,11 +131,11 @@ def _users(census: Census, content: SearchedBytes, constant: bytes) -> Iterator[
                 yield from census.mentioned_by[start]
 
 
-def _addresses(image: Image, constant: bytes) -> Iterator[int]:
-    for load in image.loads:
-        offset = load.offset - 1
-        while (offset := image.data.find(constant, offset + 1, load.offset + load.file_size)) >= 0:
-            yield load.address + offset - load.offset
+def _addresses(image: Image, offsets: Iterable[int]) -> Iterator[int]:
+    for offset in offsets:
+        yield from (
+            each.address + offset - each.offset for each in image.loads if 0 <= offset - each.offset < each.file_size
+        )
 
 
 def some_of(names: Iterable[str]) -> str:

@@ -66,6 +66,9 @@ class Allowances:
             if (size := next(sizes, None)) is not None:
                 self.found[name] = size, "policy"
                 continue
+            if name.endswith(libc.NOT_ANALYSED):
+                self.found[name] = self.callback, "the program's own code, beside the boundary"
+                continue
             if name.endswith(libc.NEVER_RETURNS):
                 self.found[name] = libc.describe(name).allowance, "a function of the file that reports a failure"
                 continue

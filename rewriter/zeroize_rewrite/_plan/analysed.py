@@ -52,7 +52,7 @@ class AnalysedLibrary:
     def public(self) -> frozenset[int]:
         """The functions that code outside the boundary can call."""
         if self.part:
-            return self.part.entries or self.part.selection.members
+            return self.part.selection.members if self.part.entries is None else self.part.entries
         return frozenset(self.exports.keys() | self.program.escaping | self.knowledge.entries())
 
     def names(self, address: int) -> list[str]:

@@ -60,7 +60,7 @@ class _Crossings:
             dropped=dropped,
         )
         part = self._with_calls(part, wrapped)
-        program = replace(self._program, taken=self._program.taken | part.entries)
+        program = replace(self._program, taken=self._program.taken.union(part.entries or ()))
         return replace(self._library, part=part, program=program)
 
     def _ways_from_outside(self, function: int) -> Iterator[WayIn]:

@@ -34,7 +34,7 @@ class Part:
     census: Census
     selection: Selection
     as_imports: Mapping[int, str]  # functions of the file that are not analysed
-    entries: frozenset[int] = frozenset()
+    entries: frozenset[int] | None = None
     inside: tuple[tuple[int, int], ...] = ()  # ranges of code
     crossing: frozenset[int] = frozenset()  # calls and jumps that enter a trampoline, from code that was analysed
     jumped_to: frozenset[int] = frozenset()  # the targets of those that are jumps
@@ -68,10 +68,11 @@ def choose_part(path: Path, image: Image, frames: UnwindTables, knowledge: Knowl
         )
     if options.extra_stack is not None:
         raise InputError(f"{path}: --extra-stack needs the whole of a library as the boundary, where wipes do not nest")
-    names = function_names(image) if selection.endings else {}
-    endings = {at: names.get(at, f"sub_{at:x}") + libc.NEVER_RETURNS for at in selection.endings}
+    names = function_names(image)
+    kinds = dict.fromkeys(selection.beside, libc.NOT_ANALYSED) | dict.fromkeys(selection.endings, libc.NEVER_RETURNS)
+    passed_over = {at: names.get(at, f"sub_{at:x}") + kind for at, kind in kinds.items()}
     linked = {at: name for at, name in census.as_imports.items() if at not in named}
-    return Part(census, selection, {**linked, **endings})
+    return Part(census, selection, {**linked, **passed_over})
 
 
 def fit_to_part(image: Image, program: Program, part: Part) -> tuple[Program, Room]:

@@ -2,9 +2,10 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate, pairwise
 
 from zeroize_analysis import libc
 from zeroize_analysis.program.census import Census
@@ -12,44 +13,47 @@ from zeroize_analysis.program.census import Census
 from zeroize_rewrite._knowledge.library import Knowledge
 from zeroize_rewrite._knowledge.signs import functions_with_signs, some_of
 
-# A caller is taken in unless it brings more code than this with it. Past that it is the program, not its crypto.
-_MOST_FOR_CALLER = 64 << 10
-_MOST_FOR_SIGN = 1 << 20
-_MOST_FOR_ENDING = 4 << 10  # a panic or an assertion may lead to half of a program; it is then given an allowance
+_MOST_FOR_CRYPTO = 1 << 20  # a function that brings more code than this with it is the program, not its crypto
+# A callee that leads to more code than this gets an allowance instead of an analysis:
+_MOST_BESIDE_CRYPTO = 16 << 10  # where its caller only hands keys on
+_MOST_FOR_ENDING = 4 << 10  # where it never returns; a panic or an assertion may lead to half of a program
 _CALLER_LEVELS = 3  # of callers that may wait
 _DATA_HOPS = 4  # from a function, through tables of tables, to another
+_NEAR = 32 << 10  # a linker keeps a library's code together
+_LARGE_LIBRARY = 200  # functions known by name; one that lies among so many is taken for the library's own
 # Field arithmetic and some permutations have no constants. They are dense in these, and lie near code that has some.
 _MIXING = re.compile(r"v?p?xor.*|ro[lr]x?|sh[lr]d|mulx?|ad[co]x?|sbb|v?pmuludq|v?ps[lr]l[dq]|vpro[lr].*|vpmadd52.*")
-_LEAST_MIXING, _MIXING_SHARE, _NEAR = 40, 0.15, 32 << 10
+_LEAST_MIXING, _MIXING_SHARE = 40, 0.15
 
 
 @dataclass(frozen=True)
 class Selection:
     members: frozenset[int]
     # Their calls to each other need no wipe. The others may run for long, so what they call wipes for itself.
-    inside: frozenset[int]
-    named: frozenset[int]  # by the user
-    callers: frozenset[int]  # members that only hand keys on, and that may wait
-    left_out: frozenset[int]  # they would be members, but bring too much code
-    endings: frozenset[int]  # functions that never return, and are not analysed
-    found_by: tuple[str, ...]
+    inside: frozenset[int] = frozenset()
+    named: frozenset[int] = frozenset()  # by the user
+    callers: frozenset[int] = frozenset()  # members that only hand keys on
+    left_out: frozenset[int] = frozenset()  # they would be members, but bring too much code
+    # Functions that members call and that are not analysed: those that never return, and the others.
+    endings: frozenset[int] = frozenset()
+    beside: frozenset[int] = frozenset()
+    found_by: tuple[str, ...] = ()
 
 
 def select_everything(census: Census, named: Collection[int]) -> Selection:
-    members, none = frozenset(census.functions.union(named)), frozenset[int]()
-    return Selection(members, none, frozenset(named), none, none, none, ("the whole file",))
+    return Selection(frozenset(census.functions.union(named)), named=frozenset(named), found_by=("the whole file",))
 
 
 def select_crypto(census: Census, knowledge: Knowledge, named: Collection[int], every_function: bool) -> Selection:
     selector, found_by = _Selector(census), []
-    for library, functions in knowledge.embedded_functions().items():
-        selector.add_library(functions & census.functions)
-        found_by.append(f"the names of {library}")
+    if libraries := knowledge.embedded_functions():
+        selector.add_libraries(census.functions & set[int]().union(*libraries.values()))
+        found_by.append(f"the names of {some_of(libraries)}")
     signs = {at: names for at, names in functions_with_signs(census).items() if at not in selector.members}
     if signs:
         selector.add_signs(signs.keys())
         found_by.append(f"signs of {some_of(sorted(set[str]().union(*signs.values())))}")
-    selector.widen()
+    selector.add_callers()
     if named:
         selector.add_named(named)
         found_by.append("--entry")
@@ -61,106 +65,151 @@ def select_crypto(census: Census, knowledge: Knowledge, named: Collection[int], 
         named=frozenset(named),
         callers=frozenset(selector.callers.difference(named)),
         left_out=frozenset(selector.left_out - members),
-        endings=frozenset(selector.endings - members),
+        endings=frozenset(selector.endings - selector.reached),
+        beside=frozenset(selector.beside - selector.reached),
         found_by=tuple(found_by),
     )
 
 
 class _Selector:
     def __init__(self, census: Census) -> None:
-        self._census = census
+        self._census, self._ordered = census, sorted(census.functions)
         self.members: set[int] = set()
         self.inside: set[int] = set()
         self.callers: set[int] = set()
         self.left_out: set[int] = set()
         self.endings: set[int] = set()
+        self.beside: set[int] = set()
         self.reached: set[int] = set()  # all that must be analysed
+        self._crypto: set[int] = set()  # the members whose callers are taken to hand them keys
         self._is_cut_off, self._is_dense = cache(self._find_cut_off), cache(self._find_dense)
         self._brief: dict[int, bool] = {}
 
-    def add_library(self, functions: set[int]) -> None:
+    def add_libraries(self, functions: set[int]) -> None:
         """A library's own calls count as inside, as they do when it is a file of its own."""
-        self._add(functions, is_library=True)
-        self._add_dependents(functions, is_library=True)
+        gaps = pairwise(sorted(functions)) if len(functions) >= _LARGE_LIBRARY else ()
+        among = {at for low, high in gaps if high - low <= _NEAR for at in self._between(low, high)}
+        landmarks = sorted(functions)
+
+        def is_near(address: int) -> bool:
+            return bisect_left(landmarks, address - _NEAR) < bisect_left(landmarks, address + _NEAR)
+
+        new = functions
+        while new:
+            self._add(new, self._new_code(new) or set(), is_library=True)
+            new = self._add_dependents(new, is_near, is_library=True) | new
+            self._crypto |= new
+            new = {caller for each in new for caller in self._census.callers[each] & among} - self.members
 
     def add_signs(self, functions: Iterable[int]) -> None:
-        ordered, found = sorted(self._census.functions), self._admitted(functions, _MOST_FOR_SIGN)
+        """Nothing says where such a library ends, so its functions are looked for around those that have the signs."""
+        found, home = self._admitted(functions), set[int]()
         pending = sorted(found)
         while pending:
             start = pending.pop()
-            end = start + self._census.size(start)
-            near = ordered[bisect_left(ordered, start - _NEAR) : bisect_left(ordered, end + _NEAR)]
-            dense = self._admitted(at for at in near if at not in self.members and self._is_dense(at))
-            found |= dense
-            pending += dense
-        self._add_dependents(found, is_library=False)
+            near = set(self._between(start - _NEAR, start + self._census.size(start) + _NEAR)) - home
+            dense = self._admitted(filter(self._is_dense, near - self.members))
+            home, found = home | near, found | dense
+            pending += sorted(dense)
+        self._add_dependents(found, home.__contains__)
+        self._crypto |= found
+        # Upwards through all that is soon over, and through a few levels of callers that are not.
+        for _ in range(_CALLER_LEVELS):
+            waiting = set[int]()
+            while found:
+                above = self._add_as_callers(home.intersection(by for each in found for by in self._users(each)))
+                found = set(filter(self._is_brief, above))
+                waiting |= above - found
+                self.inside |= found
+                self.callers -= found
+                self._crypto |= found
+                self._add_dependents(found, home.__contains__)
+            found = waiting
+
+    def add_callers(self) -> None:
+        self._add_as_callers({caller for each in self._crypto for caller in self._census.callers[each]})
 
     def add_named(self, functions: Collection[int]) -> None:
-        self._add(set(functions), is_library=False)
-
-    def widen(self) -> None:
-        """Upwards through all that is soon over, and then through a few levels of callers that are not."""
-        level = set(self.members)
-        for _ in range(_CALLER_LEVELS):
-            waiting: set[int] = set()
-            while level:
-                above = {caller for each in level for caller in self._users(each)} - self.members
-                admitted = self._admitted(above & self._census.returning)
-                waiting |= admitted - self.inside
-                level = admitted & self.inside
-                level |= self._add_dependents(level, is_library=False)
-            self.callers |= waiting
-            level = waiting
+        """All that they call is analysed, also where it was passed over for the sake of another member."""
+        earlier, self.reached = self.reached, set()
+        self._add(set(functions), (self._new_code(set(functions)) or set()) | earlier)
 
     def add_jump_targets(self) -> None:
         """A function that is no more than a jump has no room for a head, so what it leads to stands in for it."""
-        census = self._census
-        while found := {to for at in self.members if census.is_thunk(at) for to in census.callees[at]} - self.members:
-            self._add(found, is_library=False)
+        census, new = self._census, set(self.members)
+        while new := {to for at in new if census.is_thunk(at) for to in census.callees[at]} - self.members:
+            new = self._add_as_callers(new & self.beside) | self._admitted(new - self.beside)
+
+    def _between(self, low: int, high: int) -> list[int]:
+        return self._ordered[bisect_left(self._ordered, low) : bisect_left(self._ordered, high)]
 
     def _users(self, function: int) -> Iterator[int]:
         census = self._census
-        yield from census.callers[function] & census.functions
+        yield from census.callers[function]
         for holder, is_through_data in census.holders(function, _DATA_HOPS):
             if is_through_data and (holder in census.calling_pointers or holder in census.jumping_to_pointers):
                 yield holder
 
-    def _add(self, functions: set[int], is_library: bool) -> None:
+    def _add(self, functions: set[int], code: set[int], is_library: bool = False) -> None:
         self.members |= functions
-        self.reached |= self._new_code(functions, None) or set()
+        self.reached |= code
         self.inside |= {at for at in functions & self._census.returning if is_library or self._is_brief(at)}
 
-    def _admitted(self, functions: Iterable[int], most: int = _MOST_FOR_CALLER, is_library: bool = False) -> set[int]:
+    def _admitted(self, functions: Iterable[int], is_library: bool = False) -> set[int]:
         """Adds those that do not bring too much with them."""
         admitted = set()
         for function in sorted(set(functions) - self.left_out):
-            if self._new_code({function}, most) is None:
+            code = self._new_code({function}, _MOST_FOR_CRYPTO)
+            if code is None:
                 self.left_out.add(function)
             else:
-                self._add({function}, is_library)
+                self._add({function}, code, is_library)
                 admitted.add(function)
         return admitted
 
-    def _add_dependents(self, functions: set[int], is_library: bool) -> set[int]:
+    def _add_as_callers(self, functions: set[int]) -> set[int]:
+        """Such a function wipes its own frame. What else it calls is analysed only if that is little."""
+        census = self._census
+        added = (functions & census.functions & census.returning) - self.members - self.left_out
+        if census.is_described:  # among compiled code, a function without an FDE is a JIT's or an interpreter's
+            added = set(filter(census.targets.frames.at, added))
+        self.members |= added
+        self.callers |= added
+        callees = {callee for function in added - self.reached for callee in census.callees[function]}
+        self.reached |= added
+        for callee in sorted(callees - self.beside):
+            if self._is_cut_off(callee):
+                self.endings.add(callee)
+            elif (code := self._new_code({callee}, _MOST_BESIDE_CRYPTO)) is not None:
+                self.reached |= code
+            elif self._leaves_the_file(callee):
+                self.beside.add(callee)
+            else:  # under -fipa-ra its callers' callers may know which registers it writes
+                self.reached |= self._new_code({callee}) or set()
+        return added
+
+    def _add_dependents(
+        self, functions: set[int], may_belong: Callable[[int], bool], is_library: bool = False
+    ) -> set[int]:
         """What only the inside calls, and what it may call through a pointer, belong to it."""
         census, added, new = self._census, set[int](), functions
         while new:
             private = self._private(new & self.inside)
-            self._add(private, is_library)
+            self._add(private, set(), is_library)
             pointed_to = {
                 target
                 for function in (new | private) & self.inside
                 for target, is_through_data in census.pointees(function, _DATA_HOPS)
                 if target not in self.members and (is_through_data or census.mentioned_by[target] <= self.members)
             }
-            new = self._admitted(pointed_to, is_library=is_library)
+            new = self._admitted(filter(may_belong, pointed_to), is_library)
             added |= private | new
         return added
 
     def _private(self, roots: set[int]) -> set[int]:
         census, found, pending = self._census, set[int](), list(roots)
         while pending:
-            callees = census.callees[pending.pop()] - self.members - found - self.endings
+            callees = (census.callees[pending.pop()] & self.reached) - self.members - found
             found |= callees
             pending += callees
         pending = list(found)
@@ -171,9 +220,9 @@ class _Selector:
                 pending += census.callees[function] & found
         return found
 
-    def _new_code(self, roots: set[int], most: int | None) -> set[int] | None:
+    def _new_code(self, roots: set[int], most: int | None = None) -> set[int] | None:
         """What they reach that is not yet to be analysed, or None if that is more than `most` bytes."""
-        found, pending, size = roots - self.reached, list(roots - self.reached), 0
+        found, pending, size = roots - self.reached, sorted(roots - self.reached), 0
         while pending:
             function = pending.pop()
             size += self._census.size(function)
@@ -187,15 +236,24 @@ class _Selector:
                     pending.append(callee)
         return found
 
+    def _below(self, function: int) -> Iterator[int]:
+        """It and all that it calls, nearest first."""
+        found, order = {function}, [function]
+        for each in order:
+            yield each
+            order += sorted(self._census.callees[each] - found)
+            found |= self._census.callees[each]
+
+    def _leaves_the_file(self, function: int) -> bool:
+        census = self._census
+        return any(
+            each in census.calling_pointers or any(libc.describe(name).returns for name in census.imports[each])
+            for each in self._below(function)
+        )
+
     def _find_cut_off(self, function: int) -> bool:
-        census, found, pending, size = self._census, {function}, [function], 0
-        if not self._is_ending(function):
-            return False
-        while pending and size <= _MOST_FOR_ENDING:
-            size += census.size(each := pending.pop())
-            pending += census.callees[each] - found
-            found |= census.callees[each]
-        return size > _MOST_FOR_ENDING
+        sizes = accumulate(map(self._census.size, self._below(function)))
+        return self._is_ending(function) and any(size > _MOST_FOR_ENDING for size in sizes)
 
     def _is_ending(self, function: int) -> bool:
         """Whether it reports a failure. A server's loop never returns either, but it loops."""

@@ -8,7 +8,9 @@ from zeroize_rewrite._contract import Grade as Grade
 
 # How it is entered: by its exported name, through a pointer, or only by direct calls from the rest of its file.
 EntryKind = Literal["export", "table", "call"]
-AllowanceKind = Literal["simple", "C library", "dependency", "unknown", "callback", "lazy binding", "policy", "signal"]
+AllowanceKind = Literal[
+    "simple", "C library", "dependency", "unknown", "callback", "lazy binding", "policy", "signal", "own code"
+]
 
 
 class File(msgspec.Struct, frozen=True):

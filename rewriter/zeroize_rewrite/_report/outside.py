@@ -24,6 +24,7 @@ _IN_WORDS: dict[AllowanceKind, str] = {
     "dependency": "another library ({names})",
     "unknown": "imports that nothing is known about ({names})",
     "callback": "code behind a pointer, such as your callback,",
+    "own code": "code of the file that lies beside the boundary ({names})",
     "lazy binding": "the loader, when it binds a symbol,",
     "policy": "what your policy declares ({names})",
 }
@@ -83,6 +84,8 @@ class OutsideCode:
         return Allowance(name, size, source, "policy" if source == "policy" else self._kind(name))
 
     def _kind(self, name: str) -> AllowanceKind:
+        if name.endswith((libc.NOT_ANALYSED, libc.NEVER_RETURNS)):
+            return "own code"
         if libc.is_known(name):
             return "simple" if libc.describe(name) == libc.describe("memset") else "C library"
         if name not in self._library.allowances.found:
