@@ -91,8 +91,11 @@ class _Selector:
         among = {at for low, high in gaps if high - low <= _NEAR for at in self._between(low, high)}
         landmarks = sorted(functions)
 
+        # A library in C has no such names, and one in C++ or Rust is known by all of its own.
+        mangled = {s.value for s in self._census.image.local_symbols if s.name.startswith(("_Z", "_R"))}
+
         def is_near(address: int) -> bool:
-            return bisect_left(landmarks, address - _NEAR) < bisect_left(landmarks, address + _NEAR)
+            return address not in mangled and bisect_left(landmarks, address - _NEAR) < bisect_left(landmarks, address + _NEAR)
 
         new = functions
         while new:
