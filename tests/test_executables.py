@@ -139,9 +139,8 @@ def test_the_stronger_options(build, harden, command, options):
     assert left_by(harden(build(command), entries=OWN, **options).path, CIPHER_WAYS + OWN_WAYS) == []
 
 
-@pytest.mark.parametrize(
-    "command", [pytest.param(PIE, marks=pytest.mark.slow), FIXED, pytest.param(STATIC, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [PIE, FIXED, STATIC])
 def test_verify_proves_and_runs_it(build, harden, command):
     stock = build(command)
     found = verify(stock, harden(stock, entries=OWN).path, only=["own_many", "own_leaf", "seal"])

@@ -15,7 +15,7 @@ from zeroize_analysis.elf.image import DT, FUNC, IFUNC, OBJECT, Image, R, Sectio
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
 from zeroize_analysis.x86_64.scan import scan_fixed_pointers
-from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, last_mnemonic, starts_with_jump, sweep
+from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, jumps_at_once, last_mnemonic, starts_with_jump, sweep
 from zeroize_analysis.x86_64.targets import Destination, Targets
 
 _PLT_ALIGNMENT = 8
@@ -116,8 +116,8 @@ class Census:
         return function in self.mentioned_by or function in self.targets.exported
 
     def is_thunk(self, function: int) -> bool:
-        """Whether all that it does is to jump to another function."""
-        return starts_with_jump(self.image, function)
+        """Whether it jumps to another function before there is room for a jump of ours."""
+        return jumps_at_once(self.image, function)
 
     def ends_firmly(self, function: int) -> bool:
         """Whether it cannot run on into the code behind it, unless a call at its end returns."""

@@ -5,7 +5,7 @@ the callee does not write, and hand-written code returns results wherever it lik
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from operator import or_
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from iced_x86 import FlowControl
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import ENDLESS, RETURN_ADDRESS, Program
-from zeroize_analysis.x86_64.targets import Destination
+from zeroize_analysis.x86_64.targets import NEAR_JUMP_SIZE, Destination
 from zeroize_analysis.x86_64.usage import (
     ARGUMENTS,
     AVX512_ONLY,
@@ -22,6 +22,7 @@ from zeroize_analysis.x86_64.usage import (
     EVERY,
     INTEGER_ARGUMENTS,
     RESULTS,
+    VECTORS,
     Usage,
     bits,
     usage_of,
@@ -31,8 +32,9 @@ from zeroize_analysis.x86_64.walk import walk
 from .census import Census, WayIn
 from .graph import graph_of
 
-# Past either, every register that is still open may be needed.
-_MOST_STEPS, _MOST_NESTED = 1500, 3
+# Past any of these, every register that is still open may be needed.
+_MOST_STEPS, _MOST_NESTED, _MOST_CALLERS = 600, 3, 32
+_STEPS_KEPT = 1 << 16
 _LONGEST_INSTRUCTION = 15
 
 
@@ -62,19 +64,20 @@ class _Step(NamedTuple):
 class Expectations:
     def __init__(self, census: Census, program: Program) -> None:
         self._census, self._program = census, program
-        self._step = cache(self._decode)
+        self._step = lru_cache(_STEPS_KEPT)(self._decode)
         self._own_changes = cache(self._find_own_changes)
         self._width = cache(self._find_width)
         self._after = cache(self._follow)
         self._walk = cache(lambda function: walk(function, census.targets, {}, ENDLESS))
         self.changed_by = cache(self._find_changes)
 
-    def of_callers(self, ways_in: Iterable[WayIn]) -> Expected:
-        return reduce(Expected.joined, map(self._after, ways_in), Expected())
+    def of_callers(self, ways_in: Iterable[WayIn], asked: int) -> Expected:
+        """Of the registers in `asked`."""
+        return reduce(Expected.joined, (self._after(way, asked) for way in ways_in), Expected())
 
-    def of_entry(self, function: int) -> int:
-        """The registers that a function is seen to compute with before it has written them."""
-        return self._explore([(function, (function,), EVERY)], set(), ends_at=function)[0]
+    def of_entry(self, function: int, asked: int) -> int:
+        """Those of `asked` that a function is seen to compute with before it has written them."""
+        return self._explore([(function, (function,), asked)], set(), ends_at=function)[0]
 
     def most_stack_arguments(self, way: WayIn) -> int | None:
         """Arguments lie in the caller's own frame, so there are no more than that is deep at the call."""
@@ -113,10 +116,13 @@ class Expectations:
         used = [usage_of(each) for each in code if each.encoding != iced_x86.EncodingKind.LEGACY]
         return max((64 if (each.needs | each.changes) & AVX512_ONLY else each.width for each in used), default=0)
 
-    def _follow(self, way: WayIn) -> Expected:
+    def _follow(self, way: WayIn, asked: int) -> Expected:
+        if way.is_call and way.end - way.site > NEAR_JUMP_SIZE:  # compiled as a call through the GOT, under the psABI
+            asked &= RESULTS
         hosts = {way.caller}
-        needed, possible = self._explore([(way.end if way.is_call else -way.caller, (), EVERY)], hosts)
-        return Expected(needed, possible, max(map(self._width, hosts)), way.site if needed & ~RESULTS else 0)
+        needed, possible = self._explore([(way.end if way.is_call else -way.caller, (), asked)], hosts)
+        width = max(map(self._width, hosts)) if possible & (VECTORS | AVX512_ONLY) else 0
+        return Expected(needed, possible, width, way.site if needed & ~RESULTS else 0)
 
     def _explore(self, pending: list[_Path], hosts: set[int], ends_at: int = 0) -> tuple[int, int]:
         """Along every path, until each register has been read or replaced. `hosts` gains the callers on the way."""
@@ -133,6 +139,9 @@ class Expectations:
             if address < 0:
                 hosts.add(-address)
                 ways = census.ways_in.get(-address, [])
+                if len(ways) > _MOST_CALLERS:
+                    possible |= is_open
+                    continue
                 if census.is_taken(-address) or not ways:
                     possible |= is_open & RESULTS
                 hosts.update(each.caller for each in ways)

@@ -47,7 +47,8 @@ class Linker:
         taken_code = survey.taken_code() | ((loads.keys() | by_offset.keys()) & functions.keys())
         taken = taken_code & functions.keys()
         public = {symbol.value for _, symbol in self._image.exports} | self._entries
-        functions |= _without_stray_inputs(functions, self._summaries, taken | public)
+        entered = taken | (public if self._is_whole else self._targets.exported)
+        functions |= _without_stray_inputs(functions, self._summaries, entered)
         unexplained = find_unexplained(survey, functions, taken | public, leaked) if self._is_whole else {}
         joins = frozenset(taken_code.union(*(summary.joins for summary in self._summaries.values())))
         return Program(

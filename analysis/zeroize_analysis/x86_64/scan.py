@@ -10,6 +10,10 @@ LEA_SIZE = 7
 _NO_POINTERS = (".eh_frame", ".eh_frame_hdr", ".gcc_except_table", ".got.plt", "__patchable_function_entries")
 # `lea REGISTER, [rip + OFFSET]` with any 64-bit REX prefix. APX's longer prefix ends in one of the same bytes.
 _LEA = re.compile(rb"(?=[\x48-\x4f]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
+# `jmp [INDEX*8 + TABLE]`, or `mov rax, [INDEX*8 + TABLE]` with any other of the first eight registers.
+_FROM_TABLE = re.compile(
+    rb"(?:\xff\x24|\x8b[\x04\x0c\x14\x1c\x2c\x34\x3c])[\xc5\xcd\xd5\xdd\xe5\xed\xf5\xfd](....)", re.DOTALL
+)
 
 
 def scan_address_loads(image: Image) -> dict[int, int]:
@@ -38,3 +42,9 @@ def scan_fixed_pointers(image: Image) -> dict[int, int]:
         indexes = np.flatnonzero((words >= image.start) & (words < image.end))
         found.update(zip((start + 8 * indexes).tolist(), words[indexes].tolist(), strict=True))
     return found
+
+
+def scan_fixed_tables(image: Image) -> set[int]:
+    """In a program at a fixed address, where each table starts that code jumps through or loads a word from."""
+    code = (image.read(start, end - start) for start, end in image.code_ranges if image.is_fixed)
+    return {int.from_bytes(field, "little") for each in code for field in _FROM_TABLE.findall(each)}

@@ -22,6 +22,7 @@ class Callee:
     saves_xmm6_to_15: bool = False
     rewrites_return: bool = False
     inputs: frozenset[int] = frozenset()  # registers that it reads although the psABI passes no argument in them
+    unrestored: frozenset[int] = frozenset()  # callee-saved registers that it changes, as a helper in assembly may
 
 
 UNKNOWN_CALLEE = Callee()

@@ -14,6 +14,7 @@ from zeroize_analysis.elf.image import Image
 MNEMONICS = {number: name.lower() for name, number in vars(Mnemonic).items() if name.isupper()}
 # A near jump, direct or through a slot, with any `endbr64` and `bnd` before it.
 _JUMP_FIRST = re.compile(rb"(\xf3\x0f\x1e\xfa)?\xf2?(\xe9|\xff\x25)")
+_NEAR_JUMP = 5
 _WITH_ADDRESS = {Code.MOV_R32_IMM32: 1, Code.MOV_RM32_IMM32: 1, Code.MOV_RM64_IMM32: 1, Code.MOV_R64_IMM64: 1}
 _WITH_ADDRESS[Code.PUSHQ_IMM32] = 0  # by opcode: which operand may be an address in a program that cannot move
 
@@ -99,3 +100,16 @@ def last_mnemonic(image: Image, start: int, end: int) -> str:
 
 def starts_with_jump(image: Image, address: int) -> bool:
     return _JUMP_FIRST.match(image.rest(address, 8)) is not None
+
+
+def jumps_at_once(image: Image, address: int) -> bool:
+    """Whether a near jump starts within the first five bytes, past `endbr64`, and the stack is not touched before."""
+    end = address + _NEAR_JUMP
+    for each in iced_x86.Decoder(64, image.rest(address, 16), ip=address):
+        if each.mnemonic == Mnemonic.ENDBR64:
+            end += each.len
+        elif each.ip >= end or each.is_stack_instruction or each.op0_kind == iced_x86.OpKind.MEMORY:
+            return each.ip < end and each.is_jmp_near_indirect and each.is_ip_rel_memory_operand
+        elif each.flow_control != FlowControl.NEXT:
+            return each.is_jmp_near
+    return False

@@ -11,7 +11,7 @@ from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
 from zeroize_analysis.facts import RETURN_ADDRESS
 
 from .decode import RIP, Decoder, operation
-from .scan import scan_address_loads, scan_fixed_pointers
+from .scan import scan_address_loads, scan_fixed_pointers, scan_fixed_tables
 from .values import Case
 
 _RANGES_KEPT = 64
@@ -47,7 +47,7 @@ class Targets:
         self._sorted_pointers = sorted(pointers.union(scan_fixed_pointers(image).values()))
         self.address_loads = scan_address_loads(image)
         starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
-        self._loaded = sorted({*self.address_loads.values(), *starts})
+        self._loaded = sorted({*self.address_loads.values(), *scan_fixed_tables(image), *starts})
         self.exported = {symbol.value for _, symbol in image.exports}
 
     def direct(self, address: int) -> Destination:
@@ -125,7 +125,9 @@ class Targets:
         starts = self.instruction_starts(start, end)
         moves = (each for each in map(self.decoder.at, starts) if each and each.mnemonic == "mov")
         immediates = {operation(each.mnemonic, each.text).operands[-1] for each in moves}
-        return sorted(at for at in starts - {start} if at in immediates or at in found)
+        frame, named = self.frames.at(jump), (at for at in starts - {start} if at in immediates or at in found)
+        # The cases of a `switch` are among them, and may run in another frame than this jump.
+        return sorted(at for at in named if frame is None or frame.row(at).depth == frame.row(jump).depth)
 
     def _decode_range(self, start: int, end: int) -> frozenset[int]:
         found = set()

@@ -55,7 +55,17 @@ class Usage(NamedTuple):
     width: int  # of the widest vector register that it names
 
 
+_KNOWN: dict[tuple[int, ...], Usage] = {}
+
+
 def usage_of(instruction: iced_x86.Instruction) -> Usage:
+    registers = map(instruction.op_register, range(instruction.op_count))
+    addressing = instruction.memory_base, instruction.memory_index, instruction.op_mask, instruction.has_rep_prefix
+    key = (instruction.code, *registers, *addressing, instruction.zeroing_masking, instruction.rflags_modified)
+    return _KNOWN.get(key) or _KNOWN.setdefault(key, _usage_of(instruction))
+
+
+def _usage_of(instruction: iced_x86.Instruction) -> Usage:
     name = MNEMONICS[instruction.mnemonic]
     if name in ("vzeroupper", "nop"):
         return Usage(0, 0, 0, 0, 0)

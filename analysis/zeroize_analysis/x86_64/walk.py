@@ -163,6 +163,7 @@ class _Walker:
                 register_effects=end.register_effects,
                 preserved=preserved,
                 saves_xmm6_to_15=effects.saves_xmm6_to_15,
+                unrestored=frozenset(n for n in CALLEE_SAVED if end.registers[n] != Incoming(n)) - effects.saved,
             )
         return Summary(
             function=function,
@@ -255,6 +256,8 @@ class _Walker:
         target = op.operands[0]
         if not isinstance(target, int):
             self.jump_indirectly(state, at, op)
+        elif target == 0 and self.targets.image.is_program:
+            pass
         elif op.name == "jne" and target < at.address and (limit := _probe_limit(state, previous)):
             self.leaders.add(target)
             self.effects.end_probe_loop(state, limit)
@@ -292,6 +295,8 @@ class _Walker:
         if op.operands[0] == after:  # to learn its own address
             self.effects.push(state, at, after)
             return True
+        if op.operands[0] == 0 and self.targets.image.is_program:  # a weak symbol that the linker did not find
+            return False
         returns = self.transfer(state, at, *self.destination(state, at, op), is_tail=False)
         if self.transfers[at.address].is_tail:  # a retpoline
             return False
@@ -360,6 +365,9 @@ class _Walker:
                 self.effects.hide_arguments("it passes on the address of its caller's frame", at.address)
         for number in SCRATCH:
             if number not in callee.preserved:
+                state.registers[number] = None
+        for number in callee.unrestored & self.effects.saved:
+            if state.registers[number] == Incoming(number):  # what is read from it later is no argument
                 state.registers[number] = None
         state.register_effects = state.register_effects.then(callee.register_effects)
         state.passed |= self.effects.bit(at.address)

@@ -4,20 +4,21 @@ import fnmatch
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 
 from zeroize_analysis.elf.image import FUNC, Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.program.schedule import function_names
-from zeroize_patches.x86_64.abi import ANYTHING, SCALAR
+from zeroize_patches.x86_64.abi import ANYTHING, SCALAR, Results
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.options import Options
 
 from .dwarf import read_dwarf
 from .headers import read_headers
-from .policy import FunctionRule, load_policy, require_match, settle
+from .hosts import find_host
+from .policy import RETURNS, FunctionRule, load_policy, require_match, settle
 from .profiles import find_embedded, find_profile
 from .prototype import Prototype, superset, widest
 
@@ -34,11 +35,16 @@ class Knowledge:
         is_huge = not self.profile and sum(end - start for start, end in image.code_ranges) > MOST_CODE_AS_A_WHOLE
         # Whether crypto is only a part of the file.
         self.is_embedding = image.is_program or options.boundary == "crypto" or (is_huge and options.boundary == "auto")
+        self._host = None if image.is_program or self.profile else find_host(image)
+        self.profile = self._host.policy if self._host else self.profile
+        self._exports = {symbol.full_name for _, symbol in image.exports}
         self.user_policies = [load_policy(Path(policy)) for policy in options.policies]
         self.policies = [*filter(None, [self.profile]), *self.user_policies]
         self._symbols = [s for s in image.local_symbols if s.type == FUNC and s.defined and image.is_code(s.value)]
         self._symbols += [symbol for _, symbol in image.exports]
-        self._embedded = find_embedded({symbol.name for symbol in self._symbols}) if self.is_embedding else []
+        self._embedded = (
+            find_embedded({symbol.name for symbol in self._symbols}) if self.is_embedding or self._host else []
+        )
         self._addresses = {symbol.name: symbol.value for symbol in self._symbols}
         self._addresses |= {name: address for address, name in function_names(image).items()}
         self._addresses |= {symbol.full_name: symbol.value for _, symbol in image.exports}
@@ -92,6 +98,12 @@ class Knowledge:
             names = interface | internals
             found[profile.identity.name] = {symbol.value for symbol in self._symbols if symbol.name in names}
         return found
+
+    @cached_property
+    def embedded_results(self) -> Results:
+        """The most that a call through a pointer expects of a function of those libraries that has no rule."""
+        rules = [settle([each.profile.policy], [""]).results or ANYTHING for each in self._embedded]
+        return reduce(widest, rules, SCALAR)
 
     def _embedded_rule(self, name: str) -> tuple[FunctionRule, str]:
         """The version is not known, so only what holds for all of them counts: an integer may be of any width."""
@@ -150,6 +162,8 @@ class Knowledge:
             found = _ruled(None, settle([self.profile], [name]), self.profile.source)
         if found is None:
             found = _ruled(None, *self._embedded_rule(name))
+        if found is None and self._host and (most := self._host.by_pointer) and name not in self._exports:
+            found = Prototype(most, None, False, self._host.policy.source, exact=most == SCALAR)
         if self.options.returns and (found is None or found.results == ANYTHING):
             found = _ruled(found, FunctionRule(results=SCALAR), "--returns scalar")
         return _ruled(found, settle(self.user_policies, [name]), "policy")
@@ -160,7 +174,8 @@ def _ruled(prototype: Prototype | None, rule: FunctionRule, source: str) -> Prot
         return prototype
     prototype = prototype or Prototype(ANYTHING, None, False, source, exact=False)
     if rule.results is not None:
-        prototype = replace(prototype, results=rule.results, source=source, exact=rule.results != ANYTHING)
+        is_exact = rule.results not in (ANYTHING, RETURNS["scalar or double"])
+        prototype = replace(prototype, results=rule.results, source=source, exact=is_exact)
     if rule.stack_bytes is not None:
         prototype = replace(prototype, stack_bytes=rule.stack_bytes)
     return prototype if rule.variadic is None else replace(prototype, variadic=rule.variadic)

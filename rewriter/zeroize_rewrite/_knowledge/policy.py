@@ -34,6 +34,7 @@ RETURNS: Mapping[str, Results] = {
     "long": SCALAR,
     "pointer": SCALAR,
     "scalar": SCALAR,
+    "scalar or double": Results(rax=8, xmm0=8),
     "pair": Results(rax=8, rdx=8),
     "float": Results(xmm0=4),
     "double": Results(xmm0=8),

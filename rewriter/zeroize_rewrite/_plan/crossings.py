@@ -39,7 +39,9 @@ class _Crossings:
         while True:
             ways = {at: [*self._ways_from_outside(at)] for at in self._members}
             needed = {at for at in self._members if ways[at] or census.is_taken(at) or at in selection.named}
-            expected = {at: self._expectations.of_callers(ways[at]) for at in needed if not self._reason(at)}
+            expected = {
+                at: self._expectations.of_callers(ways[at], self._asked(at)) for at in needed if not self._reason(at)
+            }
             obstacles = {at: problem for at in expected if (problem := self._obstacle(at, expected[at], ways[at]))}
             unwrapped = {at for at in needed if self._reason(at) or at in obstacles}
             if unwrapped <= self._unwrapped:
@@ -87,13 +89,19 @@ class _Crossings:
         preserved = self._program.functions[function].preserved
         return self._expectations.changed_by(function) & ~usage.bits(*preserved)
 
+    def _asked(self, function: int) -> int:
+        """A function that a pointer may lead to has no other result registers than the psABI's."""
+        return (
+            usage.EVERY & ~self._changed(function) | usage.RESULTS if self._census.is_taken(function) else usage.EVERY
+        )
+
     def _obstacle(self, function: int, expected: Expected, ways: list[WayIn]) -> Problem | None:
         """Only a function that some code calls directly can have a convention of its own."""
         changed = self._changed(function)
         if unusual := expected.needed & changed & ~usage.RESULTS:
             return Problem(f"it leaves a result in {usage.names_of(unusual)[0]} for the call", expected.site)
-        inputs = self._expectations.of_entry(function) & usage.bits("r11", "flags")
-        if inputs and not self._census.is_taken(function):
+        is_taken = self._census.is_taken(function)
+        if inputs := 0 if is_taken else self._expectations.of_entry(function, usage.bits("r11", "flags")):
             return Problem(f"it takes an argument in {usage.names_of(inputs)[0]}", function)
         # An argument of the next call is taken to be no wider than 256 bits.
         wide = (expected.needed | expected.possible & ~usage.ARGUMENTS) & (usage.VECTORS | usage.AVX512_ONLY)

@@ -8,6 +8,7 @@ from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import Reach
 from zeroize_patches.specs import Shape, Trampoline
+from zeroize_patches.x86_64.abi import ANYTHING, VOID, Results
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area
 
 from zeroize_rewrite._contract import Grade
@@ -16,6 +17,7 @@ from .analysed import AnalysedLibrary
 from .depths import Depths, handed_over
 from .heap import wants_wiped_heap
 from .isolation import plan_isolated
+from .part import Part
 from .passing import Passing
 from .results import decide_results, fit_to_callers
 
@@ -140,7 +142,7 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
     decision = decide_results(function, reach.uses_x87, library.prototype(address))
     if part := library.part:
         decision = fit_to_callers(
-            decision, part.expected[address], part.changed[address], part.census.is_taken(address)
+            decision, part.expected[address], part.changed[address], _by_pointer(library, part, address)
         )
     clearing, kept, source = decision
     isolated, not_isolated = plan_isolated(library, address, passing, reserve)
@@ -172,6 +174,14 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
         wipes_heap=wants_wiped_heap(library, names),
         hands_over=str(passing.forwards) if passing.forwards and not isolated else None,
     )
+
+
+def _by_pointer(library: AnalysedLibrary, part: Part, address: int) -> Results:
+    """The most that a caller may expect whose call is not seen."""
+    if not part.census.is_taken(address):
+        return VOID
+    is_plain = address in part.selection.of_libraries and library.prototype(address) is None
+    return library.knowledge.embedded_results if is_plain else ANYTHING
 
 
 def _from_inside(

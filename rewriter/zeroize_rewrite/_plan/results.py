@@ -8,7 +8,7 @@ from zeroize_analysis.program.expectations import Expected
 from zeroize_analysis.x86_64 import usage
 from zeroize_analysis.x86_64.decode import IN_RAX, IN_RDX, IN_X87, IN_XMM0, IN_XMM1, IN_XMM6_TO_15
 from zeroize_patches.specs import Clearing
-from zeroize_patches.x86_64.abi import ANYTHING, Results
+from zeroize_patches.x86_64.abi import ANYTHING, VOID, Results
 
 from zeroize_rewrite._knowledge.prototype import Prototype
 
@@ -41,8 +41,8 @@ def decide_results(function: Function, uses_x87: bool, prototype: Prototype | No
     return ResultDecision(Clearing(results, uses_x87, microsoft), unsettled + ["st0", "st1"][:x87] + kept, "inference")
 
 
-def fit_to_callers(decision: ResultDecision, expected: Expected, changed: int, is_taken: bool) -> ResultDecision:
-    """What the direct callers are seen to use is kept. If there are no others, nothing is kept that none may use."""
+def fit_to_callers(decision: ResultDecision, expected: Expected, changed: int, by_pointer: Results) -> ResultDecision:
+    """What the direct callers are seen to use is kept, and nothing that neither they nor the others may use."""
     results, kept, widths = decision.clearing.results, set(decision.kept), {}
     for name in _BITS:
         bit, width = usage.BITS[name], getattr(results, name)
@@ -50,13 +50,16 @@ def fit_to_callers(decision: ResultDecision, expected: Expected, changed: int, i
         if expected.possible & bit & ~changed:  # it holds a value of the caller's own
             width = getattr(ANYTHING, name)
         elif expected.needed & bit:
-            width = width if is_taken and width else min(width, whole) or whole
+            width = width if getattr(by_pointer, name) and width else min(width, whole) or whole
             kept.discard(name)
-        elif not expected.possible & bit and not is_taken:
-            width = 0
+        elif not expected.possible & bit and by_pointer != ANYTHING:
+            width = min(width, getattr(by_pointer, name))
             kept.discard(name)
         widths[name] = width
-    fitted = Results(**widths, x87=results.x87, signed=results.signed and 0 < widths["rax"] < 4)
+    x87 = results.x87
+    if by_pointer not in (ANYTHING, VOID):  # a library whose results are known to be plain
+        x87, kept = 0, kept - {"st0", "st1"}
+    fitted = Results(**widths, x87=x87, signed=results.signed and 0 < widths["rax"] < 4)
     source = "its callers" if decision.source == "inference" and fitted != results else decision.source
     still_kept = [name for name in decision.kept if name in kept]
     return ResultDecision(replace(decision.clearing, results=fitted), still_kept, source)

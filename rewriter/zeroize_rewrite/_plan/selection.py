@@ -32,6 +32,7 @@ class Selection:
     # Their calls to each other need no wipe. The others may run for long, so what they call wipes for itself.
     inside: frozenset[int] = frozenset()
     named: frozenset[int] = frozenset()  # by the user
+    of_libraries: frozenset[int] = frozenset()  # that a profile knows
     callers: frozenset[int] = frozenset()  # members that only hand keys on
     left_out: frozenset[int] = frozenset()  # they would be members, but bring too much code
     # Functions that members call and that are not analysed: those that never return, and the others.
@@ -49,6 +50,7 @@ def select_crypto(census: Census, knowledge: Knowledge, named: Collection[int], 
     if libraries := knowledge.embedded_functions():
         selector.add_libraries(census.functions & set[int]().union(*libraries.values()))
         found_by.append(f"the names of {some_of(libraries)}")
+    of_libraries = frozenset(selector.members)
     signs = {at: names for at, names in functions_with_signs(census).items() if at not in selector.members}
     if signs:
         selector.add_signs(signs.keys())
@@ -63,6 +65,7 @@ def select_crypto(census: Census, knowledge: Knowledge, named: Collection[int], 
         members=members,
         inside=frozenset(() if every_function else selector.inside.difference(named)),
         named=frozenset(named),
+        of_libraries=of_libraries,
         callers=frozenset(selector.callers.difference(named)),
         left_out=frozenset(selector.left_out - members),
         endings=frozenset(selector.endings - selector.reached),
@@ -95,7 +98,9 @@ class _Selector:
         mangled = {s.value for s in self._census.image.local_symbols if s.name.startswith(("_Z", "_R"))}
 
         def is_near(address: int) -> bool:
-            return address not in mangled and bisect_left(landmarks, address - _NEAR) < bisect_left(landmarks, address + _NEAR)
+            return address not in mangled and bisect_left(landmarks, address - _NEAR) < bisect_left(
+                landmarks, address + _NEAR
+            )
 
         new = functions
         while new:

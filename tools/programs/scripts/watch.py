@@ -19,7 +19,9 @@ def word(name):
 
 
 def registers():
-    return {name: word(name) for name in GENERAL} | {name: str(gdb.parse_and_eval(f"${name}.uint128")) for name in VECTORS}
+    return {name: word(name) for name in GENERAL} | {
+        name: str(gdb.parse_and_eval(f"${name}.uint128")) for name in VECTORS
+    }
 
 
 def is_from_inside(address):
