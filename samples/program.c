@@ -63,6 +63,11 @@ APART double own_real(double value) {
     return value * 1.5;
 }
 
+APART long double own_extended(long value) {
+    LEAVE_KEY();
+    return value / 4.0L;
+}
+
 struct pair { long low, high; };
 
 APART struct pair own_pair(long value) {
@@ -146,6 +151,7 @@ static void run(const char *way) {
     else if (!strcmp(way, "many")) CHECK(own_many(one, one, one, one, one, one, one * 2, one * 3) == 59);
     else if (!strcmp(way, "variadic")) CHECK(own_variadic(8, 1L, 2L, 3L, 4L, 5L, 6L, 7L, 8L) == 36);
     else if (!strcmp(way, "real")) CHECK(own_real(one * 3.0) == 4.5);
+    else if (!strcmp(way, "extended")) CHECK(own_extended(one) == 0.25L);
     else if (!strcmp(way, "pair")) CHECK(own_pair(one).high == 3);
     else if (!strcmp(way, "computed")) CHECK(own_computed_frame(one * 3000) == 3000);
     else if (!strcmp(way, "recursive")) CHECK(own_recursive(one * 20) == 20);

@@ -12,7 +12,7 @@ from zeroize_rewrite._cli import main
 from zeroize_rewrite._inputs.manifest import read_manifest
 
 CIPHER_WAYS = ["direct", "pointer", "thread"]
-OWN_WAYS = ["registers", "many", "variadic", "real", "pair", "computed", "recursive", "switch", "copies"]
+OWN_WAYS = ["registers", "many", "variadic", "real", "extended", "pair", "computed", "recursive", "switch", "copies"]
 OWN = ["own_*"]
 PIE, FIXED, STATIC = "gcc -O2 -pie -fPIE", "gcc -O2 -no-pie -fno-pie", "gcc -O2 -static -fno-pie"
 RARER_BUILDS = [

@@ -9,7 +9,7 @@ from iced_x86 import OpAccess, OpKind, Register, RegisterExt
 from .sweep import MNEMONICS
 
 GENERAL = ("rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11")
-NAMES = (*GENERAL, *(f"xmm{number}" for number in range(32)), *(f"k{number}" for number in range(8)), "flags")
+NAMES = (*GENERAL, *(f"xmm{number}" for number in range(32)), *(f"k{number}" for number in range(8)), "flags", "st0")
 BITS = {name: 1 << number for number, name in enumerate(NAMES)}
 EVERY = sum(BITS.values())
 
@@ -23,8 +23,8 @@ def names_of(mask: int) -> tuple[str, ...]:
 
 
 VECTORS = bits(*(f"xmm{number}" for number in range(16)))
-AVX512_ONLY = EVERY & ~(bits(*GENERAL, "flags") | VECTORS)
-RESULTS = bits("rax", "rdx", "xmm0", "xmm1")
+AVX512_ONLY = EVERY & ~(bits(*GENERAL, "flags", "st0") | VECTORS)
+RESULTS = bits("rax", "rdx", "xmm0", "xmm1", "st0")
 INTEGER_ARGUMENTS = bits("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 ARGUMENTS = INTEGER_ARGUMENTS | bits("rax", "r10", *(f"xmm{number}" for number in range(8)))
 
@@ -89,6 +89,10 @@ def _usage_of(instruction: iced_x86.Instruction) -> Usage:
         doubtful = _REGISTER_BITS[operands[0]]
     if len(operands) > 1 and _MERGES.fullmatch(name):
         doubtful |= _REGISTER_BITS[operands[1]]
+    if name.startswith("f"):  # st0 stands for all of the x87 stack, which is empty at each call
+        reads, changes = reads | BITS["st0"], changes | BITS["st0"]
+    if instruction.is_call_near or instruction.is_call_near_indirect:
+        replaces |= BITS["st0"]
     flags = BITS["flags"]
     if instruction.rflags_read & _ARITHMETIC_FLAGS and not name.startswith(("pushf", "syscall")):
         reads |= flags

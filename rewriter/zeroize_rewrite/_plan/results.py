@@ -8,7 +8,7 @@ from zeroize_analysis.program.expectations import Expected
 from zeroize_analysis.x86_64 import usage
 from zeroize_analysis.x86_64.decode import IN_RAX, IN_RDX, IN_X87, IN_XMM0, IN_XMM1, IN_XMM6_TO_15
 from zeroize_patches.specs import Clearing
-from zeroize_patches.x86_64.abi import ANYTHING, VOID, Results
+from zeroize_patches.x86_64.abi import ANYTHING, Results
 
 from zeroize_rewrite._knowledge.prototype import Prototype
 
@@ -57,7 +57,7 @@ def fit_to_callers(decision: ResultDecision, expected: Expected, changed: int, b
             kept.discard(name)
         widths[name] = width
     x87 = results.x87
-    if by_pointer not in (ANYTHING, VOID):  # a library whose results are known to be plain
+    if not by_pointer.x87 and not expected.possible & usage.BITS["st0"]:
         x87, kept = 0, kept - {"st0", "st1"}
     fitted = Results(**widths, x87=x87, signed=results.signed and 0 < widths["rax"] < 4)
     source = "its callers" if decision.source == "inference" and fitted != results else decision.source
