@@ -9,7 +9,7 @@ import keystone
 import pytest
 import unicorn
 from support.breaks import BREAKS, break_emitter, sample_for
-from support.building import compile_library
+from support.building import GCC, compile_library
 from unicorn import x86_const
 from zeroize_analysis.elf.image import Image
 from zeroize_patches.x86_64 import processor
@@ -251,3 +251,12 @@ def test_the_model_of_an_instruction_agrees_with_unicorn(form):
         for code, holds in zip(known, cpu.mem_read(4096, len(known)), strict=True):
             condition = semantics.condition(state, code)
             assert state.proves(condition if holds else terms.negation(condition)), (code, values)
+
+
+def test_a_step_of_rsp_that_equals_the_detours_own_is_proved(tmp_path):
+    """OpenSSL's SHA-512 lowers rsp by just the red zone in each round."""
+    loop = "push rbp; mov rbp, rsp; 1: lea rsp, [rsp - 128]; dec edi; jnz 1b; mov rsp, rbp; pop rbp; ret"
+    (tmp_path / "step.S").write_text(f".intel_syntax noprefix; .globl f; .type f, @function; f: {loop}\n")
+    stock = compile_library(tmp_path / "step.S", tmp_path / "libstep.so", GCC, "-nostdlib", "-Wl,-z,noexecstack")
+    rewrite(stock, tmp_path / "out.so", Options(signals="ignore", returns="scalar"))
+    assert prove(tmp_path / "out.so").proved["writes to rsp"] == 2

@@ -142,11 +142,15 @@ class Theorems:
             semantics.names = {}
             semantics.perform(expected, moved)
             # Under one name, whatever instruction computes it, so that all such detours raise the same questions.
+            # A short step keeps its value, since the detour's own rsp may come to have that too.
+            step = expected.general[RSP] - old
+            if not step.terms and -_DETOUR_WORDS <= step.constant <= 0:
+                new = expected.general[RSP]
             semantics.names = {expected.general[RSP]: new}
             for each in (state, expected):
                 each.general = [semantics.names.get(value, value) for value in each.general]
             state.assume(at_least(new, world.deepest + reserve + _DETOUR_WORDS))
-            for is_raising in (False, True):
+            for is_raising in (False, True) if new is _NEW_RSP else (new == old,):
                 case = state.fork()
                 case.assume(at_least(new, old) if is_raising else at_least(old - 1, new))
                 with _on(state.processor.name):
