@@ -68,6 +68,17 @@ long blocks(int signal) {
     return pthread_sigmask(SIG_BLOCK, &set, 0);
 }
 
+/* It waits in its own code, with the secret in its frame and in its registers. */
+long spins_until(volatile long *flag, const void **frame) {
+    volatile unsigned long key[8];
+    secret_to_memory(key, 8);
+    *frame = (const void *)key;
+    register unsigned long held __asm__("r14") = SECRET;
+    secret_to_registers();
+    while (!*flag) __asm__ volatile("pause" : "+r"(held));
+    return key[7] == held;
+}
+
 long sums(int count, ...) {
     va_list arguments;
     long sum = 0;

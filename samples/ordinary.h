@@ -21,4 +21,5 @@ void jumps_to(jmp_buf place);
 long start_worker(void);
 long waits_for(int descriptor);
 long blocks(int signal);
+long spins_until(volatile long *flag, const void **frame);
 long sums(int count, ...);

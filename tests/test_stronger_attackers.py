@@ -1,22 +1,20 @@
 """--isolate and --wipe-heap, against a reader in another thread, of freed memory, and of a core file."""
 
 import os
-import shutil
 import signal
 import struct
 import subprocess
-from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
 from support.building import DRIVERS, GCC, SAMPLES, header, need, tool
-from support.kernel import cloud_kernel
+from support.kernel import run_under_qemu
+from support.processor import needs_keys
 from support.running import run_both
 
 SECRET = struct.pack("<Q", 0x5EC2E7D1C0DEF00D)
 BOTH = {"isolate": True, "wipe_heap": True}
 PROTECTED = ["other thread: SEGV_PKUERR", "result 58", "outside a call: SEGV_PKUERR", "signal: 1 1"]
-HAS_KEYS = "ospke" in Path("/proc/cpuinfo").read_text().split()
 
 
 @pytest.fixture
@@ -52,26 +50,15 @@ def test_another_thread_finds_nothing_on_the_callers_stack(stock, harden, play, 
     assert play("spy", harden(stock, isolate=True, protection_keys=keys).path) == ["found 0", "result 58"]
 
 
-@pytest.mark.skipif(not HAS_KEYS, reason="this processor has no protection keys")
+@needs_keys
 def test_protection_keys_shut_the_private_stack(stock, harden, play):
     assert play("keys", stock)[0] == "other thread: readable"
     assert play("keys", harden(stock, **BOTH).path) == PROTECTED
 
 
 def test_protection_keys_shut_the_private_stack_under_qemu(stock, harden, driver, tmp_path):
-    need("qemu-system-x86_64", "cpio")
-    root = tmp_path / "root"
-    files = {"init": driver, "libstronger.so": harden(stock, **BOTH, protection_keys="require").path}
-    files |= {word[1:]: word for word in tool("ldd", driver).split() if word.startswith("/")}
-    for name, source in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, root / name)
-    listing = "\n".join(str(path.relative_to(root)) for path in sorted(root.rglob("*")))
-    tool("cpio", "-o", "-H", "newc", "-F", tmp_path / "initramfs", input=listing, cwd=root)
-    machine = "-cpu", "max", "-nic", "none", "-nographic", "-no-reboot", "-kernel", cloud_kernel()
-    boot = "-initrd", tmp_path / "initramfs", "-append", "console=ttyS0 quiet panic=-1"
-    printed = tool("qemu-system-x86_64", *machine, *boot, stdin=subprocess.DEVNULL, errors="replace", timeout=300)
-    assert [line for line in PROTECTED if line in printed] == PROTECTED, printed
+    library = harden(stock, **BOTH, protection_keys="require").path
+    assert run_under_qemu(tmp_path, [driver, "keys", library]).splitlines() == PROTECTED
 
 
 def test_required_keys_fail_at_load_where_there_are_none(stock, harden, driver):

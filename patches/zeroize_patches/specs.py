@@ -27,6 +27,7 @@ class Isolation:
     keys: Keys
     blocks_signals: bool = True  # False on the user's word that no handler can run on a private stack
     kept_imports: tuple[str, ...] = ()  # those that stay on the private stack when a pointer leads to them
+    has_heap: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,19 +75,21 @@ class SecretOutput(NamedTuple):
     has_narrow_length: bool = False  # the length is an int, so the top half of its register is undefined
 
 
-@dataclass(frozen=True)
-class Isolated:
-    stack_arguments: int
-    outputs: tuple[SecretOutput, ...] = ()
-    is_generous: bool = False  # a call may pass fewer bytes, and the stack may end right above them
-
-
 class WayOut(NamedTuple):
     """How an isolated call runs code outside the file on its caller's stack."""
 
     stack_bytes: int
     allowance: int
     kind: WayKind
+
+
+@dataclass(frozen=True)
+class Isolated:
+    stack_arguments: int
+    outputs: tuple[SecretOutput, ...] = ()
+    is_generous: bool = False  # a call may pass fewer bytes, and the stack may end right above them
+    protects_heap: bool = False
+    way_out: WayOut | None = None  # it only opens the key, and runs on its caller's stack
 
 
 @dataclass(frozen=True)
@@ -141,7 +144,7 @@ class Stub(NamedTuple):
     # The call went through this slot. It takes the short way only while the slot holds our trampoline.
     slot: int | None = None
     plt: int | None = None  # the long way, where it is not the slot itself
-    release: str | None = None  # the import that frees a block, to be reached through its wiping stand-in
+    release: str | None = None  # an import that frees or allocates a block, to be reached through its stand-in
     hands_over: bool = False  # the target may read stack arguments that a forwarding frame did not copy
     jump: Jump | None = None
     way_out: WayOut | None = None
@@ -300,6 +303,7 @@ class Additions:
     def ways_out(self) -> set[WayOut]:
         jumps = (moved.pointer_jump for moved in self.moved if moved.pointer_jump)
         ways = (*(stub.way_out for stub in self.stubs), *(jump.way_out for jump in jumps))
+        ways += tuple(entry.isolated.way_out for entry in self.trampolines if entry.isolated)
         return {*filter(None, ways), *(site.way for site in self.callback_sites)}
 
     @property

@@ -3,8 +3,12 @@
 import re
 from pathlib import Path
 
+import pytest
+
 # By the kernel's flag, which it shows only for a feature that it has also switched on.
 PATHS = {"avx": "AVX", "avx512f": "AVX-512", "amx_tile": "AMX", "apx": "APX", "ospke": "protection keys"}
+HAS_KEYS = "ospke" in Path("/proc/cpuinfo").read_text().split()
+needs_keys = pytest.mark.skipif(not HAS_KEYS, reason="this processor has no protection keys")
 
 
 def describe(cpuinfo=None):

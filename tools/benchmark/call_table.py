@@ -2,7 +2,7 @@
 
 from tools import markdown
 from tools.benchmark.timing import RowTiming
-from tools.benchmark.variants import DEFAULT, KEYLESS, STOCK
+from tools.benchmark.variants import DEFAULT, STOCK
 
 
 def render(library: str, timings: list[RowTiming], in_ticks: bool) -> str:
@@ -17,6 +17,6 @@ def _cells(library: str, timing: RowTiming, in_ticks: bool) -> dict[str, str]:
             cells[variant] = f"{timing.ticks(variant):,.0f}" if in_ticks else f"{timing.overhead(variant):+.2%}"
         if variant == DEFAULT:
             cells["goal"] = "" if timing.row.goal is None else f"{timing.row.goal:+.1%}"
-        if variant == KEYLESS and DEFAULT in timing.variants:
-            cells["its ticks over default"] = f"{timing.added_ticks(KEYLESS, DEFAULT):+,.0f}"
+        if variant.startswith("isolate") and DEFAULT in timing.variants:
+            cells[f"{variant}, ticks over default"] = f"{timing.added_ticks(variant, DEFAULT):+,.0f}"
     return cells

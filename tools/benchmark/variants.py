@@ -10,6 +10,7 @@ from tools.fetch import conda_packages
 from tools.harden import RELEASE, RefusedError, harden
 
 STOCK, CONTROL, DEFAULT, KEYLESS, PEER = "stock", "stock-again", "default", "isolate-no-keys", "gcc14-strub"
+UNBLOCKED = "isolate-no-system-calls"
 
 STOCKS = {"libsodium": libraries.libsodium, "mlkem": libraries.mlkem, "libcrypto": libraries.libcrypto}
 OPTIONS = {
@@ -19,6 +20,7 @@ OPTIONS = {
     "loop-fenced": ["--strategy", "loop-fenced"],
     "speculative": ["--attacker", "speculative"],
     "isolate": ["--isolate"],
+    UNBLOCKED: ["--isolate", "--signal-handlers", "none"],
     KEYLESS: ["--isolate"],  # loaded when the process has no protection key left
 }
 REBUILDS = {"gcc14": "-O2", PEER: "-O2 -fstrub=all -fzero-call-used-regs=all"}

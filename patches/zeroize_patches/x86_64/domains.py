@@ -18,10 +18,11 @@ LAST_USED = 0  # by a hash of the thread: the cell of the stack that it took las
 IS_LOCKED = LAST_USED + (8 << THREAD_BITS)  # the regions are locked in this process
 HEAP_LOCKS = IS_LOCKED + 64  # by size class
 RESET_BY_FORK = 3 * PAGE
-KEY, KEY_BITS, IS_WATCHED, HAS_HEAP, MEASURABLE, COPIES_STACKS = (RESET_BY_FORK + 4 * n for n in range(6))
+KEY, KEY_BITS, IS_WATCHED, HAS_HEAP, COPIES_STACKS = (RESET_BY_FORK + 4 * n for n in range(5))
 AGE = COPIES_STACKS + 4  # how often no stack was idle
-FIRST_STACK, NEXT_SUSPECT, CURSOR, UNUSED_HEAP, REDIRECT = (RESET_BY_FORK + 64 + 8 * n for n in range(5))
+FIRST_STACK, NEXT_SUSPECT, CURSOR, UNUSED_HEAP, REDIRECT, HOOKS = (RESET_BY_FORK + 64 + 8 * n for n in range(6))
 FREE_LISTS = RESET_BY_FORK + 128
+ORIGINALS = FREE_LISTS + 8 * SIZE_CLASSES  # the functions that the hooks stand for
 AWAY = RESET_BY_FORK + PAGE  # by a hash of the thread: how many of its calls are suspended
 CELLS = AWAY + (4 << THREAD_BITS)
 DOMAIN_BYTES = CELLS + CELL_COUNT * CELL_BYTES
@@ -42,7 +43,9 @@ SAVED_AT = {register: 16 + 8 * n for n, register in enumerate(("rbx", "r12", "r1
 
 # The end of a file's added data, where others look for it: a mark, then the domain that it shares.
 BADGE_BYTES = 16
-VARIABLES = {"domain_offset": 8, "heap_originals": 256}
+VARIABLES = {"domain_offset": 8}
+# Exported by the library that `run` preloads, which sets IS_WATCHED once it has wrapped every signal handler.
+WATCH = "zeroize_rewrite_watch_domain_1"
 
 _GOLDEN_RATIO = -0x61C88647
 OWN_THREAD = "mov rax, qword ptr fs:[0]"

@@ -8,7 +8,8 @@ from zeroize_patches.specs import Additions, Detour, Jump, Mark, Settings, Tramp
 from . import processor
 from .assembler import Assembly
 from .heap import stand_ins
-from .isolation import callbacks, lifetime, private_stacks, regions, stack_pool, switch
+from .isolation import callbacks, switch
+from .isolation import parts as isolation_parts
 from .relocation import pointer_label
 from .system import saving
 from .wiping import (
@@ -47,7 +48,7 @@ def imports(additions: Additions) -> list[str]:
     """Weak imports, each reached through a slot labelled `slot.NAME`."""
     names = [*exceptions.IMPORTS] if _unwinds(additions) else []
     if isolation := additions.settings.isolation:
-        names += [*stack_pool.IMPORTS, *isolation.kept_imports]
+        names += isolation_parts.imports(additions, isolation)
     if releases := additions.releases:
         names += stand_ins.imports(releases)
     return list(dict.fromkeys(names))
@@ -142,17 +143,17 @@ def _options(additions: Additions) -> Iterator[str]:
     settings, hooks, starts = additions.settings, additions.hooks, []
     if hooks is None:
         return
-    if releases := additions.releases:
-        yield stand_ins.routines(releases)
+    isolation = settings.isolation
+    has_heap = isolation is not None and isolation.has_heap  # it then has stand-ins of its own, and is never unloaded
+    if additions.releases and not has_heap:
+        yield stand_ins.routines(additions.releases)
         starts.append("call @start_heap")
-    if isolation := settings.isolation:
-        yield lifetime.routines(isolation) + regions.routines() + stack_pool.routines(isolation) + switch.routines()
-        yield private_stacks.routines(isolation) + private_stacks.give_back(settings)
-        yield private_stacks.give_back_and_resume(exceptions.resume())
-        yield callbacks.helpers(dict.fromkeys(isolation.kept_imports, ""))
+    if isolation:
+        yield from isolation_parts.routines(additions, isolation)
+        starts.append("call @start_isolation")
+    if isolation and not has_heap:
         yield f".routine {ON_UNLOAD}\n{settings.branch_target}\npush rax\n.cfa rsp, 16\ncall @{hooks.on_unload:#x}"
         yield "pop rax\n.cfa rsp, 8\njmp @end_isolation"
-        starts.append("call @start_isolation")
     push, pop = saving("rdi", "rsi", "rdx")  # glibc gives constructors argc, argv and the environment
     yield "\n".join([f".routine {ON_LOAD}", settings.branch_target, push, *starts, pop, f"jmp @{hooks.on_load:#x}"])
 

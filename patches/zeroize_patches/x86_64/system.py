@@ -8,7 +8,7 @@ READ_WRITE = 3
 O_CLOEXEC = 0x80000
 PRIVATE_ANONYMOUS = 0x22
 SYSCALL_FAILED = -4095  # as unsigned, this and above
-_STDERR, _SIGABRT = 2, 6
+_STDERR, _SIGABRT, _UNBLOCK = 2, 6, 1
 
 
 def system_call(number: int) -> str:
@@ -34,6 +34,12 @@ def die(name: str, reason: str) -> str:
         mov edx, {len(message)}
         mov eax, {WRITE}
         syscall
+        push {1 << _SIGABRT - 1}        ; an isolated call may have blocked it
+        mov edi, {_UNBLOCK}
+        mov rsi, rsp
+        xor edx, edx
+        mov r10d, 8
+        {system_call(SIGPROCMASK)}
         mov eax, {GETPID}
         syscall
         mov edi, eax

@@ -100,6 +100,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         choices=get_args(Handlers),
         help="with --isolate: your word on where the program's handlers run, which saves blocking signals",
     )
+    stronger.add_argument(
+        "--isolate-heap", action="store_true", help="also keep what the library allocates under its protection key"
+    )
     stronger.add_argument("--wipe-heap", action="store_true", help="zero each block that the library frees")
 
 

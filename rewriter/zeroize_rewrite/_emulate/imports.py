@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from zeroize_patches.x86_64 import system as calls
 from zeroize_patches.x86_64.abi import PAGE
+from zeroize_patches.x86_64.domains import WATCH
 from zeroize_patches.x86_64.heap.stand_ins import NOTE_BYTES, SMALL_BLOCK, SMALL_SPARE
 
 from .endings import AbortedError, UnmodelledError
@@ -41,9 +42,10 @@ _SYSTEM_CALLS = {
 
 
 class Imports:
-    def __init__(self, system: System, observe: Callable[..., None]) -> None:
+    def __init__(self, system: System, observe: Callable[..., None], spares_room: bool) -> None:
         """`observe` is told the values on which the real function's branches and addresses would depend."""
         self._system, self._memory, self._observe = system, system.memory, observe
+        self._spares_room = spares_room
         groups: dict[str, Model] = {
             _DO_NOTHING: lambda *_: 0,
             _ABORT: _abort,
@@ -83,6 +85,7 @@ class Imports:
             "__errno_location": lambda *_: ERRNO,
             "__tls_get_addr": lambda index, *_: self._memory.word(TLS_ADDRESS) + self._memory.word(index + 8),
             "dladdr": self._describe_address,
+            f"dl_iterate_phdr {WATCH}": self._answer_nothing,
             "pthread_self": lambda *_: THREAD,
             "pthread_key_create": self._create_key,
             "pthread_getspecific": lambda key, *_: system.state.thread_keys.get(key & _INT, 0),
@@ -152,14 +155,15 @@ class Imports:
         usable = self._size(old)
         if old and usable // 2 <= size <= usable:
             return self._resize_in_place(old, size, usable)
-        if new := self._allocate(max(size, usable + usable // 2) if size > usable > SMALL_BLOCK else size):
+        is_generous = self._spares_room and size > usable > SMALL_BLOCK
+        if new := self._allocate(max(size, usable + usable // 2) if is_generous else size):
             self._copy(new, old, min(size, usable))
             self._free(old)
         return new
 
     def _resize_in_place(self, block: int, size: int, usable: int) -> int:
         end = usable
-        if usable > SMALL_BLOCK and usable - size > SMALL_SPARE:
+        if self._spares_room and usable > SMALL_BLOCK and usable - size > SMALL_SPARE:
             note = block + usable - NOTE_BYTES
             noted, check = struct.unpack("<Qq", self._memory.read(note, NOTE_BYTES))
             end = min(noted if check == ~(noted ^ block) else usable, usable - NOTE_BYTES)
@@ -173,6 +177,12 @@ class Imports:
             raise UnmodelledError("calls dladdr, which is not modelled")
         self._memory.write(info, struct.pack("<4Q", 0, C_LIBRARY if address else 0, 0, 0))
         return int(bool(address))
+
+    def _answer_nothing(self, *_: int) -> int:
+        """The added code then finds no file and no watcher, so it protects no block and blocks signals."""
+        if not self._system.for_added_code:
+            raise UnmodelledError("calls dl_iterate_phdr, which is not modelled")
+        return 0
 
     def _create_key(self, cell: int, *_: int) -> int:
         keys = self._system.state.thread_keys

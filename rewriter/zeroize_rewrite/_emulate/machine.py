@@ -61,6 +61,7 @@ class Library:
     stack_size: int
     trampolines: Mapping[int, int]  # by the function's address in the stock library
     added_code: int  # where it starts
+    spares_room: bool = True  # as `realloc` does under --wipe-heap, but for format 1
 
 
 class Machine:
@@ -75,7 +76,7 @@ class Machine:
         self.timeouts = 0
         self.names_accesses = False  # each access in a trace is then preceded by ~address of its instruction
         self._painted = bytes([setting.paint]) * len(self.stack.pages)
-        self._models = Imports(self.system, self._observe).models
+        self._models = Imports(self.system, self._observe, library.spares_room).models
         self._import_addresses = {name: _IMPORTS + _CELL * n for n, name in enumerate([CALLBACK, *library.imports])}
         self._import_names = {address: name for name, address in self._import_addresses.items()}
         self._return_address = _RETURNS + _CELL if setting.shift else _RETURNS

@@ -42,6 +42,7 @@ class Options:
     boundary: BoundaryKind = "auto"
     every_function: bool = False
     signal_handlers: Handlers = "any"
+    isolate_heap: bool = False
 
     def __post_init__(self) -> None:
         for name in ("only", "skip", "entries", "headers", "include_dirs", "defines", "policies", "clear"):

@@ -117,6 +117,7 @@ class FunctionRule:
     wipe_heap: bool | None = None
     secret_outputs: tuple[SecretOutputRule, ...] = ()
     most_stack_bytes: int | None = None
+    readable_results: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,7 @@ class _FunctionTable(StrictTable, frozen=True):
     isolate: bool | None = None
     wipe_heap: bool | None = None
     secret_outputs: tuple[SecretOutputRule, ...] = ()
+    readable_results: bool | None = None
 
     def __post_init__(self) -> None:
         if self.returns is not None and self.returns not in RETURNS:

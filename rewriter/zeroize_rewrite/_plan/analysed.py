@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from zeroize_analysis.elf.image import IFUNC, Image
+from zeroize_analysis.elf.image import DT, IFUNC, Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Problem, Program
 from zeroize_analysis.program.graph import callees_first
@@ -53,7 +53,17 @@ class AnalysedLibrary:
         """The functions that code outside the boundary can call."""
         if self.part:
             return self.part.selection.members if self.part.entries is None else self.part.entries
-        return frozenset(self.exports.keys() | self.program.escaping | self.knowledge.entries())
+        found = frozenset(self.exports.keys() | self.program.escaping | self.knowledge.entries())
+        return found | self.destructors.difference(self.program.pinned) if self.options.isolate_heap else found
+
+    @cached_property
+    def destructors(self) -> frozenset[int]:
+        """But for one whose place the added code may take."""
+        image = self.image
+        start = image.tags.get(DT.FINI_ARRAY, 0)
+        is_free = DT.FINI in image.tags or self.options.isolate_heap
+        cells = range(start, start + image.tags.get(DT.FINI_ARRAYSZ, 0), 8) if is_free else ()
+        return frozenset(at for cell in cells if (at := image.pointer_at(cell)) and at in self.program.functions)
 
     def names(self, address: int) -> list[str]:
         return self.exports.get(address) or self.table_names.get(address) or [self.program.name(address)]

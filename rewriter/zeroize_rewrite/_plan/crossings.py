@@ -51,6 +51,7 @@ class _Crossings:
         no_gaps = (at for at in (unwrapped - entries) | (unwrapped & selection.callers) if not self._is_trivial(at))
         dropped = {at: self._reason(at) or str(obstacles[at]) for at in no_gaps}
         bounded = (at for at in wrapped if self._needs_bound(at, expected[at]))
+        uncounted = (at for at in wrapped if ways[at] and not self._passing[at].is_counted and not census.is_taken(at))
         part = replace(
             self._part,
             entries=frozenset(entries - dropped.keys()),
@@ -58,6 +59,9 @@ class _Crossings:
             expected={at: expected[at] for at in wrapped},
             changed={at: self._changed(at) for at in wrapped},
             bounded_calls={at: found for at in bounded if (found := self._bounded(at, ways[at]))},
+            most_arguments={
+                at: found.most_stack_arguments for at in uncounted if (found := self._bounded(at, ways[at]))
+            },
             obstacles=obstacles,
             dropped=dropped,
         )

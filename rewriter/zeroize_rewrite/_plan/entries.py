@@ -122,7 +122,9 @@ def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach
     if reach.is_constant and not is_resolver:
         return EntryPoint(address, names, "untouched", "it only returns a constant", stack_arguments=0)
     may_be_data = address in library.program.pinned and not library.part
-    if not function.returns and not reach.unwinds and not is_resolver and not may_be_data:
+    # A thread's main loop needs the key of a protected heap like any other function.
+    needs_key = library.options.isolate_heap and not library.part and not _obstacle(library, passing, reach, address)
+    if not function.returns and not reach.unwinds and not is_resolver and not may_be_data and not needs_key:
         return EntryPoint(address, names, "untouched", "it never returns")
     if library.part and address in library.program.pinned and library.part.census.is_thunk(address):
         return EntryPoint(address, names, "untouched", "it only jumps on to another function")

@@ -7,12 +7,12 @@ from zeroize_analysis import libc
 from zeroize_analysis.elf.image import R
 from zeroize_analysis.facts import CallSite, Function
 from zeroize_patches.specs import AfterCall, Detour, Jump, Mark, Moved, PointerJump, RspWrite, Stub
-from zeroize_patches.x86_64.heap import stand_ins
 
 from .analysed import AnalysedLibrary
 from .callbacks import WaysOut
 from .depths import Depths, needs_sweep_after
 from .exits import Exits
+from .heap import has_stand_in
 from .layouts import Layouts
 from .passing import forwards, import_arguments, tail_calls
 
@@ -128,7 +128,7 @@ class InnerPlanner:
         if call.imports and not self._is_symbolic(call):  # it is linked into the file
             image, room = self._library.image, self._library.room
             target = (room.direct_target(call.address) if call.slot is None else image.pointer_at(call.slot)) or 0
-        if wipes_heap and self._is_symbolic(call) and call.imports and call.imports[0] in stand_ins.RELEASES:
+        if wipes_heap and self._is_symbolic(call) and call.imports and has_stand_in(self._library, call.imports[0]):
             return Stub(0, release=call.imports[0])
         if not self._is_symbolic(call):
             return Stub(target)

@@ -6,7 +6,7 @@ from zeroize_analysis import libc
 from zeroize_analysis.elf.image import align_up
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import CALLBACK
-from zeroize_patches.specs import Isolated, Isolation, SecretOutput, Trampoline
+from zeroize_patches.specs import Isolated, Isolation, SecretOutput, Trampoline, WayOut
 from zeroize_patches.x86_64.abi import ARGUMENTS, PAGE
 from zeroize_patches.x86_64.isolation.switch import LONGEST_OUTPUT
 
@@ -16,46 +16,58 @@ from zeroize_rewrite._knowledge.policy import FunctionRule
 from .analysed import AnalysedLibrary
 from .callbacks import is_kept
 from .depths import Depths
+from .heap import protects_heap
 from .passing import Passing
 from .reserves import Reserve
 
 # Address space only: a page counts once it is touched. Signal handlers and imports past their allowance run here too.
 _SPARE = 256 << 10
-# Where no bound is known, or the user's code may run, as much as a thread usually has.
+# Where no bound is known, or another file's code may run, as much as a thread usually has.
 _USUAL_STACK = 8 << 20
 # Finding a private stack takes this much of the caller's.
 _LEAST_EXTRA_STACK = 2048
 
 
 def _is_wanted(library: AnalysedLibrary, rule: FunctionRule) -> bool:
-    return (library.options.isolate or bool(rule.secret_outputs)) if rule.isolate is None else rule.isolate
+    options = library.options
+    return (
+        (options.isolate or options.isolate_heap or bool(rule.secret_outputs)) if rule.isolate is None else rule.isolate
+    )
 
 
-def _stack_arguments(rule: FunctionRule, passing: Passing) -> int | None:
+def _stack_arguments(library: AnalysedLibrary, address: int, rule: FunctionRule, passing: Passing) -> int | None:
     """The bytes to copy to the private stack: those that the function reads, or the most that any call passes."""
     if rule.variadic and rule.stack_bytes:
         return rule.stack_bytes
-    if passing.is_counted:
+    if passing.is_counted or (address in library.destructors and address not in library.exports):
         return passing.size
-    return None if rule.most_stack_bytes is None else max(rule.most_stack_bytes, passing.size)
+    most = library.part.most_arguments.get(address) if library.part else None
+    if most is None:
+        most = rule.most_stack_bytes
+    return None if most is None else max(most, passing.size)
 
 
 def plan_isolated(
     library: AnalysedLibrary, address: int, passing: Passing, reserve: Reserve
 ) -> tuple[Isolated | None, str | None]:
-    """How the entry point moves to a private stack, or why it cannot although that is wanted."""
-    names = library.names(address)
+    """How the entry point moves to a private stack, and why it does not although that is wanted."""
+    names, options = library.names(address), library.options
     rule = library.knowledge.rule(names)
-    if not _is_wanted(library, rule):
-        return None, None
+    is_wanted, why_not = _is_wanted(library, rule), None
     # The program's own code would run on the fibre for as long as it likes, with its signals blocked.
-    if library.options.protection_keys != "off" and reserve.allowances & libc.FIBRE_CALLS:
-        return None, "it makes or runs a fibre, where signals would stay blocked; --protection-keys off isolates it"
-    prototype, arguments = library.prototype(address), _stack_arguments(rule, passing)
+    if is_wanted and options.protection_keys != "off" and reserve.allowances & libc.FIBRE_CALLS:
+        why_not = "it makes or runs a fibre, where signals would stay blocked; --protection-keys off isolates it"
+    stays = not is_wanted or why_not is not None
+    if stays and not options.isolate_heap:
+        return None, why_not
+    prototype, arguments = library.prototype(address), _stack_arguments(library, address, rule, passing)
     if arguments is None:
         why = "it is variadic" if prototype and prototype.variadic else passing.hidden or passing.forwards
         remedy = "give --header FILE, or `most_stack_bytes` in a --policy"
         return None, f"{why}, so its stack arguments cannot be counted; {remedy}"
+    is_generous = not passing.is_counted and 0 < arguments <= PAGE
+    if stays:  # it must still be able to reach the protected heap
+        return Isolated(arguments, (), is_generous, way_out=WayOut(arguments, 0, "import")), why_not
     integers = [p for p in prototype.parameters if p.kind in ("integer", "pointer", "callback")] if prototype else []
     outputs = []
     for output in rule.secret_outputs:
@@ -66,7 +78,7 @@ def plan_isolated(
             raise InputError(f"argument {output.argument} of {names[0]} is not a pointer, so it cannot be an output")
         is_narrow = bool(integers and output.length_argument and integers[output.length_argument - 1].size < 8)
         outputs.append(SecretOutput(output.argument, output.length, output.length_argument, is_narrow))
-    return Isolated(arguments, tuple(outputs), not passing.is_counted and 0 < arguments <= PAGE), None
+    return Isolated(arguments, tuple(outputs), is_generous, protects_heap(library, address)), None
 
 
 def plan_isolation(library: AnalysedLibrary, depths: Depths, entries: Sequence[Trampoline]) -> Isolation | None:
@@ -75,7 +87,7 @@ def plan_isolation(library: AnalysedLibrary, depths: Depths, entries: Sequence[T
         if entry.isolated:
             bound, allowances = depths.bounds[entry.real], depths.reserves.functions[entry.real].allowances
             size = bound.size if isinstance(bound, Bounded) else 0
-            if CALLBACK in allowances or not isinstance(bound, Bounded):
+            if CALLBACK in allowances or not isinstance(bound, Bounded) or library.options.isolate_heap:
                 size += _USUAL_STACK
             outputs = sum(output.length or LONGEST_OUTPUT for output in entry.isolated.outputs)
             sizes.append(size + entry.reserve + entry.isolated.stack_arguments + outputs)
@@ -89,5 +101,6 @@ def plan_isolation(library: AnalysedLibrary, depths: Depths, entries: Sequence[T
         stack_size=align_up(max(sizes) + _SPARE, PAGE),
         keys=library.options.protection_keys,
         blocks_signals=library.options.signal_handlers == "any",
+        has_heap=library.options.isolate_heap,
         kept_imports=tuple(sorted(filter(is_kept, reached))),
     )

@@ -42,6 +42,7 @@ class Part:
     changed: Mapping[int, int] = field(default_factory=dict)  # the registers that each may write, as bits
     # For an entry point that can have no frame, but whose direct callers need a keeper's.
     bounded_calls: Mapping[int, BoundedCalls] = field(default_factory=dict)
+    most_arguments: Mapping[int, int] = field(default_factory=dict)  # on the stack, where every call is known
     obstacles: Mapping[int, Problem] = field(default_factory=dict)
     dropped: Mapping[int, str] = field(default_factory=dict)  # members that have no trampoline and are no gap, and why
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from zeroize_analysis.elf.image import DT
 from zeroize_analysis.facts import ENDLESS
 from zeroize_patches.specs import Additions, Door, Head, Hooks, Keeper, PartialBoundary, Settings, Stub, Trampoline
 from zeroize_patches.x86_64.abi import ANYTHING
@@ -49,6 +48,7 @@ class Plan:
 def make_plan(library: AnalysedLibrary) -> Plan:
     image, depths = library.image, find_depths(library)
     entries = plan_entries(library, depths, can_import(image))
+    _check_protected_heap(library, entries)
     wrapped = {entry.address for entry in entries if entry.spec}
     protected = library.reachable(wrapped)
     exits = _plan_exits(library, depths, entries, protected)
@@ -56,6 +56,8 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     trampolines = tuple(entry.spec for entry in entries if entry.spec)
     doors, bare_targets = _plan_doors(library, depths, entries, protected)
 
+    if library.options.isolate_heap and not any(spec.isolated for spec in trampolines):
+        raise InputError(f"{library.path}: --isolate-heap needs an entry point that can be isolated, and it has none")
     wiping = wiping_functions(library, [entry.address for entry in entries if entry.wipes_heap])
     forwarding = [spec.real for spec in trampolines if spec.shape == "forwarding"]
     forwarding += [door.target for door in doors if door.mark and door.mark.forwards]
@@ -163,7 +165,7 @@ def _plan_doors(
     """For the functions without a trampoline that need one, and those that need one and cannot have it."""
     program, reserves = library.program, depths.reserves
     wrapped = {entry.address for entry in entries if entry.spec}
-    public = set() if library.part else {entry.address for entry in entries} | _destructors(library)
+    public = set() if library.part else {entry.address for entry in entries} | library.destructors
     is_tracking = any(reserves.functions[address].is_tracked for address in wrapped)
     may_forward = any(depths.passing[address].forwards or depths.passing[address].hidden for address in protected)
     doors, bare = [], []
@@ -181,11 +183,13 @@ def _plan_doors(
     return tuple(doors), tuple(bare)
 
 
-def _destructors(library: AnalysedLibrary) -> set[int]:
-    image = library.image
-    start = image.tags.get(DT.FINI_ARRAY, 0)
-    cells = range(start, start + image.tags.get(DT.FINI_ARRAYSZ, 0), 8) if DT.FINI in image.tags else ()
-    return {at for cell in cells if (at := image.pointer_at(cell)) is not None and at in library.program.functions}
+def _check_protected_heap(library: AnalysedLibrary, entries: Sequence[EntryPoint]) -> None:
+    """An entry point that does not open the key would fault on the library's own blocks."""
+    for entry in entries if library.options.isolate_heap and not library.part else ():
+        is_shut = entry.grade == "uncovered" or (entry.spec is not None and entry.spec.isolated is None)
+        if is_shut:
+            why = entry.not_isolated or f"{entry.reason}; give {entry.remedy}"
+            raise InputError(f"{library.path}: under --isolate-heap {entry.names[0]} could not reach the heap: {why}")
 
 
 def _settings(library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryPoint]) -> Settings:

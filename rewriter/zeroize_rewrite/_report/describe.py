@@ -88,15 +88,16 @@ def describe(
             step=options.step,
             clear=list(manifest.settings.clear),
             attacker=options.attacker,
-            isolate=options.isolate,
+            isolate=options.isolate or options.isolate_heap,
             protection_keys=options.protection_keys,
-            wipe_heap=options.wipe_heap,
+            wipe_heap=options.wipe_heap or options.isolate_heap,
             profile=knowledge.profile.source if knowledge.profile else None,
             policies=[printable_path(path) for path in options.policies],
             headers=[printable_path(path) for path in options.headers],
             extra_stack=options.extra_stack,
             cross_check=options.cross_check,
             signal_handlers=options.signal_handlers,
+            isolate_heap=options.isolate_heap,
         ),
         weakened=list(_weakened(library, plan)),
         notes=[printable_path(note) for note in notes],
@@ -136,7 +137,8 @@ def _entry(checked: CheckedPlan, outside: OutsideCode, entry: EntryPoint, trampo
         allowances={name: plan.depths.reserves.allowances[name] for name in sorted(reserve.allowances)}
         if entry.spec
         else {},
-        isolated=bool(entry.spec and entry.spec.isolated),
+        isolated=bool(entry.spec and entry.spec.isolated and not entry.spec.isolated.way_out),
+        protects_heap=bool(entry.spec and entry.spec.isolated and entry.spec.isolated.protects_heap),
         not_isolated=entry.not_isolated,
         wipes_heap=entry.wipes_heap,
         hands_over=entry.hands_over,
@@ -169,13 +171,28 @@ def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
     if isolation := plan.additions.settings.isolation:
         keys = _KEYS[isolation.keys].format(signals=_HANDLERS[library.options.signal_handlers])
         notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {keys}")
+    if library.options.isolate_heap:
+        notes += _protected_heap(plan)
     if any(entry.wipes_heap for entry in plan.boundary.entries):
         notes.append("under an allocator that lacks malloc_usable_size, blocks are not wiped, and loading says so")
-        if names := ", ".join(unwiped_releases(library)):
+        if not library.options.isolate_heap and (names := ", ".join(unwiped_releases(library))):
             notes.append(f"a block that is released through a pointer to {names} is not wiped")
-        if not plan.additions.releases:
+        if not plan.additions.releases and not library.options.isolate_heap:
             notes.append("--wipe-heap found no call to free, realloc or operator delete")
     return notes
+
+
+def _protected_heap(plan: Plan) -> Iterator[str]:
+    count = sum(bool(entry.isolated and entry.isolated.protects_heap) for entry in plan.additions.trampolines)
+    if count:
+        yield (
+            f"{count} entry points allocate under the key, and a caller that reads such a block faults;"
+            " name those whose results it reads with `readable_results` in a --policy"
+        )
+    else:
+        yield "its blocks are protected only in a call from another file that has --isolate-heap"
+    if any(entry.grade == "waived" for entry in plan.boundary.entries):
+        yield "a waived entry point does not open the key, and faults if it reaches a protected block"
 
 
 def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
@@ -200,7 +217,9 @@ def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
 
 def _assumptions(plan: Plan) -> list[str]:
     entries = [entry for entry in plan.boundary.entries if entry.spec]
-    if any(entry.wipes_heap for entry in entries):
+    if (isolation := plan.additions.settings.isolation) and isolation.has_heap:
+        heap = "Only what the file's own code allocates is protected: not its globals, nor what libc allocates for it."
+    elif any(entry.wipes_heap for entry in entries):
         heap = "Heap blocks are wiped as the library frees them, but not while they live or when other code frees them."
     else:
         heap = "The heap is not wiped."

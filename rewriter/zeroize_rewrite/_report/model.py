@@ -54,6 +54,7 @@ class Entry(msgspec.Struct, frozen=True):
     allowances: dict[str, int]
     isolated: bool = False
     not_isolated: str | None = None
+    protects_heap: bool = False
     wipes_heap: bool = False
     hands_over: str | None = None
     extra_stack: int | None = None
@@ -123,6 +124,7 @@ class Choices(msgspec.Struct, frozen=True):
     extra_stack: int | None = None
     cross_check: bool = False
     signal_handlers: str = "any"
+    isolate_heap: bool = False
 
 
 class BoundaryFacts(msgspec.Struct, frozen=True, kw_only=True):

@@ -3,7 +3,7 @@
 import fnmatch
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zeroize_analysis.elf.image import IFUNC, Image, align_up
 from zeroize_analysis.program.schedule import function_names
@@ -51,7 +51,8 @@ def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Librar
     trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
     if manifest.partial:  # callers go to the function's own address
         trampolines = {}
-    return Library(stock, imports, stack, {}, stock.end), Library(hardened, imports, stack, trampolines, manifest.code)
+    before = Library(stock, imports, stack, {}, stock.end, spares_room=manifest.version > 1)
+    return before, replace(before, image=hardened, trampolines=trampolines, added_code=manifest.code)
 
 
 def find_wrapped_entries(

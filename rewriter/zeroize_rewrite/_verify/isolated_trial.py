@@ -1,6 +1,6 @@
 """A trial of an entry point that runs on a private stack."""
 
-from zeroize_analysis.x86_64.decode import NAMES
+from zeroize_analysis.x86_64.decode import NAMES, RAX
 from zeroize_patches.specs import Settings, Trampoline
 from zeroize_patches.x86_64 import domains
 from zeroize_patches.x86_64.abi import ARGUMENTS, PAGE
@@ -73,5 +73,25 @@ class IsolatedTrial(Trial):
                 raise BreachError("a secret output is not copied out exactly")
 
 
+class StayingTrial(IsolatedTrial):
+    """The entry point only opens the key, and its function runs on the caller's stack as a callback does."""
+
+    def check_arguments(self, general: list[int], frame: bytearray, rsp: int) -> None:
+        kernel = self.emulator.system.state
+        if rsp in kernel.last_mapping or kernel.blocked_signals or (self.emulator.has_key and kernel.pkru & KEY_BITS):
+            raise BreachError("the function does not run on its caller's stack, with the key and the signals open")
+        for name in ("r12", "r13", "r14", "r15"):  # the way out has saved them
+            general[NAMES.index(name)] = self.before[NAMES.index(name)]
+        if general[RAX] == self.before[RAX] & 0xFF:
+            general[RAX] = self.before[RAX]
+        Trial.check_arguments(self, general, frame, self.top - 8 + (rsp + 8) % 64 if self.forwarded else self.top - 8)
+
+    def check_stack(self, span: int, signal: int) -> None:
+        self.deepest = self.emulator.system.state.last_mapping.stop - 2 * PAGE - self.entry.copied
+        super().check_stack(span, signal)
+
+
 def trial_of(emulator: TrampolineEmulator, settings: Settings, entry: Trampoline, skew: int = 0) -> Trial:
-    return (IsolatedTrial if entry.isolated else Trial)(emulator, settings, entry, skew)
+    if entry.isolated is None:
+        return Trial(emulator, settings, entry, skew)
+    return (StayingTrial if entry.isolated.way_out else IsolatedTrial)(emulator, settings, entry, skew)

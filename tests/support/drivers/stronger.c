@@ -1,4 +1,4 @@
-/* `stronger SCENARIO LIBRARY [N...]` plays the attackers that --isolate and --wipe-heap are for. As init it runs `keys`. */
+/* `stronger SCENARIO LIBRARY [N...]` plays the attackers that --isolate and --wipe-heap are for. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/reboot.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -86,9 +85,9 @@ void dump_core(const void *key) { __asm__ volatile(""); }
 
 int main(int count, char **words) {
     setvbuf(stdout, 0, _IONBF, 0);
-    const char *scenario = getpid() == 1 ? "keys" : words[1], *path = getpid() == 1 ? "/libstronger.so" : words[2];
+    const char *scenario = words[1], *path = words[2];
     size_t first = count > 3 ? atol(words[3]) : 0, second = count > 4 ? atol(words[4]) : 0;
-    int before = getpid() == 1 ? 0 : mappings();
+    int before = mappings();
     if (!(library = dlopen(path, RTLD_NOW))) return puts(dlerror()), 1;
 #define WHEN(name) if (!strcmp(scenario, name))
     WHEN("spy") with_spy(read_ordinary_stack, __builtin_frame_address(0));
@@ -118,5 +117,4 @@ int main(int count, char **words) {
     WHEN("delete") ((void (*)(int))dlsym(library, "delete_secret"))(first), printf("found %d\n", secrets(heap, sbrk(0)));
     WHEN("release") CALL(free_secret)(512), printf("intact %d\n", CALL(resize_secret)(512, 4096));
     WHEN("core") CALL(free_secret)(512), CALL(hold)(dump_core);
-    if (getpid() == 1) reboot(RB_POWER_OFF);
 }

@@ -7,6 +7,8 @@ After that it is the stack's lowest address, with the number of rounds so far in
 
 from zeroize_patches.x86_64.system import keeping
 
+from .interrupted_calls import SIGSETXID
+
 # The registers in which each takes its attributes, the thread's function and that function's argument.
 CREATORS = {"pthread_create": ("rsi", "rdx", "rcx"), "thrd_create": (None, "rsi", "rdx")}
 _CALLED = "key_create getspecific setspecific self getattr_np attr_init attr_destroy attr_getstack attr_getstacksize"
@@ -53,11 +55,16 @@ def _create(name: str, attributes: str | None, function: str, argument: str) -> 
     {here}.create:
         call qword ptr [rip + @slot.{name}]
         test eax, eax
-        je @{here}.done
+        je @{here}.created
         mov rdi, rbx
         mov ebx, eax
         call qword ptr [rip + @first.free]
         mov eax, ebx
+        jmp @{here}.done
+    {here}.created:
+        mov edi, {SIGSETXID}            ; glibc installs that handler with the first thread
+        call @adopt_handler
+        xor eax, eax
     {here}.done:
         {leave}
         ret

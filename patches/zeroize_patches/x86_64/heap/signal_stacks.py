@@ -13,7 +13,7 @@ system call say, can then call or reinstall it as it would the handler.
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.system import keeping
 
-RETURN_HANDLERS = ("signal", "__sysv_signal")
+RETURN_HANDLERS = ("signal", "__sysv_signal", "sysv_signal", "bsd_signal", "ssignal", "sigset")
 # Some coroutine libraries call one of these in a handler, and later jump back into its frame.
 SAVE_PLACES = ("setjmp", "_setjmp", "sigsetjmp", "__sigsetjmp")
 WRAPPED = ("sigaction", *RETURN_HANDLERS, *SAVE_PLACES)
@@ -48,7 +48,9 @@ def _sigaction() -> str:
         mov ebp, edi
         test rsi, rsi
         je @{here}.install
-        test dword ptr [rsi + {_FLAGS}], {_SA_ONSTACK}
+        mov eax, dword ptr [rsi + {_FLAGS}]
+        and eax, {_SA_ONSTACK}
+        or eax, dword ptr [rip + @watched_bits] ; then any handler may interrupt an isolated call
         je @{here}.install
         cmp qword ptr [rsi], {_SIG_IGN}
         jbe @{here}.install
@@ -102,7 +104,7 @@ def _sigaction() -> str:
         cmp ecx, {8 * _THUNKS}
         jb @thunk_for.next
         mov rax, rdx
-        ret
+        jmp @stop_watching
     thunk_for.found:
         lea rax, [rip + @thunks]
         lea rax, [rax + rcx*2]
@@ -115,6 +117,9 @@ def _return_handler(name: str) -> str:
     .routine {label(name)}
         push rax
         .cfa rsp, 16
+        mov rax, rsi
+        call @watched_handler
+        mov rsi, rax
         call qword ptr [rip + @slot.{name}]
         pop rcx
         .cfa rsp, 8
@@ -160,6 +165,9 @@ def _on_signal() -> str:
         lea rax, [rsp + 8]
         cmp rax, rdx
         jne @on_signal.plain            ; called by another handler
+        cmp dword ptr [rip + @watched_bits], 0
+        jne @interrupt_call
+    on_signal.ordinary:
         {_is_on_signal_stack("rsp", "rdx")}
         jae @on_signal.plain
         {_is_on_signal_stack(f"qword ptr [rdx + {_RSP}]", "rdx")}

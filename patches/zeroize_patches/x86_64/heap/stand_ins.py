@@ -33,7 +33,18 @@ _WARNING = b"zeroize-rewrite: this allocator's blocks cannot be measured, so the
 
 
 def label(name: str) -> str:
-    return f"wiping_{name}"
+    return f"stand_in_{name}"
+
+
+def protected_label(name: str) -> str:
+    """The routine of the protected heap that does this function's work."""
+    labels = {"realloc": "reallocate", "reallocarray": "resize_array", "malloc_usable_size": "measure"}
+    return f"{labels.get(name, 'free')}_protected"
+
+
+def _start_of(name: str, has_protected_heap: bool) -> str:
+    test = "stays_protected" if name in REALLOCS else "is_protected"
+    return f".routine {label(name)}\n" + (f"call @{test}\njb @{protected_label(name)}" if has_protected_heap else "")
 
 
 def imports(used: Collection[str]) -> list[str]:
@@ -45,17 +56,19 @@ def imports(used: Collection[str]) -> list[str]:
     return sorted(names)
 
 
-def routines(used: Collection[str]) -> str:
+def routines(used: Collection[str], has_protected_heap: bool = False) -> str:
     """For a hardened library, which runs `start_heap` as it loads."""
-    return _start([name for name in imports(used) if name in _DELETES]) + releases(used)
+    deletes = [name for name in imports(used) if name in _DELETES]
+    return _start(deletes, has_protected_heap) + releases(used, has_protected_heap)
 
 
-def releases(used: Collection[str]) -> str:
+def releases(used: Collection[str], has_protected_heap: bool = False) -> str:
     """Each reaches the real function through `slot.NAME`."""
     parts = [zeroing.zero_block()]
     if set(used) & set(REALLOCS):
         parts += [zeroing.copy_block(), _RESIZE_IN_PLACE, _MOVE]
-    parts += [_reallocate(name) if name in REALLOCS else _release(name) for name in sorted(used)]
+    for name in sorted(used):
+        parts += [_start_of(name, has_protected_heap), _reallocate(name) if name in REALLOCS else _release(name)]
     return "".join(parts)
 
 
@@ -71,7 +84,6 @@ def _release(name: str) -> str:
         mov rcx, rax
     """
     return f"""
-    .routine {here}
         test rdi, rdi
         je @{here}.stock
         {"mov rcx, rsi" if name in _SIZED_DELETES else measure}
@@ -90,7 +102,6 @@ def _reallocate(name: str) -> str:
     product = f"mov rax, rsi\nmov rcx, rdx\nmul rcx\nmov rdx, rcx\njo @{here}.stock"
     arguments = "mov rdi, qword ptr [rsp + 32]\nmov rsi, qword ptr [rsp + 8]\nmov rdx, qword ptr [rsp]"
     return f"""
-    .routine {here}
         test rdi, rdi
         je @{here}.stock
         test byte ptr [rip + @measurable], {_MALLOC}
@@ -212,7 +223,7 @@ _MOVE = f"""
 """
 
 
-def _start(deletes: list[str]) -> str:
+def _start(deletes: list[str], may_be_hooked: bool) -> str:
     def file_of(name: str) -> str:
         return f"mov rdi, qword ptr [rip + @slot.{name}]\ncall @file_of"
 
@@ -265,6 +276,7 @@ def _start(deletes: list[str]) -> str:
         .bytes {_WARNING.hex()}
 
     .routine file_of                    ; the load address of the file that holds rdi, or 0
+        {"call @unhook" if may_be_hooked else ""}
         push 0
         push 0
         push 0

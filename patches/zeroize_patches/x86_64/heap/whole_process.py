@@ -8,10 +8,11 @@ constructor. `first.NAME` is the definition that the program itself uses.
 from collections.abc import Mapping
 
 from zeroize_patches.x86_64.assembler import Assembly
+from zeroize_patches.x86_64.domains import WATCH
 from zeroize_patches.x86_64.linkage import Module, gnu_hash, text
 from zeroize_patches.x86_64.system import MPROTECT, keeping, saving
 
-from . import ended_threads, next_symbol, signal_stacks, stand_ins, zeroing
+from . import ended_threads, interrupted_calls, next_symbol, signal_stacks, stand_ins, zeroing
 
 # All four must come from one file, the allocator, or its blocks cannot be measured and moved.
 ALLOCATOR = ("free", "malloc", "realloc", "malloc_usable_size")
@@ -25,7 +26,8 @@ _SMALLEST_CHUNK, _SMALL_CHUNK = 32, 512  # a block with its header; one that has
 _RELEASES = {name: stand_ins.label(name) for name in stand_ins.RELEASES}
 _RELEASES |= dict.fromkeys(_OWN_SIZED_FREES, stand_ins.label("free"))
 _WATCHED = {name: ended_threads.label(name) for name in ended_threads.CREATORS}
-_WATCHED |= {name: signal_stacks.label(name) for name in signal_stacks.WRAPPED}
+_WATCHED |= {name: signal_stacks.label(name) for name in (*signal_stacks.WRAPPED, *interrupted_calls.WRAPPED)}
+_WATCHED["__sigaction"] = signal_stacks.label("sigaction")
 
 
 def assemble(addition: Module | None = None, wrappers: Mapping[str, str] | None = None) -> Module:
@@ -44,21 +46,27 @@ def assemble(addition: Module | None = None, wrappers: Mapping[str, str] | None 
         zeroing.zero_stack(),
         ended_threads.routines(),
         signal_stacks.routines(),
+        interrupted_calls.routines(_ONLY_IN_GLIBC),
     ):
         addition.assembly.add(source)
-    called = ("__errno_location", *next_symbol.IMPORTS, *ended_threads.IMPORTS)
+    called = ("__errno_location", *next_symbol.IMPORTS, *ended_threads.IMPORTS, *interrupted_calls.IMPORTS)
     tables = ["measurable", "cache_key", *(f"route.{name}" for name in exports)]
     tables += [f"{kind}.{name}" for name in hidden for kind in ("slot", "file")]
     return Module(
         addition.assembly,
-        [*exports, stand_ins.PROCESS_WIDE],
+        [*exports, stand_ins.PROCESS_WIDE, WATCH],
         {f"slot.{name}": name for name in called}
-        | {"first.malloc": "malloc", "first.free": "free", **addition.imports},
+        | {"first.malloc": "malloc", "first.free": "free", "first.sigaction": "sigaction", **addition.imports},
         # Before glibc 2.34 a program may lack this library, and would take our pthread_create for a sign of it.
         needed=["libpthread.so.0"],
         constructor="on_load",
         tables=dict.fromkeys(tables, 8),
-        variables={**ended_threads.VARIABLES, **signal_stacks.VARIABLES, **addition.variables},
+        variables={
+            **ended_threads.VARIABLES,
+            **signal_stacks.VARIABLES,
+            **interrupted_calls.VARIABLES,
+            **addition.variables,
+        },
     )
 
 

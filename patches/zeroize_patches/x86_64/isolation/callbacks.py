@@ -77,15 +77,16 @@ def _moves_rsp(moved: Moved) -> bool:
     return bool(_MOVES_RSP.match(f"{moved.mnemonic} {moved.operands}"))
 
 
-def helpers(kept: Mapping[str, str]) -> str:
-    """`kept` are the imports that stay on the private stack when a pointer leads to them, each with where it goes."""
+def helpers(kept: Mapping[str, str | None]) -> str:
+    """`kept` are the imports that stay on the private stack when a pointer leads to them, each with its stand-in."""
     return _sort_target(kept) + _step_out_and_back() + _CLEAR_VECTORS + _KEEP_CALLBACKS
 
 
-def _sort_target(kept: Mapping[str, str]) -> str:
+def _sort_target(kept: Mapping[str, str | None]) -> str:
     push, pop = saving("rax")
     compare = "\n".join(f"cmp r11, qword ptr [rip + @slot.{name}]\nje @is_ours.{name}" for name in kept)
-    found = "\n".join(f"is_ours.{name}:\n{load}\nstc\nret" for name, load in kept.items())
+    loads = {name: f"lea r11, [rip + @{stand_in}]" if stand_in else "" for name, stand_in in kept.items()}
+    found = "\n".join(f"is_ours.{name}:\n{load}\nstc\nret" for name, load in loads.items())
     return f"""
     .align 16
     .routine is_ours                    ; CF if the function in r11, which it may replace, is to run where we are

@@ -167,9 +167,11 @@ def _release(name: str) -> tuple[str, str]:
         {SAVED_RBX}
         lea rsp, [rbp - {OUTER_FRAME}]
         mov rbx, qword ptr [rbp - {CELL_AT}]
+        call @find_own_stack            ; the caller may be on a private stack itself
         movzx r11d, byte ptr [rbx + {BLOCKS_SIGNALS}]
         mov qword ptr [rbx + {THREAD}], 0
         mov qword ptr [rbx + {CALLER}], 0
+        jne @{name}.keyless
         {domain("r8")}
         cmp dword ptr [r8 + {KEY_BITS}], 0
         je @{name}.keyless

@@ -3,19 +3,21 @@
 import errno
 
 from zeroize_patches.specs import Isolated, SecretOutput, Trampoline
+from zeroize_patches.x86_64 import ways_out
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, PAGE
-from zeroize_patches.x86_64.domains import OUTER_FRAME, SAVED_AT
+from zeroize_patches.x86_64.domains import OUTER_FRAME, PROTECTS_HEAP, SAVED_AT
 from zeroize_patches.x86_64.system import SIGPROCMASK, die, saving, system_call
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_arguments
 
-from .private_stacks import SAVED_RBX
+from .private_stacks import SAVED_RBX, erase
 
 # Room on the private stack for outputs whose length is an argument.
 LONGEST_OUTPUT = 16 << 20
 # For each output, on the private stack: the caller's pointer, ours, the length.
 _NOTE = 24
 _UNROLLED = 256
+_WAY_OUT_WORDS = 10  # that it pushes on the private stack
 
 
 def _aligned(size: int) -> int:
@@ -31,7 +33,14 @@ def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: s
     forward = copy_arguments(f"{name}.forward", isolated.stack_arguments, ("rbp", 16), ("rsp", 0))
     if isolated.is_generous:
         forward = f"mov r11d, {isolated.stack_arguments}\ncall @copy_generously"
-    is_nested = f"call @find_own_stack\njne @{inner}"
+    is_nested, protect, call = f"call @find_own_stack\njne @{inner}", "", f"call @{inner}"
+    if isolated.protects_heap:
+        protect = f"mov byte ptr [rbx + {PROTECTS_HEAP}], 1"
+        is_nested = f"call @find_own_stack\nje @{name}.own\ncmp byte ptr [r11 + {PROTECTS_HEAP}], 0\njne @{inner}"
+        is_nested += f"\n{name}.own:"
+    if isolated.way_out:
+        call = f"lea r11, [rip + @{inner}]\ncall @{ways_out.label(isolated.way_out)}"
+        wipe += f"\n{erase(_WAY_OUT_WORDS)}"
     pad = f"""
         .landing {name}.back
         {endbr}
@@ -49,12 +58,13 @@ def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: s
         {SAVED_RBX}
         call @take_stack
         mov rsp, r11
+        {protect}
         {notes if outputs else ""}
         {"".join(_copy_in(f"{name}.in{index}", output, _NOTE * (index + 1) + 24) for index, output in outputs)}
         {f"sub rsp, {area}" if area else ""}
         {forward}
         {"".join(_substitute(output, _NOTE * (index + 1) + 24) for index, output in outputs)}
-        call @{inner}
+        {call}
     {name}.back:
         {"".join(_copy_out(f"{name}.out{index}", _NOTE * (index + 1) + 24, entry) for index, _ in outputs)}
         {wipe}
@@ -174,6 +184,7 @@ def routines() -> str:
         sub r8, 8
         jae @copy_generously.word
         {pop}
+        {erase(len(names))}
         ret
     {die("output_too_long", f"a secret output is longer than {LONGEST_OUTPUT >> 20} MiB")}
     """
