@@ -1,21 +1,37 @@
-"""A library that commit 6cc031e hardened. The archive holds samples/depth.c, stock and after `--returns scalar`."""
+"""Libraries that commit 6cc031e hardened, each in an archive with its stock file.
+
+One is samples/depth.c after `--returns scalar`, and the other samples/resizes.c with `--isolate --wipe-heap` as well.
+"""
 
 import tarfile
 from pathlib import Path
 
 import pytest
+from support.building import tool
 from zeroize_rewrite import InputError, Options, VerificationError, audit, rewrite, verify
 
-ARCHIVE = Path(__file__).with_name("released") / "format-1.tar.xz"
+RELEASED = Path(__file__).with_name("released")
+
+
+def unpack(archive_name, name, directory):
+    with tarfile.open(RELEASED / archive_name) as archive:
+        for folder in ("stock", "hardened"):
+            (directory / folder).mkdir()
+            (directory / folder / name).write_bytes(archive.extractfile(f"{folder}/{name}").read())
+    return directory / "stock" / name, directory / "hardened" / name
 
 
 @pytest.fixture
 def pair(tmp_path):
-    with tarfile.open(ARCHIVE) as archive:
-        for folder in ("stock", "hardened"):
-            (tmp_path / folder).mkdir()
-            (tmp_path / folder / "libdepth.so").write_bytes(archive.extractfile(f"{folder}/libdepth.so").read())
-    return tmp_path / "stock/libdepth.so", tmp_path / "hardened/libdepth.so"
+    return unpack("format-1.tar.xz", "libdepth.so", tmp_path)
+
+
+def test_one_with_a_private_stack_and_a_wiped_heap_passes_verify_and_audit(tmp_path):
+    stock, hardened = unpack("format-1-options.tar.xz", "libresizes.so", tmp_path)
+    assert verify(stock, hardened).body("resize").calls > 0
+    main = "char *resize(void); int main(void) { return *resize() != 10; }"
+    tool("gcc", "-xc", "-", "-xnone", hardened, "-Wl,-z,now", "-o", tmp_path / "main", input=main)
+    assert audit(hardened, [tmp_path / "main"], Options(returns="scalar")).entry("resize").verdict == "clean"
 
 
 def test_verify_runs_its_real_code_and_advises_hardening_again(pair):

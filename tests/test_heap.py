@@ -135,18 +135,8 @@ def test_a_hardened_library_shares_all_that(workshop, harden, over, tmp_path, sc
             pass
 
 
-def test_the_emulator_resizes_as_the_added_code_does(harden, tmp_path):
-    sizes = "1000, 1100, 700, 9000, 9500, 12000, 13400, 8000, 8100, 30"
-    source = f"""#include <stdlib.h>
-        #include <string.h>
-        char *resize(void) {{
-            static const int sizes[] = {{{sizes}}};
-            char *block = 0, *copies = calloc(10, 16000);
-            for (int n = 0; n < 10; n++) memset(block = realloc(block, sizes[n]), n + 1, sizes[n]);
-            return memset(realloc(realloc(copies, 150000), 155000), 1, 9), block;
-        }}"""
-    stock = tmp_path / "libresize.so"
-    tool("gcc", "-O1", "-fno-builtin", "-shared", "-fPIC", "-xc", "-", "-o", stock, input=source)
+def test_the_emulator_resizes_as_the_added_code_does(workshop, harden):
+    stock = workshop.library("resizes", GCC, "-O1", "-fno-builtin")
     assert verify(stock, harden(stock, wipe_heap=True, returns="scalar").path).body("resize").calls > 0
 
 

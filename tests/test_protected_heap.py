@@ -98,6 +98,7 @@ def test_the_report_says_which_entry_points_protect(hardened):
     assert any("readable_results" in note for note in hardened.report.notes)
 
 
+@pytest.mark.slow
 def test_verify_accepts_it(stock, hardened):
     assert verify(stock, hardened.path, only=("use_key", "stays", "describe")).body("stays").calls > 0
 

@@ -114,7 +114,8 @@ def _extra_stack(
 
 def _loads_in_place(library: AnalysedLibrary, additions: Additions) -> dict[int, tuple[int, ...]]:
     """One that moves into a detour is changed there."""
-    moved = {each.address + len(each.code) for each in additions.moved}
+    before_calls = (each for site in additions.callback_sites for each in site.instructions)
+    moved = {each.address + len(each.code) for each in (*additions.moved, *before_calls)}
     loads = library.program.address_loads.items()
     return {function: tuple(end for end in ends if end not in moved) for function, ends in loads}
 

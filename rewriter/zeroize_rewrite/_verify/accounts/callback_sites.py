@@ -18,6 +18,7 @@ _TAKEN_BRANCH = 8  # instructions
 
 def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
     old, new, bodies = Decoder(stock), Decoder(hardened), manifest.bodies
+    pointers = {} if manifest.partial else {real: place for place, real in manifest.stand_ins.items()}
     for offset, site in manifest.callback_sites:
         start, room = manifest.code + offset, site.end - site.start - _CALL
         *before, call = (old.at(moved.address) for moved in site.instructions)
@@ -26,7 +27,8 @@ def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledg
             raise BreachError(f"the call that ends at {site.end:#x} does not lead to its way out")
         _, *copies, load = _run(new, start, len(before) + 2)
         is_same = all(
-            _does_the_same(original, copy, new, bodies) for original, copy in zip(before, copies, strict=True)
+            meaning(original, pointers) == meaning(copy) or _is_same_branch(original, copy, new, bodies)
+            for original, copy in zip(before, copies, strict=True)
         )
         if not is_same or load.mnemonic != "mov" or meaning(load._replace(mnemonic="call"))[2:] != meaning(call)[1:]:
             raise BreachError(f"an instruction before the call that ends at {site.end:#x} is missing")
@@ -44,13 +46,11 @@ def _run(decoder: Decoder, address: int, count: int) -> list[Instruction]:
     return found
 
 
-def _does_the_same(
+def _is_same_branch(
     original: Instruction | None, copy: Instruction, decoder: Decoder, bodies: Mapping[int, int]
 ) -> bool:
     """A branch first drops the call from the shadow stack, and then jumps on."""
-    if original is None or not original.mnemonic.startswith("j"):
-        return meaning(original) == meaning(copy)
-    if copy.mnemonic != original.mnemonic:
+    if original is None or not original.mnemonic.startswith("j") or copy.mnemonic != original.mnemonic:
         return False
     jump = _run(decoder, int(copy.text, 0), _TAKEN_BRANCH)[-1]
     if jump.mnemonic != "jmp" or not jump.text.startswith("0x"):
