@@ -11,6 +11,14 @@ long work(long a) { LEAK(128); return a + 1; }
 long calls(long (*callback)(void)) { volatile long live = 3; LEAK(128); return callback() + live; }
 long calls_if_given(long (*callback)(void), long a) { return callback ? callback() + a : a; }
 
+/* The call is the first instruction of its loop, and too short to be led elsewhere. */
+long calls_in_a_loop(long (*callback)(void), long rounds) {
+    long sum = 0;
+    do sum += callback();
+    while (--rounds);
+    return sum;
+}
+
 long calls_with_nine(long (*callback)(long, long, long, long, long, long, long, long, long)) {
     LEAK(128);
     return callback(1, 2, 3, 4, 5, 6, 7, 8, 9) + 1;

@@ -9,6 +9,7 @@ struct wide {
 long work(long a);
 long calls(long (*callback)(void));
 long calls_if_given(long (*callback)(void), long a);
+long calls_in_a_loop(long (*callback)(void), long rounds);
 long calls_with_nine(long (*callback)(long, long, long, long, long, long, long, long, long));
 long calls_with_struct(long (*callback)(struct wide));
 long calls_with_doubles(double (*callback)(int count, ...));

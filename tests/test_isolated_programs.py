@@ -82,10 +82,8 @@ def test_a_callback_into_go(isolate, tmp_path):
 
 
 def test_a_call_that_cannot_leave_the_private_stack_is_named(harden, tmp_path):
-    source = (
-        ".intel_syntax noprefix; .globl f; .type f, @function; f: push rax; 1: call rdi; jmp 2f; nop; 2: test eax, eax"
-    )
-    source += "; jne 1b; pop rcx; ret"
+    body = "push rax; call fs:[0x100]; pop rcx; ret"
+    source = f".intel_syntax noprefix; .globl f; .type f, @function; f: {body}"
     tool("gcc", "-shared", "-xassembler", "-", "-o", tmp_path / "libf.so", input=source + "\n")
     notes = harden(tmp_path / "libf.so", isolate=True).report.notes
     assert any("a callback stays on the private stack" in note and "no room" in note for note in notes)

@@ -79,10 +79,13 @@ def use_with_pkcs11_tool(library, environment, directory):
     pkcs11_tool("--init-token", "--label", "test", "--so-pin", "5678")
     pkcs11_tool("--init-pin", "--login", "--so-pin", "5678", "--pin", "1234")
     pkcs11_tool(*login, "--keypairgen", "--key-type", "EC:prime256v1", "--id", "01")
-    pkcs11_tool(*login, "--keypairgen", "--key-type", "rsa:2048", "--id", "02")
     pkcs11_tool(*login, "--sign", *signing, "-o", "signature")
     assert "Signature is valid" in pkcs11_tool(*login, "--verify", *signing, "--signature-file", "signature")
     assert "No errors" in pkcs11_tool(*login, "--test")
+    pkcs11_tool(*login, "--keypairgen", "--key-type", "rsa:2048", "--id", "02")  # `--test` would try OAEP with it
+    signing = "--mechanism", "SHA256-RSA-PKCS", "--id", "02", "-i", "digest"
+    pkcs11_tool(*login, "--sign", *signing, "-o", "signature")
+    assert "Signature is valid" in pkcs11_tool(*login, "--verify", *signing, "--signature-file", "signature")
 
 
 @pytest.mark.parametrize("run", MACHINES)

@@ -200,6 +200,7 @@ class Moved(NamedTuple):
     pointer_jump: PointerJump | None = None
     after_call: AfterCall | None = None
     layout: FrameLayout | None = None  # None where the library's unwind rules are missing or unusual
+    way_out: WayOut | None = None  # at a call through a pointer
 
 
 class Detour(NamedTuple):
@@ -303,6 +304,7 @@ class Additions:
     def ways_out(self) -> set[WayOut]:
         jumps = (moved.pointer_jump for moved in self.moved if moved.pointer_jump)
         ways = (*(stub.way_out for stub in self.stubs), *(jump.way_out for jump in jumps))
+        ways += tuple(moved.way_out for moved in self.moved)
         ways += tuple(entry.isolated.way_out for entry in self.trampolines if entry.isolated)
         return {*filter(None, ways), *(site.way for site in self.callback_sites)}
 

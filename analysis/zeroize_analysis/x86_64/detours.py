@@ -99,8 +99,8 @@ class Room:
 
     def ending_in_call(self, site: int) -> Window | None:
         """A call through a pointer, with as many instructions before it as make room for a direct call."""
-        call = self._decoder.at(site)
-        if call is None or self.direct_target(site) is not None or ":" in call.text:
+        call = self._pointer_call(site)
+        if call is None:
             return None
         window = Window((call,))
         while window.end - window.start < _JUMP:
@@ -109,6 +109,17 @@ class Room:
                 return None
             window = Window((previous, *window.instructions))
         return window
+
+    def fits_call(self, site: int) -> bool:
+        """Makes room for a detour that ends with a call through a pointer."""
+        if site not in self._found:
+            window, call = self.ending_in_call(site), self._pointer_call(site)
+            self._found[site] = [window] if window else self._with_island(Window((call,))) if call else []
+        return bool(self._found[site])
+
+    def _pointer_call(self, site: int) -> Instruction | None:
+        call = self._decoder.at(site)
+        return call if call and self.direct_target(site) is None and ":" not in call.text else None
 
     def direct_target(self, site: int) -> int | None:
         """Where a call or jump leads, unless it reads that from memory."""

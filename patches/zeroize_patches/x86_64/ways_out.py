@@ -1,6 +1,6 @@
 """How a stub or a detour leaves a private stack. isolation/callbacks.py has the routines that these lead to."""
 
-from zeroize_patches.specs import Stub, WayOut
+from zeroize_patches.specs import Moved, Stub, WayOut
 
 # Unlike `image_start`, this takes in the stock file's code where the boundary is only a part of it.
 FILE_START = "0x0.exact"
@@ -8,6 +8,15 @@ FILE_START = "0x0.exact"
 
 def label(way: WayOut) -> str:
     return f"way_out_{way.stack_bytes}_{way.allowance}_{way.kind}"
+
+
+def operand(call: Moved) -> str:
+    return call.operands if call.refers_to is None else f"qword ptr [rip + @{call.refers_to:#x}]"
+
+
+def returning_to(address: int) -> str:
+    """Pushes that address, and preserves every register."""
+    return f"push r11\npush r11\nlea r11, [rip + @{address:#x}.exact]\nmov qword ptr [rsp + 8], r11\npop r11"
 
 
 def leaving(target: str, way: WayOut) -> str:

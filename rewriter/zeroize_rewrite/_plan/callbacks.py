@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import DT
-from zeroize_analysis.facts import CallSite, Function, Problem
-from zeroize_patches.specs import CallbackSite, Detour, Moved, Trampoline, WayKind, WayOut
+from zeroize_analysis.facts import CallSite, Function, Instruction, Problem
+from zeroize_patches.specs import CallbackSite, Moved, Trampoline, WayKind, WayOut
 
 from .analysed import AnalysedLibrary
 from .outgoing import Outgoing
@@ -39,6 +39,13 @@ class WaysOut:
     by_site: Mapping[int, WayOut] = field(default_factory=dict)
     setjmps: frozenset[int] = frozenset()
     staying: tuple[Problem, ...] = ()  # calls that would leave, and cannot
+
+
+@dataclass(frozen=True)
+class PointerCalls:
+    sites: tuple[CallbackSite, ...]
+    in_detours: Mapping[int, WayOut]
+    staying: tuple[Problem, ...]
 
 
 def is_kept(name: str) -> bool:
@@ -106,26 +113,32 @@ def _stack_bytes(function: Function, call: CallSite, copied: Mapping[int, int], 
     return None if inside is None else max(inside, *(copied.get(address, 0) for address in chain))
 
 
-def plan_callback_sites(
-    library: AnalysedLibrary, ways: WaysOut, detours: Iterable[Detour]
-) -> tuple[tuple[CallbackSite, ...], tuple[Problem, ...]]:
-    """A call through a pointer is mostly too short to be led elsewhere, so the instructions before it make room."""
-    image, room = library.image, library.room
-    taken = {at for detour in detours for at in range(detour.start, detour.end + detour.padding)}
-    sites, staying = [], [*ways.staying]
-    for address, way in sorted(ways.by_site.items()):
-        if way.kind != "call":
-            continue
-        window = room.ending_in_call(address)
-        if window is None or not taken.isdisjoint(range(window.start, window.end)):
-            staying.append(Problem("it has no room for a detour", address))
-            continue
-        moved = tuple(
-            Moved(each.address, image.read(each.address, each.size), each.mnemonic, each.text, room.refers_to(each))
-            for each in window.instructions
-        )
-        sites.append(CallbackSite(moved, way))
-    return tuple(sites), tuple(staying)
+def place_pointer_calls(library: AnalysedLibrary, ways: WaysOut, hooked: Collection[int]) -> PointerCalls:
+    """Such a call is mostly too short to be led elsewhere, so the instructions before it make room.
+
+    Where they cannot, or a detour for one of the `hooked` instructions needs them, the call moves into a detour too.
+    """
+    room, calls = library.room, {at: way for at, way in sorted(ways.by_site.items()) if way.kind == "call"}
+    in_place = {at: window for at in calls if (window := room.ending_in_call(at))}
+    in_detours, displaced = dict[int, WayOut](), [at for at in calls if at not in in_place]
+    while calls:
+        in_detours |= {at: calls[at] for at in displaced if room.fits_call(at)}
+        taken = {at for window in room.windows({*hooked, *in_detours}) for at in range(window.start, window.end)}
+        displaced = [at for at, window in in_place.items() if not taken.isdisjoint(range(window.start, window.end))]
+        if not displaced:
+            break
+        for at in displaced:
+            del in_place[at]
+
+    def moved(each: Instruction) -> Moved:
+        code = library.image.read(each.address, each.size)
+        return Moved(each.address, code, each.mnemonic, each.text, room.refers_to(each))
+
+    sites = (CallbackSite(tuple(map(moved, window.instructions)), calls[at]) for at, window in in_place.items())
+    cramped = (
+        Problem("it has no room for a detour", at) for at in calls if at not in in_place and at not in in_detours
+    )
+    return PointerCalls(tuple(sites), in_detours, (*ways.staying, *cramped))
 
 
 def describe_staying(staying: Sequence[Problem]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from zeroize_analysis.facts import CallSite, Function
 from zeroize_patches.specs import AfterCall, Detour, Jump, Mark, Moved, PointerJump, RspWrite, Stub
 
 from .analysed import AnalysedLibrary
-from .callbacks import WaysOut
+from .callbacks import PointerCalls, WaysOut, place_pointer_calls
 from .depths import Depths, needs_sweep_after
 from .exits import Exits
 from .heap import has_stand_in
@@ -21,6 +21,7 @@ from .passing import forwards, import_arguments, tail_calls
 class Inner:
     calls: Mapping[tuple[int, int], Stub | int]  # (site, size) -> a stub, or the function itself
     detours: tuple[Detour, ...]
+    callbacks: PointerCalls
 
 
 def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
@@ -88,7 +89,7 @@ class InnerPlanner:
             and not sites[at].is_tail
             and needs_sweep_after(self._library, sites[at], self._depths.passing)
         }
-        return Inner(calls, self._detours(self._rsp_writes(protected), pointer_jumps, after_calls, sites))
+        return Inner(calls, *self._detours(self._rsp_writes(protected), pointer_jumps, after_calls, sites))
 
     def _mark(self, call: CallSite) -> Mark:
         library, depths = self._library, self._depths
@@ -165,13 +166,13 @@ class InnerPlanner:
         pointer_jumps: Mapping[int, PointerJump],
         after_calls: Mapping[int, AfterCall],
         calls: Collection[int],
-    ) -> tuple[Detour, ...]:
+    ) -> tuple[tuple[Detour, ...], PointerCalls]:
         image, room = self._library.image, self._library.room
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
-        for window in room.windows(
-            {*map(room.head_site, self._headed), *rsp_writes, *pointer_jumps, *after_calls, *returns}
-        ):
+        hooked = {*map(room.head_site, self._headed), *rsp_writes, *pointer_jumps, *after_calls, *returns}
+        callbacks = place_pointer_calls(self._library, self._ways, hooked)
+        for window in room.windows({*hooked, *callbacks.in_detours}):
             moved = (
                 Moved(
                     address=each.address,
@@ -184,8 +185,9 @@ class InnerPlanner:
                     pointer_jump=pointer_jumps.get(each.address),
                     after_call=after_calls.get(each.address),
                     layout=layouts.at(each.address),
+                    way_out=callbacks.in_detours.get(each.address),
                 )
                 for each in window.instructions
             )
             detours.append(Detour(tuple(moved), window.padding, window.island, layouts.at(window.end)))
-        return tuple(detours)
+        return tuple(detours), callbacks

@@ -12,7 +12,7 @@ from zeroize_rewrite._errors import InputError
 
 from .analysed import AnalysedLibrary
 from .budget import extra_stack
-from .callbacks import describe_staying, plan_callback_sites, plan_ways_out
+from .callbacks import describe_staying, plan_ways_out
 from .depths import Depths, find_depths
 from .entries import SETTLE_RESULTS, EntryPoint, plan_entries, watch_obstacle
 from .exits import Exits, plan_cleanups, plan_exits
@@ -65,12 +65,11 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     headed = {head.real for head in partial.heads} if partial else set()
     ways = plan_ways_out(library, trampolines)
     inner = InnerPlanner(library, depths, exits, protected, wrapped, wiping, headed, ways).plan(forwarding)
-    callback_sites, staying = plan_callback_sites(library, ways, inner.detours)
     cleanups, problems = plan_cleanups(library, depths, exits) if any(s.unwinds for s in trampolines) else ([], [])
     stubs = tuple(dict.fromkeys(way for way in inner.calls.values() if isinstance(way, Stub)))
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
-    additions = replace(additions, partial=partial, callback_sites=callback_sites)
+    additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites)
     if settings.isolation or additions.releases:
         if not can_import(image):
             raise InputError(
@@ -93,7 +92,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
         notes=tuple(
             f"an exception does not wipe as it leaves {problem}: its unwind rules are unusual" for problem in problems
         )
-        + describe_staying(staying),
+        + describe_staying(inner.callbacks.staying),
     )
 
 

@@ -50,6 +50,7 @@ long in_the_program(long a) { return 100 * a + 10 * on_own_stack() + blocked(); 
 SCENARIO(callbacks_find_the_thread_as_it_was) {
     SHOW("%ld", calls(on_own_stack));
     SHOW("%ld", calls(blocked));
+    SHOW("%ld", calls_in_a_loop(on_own_stack, 5));
     SHOW("%ld %ld", calls_if_given(on_own_stack, 5), calls_if_given(NULL, 5));
     SHOW("%ld", calls_the_program(7));
 }

@@ -31,7 +31,7 @@ from zeroize_patches.x86_64.domains import (
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.relocation import relocated
 from zeroize_patches.x86_64.system import die, saving
-from zeroize_patches.x86_64.ways_out import FILE_START, label
+from zeroize_patches.x86_64.ways_out import FILE_START, label, operand, returning_to
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
 
@@ -66,10 +66,8 @@ def site(spec: CallbackSite) -> str:
     back = "lea rsp, [rsp - 8]\n.cfa rsp, 8"
     if any(map(_moves_rsp, lines)):
         head += "\n.outermost"
-        back = f"push r11\npush r11\nlea r11, [rip + @{spec.end:#x}]\nmov qword ptr [rsp + 8], r11\npop r11"
-    call = spec.instructions[-1]
-    target = call.operands if call.refers_to is None else f"qword ptr [rip + @{call.refers_to:#x}]"
-    ending = [f"mov r11, {target}", back, f"jmp @{label(spec.way)}"]
+        back = returning_to(spec.end)
+    ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{label(spec.way)}"]
     return "\n".join([head, *body, *ending, ".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"])
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from zeroize_patches.specs import AfterCall, Detour, Exit, FrameLayout, Moved, PointerJump, RspWrite, Settings
+from zeroize_patches.specs import AfterCall, Detour, Exit, FrameLayout, Moved, PointerJump, RspWrite, Settings, WayOut
 from zeroize_patches.x86_64 import ways_out
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.relocation import relocated
@@ -41,6 +41,8 @@ def detour(spec: Detour, settings: Settings, has_bare_targets: bool) -> str:
             lines.append(_return(name, moved.exit, settings))
         elif moved.pointer_jump:
             lines.append(_pointer_jump(name, moved, moved.pointer_jump, settings, has_bare_targets))
+        elif moved.way_out:
+            lines.append(_pointer_call(name, moved, moved.way_out))
         else:
             lines.append(_copy(moved))
     if spec.instructions[-1].mnemonic.split()[-1] not in ("jmp", "ret"):
@@ -137,6 +139,26 @@ def _pointer_jump(name: str, moved: Moved, hook: PointerJump, settings: Settings
         {passage(name, hook.mark, hook.jump, f"{name}.way", settings)}
     {name}.way:
         {hand_over}
+        {_copy(moved)}
+    """
+
+
+def _pointer_call(name: str, moved: Moved, way: WayOut) -> str:
+    """It pushes the library's own return address. A shadow stack would not accept that, so there it calls as before."""
+    return f"""
+        push rax
+        {_pushed(moved, 8)}
+        xor eax, eax
+        {inner_frames.READ_SHADOW_POINTER}
+        test rax, rax
+        pop rax
+        {_pushed(moved, 0)}
+        jne @{name}.copy
+        mov r11, {ways_out.operand(moved)}
+        {ways_out.returning_to(moved.address + len(moved.code))}
+        {_pushed(moved, 8)}
+        jmp @{ways_out.label(way)}
+        {_pushed(moved, 0)}
         {_copy(moved)}
     """
 

@@ -24,7 +24,7 @@ _UNROLLED = 256
 _FIVE_BYTE_NOP = ".bytes 0f1f440000"
 _CALL_BELOW_RSP = ".bytes 3eff5424f8 ; notrack call qword ptr [rsp - 8]"
 _JUMP_BELOW_RSP = ".bytes 3eff6424f0 ; notrack jmp qword ptr [rsp - 16]"
-_READ_SHADOW_POINTER = ".bytes f3480f1ec8 ; rdsspq rax, which does nothing without a shadow stack"
+READ_SHADOW_POINTER = ".bytes f3480f1ec8 ; rdsspq rax, which does nothing without a shadow stack"
 _POP_SHADOW_STACK = ".bytes f3480faee8 ; incsspq rax"
 
 
@@ -262,7 +262,7 @@ def _is_forwarding(back: int, otherwise: str) -> str:
 
 
 def _pop_shadow_stack(done: str) -> str:
-    return f"xor eax, eax\n{_READ_SHADOW_POINTER}\ntest rax, rax\nje @{done}\nmov eax, 1\n{_POP_SHADOW_STACK}\n{done}:"
+    return f"xor eax, eax\n{READ_SHADOW_POINTER}\ntest rax, rax\nje @{done}\nmov eax, 1\n{_POP_SHADOW_STACK}\n{done}:"
 
 
 def outside(return_address: str = "qword ptr [rsp]") -> str:

@@ -182,7 +182,9 @@ class _Prover:
                 f"the detour for {moved.address:#x}",
                 moved.address + len(moved.code),
             )
-            if moved.pointer_jump:
+            if moved.way_out:
+                self._left["detours that leave a private stack"] += 1
+            elif moved.pointer_jump:
                 self._left["detours that jump through a pointer"] += 1
             elif moved.after_call and (moved.rsp_write or moved.exit):
                 self._left["detours with two tasks at one instruction"] += 1
