@@ -7,12 +7,13 @@ from pathlib import Path
 from tools.arguments import one_of, positive, split_rewriter_options
 from tools.benchmark import call_table, chart, rewriter
 from tools.benchmark.timing import measure
-from tools.benchmark.variants import CONTROL, KEYLESS, PEER, STOCKS, VARIANTS, prepare
+from tools.benchmark.variants import CONTROL, KEYLESS, PEER, STOCKS, UNBLOCKED, VARIANTS, prepare
 from tools.cache import CACHE, ToolError, progress
 from tools.harden import RELEASE
 
 CALLS = f"""Time calls into stock and hardened libraries, in turns, and set the overhead beside its goals.
 {CONTROL} is a second stock copy and shows the noise. {KEYLESS} is --isolate in a process with no protection key left.
+{UNBLOCKED} has keys, and does not block signals.
 {RELEASE} is hardened by that commit of this project.
 {PEER} is libsodium rebuilt to wipe by itself, and gcc14 the same build without that.
 Words after `--` go to zeroize-rewrite. The subcommand `rewriter` measures the rewrite instead."""

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from tools.benchmark.cases import LENGTHS
 from tools.benchmark.timing import RowTiming
-from tools.benchmark.variants import DEFAULT, OPTIONS, PEER
+from tools.benchmark.variants import DEFAULT, OPTIONS, PEER, UNBLOCKED
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = dict(
     zip(
-        [*OPTIONS, PEER],
+        [*(variant for variant in OPTIONS if variant != UNBLOCKED), PEER],
         ["#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7", "#000000", "#999999", "#d55e00"],
         strict=True,
     )
