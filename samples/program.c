@@ -115,6 +115,15 @@ APART long own_copies(long size) {
     return size;
 }
 
+/* No pointer leads to own_deep, and a callback ends by jumping to it. */
+APART long own_deep(long value) { return deep(value) + one; }
+
+APART static long callback(long value) { return own_deep(value + one); }
+
+long (*volatile chosen)(long) = callback;
+
+APART long own_calls_back(void) { return chosen(one) + one; }
+
 /* Under -fipa-ra, gcc keeps these in scratch registers across a call that it knows to leave them alone. */
 APART static void with_values_in_registers(void) {
     long a = one * 3, b = one * 5, c = one * 7, d = one * 11, e = one * 13, f = one * 17, g = one * 19, h = one * 23;
@@ -152,6 +161,7 @@ static void run(const char *way) {
     else if (!strcmp(way, "variadic")) CHECK(own_variadic(8, 1L, 2L, 3L, 4L, 5L, 6L, 7L, 8L) == 36);
     else if (!strcmp(way, "real")) CHECK(own_real(one * 3.0) == 4.5);
     else if (!strcmp(way, "extended")) CHECK(own_extended(one) == 0.25L);
+    else if (!strcmp(way, "callback")) CHECK(own_calls_back() == 11);
     else if (!strcmp(way, "pair")) CHECK(own_pair(one).high == 3);
     else if (!strcmp(way, "computed")) CHECK(own_computed_frame(one * 3000) == 3000);
     else if (!strcmp(way, "recursive")) CHECK(own_recursive(one * 20) == 20);

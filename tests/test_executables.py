@@ -12,7 +12,19 @@ from zeroize_rewrite._cli import main
 from zeroize_rewrite._inputs.manifest import read_manifest
 
 CIPHER_WAYS = ["direct", "pointer", "thread"]
-OWN_WAYS = ["registers", "many", "variadic", "real", "extended", "pair", "computed", "recursive", "switch", "copies"]
+OWN_WAYS = [
+    "registers",
+    "many",
+    "variadic",
+    "real",
+    "callback",
+    "extended",
+    "pair",
+    "computed",
+    "recursive",
+    "switch",
+    "copies",
+]
 OWN = ["own_*"]
 PIE, FIXED, STATIC = "gcc -O2 -pie -fPIE", "gcc -O2 -no-pie -fno-pie", "gcc -O2 -static -fno-pie"
 RARER_BUILDS = [
@@ -162,12 +174,13 @@ def test_verify_sees_a_keeper_that_loses_a_register(build, monkeypatch):
         rewrite(build(PIE), options=Options(entries=["own_leaf"]), dry_run=True)
 
 
-@pytest.mark.parametrize("command", [PIE, FIXED])
+@pytest.mark.parametrize("command", [PIE, FIXED, STATIC])
 def test_the_copy_survives_strip_and_passes_elflint(build, harden, command, tmp_path):
     hardened = harden(build(command), entries=OWN).path
-    assert "No errors" in tool("eu-elflint", "--gnu-ld", hardened)
+    assert command == STATIC or "No errors" in tool("eu-elflint", "--gnu-ld", hardened)  # it objects to the stock one
     tool("strip", hardened, "-o", tmp_path / "stripped")
     assert left_by(tmp_path / "stripped", ["direct", "variadic"]) == []
+    assert read_manifest(Image((tmp_path / "stripped").read_bytes())) == read_manifest(Image(hardened.read_bytes()))
 
 
 def test_explain(build, capsys):

@@ -112,8 +112,8 @@ class Census:
         return sum((count_mnemonics(self.image, *stretch) for stretch in self.stretches[function]), Counter[str]())
 
     def is_taken(self, function: int) -> bool:
-        """Whether anything but a direct branch may lead to it."""
-        return function in self.mentioned_by or function in self.targets.exported
+        """Whether anything but a direct branch may lead to it. If nothing is seen to, its address may be computed."""
+        return function in self.mentioned_by or function in self.targets.exported or not self.ways_in.get(function)
 
     def is_thunk(self, function: int) -> bool:
         """Whether it jumps to another function before there is room for a jump of ours."""

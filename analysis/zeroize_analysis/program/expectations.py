@@ -142,7 +142,7 @@ class Expectations:
                 if len(ways) > _MOST_CALLERS:
                     possible |= is_open
                     continue
-                if census.is_taken(-address) or not ways:
+                if census.is_taken(-address):
                     possible |= is_open & RESULTS
                 hosts.update(each.caller for each in ways)
                 pending += [(each.end if each.is_call else -each.caller, (), is_open) for each in ways]

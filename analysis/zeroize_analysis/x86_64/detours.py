@@ -52,7 +52,9 @@ class Room:
 
     def fits_head(self, function: int) -> bool:
         """No window grows back past that place, so the function's way in is the start of one."""
-        site = self.head_site(function)
+        site, previous = self.head_site(function), self._before(function)
+        if previous and not _ends_block(previous) and previous.mnemonic not in ("ud2", "hlt", "int3"):
+            return False  # other code runs on into it, and may count on any register
         return self._movable(site) is not None and self.fits(site)
 
     def fits(self, site: int) -> bool:

@@ -66,9 +66,13 @@ class Editor:
         self._code = self._new_segment(READ | EXECUTE, len(assembly.code), len(assembly.code))
         slots_size = _CACHE_LINE if self._sealed else align_up(8 * len(imports) + 1, _CACHE_LINE)
         self._variables = self._new_segment(READ | WRITE, slots_size, slots_size + data_size)
-        if image.is_static:
+        if not image.dynamic:
             self._line_up()
         self._constants = self._new_segment(READ, 0, 0)
+        if not image.dynamic:  # strip takes the headers at the start of a segment too
+            added = 4 if image.segment(PT.EH_FRAME) else 5
+            self._constant(bytes((len(image.segments) + added) * SEGMENT.size), 8)
+        self._first_constant = self._next_constant(1)
         self.code_address, self.data_address = self._code.address, self._variables.address + slots_size
         first_slot = self._sealed.address if self._sealed else self._variables.address
         self._slots = {f"slot.{name}": first_slot + 8 * n for n, name in enumerate(imports)}
@@ -154,7 +158,7 @@ class Editor:
             code_sha256=hashlib.sha256(self._data[code.offset : code.offset + code.size]).hexdigest(),
             data_size=self._data_size,
             unwind_index=(index.address, index.size),
-            constants_sha256=hashlib.sha256(self._data[self._constants.offset :]).hexdigest(),
+            constants_sha256=hashlib.sha256(self._data[self._offset(self._first_constant) :]).hexdigest(),
             imports=self._imports,
             first_slot=self._first_slot,
             changes_sha256=changes_digest(self.changes),
@@ -163,11 +167,13 @@ class Editor:
     def _line_up(self) -> None:
         """Puts the next segment as far from the first in the file as in memory.
 
-        A static program's headers have no room to grow, and move there. Linux before 5.18 then needs this to find them.
+        A static program's headers move there, and Linux before 5.18 needs this to find them.
         """
-        size = align_up(max(len(self._data), self._end - self.image.start), PAGE)
+        # strip may start that segment up to a page lower.
+        size = align_up(max(len(self._data), self._end - self.image.start), PAGE) + PAGE
         if size - len(self._data) > _MOST_PADDING:
             self.notes.append("its program headers have moved, and it now needs Linux 5.18 or later")
+            self._end += PAGE
             return
         self._data += bytes(size - len(self._data))
         self._end = self.image.start + size
@@ -209,7 +215,7 @@ class Editor:
 
     def _write_headers(self, segments: list[Segment]) -> None:
         image, size = self.image, (len(segments) + 3) * SEGMENT.size
-        table_at = self._make_room(size)
+        table_at = self._make_room(size) if image.dynamic else self._leave_tables()
         for table in self._tables.all:
             self._place_table(table, segments)
         if table_at is None:  # the loader does not mind, but strip does
@@ -225,6 +231,12 @@ class Editor:
         self._data[offset : offset + size] = b"".join(SEGMENT.pack(*segment) for segment in segments)
         struct.pack_into("<Q", self._data, _SEGMENT_TABLE_AT, offset)
         struct.pack_into("<H", self._data, _SEGMENT_COUNT_AT, len(segments))
+
+    def _leave_tables(self) -> int:
+        """A static program's code refers to the table behind its headers, which therefore cannot grow in place."""
+        for table in self._tables.all:
+            table.new_address = table.address
+        return self._constants.address
 
     def _make_room(self, size: int) -> int | None:
         """Give every table its new address. The program headers' address, if `size` bytes fit there."""

@@ -65,7 +65,9 @@ class _Crossings:
             obstacles=obstacles,
             dropped=dropped,
         )
-        part = self._with_calls(part, wrapped)
+        # Code outside may be a callback, and its jump then arrives with a return address inside.
+        jumped_to = frozenset(at for at in wrapped if not all(way.is_call for way in ways[at]))
+        part = self._with_calls(replace(part, jumped_to=jumped_to), wrapped)
         program = replace(self._program, taken=self._program.taken.union(part.entries or ()))
         return replace(self._library, part=part, program=program)
 
@@ -138,7 +140,7 @@ class _Crossings:
         return tuple(ranges) or ((first, first + 1),)
 
     def _with_calls(self, part: Part, wrapped: set[int]) -> Part:
-        crossing, jumped_to = set[int](), set[int]()
+        crossing, jumped_to = set[int](), set(part.jumped_to)
         for address, function in self._program.functions.items():
             is_covered = address in self._members and address not in self._unwrapped
             for call in function.calls:

@@ -37,7 +37,7 @@ class Part:
     entries: frozenset[int] | None = None
     inside: tuple[tuple[int, int], ...] = ()  # ranges of code
     crossing: frozenset[int] = frozenset()  # calls and jumps that enter a trampoline, from code that was analysed
-    jumped_to: frozenset[int] = frozenset()  # the targets of those that are jumps
+    jumped_to: frozenset[int] = frozenset()  # entry points that code outside may jump to
     expected: Mapping[int, Expected] = field(default_factory=dict)  # by entry point
     changed: Mapping[int, int] = field(default_factory=dict)  # the registers that each may write, as bits
     # For an entry point that can have no frame, but whose direct callers need a keeper's.

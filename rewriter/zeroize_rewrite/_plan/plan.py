@@ -20,6 +20,7 @@ from .heap import wiping_functions
 from .inner import InnerPlanner, function_mark
 from .isolation import plan_isolation
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
+from .nesting import with_nested_calls
 from .reserves import Reserve
 from .results import decide_results, kept_for_callers
 
@@ -80,12 +81,13 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     unwatched = {entry.address: watch_obstacle(library, depths, entry.address) for entry in entries if not entry.spec}
     reserves = depths.reserves.functions
     spare = _usual_spare(library, depths, protected)
+    own_extra = {spec.real: _extra_stack(spec, reserves[spec.real], exits, settings) for spec in trampolines}
     return Plan(
         boundary=Boundary(tuple(entries), protected, _loads_in_place(library, additions), unwatched),
         additions=additions,
         calls=inner.calls,
         depths=depths,
-        extra_stack={spec.real: _extra_stack(spec, reserves[spec.real], exits, settings) for spec in trampolines},
+        extra_stack=with_nested_calls(library, own_extra, trampolines, additions.heads),
         usual_extra_stack=max(
             (_extra_stack(spec, reserves[spec.real], exits, settings, spare) for spec in trampolines), default=0
         ),

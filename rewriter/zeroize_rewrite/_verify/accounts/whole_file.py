@@ -104,11 +104,14 @@ def _check_added(hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
     assert added is not None
     if hashlib.sha256(hardened.read(manifest.code, added.code_size)).hexdigest() != added.code_sha256:
         raise BreachError("the added code has changed since the library was hardened")
-    size = sum(added.unwind_index) - constants.address
-    if hashlib.sha256(hardened.read(constants.address, size)).hexdigest() != added.constants_sha256:
+    start = constants.address
+    if table_address(hardened) == start:  # as in a static program
+        start += len(hardened.segments) * SEGMENT.size
+    size = sum(added.unwind_index) - start
+    if hashlib.sha256(hardened.read(start, size)).hexdigest() != added.constants_sha256:
         raise BreachError("the added unwind tables have changed since the library was hardened")
     ledger.explain(manifest.code, added.code_size)
-    ledger.explain(constants.address, size)
+    ledger.explain(start, size)
     ledger.explain(note.address, note.size)  # xz has checksums of its own
 
 
