@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from support import packing
+from support.building import tool
 from support.packing import Item, binaries, command, hard_link, saved, snapshot, symlink, tar, zipped
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._packages import limits
@@ -166,6 +167,14 @@ def test_damage_anywhere_gives_no_traceback(packages):
 )
 def test_a_kind_whose_checksums_would_not_be_renewed(refused, content, cause):
     refused(cause, saved("package", content))
+
+
+def test_a_zip_that_cannot_be_read(refused):
+    with zipfile.ZipFile("a.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("a", b"a")
+    refused("another method than deflate", "a.zip")
+    tool("zip", "-qP", "password", "b.zip", saved("b", b"b"))
+    refused("encrypted", "b.zip")
 
 
 def test_bad_usage(refused, binaries):

@@ -53,7 +53,7 @@ def compression_of(path: Path) -> Compression:
 def damage_refused() -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE, RecursionError, OSError) as error:
+    except (*_DAMAGE, NotImplementedError, RecursionError, OSError) as error:
         if isinstance(error, OSError) and error.errno:  # gzip and bz2 raise one without a number
             raise
         raise InputError(f"it is truncated or damaged ({error}); get an intact copy") from None

@@ -83,10 +83,10 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     with damage_refused(), zipfile.ZipFile(path, metadata_encoding="utf-8") as archive:
         if any(member.flag_bits & _ENCRYPTED for member in archive.infolist()):
             raise InputError("it is encrypted; unpack it, and give the folder")
-        try:
-            yield archive
-        except NotImplementedError as error:
-            raise InputError(f"it cannot be unpacked ({error}); unpack it, and give the folder") from None
+        # zipfile puts no bound on what one read of the other methods unpacks to.
+        if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in archive.infolist()):
+            raise InputError("it is compressed with another method than deflate; unpack it, and give the folder")
+        yield archive
 
 
 def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo, stage: Stage) -> str:
