@@ -224,7 +224,7 @@ def test_add_and_drop_take_names_and_paths(command, binaries):
     record = zip_member(Path("hardened", stock.name).read_bytes(), "acme-1.2.dist-info/RECORD").decode()
     assert packing.record_line("b/v.so", binaries.vendor) in record
     assert "no program or library" in command(stock, "--drop", "absent", code=2)
-    command(stock, "--drop", "*", "--add", "b/v.so", *REPORT)
+    assert "in acme 1.2, and dropped 1: " in command(stock, "--drop", "*", "--add", "b/v.so", *REPORT)
     assert outcomes() == {"a/v.so": "dropped", "b/v.so": "hardened"}
 
 

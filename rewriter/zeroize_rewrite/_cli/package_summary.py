@@ -77,7 +77,9 @@ def _verdict(reports: Sequence[PackageReport], strict: bool) -> str:
             f"Nothing to harden in {subject}: no crypto was found in its {counted(examined, 'native file')}; see --add."
         )
     entries = [entry for report in hardened for entry in report.entries]
-    verdict = f"{start}: every entry point is covered"
+    if dropped := sum(member.outcome == "dropped" for member in members):
+        start += f", and dropped {dropped:,}"
+    verdict = f"{start}: every entry point {'of those hardened ' if dropped else ''}is covered"
     if waived := sum(entry.grade == "waived" for entry in entries):
         verdict += f" except {waived:,} waived"
     if any(report.weakened for report in hardened):

@@ -606,7 +606,7 @@ function packagePage() {
       section("coverage", "Result",
         html("p", {}, `Hardened ${count(hardened.length)} of ${count(report.examined)} programs and libraries for x86-64 Linux.`),
         gaps.map((gap) => html("p", { class: "warning" }, gap))),
-      members.length > 0 && section("members", "Members", view.element, detail),
+      members.length > 0 && [section("members", "Members", view.element), section("member", "The chosen member", detail)],
       section("files", "The package", facts([
         ["Input", place(report.input)],
         ["Output", place(report.output)],
