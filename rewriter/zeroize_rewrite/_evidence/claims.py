@@ -27,6 +27,7 @@ _OUTSIDE_CODE = {
     "lazy binding": "lazy binding",
     "policy": "functions that a policy names",
     "signal": "a signal handler",
+    "own code": "the rest of the same file",
 }
 _HEAP = "The file itself does not wipe the heap"
 _CERTIFICATE = "A FIPS 140 or Common Criteria certificate, or a signature, for a stock file does not cover its copy."
@@ -213,7 +214,7 @@ def _of_rewrite(report: Report) -> _Sentences:
     if reaching := sum(entry.grade == "assumed" for entry in report.entries):
         yield (
             "assumed",
-            f"{counted(reaching, 'entry point')} can reach code outside the file, whose allowance of stack is at most "
+            f"{counted(reaching, 'entry point')} can reach outside code, whose allowance of stack is at most "
             f"this many bytes: {_largest(report.allowances)}.",
         )
     yield from _notes(report.notes)
