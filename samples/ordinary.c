@@ -70,6 +70,12 @@ long waits_for(int descriptor) {
     return read(descriptor, &byte, 1) + byte;
 }
 
+long calls_under_a_lock(long (*callback)(void)) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    long result = pthread_mutex_lock(&lock) + callback();
+    return result + pthread_mutex_unlock(&lock);
+}
+
 long blocks(int signal) {
     sigset_t set;
     sigemptyset(&set), sigaddset(&set, signal);

@@ -21,6 +21,7 @@ void fails(void);
 void jumps_to(jmp_buf place);
 long start_worker(void);
 long waits_for(int descriptor);
+long calls_under_a_lock(long (*callback)(void));
 long blocks(int signal);
 long spins_until(volatile long *flag, const void **frame);
 long sums(int count, ...);

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <thread>
 
 #include "secret.h"
 
@@ -74,6 +75,12 @@ long grows_a_string(void) {
     long size = text.size();
     text.~basic_string();
     return size;
+}
+
+long in_a_thread(const void *key) {
+    long result = 0;
+    std::thread([&] { result = use_key(key, 8); }).join();
+    return result;
 }
 
 long churns(unsigned seed, long rounds) {

@@ -14,6 +14,7 @@ void keep_until_exit(void);
 char *describe(const void *key);
 long stays(const void *key);
 long grows_a_string(void);
+long in_a_thread(const void *key);
 long churns(unsigned seed, long rounds);
 #ifdef __cplusplus
 }

@@ -8,9 +8,7 @@ from pathlib import Path
 import pytest
 from support.building import GCC, SAMPLES, tool
 from support.process_memory import secrets_left, waiting
-from zeroize_patches.x86_64.heap import whole_process
 from zeroize_rewrite import verify
-from zeroize_rewrite._elf.module import shared_library
 from zeroize_rewrite._inputs.locate import search
 
 ALLOCATORS = {"jemalloc": "libjemalloc.so.2", "tcmalloc": "libtcmalloc_minimal.so.4", "mimalloc": "libmimalloc.so.2"}
@@ -35,11 +33,7 @@ class Player:
 
 @pytest.fixture
 def wipe(workshop):
-    def make(directory):
-        (directory / "wipe.so").write_bytes(shared_library(whole_process.assemble()))
-        return directory / "wipe.so"
-
-    return workshop.once("wipe", (), make)
+    return workshop.wipe()
 
 
 @pytest.fixture

@@ -73,12 +73,14 @@ def test_hundreds_of_greenlets_wait_in_a_callback(isolate):
 
 
 @pytest.mark.slow
-def test_a_callback_into_go(isolate, tmp_path):
+def test_a_callback_into_go(isolate, workshop, tmp_path):
     stock, hardened = isolate()
     flags = {"CGO_CFLAGS": f"-I{SAMPLES}", "CGO_LDFLAGS": f"-L{stock.parent} -lordinary"}
     tool("go", "build", "-o", tmp_path / "main", DRIVERS / "go_callback.go", env=os.environ | flags)
     for library in (stock, hardened.path):
         assert tool(tmp_path / "main", env={"LD_LIBRARY_PATH": str(library.parent)}) == "6" * 8
+    under_run = {"LD_LIBRARY_PATH": str(hardened.path.parent), "LD_PRELOAD": str(workshop.wipe())}
+    assert tool(tmp_path / "main", env=under_run) == "6" * 8
 
 
 def test_a_call_that_cannot_leave_the_private_stack_is_named(harden, tmp_path):

@@ -7,19 +7,13 @@ import pytest
 from support.building import DRIVERS, SAMPLES, SUPPORT, header, tool
 from support.processor import needs_keys
 from support.running import assert_no_secret, run_both
-from zeroize_patches.x86_64.heap import whole_process
-from zeroize_rewrite._elf.module import shared_library
 
 pytestmark = needs_keys
 
 
 @pytest.fixture
 def wipe(workshop):
-    def make(directory):
-        (directory / "wipe.so").write_bytes(shared_library(whole_process.assemble()))
-        return directory / "wipe.so"
-
-    return workshop.once("wipe", (), make)
+    return workshop.wipe()
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_the_program_cannot_read_a_block_however_it_was_allocated(stock, hardene
     assert play(hardened.path, "read").splitlines() == ["1 1 SEGV_PKUERR"] * 27
 
 
-@pytest.mark.parametrize("scenario", ["results", "too_large", "threads", "closed"])
+@pytest.mark.parametrize("scenario", ["results", "too_large", "threads", "own_thread", "closed"])
 def test_the_output_is_the_same(stock, hardened, play, scenario):
     assert play(hardened.path, scenario) == play(stock, scenario) != ""
 

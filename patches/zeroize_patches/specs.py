@@ -81,6 +81,7 @@ class WayOut(NamedTuple):
     stack_bytes: int
     allowance: int
     kind: WayKind
+    attempt: str = ""  # an import to try first, which takes the same lock if that needs no wait
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,17 @@ class Workshop:
             lambda directory: compile_library(source, directory / f"lib{sample}.so", toolchain, *extra),
         )
 
+    def wipe(self):
+        """The library that `run` preloads."""
+        from zeroize_patches.x86_64.heap import whole_process
+        from zeroize_rewrite._elf.module import shared_library
+
+        def make(directory):
+            (directory / "wipe.so").write_bytes(shared_library(whole_process.assemble()))
+            return directory / "wipe.so"
+
+        return self.once("wipe", (), make)
+
     def harness(self, compiler):
         def make(directory):
             sources = SUPPORT / "residue.c", SUPPORT / "measured_call.S"

@@ -33,7 +33,7 @@ CALLER = 32  # the outer frame of the call that has this stack, or 0
 SUSPENDED = 40  # that call's rsp on this stack while it runs a callback, or 0, or BEING_CHANGED
 THREAD = 48
 TICKET, KIND = 56, 58  # the ticket is the domain's age when the call was suspended, or the stack taken away
-PROTECTS_HEAP, KEEPS_CALLBACKS, BLOCKS_SIGNALS, IS_SHRUNK = 60, 61, 62, 63
+KEEPS_KEY, PROTECTS_HEAP, KEEPS_CALLBACKS, BLOCKS_SIGNALS, IS_SHRUNK = range(59, 64)
 STACK, HEAP = 1, 2
 BEING_CHANGED = 1
 

@@ -7,7 +7,7 @@ FILE_START = "0x0.exact"
 
 
 def label(way: WayOut) -> str:
-    return f"way_out_{way.stack_bytes}_{way.allowance}_{way.kind}"
+    return f"way_out_{way.stack_bytes}_{way.allowance}_{way.attempt or way.kind}"
 
 
 def operand(call: Moved) -> str:

@@ -25,7 +25,7 @@ _DO_NOTHING = f"""
     __register_atfork pthread_atfork pthread_key_delete sched_yield pthread_mutex_init pthread_mutex_destroy
     pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_mutexattr_init pthread_mutexattr_settype
     pthread_mutexattr_destroy pthread_rwlock_init pthread_rwlock_destroy pthread_rwlock_rdlock pthread_rwlock_wrlock
-    pthread_rwlock_unlock _ZNSt8ios_base4InitC1Ev"""
+    pthread_rwlock_tryrdlock pthread_rwlock_trywrlock pthread_rwlock_unlock _ZNSt8ios_base4InitC1Ev"""
 _ABORT = "abort raise exit _exit __assert_fail __stack_chk_fail __chk_fail _ZSt9terminatev"
 _SYSTEM_CALLS = {
     "mmap mmap64": calls.MMAP,

@@ -27,7 +27,13 @@ _WAITING_NAMES = """
     sigprocmask pthread_sigmask sigpending sigsuspend sigwait sigwaitinfo sigtimedwait raise kill pthread_kill sigqueue
     setuid setgid seteuid setegid setreuid setregid setresuid setresgid setgroups initgroups
     exit quick_exit abort __assert_fail longjmp _longjmp siglongjmp __longjmp_chk"""
-WAITING = frozenset(_WAITING_NAMES.split())
+# These seldom wait, so they leave the private stack only when they must.
+_ATTEMPTS = {
+    "pthread_mutex_lock": "pthread_mutex_trylock",
+    "pthread_rwlock_rdlock": "pthread_rwlock_tryrdlock",
+    "pthread_rwlock_wrlock": "pthread_rwlock_trywrlock",
+}
+WAITING = frozenset([*_WAITING_NAMES.split(), *_ATTEMPTS])
 _MOST_COPIED = 8192
 _MOST_NAMED = 20
 _OWN_USE = 512  # of the caller's stack by a way out, beside the allowance
@@ -73,6 +79,8 @@ def plan_ways_out(library: AnalysedLibrary, entries: Iterable[Trampoline]) -> Wa
             else:
                 allowance = max(library.assumptions.outside(call).values(), default=0)
                 way = WayOut(size, max(library.budget.allow(allowance + _OWN_USE) - _OWN_USE, 0), kind)
+                if kind == "wait":
+                    way = way._replace(attempt=_ATTEMPTS.get(call.imports[0], ""))
                 ways[call.address] = max(way, ways.get(call.address, way))
     return WaysOut(ways, frozenset(setjmps), tuple(staying))
 

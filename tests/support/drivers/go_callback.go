@@ -6,10 +6,19 @@ package main
 long fromGo(void);
 */
 import "C"
-import "fmt"
+import (
+	"fmt"
+	"runtime"
+)
 
 //export fromGo
-func fromGo() C.long { return C.long(len(fmt.Sprint(C.work(99)))) }
+func fromGo() C.long {
+	for n := 0; n < 50; n++ { // the collector's signals come to threads that are in the library
+		C.work(0)
+		runtime.GC()
+	}
+	return C.long(len(fmt.Sprint(C.work(99))))
+}
 
 func main() {
 	results := make(chan C.long)

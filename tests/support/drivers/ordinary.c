@@ -132,6 +132,21 @@ SCENARIO(signals_of_glibc) {
     SHOW("%d", result == PTHREAD_CANCELED);
 }
 
+static pthread_t rival;
+static void *want_the_lock(void *unused) { return (void *)calls_under_a_lock(blocked); }
+
+/* As a collector that stops the world does, this needs every thread to take a signal. */
+static long signal_all_threads(void) {
+    pthread_create(&rival, NULL, want_the_lock, NULL), usleep(50000);
+    return setgid(getgid());
+}
+
+SCENARIO(a_thread_that_waits_for_a_lock_takes_signals) {
+    alarm(20);
+    SHOW("%ld", calls_under_a_lock(signal_all_threads));
+    SHOW("%d", pthread_join(rival, NULL));
+}
+
 SCENARIO(a_wait_is_interrupted) {
     SHOW("%d", pipe(ends));
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore}, NULL);

@@ -50,6 +50,7 @@ int main(int count, char **words) {
         char *text = CALL(describe)(key);
         printf("%s %ld\n", text, CALL(stays)(key)), free(text);
     }
+    WHEN("own_thread") printf("%ld\n", CALL(in_a_thread)(CALL(make_key)(BY_NEW, 64)));
     WHEN("crossing") {
         void (*volatile by_pointer)(void *) = free;
         void *key = CALL(make_key)(BY_MALLOC, 400);

@@ -4,6 +4,7 @@ There it has the caller's signal mask, and run-times that check or copy their st
 key stays open: the callback may be given pointers to the library's frames, and an unwinder must read them.
 """
 
+import errno
 import re
 from collections.abc import Iterable, Mapping
 
@@ -206,6 +207,20 @@ def _personality(settings: Settings) -> str:
     """
 
 
+def _attempt(name: str, function: str, done: str) -> str:
+    return f"""
+        cmp qword ptr [rip + @slot.{function}], 0
+        je @{name}.wait
+        push rdi
+        call qword ptr [rip + @slot.{function}]
+        pop rdi
+        cmp eax, {errno.EBUSY}
+        je @{name}.wait
+        {done}
+    {name}.wait:
+    """
+
+
 def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
     """Takes the function in r11. Every argument register reaches it, and every result comes back."""
     name, area = label(way), copy_area(way.stack_bytes) + _HOME_SPACE
@@ -218,6 +233,7 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         return f"mov rsp, r15\ncall @step_back\n{sweep}\n{erase(9)}\nmov rsp, r13\n{pop}"
 
     sort = f"call @is_ours\njb @{name}.jump"
+    done = f"{pop}\nret\n{rules}"
     # The library and a callback may jump to each other for ever, so a long chain of that stays on one private stack.
     is_chained = f"""
         mov r11, r15
@@ -253,6 +269,7 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         mov r15, qword ptr [rbx + {CALLER}]
         {is_chained if way.kind == "jump" else ""}
     {name}.leave:
+        {_attempt(name, way.attempt, done) if way.attempt else ""}
         {"call @clear_vectors" if way.kind == "wait" else ""}
         movzx eax, al                   ; at most a count of vector arguments
         xor r12d, r12d

@@ -12,6 +12,7 @@ from . import callbacks, crossing, lifetime, private_stacks, protected_heap, reg
 
 def imports(additions: Additions, isolation: Isolation) -> list[str]:
     names = [*stack_pool.IMPORTS, WATCH, *isolation.kept_imports]
+    names += sorted(way.attempt for way in additions.ways_out if way.attempt)
     if isolation.has_heap:
         names += [*sharing.IMPORTS, *stand_ins.imports(stand_ins.RELEASES), *_allocators(additions, isolation)]
     return names

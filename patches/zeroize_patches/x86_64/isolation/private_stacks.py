@@ -14,6 +14,7 @@ from zeroize_patches.x86_64.domains import (
     HASH,
     HEAD,
     IS_WATCHED,
+    KEEPS_KEY,
     KEY_BITS,
     LAST_USED,
     LOW,
@@ -86,6 +87,17 @@ def _take(isolation: Isolation) -> str:
         lea r11, [rbp - {MASK_AT}]
         call @block_signals
     """
+    # A std::thread has inherited the open key, and the C++ library reads protected blocks between its calls to ours.
+    note_inherited = f"""
+        mov eax, edx
+        {HASH}
+        mov r11d, dword ptr [rsi + rax*4 + {AWAY}]
+        xor ecx, ecx
+        rdpkru
+        and eax, dword ptr [rsi + {KEY_BITS}]
+        or eax, r11d
+        sete byte ptr [rbx + {KEEPS_KEY}]
+    """
     return f"""
     .align 16
     .routine take_stack                 ; for the outer frame on rbp: its cell in rbx, and the rsp to run on in r11
@@ -111,6 +123,7 @@ def _take(isolation: Isolation) -> str:
         je @take_stack.done
         {block if isolation.blocks_signals else ""}
     take_stack.open:
+        {note_inherited if isolation.has_heap else ""}
         {open_key(f"dword ptr [rsi + {KEY_BITS}]")}
     take_stack.done:
         mov r11, qword ptr [rbx + {LOW}]
@@ -168,6 +181,8 @@ def _release(name: str) -> tuple[str, str]:
         lea rsp, [rbp - {OUTER_FRAME}]
         mov rbx, qword ptr [rbp - {CELL_AT}]
         call @find_own_stack            ; the caller may be on a private stack itself
+        movzx ecx, byte ptr [rbx + {KEEPS_KEY}]
+        or rcx, r11
         movzx r11d, byte ptr [rbx + {BLOCKS_SIGNALS}]
         mov qword ptr [rbx + {THREAD}], 0
         mov qword ptr [rbx + {CALLER}], 0
