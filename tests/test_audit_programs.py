@@ -2,11 +2,11 @@
 
 import pytest
 from support.building import GCC, SAMPLES, tool
+from test_executables import OWN_WAYS
 from zeroize_rewrite import InputError, audit
 from zeroize_rewrite._audit.unlisted import PARTIAL
 
 SECRET = (0x5EC2E7D1C0DEF00D).to_bytes(8, "little")  # samples/program.c
-WAYS = ["registers", "many", "variadic", "real", "pair", "computed", "recursive", "switch", "copies"]
 # With no cipher linked in, only the named functions are hardened, and `main` is not.
 NO_CIPHER = "int chacha20_xor(void) { return 0; }"
 EVERY_WAY = 'for way in "$@"; do program "$way" < /dev/null || exit; done'
@@ -27,7 +27,7 @@ def build(workshop, flags):
 )
 def test_each_call_into_a_program_is_judged(workshop, harden, flags):
     hardened = harden(build(workshop, flags), entries=["own_*"]).path
-    result = audit(hardened, ["sh", "-c", EVERY_WAY, "sh", *WAYS], secrets=[SECRET])
+    result = audit(hardened, ["sh", "-c", EVERY_WAY, "sh", *OWN_WAYS], secrets=[SECRET])
     assert (result.exit_status, result.verdict, result.guarded, result.notes[0]) == (0, "incomplete", False, PARTIAL)
     own = {entry.verdict for entry in result.entries if entry.name.startswith("own_")}
     assert own == {"clean"} and result.entry("own_leaf").calls == 1

@@ -178,7 +178,8 @@ def _run(pack: Evidence, run: SearchRun) -> Element:
     else:
         loaded = "It had loaded no hardened file. "
     circumstances = pack.reports[run.report - 1].circumstances
-    return _tag("p", what, loaded, f"{_date(circumstances.date)} " if circumstances else None, _cited([run.report]))
+    date = f"{_date(circumstances.date)} " if circumstances else None
+    return _tag("p", what, loaded, _tag("br"), date, _cited([run.report]))
 
 
 def _facts(*pairs: tuple[str, _Content]) -> Element:
