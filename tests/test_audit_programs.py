@@ -29,8 +29,9 @@ def test_each_call_into_a_program_is_judged(workshop, harden, flags):
     hardened = harden(build(workshop, flags), entries=["own_*"]).path
     result = audit(hardened, ["sh", "-c", EVERY_WAY, "sh", *OWN_WAYS], secrets=[SECRET])
     assert (result.exit_status, result.verdict, result.guarded, result.notes[0]) == (0, "incomplete", False, PARTIAL)
-    own = {entry.verdict for entry in result.entries if entry.name.startswith("own_")}
-    assert own == {"clean"} and result.entry("own_leaf").calls == 1
+    own = {entry.name: entry.verdict for entry in result.entries if entry.name.startswith("own_")}
+    assert own.pop("own_deep") == "not called" and result.entry("own_deep").nested_calls == 1  # by a callback
+    assert {*own.values()} == {"clean"} and result.entry("own_leaf").calls == 1
 
 
 def test_residue_in_a_program_is_seen(workshop, harden, monkeypatch):
