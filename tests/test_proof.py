@@ -22,7 +22,7 @@ from zeroize_rewrite._verify.proof import terms
 from zeroize_rewrite._verify.proof.code import AddedCode
 from zeroize_rewrite._verify.proof.library import prove_library
 from zeroize_rewrite._verify.proof.semantics import Semantics
-from zeroize_rewrite._verify.proof.state import GENERAL, PathState, secret_registers
+from zeroize_rewrite._verify.proof.state import GENERAL, SymbolicState, secret_registers
 from zeroize_rewrite._verify.proof.world import PROCESSORS
 
 # It writes rsi, so that it cannot be taken for a function that must preserve it.
@@ -238,7 +238,7 @@ def test_the_model_of_an_instruction_agrees_with_unicorn(form):
     edges = [0, 1, 0x7F, 0x80, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1, chance.getrandbits(64)]
     for _ in range(4):
         values, semantics = (chance.choice(edges), chance.choice(edges)), Semantics(image, 0)
-        state = PathState(terms.shared_solver(), PROCESSORS[0], terms.ZERO, [], secret_registers("caller")[1])
+        state = SymbolicState(terms.shared_solver(), PROCESSORS[0], terms.ZERO, [], secret_registers("caller")[1])
         state.general = [state.fresh(False) for _ in GENERAL]
         state.assume(*map(terms.equal, state.general, values))
         cpu.reg_write_batch([*zip((x86_const.UC_X86_REG_RAX, x86_const.UC_X86_REG_RCX), values, strict=True)])

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from zeroize_rewrite._plan.budget import SLACK
+from zeroize_rewrite._inputs.options import SLACK
 from zeroize_rewrite._report.model import Entry, Report
 
 from .shorten import IN_THE_REPORT, clipped, counted, demangled, notes, some, some_lines, some_names

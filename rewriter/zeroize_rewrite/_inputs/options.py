@@ -9,6 +9,9 @@ from zeroize_patches.specs import ALL_PARTS, Keys, Part, Signals, Strategy
 
 from zeroize_rewrite._errors import InputError
 
+# How far a reserve may exceed the depth that every path reaches; a deeper call gets a mark. With less, libsodium's
+# secretbox needs a tracked frame, which doubles what it pays.
+SLACK = 2560
 LEAST_EXTRA_STACK = 512  # the red zone, the added frame, and what a wipe rounds up
 STEPS = (8, 16, 32, 64)
 BoundaryKind = Literal["auto", "file", "crypto"]

@@ -8,11 +8,8 @@ from zeroize_patches.x86_64.wiping import frames, signal_frames, tripwire
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area
 from zeroize_patches.x86_64.wiping.wipe import WIDEST_GAP, overshoot
 
-from zeroize_rewrite._inputs.options import Options
+from zeroize_rewrite._inputs.options import SLACK, Options
 
-# How far a reserve may exceed the depth that every path reaches; a deeper call gets a mark. With less, libsodium's
-# secretbox needs a tracked frame, which doubles what it pays.
-SLACK = 2560
 # Where no mark can be put, so that the caller reserves for whatever a pointer leads to.
 MOST_UNMARKED = 4608
 # Below this, marks would go on most calls, so signals are given up instead.

@@ -9,7 +9,7 @@ MULTIPLIER = 0x9E3779B97F4A7C15  # odd, with well-mixed bits
 _WORD = (1 << 64) - 1
 
 
-class Workspace(IntEnum):
+class RecorderField(IntEnum):
     """What one call has in place of a stack frame. There is one for each call that may be under way at once."""
 
     BUSY, RESUME, SAVED = 0, 8, 16

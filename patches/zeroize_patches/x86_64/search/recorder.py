@@ -10,7 +10,7 @@ from typing import Literal
 from zeroize_patches.x86_64.assembler import Assembly
 
 from . import layout
-from .layout import FrameBase, Workspace
+from .layout import FrameBase, RecorderField
 
 AllocatorRole = Literal["free", "malloc", "calloc", "memalign", "posix_memalign", "realloc"]
 
@@ -25,10 +25,10 @@ def _field(field: int) -> str:
     return f"qword ptr [r11 + {field:d}]"
 
 
-_SAVE = "\n".join(f"mov {_field(Workspace.SAVED + 8 * n)}, {register}" for n, register in enumerate(_KEPT))
+_SAVE = "\n".join(f"mov {_field(RecorderField.SAVED + 8 * n)}, {register}" for n, register in enumerate(_KEPT))
 # A register may hold part of a key, of which no copy may stay behind here.
 _RESTORE = "\n".join(
-    f"mov {register}, {_field(Workspace.SAVED + 8 * n)}\nmov {_field(Workspace.SAVED + 8 * n)}, 0"
+    f"mov {register}, {_field(RecorderField.SAVED + 8 * n)}\nmov {_field(RecorderField.SAVED + 8 * n)}, 0"
     for n, register in enumerate(_KEPT)
 )
 # What each kind of function is told: the size, the block that it gives up, and where it puts its result if not in rax.
@@ -100,14 +100,14 @@ def _entry(role: AllocatorRole) -> str:
         add r11, {layout.WORKSPACE_SIZE}
         jmp @{role}.claim
     {role}.claimed:
-        mov {_field(Workspace.RESUME)}, rcx
+        mov {_field(RecorderField.RESUME)}, rcx
         {_SAVE}
         {"imul rsi, rdi" if role == "calloc" else ""}
-        mov {_field(Workspace.SIZE)}, {size}
-        mov {_field(Workspace.OLD_BLOCK)}, {old_block}
-        mov {_field(Workspace.RESULT_CELL)}, {result_cell}
+        mov {_field(RecorderField.SIZE)}, {size}
+        mov {_field(RecorderField.OLD_BLOCK)}, {old_block}
+        mov {_field(RecorderField.RESULT_CELL)}, {result_cell}
         {"xor eax, eax" if role == "free" else "mov rax, qword ptr [rsp]"}
-        mov {_field(Workspace.RETURN)}, rax
+        mov {_field(RecorderField.RETURN)}, rax
         or rax, rdi
         je @leave                       ; free(NULL)
         jmp @walk
@@ -126,7 +126,7 @@ def _walk() -> str:
         mov rax, qword ptr [rsi - 8]
         test rax, rax
         je @intern
-        mov qword ptr [r11 + r8*8 + {Workspace.FRAMES:d}], rax
+        mov qword ptr [r11 + r8*8 + {RecorderField.FRAMES:d}], rax
         inc r8
         add r9, rax
         rol r9, 29
@@ -189,7 +189,7 @@ def _intern() -> str:
     intern.copy:
         test r8, r8
         je @release
-        mov rax, qword ptr [r11 + r8*8 + {Workspace.FRAMES - 8}]
+        mov rax, qword ptr [r11 + r8*8 + {RecorderField.FRAMES - 8}]
         mov qword ptr [rdi + r8*8], rax
         dec r8
         jmp @intern.copy
@@ -221,9 +221,9 @@ def _release() -> str:
     """Marks the old block as freed before the allocator can give it to another thread."""
     return f"""
     .routine release
-        mov {_field(Workspace.STACK_ID)}, rdx
-        mov {_field(Workspace.OLD_END)}, 0
-        mov rsi, {_field(Workspace.OLD_BLOCK)}
+        mov {_field(RecorderField.STACK_ID)}, rdx
+        mov {_field(RecorderField.OLD_END)}, 0
+        mov rsi, {_field(RecorderField.OLD_BLOCK)}
         test rsi, rsi
         je @release.done
         {_block_row("rsi")}
@@ -234,16 +234,16 @@ def _release() -> str:
         mov eax, dword ptr [r10 + {_BLOCK_ALLOCATED}]
         shl rax, {layout.ID_BITS}
         or rax, rdx
-        mov {_field(Workspace.OLD_OWNERS)}, rax
+        mov {_field(RecorderField.OLD_OWNERS)}, rax
         bts edx, {layout.FREED.bit_length() - 1}
         mov dword ptr [r10 + {_BLOCK_FREED}], edx
         mov eax, {layout.MOST_STAMPED}
         cmp rax, qword ptr [r10 + {_BLOCK_SIZE}]
         cmova rax, qword ptr [r10 + {_BLOCK_SIZE}]
         add rax, rsi
-        mov {_field(Workspace.OLD_END)}, rax
+        mov {_field(RecorderField.OLD_END)}, rax
     release.done:
-        cmp {_field(Workspace.RETURN)}, 0
+        cmp {_field(RecorderField.RETURN)}, 0
         je @stamp
         lea rax, [rip + @workspace.0]
         mov rcx, r11
@@ -253,7 +253,7 @@ def _release() -> str:
         add rax, rcx
         mov qword ptr [rsp], rax
         {_RESTORE}
-        jmp {_field(Workspace.RESUME)}  ; the workspace stays claimed until the function returns
+        jmp {_field(RecorderField.RESUME)}  ; the workspace stays claimed until the function returns
     """
 
 
@@ -262,25 +262,25 @@ def _returned() -> str:
     return f"""
     .routine returned
         {_SAVE}
-        mov rcx, {_field(Workspace.RETURN)}
-        mov {_field(Workspace.RESUME)}, rcx
+        mov rcx, {_field(RecorderField.RETURN)}
+        mov {_field(RecorderField.RESUME)}, rcx
         cmp qword ptr [rip + @workspaces_end], 0
         je @leave
-        mov rcx, {_field(Workspace.RESULT_CELL)}
+        mov rcx, {_field(RecorderField.RESULT_CELL)}
         test rcx, rcx
         je @returned.result
         test eax, eax
         jne @leave
         mov rax, qword ptr [rcx]
     returned.result:
-        mov rsi, {_field(Workspace.OLD_BLOCK)}
-        mov rdi, {_field(Workspace.SIZE)}
+        mov rsi, {_field(RecorderField.OLD_BLOCK)}
+        mov rdi, {_field(RecorderField.SIZE)}
         test rax, rax
         je @returned.null
         {_block_row("rax")}
         mov qword ptr [r10], rax
         mov qword ptr [r10 + {_BLOCK_SIZE}], rdi
-        mov rdx, {_field(Workspace.STACK_ID)}
+        mov rdx, {_field(RecorderField.STACK_ID)}
         mov qword ptr [r10 + {_BLOCK_ALLOCATED}], rdx       ; and not freed
         mov edx, 1
         lock xadd qword ptr [rip + @serial], rdx
@@ -303,7 +303,7 @@ def _stamp() -> str:
     """Stamps the words of the old block from rsi on. No word of it is loaded as it is. A fault goes on at `leave`."""
     return f"""
     .routine stamp
-        cmp rsi, {_field(Workspace.OLD_END)}
+        cmp rsi, {_field(RecorderField.OLD_END)}
         jae @leave
         mov rax, rsi
         imul rax, {_MULTIPLIER}
@@ -317,13 +317,13 @@ def _stamp() -> str:
         cmp rdx, rax
         je @stamp
         shl rax, {layout.STAMP_HASH_SHIFT}
-        or rax, {_field(Workspace.OLD_OWNERS)}
+        or rax, {_field(RecorderField.OLD_OWNERS)}
         mov qword ptr [r10], rax
         jmp @stamp
 
     .routine leave
         {_RESTORE}
-        mov rcx, {_field(Workspace.RESUME)}
+        mov rcx, {_field(RecorderField.RESUME)}
         mov dword ptr [r11], 0
     resume:
         jmp rcx

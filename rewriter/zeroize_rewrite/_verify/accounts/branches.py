@@ -23,7 +23,7 @@ _LONGEST_PLT_PREAMBLE = 3  # such as `endbr64`, and mold's `mov r11d, index`
 def check_branches(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> list[Change]:
     for _, detour in manifest.detours:  # `check_copies` follows their jumps
         ledger.explain(detour.start, detour.end + detour.padding - detour.start)
-    reader, changes = _Reader(stock, hardened, manifest), []
+    reader, changes = _BranchReader(stock, hardened, manifest), []
     for start, end in stock.code_ranges:
         done = start
         for address in ledger.unexplained(start, end - start):
@@ -34,7 +34,7 @@ def check_branches(stock: Image, hardened: Image, manifest: Manifest, ledger: Le
     return changes
 
 
-class _Reader:
+class _BranchReader:
     def __init__(self, stock: Image, hardened: Image, manifest: Manifest) -> None:
         self._stock, self._hardened, self._decoder = stock, hardened, Decoder(stock)
         self._stand_ins, self._bodies = {} if manifest.partial else manifest.stand_ins, manifest.bodies

@@ -8,7 +8,7 @@ from zeroize_rewrite._contract import returned_bytes, surviving_bytes
 from zeroize_rewrite._verify.breach import BreachError
 
 from .semantics import sign_extended
-from .state import GENERAL, LANE, RSP, PathState, Registers, secret_registers
+from .state import GENERAL, LANE, RSP, OtherRegisters, SymbolicState, secret_registers
 from .terms import ZERO, Statement, Sum, either, every, negation, remainder, unknown, within
 from .world import RETURN_ADDRESS, SCRATCH, stack_argument
 
@@ -16,7 +16,7 @@ ANY_BYTE = unknown("any byte")
 _CALL_ALIGNMENT, _ARGUMENT_ALIGNMENT = 16, 64
 
 
-def check_kept(state: PathState, general: Sequence[Sum], others: Registers, free: Collection[int]) -> None:
+def check_kept(state: SymbolicState, general: Sequence[Sum], others: OtherRegisters, free: Collection[int]) -> None:
     for number, name in enumerate(GENERAL):
         if number not in free and not state.is_same(state.general[number], general[number]):
             raise BreachError(f"it changes {name}")
@@ -24,7 +24,7 @@ def check_kept(state: PathState, general: Sequence[Sum], others: Registers, free
         raise BreachError("it changes a vector, mask or x87 register")
 
 
-def check_arguments(state: PathState, top: Sum, copied: int, free: Collection[int]) -> int:
+def check_arguments(state: SymbolicState, top: Sum, copied: int, free: Collection[int]) -> int:
     """The function starts with what the caller passed. Gives how much lower its rsp is than the caller left it."""
     check_kept(state, *secret_registers("caller"), (RSP, *free))
     rsp = state.general[RSP]
@@ -38,23 +38,23 @@ def check_arguments(state: PathState, top: Sum, copied: int, free: Collection[in
     return lower.constant
 
 
-def check_returns(state: PathState, top: Sum) -> None:
+def check_returns(state: SymbolicState, top: Sum) -> None:
     if state.place != RETURN_ADDRESS or not state.is_same(state.general[RSP], top):
         raise BreachError("it does not return to its caller")
 
 
-def check_writes(state: PathState, *allowed: Statement) -> None:
+def check_writes(state: SymbolicState, *allowed: Statement) -> None:
     """`allowed` are statements about ANY_BYTE."""
     state.require(either(negation(state.is_written(ANY_BYTE)), *allowed), "it may write outside the stated range")
 
 
-def check_clean(state: PathState, low: Sum, high: Sum, settings: Settings) -> None:
+def check_clean(state: SymbolicState, low: Sum, high: Sum, settings: Settings) -> None:
     if "stack" in settings.clear:
         is_left = every(within(ANY_BYTE, low, high), state.is_dirty(ANY_BYTE))
         state.require(negation(is_left), "the stack may be left dirty")
 
 
-def check_cleared(state: PathState, left: PathState, clearing: Clearing, settings: Settings) -> None:
+def check_cleared(state: SymbolicState, left: SymbolicState, clearing: Clearing, settings: Settings) -> None:
     """`left` is the state as the function left it."""
     _check_general(state, left, clearing, "general" in settings.clear)
     _check_others(state, left.others, clearing, "vector" in settings.clear)
@@ -65,7 +65,7 @@ def check_cleared(state: PathState, left: PathState, clearing: Clearing, setting
         raise BreachError("the flags are not constant")
 
 
-def _check_general(state: PathState, left: PathState, clearing: Clearing, clears: bool) -> None:
+def _check_general(state: SymbolicState, left: SymbolicState, clearing: Clearing, clears: bool) -> None:
     returned, surviving, callers = returned_bytes(clearing), surviving_bytes(clearing), secret_registers("caller")[0]
     for number, name in enumerate(GENERAL):
         value, width = state.general[number], returned.get(name, 0)
@@ -84,7 +84,7 @@ def _check_general(state: PathState, left: PathState, clearing: Clearing, clears
         raise BreachError("one of r16 to r31 is not cleared")
 
 
-def _check_others(state: PathState, left: Registers, clearing: Clearing, clears: bool) -> None:
+def _check_others(state: SymbolicState, left: OtherRegisters, clearing: Clearing, clears: bool) -> None:
     returned, others, full = returned_bytes(clearing), state.others, state.processor.vector_bytes
     for number in range(32 if full == 64 else 16):
         kept = min(returned.get(f"xmm{number}", 0), full) // LANE

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from zeroize_rewrite._verify.breach import BreachError
 
-from .state import Flags, PathState, Write
+from .state import Flags, SymbolicState, Write
 from .terms import WORD, ZERO, Statement, Sum, at_least, either, equal, every
 
 # From a state at the loop's head: the states that come back to it, and those that leave the loop.
-Round = Callable[[PathState], tuple[list[PathState], list[PathState]]]
+Round = Callable[[SymbolicState], tuple[list[SymbolicState], list[SymbolicState]]]
 _MOST_GUESSES = 12
 _SMALL = 1 << 32
 _MOST_ROUNDS = 1 << 64  # more than any processor lives to run
@@ -54,7 +54,9 @@ class _Invariant:
     stores: list[_Stores] = field(default_factory=list)
 
 
-def summarise(start: PathState, go_round: Round, first: list[PathState], landmarks: Sequence[Sum]) -> list[PathState]:
+def summarise(
+    start: SymbolicState, go_round: Round, first: list[SymbolicState], landmarks: Sequence[Sum]
+) -> list[SymbolicState]:
     """`first` are the states after one round. `landmarks` are lower bounds that the caller has reason to try."""
     invariant = _guess(start, first, landmarks)
     for _ in range(_MOST_GUESSES):
@@ -73,14 +75,14 @@ def _made_since(value: Sum, serial: int) -> bool:
     return any(variable.serial >= serial for variable in value.variables)
 
 
-def _ranges(start: PathState, register: int, landmarks: Sequence[Sum]) -> list[_Limit]:
+def _ranges(start: SymbolicState, register: int, landmarks: Sequence[Sum]) -> list[_Limit]:
     if start.general[register].is_secret:
         return []
     first = start.unsigned(start.general[register])
     return [_Limit(register, first, False), *(_Limit(register, low, True) for low in (first, *landmarks))]
 
 
-def _guess(start: PathState, first: list[PathState], landmarks: Sequence[Sum]) -> _Invariant:
+def _guess(start: SymbolicState, first: list[SymbolicState], landmarks: Sequence[Sum]) -> _Invariant:
     invariant = _Invariant()
     compared = [value for state in first for value in state.compared[len(start.compared) :]]
     compared = [value for value in compared if not _made_since(value, start.unknowns + 1)]
@@ -108,19 +110,19 @@ def _guess(start: PathState, first: list[PathState], landmarks: Sequence[Sum]) -
     return invariant
 
 
-def _holds(state: PathState, limit: _Limit, strides: Collection[int]) -> Statement:
+def _holds(state: SymbolicState, limit: _Limit, strides: Collection[int]) -> Statement:
     value = state.general[limit.register]
     return limit.holds(value if limit.register in strides else state.unsigned(value))
 
 
-def _kept(states: Sequence[PathState], limits: list[_Limit], strides: Collection[int]) -> list[_Limit]:
+def _kept(states: Sequence[SymbolicState], limits: list[_Limit], strides: Collection[int]) -> list[_Limit]:
     for state in states:
         if not state.proves(every(*(_holds(state, limit, strides) for limit in limits))):
             limits = [limit for limit in limits if state.proves(_holds(state, limit, strides))]
     return limits
 
 
-def _assuming(start: PathState, invariant: _Invariant) -> tuple[PathState, Sum]:
+def _assuming(start: SymbolicState, invariant: _Invariant) -> tuple[SymbolicState, Sum]:
     head = start.fork()
     rounds = head.fresh(False, _MOST_ROUNDS)
     head.flags = Flags("unknown")
@@ -144,7 +146,9 @@ def _assuming(start: PathState, invariant: _Invariant) -> tuple[PathState, Sum]:
     return head, rounds
 
 
-def _check(start: PathState, invariant: _Invariant, head: PathState, rounds: Sum, again: list[PathState]) -> _Invariant:
+def _check(
+    start: SymbolicState, invariant: _Invariant, head: SymbolicState, rounds: Sum, again: list[SymbolicState]
+) -> _Invariant:
     """As much of the invariant as holds again after one more round."""
     result = _Invariant(loose=dict(invariant.loose))
     if any((state.others, state.variables) != (start.others, start.variables) for state in again):
@@ -168,7 +172,7 @@ def _check(start: PathState, invariant: _Invariant, head: PathState, rounds: Sum
     return result
 
 
-def _stores(head: PathState, rounds: Sum, state: PathState) -> list[_Stores]:
+def _stores(head: SymbolicState, rounds: Sum, state: SymbolicState) -> list[_Stores]:
     (counter,) = rounds.terms
     writes: list[Write] = []
     for write in (write for write in state.stack[len(head.stack) :] if not write.is_reading):
@@ -189,7 +193,9 @@ def _stores(head: PathState, rounds: Sum, state: PathState) -> list[_Stores]:
     return found
 
 
-def _joined(start: PathState, head: PathState, ends: list[PathState], landmarks: Sequence[Sum]) -> list[PathState]:
+def _joined(
+    start: SymbolicState, head: SymbolicState, ends: list[SymbolicState], landmarks: Sequence[Sum]
+) -> list[SymbolicState]:
     """One state for all the ways through the last round, where they end at one place and wrote the same."""
     written = {tuple(write for write in end.stack[len(head.stack) :] if not write.is_reading) for end in ends}
     if len(ends) < 2 or len(written) > 1 or len({(end.place, end.others, end.variables) for end in ends}) > 1:

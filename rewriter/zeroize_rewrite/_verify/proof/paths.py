@@ -8,7 +8,7 @@ from zeroize_rewrite._verify.breach import BreachError
 from .code import AddedCode, Cycle, Decoded, Mem, Number
 from .loops import summarise
 from .semantics import Semantics, is_plain_store
-from .state import BASE, RSP, Flags, PathState, in_library
+from .state import BASE, RSP, Flags, SymbolicState, in_library
 from .terms import ZERO, Sum, choice, equal, every, negation, quotient, remainder, within
 
 _MOST_STEPS = 200_000  # the longest path copies 128 KiB of arguments
@@ -25,11 +25,11 @@ class Explorer:
         self._ladder = cache(self._find_ladder)
         self._steps = 0
 
-    def run(self, start: PathState) -> list[PathState]:
+    def run(self, start: SymbolicState) -> list[SymbolicState]:
         self._steps = 0
         return self._follow(start.fork(), None)[1]
 
-    def _follow(self, start: PathState, cycle: Cycle | None) -> tuple[list[PathState], list[PathState]]:
+    def _follow(self, start: SymbolicState, cycle: Cycle | None) -> tuple[list[SymbolicState], list[SymbolicState]]:
         """Within a cycle, one round of it. Gives the states that are back at its head, and all others."""
         again, ends, calls = [], [], start.calls
         pending = self._step(start, cycle.head) if cycle else [start]
@@ -48,7 +48,7 @@ class Explorer:
                 pending += self._step(state, address)
         return again, ends
 
-    def _loop(self, state: PathState, cycle: Cycle) -> list[PathState]:
+    def _loop(self, state: SymbolicState, cycle: Cycle) -> list[SymbolicState]:
         again, ends = self._follow(state.fork(), cycle)
         if not again or (
             len(again) == 1 and not ends and again[0].facts == state.facts and self._is_counted(again[0], state)
@@ -60,12 +60,12 @@ class Explorer:
             raise BreachError(f"{breach}, in the loop at {cycle.head:#x}") from None
 
     @staticmethod
-    def _is_counted(after: PathState, before: PathState) -> bool:
+    def _is_counted(after: SymbolicState, before: SymbolicState) -> bool:
         """Whether constants alone decided the round, so that the next can be run like it."""
         compared = after.compared[len(before.compared) :]
         return all(not (left - right).terms for left, right in zip(compared[::2], compared[1::2], strict=True))
 
-    def _step(self, state: PathState, address: int) -> list[PathState]:
+    def _step(self, state: SymbolicState, address: int) -> list[SymbolicState]:
         self._steps += 1
         try:
             if self._steps > _MOST_STEPS:
@@ -76,7 +76,7 @@ class Explorer:
         except BreachError as breach:
             raise BreachError(f"{breach}: {self.code.text(address)}") from None
 
-    def _test_inside(self, state: PathState) -> list[PathState]:
+    def _test_inside(self, state: SymbolicState) -> list[SymbolicState]:
         """`is_inside` is checked on its own. Here the whole file stands for the places that it takes to be inside."""
         semantics, code = self.semantics, self.code
         caller = state.read(state.general[RSP] + 8, 8)
@@ -87,7 +87,7 @@ class Explorer:
         state.place, state.calls = semantics.pop(state), state.calls - 1
         return [state]
 
-    def _perform(self, state: PathState, address: int, found: Decoded) -> list[PathState]:
+    def _perform(self, state: SymbolicState, address: int, found: Decoded) -> list[SymbolicState]:
         semantics = self.semantics
         state.place = BASE + address + found.size
         state.is_fenced = found.name == "lfence" or (state.is_fenced and found.name in ("ret", "nop"))
@@ -112,7 +112,7 @@ class Explorer:
             self._enter_ladder(state, address + found.size, offset)
         return [state]
 
-    def _branch(self, state: PathState, found: Decoded) -> list[PathState]:
+    def _branch(self, state: SymbolicState, found: Decoded) -> list[SymbolicState]:
         condition = self.semantics.condition(state, found.name[1:])
         if state.flags.operation == "sub":
             state.compared += tuple(state.unsigned(each, state.flags.size) for each in state.flags[1:3])
@@ -145,7 +145,7 @@ class Explorer:
             count += 1
         return count
 
-    def _enter_ladder(self, state: PathState, address: int, target: Sum) -> None:
+    def _enter_ladder(self, state: SymbolicState, address: int, target: Sum) -> None:
         """A computed jump must lead to a rung of the ladder that follows it, or to its foot."""
         while address in self.code and self.code.at(address).name in ("nop", "int3"):
             address += self.code.at(address).size
@@ -155,7 +155,7 @@ class Explorer:
             raise BreachError("a computed jump may miss the ladder of stores")
         self._descend(state, address, quotient(distance, size))
 
-    def _descend(self, state: PathState, address: int, skipped: Sum) -> None:
+    def _descend(self, state: SymbolicState, address: int, skipped: Sum) -> None:
         first, rungs = self.code.at(address), self._ladder(address)
         place = first.operands[0]
         assert isinstance(place, Mem)
@@ -164,7 +164,7 @@ class Explorer:
         state.place = BASE + address + rungs * first.size
 
 
-def _note_zero(state: PathState) -> None:
+def _note_zero(state: SymbolicState) -> None:
     """ZF is set, so a register that still holds the result is zero."""
     operation, left, right, size = state.flags
     if size == 8 and operation in ("add", "sub", "logic"):

@@ -7,7 +7,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_rewrite._verify.breach import BreachError
 
 from .code import Argument, Decoded, Mem, Number, Place, Reg
-from .state import BASE, LANE, RAX, RBP, RBX, RCX, RDX, RED_ZONE, RSP, Flags, PathState, in_library
+from .state import BASE, LANE, RAX, RBP, RBX, RCX, RDX, RED_ZONE, RSP, Flags, SymbolicState, in_library
 from .terms import (
     FALSE,
     ZERO,
@@ -39,7 +39,7 @@ _XORS = ("xorps", "pxor", "pxord", "pxorq")
 _OPPOSITES = {"ne": "e", "ae": "b", "a": "be", "ge": "l", "g": "le", "ns": "s"}
 
 
-def register_area(state: PathState) -> Sum:
+def register_area(state: SymbolicState) -> Sum:
     if state.processor.has_amx:
         return Sum(AREA_WITH_TILES)
     return _AREA if state.processor.has_xsave else Sum(LEAST_AREA)
@@ -59,9 +59,9 @@ class Semantics:
         self.lowest_magic: Sum | None = None
         self.parameters: Mapping[str, Sum] = {}
         self.names: Mapping[Sum, Sum] = {}  # unknowns that stand for a value once a register gets it
-        self.on_hint: Callable[[PathState, Sum], None] = lambda state, hint: None
+        self.on_hint: Callable[[SymbolicState, Sum], None] = lambda state, hint: None
 
-    def perform(self, state: PathState, found: Decoded) -> None:
+    def perform(self, state: SymbolicState, found: Decoded) -> None:
         """Any but a branch."""
         banks = {operand.bank for operand in found.operands if isinstance(operand, Reg)}
         if state.processor.vector_bytes < (64 if "mask" in banks else _LEAST_VECTOR_BYTES.get(found.encoding, 128)):
@@ -81,7 +81,7 @@ class Semantics:
         else:
             self._general(state, found.name, found.operands)
 
-    def condition(self, state: PathState, code: str) -> Statement:
+    def condition(self, state: SymbolicState, code: str) -> Statement:
         if code in _OPPOSITES:
             return negation(self.condition(state, _OPPOSITES[code]))
         if code in ("be", "le"):
@@ -108,7 +108,7 @@ class Semantics:
         result = state.unsigned(left - right if operation == "sub" else left + right, size)
         return equal(result, 0) if code == "e" else at_least(result, half)
 
-    def value(self, state: PathState, operand: Argument) -> Sum:
+    def value(self, state: SymbolicState, operand: Argument) -> Sum:
         """Right only in as many bytes as the operand has."""
         if isinstance(operand, Number):
             return (
@@ -124,7 +124,7 @@ class Semantics:
             raise _unmodelled()
         return state.general[operand.number]
 
-    def address(self, state: PathState, operand: Mem) -> Sum:
+    def address(self, state: SymbolicState, operand: Mem) -> Sum:
         total = self.value(state, operand.displacement)
         for register, scale in ((operand.base, 1), (operand.index_register, operand.scale)):
             if register and register.size != 8:
@@ -133,15 +133,15 @@ class Semantics:
                 total += self.value(state, register) * scale
         return total
 
-    def push(self, state: PathState, value: Sum) -> None:
+    def push(self, state: SymbolicState, value: Sum) -> None:
         state.general[RSP] -= 8
         self.store(state, state.general[RSP], 8, value)
 
-    def pop(self, state: PathState) -> Sum:
+    def pop(self, state: SymbolicState) -> Sum:
         state.general[RSP] += 8
         return self.load(state, state.general[RSP] - 8, 8)
 
-    def load(self, state: PathState, address: Sum, size: int) -> Sum:
+    def load(self, state: SymbolicState, address: Sum, size: int) -> Sum:
         offset = in_library(_public(address))
         if offset is None:
             return state.read(state.unsigned(address), size)
@@ -158,7 +158,7 @@ class Semantics:
             return Sum(int.from_bytes(self._image.read(offset.constant, size), "little"))
         return unknown(("slot", offset.constant, size), 0, (1 << 8 * size) - 1)
 
-    def store(self, state: PathState, address: Sum, size: int, value: Sum) -> None:
+    def store(self, state: SymbolicState, address: Sum, size: int, value: Sum) -> None:
         offset = in_library(_public(address))
         if offset is None:
             state.write(state.unsigned(address), size, value)
@@ -173,7 +173,7 @@ class Semantics:
             written = (offset.constant, size, state.unsigned(value, size))
             state.variables = tuple(sorted([*rest, written], key=lambda each: each[0]))
 
-    def _variable(self, state: PathState, address: int, size: int) -> Sum:
+    def _variable(self, state: SymbolicState, address: int, size: int) -> Sum:
         self._variables.add(address + size)
         if not self._data.start <= address <= self._table_start - size:
             raise BreachError("it writes outside the stack and its own variables")
@@ -191,7 +191,7 @@ class Semantics:
         if low < max(self._variables, default=self._data.start) or high + size > self._data.stop:
             raise BreachError("it may reach outside the table of hints")
 
-    def _set(self, state: PathState, operand: Argument, value: Sum) -> None:
+    def _set(self, state: SymbolicState, operand: Argument, value: Sum) -> None:
         if isinstance(operand, Mem):
             self.store(state, self.address(state, operand), operand.size, value)
         elif not isinstance(operand, Reg):
@@ -204,7 +204,7 @@ class Semantics:
             old, modulus = state.general[operand.number], 1 << 8 * operand.size
             state.general[operand.number] = quotient(old, modulus) * modulus + remainder(value, modulus)
 
-    def _general(self, state: PathState, name: str, operands: tuple[Argument, ...]) -> None:
+    def _general(self, state: SymbolicState, name: str, operands: tuple[Argument, ...]) -> None:
         match name, operands:
             case "mov", (target, source):
                 self._set(state, target, self.value(state, source))
@@ -259,7 +259,7 @@ class Semantics:
             case _:
                 raise _unmodelled()
 
-    def _vector(self, state: PathState, found: Decoded) -> None:
+    def _vector(self, state: SymbolicState, found: Decoded) -> None:
         vectors, is_legacy = [*state.others.vectors], found.encoding == "LEGACY"
         name = found.name if is_legacy else found.name[1:]
 
@@ -288,7 +288,7 @@ class Semantics:
                 raise _unmodelled()
         state.others = state.others._replace(vectors=tuple(vectors))
 
-    def store_zeros(self, state: PathState, found: Decoded, low: Sum, length: Sum) -> None:
+    def store_zeros(self, state: SymbolicState, found: Decoded, low: Sum, length: Sum) -> None:
         """As a run of stores like `found` does, side by side."""
         source = found.operands[1]
         assert isinstance(source, Reg)
@@ -326,7 +326,7 @@ def _unmodelled() -> BreachError:
     return BreachError("the proof has no model of this instruction")
 
 
-def _arithmetic(state: PathState, name: str, left: Sum, right: Sum, size: int) -> tuple[Sum, Flags]:
+def _arithmetic(state: SymbolicState, name: str, left: Sum, right: Sum, size: int) -> tuple[Sum, Flags]:
     if name in ("add", "sub", "cmp"):
         return left + right if name == "add" else left - right, Flags(
             "add" if name == "add" else "sub", left, right, size
@@ -351,7 +351,7 @@ def _arithmetic(state: PathState, name: str, left: Sum, right: Sum, size: int) -
     raise _unmodelled()
 
 
-def _bitwise(state: PathState, name: str, left: Sum, right: Sum, size: int) -> Sum:
+def _bitwise(state: SymbolicState, name: str, left: Sum, right: Sum, size: int) -> Sum:
     if left == right:
         return ZERO if name == "xor" else left
     if right.terms:
@@ -369,7 +369,7 @@ def _bitwise(state: PathState, name: str, left: Sum, right: Sum, size: int) -> S
     return {"or": left + mask - both, "xor": left + mask - both * 2}.get(name, both)
 
 
-def _mask_or_x87(state: PathState, found: Decoded) -> None:
+def _mask_or_x87(state: SymbolicState, found: Decoded) -> None:
     others, operands = state.others, found.operands
     if found.name.startswith("kxor") and isinstance(operands[0], Reg) and operands[1] == operands[2]:
         masks = tuple(ZERO if number == operands[0].number else old for number, old in enumerate(others.masks))
@@ -384,7 +384,7 @@ def _mask_or_x87(state: PathState, found: Decoded) -> None:
         raise _unmodelled()
 
 
-def _clear_extended(state: PathState, found: Decoded) -> None:
+def _clear_extended(state: SymbolicState, found: Decoded) -> None:
     target = found.operands[0]
     if not state.processor.has_apx or not isinstance(target, Reg):
         raise BreachError("this processor does not have the instruction")
@@ -392,7 +392,7 @@ def _clear_extended(state: PathState, found: Decoded) -> None:
     state.others, state.flags = state.others._replace(extended=extended), Flags("unknown")
 
 
-def _ask_processor(state: PathState, name: str) -> None:
+def _ask_processor(state: SymbolicState, name: str) -> None:
     """A feature that no kind of processor here has reads as absent."""
     processor, general = state.processor, state.general
     leaf, part = state.unsigned(general[RAX], 4), state.unsigned(general[RCX], 4)

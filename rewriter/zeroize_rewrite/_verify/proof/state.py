@@ -66,7 +66,7 @@ class Flags(NamedTuple):
     size: int = 8
 
 
-class Registers(NamedTuple):
+class OtherRegisters(NamedTuple):
     """All but the general ones."""
 
     vectors: tuple[tuple[Sum, ...], ...]
@@ -77,13 +77,15 @@ class Registers(NamedTuple):
 
 
 @cache
-def secret_registers(owner: str) -> tuple[tuple[Sum, ...], Registers]:
+def secret_registers(owner: str) -> tuple[tuple[Sum, ...], OtherRegisters]:
     def secret(*key: object, high: int = WORD - 1) -> Sum:
         return unknown((owner, *key), 0, high, True)
 
     vectors = tuple(tuple(secret(n, lane, high=(1 << 8 * LANE) - 1) for lane in range(64 // LANE)) for n in range(32))
     masks, x87 = (tuple(secret(bank, number) for number in range(8)) for bank in ("mask", "x87"))
-    return tuple(map(secret, GENERAL)), Registers(vectors, masks, x87, tuple(secret(f"r{n}") for n in range(16, 32)))
+    return tuple(map(secret, GENERAL)), OtherRegisters(
+        vectors, masks, x87, tuple(secret(f"r{n}") for n in range(16, 32))
+    )
 
 
 def in_library(address: Sum) -> Sum | None:
@@ -97,12 +99,12 @@ def _apart(low: Sum, high: Sum, other_low: Sum, other_high: Sum) -> Statement:
 
 
 @dataclass
-class PathState:
+class SymbolicState:
     solver: Solver
     processor: ProcessorKind
     place: Sum  # of the next instruction
     general: list[Sum]
-    others: Registers
+    others: OtherRegisters
     facts: frozenset[Statement] = frozenset()
     flags: Flags = field(default=Flags("unknown"))
     stack: tuple[Write, ...] = ()
@@ -114,7 +116,7 @@ class PathState:
     has_cleared_hints: bool = False  # as a mark that finds no frame does, so that the wipe comes later
     is_fenced: bool = False  # nothing but a return has followed an `lfence`
 
-    def fork(self) -> "PathState":
+    def fork(self) -> "SymbolicState":
         other = copy(self)
         other.general = [*self.general]
         return other

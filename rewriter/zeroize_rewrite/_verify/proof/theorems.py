@@ -19,8 +19,8 @@ from .state import (
     RBP,
     RED_ZONE,
     RSP,
-    PathState,
     ProcessorKind,
+    SymbolicState,
     Write,
     secret_registers,
 )
@@ -157,7 +157,7 @@ class Theorems:
                     self._rsp_moves(case, expected, new, reserve, following, is_raising)
 
     def _rsp_moves(
-        self, state: PathState, expected: PathState, new: Sum, reserve: Sum, following: int, is_raising: bool
+        self, state: SymbolicState, expected: SymbolicState, new: Sum, reserve: Sum, following: int, is_raising: bool
     ) -> None:
         world, old = self._world, state.general[RSP]
         if is_raising:
@@ -177,14 +177,14 @@ class Theorems:
             if not self._is_covered(end, old - RED_ZONE, old - _DETOUR_WORDS):
                 check_clean(end, ZERO, new - _DETOUR_WORDS, self._settings)
 
-    def _starts(self, processors: Sequence[ProcessorKind], start: int, copied: int) -> Iterator[PathState]:
+    def _starts(self, processors: Sequence[ProcessorKind], start: int, copied: int) -> Iterator[SymbolicState]:
         for processor in processors:
             for variables in self._variables[processor]:  # which grows meanwhile
                 state = self._world.called(processor, start, copied)
                 state.variables = variables
                 yield state
 
-    def _run(self, state: PathState) -> list[PathState]:
+    def _run(self, state: SymbolicState) -> list[SymbolicState]:
         ends, known = self._explorer.run(state), self._variables[state.processor]
         for end in ends:
             if end.variables not in known:
@@ -193,7 +193,7 @@ class Theorems:
                 known.append(end.variables)
         return ends
 
-    def _entries(self, start: int, entry: Trampoline, length: Sum) -> Iterator[tuple[PathState, Returned]]:
+    def _entries(self, start: int, entry: Trampoline, length: Sum) -> Iterator[tuple[SymbolicState, Returned]]:
         """Proves the way from the caller to the function."""
         world, top = self._world, self._world.top
         floor, is_frameless = top - LINKAGE - length, entry.shape == "frameless"
@@ -215,7 +215,7 @@ class Theorems:
                     results.append((end, world.after_function(end, floor, arguments_end, frame)))
             yield from results
 
-    def _frame(self, state: PathState, floor: Sum) -> Sealed:
+    def _frame(self, state: SymbolicState, floor: Sum) -> Sealed:
         frame = Sealed.at(state, state.general[RBP])
         is_sound = every(frame.is_frame, equal(frame.floor, floor), equal(frame.address, self._world.top - LINKAGE))
         state.require(is_sound, "its frame is not sealed with its floor")
@@ -259,7 +259,7 @@ class Theorems:
                     )
         self._proved.add(key)
 
-    def _inner_frame(self, entered: PathState, copied: int, reserve: Sum, free: Sequence[int]) -> None:
+    def _inner_frame(self, entered: SymbolicState, copied: int, reserve: Sum, free: Sequence[int]) -> None:
         world, top = self._world, self._world.top
         lower = check_arguments(entered, top, copied, (RBP, *free))
         floor = Sealed.at(entered, entered.general[RBP]).floor
@@ -270,7 +270,7 @@ class Theorems:
         returned.state.general[RSP] += 8
         self._once((back, copied), returned, None, copied)
 
-    def _check_way(self, state: PathState, way: Way) -> None:
+    def _check_way(self, state: SymbolicState, way: Way) -> None:
         slot = None if way.slot is None else self._explorer.semantics.load(state, BASE + way.slot, 8)
         if slot is None:
             is_right = state.place == BASE + way.target
@@ -281,7 +281,7 @@ class Theorems:
         if not is_right:
             raise BreachError("it does not go its way")
 
-    def _is_covered(self, state: PathState, lowest: Sum, above: Sum | None = None) -> bool:
+    def _is_covered(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
         """A frame that a hint led to has a seal that adds up, and a floor as low as this."""
         for hint in state.hints[:_LOOKUPS]:
             frame = Sealed.at(state, hint)
@@ -290,13 +290,13 @@ class Theorems:
                 return True
         return False
 
-    def _check_marked(self, state: PathState, reserve: Sum, must_cover: bool) -> None:
+    def _check_marked(self, state: SymbolicState, reserve: Sum, must_cover: bool) -> None:
         top = self._world.top
         if must_cover and not self._is_covered(state, top - reserve):
             raise BreachError("it goes on although no enclosing call may wipe that deep")
         check_writes(state, within(ANY_BYTE, top - OWN_WORDS, top - 8), *self._lowering(state, top - 8 - reserve))
 
-    def _lowering(self, state: PathState, wanted: Sum) -> list[Statement]:
+    def _lowering(self, state: SymbolicState, wanted: Sum) -> list[Statement]:
         """Checks what a mark did to a frame, and gives where it may have written for that."""
         hint = next(filter(state.has_written_through, state.hints), None)
         if hint is None:

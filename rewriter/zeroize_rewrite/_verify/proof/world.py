@@ -9,7 +9,7 @@ from zeroize_rewrite._verify.breach import BreachError
 
 from .paths import Explorer
 from .semantics import AREA_WITH_TILES, LARGEST_AREA, register_area
-from .state import BASE, HIGHEST_ADDRESS, RED_ZONE, RSP, Flags, PathState, ProcessorKind, Write, secret_registers
+from .state import BASE, HIGHEST_ADDRESS, RED_ZONE, RSP, Flags, ProcessorKind, SymbolicState, Write, secret_registers
 from .terms import (
     TRUE,
     WORD,
@@ -60,7 +60,7 @@ class Sealed(NamedTuple):
     guard: Sum
 
     @classmethod
-    def at(cls, state: PathState, address: Sum) -> "Sealed":
+    def at(cls, state: SymbolicState, address: Sum) -> "Sealed":
         return cls(address, *(state.read(address - offset, 8) for offset in (FLOOR, SEAL, GUARD)))
 
     @property
@@ -75,14 +75,14 @@ class Sealed(NamedTuple):
 class Returned(NamedTuple):
     """The function is done. It could use the stack from `floor` up, and `wires` were put below that."""
 
-    state: PathState
+    state: SymbolicState
     floor: Sum
     wires: tuple[Write, ...]
 
 
 class Circumstance(NamedTuple):
     name: str
-    state: PathState
+    state: SymbolicState
     lowest: Sum  # that the added code may write
     clean_from: Sum  # each byte from here up must end zero or untouched
 
@@ -101,10 +101,10 @@ class World:
         self.explorer.semantics.parameters = parameters
         self.top = self.deepest + unknown("stack to spare", 0, HIGHEST_ADDRESS) + depth
 
-    def called(self, processor: ProcessorKind, start: int, copied: int = 0) -> PathState:
+    def called(self, processor: ProcessorKind, start: int, copied: int = 0) -> SymbolicState:
         """As the caller leaves it. All that the caller has is secret but its rsp and the return address."""
         general, others = secret_registers("caller")
-        state = PathState(self._solver, processor, BASE + start, [*general], others)
+        state = SymbolicState(self._solver, processor, BASE + start, [*general], others)
         state.general[RSP] = self.top - 8
         state.assume(self.given)
         words = [RETURN_ADDRESS, *map(stack_argument, range(0, copied, 8))]
@@ -132,7 +132,7 @@ class World:
     def expect(self, processor: ProcessorKind, lowest_floor: Sum, has_signals: bool, in_use: int = 0) -> None:
         """In the next runs, words that pass for a frame are one, and lie clear of `in_use` bytes below the top."""
 
-        def on_hint(state: PathState, hint: Sum) -> None:
+        def on_hint(state: SymbolicState, hint: Sum) -> None:
             frame = self.frames[hint] = Sealed(hint, state.fresh(False), state.fresh(False), state.fresh(False))
             for offset, word in zip((FLOOR, SEAL, GUARD), frame[1:], strict=True):
                 state.stack += (Write(hint - offset, hint - offset + 8, word, is_reading=True),)
@@ -150,7 +150,7 @@ class World:
     def lowest_of_all(self, processor: ProcessorKind) -> Sum:
         return self.deepest - self.signal_room(processor) - _BEYOND_SIGNALS
 
-    def after_function(self, entered: PathState, floor: Sum, arguments_end: Sum, frame: Sum | None) -> Returned:
+    def after_function(self, entered: SymbolicState, floor: Sum, arguments_end: Sum, frame: Sum | None) -> Returned:
         """The function has filled the scratch registers and its stack with secrets, and is about to return.
 
         In a tracked `frame`, marks have lowered the floor by any amount, and taken the tripwire along.
@@ -211,7 +211,7 @@ class World:
         self.expect(processor, self.deepest, has_signals=True)
         yield Circumstance(", with anything below its floor", state, lowest, floor)
 
-    def _after_signal(self, returned: Returned) -> PathState:
+    def _after_signal(self, returned: Returned) -> SymbolicState:
         """Whatever overwrites a word of the tripwire changes the words' sum."""
         state, floor, wires = returned.state.fork(), returned.floor, returned.wires
         red_zone = floor + unknown("how far above the floor the signal came", 0, HIGHEST_ADDRESS)
