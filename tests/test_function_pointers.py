@@ -45,5 +45,7 @@ def test_no_call_leaves_a_secret_unless_the_report_names_it(driver, tmp_path, se
         assert result == expected, route
         if left:
             assert route.is_hard, route
-            own = re.compile("|".join([*route.functions, rf"far\d+_{route.choice}$", rf"Kind\d+_{route.choice}"]))
+            # The function that leaves it may be inlined in the one that the pointer leads to.
+            wrappers = rf"far\d+_{route.choice}$", rf"Kind\d+_{route.choice}", rf"Type\d+go_{route.choice}E"
+            own = re.compile("|".join([*route.functions, *wrappers]))
             assert gaps & {called, *(int(address, 16) for address, name in symbols if own.search(name))}, route
