@@ -51,7 +51,11 @@ def test_the_output_is_the_same(runs, scenario):
 
 @pytest.mark.parametrize(
     "toolchain",
-    [Toolchain("clang", flags="-O0"), Toolchain(flags="-Os -fno-plt -maccumulate-outgoing-args")],
+    [
+        Toolchain("clang", flags="-O0"),
+        Toolchain(flags="-Os -fno-plt -maccumulate-outgoing-args"),
+        Toolchain(flags="-O2 -Wl,-Ttext-segment=0x7000000000"),
+    ],
     ids=str,
 )
 def test_other_ways_to_pass_arguments_reach_a_callback(runs, toolchain):

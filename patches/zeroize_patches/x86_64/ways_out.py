@@ -3,7 +3,7 @@
 from zeroize_patches.specs import Moved, Stub, WayOut
 
 # Unlike `image_start`, this takes in the stock file's code where the boundary is only a part of it.
-FILE_START = "0x0.exact"
+FILE_START = "file_start"
 
 
 def label(way: WayOut) -> str:

@@ -119,7 +119,7 @@ class Editor:
         own_start = code.address if "is_inside" in self._assembly.labels else self.image.start
         start = self._constant(struct.pack("<Q", code_end - own_start), 8)
         outside = {**variables, **self._slots, "image_end": code_end, "image_size": start}
-        outside["image_start"] = own_start
+        outside |= {"image_start": own_start, "file_start": self.image.start}
         self._data[code.offset : code.offset + code.size] = self._assembly.link(code.address, outside)
         descriptions = self._assembly.descriptions(code.address)
         personality = code.address + self._assembly.labels.get("personality", 0)

@@ -26,7 +26,7 @@ _WAITING_NAMES = """
     fork daemon forkpty posix_spawn posix_spawnp execl execle execlp execv execve execvp execvpe fexecve
     sigprocmask pthread_sigmask sigpending sigsuspend sigwait sigwaitinfo sigtimedwait raise kill pthread_kill sigqueue
     setuid setgid seteuid setegid setreuid setregid setresuid setresgid setgroups initgroups
-    exit quick_exit abort __assert_fail longjmp _longjmp siglongjmp __longjmp_chk"""
+    pthread_exit thrd_exit exit quick_exit abort __assert_fail longjmp _longjmp siglongjmp __longjmp_chk"""
 # These seldom wait, so they leave the private stack only when they must.
 _ATTEMPTS = {
     "pthread_mutex_lock": "pthread_mutex_trylock",

@@ -25,6 +25,7 @@ from zeroize_patches.x86_64.domains import (
     SAVED_AT,
     SIZE,
     STACK,
+    SUSPENDED,
     THREAD,
     cell_of,
     domain,
@@ -184,6 +185,7 @@ def _release(name: str) -> tuple[str, str]:
         movzx ecx, byte ptr [rbx + {KEEPS_KEY}]
         or rcx, r11
         movzx r11d, byte ptr [rbx + {BLOCKS_SIGNALS}]
+        mov qword ptr [rbx + {SUSPENDED}], 0 ; a child of vfork, or another unwinder, may have left it set
         mov qword ptr [rbx + {THREAD}], 0
         mov qword ptr [rbx + {CALLER}], 0
         jne @{name}.keyless
