@@ -27,7 +27,8 @@ test-slow: .venv/dev test-packages
 # The tests of behaviour and residue again, with other options.
 test-harden-with: .venv/dev test-packages
 	$(BIN)/pytest -q -n 2 --harden-with $(HARDEN_WITH) $(PYTEST_FLAGS) $(patsubst %,tests/test_%.py,\
-		conventions generated mixed_control_flow own_stack signals strategies toolchains tracking)
+		conventions elf_tools executables generated libsodium mixed_control_flow own_stack signals strategies \
+		toolchains tracking)
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -141,7 +141,7 @@ def test_the_same_input_gives_the_same_bytes_and_is_not_changed(workshop, tmp_pa
 
 def test_cet_marks_are_kept_and_honoured(workshop, harden):
     plain, stock = workshop.library("signals"), workshop.library("signals", CET)
-    hardened = harden(stock).path
+    hardened = harden(stock, protection_keys="off").path  # the driver's handler reads the call's stack
     assert "IBT, SHSTK" in tool("readelf", "--notes", hardened)
 
     driver = workshop.program(DRIVERS / "control_flow.c", plain)
@@ -184,7 +184,9 @@ def test_gdb_backtraces_pass_through(workshop, harden, stripped):
         assert "passes_through" in trace
         assert re.search(r"scenario_backtraces .*\bmain \(", trace, re.DOTALL), trace
         assert stripped or "??" not in trace
-    assert re.search(r" in passes_through .*\n.* in (zeroize\.)?passes_through ", traces[0]), traces[0]
+    assert re.search(
+        r" in passes_through .*\n(.* in zeroize\.isolated_.*\n)?.* in (zeroize\.)?passes_through ", traces[0]
+    ), traces[0]
 
 
 @pytest.mark.parametrize("export", ["brief", "brief_recursion", "brief_variadic"])

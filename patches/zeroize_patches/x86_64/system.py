@@ -68,6 +68,11 @@ def map_zeros(size: int) -> str:
     """
 
 
+def frame_rule(start: str) -> str:
+    """The unwind rule that `start` leaves, for code that lies past the routine's `ret`."""
+    return start.splitlines()[-1]
+
+
 def keeping(*registers: str, room: int = 0) -> tuple[str, str]:
     """The start and the end of a routine that uses these callee-saved registers and `room` bytes at rsp."""
     push, pop = saving(*registers)

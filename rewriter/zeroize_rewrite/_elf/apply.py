@@ -9,7 +9,7 @@ from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_patches.specs import Additions, Head, Stub
 from zeroize_patches.x86_64 import cfi, memory, runtime
 from zeroize_patches.x86_64.assembler import Assembly
-from zeroize_patches.x86_64.isolation.callbacks import site_label
+from zeroize_patches.x86_64.isolation import callbacks
 from zeroize_patches.x86_64.wiping.detours import detour_label, moved_label
 from zeroize_patches.x86_64.wiping.exceptions import cleanup_label
 from zeroize_patches.x86_64.wiping.partial import body_label, keeper_label
@@ -84,7 +84,7 @@ def _lead_to_added_code(plan: Plan, editor: Editor, assembly: Assembly) -> None:
         editor, {each: editor.address(ways_in.get(each.start) or detour_label(each)) for each in additions.detours}
     )
     for callback in additions.callback_sites:
-        call_at_end(editor, callback.start, callback.end, editor.address(site_label(callback)))
+        call_at_end(editor, callback.start, callback.end, editor.address(callbacks.site_label(callback)))
 
 
 def _way_in(head: Head, labels: Mapping[str, int]) -> str:
@@ -123,7 +123,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         hooks=additions.hooks,
         partial=_partial_places(additions, places),
         ways_out=places.get("image_end"),
-        callback_sites=tuple((places[site_label(site)], site) for site in additions.callback_sites),
+        callback_sites=tuple((places[callbacks.site_label(site)], site) for site in additions.callback_sites),
     )
 
 
@@ -132,7 +132,11 @@ def _names(plan: Plan, editor: Editor, assembly: Assembly) -> list[Name]:
     wrapped = {entry.address: entry.names[0].replace("@", ".") for entry in plan.boundary.entries if entry.spec}
     functions = {entry_label(real): name for real, name in wrapped.items()}
     names = [
-        Name(f"zeroize.{functions.get(r.name, r.name)}", editor.address(r.name), r.end - r.start)
+        Name(
+            callbacks.symbol(r.name) or f"zeroize.{functions.get(r.name, r.name)}",
+            editor.address(r.name),
+            r.end - r.start,
+        )
         for r in assembly.routines
     ]
     if plan.additions.partial:  # the exports stay where they are

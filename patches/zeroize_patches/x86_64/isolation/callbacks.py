@@ -36,7 +36,7 @@ from zeroize_patches.x86_64.ways_out import FILE_START, label, operand, returnin
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
 
-from .private_stacks import erase
+from .private_stacks import SWITCHED, erase
 
 _SAVED = ("rbx", "r12", "r13", "r14", "r15")
 _HOME_SPACE = 64  # a function of the Microsoft convention may write to the 32 bytes above its return address
@@ -47,6 +47,11 @@ _CALL = ".bytes 3e41ffd6 ; notrack call r14"
 # push rcx; mov ecx, 0; rdsspq rcx; jrcxz past; mov ecx, 1; incsspq rcx; past: pop rcx. None changes the flags.
 _POP_SHADOW_STACK = ".bytes 51b900000000f3480f1ec9e30ab901000000f3480faee959"
 _MOVES_RSP = re.compile(r"(push|pop|leave)|\w+ [re]sp,")
+
+
+def symbol(routine: str) -> str | None:
+    """gdb ends a backtrace where the caller's frame lies below its callee's, unless the function has this name."""
+    return "__morestack" if routine.startswith("way_out_") else None
 
 
 def site_label(site: CallbackSite) -> str:
@@ -275,9 +280,10 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         xor r12d, r12d
         mov r13, rsp
         sub r15, {OUTER_FRAME}
-        lea r11, [r15 - {area}]
-        and r11, {-ARGUMENT_ALIGNMENT}
-        mov rsp, r11
+        mov rsp, r15
+        {SWITCHED}
+        sub rsp, {area}
+        and rsp, {-ARGUMENT_ALIGNMENT}
         {copy_arguments(f"{name}.copy", way.stack_bytes, ("rbp", 16), ("rsp", 0))}
         call @step_out
         {erase(8)}

@@ -44,6 +44,8 @@ _DEFERRED = ~sum(1 << number - 1 for number in (4, 5, 7, 8, 11, 31))
 # Unused at the top of a stack, for a generous copy of stack arguments to read.
 TOP_SPARE = PAGE
 SAVED_RBX = f".saved rbx, {-16 - SAVED_AT['rbx']}"
+# Valgrind must see a change of stacks apart from the next change of rsp. The word is an unused one.
+SWITCHED = "mov qword ptr [rsp], 0"
 _TAKE_PUSHES = ("rax", "rcx", "rdx", "rsi")
 
 

@@ -28,7 +28,7 @@ from zeroize_patches.x86_64.domains import (
     unless_within,
 )
 from zeroize_patches.x86_64.heap import stand_ins
-from zeroize_patches.x86_64.system import SCHED_YIELD, die, keeping, saving, system_call
+from zeroize_patches.x86_64.system import SCHED_YIELD, die, frame_rule, keeping, saving, system_call
 
 _ALIGNED, _NO_THROW = "St11align_val_t", "RKSt9nothrow_t"
 _NEWS = {
@@ -152,7 +152,7 @@ def _allocate() -> str:
     allocate_protected.done:
         {leave}
         ret
-        .outermost
+        {frame_rule(enter)}
     allocate_protected.unused:
         {_unlock("r14")}
         xor edx, edx

@@ -32,7 +32,9 @@ from zeroize_patches.x86_64.system import (
     PRIVATE_ANONYMOUS,
     READ_WRITE,
     SYSCALL_FAILED,
+    frame_rule,
     keeping,
+    saving,
     system_call,
 )
 
@@ -51,11 +53,10 @@ def routines() -> str:
 
 
 def _reserve() -> str:
+    push, pop = saving("rsi", "rdi")
     return f"""
     .routine reserve_at                 ; rsi bytes of address space at rdi, and nowhere else. ZF if it has. Keeps both.
-        push rsi
-        push rdi
-        .cfa rsp, 24
+        {push}
         {_MAP_NOTHING}
         cmp rax, {-errno.EAGAIN}        ; after mlockall a new mapping counts as locked, and this one is past the limit
         jne @reserve_at.mapped
@@ -81,9 +82,7 @@ def _reserve() -> str:
     reserve_at.failed:
         or eax, 1
     reserve_at.done:
-        pop rdi
-        pop rsi
-        .cfa rsp, 8
+        {pop}
         ret
     """
 
@@ -120,6 +119,7 @@ def _furnish() -> str:
 def _map_region() -> str:
     """A stack should lie below every thread's own, since a checked longjmp refuses to go down."""
     enter, leave = keeping("rbp", "r12", "r13", "r14", room=16)
+    push, pop = saving("rdi", "rsi")
     return f"""
     .routine map_region                 ; of rsi bytes, a multiple of a page, and the kind in edi: its cell in rbx, or 0
         {enter}
@@ -188,7 +188,7 @@ def _map_region() -> str:
     map_region.done:
         {leave}
         ret
-        .outermost
+        {frame_rule(enter)}
     map_region.unusable:
         mov rdi, rbp
         lea rsi, [r12 + {GUARD}]
@@ -203,13 +203,9 @@ def _map_region() -> str:
         mov rsi, qword ptr [rbx + {SIZE}]
         sub rdi, {GUARD}
         add rsi, {GUARD}
-        push rdi
-        push rsi
-        .cfa rsp, 24
+        {push}
         call @free_cells                ; first, or another thread's new mapping there would be taken for ours
-        pop rsi
-        pop rdi
-        .cfa rsp, 8
+        {pop}
         {system_call(MUNMAP)}
         ret
     """
@@ -262,6 +258,12 @@ def _cells() -> str:
 def _locking() -> str:
     return f"""
     .routine lock_region                ; of the cell in rbx. It may fail: the limit is the user's.
+        cmp dword ptr [rip + @level], 0
+        jne @lock_region.detected
+        call @detect
+    lock_region.detected:
+        cmp byte ptr [rip + @wired], 1  ; Valgrind complains of the system call
+        jne @lock_region.done
         mov rdi, qword ptr [rbx + {LOW}]
         mov rsi, qword ptr [rbx + {SIZE}]
         cmp byte ptr [rbx + {KIND}], {STACK}
@@ -271,6 +273,7 @@ def _locking() -> str:
     lock_region.lock:
         mov edx, {_ON_FAULT}
         {system_call(MLOCK2)}
+    lock_region.done:
         ret
 
     .routine lock_again                 ; a child inherits no lock. Destroys rbx.

@@ -43,7 +43,7 @@ _LEAST_AGE = 64  # a call is spared until this many later ones have found no idl
 # greenlet copies a waiting stack away and back, so in its process an overwritten frame proves nothing.
 _STACK_COPIER = "PyInit__greenlet"
 _PRESERVED = ("rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15")
-_DEEPEST_WORDS = 40
+_DEEPEST_WORDS = 48
 _LOADER_DEPTH = 1024  # of dl_iterate_phdr and our callback
 _RETIRED = 1  # as a caller
 
@@ -65,7 +65,8 @@ def routines(isolation: Isolation) -> str:
 def _preserving(name: str) -> str:
     """Starts a routine whose body has the domain in r15, and is free to use all registers. Only rbx comes back."""
     push, pop = saving(*_PRESERVED)
-    zeros = "\n".join(["push 0"] * _DEEPEST_WORDS)
+    same = "\n".join(f".same r{n}" for n in range(12, 16))
+    zeros = "\n".join(f"push 0\n.cfa rsp, {16 + 8 * n}" for n in range(_DEEPEST_WORDS))
     saved = "\n".join(f".saved r{n}, {-16 - 8 * _PRESERVED.index(f'r{n}')}" for n in range(12, 16))
     return f"""
     .routine {name}
@@ -74,9 +75,10 @@ def _preserving(name: str) -> str:
         {domain("r15")}
         call @{name}_body
         {pop}
-        .outermost
+        {same}
         {zeros}
         add rsp, {8 * _DEEPEST_WORDS}
+        .cfa rsp, 8
         ret
 
     .routine {name}_body

@@ -10,7 +10,7 @@ from zeroize_patches.x86_64.system import SIGPROCMASK, die, saving, system_call
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_arguments
 
-from .private_stacks import SAVED_RBX, erase
+from .private_stacks import SAVED_RBX, SWITCHED, erase
 
 # Room on the private stack for outputs whose length is an argument.
 LONGEST_OUTPUT = 16 << 20
@@ -58,6 +58,7 @@ def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: s
         {SAVED_RBX}
         call @take_stack
         mov rsp, r11
+        {SWITCHED}
         {protect}
         {notes if outputs else ""}
         {"".join(_copy_in(f"{name}.in{index}", output, _NOTE * (index + 1) + 24) for index, output in outputs)}
