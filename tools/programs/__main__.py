@@ -32,8 +32,12 @@ def main() -> int:
             "the same" if is_same else "DIFFERENT",
             *(f"{sum(call.is_clean for call in calls):,} of {len(calls):,}" for calls in (before, after)),
         ]
-        print(f"| {' | '.join(cells)} |", *(f"\n    {call}" for call in after if not call.is_clean))
-        has_failed |= not is_same or not all(call.is_clean for call in after)
+        print(f"| {' | '.join(cells)} |")
+        for call in (call for call in after if not call.is_clean):
+            hands_over = report.entry(call.name).hands_over
+            print(f"    {call}{', which hands over' if hands_over else ''}")
+            has_failed |= not hands_over
+        has_failed |= not is_same
     return int(has_failed)
 
 

@@ -50,12 +50,30 @@ class Room:
         first = self._decoder.at(function)
         return function + first.size if first and first.mnemonic == "endbr64" else function
 
-    def fits_head(self, function: int) -> bool:
+    def fits_head(self, function: int, frame: FrameDescription | None) -> bool:
         """No window grows back past that place, so the function's way in is the start of one."""
         site, previous = self.head_site(function), self._before(function)
         if previous and not _ends_block(previous) and previous.mnemonic not in ("ud2", "hlt", "int3"):
             return False  # other code runs on into it, and may count on any register
-        return self._movable(site) is not None and self.fits(site)
+        first = self._movable(site)
+        return first is not None and (self.fits(site) or self._takes_call_along(function, first, frame))
+
+    def _takes_call_along(self, function: int, first: Instruction, frame: FrameDescription | None) -> bool:
+        """For `push rax; call f`. The call then returns to the added code, where no exception can be caught."""
+        functions, site = self._program.functions, first.address + first.size
+        call = next((each for each in functions[function].calls if each.address == site), None)
+        found = self._decoder.at(site)
+        if call is None or found is None or call.is_tail or call.route == "pointer" or len(call.functions) != 1:
+            return False
+        if (
+            site in self._program.leaders
+            or (frame and frame.landing_ranges)
+            or functions[call.functions[0]].needs_caller
+        ):
+            return False
+        self._moved_calls.add(site)
+        self._found[first.address] = [Window((first, found))]
+        return True
 
     def fits(self, site: int) -> bool:
         if site not in self._found:

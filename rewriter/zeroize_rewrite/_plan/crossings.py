@@ -141,10 +141,11 @@ class _Crossings:
 
     def _with_calls(self, part: Part, wrapped: set[int]) -> Part:
         crossing, jumped_to = set[int](), set(part.jumped_to)
+        room = self._library.room
         for address, function in self._program.functions.items():
             is_covered = address in self._members and address not in self._unwrapped
             for call in function.calls:
-                if call.route == "pointer" or wrapped.isdisjoint(call.functions):
+                if call.route == "pointer" or wrapped.isdisjoint(call.functions) or room.moves_call(call.address):
                     continue
                 if call.is_tail and not is_covered:
                     crossing.add(call.address)

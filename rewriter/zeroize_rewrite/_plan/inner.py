@@ -72,7 +72,8 @@ class InnerPlanner:
                 if stub.mark or stub.jump or stub.hands_over or stub.release or stub.way_out or stub.saves_place:
                     calls[call.address, call.size] = stub
                 elif part := self._library.part:
-                    if stub.target in self._headed and stub.slot is None and call.address not in part.crossing:
+                    stays = call.address in part.crossing or self._library.room.moves_call(call.address)
+                    if stub.target in self._headed and stub.slot is None and not stays:
                         calls.setdefault((call.address, call.size), stub.target)
                 elif call.route == "slot" and stub.target in self._wrapped:
                     calls.setdefault((call.address, call.size), stub.target if stub.slot is None else stub)

@@ -89,5 +89,5 @@ def fit_to_part(image: Image, program: Program, part: Part) -> tuple[Program, Ro
         leaders=program.leaders.union(targets, program.functions),
     )
     room = Room(image, program, members)
-    cramped = (at for at in sorted(members) if not room.fits_head(at))
+    cramped = (at for at in sorted(members) if not room.fits_head(at, part.census.targets.frames.at(at)))
     return replace(program, pinned={at: Problem("its first bytes have no room for a jump", at) for at in cramped}), room

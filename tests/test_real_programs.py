@@ -1,0 +1,48 @@
+"""Programs as others build them give the stock results, and each of their calls into the boundary is clean."""
+
+from pathlib import Path
+
+import pytest
+from support.building import SAMPLES, tool
+from support.process_memory import secrets_left
+from zeroize_rewrite import Options, rewrite
+
+from tools.programs.trial import PROGRAMS, harden, output_of, watch
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", ["argon2", "ring", "stripped_ring"])
+def test_the_same_results_and_clean_calls(name, tmp_path):
+    program = PROGRAMS[name]()
+    report, _ = harden(program, tmp_path)
+    hardened = Path(report.output.path)
+    assert [entry.name for entry in report.entries if entry.grade == "uncovered"] == []
+    assert output_of(program, hardened) == output_of(program, program.path)
+    assert not all(call.is_clean for call in watch(program, program.path, report))
+    calls = watch(program, hardened, report)
+    assert len(calls) >= 8 and [call for call in calls if not call.is_clean] == []
+
+
+@pytest.mark.parametrize("name", ["ring", "stripped_ring"])
+def test_hand_written_assembly_survives_every_function(name, tmp_path):
+    program = PROGRAMS[name]()
+    rewrite(program.path, tmp_path / "copy", Options(every_function=True))
+    assert output_of(program, tmp_path / "copy") == output_of(program, program.path)
+
+
+def test_node_runs_its_crypto_and_tls_calls(tmp_path):
+    """`python -m tools.programs node` also watches each call, which takes gdb a quarter of an hour."""
+    program = PROGRAMS["node"]()
+    report, _ = harden(program, tmp_path)
+    assert report.entry("EVP_EncryptUpdate").trampoline and report.boundary.analysed < report.boundary.in_file / 4
+    assert output_of(program, Path(report.output.path)) == output_of(program, program.path)
+
+
+@pytest.mark.parametrize("flags", [[], ["-s"], ["-static"]])
+def test_libsodium_linked_into_a_program(flags, tmp_path):
+    stock, copy = tmp_path / "stock", tmp_path / "copy"
+    tool("gcc", "-O2", SAMPLES / "with_sodium.c", "-l:libsodium.a", "-pthread", "-Wl,-z,now", *flags, "-o", stock)
+    report = rewrite(stock, copy)
+    assert ("the names of libsodium" in report.boundary.found_by) == ("-s" not in flags)
+    assert secrets_left(stock) and not secrets_left(copy)
