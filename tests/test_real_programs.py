@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 from support.building import SAMPLES, tool
 from support.process_memory import secrets_left
+from zeroize_analysis.elf.image import Image
 from zeroize_rewrite import Options, rewrite
+from zeroize_rewrite._inputs.manifest import read_manifest
 
 from tools.programs.trial import PROGRAMS, harden, output_of, watch
 
@@ -42,7 +44,11 @@ def test_node_runs_its_crypto_and_tls_calls(tmp_path):
 @pytest.mark.parametrize("flags", [[], ["-s"], ["-static"]])
 def test_libsodium_linked_into_a_program(flags, tmp_path):
     stock, copy = tmp_path / "stock", tmp_path / "copy"
-    tool("gcc", "-O2", SAMPLES / "with_sodium.c", "-l:libsodium.a", "-pthread", "-Wl,-z,now", *flags, "-o", stock)
+    tool("gcc", "-O2", SAMPLES / "with_sodium.c", "-l:libsodium.a", "-pthread", *flags, "-o", stock)
     report = rewrite(stock, copy)
-    assert ("the names of libsodium" in report.boundary.found_by) == ("-s" not in flags)
-    assert secrets_left(stock) and not secrets_left(copy)
+    assert ("libsodium" in report.boundary.found_by[0]) == ("-s" not in flags)
+    assert not secrets_left(copy)
+    assert "-static" in flags or secrets_left(stock)  # lazy binding puts what the registers hold on the stack
+    if "-s" not in flags:  # `main` waits, so what it calls must wipe for itself
+        manifest = read_manifest(Image(copy.read_bytes()))
+        assert not any(low <= report.entry("main").address < high for low, high in manifest.partial.inside)

@@ -20,7 +20,7 @@ _MOST_FOR_ENDING = 4 << 10  # where it never returns; a panic or an assertion ma
 _CALLER_LEVELS = 3  # of callers that may wait
 _DATA_HOPS = 4  # from a function, through tables of tables, to another
 _NEAR = 32 << 10  # a linker keeps a library's code together
-_LARGE_LIBRARY = 200  # functions known by name; one that lies among so many is taken for the library's own
+_LARGE_LIBRARY = 200  # functions known by name; one that lies among so many may be the library's own
 # Field arithmetic and some permutations have no constants. They are dense in these, and lie near code that has some.
 _MIXING = re.compile(r"v?p?xor.*|ro[lr]x?|sh[lr]d|mulx?|ad[co]x?|sbb|v?pmuludq|v?ps[lr]l[dq]|vpro[lr].*|vpmadd52.*")
 _LEAST_MIXING, _MIXING_SHARE = 40, 0.15
@@ -107,7 +107,9 @@ class _Selector:
             self._add(new, self._new_code(new) or set(), is_library=True)
             new = self._add_dependents(new, is_near, is_library=True) | new
             self._crypto |= new
-            new = {caller for each in new for caller in self._census.callers[each] & among} - self.members
+            # A program's own code lies among it too, where the linker sorts start-up code and rare paths apart.
+            callers = {caller for each in new for caller in self._census.callers[each] & among} - self.members
+            new = {at for at in callers if self._is_brief(at) or not self.inside.isdisjoint(self._census.callers[at])}
 
     def add_signs(self, functions: Iterable[int]) -> None:
         """Nothing says where such a library ends, so its functions are looked for around those that have the signs."""
