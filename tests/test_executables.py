@@ -114,6 +114,20 @@ def test_only_what_the_boundary_reaches_is_analysed(build, harden):
     assert boundary.functions <= boundary.analysed < 40 < 1000 < boundary.in_file
 
 
+def test_in_a_large_library_only_the_crypto_is_the_boundary(build, monkeypatch, tmp_path):
+    stock = build("gcc -O2 -shared -fPIC -Dmain=start -Wl,-soname,program")
+    text = "int start(int, char **); int main(int count, char **words) { return start(count, words); }"
+    tool("gcc", "-xc", "-", "-xnone", stock, "-o", tmp_path / "main", input=text)
+    monkeypatch.setattr("zeroize_rewrite._knowledge.library.MOST_CODE_AS_A_WHOLE", 1000)
+    report = rewrite(stock, tmp_path / "program")
+    assert report.entry("chacha20_xor").kind == "export" and "own_many" not in {each.name for each in report.entries}
+    for way in CIPHER_WAYS:
+        left = [
+            secrets_left(tmp_path / "main", way, env={"LD_LIBRARY_PATH": str(at)}) for at in (stock.parent, tmp_path)
+        ]
+        assert left[0] and not left[1]
+
+
 @pytest.mark.parametrize("is_library", [False, True])
 def test_a_loop_that_never_returns_needs_every_function(build, harden, workshop, is_library):
     if is_library:

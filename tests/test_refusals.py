@@ -98,7 +98,7 @@ def test_an_object_file_and_an_archive(refused, tmp_path):
     tool("gcc", "-c", SAMPLES / "small.c", "-o", "small.o")
     tool("ar", "rc", "libsmall.a", "small.o")
     refused("object|relocatable", tmp_path / "small.o")
-    refused("archive", tmp_path / "libsmall.a")
+    refused("archive.*link your program or library, then harden that", tmp_path / "libsmall.a")
 
 
 def test_a_separate_debug_file(refused, library):

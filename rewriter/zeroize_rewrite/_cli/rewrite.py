@@ -38,7 +38,7 @@ exit codes: 0 written; 1 written, but with gaps; 2 bad usage or input; 3 verific
 def parser() -> Parser:
     parser = Parser(
         prog="zeroize-rewrite",
-        description="Write a copy of a library or program whose entry points clear the registers and the stack they used.\n"
+        description="Copy a library or program, so that its entry points clear the registers and stack they used.\n"
         "Given a package, a folder or a container image, do so for each file in it that holds crypto.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
