@@ -197,6 +197,12 @@ def test_the_copy_survives_strip_and_passes_elflint(build, harden, command, tmp_
     assert read_manifest(Image((tmp_path / "stripped").read_bytes())) == read_manifest(Image(hardened.read_bytes()))
 
 
+def test_a_go_program_is_refused_with_advice(build, tmp_path):
+    (tmp_path / "go").write_bytes(build(PIE).read_bytes() + b"\xff Go buildinf:")
+    with pytest.raises(InputError, match=r"Go runtime.*a C library that Go calls through cgo"):
+        rewrite(tmp_path / "go", dry_run=True)
+
+
 def test_explain(build, capsys):
     assert main(["explain", str(build(PIE)), "own_many", "--entry", "own_many"]) == 0
     printed = capsys.readouterr().out

@@ -18,6 +18,7 @@ from .passing import find_passing
 from .results import kept_for_callers
 
 _AVX512_WIDTH = 64
+_LARGEST_OBJECT = 512 << 10  # of code that one source file in assembly gives
 _MOST_COPIED = 3072  # of a caller's frame, which may hold arguments; less than a guard page
 
 
@@ -104,7 +105,11 @@ class _Crossings:
     def _obstacle(self, function: int, expected: Expected, ways: list[WayIn]) -> Problem | None:
         """Only a function that some code calls directly can have a convention of its own."""
         changed = self._changed(function)
-        if unusual := expected.needed & changed & ~usage.RESULTS:
+        # A vector register that holds nothing is often read. Only assembly returns in one, to a caller in its own
+        # source file, and it has no stack protector.
+        is_compiled = "__stack_chk_fail" in self._census.imports[function]
+        is_compiled |= any(abs(way.site - function) > _LARGEST_OBJECT for way in ways)
+        if unusual := expected.needed & changed & ~usage.RESULTS & ~(usage.VECTORS if is_compiled else 0):
             return Problem(f"it leaves a result in {usage.names_of(unusual)[0]} for the call", expected.site)
         is_taken = self._census.is_taken(function)
         if inputs := 0 if is_taken else self._expectations.of_entry(function, usage.bits("r11", "flags")):
