@@ -203,6 +203,15 @@ def test_the_heap_wipe_is_left_out_where_it_cannot_load(command, binaries):
     assert [header["name"] for header in packing.tar_headers(last_layer("b"))] == ["opt", "opt/v.so"]
 
 
+def test_a_static_program_with_crypto_is_a_gap(command, binaries):
+    source = '#include "app_vendor.c"\nint main(void) { return vendor_encrypt(); }'
+    static = binaries.compile(source, "-static", "-s", compiler="musl-gcc").read_bytes()
+    layout = Layout()
+    stock = layout.finish(layout.image({"lib/ld-musl-x86_64.so.1": b"", "bin/signer": program(static)}))
+    assert "linked statically: signer" in command(stock, "--dry-run", code=1)
+    command(stock, "--dry-run", "--drop", "signer")
+
+
 def test_only_what_the_layers_leave_is_hardened(command, binaries, tmp_path):
     vendor = binaries.vendor
     lower = {

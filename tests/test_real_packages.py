@@ -13,6 +13,7 @@ import pytest
 from support import packing
 from support.building import need, tool
 from support.packing import command, read_report
+from zeroize_rewrite import rewrite_package
 
 __all__ = ["command"]
 pytestmark = pytest.mark.slow
@@ -127,13 +128,16 @@ def test_a_wheel_passes_its_own_tests(command, record_property, name, version, h
     stock = only("*.whl")
     tool(*pip, "install", "pytest", *helpers, stock)
     expected = suite_results(python, "source")
-    command(stock, *REPORT)
+    (member,) = rewrite_package(stock).members
     tool(*pip, "install", "--force-reinstall", "--no-deps", Path("hardened", stock))
-    (member,) = read_report()["members"]
-    assert {digest(only(f"venv/lib/*/site-packages/{member['path']}"))} == hardened_digests()
+    assert digest(only(f"venv/lib/*/site-packages/{member.path}")) == member.report.output.sha256
     assert suite_results(python, "source") == expected
     passed = sum(not verdicts for verdicts in expected.values())
-    record_property("passed", passed)
+    entries = member.report.entries
+    uncovered, keeping = sum(each.grade == "uncovered" for each in entries), sum(bool(each.kept) for each in entries)
+    record_property(
+        "figures", f"{passed} passed; {len(entries)} entry points, {uncovered} uncovered, {keeping} keeping"
+    )
     assert passed >= at_least and not any({"failure", "error"} & set(each) for each in expected.values())
 
 

@@ -51,7 +51,11 @@ def package_summary(reports: Sequence[PackageReport], strict: bool) -> Iterator[
     if dropped := [name for report in reports for name in report.dropped_signatures]:
         yield f"no longer signed: removed {_some_paths(dropped)}"
     if images := [image for report in reports for image in report.images if image.layer]:
-        wipe = "; it wipes freed memory in each process" if all(image.wipes_heap for image in images) else ""
+        wipe = (
+            "; it wipes freed memory in each dynamically linked program"
+            if all(image.wipes_heap for image in images)
+            else ""
+        )
         yield f"added one layer to {counted(len(images), 'image')}{wipe}"
     yield from _closing(reports)
 

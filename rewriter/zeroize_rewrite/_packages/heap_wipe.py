@@ -32,6 +32,7 @@ class HeapUsers:
     has_free_threaded_python: bool = False
     sanitized: list[str] = field(default_factory=list)
     with_own_free: list[str] = field(default_factory=list)
+    static_with_crypto: list[str] = field(default_factory=list)
     allocators: list[str] = field(default_factory=list)
 
     def observe(self, name: str, file: LinkedFile) -> None:
@@ -97,6 +98,10 @@ def _add_limits(wipe: HeapWipe, users: HeapUsers, environment: dict[str, str]) -
         wipe.gaps.append("the image sets PYTHONMALLOC, so Python's small objects are freed unwiped; set it to malloc")
     if users.with_own_free:
         wipe.gaps.append(f"the heap is not wiped in a program with a `free` of its own: {_names(users.with_own_free)}")
+    if users.static_with_crypto:
+        wipe.gaps.append(
+            f"the heap is not wiped in a program that is linked statically: {_names(users.static_with_crypto)}"
+        )
     if users.allocators and not environment.get("LD_PRELOAD"):
         wipe.notes.append(f"a script that preloads {_names(users.allocators)} must put {_FOR_X86_64} in front of it")
 

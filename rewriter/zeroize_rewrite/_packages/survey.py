@@ -131,9 +131,12 @@ class Surveyor:
         reason = crypto_in(linked) or (ADDED if is_added else None) or ("been named" if takes_all else None)
         if reason is None:
             return None
+        is_left_out = is_dropped and not is_added
+        if linked.is_program and linked.interpreter is None and not is_left_out:
+            found.heap_users.static_with_crypto.append(paths[0])
         if _is_hardened(file):
             return _finding(file, "already hardened", reason)
-        if is_dropped and not is_added:
+        if is_left_out:
             return _finding(file, "dropped", reason)
         return replace(_finding(file, "hardened", reason), is_named=is_added)
 
