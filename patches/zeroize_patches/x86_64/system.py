@@ -1,5 +1,7 @@
 """Linux system calls, and small pieces that several routines share."""
 
+import errno
+
 WRITE, MMAP, MPROTECT, MUNMAP, MADVISE, GETPID, KILL, MLOCK2 = 1, 9, 10, 11, 28, 39, 62, 325
 OPEN, CLOSE, STAT, PREAD, ACCESS, EXECVE, READLINK = 2, 3, 4, 17, 21, 59, 89
 SIGPROCMASK, PKEY_MPROTECT, PKEY_ALLOC, PKEY_FREE = 14, 329, 330, 331
@@ -14,6 +16,11 @@ _STDERR, _SIGABRT, _UNBLOCK = 2, 6, 1
 def system_call(number: int) -> str:
     """Destroys rcx and r11."""
     return f"mov eax, {number}\nsyscall"
+
+
+def probe() -> str:
+    """Sets ZF if the word at rsi cannot be read. The kernel reads it as a signal set, then refuses the request."""
+    return f"mov edi, -1\nxor edx, edx\nmov r10d, 8\n{system_call(SIGPROCMASK)}\ncmp eax, {-errno.EFAULT}"
 
 
 def saving(*registers: str) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from zeroize_patches.x86_64.heap import stand_ins
-from zeroize_patches.x86_64.isolation.protected_heap import ALLOCATORS
+from zeroize_patches.x86_64.isolation.allocators import ALLOCATORS
 
 from .analysed import AnalysedLibrary
 

@@ -7,7 +7,18 @@ from zeroize_patches.x86_64.domains import WATCH
 from zeroize_patches.x86_64.heap import stand_ins
 from zeroize_patches.x86_64.wiping import exceptions
 
-from . import callbacks, crossing, lifetime, private_stacks, protected_heap, regions, sharing, stack_pool, switch
+from . import (
+    allocators,
+    callbacks,
+    crossing,
+    lifetime,
+    private_stacks,
+    protected_heap,
+    regions,
+    sharing,
+    stack_pool,
+    switch,
+)
 
 
 def imports(additions: Additions, isolation: Isolation) -> list[str]:
@@ -22,15 +33,15 @@ def routines(additions: Additions, isolation: Isolation) -> Iterator[str]:
     yield lifetime.routines(isolation) + regions.routines() + stack_pool.routines(isolation) + switch.routines()
     yield private_stacks.routines(isolation) + private_stacks.give_back(additions.settings)
     yield private_stacks.give_back_and_resume(exceptions.resume())
-    replaced = {*stand_ins.RELEASES, *protected_heap.ALLOCATORS} if isolation.has_heap else set()
+    replaced = {*stand_ins.RELEASES, *allocators.ALLOCATORS} if isolation.has_heap else set()
     yield callbacks.helpers(
         {name: stand_ins.label(name) if name in replaced else None for name in isolation.kept_imports}
     )
     if isolation.has_heap:
         yield stand_ins.routines(stand_ins.RELEASES, has_protected_heap=True)
-        yield protected_heap.routines(_allocators(additions, isolation)) + crossing.routines()
+        yield protected_heap.routines() + allocators.routines(_allocators(additions, isolation)) + crossing.routines()
         yield sharing.routines(isolation)
 
 
 def _allocators(additions: Additions, isolation: Isolation) -> list[str]:
-    return sorted(additions.releases.union(isolation.kept_imports).intersection(protected_heap.ALLOCATORS))
+    return sorted(additions.releases.union(isolation.kept_imports).intersection(allocators.ALLOCATORS))

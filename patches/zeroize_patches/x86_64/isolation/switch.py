@@ -1,12 +1,11 @@
 """The outer trampoline of an isolated entry point: it moves to a private stack and calls the ordinary one there."""
 
-import errno
 
 from zeroize_patches.specs import Isolated, SecretOutput, Trampoline
 from zeroize_patches.x86_64 import ways_out
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, PAGE
 from zeroize_patches.x86_64.domains import OUTER_FRAME, PROTECTS_HEAP, SAVED_AT
-from zeroize_patches.x86_64.system import SIGPROCMASK, die, saving, system_call
+from zeroize_patches.x86_64.system import die, probe, saving
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_arguments
 
@@ -169,11 +168,7 @@ def routines() -> str:
         lea rax, [rbp + 8]
         cmp rsi, rax
         jbe @copy_generously.copy
-        mov edi, -1                     ; the kernel reads that page, then refuses the request
-        xor edx, edx
-        mov r10d, 8
-        {system_call(SIGPROCMASK)}
-        cmp eax, {-errno.EFAULT}
+        {probe()}
         jne @copy_generously.copy
         lea r8, [rsi - 16]
         sub r8, rbp
