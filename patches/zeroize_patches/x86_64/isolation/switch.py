@@ -1,6 +1,5 @@
 """The outer trampoline of an isolated entry point: it moves to a private stack and calls the ordinary one there."""
 
-
 from zeroize_patches.specs import Isolated, SecretOutput, Trampoline
 from zeroize_patches.x86_64 import ways_out
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, PAGE
