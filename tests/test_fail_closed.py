@@ -265,3 +265,16 @@ def test_a_jump_to_an_ifunc_reaches_no_other_part_of_the_plt(analysed):
     chooser = f".globl g; .type g, @gnu_indirect_function; {function('g', 'lea rax, [rip+deep]; ret')}"
     found = analysed(export("f", "jmp g@PLT"), export("h", "jmp __cxa_throw@PLT"), chooser, DEEP)
     assert not found.reach[found.at["f"]].throws
+
+
+@pytest.mark.parametrize(("around", "grade"), [('.ascii "name=%s"; .byte 0', "bounded"), (".quad 0", "uncovered")])
+def test_a_short_string_is_no_table_of_offsets(tmp_path, around, grade):
+    """The word reads as "oct", and as the distance to `second`."""
+    source = f""".intel_syntax noprefix; .text; .globl first, second; .type first, @function; .type second, @function
+        first: .cfi_startproc; lea rax, [rip + text]; mov edx, edi; ret; .cfi_endproc
+        .section .strings, "a"; {around}; text: .asciz "oct"; {around}
+        .section .distant, "ax"; second: .cfi_startproc; mov eax, edi; ret; .cfi_endproc
+    """
+    places = f"-Wl,--section-start=.strings=0x10000,--section-start=.distant={0x10008 + 0x74636F:#x},-z,noexecstack"
+    tool("gcc", "-shared", "-nostdlib", places, "-xassembler", "-", "-o", tmp_path / "a.so", input=source)
+    assert rewrite(tmp_path / "a.so", dry_run=True).entry("second").grade == grade

@@ -12,7 +12,7 @@ from zeroize_analysis.x86_64.values import Pointer, cell_of
 from zeroize_analysis.x86_64.values import address as exactly
 
 from .accounts import describe_unexplained, find_unexplained
-from .offsets import offset_tables
+from .offsets import is_text, offset_tables
 from .pointers import Pointee, Pointers
 from .survey import CodeSurvey
 
@@ -83,8 +83,10 @@ class Linker:
         tables = {*uses.loads.values(), *self._survey.in_data, *leaked} - uses.called_tables
         tables = (tables | uses.leaked_tables) - uses.switch_tables - self._summaries.keys()
         found: dict[int, Problem] = {}
-        for functions in offset_tables(self._targets, sorted(tables), self._summaries).values():
-            found = functions | found
+        for table, functions in offset_tables(self._targets, sorted(tables), self._summaries).items():
+            is_chance = len(functions) == 1 and is_text(self._image, next(iter(functions.values())).address)
+            if table in uses.leaked_tables or not is_chance:
+                found = functions | found
         return found
 
     def _escaping_imports(self, leaked: set[int]) -> set[str]:

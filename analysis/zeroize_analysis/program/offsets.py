@@ -1,13 +1,16 @@
 """Functions that a table of 32-bit offsets leads to. No relocation marks such a table, and none can redirect it."""
 
+import re
 from collections.abc import Collection, Iterable
 
+from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.x86_64.targets import Targets
 
 _ENTRY = 4
 # In a relative vtable, the offset to the top and the type information come before the functions.
 _VTABLE_HEADER = 8
+_STRINGS = re.compile(rb"[ -~\t\n\0]{16}")
 
 
 def offset_tables(targets: Targets, taken: Iterable[int], known: Collection[int]) -> dict[int, dict[int, Problem]]:
@@ -34,6 +37,12 @@ def _run(targets: Targets, start: int, known: Collection[int]) -> dict[int, Prob
             found.setdefault(target, Problem("a table holds its address as an offset", cell))
         cell += _ENTRY
     return found
+
+
+def is_text(image: Image, cell: int) -> bool:
+    """Whether a word lies among C strings. One of three letters reads as an offset of a few megabytes."""
+    around = image.rest(cell - _ENTRY, 4 * _ENTRY)
+    return bool(_STRINGS.fullmatch(around)) and b"\0\0" not in around
 
 
 def _is_function(targets: Targets, address: int) -> bool:
