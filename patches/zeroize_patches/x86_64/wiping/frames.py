@@ -36,7 +36,7 @@ def claim() -> str:
     """Fills the frame on rbp for the floor in r11, writes its hints and arms the tripwire. Preserves every register."""
     push, pop = saving("rax", "rcx", "rdx", "rsi")
     return f"""
-    .align 16
+    .align 64
     .routine claim
         {push}
         lea rax, [rbp + r11]

@@ -46,7 +46,7 @@ def reserved() -> str:
     It destroys r10, and takes no size.
     """
     return f"""
-    .align 16
+    .align 64
     .routine reserved
         {index("r11d", "esp")}
         lea r10, [rip + @hints]
@@ -72,7 +72,7 @@ def mark(settings: Settings) -> str:
     """Clears the carry flag if an enclosing call will wipe that much, and sets it if none is found."""
     push, pop = saving("rax", "rdx")
     return f"""
-    .align 16
+    .align 64
     .routine mark
         {push}
         {_find_frame("mark.none")}
@@ -155,7 +155,7 @@ def sweep(settings: Settings) -> str:
     """`covered` is `mark` without the lowering. `sweep` wipes unless covered, and `sweep_now` in any case."""
     push, pop = saving("rax", "rdx")
     return f"""
-    .align 16
+    .align 64
     .routine covered
         {push}
         {_find_frame("covered.none")}
@@ -254,7 +254,7 @@ def move_rsp() -> str:
     """
     old = f"rsp + {16 + DETOUR_BYTES}"  # after one push
     return f"""
-    .align 16
+    .align 64
     .routine move_rsp
         push rax
         .cfa rsp, 16

@@ -72,7 +72,7 @@ def finish(clearing: Clearing, settings: Settings) -> str:
     general = "xor esi, esi\nxor edi, edi" if "general" in settings.clear and not clearing.microsoft else ""
     rest = "fldz\n" * free + "fstp st(0)\n" * free + general
     return f"""
-    .align 16
+    .align 64
     .routine {name}
         {FRAME}
         cmp dword ptr [rip + @level], {AVX}

@@ -98,4 +98,4 @@ def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
 def leave(finish: str) -> str:
     """The way from a tracked frame's function to the clearing of the registers."""
     usual, rare = frames.release(f"leave_{finish}")
-    return f".align 16\n.routine leave_{finish}\n{FRAME}\n{usual}\njmp @{finish}\n{rare}"
+    return f".align 64\n.routine leave_{finish}\n{FRAME}\n{usual}\njmp @{finish}\n{rare}"

@@ -85,7 +85,7 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
         ret
         {FRAME}
     """
-    head = f"\n.align 16\n.routine {name}\n{FRAME}\n"
+    head = f"\n.align 64\n.routine {name}\n{FRAME}\n"
     if "stack" not in settings.clear:
         return f"{head}xor r10d, r10d\n{leave}"
     narrow = min(step, 16)
