@@ -194,7 +194,7 @@ def test_verify_says_what_is_proved_and_what_is_not(fixed, unchecked, capsys):
     assert main(["verify", str(fixed), str(unchecked(fixed))]) == 0
     assert "trampolines (1)" in capsys.readouterr().out
     proof = prove(unchecked(fixed, isolate=True))
-    assert (proof.proved, proof.not_proved) == ({}, {"isolated trampolines": 1})
+    assert (proof.proved, proof.not_proved) == ({}, {"isolated trampolines": 1, "landing pads for exceptions": 1})
 
 
 def test_the_proof_loads_no_emitter():

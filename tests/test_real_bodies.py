@@ -123,7 +123,10 @@ def test_a_header_shows_that_a_result_was_cut(stock, tmp_path):
         verify(stock, hardened, only=["uses_the_runtime"], headers=[header])
 
 
-def test_a_changed_output_buffer_fails(workshop, harden, tmp_path):
+def test_a_changed_output_buffer_fails(workshop, harden, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "zeroize_rewrite._verify.trampolines.account_for_bytes", lambda *_: None
+    )  # it would see it first
     stock = workshop.library("timing")
     data = harden(stock).path.read_bytes()
     table = bytes([1, 2, 3]) + bytes(253)

@@ -17,6 +17,8 @@ import z3
 WORD = 1 << 64
 # In z3's own units, so that a slow machine gives the same answer.
 _EFFORT = 20_000_000
+# A question takes milliseconds, but now and then z3 strays for minutes. Asked afresh with another seed, it does not.
+_PATIENCE = (1000, 1000, 1000, 2000, 4000, 8000, 16_000, 120_000)
 _QUESTIONS_A_SOLVER = 100  # z3 slows down with each one that it has answered
 
 
@@ -233,15 +235,26 @@ class Solver:
         lines = sorted(map(_declaration, variables))
         lines += sorted(f"(assert {variable.definition})" for variable in variables if variable.definition)
         lines += [f"(assert (! {fact.text} :named f{number}))" for number, fact in enumerate(facts)]
-        if self._asked % _QUESTIONS_A_SOLVER == 0:
-            self._ask(f"(reset)(set-option :rlimit {_EFFORT})(set-option :produce-unsat-cores true)(set-logic QF_LIA)")
-        self._asked += 1
-        try:
-            if self._ask(f"(push){''.join(lines)}(assert (not {claim.text}))(check-sat)") != "unsat":
-                return None
-            return frozenset(facts[int(name[1:])] for name in self._ask("(get-unsat-core)").strip("()").split())
-        finally:
-            self._ask("(pop)")
+        question = f"(push){''.join(lines)}(assert (not {claim.text}))(check-sat)"
+        for attempt, milliseconds in enumerate(_PATIENCE):
+            if attempt or self._asked % _QUESTIONS_A_SOLVER == 0:
+                self._start(attempt)
+            self._asked += 1
+            try:
+                answer = self._ask(f"(set-option :timeout {milliseconds}){question}")
+                if answer == "unsat":
+                    return frozenset(facts[int(name[1:])] for name in self._ask("(get-unsat-core)").strip("()").split())
+            finally:
+                self._ask("(pop)")
+            if answer == "sat":
+                break
+        return None
+
+    def _start(self, seed: int) -> None:
+        options = (
+            f"(set-option :rlimit {_EFFORT})(set-option :random-seed {seed})(set-option :produce-unsat-cores true)"
+        )
+        self._ask(f"(reset){options}(set-logic QF_LIA)")
 
     def _ask(self, script: str) -> str:
         return str(z3.Z3_eval_smtlib2_string(self._context.ref(), script)).strip()
