@@ -9,6 +9,8 @@ const unsigned vendor_constants[] = {0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5d
 
 int vendor_encrypt(void) {
     LEAK(16384);
+    /* With no prototype these may hold a result, so they are kept, and the caller's lazy binding would save them. */
+    __asm__ volatile("xor %%edx, %%edx\n pxor %%xmm0, %%xmm0\n pxor %%xmm1, %%xmm1" ::: "rdx", "xmm0", "xmm1");
 #ifdef HELPER
     int helper(void);
     return helper() + VERSION;

@@ -72,12 +72,12 @@ def test_exports_of_other_conventions_are_left_uncovered(workshop, harden):
     assert all("another calling convention" in reason for reason in reasons.values())
 
 
-def extra_depths(workshop, harden, sample, **options):
+def extra_depths(workshop, harden, sample, bind_now="", **options):
     stock = workshop.library(sample)
     hardened = harden(stock, headers=(header(sample),), returns="scalar", **options)
     # Where the stock call is interrupted or called into again, its own use of the stack says too little.
     names = [name for name in scenarios(sample) if "reentry" not in name and name != "through_libc"]
-    before, after = run_both(workshop.driver(sample), stock, hardened.path, *names)
+    before, after = run_both(workshop.driver(sample), stock, hardened.path, *names, LD_BIND_NOW=bind_now)
     extra = max(new.depth - old.depth for old, new in zip(before.calls, after.calls, strict=True))
     return hardened.report, extra, (before, after)
 
@@ -102,13 +102,15 @@ def test_only_the_path_that_calls_a_deep_import_pays_for_it(tmp_path, capsys):
 @pytest.mark.parametrize("limit", [512, 2048, 6000])
 @pytest.mark.parametrize("sample", ["depth", "conventions"])
 def test_a_limit_is_kept_and_what_it_weakens_is_named(workshop, harden, sample, limit):
-    report, extra, runs = extra_depths(
-        workshop, harden, sample, extra_stack=limit, **({} if limit > 512 else {"isolate": False})
-    )
+    options = {"extra_stack": limit} | ({} if limit > 512 else {"isolate": False})
+    report, extra, runs = extra_depths(workshop, harden, sample, **options)
     assert extra <= report.extra_stack <= limit
     assert (report.settings.extra_stack, report.settings.signals) == (limit, "detect" if limit == 6000 else "ignore")
     assert any("signal" in text for text in report.weakened)
     assert uncovered(report) == {}
+    if limit == 2048:  # with AVX-512, lazy binding alone takes 3 KiB
+        assert any("lazy binding" in text for text in report.weakened)
+        *_, runs = extra_depths(workshop, harden, sample, bind_now="1", **options)
     if limit > 512:
         assert_no_secret(*runs)
 
