@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from zeroize_analysis.errors import CorruptError
@@ -10,6 +11,7 @@ from .image import PT, Image
 
 _RSP = 7
 _OMIT = 0xFF
+_ADDRESS = attrgetter("address")
 _FIXED = {0: (8, False), 2: (2, False), 3: (4, False), 4: (8, False), 10: (2, True), 11: (4, True), 12: (8, True)}
 # Operands of the call-frame instructions that do not move the frame: u is a LEB128, b a block.
 _SKIPPED = {0: "", 5: "uu", 6: "u", 7: "u", 8: "u", 9: "uu", 16: "ub", 17: "uu", 20: "uu", 21: "uu", 22: "ub", 47: "uu"}
@@ -36,7 +38,7 @@ class FrameDescription:
     landing_ranges: tuple[LandingRange, ...]
 
     def row(self, address: int) -> FrameRow:
-        return self.rows[bisect_right(self.rows, address, key=lambda row: row.address) - 1]
+        return self.rows[bisect_right(self.rows, address, key=_ADDRESS) - 1]
 
 
 class _Cie(NamedTuple):

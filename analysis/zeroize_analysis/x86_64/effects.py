@@ -47,6 +47,7 @@ _POINTERS = (Address, Loaded)
 _XMM6_TO_15 = {f"xmm{number}" for number in range(6, 16)}
 _UNDEFINED = tuple(Incoming(number) for number in (RAX, R11, *CALLEE_SAVED))
 _UNSUPPORTED = {"enter", "retf", "retfq", "iret", "iretd", "iretq", "ljmp", "lcall", "sysenter", "pushf", "popf"}
+_USING_STACK = {"push", "pushfq", "pop", "popfq", "leave", *_UNSUPPORTED}
 _MAX_INDIRECTIONS = 3  # a pointer that is loaded through more gets out
 _MAX_EPILOGUE = 64  # instructions from a write to rsp to the return that shows what it wrote; past that it is marked
 _MAX_ALIGNMENT = 1 << 20  # an `and` that may take more from rsp is a switch to another stack
@@ -85,17 +86,10 @@ class Effects:
         if op.watched:
             self.written |= op.watched
             state.register_effects = state.register_effects.after_writing(op.watched)
-        if name in _UNSUPPORTED or (name in ("push", "pop") and getattr(operands[0], "size", 8) != 8):
-            raise LostError(f"an unsupported `{name}`")
-        if name in ("push", "pushfq"):
-            return self.push(state, at, operands[0] if operands else "flags")
-        if name in ("pop", "popfq"):
-            return self._pop(state, at, operands[0] if operands else "flags")
+        if name in _USING_STACK:
+            return self._use_stack(state, at, op)
         if name == "cdqe" and isinstance(registers[RAX], Case):
             return None
-        if name == "leave":
-            self._set(state, at, RSP, registers[RBP])
-            return self._pop(state, at, Register(RBP, 8))
         if name in ("cmp", "test"):
             self._compare(state, op)
         if operands and isinstance(target := operands[0], Register) and self._compute(state, at, op, target):
@@ -118,6 +112,18 @@ class Effects:
             self._set(state, at, number, value)
         return None
 
+    def _use_stack(self, state: PathState, at: Instruction, op: Operation) -> None:
+        name, operand = op.name, op.operands[0] if op.operands else "flags"
+        if name in _UNSUPPORTED or getattr(operand, "size", 8) != 8:
+            raise LostError(f"an unsupported `{name}`")
+        if name == "leave":
+            self._set(state, at, RSP, state.registers[RBP])
+            self._pop(state, at, Register(RBP, 8))
+        elif name in ("push", "pushfq"):
+            self.push(state, at, operand)
+        else:
+            self._pop(state, at, operand)
+
     def _compare(self, state: PathState, op: Operation) -> None:
         """A word is often loaded only to be tested, which lets nothing out."""
         for operand in op.operands:
@@ -126,6 +132,8 @@ class Effects:
 
     def use(self, value: Value, at: Instruction) -> None:
         """The value goes where the walk does not follow it."""
+        if value is None:
+            return
         if not isinstance(value, Stack):
             self.flows.leak(value)
         elif value.base == ENTRY_BASE and value.offset >= 0 and value is not AT_ENTRY:

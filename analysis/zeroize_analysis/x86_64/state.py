@@ -7,6 +7,8 @@ from zeroize_analysis.facts import RETURN_ADDRESS, RegisterEffects
 from .decode import RSP, WATCHED
 from .values import AT_ENTRY, ENTRY_BASE, Incoming, Stack, Value
 
+_AT_ENTRY = tuple(AT_ENTRY if number == RSP else Incoming(number) for number in range(16))
+
 
 @dataclass(slots=True)
 class PathState:
@@ -19,7 +21,7 @@ class PathState:
 
     @staticmethod
     def at_entry() -> "PathState":
-        return PathState([AT_ENTRY if n == RSP else Incoming(n) for n in range(16)], {}, RegisterEffects(WATCHED, 0, 0))
+        return PathState([*_AT_ENTRY], {}, RegisterEffects(WATCHED, 0, 0))
 
     def copy(self) -> "PathState":
         return PathState(

@@ -1,7 +1,8 @@
 """What the walk of one function finds. It follows from the file and the `Callee` of each function that it calls."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from zeroize_analysis.facts import Depth, Function, Problem, RegisterEffects
 
@@ -12,8 +13,7 @@ from .values import Pointer
 ANY_EFFECTS = RegisterEffects(0, WATCHED, 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Callee:
+class Callee(Struct, frozen=True):
     """What a caller's walk needs to know of a function. The defaults hold for any that keeps to the psABI."""
 
     returns: bool = True
@@ -28,8 +28,7 @@ class Callee:
 UNKNOWN_CALLEE = Callee()
 
 
-@dataclass(frozen=True, slots=True)
-class Transfer:
+class Transfer(Struct, frozen=True):
     """A call or a tail jump, before its pointers are resolved."""
 
     size: int
@@ -42,8 +41,7 @@ class Transfer:
     pointers: frozenset[Pointer | None] = frozenset()  # None is a pointer of unknown origin
 
 
-@dataclass(frozen=True, slots=True)
-class Store:
+class Store(Struct, frozen=True):
     """A write to the image at `base + offset`. A `value` of None is anything but a pointer that is followed."""
 
     base: Pointer
@@ -52,8 +50,7 @@ class Store:
     value: Pointer | None
 
 
-@dataclass(frozen=True, slots=True)
-class AddressUses:
+class AddressUses(Struct, frozen=True):
     """What some code does with addresses in the image."""
 
     leaked: frozenset[Pointer]  # these go where they are not followed
@@ -68,8 +65,7 @@ class AddressUses:
     leaked_tables: frozenset[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Summary:
+class Summary(Struct, frozen=True):
     function: Function  # without its calls, which wait until the pointers of the whole file are settled
     as_callee: Callee
     transfers: Mapping[int, Transfer]  # by the address of the instruction

@@ -1,16 +1,16 @@
 """What the walk knows about the content of a register. None stands for anything."""
 
-from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from zeroize_analysis.facts import NOWHERE, Depth
 
 ENTRY_BASE = -1
 
 
-@dataclass(frozen=True, slots=True)
-class Incoming:
+class Incoming(Struct, frozen=True):
     """What a register held when the function was called."""
 
     register: int
@@ -27,15 +27,13 @@ class Stack(NamedTuple):
         return Stack(self.base, self.offset + distance, self.depth.plus(-distance))
 
 
-@dataclass(frozen=True, slots=True)
-class Address:
+class Address(Struct, frozen=True):
     """One of some addresses in the image."""
 
     choices: frozenset[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Loaded:
+class Loaded(Struct, frozen=True):
     """The word at `pointer + offset` in the image."""
 
     pointer: "Address | Loaded"
@@ -45,15 +43,13 @@ class Loaded:
 Pointer = Address | Loaded
 
 
-@dataclass(frozen=True, slots=True)
-class Perhaps:
+class Perhaps(Struct, frozen=True):
     """Anything, these pointers included. They get out only if it is used: most such registers are dead."""
 
     pointers: frozenset[Pointer]
 
 
-@dataclass(frozen=True, slots=True)
-class Case:
+class Case(Struct, frozen=True):
     """An entry of a table of 32-bit offsets, and what has been added to it."""
 
     table: int
@@ -61,8 +57,7 @@ class Case:
     width: int = 4  # or 8, in a program at a fixed address, whose tables hold the addresses themselves
 
 
-@dataclass(frozen=True, slots=True)
-class AtMost:
+class AtMost(Struct, frozen=True):
     """A small number worked out from rsp, as generated assembly does to align its frame."""
 
     limit: int
@@ -75,6 +70,7 @@ class Vague(Enum):
 
 Value = Incoming | Stack | Address | Loaded | Perhaps | Case | AtMost | Vague | int | None
 AT_ENTRY = Stack(ENTRY_BASE, 0, Depth(8, 8, NOWHERE))
+_NO_POINTERS = frozenset[Pointer]()
 _MAX_CHOICES = 64  # past this a register holds `Perhaps`, so that a loop over addresses settles
 
 
@@ -95,9 +91,9 @@ def cell_of(value: Value) -> int | None:
 
 
 def pointers_in(value: Value) -> frozenset[Pointer]:
-    if isinstance(value, Address | Loaded):
+    if isinstance(value, Pointer):
         return frozenset((value,))
-    return value.pointers if isinstance(value, Perhaps) else frozenset()
+    return value.pointers if isinstance(value, Perhaps) else _NO_POINTERS
 
 
 def join(old: Value, new: Value) -> Value:

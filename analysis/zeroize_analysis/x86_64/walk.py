@@ -2,9 +2,10 @@
 
 import heapq
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
+
+from msgspec.structs import replace
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import Depth, Function, Instruction, Problem, RegisterEffects
@@ -58,6 +59,7 @@ _AFTER_PLAIN_IMPORT = RegisterEffects(IN_X87 | IN_MMX, IN_RAX, WATCHED & ~(IN_RA
 _TLS_DESCRIPTOR = Callee(True, RegisterEffects(WATCHED & ~IN_RAX, IN_RAX, 0), frozenset(SCRATCH) - {RAX})
 _NEVER_COMPILED = {"in", "out", "insb", "insd", "outsb", "outsd", "cli", "sti", "xlatb", "int", "int1", "wait", "hlt"}
 _TRAPS = ("ud2", "hlt", "ud1", "ud0")
+_UNUSUAL = {*_NEVER_COMPILED, *_TRAPS, "int3"}
 _MAX_ROUNDS = 8  # real loops settle in two or three; one that still deepens gets a mark, or else the function is lost
 _MAX_VISITS = 200  # of one block; after that a stack address that keeps moving counts as anywhere on the stack
 _MAX_RESTARTS = 32  # past this or the next the function is lost
@@ -189,30 +191,35 @@ class _Walker:
         return all(self.exit.registers[n] in (Incoming(n), Vague.RELOADED) for n in CALLEE_SAVED)
 
     def run_block(self, address: int, state: PathState) -> None:
-        decode, previous = self.targets.decoder.at, None
+        decode, apply, previous = self.targets.decoder.at, self.effects.apply, None
+        visited, states = self.visited, self.states
         try:
             while True:
                 at = decode(address)
                 self.steps += 1
                 if at is None or self.steps > _MAX_STEPS:
                     raise LostError("too many paths" if at else self.targets.decoder.why_not(address))
-                self.visited.add(address)
+                visited.add(address)
                 op = operation(at.mnemonic, at.text)
-                self.is_constant = self.is_constant and _keeps_constant(op)
-                self.effects.is_odd |= op.name in _NEVER_COMPILED
-                if op.name in _TRAPS or (op.name == "int3" and not continues_after(self.targets, at, False, False)):
+                if self.is_constant:
+                    self.is_constant = _keeps_constant(op)
+                if op.name in _UNUSUAL and self.stops_at(at, op):
                     return None
                 if not op.is_branch:
-                    self.effects.apply(state, at, op)
+                    apply(state, at, op)
                 elif not self.branch(state, at, op, previous):
                     if op.name != "call":
                         self.ends.add(address + at.size)
                     return None
                 previous, address = op, address + at.size
-                if address in self.states:
+                if address in states:
                     return self.go(address, state, at.address)
         except LostError as error:
             self.lost = self.lost or Problem(str(error), address)
+
+    def stops_at(self, at: Instruction, op: Operation) -> bool:
+        self.effects.is_odd |= op.name in _NEVER_COMPILED
+        return op.name in _TRAPS or (op.name == "int3" and not continues_after(self.targets, at, False, False))
 
     def go(self, target: int, state: PathState, source: int) -> None:
         old = self.states.get(target)
