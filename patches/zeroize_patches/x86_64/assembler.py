@@ -5,7 +5,7 @@ after `;`, an unwind rule (see cfi.py), or one of these:
 
     .routine NAME                  starts a function
     .shares_record                 lets it share an unwind record with the like ones around it
-    .landing BACK[, PAD]           an exception from the call that returns to BACK lands at PAD, or else here
+    .landing BACK[, shared]        an exception from the call that returns to BACK lands here, or at the shared pad
     .personality NAME              gives it a personality routine other than the usual one
     .align N                       pads
     .bytes HEX[, OFFSET, ADDRESS]  an instruction, whose displacement at OFFSET must lead to ADDRESS
@@ -58,7 +58,7 @@ class Routine:
     start: int
     end: int = 0
     rules: list[tuple[int, bytes]] = field(default_factory=list)
-    landing: tuple[int, int] | None = None  # the end of the call that may throw, and its landing pad
+    landing: cfi.Landing | None = None
     shares_record: bool = False
     personality: str | None = None
 
@@ -167,7 +167,7 @@ class Assembly:
         elif directive == ".personality":
             self.routines[-1].personality = operands[0]
         elif directive == ".landing":
-            self.routines[-1].landing = self.labels[operands[0]], self.labels[operands[1]] if operands[1:] else here
+            self.routines[-1].landing = cfi.Landing(self.labels[operands[0]], None if operands[1:] else here)
         elif directive == ".shares_record":
             self.routines[-1].shares_record = True
         else:
@@ -193,11 +193,12 @@ def _description(routines: list[Routine], base: int, labels: Mapping[str, int]) 
         if routine.rules:
             rules += [(routine.rules[0][0], cfi.REMEMBER), *routine.rules, (following.start, cfi.RESTORE)]
     rules += routines[-1].rules
+    landings = (routine.landing for routine in routines if routine.landing)
     return cfi.Description(
         base + start,
         routines[-1].end - start,
         cfi.program((offset - start, rule) for offset, rule in rules),
-        tuple((each.landing[0] - start, each.landing[1] - start) for each in routines if each.landing),
+        tuple(cfi.Landing(back - start, None if pad is None else pad - start) for back, pad in landings),
         personality=base + labels[routines[0].personality] if routines[0].personality else None,
     )
 

@@ -21,14 +21,23 @@ _FACTORS = b"\x01\x78\x10"
 # Tools read the start of a landing table in the C++ format, in which this is an empty one.
 NO_CALL_SITES = b"\xff\xff\x01\x00"
 REMEMBER, RESTORE = b"\x0a", b"\x0b"
-_AT_ENTRY = b"\x0c\x07\x08\x90\x01"
+_DEFINE_FRAME, _DEFINE_REGISTER, _DEFINE_OFFSET = 0x0C, b"\x0d", b"\x0e"
+_FRAME_AT_ENTRY = b"\x0c\x07\x08"
+_AT_ENTRY = _FRAME_AT_ENTRY + b"\x90\x01"
+
+
+class Landing(NamedTuple):
+    """Offsets in a record's code."""
+
+    back: int  # the end of a call
+    pad: int | None  # where its exceptions land; None for the pad that all tracked frames share
 
 
 class Description(NamedTuple):
     start: int
     size: int
     program: bytes
-    landings: tuple[tuple[int, int], ...]  # offsets of the end of a call, and of where its exceptions land
+    landings: tuple[Landing, ...]
     own: tuple[int, int | None] | None = None  # a personality routine and its data, in place of landings
     personality: int | None = None  # for the landings, in place of the usual one
 
@@ -44,7 +53,7 @@ def rule(directive: str, operands: Sequence[str]) -> bytes:
     register = _NUMBERS[operands[0]] if operands else 0
     match directive:
         case ".cfa":
-            return bytes([0x0C, register]) + _leb(int(operands[1]))
+            return bytes([_DEFINE_FRAME, register]) + _leb(int(operands[1]))
         case ".saved":
             return bytes([0x80 | register]) + _leb(int(operands[1]) // -8)
         case ".same":
@@ -58,11 +67,27 @@ def rule(directive: str, operands: Sequence[str]) -> bytes:
 
 
 def program(rules: Iterable[tuple[int, bytes]]) -> bytes:
-    encoded, position = b"", 0
+    encoded, position, frames = b"", 0, [_FRAME_AT_ENTRY]
     for offset, content in rules:
-        step, position = offset - position, offset
-        encoded += _advance(step) + content
+        if content == REMEMBER:
+            frames.append(frames[-1])
+        elif content == RESTORE:
+            frames.pop()
+        elif content[0] == _DEFINE_FRAME:
+            content, frames[-1] = _change(frames[-1], content), content
+        if content:
+            step, position = offset - position, offset
+            encoded += _advance(step) + content
     return encoded
+
+
+def _change(old: bytes, new: bytes) -> bytes:
+    """From one `.cfa` rule to another, in the fewest bytes."""
+    if new == old:
+        return b""
+    if new[1] == old[1]:
+        return _DEFINE_OFFSET + new[2:]
+    return _DEFINE_REGISTER + new[1:2] if new[2:] == old[2:] else new
 
 
 def _advance(step: int) -> bytes:
@@ -80,9 +105,10 @@ def eh_frame(descriptions: Sequence[Description], base: int, personality: int) -
     """Landing tables, then CIEs and FDEs, to be placed at `base`; and each FDE's start and address."""
     table = bytearray()
     landings = {}
-    for rows in sorted({each.landings for each in descriptions if each.landings}):
+    for rows in dict.fromkeys(each.landings for each in descriptions if each.landings):
         landings[rows] = base + len(table)
-        table += NO_CALL_SITES + b"".join(struct.pack("<Ii", *row) for row in rows) + bytes(4)
+        table += _landing_table(rows)
+    table += bytes(-len(table) % 4)
     commons: dict[int | None, int] = {}
     index = []
     for each in descriptions:
@@ -98,6 +124,13 @@ def eh_frame(descriptions: Sequence[Description], base: int, personality: int) -
         extra = b"\0" if routine is None else b"\x04" + struct.pack("<i", data - base - here - 17 if data else 0)
         table += _record(head + extra + each.program)
     return bytes(table + bytes(4)), index
+
+
+def _landing_table(rows: Sequence[Landing]) -> bytes:
+    """The personality routine says how it is read."""
+    shared = b"".join(struct.pack("<H", back) for back, pad in rows if pad is None)
+    own = b"".join(struct.pack("<Ii", back, pad) for back, pad in rows if pad is not None)
+    return NO_CALL_SITES + shared + bytes(2) + own + bytes(4)
 
 
 def _common(personality: int | None, address: int) -> bytes:

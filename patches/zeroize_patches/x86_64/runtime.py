@@ -163,14 +163,14 @@ def _shared(additions: Additions) -> Iterator[str]:
     clearings = [entry.clearing for entry in entries]
     clearings += [frame.clearing for frame in _inner_frames(additions) if frame.clearing]
     clearings += [moved.exit.clearing for moved in additions.moved if moved.exit and moved.exit.clearing]
-    yield processor.detect(settings) + signal_frames.below_signals(settings) + registers.clear_apx()
+    yield from (processor.detect(settings), signal_frames.below_signals(settings), registers.clear_apx())
     if _unwinds(additions):
         yield exceptions.routines(settings)
         clearings.append(exceptions.KEEPS_EXCEPTION)
     yield frames.distrust() + marks.sweep(settings) + marks.move_rsp() + inner_frames.leaving(settings)
     yield inner_frames.hand_over(settings, additions.bare_targets)
     yield tripwire.arm(settings) + frames.claim() + marks.mark(settings) + marks.reserved()
-    yield from map(trampolines.leave, sorted({registers.finish_label(e.clearing) for e in entries if _is_tracked(e)}))
+    tracked = {registers.finish_label(entry.clearing) for entry in entries if _is_tracked(entry)}
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
-    yield from (registers.finish(finishes[name], settings) for name in sorted(finishes))
+    yield from (registers.finish(finishes[name], settings, name in tracked) for name in sorted(finishes))
     yield wipe.wipes(settings, {trampolines.wipe_length(entry) for entry in entries})

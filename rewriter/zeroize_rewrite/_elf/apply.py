@@ -142,4 +142,4 @@ def _names(plan: Plan, editor: Editor, assembly: Assembly) -> list[Name]:
     if plan.additions.partial:  # the exports stay where they are
         return names
     moved = {symbol.value: symbol for _, symbol in editor.image.exports if symbol.value in wrapped}
-    return names + [Name(wrapped[real], real, symbol.size) for real, symbol in moved.items()]
+    return names + [Name(wrapped[real], real, symbol.size) for real, symbol in sorted(moved.items())]

@@ -29,4 +29,4 @@ def pack_symbols(header: bytes, sections: Sequence[tuple[str, Section]], symbols
     body = body.ljust(align_up(len(body), 8), b"\0")
     identity = HEADER.unpack_from(header)[:5]
     tables = 0, HEADER.size + len(body), 0, HEADER.size, 0, 0, SECTION.size, len(rows) + 1, len(rows)
-    return lzma.compress(HEADER.pack(*identity, *tables) + body + table, preset=4)
+    return lzma.compress(HEADER.pack(*identity, *tables) + body + table)

@@ -25,6 +25,7 @@ from zeroize_patches.specs import (
 
 from zeroize_rewrite._errors import InputError
 
+from .columns import by_columns, by_rows
 from .manifest_1 import Manifest1
 
 OWNER = b"zeroize-rewrite"
@@ -155,7 +156,7 @@ def changes_digest(changes: Iterable[Change]) -> str:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return lzma.compress(msgspec.json.encode(manifest), preset=4)
+    return lzma.compress(msgspec.json.encode(by_columns(msgspec.to_builtins(manifest))))
 
 
 def encode_note(address: int, version: int = VERSION) -> bytes:
@@ -194,8 +195,8 @@ def read_manifest(image: Image) -> Manifest | None:
     try:
         if note.version == 1:
             return _upgraded(msgspec.json.decode(note.content, type=Manifest1))
-        manifest = msgspec.json.decode(note.content, type=Manifest)
-    except msgspec.DecodeError as error:
+        manifest = msgspec.convert(by_rows(msgspec.json.decode(note.content)), Manifest)
+    except (msgspec.DecodeError, TypeError, ValueError, RecursionError) as error:
         raise _damaged(error) from None
     if manifest.added is None or manifest.version != note.version:
         raise _damaged("it does not describe the added bytes")

@@ -1,7 +1,7 @@
 """A processor of a given level that runs the added code, with a trap in place of each byte of the library's own."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import unicorn
@@ -44,6 +44,13 @@ def added_code(image: Image, start: int) -> dict[int, Instruction]:
     return found
 
 
+def _modelled_places(code: Mapping[int, Instruction]) -> list[int]:
+    """Of the instructions that Unicorn must not run by itself."""
+    texts = {found[2:] for found in code.values() if not found.text.startswith("0x")}
+    modelled = {text for text in texts if text[0] in MODELLED or vector_model.is_modelled(operation(*text))}
+    return [address for address, found in code.items() if found[2:] in modelled]
+
+
 class TrampolineEmulator(Cpu):
     def __init__(self, image: Image, start: int, code: dict[int, Instruction], level: int) -> None:
         super().__init__(level)
@@ -60,9 +67,8 @@ class TrampolineEmulator(Cpu):
         for load in image.loads:
             content = image.read(load.address, load.file_size)
             self.memory.write(BASE + load.address, content if load.address >= start else TRAP * len(content))
-        for address, found in code.items():
-            if found.mnemonic in MODELLED or vector_model.is_modelled(operation(found.mnemonic, found.text)):
-                self.memory.write(BASE + address, TRAP)
+        for address in _modelled_places(code):
+            self.memory.write(BASE + address, TRAP)
         self.memory.map(STACK_TOP - _STACK_SIZE, _STACK_SIZE + _ABOVE)
         self.memory.map(CALLER, PAGE, READ | EXECUTE).reset(TRAP * PAGE)
         self.memory.map(THREAD, PAGE)
@@ -144,7 +150,7 @@ class TrampolineEmulator(Cpu):
         return steps, address
 
     def _store(self, stores: Stores) -> None:
-        base, rsp = self.unicorn.reg_read_batch((GENERAL[stores.base], GENERAL[RSP]))
+        base, rsp = self.unicorn.reg_read(GENERAL[stores.base]), self.unicorn.reg_read(GENERAL[RSP])
         if check := self.on_first_store:
             self.on_first_store = None
             check()

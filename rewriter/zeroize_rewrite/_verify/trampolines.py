@@ -213,7 +213,7 @@ class _Schedule:
 
     def _passage_runs(self) -> Iterator[tuple[str, Run]]:
         """On one level only: these use no vector register."""
-        host, forwarding, shapes = self._host("tracked", "forwarding"), self._host("forwarding"), set()
+        host, forwarding = self._host("tracked", "forwarding"), self._host("forwarding")
 
         def hosted(passage: Passage, address: int, entry: Trampoline) -> None:
             trial = self._trial(AVX, entry)
@@ -226,12 +226,9 @@ class _Schedule:
             inner_paths.without_frame(self._emulator(AVX), self._settings, passage, self._inside)
 
         for passage in self._representatives.passages(self._passages):
-            is_new = passage.shape not in shapes
-            shapes.add(passage.shape)
             if host and host[1].reserve >= _ROOM and not passage.jump:
                 yield passage.name, partial(hosted, passage, *host)
-            if is_new or not host or host[1].reserve < _ROOM:
-                yield passage.name, partial(alone, passage)
+            yield passage.name, partial(alone, passage)
             may_be_last = (passage.hands_over or passage.site) and not passage.takes_rbp
             if forwarding and may_be_last and not passage.jump and not passage.mark:
                 yield passage.name, partial(self._last_jump, AVX, *forwarding, passage)

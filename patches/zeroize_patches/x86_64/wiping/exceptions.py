@@ -73,7 +73,10 @@ def routines(settings: Settings) -> str:
 
 
 def _personality(settings: Settings) -> str:
-    """A table holds pairs of offsets from the function's start: a return address, and where to land. Zero ends it."""
+    """A table holds two lists of offsets from the function's start, each ended by zero.
+
+    The first has the return addresses of tracked frames, in 16 bits. The second has pairs: another one, and its pad.
+    """
     push, pop = saving("rbx", "r12", "r13")
     span = "\n".join(
         f"mov rax, qword ptr [rip + @slot.{name}]\ncmp rax, rdi\ncmovb rdi, rax\ncmp rax, rdx\ncmova rdx, rax"
@@ -123,6 +126,15 @@ def _personality(settings: Settings) -> str:
         sub rax, r13
         mov ecx, eax
         mov eax, {_CONTINUE_UNWIND}
+        lea rsi, [rip + @unwind_tracked]
+    personality.tracked:
+        movzx edx, word ptr [r12]
+        add r12, 2
+        test edx, edx
+        je @personality.row
+        cmp ecx, edx
+        jne @personality.tracked
+        jmp @personality.land
     personality.row:
         add r12, 8
         cmp dword ptr [r12 - 8], 0
@@ -131,6 +143,7 @@ def _personality(settings: Settings) -> str:
         jne @personality.row
         movsxd rsi, dword ptr [r12 - 4]
         add rsi, r13
+    personality.land:
         mov rdi, rbx
         {_call(_SET_IP)}
         mov rdi, rbx
@@ -169,6 +182,7 @@ def cleanup(spec: Cleanup, settings: Settings) -> str:
         .outermost
         {"".join(_pad(label, layout, spec, settings) for layout, label in pads.items())}
     {name}.table:
+        .data 0000
         {rows}
         .data 00000000
     """

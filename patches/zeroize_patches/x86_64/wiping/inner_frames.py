@@ -10,7 +10,7 @@ from zeroize_patches.x86_64.system import saving
 
 from . import frames
 from .frames import FORWARDS, FRAME
-from .marks import raise_words
+from .marks import raise_words, with_size
 from .registers import finish_label, high_vectors, trim_integers
 from .wipe import GRAIN, signal_check
 
@@ -23,6 +23,7 @@ _UNROLLED = 256
 # Keystone has none of these.
 _FIVE_BYTE_NOP = ".bytes 0f1f440000"
 _CALL_BELOW_RSP = ".bytes 3eff5424f8 ; notrack call qword ptr [rsp - 8]"
+_JUMP_TO_R10 = ".bytes 3e41ffe2 ; notrack jmp r10"
 _JUMP_BELOW_RSP = ".bytes 3eff6424f0 ; notrack jmp qword ptr [rsp - 16]"
 READ_SHADOW_POINTER = ".bytes f3480f1ec8 ; rdsspq rax, which does nothing without a shadow stack"
 _POP_SHADOW_STACK = ".bytes f3480faee8 ; incsspq rax"
@@ -74,6 +75,24 @@ def enter(target: str, reserve: int, frame: InnerFrame) -> str:
     """
 
 
+def mark_or_enter(target: str, reserve: int, frame: InnerFrame) -> str:
+    """Marks and goes on, or else calls `target` in a frame. It destroys r10 and r11, and so can be short."""
+    return f"mov r11d, {reserve}\nlea r10, [rip + @{target}]\njmp @{frame.label}.marking"
+
+
+def _marking(name: str) -> str:
+    return f"""
+    .routine {name}.marking
+        {with_size("mark", "r11")}
+        jb @{name}.unmarked
+        {_JUMP_TO_R10}
+    {name}.unmarked:
+        mov dword ptr [rsp - 8], r11d
+        mov qword ptr [rsp - 16], r11
+        mov r11, r10
+    """
+
+
 def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
     """Every register but rbp reaches the function as it came, and every one comes back as the function left it."""
     name, area = frame.label, copy_area(frame.copied)
@@ -91,6 +110,7 @@ def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
         ending = "jmp @leave_inner_frame"
     # The two words wait in the frame until `claim` needs it, and then below the arguments.
     return f"""
+    {"" if frame.clearing else _marking(name)}
     .routine {name}
         mov qword ptr [rsp - 24], r11
         mov r11d, dword ptr [rsp - 8]
@@ -113,7 +133,7 @@ def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
         {_CALL_BELOW_RSP}
     {name}.back:
         {ending}
-        {f".landing {name}.back, unwind_tracked" if unwinds else ""}
+        {f".landing {name}.back, shared" if unwinds else ""}
     """
 
 

@@ -4,7 +4,7 @@ from zeroize_patches.specs import Clearing, Settings
 from zeroize_patches.x86_64.abi import Results
 from zeroize_patches.x86_64.processor import AVX
 
-from .frames import FRAME
+from .frames import FRAME, release
 from .wipe import ZERO, wipe_label
 
 _X87_REGISTERS = 8
@@ -25,6 +25,10 @@ def finish_label(clearing: Clearing) -> str:
     results = clearing.results
     x87 = f"_st{results.x87}" if clearing.x87 else ""
     return f"finish_{results.xmm0}_{results.xmm1}{x87}{'_ms' if clearing.microsoft else ''}"
+
+
+def leave_label(clearing: Clearing) -> str:
+    return f"leave_{finish_label(clearing)}"
 
 
 def _low_vectors(clearing: Clearing, settings: Settings, has_avx: bool) -> str:
@@ -54,40 +58,44 @@ def high_vectors() -> str:
 def clear_apx() -> str:
     """r16 to r31, which no call preserves. Every processor that has them has AVX-512. Keystone knows none of this."""
     xors = (bytes([0xD5, 0x55 if n >= 24 else 0x50, 0x31, 0xC0 + 9 * (n % 8)]) for n in range(16, 32))
-    return f"""
-    .routine clear_apx
-        cmp byte ptr [rip + @has_apx], 0
-        jne @clear_apx.present
-        ret
-    clear_apx.present:
-        .bytes {b"".join(xors).hex()}
-        ret
+    return f".routine clear_apx\n.bytes {b''.join(xors).hex()}\nret"
+
+
+def finish(clearing: Clearing, settings: Settings, is_tracked: bool) -> str:
+    """Entered by a jump, in a frame on rbp, with the bytes to wipe below it in rcx.
+
+    With `is_tracked`, a tracked frame can enter at `leave_label`, which finds that length.
     """
-
-
-def finish(clearing: Clearing, settings: Settings) -> str:
-    """Entered by a jump, in a frame on rbp, with the bytes to wipe below it in rcx."""
     name, vectors = finish_label(clearing), "vector" in settings.clear
     free = _X87_REGISTERS - clearing.results.x87 if clearing.x87 and vectors else 0
     general = "xor esi, esi\nxor edi, edi" if "general" in settings.clear and not clearing.microsoft else ""
     rest = "fldz\n" * free + "fstp st(0)\n" * free + general
+    wipe = wipe_label(min(settings.step, 32), has_avx=True) if settings.step < 64 else "wipe_widest"
+    with_avx = f"{_low_vectors(clearing, settings, has_avx=True)}\n{rest}\njmp @{wipe}"
+    apx = f"cmp byte ptr [rip + @has_apx], 0\njne @{name}.apx" if "general" in settings.clear else ""
+    usual, rare = release(leave_label(clearing))
+    leave = f".routine {leave_label(clearing)}\n{FRAME}\n{usual}"
+    # A taken branch costs as much as clearing several registers, so each kind of processor runs straight through.
     return f"""
     .align 64
+    {leave if is_tracked else ""}
     .routine {name}
         {FRAME}
         cmp dword ptr [rip + @level], {AVX}
         jne @{name}.other
-    {name}.avx:
-        {_low_vectors(clearing, settings, has_avx=True)}
-        {rest}
-        jmp @{wipe_label(min(settings.step, 32), has_avx=True) if settings.step < 64 else "wipe_widest"}
+        {with_avx}
     {name}.other:
         jb @{name}.sse
+        {apx}
+    {name}.avx512:
         {high_vectors() if vectors else ""}
-        {"call @clear_apx" if "general" in settings.clear else ""}
-        jmp @{name}.avx
+        {with_avx}
+    {name}.apx:
+        call @clear_apx
+        jmp @{name}.avx512
     {name}.sse:
         {_low_vectors(clearing, settings, has_avx=False)}
         {rest}
         jmp @{wipe_label(min(settings.step, 16), has_avx=False)}
+        {rare if is_tracked else ""}
     """

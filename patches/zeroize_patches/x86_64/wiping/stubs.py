@@ -36,12 +36,18 @@ def _is_reserved(mark: Mark) -> str:
 
 def marking(mark: Mark, way: str) -> str:
     """Goes on at the label `way`, with that much stack sure to be wiped."""
-    if mark.copied is None:
-        otherwise = f"{with_size('forget', mark.reserve)}\njmp @{way}"
-    else:
-        otherwise = inner_frames.enter(way, mark.reserve, InnerFrame(mark.copied, mark.forwards))
     usual = f"{_is_reserved(mark)}\njge @{way}" if mark.is_quick else ""
-    return f"{usual}\n{with_size('mark', mark.reserve)}\njae @{way}\n{otherwise}"
+    return f"{usual}\n{_lowering(mark, way)}"
+
+
+def _lowering(mark: Mark, way: str) -> str:
+    lower = f"{with_size('mark', mark.reserve)}\njae @{way}"
+    if mark.copied is None:
+        return f"{lower}\n{with_size('forget', mark.reserve)}\njmp @{way}"
+    frame = InnerFrame(mark.copied, mark.forwards)
+    if mark.is_quick:
+        return inner_frames.mark_or_enter(way, mark.reserve, frame)
+    return f"{lower}\n{inner_frames.enter(way, mark.reserve, frame)}"
 
 
 def passage(name: str, mark: Mark | None, jump: Jump | None, way: str, settings: Settings) -> str:
@@ -84,7 +90,7 @@ def stub(spec: Stub, trampoline: str | None, settings: Settings) -> str:
     elif direct and (spec.mark or spec.jump):
         return f"{name}:\n{passage(name, spec.mark, spec.jump, direct, settings)}"
     if spec.mark and spec.mark.is_quick and not spec.jump:  # the usual case falls through
-        slow = marking(spec.mark._replace(is_quick=False), f"{name}.way")
+        slow = _lowering(spec.mark, f"{name}.way")
         return f"{name}:\n{_is_reserved(spec.mark)}\njl @{name}.lower\n{name}.way:\n{way}\n{name}.lower:\n{slow}"
     return f"{name}:\n{passage(name, spec.mark, spec.jump, f'{name}.way', settings)}\n{name}.way:\n{way}"
 

@@ -7,7 +7,7 @@ from . import frames, inner_frames, tripwire
 from .frames import FRAME
 from .inner_frames import LEAST_LENGTH
 from .marks import with_size
-from .registers import finish_label, trim_integers
+from .registers import finish_label, leave_label, trim_integers
 from .stubs import marking
 from .wipe import GRAIN
 
@@ -74,7 +74,7 @@ def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
         begin, end = "call @arm", f"mov ecx, {length}\njmp @{finish}"
         pad = f".landing {name}.back\n{settings.branch_target}\nmov ecx, {length}\njmp @unwind"
     else:
-        begin, end, pad = "call @claim", f"jmp @leave_{finish}", f".landing {name}.back, unwind_tracked"
+        begin, end, pad = "call @claim", f"jmp @{leave_label(entry.clearing)}", f".landing {name}.back, shared"
     if entry.shape == "forwarding":
         begin += f"\nmov qword ptr [rbp - {frames.FORWARDS}], {entry.copied + 1}"
     return f"""
@@ -93,9 +93,3 @@ def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
         {end}
         {pad if entry.unwinds else ""}
     """
-
-
-def leave(finish: str) -> str:
-    """The way from a tracked frame's function to the clearing of the registers."""
-    usual, rare = frames.release(f"leave_{finish}")
-    return f".align 64\n.routine leave_{finish}\n{FRAME}\n{usual}\njmp @{finish}\n{rare}"

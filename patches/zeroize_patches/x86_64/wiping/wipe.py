@@ -54,8 +54,15 @@ def wipes(settings: Settings, lengths: Collection[int]) -> str:
         rungs += range(WIDEST_GAP, rungs[-1], WIDEST_GAP)
     rungs = sorted({-(-length // settings.step) * settings.step for length in rungs})
     forms = [(min(settings.step, 16), False), (min(settings.step, 32), True)]
+    if settings.step == 64:
+        forms.append((64, True))
+    # Few processors lack AVX, so unless it is asked for they get no ladder, which would be the longest.
+    code = "".join(
+        _wipe(step, has_avx, settings, rungs if has_avx or settings.strategy != "auto" else [])
+        for step, has_avx in forms
+    )
     if settings.step < 64:
-        return "".join(_wipe(step, has_avx, settings, rungs) for step, has_avx in forms)
+        return code
     choice = f"""
     .routine wipe_widest
         {FRAME}
@@ -63,7 +70,7 @@ def wipes(settings: Settings, lengths: Collection[int]) -> str:
         je @{wipe_label(64, has_avx=True)}
         jmp @{wipe_label(32, has_avx=True)}
     """
-    return choice + "".join(_wipe(step, has_avx, settings, rungs) for step, has_avx in [*forms, (64, True)])
+    return choice + code
 
 
 def _overhang(settings: Settings) -> int:

@@ -8,11 +8,12 @@ from zeroize_patches.specs import Door, Stub, Trampoline
 
 from zeroize_rewrite._inputs.manifest import Manifest
 
-from .code import AddedCode, Argument, Decoded, Mem, Number, Place
+from .code import AddedCode, Argument, Decoded, Mem, Number, Place, Reg
 
 LENGTH, RESERVE = "length", "reserve"
 # A constant this far past the length is taken to be a place just below the floor.
 _NEAR_FLOOR = 4096
+_R11D = Reg("general", 11, 4)
 # How many bytes below the saved rbp a trampoline is expected to wipe. It only names constants, and is not trusted.
 Length = Callable[[Trampoline], int]
 
@@ -97,11 +98,9 @@ def _generalised(
     found: Decoded, operand: Argument, number: Number, length: int | None, reserve: int | None
 ) -> Number | None:
     """A wrong guess here does no harm: with the instance's own values put in, the constant is the same."""
-    if (
-        number.value == reserve
-        and operand is number
-        and (found.name in ("push", "cmp") or isinstance(found.operands[0], Mem))
-    ):
+    target = found.operands[0]
+    is_size = found.name in ("push", "cmp") or isinstance(target, Mem) or target == _R11D
+    if number.value == reserve and operand is number and is_size:
         return Number(0, RESERVE)
     if length is not None and 0 <= abs(number.value) - length < _NEAR_FLOOR:
         sign = 1 if number.value > 0 else -1
