@@ -35,7 +35,7 @@ def _unreached(survey: CodeSurvey) -> Iterator[int]:
     targets, data = survey.targets, survey.uses.pinned.keys() | survey.uses.switch_tables
     ends = {end for summary in survey.functions.values() for end in summary.ends}
     for end in (ends | targets.parts) - survey.instructions:
-        address = targets.decoder.past_padding(end, survey.instructions)
+        address = targets.glance.past_padding(end, survey.instructions)
         if address in survey.instructions or address in data or not targets.image.is_code(address):
             continue
         if not targets.is_filler(address):

@@ -1,14 +1,12 @@
 """Gets each function's summary: callees before callers, cycles by component, and on several cores if asked."""
 
-import signal
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from multiprocessing import get_context
 from typing import NamedTuple
 
 import networkx
 
+from zeroize_analysis.workers import Workers
 from zeroize_analysis.x86_64.sketch import Sketcher
 from zeroize_analysis.x86_64.summary import UNKNOWN_CALLEE, Callee, Summary
 from zeroize_analysis.x86_64.targets import Targets
@@ -39,7 +37,7 @@ class Summaries:
         self._graph = networkx.DiGraph()
         self._settled: dict[int, Summary] = {}
         self._walks: dict[int, dict[_Job, Summary]] = {}  # by function, so that no walk is made twice
-        self._pool: ProcessPoolExecutor | None = None
+        self._pool: Workers[_Job, Summary] | None = None
 
     def __getitem__(self, entry: int) -> Summary:
         return self._settled[entry]
@@ -50,9 +48,9 @@ class Summaries:
             self._walks[entry].clear()
         unsettled = self._add(roots) | self._with_callers(stale)
         with ExitStack() as workers:
+            self._pool = None
             if self._processes > 1 and len(unsettled) >= _WORTH_SHARING:
-                self._pool = workers.enter_context(self._fork())
-                workers.callback(self._stop_workers)
+                self._pool = workers.enter_context(Workers(self._walk, self._processes))
             while unsettled:
                 self._settle_components(unsettled)
                 missed = [(at, to) for at in unsettled for to in self[at].callees if not self._graph.has_edge(at, to)]
@@ -100,30 +98,10 @@ class Summaries:
         summaries: Iterator[Summary] = map(self._walk, jobs)
         if self._pool and len(jobs) >= _WORTH_SHARING:
             chunk = 1 + len(jobs) // (_CHUNKS_PER_PROCESS * self._processes)
-            summaries = self._pool.map(_walk_in_worker, jobs, chunksize=chunk)
+            summaries = self._pool.map(jobs, chunk)
         for job, summary in zip(jobs, summaries, strict=True):
             self._walks.setdefault(job.entry, {})[job] = summary
             self._advance(len(self._walks), len(self._graph))
 
     def _walk(self, job: _Job) -> Summary:
         return walk(job.entry, self._targets, dict(job.callees), self._large_frame)
-
-    def _fork(self) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(self._processes, get_context("fork"), _start_worker, (self._walk,))
-
-    def _stop_workers(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-        self._pool = None
-
-
-_inherited: list[Callable[[_Job], Summary]] = []
-
-
-def _start_worker(walk_job: Callable[[_Job], Summary]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
-    _inherited.append(walk_job)
-
-
-def _walk_in_worker(job: _Job) -> Summary:
-    return _inherited[-1](job)

@@ -87,7 +87,7 @@ _ALL_VECTORS = re.compile(r"(vzeroall|f?xrstor.*|v?pcmp[ei]strm(64)?|v?p?gather.
 _VECTOR = re.compile(r"[xyz]mm(\d+)")
 _VECTOR_BITS = {0: IN_XMM0, 1: IN_XMM1, **dict.fromkeys(range(6, 16), IN_XMM6_TO_15)}
 _X87_STORES = ("fst", "fnst", "fist", "fbst", "fxs", "fns", "fsave")
-_LONGEST_INSTRUCTION = 15
+LONGEST_INSTRUCTION = 15
 # After any legacy prefixes: REX2, or EVEX with map 4, where APX has its forms of the general instructions.
 _APX = re.compile(rb"[\x26\x2e\x36\x3e\x64-\x67\xf0\xf2\xf3]*(\xd5|\x62[%b])" % re.escape(bytes(range(4, 256, 8))))
 
@@ -203,14 +203,14 @@ class Decoder:
                 self._decoded.clear()
             for row in self._capstone.disasm_lite(self._image.rest(address, self._chunk), address):
                 self._decoded[row[0]] = Instruction._make(row)
-            found = self._decoded.get(address) or decode_newer(self._image.rest(address, _LONGEST_INSTRUCTION), address)
+            found = self._decoded.get(address) or decode_newer(self._image.rest(address, LONGEST_INSTRUCTION), address)
         return found
 
     def why_not(self, address: int) -> str:
         """What stands at an address where `at` finds nothing."""
         if not self._image.is_code(address):
             return "a path that leaves the code"
-        if _APX.match(self._image.rest(address, _LONGEST_INSTRUCTION)):
+        if _APX.match(self._image.rest(address, LONGEST_INSTRUCTION)):
             return "an APX instruction, which cannot be decoded yet"
         return "an instruction that cannot be decoded"
 

@@ -5,14 +5,15 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import NamedTuple
 
+import iced_x86
+
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import FrameDescription
 from zeroize_analysis.facts import Instruction, Program
 
-from .decode import RBP, RIP, RSP, Decoder, Register, operation
+from .decode import LONGEST_INSTRUCTION, RBP, RIP, RSP, Decoder, Register, operation
 
 _JUMP, _SHORT_JUMP, _SHORT_REACH = 5, 2, 128
-_LONGEST_INSTRUCTION = 15
 _FLAGS_LOOKAHEAD = 24
 _SETS_FLAGS = ("ret", "call", "cmp", "test", "add", "sub", "and", "or", "xor", "neg")
 _IGNORES_FLAGS = re.compile(r"v?mov.*|lea|push|pop|leave|nop|xchg|not|bswap|v?p?xorp?[sd]?|vzero.*")
@@ -37,7 +38,7 @@ class Window(NamedTuple):
 class Room:
     def __init__(self, image: Image, program: Program, headed: Collection[int] = ()) -> None:
         """`headed` are the functions whose first bytes may be given up for a jump."""
-        self._decoder, self._program = Decoder(image, _LONGEST_INSTRUCTION), program
+        self._image, self._decoder, self._program = image, Decoder(image, LONGEST_INSTRUCTION), program
         # Other edits may change these where they are.
         self._calls = {c.address for f in program.functions.values() for c in f.calls if c.route != "pointer"}
         self._found: dict[int, list[Window]] = {}
@@ -143,9 +144,8 @@ class Room:
 
     def direct_target(self, site: int) -> int | None:
         """Where a call or jump leads, unless it reads that from memory."""
-        found = self._decoder.at(site)
-        target = operation(found.mnemonic, found.text).operands[0] if found else None
-        return target if isinstance(target, int) else None
+        found = iced_x86.Decoder(64, self._image.rest(site, LONGEST_INSTRUCTION), ip=site).decode()
+        return found.near_branch_target if found.op0_kind == iced_x86.OpKind.NEAR_BRANCH64 else None
 
     def may_use_arguments(self, frame: FrameDescription | None) -> bool:
         """For a function that could not be walked: whether anything in it reaches up the stack or jumps away."""
@@ -248,7 +248,7 @@ class Room:
         return None if is_fixed else found
 
     def _before(self, address: int) -> Instruction | None:
-        candidates = map(self._movable, range(address - _LONGEST_INSTRUCTION, address))
+        candidates = map(self._movable, range(address - LONGEST_INSTRUCTION, address))
         return next((found for found in candidates if found and found.address + found.size == address), None)
 
 

@@ -10,7 +10,7 @@ from zeroize_analysis.elf.image import FUNC, IFUNC, SLOT_TYPES, Image, R
 from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
 from zeroize_analysis.facts import RETURN_ADDRESS
 
-from .decode import RIP, Decoder, operation
+from .decode import LONGEST_INSTRUCTION, RIP, Decoder, operation
 from .scan import scan_address_loads, scan_fixed_pointers, scan_fixed_tables
 from .values import Case
 
@@ -30,6 +30,7 @@ class Destination(NamedTuple):
 class Targets:
     def __init__(self, image: Image, frames: UnwindTables, decoder: Decoder, as_imports: Mapping[int, str]) -> None:
         self.image, self.frames, self.decoder = image, frames, decoder
+        self.glance = Decoder(image, LONGEST_INSTRUCTION)  # for a place whose neighbours will not be asked for
         symbols = [symbol for _, symbol in image.exports]
         symbols += [s for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined and image.is_code(s.value)]
         described = {frame.start for frame in frames.all if image.is_code(frame.start)}
@@ -156,7 +157,7 @@ class Targets:
 
     def _plt_stub(self, address: int) -> Destination | None:
         for _ in range(3):
-            found = self.decoder.at(address)
+            found = self.glance.at(address)
             if found is None:
                 break
             op, address = operation(found.mnemonic, found.text), address + found.size

@@ -3,7 +3,9 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from zeroize_rewrite._inputs.manifest import find_note
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._knowledge.policy import load_policy
 from zeroize_rewrite._pipeline import prepare
-from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._progress import SILENT, Progress
 from zeroize_rewrite._report.describe import printable_path
 from zeroize_rewrite._report.documents import render
 from zeroize_rewrite._report.model import Report
@@ -28,6 +30,7 @@ from .folder import COPIES, REPORTS, check_folder, copy_path, mirror_height, wri
 from .launch import plan_launch
 from .record import AppRecord, LibraryCopy
 from .running import files_of_process, folder_of, process_variable
+from .side_by_side import PendingFile, side_by_side
 from .survey import Choice, survey
 
 # These say something about one library, so they apply only to those that the user names.
@@ -66,6 +69,7 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     left_stock = [str(file.path) for file in found.dropped]
     every_file = [file for order in found.orders for file in order.files]
 
+    ahead = _rewrite_ahead(found.chosen, options, request.uses_cache, progress)
     copies, heights = [], {}
     contents: dict[Path, bytes] = {}
     for choice, chosen_options in zip(found.chosen, options, strict=True):
@@ -76,7 +80,8 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
             if find_note(image):
                 notes.append(f"{stock.name} is already hardened")
                 continue
-            rewritten = _rewrite(choice, chosen_options, request.uses_cache, progress)
+            processes = len(os.sched_getaffinity(0))
+            rewritten = ahead.get(path) or _rewrite(choice, chosen_options, request.uses_cache, progress, processes)
             if rewritten.report.input.sha256 != hashlib.sha256(image.data).hexdigest():
                 raise InputError("it changed while it was being hardened")
         except ZeroizeError as error:
@@ -134,13 +139,28 @@ def _are_named(chosen: Sequence[Choice]) -> list[bool]:
     return [choice.is_named or choice in implied for choice in chosen]
 
 
-def _rewrite(choice: Choice, options: Options, uses_cache: bool, progress: Progress) -> Rewritten:
-    path = choice.library.path
+def _rewrite_ahead(
+    chosen: Sequence[Choice], options: Sequence[Options], uses_cache: bool, progress: Progress
+) -> dict[Path, Rewritten]:
+    """Those that are in the cache, and those that can be done side by side."""
+    done, pending = {}, {}
+    for choice, its_options in zip(chosen, options, strict=True):
+        path = choice.library.path
+        with suppress(ZeroizeError, OSError):  # it is met again when the file's turn comes
+            key = cache.cache_key(choice.library, choice.needs, its_options) if uses_cache else None
+            if key and (known := cache.load(key)):
+                progress.begin(f"taking {path} from the cache")
+                done[path] = known
+            else:
+                rewrite = partial(_rewrite, choice, its_options, uses_cache, SILENT, 1)
+                pending[path] = PendingFile(str(path), path.stat().st_size, rewrite)
+    paths = [*pending]
+    return done | {paths[position]: result for position, result in side_by_side([*pending.values()], progress)}
+
+
+def _rewrite(choice: Choice, options: Options, uses_cache: bool, progress: Progress, processes: int) -> Rewritten:
     key = cache.cache_key(choice.library, choice.needs, options) if uses_cache else None
-    if key and (known := cache.load(key)):
-        progress.begin(f"taking {path} from the cache")
-        return known
-    (outcome,) = prepare([path], None, options, True, progress, (), len(os.sched_getaffinity(0)))
+    (outcome,) = prepare([choice.library.path], None, options, True, progress, (), processes)
     rewritten = Rewritten(outcome.hardened.data, outcome.report)
     if key and key == cache.cache_key(choice.library, choice.needs, options):  # no input changed meanwhile
         cache.store(key, rewritten)

@@ -49,6 +49,9 @@ class TreeHardener:
         named = [finding.file for finding in survey.findings if finding.outcome != "foreign"]
         named += [archive.file for archive in survey.inner]
         packages = installers(survey.tree, {name for file in named for name in file.names})
+        if obstacle is None:
+            chosen = (finding for finding in survey.findings if finding.outcome == "hardened")
+            self.rewriter.harden_ahead({finding: self.options[finding] for finding in chosen}, around)
         for finding in survey.findings:
             package = next((packages[name] for name in finding.file.names if name in packages), identity)
             member = _describe(finding, survey, package)

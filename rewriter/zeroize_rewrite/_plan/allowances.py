@@ -40,12 +40,13 @@ class Allowances:
         beside: Sequence[Path] = (),
         needs: Needs | None = None,
         linked_in: Iterable[str] = (),
+        processes: int = 1,
     ) -> None:
         """`beside` are other libraries of the same command; their folders are searched first.
 
         `linked_in` are functions of the file itself that count as imports.
         """
-        self._needs = needs
+        self._needs, self._processes = needs, processes
         given = [policy.allowances for policy in reversed(policies)]
         self.callback = next((a.callback for a in given if a.callback is not None), libc.CALLBACK_ALLOWANCE)
         self.signal_handler = next((a.signal_handler for a in given if a.signal_handler is not None), None)
@@ -138,7 +139,9 @@ class Allowances:
             exports = {
                 s.name: s.value for _, s in image.exports if s.name in wanted and s.type == FUNC and not s.version
             }
-            program = analyse(image, UnwindTables(image), exports.values(), only_entries=True)
+            program = analyse(
+                image, UnwindTables(image), exports.values(), only_entries=True, processes=self._processes
+            )
         except (InputError, BinaryError, OSError) as error:
             self.notes.append(f"{needed} was not analysed, so its functions get the default allowance: {error}")
             return

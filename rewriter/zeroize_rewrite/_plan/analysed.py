@@ -100,7 +100,7 @@ def analyse_library(
     knowledge = Knowledge(path, image, frames, options)
     part = choose_part(path, image, frames, knowledge, options)
     as_imports = part.as_imports if part else {}
-    allowances = Allowances(path, image, knowledge.policies, beside, needs, as_imports.values())
+    allowances = Allowances(path, image, knowledge.policies, beside, needs, as_imports.values(), processes)
     declared, names = knowledge.pointer_targets(), function_names(image)
 
     def declared_targets(address: int) -> set[int] | None:

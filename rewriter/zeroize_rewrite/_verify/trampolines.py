@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
-from multiprocessing import get_context
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import MARK_STACK
+from zeroize_analysis.workers import Workers
 from zeroize_analysis.x86_64.decode import Decoder, operation
 from zeroize_patches.specs import Exit, Trampoline
 from zeroize_patches.x86_64 import memory
@@ -36,8 +35,6 @@ _DETOUR_DEPTH = 1 << 16
 _ROOM = RED_ZONE + MARK_STACK + 8  # that a function has reserved wherever a stub or a detour runs
 _RUNS_A_JOB = 500
 _WORTH_FORKING = 200
-# In a worker: its jobs, which it gets by the fork itself rather than by pickling the image.
-_inherited: list[Callable[[], int]] = []
 
 Run = Callable[[], None]
 
@@ -71,15 +68,8 @@ def _results(jobs: Sequence[Callable[[], int]], processes: int) -> Iterator[int]
     if processes == 1:
         yield from (job() for job in jobs)
         return
-    with ProcessPoolExecutor(min(processes, len(jobs)), get_context("fork"), _inherited.extend, (jobs,)) as pool:
-        try:
-            yield from pool.map(_run_inherited, range(len(jobs)))
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-def _run_inherited(index: int) -> int:
-    return _inherited[index]()
+    with Workers[int, int](lambda number: jobs[number](), min(processes, len(jobs))) as workers:
+        yield from workers.map(range(len(jobs)))
 
 
 class _Schedule:
