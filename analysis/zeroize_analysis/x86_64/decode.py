@@ -189,7 +189,7 @@ def decode_newer(code: bytes, address: int) -> Instruction | None:
 
 class Decoder:
     _CHUNK = 120  # bytes decoded at a miss: most runs end sooner, and data may follow
-    _KEPT = 1 << 18
+    _KEPT = 1 << 15
 
     def __init__(self, image: Image, chunk: int = _CHUNK) -> None:
         self._image, self._chunk = image, chunk

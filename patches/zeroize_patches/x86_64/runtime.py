@@ -169,7 +169,7 @@ def _shared(additions: Additions) -> Iterator[str]:
         clearings.append(exceptions.KEEPS_EXCEPTION)
     yield frames.distrust() + marks.sweep(settings) + marks.move_rsp() + inner_frames.leaving(settings)
     yield inner_frames.hand_over(settings, additions.bare_targets)
-    yield tripwire.arm(settings) + frames.claim() + marks.mark(settings) + marks.reserved()
+    yield frames.claim() + tripwire.arm(settings) + marks.mark(settings) + marks.reserved()
     tracked = {registers.finish_label(entry.clearing) for entry in entries if _is_tracked(entry)}
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
     yield from (registers.finish(finishes[name], settings, name in tracked) for name in sorted(finishes))

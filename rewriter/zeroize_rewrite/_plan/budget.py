@@ -15,8 +15,8 @@ MOST_UNMARKED = 4608
 # Below this, marks would go on most calls, so signals are given up instead.
 _LEAST_SLACK_WITH_SIGNALS = 512
 _MOST_COPIED = 256
-# Eight more stores cost a fifth of what it costs to lower a floor.
-_HEADROOM = 256
+# Six more stores cost a sixth of what it costs to lower a floor.
+_HEADROOM = 192
 # A frame that aligns itself to 256 bytes is no reason for a detour.
 _LEAST_LARGE_FRAME = 272
 

@@ -33,7 +33,10 @@ def index(target: str, address: str) -> str:
 
 
 def claim() -> str:
-    """Fills the frame on rbp for the floor in r11, writes its hints and arms the tripwire. Preserves every register."""
+    """Fills the frame on rbp for the floor in r11 and writes its hints. Preserves every register.
+
+    It runs on into `arm`, which must come next.
+    """
     push, pop = saving("rax", "rcx", "rdx", "rsi")
     return f"""
     .align 64
@@ -57,15 +60,13 @@ def claim() -> str:
         mov qword ptr [rdx + rax*8], rbp
         sub rcx, {GRANULE}
         cmp rcx, r11
-        jae @claim.next
-        {pop}
-        jmp @arm
-        .cfa rsp, 40
-    claim.next:
+        jb @claim.done
         {index("eax", "ecx")}
         cmp rsi, qword ptr [rdx + rax*8]
         je @claim.shared
         jmp @claim.write
+    claim.done:
+        {pop}
     """
 
 

@@ -25,7 +25,6 @@ def arm(settings: Settings) -> str:
     """r11 is the floor. Preserves every other register."""
     stores = "\n".join(f"mov qword ptr [r11 - {offset}], {PAINT}" for offset in OFFSETS)
     return f"""
-    .align 64
     .routine arm
         cmp byte ptr [rip + @wired], 1
         jne @arm.unwired
