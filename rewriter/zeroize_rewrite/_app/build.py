@@ -17,11 +17,10 @@ from zeroize_rewrite._inputs.locate import read_library
 from zeroize_rewrite._inputs.manifest import find_note
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._knowledge.policy import load_policy
-from zeroize_rewrite._pipeline import prepare
 from zeroize_rewrite._progress import SILENT, Progress
-from zeroize_rewrite._report.describe import printable_path
 from zeroize_rewrite._report.documents import render
 from zeroize_rewrite._report.model import Report
+from zeroize_rewrite._report.text import printable_path
 
 from . import cache
 from .cache import Rewritten
@@ -159,6 +158,8 @@ def _rewrite_ahead(
 
 
 def _rewrite(choice: Choice, options: Options, uses_cache: bool, progress: Progress, processes: int) -> Rewritten:
+    from zeroize_rewrite._pipeline import prepare  # slow to import, and a run that the cache serves needs none of it
+
     key = cache.cache_key(choice.library, choice.needs, options) if uses_cache else None
     (outcome,) = prepare([choice.library.path], None, options, True, progress, (), processes)
     rewritten = Rewritten(outcome.hardened.data, outcome.report)

@@ -20,7 +20,8 @@ from zeroize_rewrite._inputs.outputs import output_path
 from zeroize_rewrite._inputs.refusals import integrity_sign
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._report.circumstances import circumstances
-from zeroize_rewrite._report.describe import describe_file, printable_path
+from zeroize_rewrite._report.describe import describe_file
+from zeroize_rewrite._report.text import printable_path
 
 from . import tally
 from .entrances import Entrances

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from zeroize_rewrite._inputs.root import Root
-from zeroize_rewrite._report.describe import printable_path
 from zeroize_rewrite._report.package import ContainerImage
+from zeroize_rewrite._report.text import printable_path
 
 from .formats.layers import UnpackedImage
 from .formats.oci import AddedLayer, ImageLayout

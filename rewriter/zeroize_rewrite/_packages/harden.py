@@ -7,8 +7,8 @@ from msgspec import structs
 
 from zeroize_rewrite._errors import InputError, ZeroizeError
 from zeroize_rewrite._inputs.options import Options
-from zeroize_rewrite._report.describe import printable_path
 from zeroize_rewrite._report.package import Member
+from zeroize_rewrite._report.text import printable_path
 
 from .checksums import renew_lists
 from .identity import installers, printable_identity

@@ -5,7 +5,7 @@ import posixpath
 import re
 from pathlib import Path
 
-from zeroize_rewrite._report.describe import printable_path
+from zeroize_rewrite._report.text import printable_path
 
 from .listings import LIST_FORMATS, Identity, control_fields, lists_that_mention, python_identity
 from .tree import Tree

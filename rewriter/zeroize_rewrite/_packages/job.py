@@ -14,8 +14,8 @@ from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.root import Root
 from zeroize_rewrite._knowledge.signs import some_of
 from zeroize_rewrite._progress import Progress
-from zeroize_rewrite._report.describe import printable_path
 from zeroize_rewrite._report.package import Member, PackageFile, PackageReport
+from zeroize_rewrite._report.text import printable_path
 
 from .contents import Contents, FileContents, ImageContents, is_root
 from .formats.folder import FolderContainer

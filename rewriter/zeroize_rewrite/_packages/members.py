@@ -19,8 +19,8 @@ from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.root import Needs
 from zeroize_rewrite._pipeline import prepare
 from zeroize_rewrite._progress import SILENT, Progress
-from zeroize_rewrite._report.describe import printable_path
 from zeroize_rewrite._report.model import Report
+from zeroize_rewrite._report.text import printable_path
 
 from .needs import Surroundings
 from .survey import Finding

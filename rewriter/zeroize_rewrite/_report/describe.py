@@ -24,6 +24,7 @@ from .boundary import boundary_notes, describe_boundary
 from .cross_check import describe_cross_check
 from .model import Allowance, Change, Choices, Entry, EntryKind, File, Frame, Report
 from .outside import OutsideCode
+from .text import printable_path
 
 # A generated library may have paths of thousands of frames.
 _LONGEST_PATH = 64
@@ -49,10 +50,6 @@ _KEYS = {
 
 def describe_file(path: Path, data: bytes) -> File:
     return File(printable_path(path), hashlib.sha256(data).hexdigest(), len(data))
-
-
-def printable_path(path: Path | str) -> str:
-    return str(path).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def describe(
