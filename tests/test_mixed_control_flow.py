@@ -31,6 +31,14 @@ def test_the_libraries_need_every_kind_of_trampoline(workshop, harden):
     assert shapes >= {"tracked", "forwarding", "frameless"}
 
 
+def test_the_report_names_the_callbacks_that_can_mislead_a_mark(workshop, harden):
+    def names_them(library, **options):
+        return any("inner call by longjmp" in text for text in harden(library, **options).report.assumptions)
+
+    assert names_them(generated(workshop, 0), returns="scalar")
+    assert not names_them(workshop.library("chacha20"))
+
+
 @pytest.mark.parametrize("unwinder", UNWINDERS)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_output_is_the_same_and_each_call_that_returns_is_clean(workshop, harden, seed, unwinder):

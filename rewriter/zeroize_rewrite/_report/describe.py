@@ -227,6 +227,11 @@ def _assumptions(plan: Plan) -> list[str]:
         heap,
         "A call that is left by longjmp, and a signal taken on an alternate stack, are not wiped.",
     ]
+    if any(plan.depths.reserves.functions[entry.address].is_tracked for entry in entries):
+        found.append(
+            "A call may leave its deepest bytes if its callback leaves an inner call by longjmp, or switches to a fibre"
+            " that uses the library at the same addresses or a multiple of 128 MiB away."
+        )
     if plan.additions.partial:
         found.append(
             "Code outside the boundary is not wiped after, so a key that it copies to its own frame stays there."

@@ -35,6 +35,7 @@ _BELOW_RSP = unknown("the word below rsp, where a call leaves its return address
 _LOOKUPS = 2  # a quick look for the enclosing frame, and the mark's own
 _NEW_RSP = unknown("the new rsp", 0, 4 * HIGHEST_ADDRESS)
 _WIDEST_STORES = 5  # a wipe aligns itself to one store, and rounds its length up to four
+_BETWEEN_RUNGS = 1024  # a ladder that is entered by direct branches rounds a length up to its next rung
 # Code that uses no vector register can tell the others apart only by the size of a signal frame.
 _WITHOUT_VECTORS = tuple(each for each in PROCESSORS if each.name in ("AVX", "Valgrind"))
 
@@ -60,7 +61,10 @@ def _on(where: str) -> Iterator[None]:
 class Theorems:
     def __init__(self, world: World) -> None:
         self._world, self._explorer, self._settings = world, world.explorer, world.settings
-        self._rounding = _WIDEST_STORES * max(world.settings.step, 16)
+        settings = world.settings
+        self._rounding = _WIDEST_STORES * max(settings.step, 16)
+        if settings.speculative and settings.strategy == "unrolled" and settings.most_below is None:
+            self._rounding += _BETWEEN_RUNGS
         # What the added code's variables can hold: zeros, then whatever a proved path leaves there.
         self._variables: dict[ProcessorKind, list[tuple[tuple[int, int, Sum], ...]]] = {p: [()] for p in PROCESSORS}
         self._proved: set[Hashable] = set()
