@@ -153,8 +153,7 @@ def _rewrite_ahead(
             else:
                 rewrite = partial(_rewrite, choice, its_options, uses_cache, SILENT, 1)
                 pending[path] = PendingFile(str(path), path.stat().st_size, rewrite)
-    paths = [*pending]
-    return done | {paths[position]: result for position, result in side_by_side([*pending.values()], progress)}
+    return done | dict(side_by_side(pending, progress))
 
 
 def _rewrite(choice: Choice, options: Options, uses_cache: bool, progress: Progress, processes: int) -> Rewritten:

@@ -49,9 +49,8 @@ class MemberRewriter:
                 if key and not self._known(key, shown):
                     rewrite = partial(self._rewrite, file, needs, options, key, SILENT, 1)
                     pending[key] = PendingFile(shown, file.path.stat().st_size, rewrite)
-        keys = [*pending]
-        for position, rewritten in side_by_side([*pending.values()], self._progress):
-            self._keep(keys[position], rewritten)
+        for key, rewritten in side_by_side(pending, self._progress):
+            self._keep(key, rewritten)
 
     def harden(self, finding: Finding, around: Surroundings, options: Options) -> HardenedMember:
         """The report names files as the user knows them. Its output is left for the caller to name."""
