@@ -7,7 +7,7 @@ from functools import reduce
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import CallSite, Problem
-from zeroize_patches.specs import Cleanup, Clearing, Exit
+from zeroize_patches.specs import AfterCall, Cleanup, Clearing, Exit
 
 from zeroize_rewrite._knowledge.prototype import widest
 
@@ -75,21 +75,27 @@ def _merged(first: Exit, second: Exit) -> Exit:
     return Exit(max(first.reserve, second.reserve), clearing, first.sweeps or second.sweeps)
 
 
-def plan_cleanups(library: AnalysedLibrary, depths: Depths, exits: Exits) -> tuple[list[Cleanup], list[Problem]]:
-    """Also gives the calls at which the unwind rules are not plain enough to wipe for an exception."""
+def plan_cleanups(
+    library: AnalysedLibrary, depths: Depths, functions: Collection[int], sweeps: Mapping[int, AfterCall]
+) -> tuple[list[Cleanup], list[Problem]]:
+    """For the functions that wipe on their own way out, and for the `sweeps` after calls, by return address.
+
+    Also gives the calls at which the unwind rules are not plain enough to wipe for an exception.
+    """
 
     def unwinds(call: CallSite) -> bool:
         imports, callees = map(libc.describe, call.imports), (depths.reach[callee] for callee in call.functions)
         return call.is_open or any(each.unwinds for each in imports) or any(each.unwinds for each in callees)
 
     by_record = defaultdict[int, dict[int, int]](dict)  # start of the record -> return address -> reserve below it
-    for address in exits.functions:
+    for address in functions:
         reserve = depths.reserves.functions[address]
         for call in library.program.functions[address].calls:
             if not call.is_tail and unwinds(call) and (frame := library.frames.at(call.address)):
                 back, below = call.address + call.size, max(reserve.size - call.depth.fixed, reserve.below_marks)
                 calls = by_record[frame.start]
-                calls[back] = max(calls.get(back, 0), min(below, reserve.size + reserve.below_marks))
+                swept = sweeps[back].reserve if back in sweeps else 0
+                calls[back] = max(calls.get(back, 0), min(below, reserve.size + reserve.below_marks), swept)
     cleanups, problems, layouts = [], [], Layouts(library)
     for start, calls in sorted(by_record.items()):
         frame = library.frames.at(start)

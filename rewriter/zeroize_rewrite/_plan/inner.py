@@ -22,6 +22,8 @@ class Inner:
     calls: Mapping[tuple[int, int], Stub | int]  # (site, size) -> a stub, or the function itself
     detours: tuple[Detour, ...]
     callbacks: PointerCalls
+    after_calls: Mapping[int, AfterCall]  # by return address
+    sweeping: frozenset[int]  # functions that sweep after a call or as they raise rsp
 
 
 def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
@@ -90,7 +92,14 @@ class InnerPlanner:
             and not sites[at].is_tail
             and needs_sweep_after(self._library, sites[at], self._depths.passing)
         }
-        return Inner(calls, *self._detours(self._rsp_writes(protected), pointer_jumps, after_calls, sites))
+        rsp_writes = self._rsp_writes(protected)
+        sweeping = frozenset(
+            function.address
+            for function in protected
+            if not rsp_writes.keys().isdisjoint(function.marked_writes)
+            or any(call.address + call.size in after_calls for call in function.calls)
+        )
+        return Inner(calls, *self._detours(rsp_writes, pointer_jumps, after_calls, sites), after_calls, sweeping)
 
     def _mark(self, call: CallSite) -> Mark:
         library, depths = self._library, self._depths

@@ -110,6 +110,7 @@ static long back(void *, long tag, long fuel) {
     static const Action choices[] = {NOTHING, NOTHING, REENTER, REENTER, REENTER_LAST, REENTER_LAST,
                                      YIELD,   YIELD,   YIELD,   JUMP,    THROW,        SIGNAL};
     Action action = pick(100) ? choices[pick(sizeof choices / sizeof *choices)] : is_child ? NOTHING : FORK;
+    if (!tally->actions[FORK]) action = FORK; /* some libraries seldom call back */
     if (running->open >= DEEPEST && (action == REENTER || action == SIGNAL)) action = NOTHING;
     if (action == REENTER && pick(running->open)) action = NOTHING;
     tally->actions[action]++;
