@@ -42,6 +42,7 @@ class Settings:
     isolation: Isolation | None = None
     most_below: int | None = None  # a limit on what a signal or an exception adds to a wipe
     is_partial: bool = False  # the boundary is a part of the file, so some of the file's own calls come from outside
+    distrusts_hints: bool = False  # every mark wipes for itself, whatever frame its hint leads to
 
     @property
     def uses_tripwire(self) -> bool:

@@ -14,6 +14,7 @@ from .relocation import pointer_label
 from .system import saving
 from .wiping import (
     detours,
+    distrust,
     exceptions,
     frames,
     inner_frames,
@@ -167,9 +168,11 @@ def _shared(additions: Additions) -> Iterator[str]:
     if _unwinds(additions):
         yield exceptions.routines(settings)
         clearings.append(exceptions.KEEPS_EXCEPTION)
-    yield frames.distrust() + marks.sweep(settings) + marks.move_rsp() + inner_frames.leaving(settings)
+    yield frames.forgetting() + marks.sweep(settings) + marks.move_rsp(settings) + inner_frames.leaving(settings)
     yield inner_frames.hand_over(settings, additions.bare_targets)
     yield frames.claim() + tripwire.arm(settings) + marks.mark(settings) + marks.reserved()
+    if settings.distrusts_hints:
+        yield distrust.routines()
     tracked = {registers.finish_label(entry.clearing) for entry in entries if _is_tracked(entry)}
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
     yield from (registers.finish(finishes[name], settings, name in tracked) for name in sorted(finishes))

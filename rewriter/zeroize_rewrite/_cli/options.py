@@ -80,6 +80,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--extra-stack", type=int, metavar="BYTES", help="touch at most this much more stack than the stock call"
     )
     how.add_argument(
+        "--distrust-hints", action="store_true", help="for callbacks that longjmp or switch greenlets; slower"
+    )
+    how.add_argument(
         "--clear",
         type=lambda text: text.replace(",", " ").split(),
         action="extend",

@@ -46,6 +46,7 @@ class Options:
     every_function: bool = False
     signal_handlers: Handlers = "any"
     isolate_heap: bool = False
+    distrust_hints: bool = False
 
     def __post_init__(self) -> None:
         for name in ("only", "skip", "entries", "headers", "include_dirs", "defines", "policies", "clear"):
@@ -68,5 +69,7 @@ class Options:
                 raise InputError(f"{name} cannot be {value!r}; choose from {', '.join(map(str, allowed))}")
         if self.extra_stack is not None and (type(self.extra_stack) is not int or self.extra_stack < LEAST_EXTRA_STACK):
             raise InputError(f"extra_stack cannot be {self.extra_stack!r}; give at least {LEAST_EXTRA_STACK} bytes")
+        if self.distrust_hints and self.extra_stack is not None:
+            raise InputError("--distrust-hints adds a frame to each level of a recursion, so --extra-stack cannot hold")
         if self.attacker == "speculative" and self.strategy == "loop":
             raise InputError("an unfenced loop cannot stop a speculative attacker; use --strategy loop-fenced")

@@ -208,4 +208,5 @@ def _settings(library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryP
         isolation=plan_isolation(library, depths, [entry.spec for entry in entries if entry.spec]),
         most_below=library.budget.most_below,
         is_partial=library.part is not None,
+        distrusts_hints=options.distrust_hints,
     )

@@ -95,6 +95,7 @@ def describe(
             cross_check=options.cross_check,
             signal_handlers=options.signal_handlers,
             isolate_heap=options.isolate_heap,
+            distrust_hints=options.distrust_hints,
         ),
         weakened=list(_weakened(library, plan)),
         notes=[printable_path(note) for note in notes],

@@ -125,6 +125,7 @@ class Choices(msgspec.Struct, frozen=True):
     cross_check: bool = False
     signal_handlers: str = "any"
     isolate_heap: bool = False
+    distrust_hints: bool = False
 
 
 class BoundaryFacts(msgspec.Struct, frozen=True, kw_only=True):

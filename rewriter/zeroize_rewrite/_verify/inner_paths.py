@@ -34,11 +34,11 @@ def under_frame(trial: Trial, passage: Passage, inside: int) -> None:
     def call() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK - 8
         emulator.memory.set_word(rsp, BASE + inside)
-        before.extend(_start(emulator, passage, rsp, arrive))
+        before.extend(start_passage(emulator, passage, rsp, arrive))
 
     def arrive(at: int) -> None:
         expect(at, passage.target)
-        _same(passage, before, emulator.general(), before[RSP])
+        check_same(passage, before, emulator.general(), before[RSP])
         trial.dirty(before[RSP] + 8 - _reserve(passage), before[RSP])
         trial.leave_body()
 
@@ -58,7 +58,7 @@ def without_frame(emulator: TrampolineEmulator, settings: Settings, passage: Pas
         expect(at, passage.target)
         general = emulator.general()
         rsp = general[RSP] + passage.pushed
-        _same(passage, before, general, rsp if makes_frame else _TOP, RBP if makes_frame else RSP)
+        check_same(passage, before, general, rsp if makes_frame else _TOP, RBP if makes_frame else RSP)
         if mark is None or mark.copied is None or not makes_frame:
             return emulator.finish()
         if (rsp - _TOP) % ARGUMENT_ALIGNMENT:
@@ -77,7 +77,7 @@ def without_frame(emulator: TrampolineEmulator, settings: Settings, passage: Pas
         _unchanged(left, emulator.general())
         emulator.finish()
 
-    before.extend(_start(emulator, passage, _TOP, arrive))
+    before.extend(start_passage(emulator, passage, _TOP, arrive))
     emulator.run(passage.start)
     if makes_frame or (passage.jump and passage.jump.exit.sweeps):
         check_wiped(emulator, settings, low, _TOP - RED_ZONE - MARK_STACK if not makes_frame else _TOP + 8 - MARK_STACK)
@@ -94,7 +94,7 @@ def as_last_jump(trial: Trial, passage: Passage) -> None:
         trial.restore_body()
         emulator.memory.write(trial.body_rsp + 8, trial.frame[: trial.entry.copied])
         restored = [*emulator.general()]
-        before.extend(_start(emulator, passage, trial.body_rsp, arrive))
+        before.extend(start_passage(emulator, passage, trial.body_rsp, arrive))
         # A retpoline may take its target in a callee-saved register. The trial put it there, and gives it back.
         borrowed.update({number: value for number, value in enumerate(restored) if value != before[number]})
         trial.frame = trial.frame if trial.entry.copied else emulator.memory.read(trial.top, len(trial.frame))
@@ -103,7 +103,7 @@ def as_last_jump(trial: Trial, passage: Passage) -> None:
         expect(at, passage.target)
         general = emulator.general()
         rsp = general[RSP] + passage.pushed
-        _same(passage, before, general, trial.top - 8 if leaves_frame else rsp, RBP)
+        check_same(passage, before, general, trial.top - 8 if leaves_frame else rsp, RBP)
         if leaves_frame:
             if general[RBP] != (before[RBP] if onward else BEFORE[RBP]) or emulator.memory.word(rsp) != CALLER:
                 raise BreachError("the caller's frame is not as it was")
@@ -227,7 +227,7 @@ def _paint(emulator: TrampolineEmulator, depth: int, inside: int) -> int:
     return _TOP - span
 
 
-def _start(emulator: TrampolineEmulator, passage: Passage, rsp: int, arrive: Callable[[int], None]) -> Sequence[int]:
+def start_passage(emulator: TrampolineEmulator, passage: Passage, rsp: int, arrive: Callable[[int], None]) -> Sequence[int]:
     emulator.set_general({RSP: rsp})
     passage.prepare(emulator)
     emulator.on_arrival = arrive
@@ -235,7 +235,7 @@ def _start(emulator: TrampolineEmulator, passage: Passage, rsp: int, arrive: Cal
     return emulator.general()
 
 
-def _same(passage: Passage, before: Sequence[int], after: Sequence[int], rsp: int, free: int = RSP) -> None:
+def check_same(passage: Passage, before: Sequence[int], after: Sequence[int], rsp: int, free: int = RSP) -> None:
     if after[RSP] + passage.pushed != rsp:
         raise BreachError("it changes rsp")
     marks = [passage.mark, passage.jump and passage.jump.onward]

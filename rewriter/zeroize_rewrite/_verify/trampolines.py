@@ -19,7 +19,7 @@ from zeroize_patches.x86_64.wiping.trampolines import frame_size, wipe_length
 from zeroize_rewrite._inputs.manifest import Manifest
 from zeroize_rewrite._progress import SILENT, Progress
 
-from . import inner_paths
+from . import distrusted_marks, inner_paths
 from .accounts.whole_file import account_for_bytes
 from .breach import BreachError, blaming
 from .isolated_trial import trial_of
@@ -205,9 +205,9 @@ class _Schedule:
         """On one level only: these use no vector register."""
         host, forwarding = self._host("tracked", "forwarding"), self._host("forwarding")
 
-        def hosted(passage: Passage, address: int, entry: Trampoline) -> None:
+        def hosted(set_up: Callable[[Trial], None], passage: Passage, address: int, entry: Trampoline) -> None:
             trial = self._trial(AVX, entry)
-            inner_paths.under_frame(trial, passage, self._inside)
+            set_up(trial)
             reserves = [passage.mark.reserve] if passage.mark else []
             reserves += [passage.jump.exit.reserve, passage.jump.onward.reserve] if passage.jump else []
             trial.run(address, sum(reserves))
@@ -217,11 +217,22 @@ class _Schedule:
 
         for passage in self._representatives.passages(self._passages):
             if host and host[1].reserve >= _ROOM and not passage.jump:
-                yield passage.name, partial(hosted, passage, *host)
+                yield from ((passage.name, partial(hosted, each, passage, *host)) for each in self._uses(passage))
             yield passage.name, partial(alone, passage)
             may_be_last = (passage.hands_over or passage.site) and not passage.takes_rbp
             if forwarding and may_be_last and not passage.jump and not passage.mark:
                 yield passage.name, partial(self._last_jump, AVX, *forwarding, passage)
+
+    def _uses(self, passage: Passage) -> Iterator[Callable[[Trial], None]]:
+        """The ways in which a function with a tracked frame above it may take the passage."""
+        mark, inside = passage.mark, self._inside
+        if not self._settings.distrusts_hints or mark is None or mark.copied is None or passage.hands_over:
+            yield partial(inner_paths.under_frame, passage=passage, inside=inside)
+            return
+        for returns in (True, False):
+            yield partial(distrusted_marks.as_call, passage=passage, mark=mark, inside=inside, returns=returns)
+        if not passage.takes_rbp:
+            yield partial(distrusted_marks.as_jump, passage=passage, mark=mark)
 
     def _hook_runs(self) -> Iterator[tuple[str, Run]]:
         host, settings = self._host("tracked", "forwarding"), self._settings

@@ -32,6 +32,18 @@ def index(target: str, address: str) -> str:
     return f"mov {target}, {address}\nshr {target}, {GRANULE.bit_length() - 1}\nmovzx {target}, {low}"
 
 
+def seal() -> str:
+    """Fills the frame on rbp for the floor in r11, but for the words that belong to its hints. Destroys rax."""
+    return f"""
+        lea rax, [rbp + r11]
+        neg rax
+        mov qword ptr [rbp - {FLOOR}], r11
+        mov qword ptr [rbp - {SEAL}], rax
+        mov qword ptr [rbp - {GUARD}], {GUARD_VALUE}
+        mov qword ptr [rbp - {FORWARDS}], 0
+    """
+
+
 def claim() -> str:
     """Fills the frame on rbp for the floor in r11 and writes its hints. Preserves every register.
 
@@ -42,12 +54,7 @@ def claim() -> str:
     .align 64
     .routine claim
         {push}
-        lea rax, [rbp + r11]
-        neg rax
-        mov qword ptr [rbp - {FLOOR}], r11
-        mov qword ptr [rbp - {SEAL}], rax
-        mov qword ptr [rbp - {GUARD}], {GUARD_VALUE}
-        mov qword ptr [rbp - {FORWARDS}], 0
+        {seal()}
         lea rdx, [rip + @hints]
         mov rcx, rbp
         or rcx, {GRANULE - 1}
@@ -149,7 +156,7 @@ def over_hints(name: str, change: str) -> str:
     """
 
 
-def distrust() -> str:
+def forgetting() -> str:
     """For code that runs without a tracked frame of its own. The hints on its stack may be left from any time."""
     clear = "mov qword ptr [rdx + rax*8], 0"
     count = "word ptr [rdx + rax*8 + 6]"  # how many frameless calls have hidden this hint

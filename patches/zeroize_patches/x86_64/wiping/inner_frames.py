@@ -8,7 +8,7 @@ from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.system import saving
 
-from . import frames
+from . import distrust, frames
 from .frames import FORWARDS, FRAME
 from .marks import raise_words, with_size
 from .registers import finish_label, high_vectors, trim_integers
@@ -80,7 +80,15 @@ def mark_or_enter(target: str, reserve: int, frame: InnerFrame) -> str:
     return f"mov r11d, {reserve}\nlea r10, [rip + @{target}]\njmp @{frame.label}.marking"
 
 
-def _marking(name: str) -> str:
+def _frame_bytes(frame: InnerFrame) -> int:
+    """How far below its saved rbp the reserve of its function starts."""
+    return frames.SIZE + copy_area(frame.copied) + LEAST_LENGTH // 2
+
+
+def _marking(frame: InnerFrame, settings: Settings) -> str:
+    name = frame.label
+    if settings.distrusts_hints:
+        return distrust.mark_or_refuse(f"{name}.mark", 8 + _frame_bytes(frame), settings)
     return f"""
     .routine {name}.marking
         {with_size("mark", "r11")}
@@ -110,7 +118,7 @@ def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
         ending = "jmp @leave_inner_frame"
     # The two words wait in the frame until `claim` needs it, and then below the arguments.
     return f"""
-    {"" if frame.clearing else _marking(name)}
+    {"" if frame.clearing else _marking(frame, settings)}
     .routine {name}
         mov qword ptr [rsp - 24], r11
         mov r11d, dword ptr [rsp - 8]
@@ -122,9 +130,9 @@ def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
         push qword ptr [rbp - 16]
         push qword ptr [rbp - 8]
         neg r11
-        lea r11, [rbp + r11 - {frames.SIZE + area + LEAST_LENGTH // 2}]
+        lea r11, [rbp + r11 - {_frame_bytes(frame)}]
         call @probe
-        call @claim
+        call @{"claim_inner" if settings.distrusts_hints and not frame.clearing else "claim"}
         {f"mov qword ptr [rbp - {FORWARDS}], {frame.copied + 1}" if frame.forwards else ""}
         {_lower_two_words(area) if area else ""}
         {copy_arguments(f"{name}.in", frame.copied, ("rbp", 16), ("rsp", 16))}
@@ -152,6 +160,7 @@ def leaving(settings: Settings) -> str:
     check, check_paths = signal_check("leave_inner_frame", settings)
     return f"""
     .routine release
+        {distrust.release_without_hints("release.hints") if settings.distrusts_hints else ""}
         {usual}
         ret
         {rare}

@@ -21,20 +21,21 @@ def with_size(routine: str, size: int | str, depth: int = 8) -> str:
     return f"push {size}\n.cfa rsp, {depth + 8}\ncall @{routine}\n.cfa rsp, {depth}"
 
 
-def _find_frame(miss: str) -> str:
-    """After two pushes: the enclosing frame in rdx, and the floor asked for in rax."""
+def _find_frame(name: str) -> str:
+    """After two pushes: the enclosing frame in rdx, and the floor asked for in rax. Else it goes to `name.none`."""
     return f"""
         {index("eax", "esp")}
         lea rdx, [rip + @hints]
         mov rdx, qword ptr [rdx + rax*8]
+    {name}.judge:
         mov rax, rdx
         sub rax, rsp
         cmp rax, {REACH}
-        jae @{miss}
+        jae @{name}.none
         mov rax, qword ptr [rdx - {FLOOR}]
         add rax, qword ptr [rdx - {SEAL}]
         add rax, rdx
-        jne @{miss}
+        jne @{name}.none
         lea rax, [rsp + 32]
         sub rax, qword ptr [rsp + 24]
     """
@@ -71,11 +72,12 @@ def reserved() -> str:
 def mark(settings: Settings) -> str:
     """Clears the carry flag if an enclosing call will wipe that much, and sets it if none is found."""
     push, pop = saving("rax", "rdx")
+    may_lack_hints = f"cmp qword ptr [rdx - {SHARED}], 0\nje @mark.hinted" if settings.distrusts_hints else ""
     return f"""
     .align 64
     .routine mark
         {push}
-        {_find_frame("mark.none")}
+        {_find_frame("mark")}
         cmp rax, qword ptr [rdx - {FLOOR}]
         jb @mark.lower
     mark.done:
@@ -105,6 +107,7 @@ def mark(settings: Settings) -> str:
         neg rsi
         mov qword ptr [rdx - {FLOOR}], rax
         mov qword ptr [rdx - {SEAL}], rsi
+        {may_lack_hints}
         or rcx, {GRANULE - 1}
     mark.granule:
         sub rcx, {GRANULE}
@@ -158,7 +161,7 @@ def sweep(settings: Settings) -> str:
     .align 64
     .routine covered
         {push}
-        {_find_frame("covered.none")}
+        {_find_frame("covered")}
         cmp rax, qword ptr [rdx - {FLOOR}]
     covered.done:
         {pop}
@@ -169,6 +172,7 @@ def sweep(settings: Settings) -> str:
         jmp @covered.done
 
     .routine sweep
+        {"jmp @sweep_now" if settings.distrusts_hints else ""}
         push qword ptr [rsp + 8]
         .cfa rsp, 16
         sub qword ptr [rsp], 16
@@ -246,13 +250,15 @@ def raise_words(name: str, count: int) -> str:
     """
 
 
-def move_rsp() -> str:
+def move_rsp(settings: Settings) -> str:
     """Called by a detour before a write to rsp, with the new rsp and then the reserve below it pushed.
 
     Lowering is a mark. Raising is the last chance to wipe what no enclosing call knows of: it moves the detour's own
     words to below the new rsp, wipes, and sets the carry flag to say that the instruction has been done.
     """
     old = f"rsp + {16 + DETOUR_BYTES}"  # after one push
+    # A mark that found no frame has left no hint down here.
+    if_covered = "" if settings.distrusts_hints else f"{with_size('covered', 0, 16)}\njae @move_rsp.done"
     return f"""
     .align 64
     .routine move_rsp
@@ -275,8 +281,7 @@ def move_rsp() -> str:
         ret 16
         .cfa rsp, 16
     move_rsp.raising:
-        {with_size("covered", 0, 16)}   ; a mark that found no frame has left no hint down here
-        jae @move_rsp.done
+        {if_covered}
         lea rax, [{old}]
         sub qword ptr [rsp + 24], rax   ; now the distance to move
         sub rax, qword ptr [rsp + 16]

@@ -34,8 +34,12 @@ def _is_reserved(mark: Mark) -> str:
     return f"call @reserved\ncmp r11, {mark.reserve}"
 
 
-def marking(mark: Mark, way: str) -> str:
+def marking(mark: Mark, way: str, settings: Settings) -> str:
     """Goes on at the label `way`, with that much stack sure to be wiped."""
+    if settings.distrusts_hints and mark.copied is not None:
+        frame = InnerFrame(mark.copied, mark.forwards)
+        lower = f"{with_size(f'{frame.label}.mark', mark.reserve)}\njae @{way}"
+        return f"{lower}\n{inner_frames.enter(way, mark.reserve, frame)}"
     usual = f"{_is_reserved(mark)}\njge @{way}" if mark.is_quick else ""
     return f"{usual}\n{_lowering(mark, way)}"
 
@@ -52,14 +56,14 @@ def _lowering(mark: Mark, way: str) -> str:
 
 def passage(name: str, mark: Mark | None, jump: Jump | None, way: str, settings: Settings) -> str:
     """All that comes before a call or a jump goes its way. Falls through where there is nothing to do."""
-    usual = marking(mark, way) if mark else f"jmp @{way}"
+    usual = marking(mark, way, settings) if mark else f"jmp @{way}"
     if jump is None:
         return usual if mark else ""
     exit, onward = jump
     # The caller has reserved nothing for this function, and so nothing for what it jumps to.
-    from_inside = f"{with_size('sweep', exit.reserve)}\n{marking(onward, way)}" if exit.sweeps else usual
+    from_inside = f"{with_size('sweep', exit.reserve)}\n{marking(onward, way, settings)}" if exit.sweeps else usual
     if onward.copied is None:  # what follows wipes at its own exits, or lies outside the file
-        from_outside = f"{with_size('sweep_now', exit.reserve)}\n{marking(onward, way)}"
+        from_outside = f"{with_size('sweep_now', exit.reserve)}\n{marking(onward, way, settings)}"
     else:
         frame, reserve = InnerFrame(onward.copied, onward.forwards, exit.clearing), max(onward.reserve, exit.reserve)
         from_outside = with_size("unhide", exit.reserve) + inner_frames.enter(way, reserve, frame)
@@ -89,7 +93,7 @@ def stub(spec: Stub, trampoline: str | None, settings: Settings) -> str:
         way = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]" if spec.target and spec.slot else "0") + way
     elif direct and (spec.mark or spec.jump):
         return f"{name}:\n{passage(name, spec.mark, spec.jump, direct, settings)}"
-    if spec.mark and spec.mark.is_quick and not spec.jump:  # the usual case falls through
+    if spec.mark and spec.mark.is_quick and not spec.jump and not settings.distrusts_hints:  # usually it falls through
         slow = _lowering(spec.mark, f"{name}.way")
         return f"{name}:\n{_is_reserved(spec.mark)}\njl @{name}.lower\n{name}.way:\n{way}\n{name}.lower:\n{slow}"
     return f"{name}:\n{passage(name, spec.mark, spec.jump, f'{name}.way', settings)}\n{name}.way:\n{way}"
@@ -98,7 +102,7 @@ def stub(spec: Stub, trampoline: str | None, settings: Settings) -> str:
 def door(spec: Door, settings: Settings) -> str:
     name, target = door_label(spec.target), hex(spec.target)
     head = f".align {FUNCTION_ALIGNMENT}\n{name}:\n{settings.branch_target}"
-    inside = marking(spec.mark, target) if spec.mark else f"jmp @{target}"
+    inside = marking(spec.mark, target, settings) if spec.mark else f"jmp @{target}"
     if spec.forgets is None:
         return f"{head}\n{inside}"
     return f"""

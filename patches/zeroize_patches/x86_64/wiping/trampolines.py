@@ -55,7 +55,7 @@ def head(entry: Trampoline, settings: Settings) -> str:
     test = inner_frames.from_outside(settings)
     if entry.from_inside == "jump":
         return f"{start}{test}\njb @{real}\n"
-    return f"{start}{test}\njae @{name}.outside\n{marking(inner_mark(entry), real)}\n{name}.outside:\n"
+    return f"{start}{test}\njae @{name}.outside\n{marking(inner_mark(entry), real, settings)}\n{name}.outside:\n"
 
 
 def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
