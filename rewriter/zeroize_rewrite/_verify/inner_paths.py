@@ -164,6 +164,14 @@ def moving_rsp_under_frame(trial: Trial, moved: Moved, start: int) -> None:
     trial.inside, trial.is_exact = jump, False
 
 
+def raises_by_a_constant(moved: Moved) -> bool:
+    op = operation(moved.mnemonic, moved.operands)
+    if op.name == "lea" and op.memory and op.memory.base == RSP and not op.memory.indexed:
+        return op.memory.displacement > 0
+    step = op.operands[-1] if op.name in ("add", "sub") else None
+    return isinstance(step, int) and (step > 0) == (op.name == "add")
+
+
 def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: Moved, start: int, inside: int) -> None:
     """With no enclosing call, what a write to rsp gives back must be wiped there and then."""
     assert moved.rsp_write

@@ -250,7 +250,9 @@ class _Schedule:
 
         for at, moved in self._moved.items():
             what = f"the detour for {at:#x}"
-            if moved.rsp_write and host and host[1].reserve >= _ROOM:
+            # Such a step would wipe the host, whose reserve it does not fit.
+            always_wipes = settings.distrusts_hints and inner_paths.raises_by_a_constant(moved)
+            if moved.rsp_write and host and host[1].reserve >= _ROOM and not always_wipes:
                 yield what, partial(hosted, at, *host)
             if moved.rsp_write:
                 yield what, partial(alone, inner_paths.raising_rsp, at)

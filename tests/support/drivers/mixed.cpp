@@ -16,6 +16,7 @@
 #include "residue.h"
 
 enum { FIBRES = 6, STACK = 1 << 20, DEEPEST = 5, FUEL = 4, CALLS = 4, WATCHED = 160 << 10 };
+enum { TAG_STEP = 0x10001, MOST_TAGS = 1 << 20 };
 /* Stacks this far apart compete for the same hints. */
 static const long ALIAS = 128 << 20;
 enum Action { NOTHING, REENTER, REENTER_LAST, JUMP, THROW, YIELD, SIGNAL, FORK, ACTIONS };
@@ -25,16 +26,18 @@ struct Fibre {
     char *stack, *saved, *saved_from;
     bool is_copied, is_done;
     int open, barrier; /* calls that are open, and the first that a jump or an exception may land in */
+    int misled;        /* the calls below this level have had a callback that can leave a wrong hint */
     jmp_buf landings[DEEPEST + 1];
 };
 
 static struct Tally {
-    long returned, dirty, thrown, dirty_after_throw, actions[ACTIONS];
+    long returned, dirty, thrown, dirty_after_throw, misled, dirty_if_misled, actions[ACTIONS];
 } *tally;
 static Fibre fibres[FIBRES], *running;
 static ucontext_t scheduler;
 static unsigned long state, checksum;
 static long tags;
+static Fibre *owners[MOST_TAGS]; /* by the number of a call */
 static bool is_child;
 
 static unsigned long pick(unsigned long bound) {
@@ -51,6 +54,13 @@ static inline __attribute__((always_inline)) bool holds(long tag) {
     return false;
 }
 
+static inline __attribute__((always_inline)) void judge(long tag, int level, long &dirty) {
+    const bool is_dirty = holds(tag), is_misled = level < running->misled;
+    dirty += is_dirty;
+    tally->misled += is_misled;
+    tally->dirty_if_misled += is_dirty && is_misled;
+}
+
 static long back(void *, long tag, long fuel);
 
 static inline __attribute__((always_inline)) const entry *any_entry() {
@@ -60,8 +70,10 @@ static inline __attribute__((always_inline)) const entry *any_entry() {
 }
 
 __attribute__((noinline)) static long checked_call() {
-    const long tag = ++tags * 0x10001;
+    const long tag = ++tags * TAG_STEP;
+    owners[tags] = running;
     const int level = running->open++;
+    if (running->misled > level) running->misled = level;
     const entry *chosen = any_entry();
     volatile long result = -1;
     if (!_setjmp(running->landings[level])) {
@@ -69,10 +81,10 @@ __attribute__((noinline)) static long checked_call() {
             auto variadic = (long (*)(void *, long, long, int, ...))chosen->function;
             result = chosen->is_variadic ? variadic((void *)back, tag, FUEL, 7, 1L, 2L, 3L, 4L, 5L, 6L, 7L)
                                          : chosen->function((void *)back, tag, FUEL);
-            tally->dirty += holds(tag);
+            judge(tag, level, tally->dirty);
             tally->returned++;
         } catch (int wanted) {
-            tally->dirty_after_throw += holds(tag);
+            judge(tag, level, tally->dirty_after_throw);
             tally->thrown++;
             if (wanted < level) throw;
         }
@@ -92,10 +104,14 @@ static void handle(int) {
 __attribute__((noinline)) static long act(Action action) {
     int landing = running->barrier + pick(running->open - running->barrier), status = 0;
     if (action == REENTER) return checked_call();
-    if (action == JUMP) _longjmp(running->landings[landing], 1);
+    if (action == JUMP) {
+        if (running->misled < landing) running->misled = landing;
+        _longjmp(running->landings[landing], 1);
+    }
     if (action == THROW) throw landing;
     if (action == SIGNAL) raise(SIGUSR1);
     if (action == YIELD) {
+        if (running->is_copied) running->misled = running->open;
         __asm__ volatile("lea -256(%%rsp), %0" : "=r"(running->saved_from));
         swapcontext(&running->context, &scheduler);
     }
@@ -127,6 +143,15 @@ static void fibre_main() {
     running->is_done = true;
 }
 
+/* The unwritten parts of a fibre's frames hold what another one left. To bring that back is the program's own doing. */
+static void save_stack(Fibre *fibre, size_t size) {
+    long *words = (long *)memcpy(fibre->saved, fibre->saved_from, size);
+    for (size_t n = 0; n < size / sizeof *words; n++) {
+        unsigned long tag = words[n] ^ TAG_MASK;
+        if (tag % TAG_STEP == 0 && tag / TAG_STEP <= (unsigned long)tags && owners[tag / TAG_STEP] != fibre) words[n] = 0;
+    }
+}
+
 /* Each turn is on a new thread. A copied stack comes and goes as greenlet's do: only the part in use. */
 static void *take_turn(void *) {
     Fibre *fibre = running;
@@ -141,7 +166,7 @@ static void *take_turn(void *) {
     }
     swapcontext(&scheduler, &fibre->context);
     if (is_child) _exit(checksum & 127);
-    if (fibre->is_copied && !fibre->is_done) memcpy(fibre->saved, fibre->saved_from, top - fibre->saved_from);
+    if (fibre->is_copied && !fibre->is_done) save_stack(fibre, top - fibre->saved_from);
     return nullptr;
 }
 
@@ -179,4 +204,6 @@ SCENARIO(scripts) {
     report_figure("dirty", tally->dirty);
     report_figure("thrown", tally->thrown);
     report_figure("dirty_after_throw", tally->dirty_after_throw);
+    report_figure("misled", tally->misled);
+    report_figure("dirty_if_misled", tally->dirty_if_misled);
 }
