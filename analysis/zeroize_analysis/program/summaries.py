@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 import networkx
+from msgspec.structs import replace
 
 from zeroize_analysis.workers import Workers
 from zeroize_analysis.x86_64.sketch import Sketcher
@@ -13,6 +14,7 @@ from zeroize_analysis.x86_64.targets import Targets
 from zeroize_analysis.x86_64.walk import walk
 
 from .graph import layers, reachable
+from .untouched import keeping, untouched_by
 
 Advance = Callable[[int, int], None]
 
@@ -77,15 +79,30 @@ class Summaries:
         for entry in entries:
             self._settled.pop(entry, None)
         for layer in layers(self._graph.subgraph(entries).copy()):
-            members = pending = set[int]().union(*layer)
-            for _ in range(_MOST_ROUNDS):
-                # Every job of a round is made before any of them runs, so none sees another's result.
-                jobs = [self._job(entry) for entry in pending]
-                self._walk_all([job for job in jobs if job not in self._walks.get(job.entry, ())])
-                found = {job.entry: self._walks[job.entry][job] for job in jobs}
-                changed = [entry for entry, summary in found.items() if summary.as_callee != self._callee(entry)]
-                self._settled |= found
-                pending = members & {caller for entry in changed for caller in self._graph.predecessors(entry)}
+            members = set[int]().union(*layer)
+            self._walk_in_rounds(members)
+            self._walk_in_rounds({entry for component in layer for entry in self._keep_untouched(component)})
+
+    def _walk_in_rounds(self, members: set[int]) -> None:
+        pending = members
+        for _ in range(_MOST_ROUNDS):
+            # Every job of a round is made before any of them runs, so none sees another's result.
+            jobs = [self._job(entry) for entry in pending]
+            self._walk_all([job for job in jobs if job not in self._walks.get(job.entry, ())])
+            found = {job.entry: self._walks[job.entry][job] for job in jobs}
+            changed = [entry for entry, summary in found.items() if summary.as_callee != self._callee(entry)]
+            self._settled |= found
+            pending = members & {caller for entry in changed for caller in self._graph.predecessors(entry)}
+
+    def _keep_untouched(self, component: set[int]) -> set[int]:
+        """Gives the functions that must be walked again, since more is now known of the cycle that they are in."""
+        members = {entry: self[entry] for entry in component}
+        is_cycle = any(not summary.returning_callees.isdisjoint(component) for summary in members.values())
+        if not is_cycle or not (untouched := untouched_by(members, self._callee)):
+            return set()
+        for entry, summary in members.items():
+            self._settled[entry] = replace(summary, as_callee=keeping(summary.as_callee, untouched))
+        return component
 
     def _callee(self, entry: int) -> Callee:
         return self._settled[entry].as_callee if entry in self._settled else UNKNOWN_CALLEE

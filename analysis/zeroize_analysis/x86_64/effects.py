@@ -77,12 +77,14 @@ class Effects:
         self.needs_caller: Problem | None = None
         self.is_odd = self.writes_arguments = self.rewrites_return = self.saves_xmm6_to_15 = False
         self.pushed_scratch: set[int] = set()
+        self.writes: set[int] = set()  # general registers
 
     def bit(self, site: int) -> int:
         return self.site_bits.setdefault(site, 1 << len(self.site_bits))
 
     def apply(self, state: PathState, at: Instruction, op: Operation) -> None:
         name, operands, registers = op.name, op.operands, state.registers
+        self.writes.update(op.writes)
         if op.watched:
             self.written |= op.watched
             state.register_effects = state.register_effects.after_writing(op.watched)

@@ -6,11 +6,14 @@ from msgspec import Struct
 
 from zeroize_analysis.facts import Depth, Function, Problem, RegisterEffects
 
-from .decode import WATCHED
+from .decode import R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI, WATCHED
 from .targets import Destination
 from .values import Pointer
 
 ANY_EFFECTS = RegisterEffects(0, WATCHED, 0)
+SCRATCH = (RAX, RCX, RDX, RSI, RDI, R8, R9, R10, R11)
+XMM6_TO_15 = -1  # stands for all ten among the numbers of general registers
+ANY_WRITES = frozenset([*SCRATCH, XMM6_TO_15])
 
 
 class Callee(Struct, frozen=True):
@@ -70,6 +73,8 @@ class Summary(Struct, frozen=True):
     as_callee: Callee
     transfers: Mapping[int, Transfer]  # by the address of the instruction
     callees: frozenset[int]  # the functions whose `Callee` the walk asked for
+    returning_callees: frozenset[int]  # those of them that it may come back from
+    writes: frozenset[int]  # the part of ANY_WRITES that it or any other call may write
     uses: AddressUses
     returned: frozenset[Pointer | None]  # what it returns in rax; None is anything
     switches: frozenset[int]  # jumps through tables, or to places not found

@@ -35,7 +35,7 @@ from .decode import (
 from .effects import CALLEE_SAVED, Effects, LostError
 from .onward import continues_after, orphans
 from .state import PathState
-from .summary import ANY_EFFECTS, UNKNOWN_CALLEE, Callee, Summary, Transfer
+from .summary import ANY_EFFECTS, ANY_WRITES, SCRATCH, UNKNOWN_CALLEE, XMM6_TO_15, Callee, Summary, Transfer
 from .targets import NEAR_JUMP_SIZE, Destination, Targets
 from .values import (
     AT_ENTRY,
@@ -53,7 +53,6 @@ from .values import (
     pointers_in,
 )
 
-SCRATCH = (RAX, RCX, RDX, RSI, RDI, R8, R9, R10, R11)
 _ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
 _AFTER_PLAIN_IMPORT = RegisterEffects(IN_X87 | IN_MMX, IN_RAX, WATCHED & ~(IN_RAX | IN_X87 | IN_MMX))
 _TLS_DESCRIPTOR = Callee(True, RegisterEffects(WATCHED & ~IN_RAX, IN_RAX, 0), frozenset(SCRATCH) - {RAX})
@@ -99,6 +98,7 @@ class _Walker:
         self.exit: PathState | None = None  # over all returns
         self.transfers: dict[int, Transfer] = {}
         self.asked: set[int] = set()
+        self.returning_callees: set[int] = set()
         self.returned: set[Pointer | None] = set()
         self.switches: set[int] = set()
         self.visited: set[int] = set()
@@ -134,6 +134,7 @@ class _Walker:
         preserved = frozenset(n for n in SCRATCH if end and end.registers[n] == Incoming(n))
         leaves_xmm6_to_15 = end is not None and not end.register_effects.computed & IN_XMM6_TO_15
         inputs = frozenset(self.flows.inputs.difference(_ARGUMENTS))
+        writes = effects.writes | ({XMM6_TO_15} if effects.written & IN_XMM6_TO_15 else set())
         function = Function(
             address=entry,
             depth=effects.depth,
@@ -172,6 +173,8 @@ class _Walker:
             as_callee=as_callee,
             transfers={at: replace(t, on_every_path=self.is_on_every_path(at)) for at, t in self.transfers.items()},
             callees=frozenset(self.asked),
+            returning_callees=frozenset(self.returning_callees),
+            writes=ANY_WRITES if writes >= ANY_WRITES else ANY_WRITES & writes,
             uses=self.flows.frozen(),
             returned=frozenset(self.returned),
             switches=frozenset(self.switches),
@@ -276,6 +279,7 @@ class _Walker:
         else:
             for number in op.writes:
                 state.registers[number] = None
+            self.effects.writes.update(op.writes)
             self.go(target, state, at.address)
         return op.name != "jmp"
 
@@ -365,6 +369,8 @@ class _Walker:
             self.transfer(state, at, None, in_place=False, is_tail=True)
             return False
         self.record(at, to, state.rsp.depth.plus(-8) if is_tail else state.rsp.depth, in_place, is_tail, callee.returns)
+        if callee.returns:
+            self.note_writes(to, callee)
         self.effects.saves_xmm6_to_15 |= is_tail and callee.saves_xmm6_to_15
         for number in _ARGUMENTS:
             self.effects.use(state.registers[number], at)
@@ -381,6 +387,13 @@ class _Walker:
         if is_tail and callee.returns:
             self.leave(state, at)
         return callee.returns
+
+    def note_writes(self, to: Destination | Pointer | None, callee: Callee) -> None:
+        if isinstance(to, Destination) and to.function is not None:
+            self.returning_callees.add(to.function)
+            self.effects.writes.update((R10, R11) if to.slot else ())
+        else:
+            self.effects.writes |= ANY_WRITES - callee.preserved
 
     def callee(self, to: Destination | Pointer | None) -> Callee:
         if not isinstance(to, Destination):

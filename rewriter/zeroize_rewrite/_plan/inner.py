@@ -28,9 +28,10 @@ class Inner:
 
 def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
     passing, reserve = depths.passing[address], max(depths.reserves.functions[address].size, at_least)
+    is_quick = not passing.needs_r10 and not depths.reach[address].lost  # what a lost function writes is unknown
     if passing.way == "frame":
-        return Mark(reserve, passing.size, bool(passing.forwards), not passing.needs_r10)
-    return Mark(reserve, None, is_quick=not passing.needs_r10)
+        return Mark(reserve, passing.size, bool(passing.forwards), is_quick)
+    return Mark(reserve, None, is_quick=is_quick)
 
 
 class InnerPlanner:
