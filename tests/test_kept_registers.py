@@ -10,7 +10,8 @@ TOOLCHAINS = [
     Toolchain(flags="-Os"),
     Toolchain(flags="-O3 -fno-semantic-interposition -fstack-clash-protection"),
     Toolchain(flags="-O2 -flto -fno-plt -Wl,-Bsymbolic"),
-    Toolchain("clang", "lld", "-O2 -mllvm -enable-ipra"),
+    # Without the last flag clang also counts on them across the PLT, against the psABI.
+    Toolchain("clang", "lld", "-O2 -mllvm -enable-ipra -Wl,-Bsymbolic"),
 ]
 SEEDS = [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 100))]
 MODES = {"default": {}, "distrust": {"distrust_hints": True}, "every function": {"every_function": True}}
