@@ -33,7 +33,7 @@ def test_the_libraries_need_every_kind_of_trampoline(workshop, harden):
 
 def test_the_report_names_the_callbacks_that_can_mislead_a_mark(workshop, harden):
     def names_them(library, **options):
-        return any("--distrust-hints" in text for text in harden(library, **options).report.assumptions)
+        return any("inner call by longjmp" in text for text in harden(library, **options).report.assumptions)
 
     assert names_them(generated(workshop, 0), returns="scalar", distrust_hints=False)
     assert not names_them(generated(workshop, 0), returns="scalar", distrust_hints=True)

@@ -51,6 +51,7 @@ BEYOND_THE_PROOF = {
     "key left open",
     "no private stack",
     "frame that is not handed over",
+    *(name for name in BREAKS if name.startswith("distrusting")),
 }
 QUICK = {"hint outside its table"}
 # Faults that show for few inputs or none that emulation tries.
@@ -148,6 +149,19 @@ def test_every_trampoline_of_a_sample_is_proved(workshop, unchecked, sample):
     assert proof.proved["stubs"] + sum(n for kind, n in proof.not_proved.items() if kind.startswith("stubs")) == len(
         manifest.stubs
     )
+
+
+def test_without_trust_in_hints_every_sweep_is_proved_to_wipe(workshop, unchecked):
+    proof = prove(unchecked(workshop.library("depth"), distrust_hints=True))
+    assert proof.proved["sweeps after a call"] and proof.proved["writes to rsp"]
+    assert proof.not_proved["stubs that make a frame under --distrust-hints"]
+
+
+@pytest.mark.slow
+def test_without_trust_in_hints_a_sweep_that_asks_one_is_rejected(workshop, unchecked, monkeypatch):
+    break_emitter(monkeypatch, marks, "sweep", "jmp @sweep_now", "")
+    with pytest.raises(VerificationError, match="left dirty"):
+        prove(unchecked(workshop.library("depth"), distrust_hints=True))
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

@@ -6,6 +6,7 @@ from zeroize_patches.x86_64 import runtime
 from zeroize_patches.x86_64.isolation import private_stacks
 from zeroize_patches.x86_64.wiping import (
     detours,
+    distrust,
     frames,
     inner_frames,
     marks,
@@ -17,6 +18,7 @@ from zeroize_patches.x86_64.wiping import (
 )
 
 SYSTEM_CALL = "arm.done:\npush rax\npush rcx\npush r11\nmov eax, 39\nsyscall\npop r11\npop rcx\npop rax"
+DISTRUST = {"distrust_hints": True}
 # The emitter to break, the text to replace in what it emits, and what verification must say.
 BREAKS = {
     "short wipe": (trampolines, "wiping", r"mov ecx, \d+", "mov ecx, 64", {"signals": "ignore"}, "left dirty"),
@@ -59,6 +61,16 @@ BREAKS = {
     "system call": (tripwire, "arm", "arm.done:", SYSTEM_CALL, {}, "makes a system call"),
     "stub that clobbers": (stubs, "stub", "jmp @frame", "xor r9d, r9d\njmp @frame", {}, "changes r9"),
     "mark whose frame is too small": (inner_frames, "inner_frame", r"- 8\], r11d", "- 8], 8", {}, "left dirty"),
+    "distrusting mark that trusts": (distrust, "mark_or_refuse", "jae @mark_own", "", DISTRUST, "no frame of its own"),
+    "distrusting mark that piles up": (distrust, "routines", "mov rdx, rbp", "xor edx, edx", DISTRUST, "changes rsp"),
+    "distrusting mark without a wipe": (
+        distrust,
+        "release_without_hints",
+        "sub rcx, r11",
+        "mov ecx, 64",
+        DISTRUST | {"signals": "ignore"},
+        "left dirty",
+    ),
     "no fence": (wipe, "wipes", "lfence", "", {"attacker": "speculative"}, "before the branches"),
     "key left open": (private_stacks, "give_back", "wrpkru", "", {"isolate": True}, "key or the signal mask"),
     "no private stack": (runtime, "trampoline", "mov rsp, r11", "sub rsp, 56", {"isolate": True}, "private stack"),

@@ -19,6 +19,7 @@ OPTIONS = {
     "loop": ["--strategy", "loop"],
     "loop-fenced": ["--strategy", "loop-fenced"],
     "speculative": ["--attacker", "speculative"],
+    "distrust-hints": ["--distrust-hints"],
     "isolate": ["--isolate"],
     UNBLOCKED: ["--isolate", "--signal-handlers", "none"],
     KEYLESS: ["--isolate"],  # loaded when the process has no protection key left

@@ -172,6 +172,8 @@ def _cost(reports: Sequence[Report]) -> Iterator[str]:
     allowances = sorted((each for report in reports for each in report.allowances), key=lambda each: -each.size)
     deep = [*dict.fromkeys(each.name for each in allowances if each.size > SLACK)]
     yield f"{line}, and {usual:,} unless it calls {some_names(deep)}" if extra - usual > SLACK and deep else line
+    if any(report.settings.distrust_hints for report in reports):
+        yield "  --distrust-hints adds at least 64 bytes for each further level of a recursion"
 
 
 def _entries(reports: Sequence[Report]) -> list[Entry]:

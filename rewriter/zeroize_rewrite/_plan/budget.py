@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from zeroize_patches.specs import Settings, Signals, Trampoline
 from zeroize_patches.x86_64 import processor
-from zeroize_patches.x86_64.wiping import frames, signal_frames, tripwire
-from zeroize_patches.x86_64.wiping.inner_frames import copy_area
+from zeroize_patches.x86_64.wiping import distrust, frames, signal_frames, tripwire
+from zeroize_patches.x86_64.wiping.inner_frames import LEAST_LENGTH, copy_area
 from zeroize_patches.x86_64.wiping.wipe import WIDEST_GAP, overshoot
 
 from zeroize_rewrite._inputs.options import SLACK, Options
@@ -70,14 +70,17 @@ def _margin(handler_allowance: int) -> int:
 
 def extra_stack(entry: Trampoline, unused: int, is_tracked: bool, settings: Settings) -> int:
     """The most that a call touches below the stock one, where `unused` is the most that it reserves in vain."""
+    has_inner_wipes = is_tracked and settings.distrusts_hints  # these pass through the tripwires above them
     if settings.signals == "ignore":
         below = 0
-    elif settings.signals == "always" or settings.most_below or entry.shape == "frameless":
+    elif settings.signals == "always" or settings.most_below or entry.shape == "frameless" or has_inner_wipes:
         below = _margin(settings.handler_allowance) + (0 if settings.most_below else signal_frames.READS_BEYOND_MARGIN)
     else:
         below = max(tripwire.OFFSETS[-1], tripwire.overhang(settings))
     if is_tracked and settings.uses_tripwire:
         below += tripwire.SPACING
+    if has_inner_wipes:
+        below += distrust.below_inner_frame(settings) + LEAST_LENGTH // 2
     if settings.speculative and settings.strategy == "unrolled" and settings.most_below is None:
         below += WIDEST_GAP
     return unused + entry.headroom + _frame_bytes(settings.step) + copy_area(entry.copied) + below

@@ -30,6 +30,7 @@ def find_depths(library: AnalysedLibrary) -> Depths:
         on_call=lambda call: _can_mark(library, call, passing),
         unmarkable={address for address in program.taken if passing[address].way is None},
         required=required | library.part.jumped_to if library.part else required,
+        forwarding={at for at, each in passing.items() if each.forwards and library.options.distrust_hints},
         crossing=library.part.crossing if library.part else (),
         frameless=frameless_chain(library, passing, library.public),
         sweeping=lambda reserves: _sweeping(library, passing, reserves),
@@ -56,12 +57,16 @@ def needs_sweep_after(library: AnalysedLibrary, call: CallSite, passing: Mapping
 
 def _can_mark(library: AnalysedLibrary, call: CallSite, passing: Mapping[int, Passing]) -> bool:
     room = library.room
+    distrusts = library.options.distrust_hints
     if call.route == "pointer":
-        return room.jump_target(call.address) is not None and all(passing[at].way == "frame" for at in call.functions)
+        has_frames = all(passing[at].way == "frame" for at in call.functions)
+        return has_frames and room.jump_target(call.address) is not None and not distrusts
     if room.moves_call(call.address):
         return False
     if not needs_sweep_after(library, call, passing) or not call.returns:
         return True
+    if distrusts and (frame := library.frames.at(call.address)) and frame.landing_ranges:
+        return False  # an exception that is caught here would pass the sweep by
     return not call.is_tail and room.fits(call.address + call.size)
 
 

@@ -20,7 +20,7 @@ from .heap import wiping_functions
 from .inner import InnerPlanner, function_mark
 from .isolation import plan_isolation
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
-from .nesting import with_nested_calls
+from .nesting import inner_frames_below, with_nested_calls
 from .reserves import Reserve
 from .results import decide_results, kept_for_callers
 
@@ -82,16 +82,20 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     unwatched = {entry.address: watch_obstacle(library, depths, entry.address) for entry in entries if not entry.spec}
     reserves = depths.reserves.functions
     spare = _usual_spare(library, depths, protected)
-    own_extra = {spec.real: _extra_stack(spec, reserves[spec.real], exits, settings) for spec in trampolines}
+    inner_frames = inner_frames_below(library, depths)
+
+    def extra(spec: Trampoline, most_unused: int = ENDLESS) -> int:
+        return _extra_stack(spec, reserves[spec.real], exits, settings, most_unused) + inner_frames.get(spec.real, 0)
+
     return Plan(
         boundary=Boundary(tuple(entries), protected, _loads_in_place(library, additions), unwatched),
         additions=additions,
         calls=inner.calls,
         depths=depths,
-        extra_stack=with_nested_calls(library, own_extra, trampolines, additions.heads),
-        usual_extra_stack=max(
-            (_extra_stack(spec, reserves[spec.real], exits, settings, spare) for spec in trampolines), default=0
+        extra_stack=with_nested_calls(
+            library, {spec.real: extra(spec) for spec in trampolines}, trampolines, additions.heads
         ),
+        usual_extra_stack=max((extra(spec, spare) for spec in trampolines), default=0),
         notes=tuple(
             f"an exception does not wipe as it leaves {problem}: its unwind rules are unusual" for problem in problems
         )
@@ -106,9 +110,7 @@ def _usual_spare(library: AnalysedLibrary, depths: Depths, protected: frozenset[
     return max([slack, depths.reserves.unmarked, *(depths.reserves.functions[at].spare for at in plain)])
 
 
-def _extra_stack(
-    spec: Trampoline, reserve: Reserve, exits: Exits, settings: Settings, most_unused: int = ENDLESS
-) -> int:
+def _extra_stack(spec: Trampoline, reserve: Reserve, exits: Exits, settings: Settings, most_unused: int) -> int:
     """An exit that a deeper function shares wipes for that one."""
     deepest = max([reserve.size, *(exits.by_site[site].reserve for site in spec.exits)])
     return extra_stack(spec, min(reserve.unused, most_unused) + deepest - reserve.size, reserve.is_tracked, settings)

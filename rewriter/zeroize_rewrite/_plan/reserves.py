@@ -41,6 +41,7 @@ class Marking:
     unmarkable: Collection[int] = ()  # functions that cannot mark when a pointer leads to them
     required: Collection[int] = ()  # those that must
     frameless: Collection[int] = ()
+    forwarding: Collection[int] = ()  # functions whose callers reserve for the callback that may take their place
     crossing: Collection[int] = ()  # calls that enter a trampoline, which wipes or marks for itself
     sweeping: Callable[["Reserves"], set[int]] = lambda reserves: set()
 
@@ -200,7 +201,7 @@ class _Planner:
             size = max([outside, *filter(None, sizes)])
             if (None in sizes or wants_frame or size > max(room, MARK_STACK)) and self.marking.on_call(call):
                 result.cut_calls.add(call.address)
-                return MARK_STACK
+                return max(map(self.beside_mark, call.functions), default=MARK_STACK)
             if None in sizes:
                 result.unbounded[caller.address] = Problem("recursion with no room for a mark", call.address)
             return size
@@ -212,12 +213,16 @@ class _Planner:
             is_deep = callee not in done or wants_frame or done[callee].size > max(room, outside, MARK_STACK)
             if callee in result.marked_on_entry or (is_deep and self.can_mark_entry(callee)):
                 result.marked_on_entry.add(callee)
-                size = max(size, MARK_STACK)
+                size = max(size, self.beside_mark(callee))
             elif callee in done:
                 size = max(size, done[callee].size)
             else:
                 result.unbounded[caller.address] = Problem("recursion with no room for a mark", call.address)
         return size
+
+    def beside_mark(self, callee: int) -> int:
+        """What the caller itself reserves for a call that is marked."""
+        return self.result.unmarked if callee in self.marking.forwarding else MARK_STACK
 
     def spread(self, order: list[int]) -> None:
         """From callees to callers, until nothing changes."""

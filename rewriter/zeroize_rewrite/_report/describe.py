@@ -26,6 +26,11 @@ from .model import Allowance, Change, Choices, Entry, EntryKind, File, Frame, Re
 from .outside import OutsideCode
 from .text import printable_path
 
+_HINTS_MISLEAD = (
+    "A call may leave its deepest bytes if its callback leaves an inner call by longjmp, or switches to a fibre that"
+    " uses the library at the same addresses. --distrust-hints covers both."
+)
+_FRAMES_PILE_UP = "The figures for extra stack count a recursion once. Each further level takes at least 64 bytes more."
 # A generated library may have paths of thousands of frames.
 _LONGEST_PATH = 64
 _PARTS = {
@@ -229,10 +234,7 @@ def _assumptions(plan: Plan) -> list[str]:
         "A call that is left by longjmp, and a signal taken on an alternate stack, are not wiped.",
     ]
     if any(plan.depths.reserves.functions[entry.address].is_tracked for entry in entries):
-        found.append(
-            "A call may leave its deepest bytes if its callback leaves an inner call by longjmp, or switches to a fibre"
-            " that uses the library at the same addresses or a multiple of 128 MiB away."
-        )
+        found.append(_FRAMES_PILE_UP if plan.additions.settings.distrusts_hints else _HINTS_MISLEAD)
     if plan.additions.partial:
         found.append(
             "Code outside the boundary is not wiped after, so a key that it copies to its own frame stays there."

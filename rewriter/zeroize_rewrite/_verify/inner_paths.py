@@ -235,7 +235,9 @@ def _paint(emulator: TrampolineEmulator, depth: int, inside: int) -> int:
     return _TOP - span
 
 
-def start_passage(emulator: TrampolineEmulator, passage: Passage, rsp: int, arrive: Callable[[int], None]) -> Sequence[int]:
+def start_passage(
+    emulator: TrampolineEmulator, passage: Passage, rsp: int, arrive: Callable[[int], None]
+) -> Sequence[int]:
     emulator.set_general({RSP: rsp})
     passage.prepare(emulator)
     emulator.on_arrival = arrive

@@ -24,12 +24,25 @@ GUARD_VALUE = -0x3D71A94B
 # Smaller than the tripwire, so the granule that holds a floor holds nothing of the stack below.
 GRANULE = 2048
 REACH = GRANULE << HINT_BITS - 1
+_HIDING_BITS = 16  # at the top of a hint; they count the frameless calls that have hidden it
 
 
 def index(target: str, address: str) -> str:
     """The granule of `address` in the table. Both are 32-bit registers."""
     low = f"{target[:-1]}w" if target[0] == "r" else target[1:]
     return f"mov {target}, {address}\nshr {target}, {GRANULE.bit_length() - 1}\nmovzx {target}, {low}"
+
+
+def _if_of_another_stack(hint: str, label: str) -> str:
+    """rcx is the last address of the granule. Destroys the hint, which may be hidden."""
+    return f"""
+        sub {hint}, rcx
+        add {hint}, {GRANULE - 1}
+        shl {hint}, {_HIDING_BITS}
+        shr {hint}, {_HIDING_BITS}
+        cmp {hint}, {REACH}
+        jae @{label}
+    """
 
 
 def seal() -> str:
@@ -51,6 +64,15 @@ def claim() -> str:
     """
     push, pop = saving("rax", "rcx", "rdx", "rsi")
     return f"""
+    .routine claim.displacing           ; another stack may have moved on by the time that its hint would be put back
+        .cfa rsp, 40
+        {_if_of_another_stack("rsi", "claim.foreign")}
+        mov rsi, qword ptr [rdx + rax*8]
+        jmp @claim.previous
+    claim.foreign:
+        xor esi, esi
+        jmp @claim.previous
+
     .align 64
     .routine claim
         {push}
@@ -60,6 +82,9 @@ def claim() -> str:
         or rcx, {GRANULE - 1}
         {index("eax", "ebp")}
         mov rsi, qword ptr [rdx + rax*8]
+        test rsi, rsi
+        jne @claim.displacing
+    claim.previous:
         mov qword ptr [rbp - {PREVIOUS}], rsi
     claim.shared:
         mov qword ptr [rbp - {SHARED}], rcx
@@ -159,11 +184,16 @@ def over_hints(name: str, change: str) -> str:
 def forgetting() -> str:
     """For code that runs without a tracked frame of its own. The hints on its stack may be left from any time."""
     clear = "mov qword ptr [rdx + rax*8], 0"
-    count = "word ptr [rdx + rax*8 + 6]"  # how many frameless calls have hidden this hint
+    count = "word ptr [rdx + rax*8 + 6]"
+
+    def if_ours(name: str) -> str:
+        """Or else one stack could bring out a hint that another has hidden."""
+        return f"mov rax, qword ptr [rdx + rax*8]\n{_if_of_another_stack('rax', f'{name}.next')}\n{index('eax', 'ecx')}"
+
     return "".join(
         [
             over_hints("forget", clear),
-            over_hints("hide", f"add {count}, 1\njae @hide.next\n{clear}"),
-            over_hints("unhide", f"cmp {count}, 0\nje @unhide.next\nsub {count}, 1"),
+            over_hints("hide", f"{if_ours('hide')}\nadd {count}, 1\njae @hide.next\n{clear}"),
+            over_hints("unhide", f"{if_ours('unhide')}\ncmp {count}, 0\nje @unhide.next\nsub {count}, 1"),
         ]
     )

@@ -25,6 +25,7 @@ from .world import LINKAGE, World
 # The loop that copies stack arguments is followed round by round, and the time grows with the square.
 MOST_COPIED = 2048
 _TOO_MANY_ARGUMENTS = f"with more than {MOST_COPIED} bytes of stack arguments"
+_ALWAYS_FRAMED = "that make a frame under --distrust-hints"
 # The lengths and reserves that are tried first. These only decide how fast the proof is.
 _LEAST_LENGTH, _GRAIN, _MOST, _FEW_COPIED = 256, 32, 1 << 29, 64
 Parameters = Mapping[str, Sum]
@@ -53,6 +54,7 @@ class _Prover:
         self._explorer = Explorer(code, Semantics(hardened, manifest.data))
         self._world = World(self._explorer, manifest.settings)
         self._theorems = Theorems(self._world)
+        self._distrusts = manifest.settings.distrusts_hints
         self._frameless: list[tuple[Instance, Trampoline]] = []
         self._left: Counter[str] = Counter()
 
@@ -121,7 +123,9 @@ class _Prover:
             )
             if entry.shape == "frameless" and not any(instance.shape == known.shape for known, _ in self._frameless):
                 self._frameless.append((instance, entry))
-            if entry.from_inside:
+            if entry.from_inside == "mark" and entry.shape != "frameless" and self._distrusts:
+                self._left[f"ways in from inside {_ALWAYS_FRAMED}"] += 1
+            elif entry.from_inside:
                 yield _Obligation("ways in from inside", name, instance, claims, partial(self._way_in, start, entry))
 
     def _trampoline(self, instance: Instance, entry: Trampoline, parameters: Parameters) -> int:
@@ -140,7 +144,7 @@ class _Prover:
 
     def _stubs(self) -> Iterator[_Obligation]:
         for offset, stub in self._manifest.stubs:
-            if reason := _why_not(stub):
+            if reason := _why_not(stub) or self._why_not_mark(stub.mark):
                 self._left[f"stubs {reason}"] += 1
                 continue
             start, trampoline = self._manifest.code + offset, self._reader.expected(stub)
@@ -150,13 +154,20 @@ class _Prover:
                 "stubs", f"the stub at {start:#x}", instance, claims, partial(self._stub, start, way, stub)
             )
 
+    def _why_not_mark(self, mark: Mark | None) -> str | None:
+        if mark is None or mark.copied is None:
+            return None
+        if self._distrusts:
+            return _ALWAYS_FRAMED
+        return _TOO_MANY_ARGUMENTS if mark.copied > MOST_COPIED else None
+
     def _stub(self, start: int, way: Way, stub: Stub, parameters: Parameters) -> None:
         self._theorems.passage(start, way, stub.mark, parameters[RESERVE])
 
     def _doors(self) -> Iterator[_Obligation]:
         for offset, door in self._manifest.doors:
-            if door.mark and (door.mark.copied or 0) > MOST_COPIED:
-                self._left[f"doors {_TOO_MANY_ARGUMENTS}"] += 1
+            if reason := self._why_not_mark(door.mark):
+                self._left[f"doors {reason}"] += 1
                 continue
             start = self._manifest.code + offset
             instance = self._reader.door(offset, door)
@@ -256,9 +267,7 @@ def _why_not(stub: Stub) -> str | None:
         return "that leave a private stack"
     if stub.hands_over:
         return "that hand over"
-    if stub.jump:
-        return "for a frameless function's tail jump"
-    return _TOO_MANY_ARGUMENTS if stub.mark and (stub.mark.copied or 0) > MOST_COPIED else None
+    return "for a frameless function's tail jump" if stub.jump else None
 
 
 def _ending(instance: Instance, real: int) -> Hashable:

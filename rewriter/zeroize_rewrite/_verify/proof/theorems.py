@@ -117,7 +117,7 @@ class Theorems:
                     check_returns(end, top)
                     check_kept(end, state.general, state.others, (RSP,))
                     check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, top - 8))
-                    if sweeps and not self._is_covered(end, top - reserve):
+                    if sweeps and not self._may_skip_wipe(end, top - reserve):
                         check_clean(end, ZERO, top - OWN_WORDS, self._settings)
 
     def sweep_after_call(self, start: int, return_address: int, reserve: Sum, following: int) -> None:
@@ -133,7 +133,7 @@ class Theorems:
                     check_kept(end, state.general, state.others, ())
                     check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, rsp))
                     has_joined = end.proves(negation(equal(_BELOW_RSP, BASE + return_address)))
-                    if not has_joined and not self._is_covered(end, rsp - reserve):
+                    if not has_joined and not self._may_skip_wipe(end, rsp - reserve):
                         check_clean(end, ZERO, rsp - OWN_WORDS, self._settings)
 
     def rsp_write(self, start: int, moved: Decoded, reserve: Sum, following: int) -> None:
@@ -178,7 +178,7 @@ class Theorems:
                     raise BreachError("it goes on although no enclosing call may wipe that deep")
                 continue
             check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, new - RED_ZONE))
-            if not self._is_covered(end, old - RED_ZONE, old - _DETOUR_WORDS):
+            if not self._may_skip_wipe(end, old - RED_ZONE, old - _DETOUR_WORDS):
                 check_clean(end, ZERO, new - _DETOUR_WORDS, self._settings)
 
     def _starts(self, processors: Sequence[ProcessorKind], start: int, copied: int) -> Iterator[SymbolicState]:
@@ -284,6 +284,9 @@ class Theorems:
             is_right = state.place == (slot if way.plt is None else BASE + way.plt)
         if not is_right:
             raise BreachError("it does not go its way")
+
+    def _may_skip_wipe(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
+        return not self._settings.distrusts_hints and self._is_covered(state, lowest, above)
 
     def _is_covered(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
         """A frame that a hint led to has a seal that adds up, and a floor as low as this."""
