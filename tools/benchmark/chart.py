@@ -12,7 +12,7 @@ from tools.benchmark.variants import DEFAULT, OPTIONS, PEER, UNBLOCKED
 COLOURS = dict(
     zip(
         [*(variant for variant in OPTIONS if variant != UNBLOCKED), PEER],
-        ["#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7", "#000000", "#999999", "#d55e00"],
+        ["#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7", "#f0e442", "#000000", "#999999", "#d55e00"],
         strict=True,
     )
 )
