@@ -84,7 +84,8 @@ def extra_depths(workshop, harden, sample, bind_now="", **options):
 
 @pytest.mark.parametrize("sample", ["depth", "conventions"])
 def test_no_call_touches_more_than_the_report_says(workshop, harden, sample):
-    report, extra, _ = extra_depths(workshop, harden, sample)
+    # Under --distrust-hints the report counts a recursion once; tests/test_misled_marks.py checks that figure.
+    report, extra, _ = extra_depths(workshop, harden, sample, distrust_hints=False)
     assert 0 < extra <= report.extra_stack
     assert report.weakened == []
 
@@ -102,7 +103,7 @@ def test_only_the_path_that_calls_a_deep_import_pays_for_it(tmp_path, capsys):
 @pytest.mark.parametrize("limit", [512, 2048, 6000])
 @pytest.mark.parametrize("sample", ["depth", "conventions"])
 def test_a_limit_is_kept_and_what_it_weakens_is_named(workshop, harden, sample, limit):
-    options = {"extra_stack": limit} | ({} if limit > 512 else {"isolate": False})
+    options = {"extra_stack": limit, "distrust_hints": False} | ({} if limit > 512 else {"isolate": False})
     report, extra, runs = extra_depths(workshop, harden, sample, **options)
     assert extra <= report.extra_stack <= limit
     assert (report.settings.extra_stack, report.settings.signals) == (limit, "detect" if limit == 6000 else "ignore")

@@ -55,7 +55,7 @@ def test_functions_behind_tables_are_entry_points(workshop, harden):
 def test_a_call_needs_little_more_stack_than_before(workshop, harden, sample):
     """This is also what keeps a rare 200 KB path from making the usual one wipe 200 KB."""
     stock = workshop.library(sample)
-    before, after = run_both(workshop.driver(sample), stock, harden(stock).path)
+    before, after = run_both(workshop.driver(sample), stock, harden(stock, distrust_hints=False).path)
     extra = [(old.name, new.depth - old.depth) for old, new in zip(before.calls, after.calls, strict=True)]
     assert [(name, size) for name, size in extra if size > SPARE_STACK] == []
 
