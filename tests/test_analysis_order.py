@@ -3,10 +3,10 @@
 import os
 import random
 import sys
-from dataclasses import replace
 
 import pytest
 from installed import INSTALLED
+from msgspec.structs import replace
 from support.building import tool
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables

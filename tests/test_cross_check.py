@@ -1,11 +1,12 @@
 """angr's call graph, and what a rewrite does where it differs from the analysis."""
 
+import dataclasses
 import json
 import re
-from dataclasses import replace
 
 import pytest
 from installed import INSTALLED
+from msgspec.structs import replace
 from support.building import GCC, Toolchain, tool
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
@@ -168,7 +169,10 @@ def test_a_wrong_sum_of_right_frames_ends_the_rewrite(stock, monkeypatch):
     right = depths.find_bounds
 
     def faulty(*arguments):
-        return {at: replace(b, size=b.size - 8) if hasattr(b, "size") else b for at, b in right(*arguments).items()}
+        return {
+            at: dataclasses.replace(b, size=b.size - 8) if hasattr(b, "size") else b
+            for at, b in right(*arguments).items()
+        }
 
     monkeypatch.setattr(depths, "find_bounds", faulty)
     with pytest.raises(VerificationError, match="angr's graph has a bound of"):

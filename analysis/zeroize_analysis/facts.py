@@ -1,8 +1,12 @@
-"""What the analysis found out. Depths are bytes below the caller's rsp before its `call`."""
+"""What the analysis found out. Depths are bytes below the caller's rsp before its `call`.
+
+What is made by the million is a `Struct`, which takes a fifth of the time of a named tuple or a frozen dataclass.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
 
 NOWHERE = -(1 << 40)  # a depth that no path reaches
 ENDLESS = 1 << 40  # a depth that only the run time knows
@@ -19,7 +23,7 @@ class Problem(NamedTuple):
         return f"{self.reason} at {self.address:#x}"
 
 
-class Depth(NamedTuple):
+class Depth(Struct, frozen=True):
     """Upper bounds on how deep a point lies, over all paths to it."""
 
     total: int  # below the caller's frame
@@ -35,10 +39,12 @@ class Depth(NamedTuple):
         return self.floating > NOWHERE // 2
 
     def deepest(self, other: "Depth") -> "Depth":
-        return self if self == other else Depth(*map(max, self, other))
+        if self.total >= other.total and self.fixed >= other.fixed and self.floating >= other.floating:
+            return self
+        return Depth(max(self.total, other.total), max(self.fixed, other.fixed), max(self.floating, other.floating))
 
 
-class RegisterEffects(NamedTuple):
+class RegisterEffects(Struct, frozen=True):
     """For each watched register, as a bit, what it may hold."""
 
     unchanged: int
@@ -57,11 +63,12 @@ class RegisterEffects(NamedTuple):
         return RegisterEffects(self.unchanged & ~bits, self.computed | bits, self.leftover & ~bits)
 
     def either(self, other: "RegisterEffects") -> "RegisterEffects":
-        return self if self == other else RegisterEffects(*(a | b for a, b in zip(self, other, strict=True)))
+        return RegisterEffects(
+            self.unchanged | other.unchanged, self.computed | other.computed, self.leftover | other.leftover
+        )
 
 
-@dataclass(frozen=True, slots=True)
-class CallSite:
+class CallSite(Struct, frozen=True):
     address: int
     size: int
     is_tail: bool
@@ -76,8 +83,7 @@ class CallSite:
     is_lazy: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Function:
+class Function(Struct, frozen=True):
     address: int
     depth: Depth  # its own frame, red zone included
     certain_depth: int  # reached on every path that returns
@@ -102,15 +108,14 @@ class Function:
     writes_arguments: bool = False  # on the stack, which is how hand-written code may return results
 
 
-class Instruction(NamedTuple):
+class Instruction(Struct, frozen=True):
     address: int
     size: int
     mnemonic: str
     text: str
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(Struct, frozen=True):
     functions: Mapping[int, Function]
     names: Mapping[int, str]
     taken: frozenset[int]  # functions that a pointer can reach

@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from zeroize_analysis.elf.image import FUNC, NOTYPE, SLOT_TYPES, R
 from zeroize_analysis.elf.unknowns import unknown_parts
@@ -78,7 +77,7 @@ class Linker:
         unvisited = {end: target for end, target in scanned if end not in uses.loads}
         of_functions = {end: target for end, target in unvisited.items() if target in self._summaries}
         leaked = uses.leaked | set(map(exactly, unvisited.values()))
-        return structs.replace(uses, loads={**uses.loads, **of_functions}, leaked=leaked)
+        return replace(uses, loads={**uses.loads, **of_functions}, leaked=leaked)
 
     def _leaked_by_offset(self, leaked: set[int]) -> dict[int, Problem]:
         uses = self._uses

@@ -43,7 +43,7 @@ def analyse(
     """
     check_relocations(image)
     entries = set(entries)
-    targets = Targets(image, frames, Decoder(image), as_imports)
+    targets = Targets(image, frames, Decoder(image, frames=frames), as_imports)
     targets.starts |= {*entries, *also}
     survey = CodeSurvey(targets, Summaries(targets, large_frame, processes, advance))
     if only_entries:

@@ -8,12 +8,15 @@ An instruction that is too new for Capstone is decoded by iced-x86, and written 
 import re
 from collections.abc import Container
 from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 
 import capstone
 import iced_x86
+from msgspec import Struct
 
 from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Instruction
 
 NAMES = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", *(f"r{n}" for n in range(8, 16)))
@@ -25,12 +28,12 @@ IN_RAX, IN_RDX, IN_XMM0, IN_XMM1, IN_X87, IN_XMM6_TO_15, IN_MMX = (1 << bit for 
 WATCHED = IN_RAX | IN_RDX | IN_XMM0 | IN_XMM1 | IN_X87 | IN_XMM6_TO_15 | IN_MMX
 
 
-class Register(NamedTuple):
+class Register(Struct, frozen=True):
     number: int
     size: int
 
 
-class MemoryOperand(NamedTuple):
+class MemoryOperand(Struct, frozen=True):
     base: int | None
     index_register: int | None
     indexed: bool
@@ -42,7 +45,7 @@ class MemoryOperand(NamedTuple):
 Operand = Register | MemoryOperand | int | str
 
 
-class Operation(NamedTuple):
+class Operation(Struct, frozen=True):
     name: str  # without prefixes
     operands: tuple[Operand, ...]
     memory: MemoryOperand | None
@@ -189,10 +192,12 @@ def decode_newer(code: bytes, address: int) -> Instruction | None:
 
 class Decoder:
     _CHUNK = 120  # bytes decoded at a miss: most runs end sooner, and data may follow
-    _KEPT = 1 << 15
+    _DESCRIBED_CHUNK = 1024  # the same up to the end of an FDE, nearly all of which will be asked for
+    _KEPT = 1 << 13
 
-    def __init__(self, image: Image, chunk: int = _CHUNK) -> None:
-        self._image, self._chunk = image, chunk
+    def __init__(self, image: Image, chunk: int = _CHUNK, frames: UnwindTables | None = None) -> None:
+        """`frames` are for a reader of whole functions."""
+        self._image, self._chunk, self._frames = image, chunk, frames
         self._capstone = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
         self._decoded: dict[int, Instruction] = {}
 
@@ -201,10 +206,14 @@ class Decoder:
         if found is None and self._image.is_code(address):
             if len(self._decoded) > self._KEPT:
                 self._decoded.clear()
-            for row in self._capstone.disasm_lite(self._image.rest(address, self._chunk), address):
-                self._decoded[row[0]] = Instruction._make(row)
+            rows = self._capstone.disasm_lite(self._image.rest(address, self._chunk_at(address)), address)
+            self._decoded |= {found.address: found for found in starmap(Instruction, rows)}
             found = self._decoded.get(address) or decode_newer(self._image.rest(address, LONGEST_INSTRUCTION), address)
         return found
+
+    def _chunk_at(self, address: int) -> int:
+        frame = self._frames and self._frames.at(address)
+        return max(min(frame.end - address, self._DESCRIBED_CHUNK), LONGEST_INSTRUCTION) if frame else self._chunk
 
     def why_not(self, address: int) -> str:
         """What stands at an address where `at` finds nothing."""

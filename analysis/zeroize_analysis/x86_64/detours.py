@@ -181,7 +181,7 @@ class Room:
         for window in sorted({window for site in sites if self.fits(site) for window in self._found[site]}, key=_order):
             if merged and window.start < merged[-1].end:
                 earlier = merged.pop()
-                instructions = tuple(sorted({*earlier.instructions, *window.instructions}))
+                instructions = tuple(sorted({*earlier.instructions, *window.instructions}, key=lambda i: i.address))
                 last = max(earlier, window, key=lambda each: each.end)
                 window = Window(
                     instructions, last.padding, earlier.island if last.end - earlier.start < _JUMP else None

@@ -1,5 +1,7 @@
 """What one instruction that is not a branch does to the registers and the stack."""
 
+from msgspec.structs import replace
+
 from zeroize_analysis.elf.image import DT
 from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem
 
@@ -38,16 +40,19 @@ from .values import (
     Vague,
     Value,
     address,
+    is_on_stack,
     only,
     pointers_in,
 )
 
 CALLEE_SAVED = (RBX, RBP, 12, 13, 14, 15)
 _POINTERS = (Address, Loaded)
+_TOP_OF_STACK = MemoryOperand(RSP, None, False, 0, 8)
 _XMM6_TO_15 = {f"xmm{number}" for number in range(6, 16)}
 _UNDEFINED = tuple(Incoming(number) for number in (RAX, R11, *CALLEE_SAVED))
 _UNSUPPORTED = {"enter", "retf", "retfq", "iret", "iretd", "iretq", "ljmp", "lcall", "sysenter", "pushf", "popf"}
 _USING_STACK = {"push", "pushfq", "pop", "popfq", "leave", *_UNSUPPORTED}
+_FOLLOWED = {"mov", "movabs", "movsxd", "lea", "xor", "add", "sub", "and", "xchg"}  # and each `cmov`
 _MAX_INDIRECTIONS = 3  # a pointer that is loaded through more gets out
 _MAX_EPILOGUE = 64  # instructions from a write to rsp to the return that shows what it wrote; past that it is marked
 _MAX_ALIGNMENT = 1 << 20  # an `and` that may take more from rsp is a switch to another stack
@@ -84,7 +89,8 @@ class Effects:
 
     def apply(self, state: PathState, at: Instruction, op: Operation) -> None:
         name, operands, registers = op.name, op.operands, state.registers
-        self.writes.update(op.writes)
+        if op.writes:
+            self.writes.update(op.writes)
         if op.watched:
             self.written |= op.watched
             state.register_effects = state.register_effects.after_writing(op.watched)
@@ -94,20 +100,21 @@ class Effects:
             return None
         if name in ("cmp", "test"):
             self._compare(state, op)
-        if operands and isinstance(target := operands[0], Register) and self._compute(state, at, op, target):
+        is_followed = name in _FOLLOWED or name.startswith("cmov")
+        if is_followed and isinstance(target := operands[0], Register) and self._compute(state, at, op, target):
             return None
 
         value: Value = None
         if op.memory and self._access(state, at, op, op.memory):
             return None
         for number in op.reads:
-            if op.name in ("mov", "movq", "vmovq"):
+            if name in ("mov", "movq", "vmovq"):
                 self._note_saved(registers[number])
             elif number not in op.writes:  # or else a destination, such as that of `bsr`
                 self._note_input(number, registers[number], at)
             if (read := registers[number]) is not None:
                 self.use(read, at)
-                value = Vague.ON_STACK if isinstance(read, Stack) or read is Vague.ON_STACK else value
+                value = Vague.ON_STACK if is_on_stack(read) else value
         if name in ("movq", "vmovq"):
             value = Vague.RELOADED
         for number in op.writes:
@@ -136,7 +143,7 @@ class Effects:
         """The value goes where the walk does not follow it."""
         if value is None:
             return
-        if not isinstance(value, Stack):
+        if type(value) is not Stack:
             self.flows.leak(value)
         elif value.base == ENTRY_BASE and value.offset >= 0 and value is not AT_ENTRY:
             self.hide_arguments("it takes the address of a stack argument", at.address)
@@ -198,11 +205,11 @@ class Effects:
             self.flows.leak(value)
         top = self._move_rsp(state, state.rsp.moved(-8))
         self._store(
-            state, self._touch(top, 8, at, writes=True), 8, value if isinstance(value, Incoming | Stack) else None
+            state, self._touch(top, 8, at, writes=True), 8, value if isinstance(value, (Incoming, Stack)) else None
         )
 
     def _pop(self, state: PathState, at: Instruction, operand: Operand) -> None:
-        value = self.read(state, at, MemoryOperand(RSP, None, False, 0, 8))
+        value = self.read(state, at, _TOP_OF_STACK)
         state.registers[RSP] = state.rsp.moved(8)
         if isinstance(operand, Register):
             self._set(state, at, operand.number, value)
@@ -303,7 +310,7 @@ class Effects:
             self.use(value, at)
             if sign > 0 and left != right:  # doubling is a shift, as for a tag, and leads to nothing nearby
                 self._pin(value, at)
-        on_stack = any(isinstance(value, Stack) or value is Vague.ON_STACK for value in (left, right))
+        on_stack = is_on_stack(left) or is_on_stack(right)
         return Vague.ON_STACK if on_stack else Vague.RELOADED if left is Vague.RELOADED else None
 
     def _is_computed(self, place: int, is_immediate: bool) -> bool:
@@ -353,7 +360,7 @@ class Effects:
                 self.depth = self.depth.deepest(part.depth)
             if isinstance(part, Stack) and part.base == ENTRY_BASE:
                 self.indexes_frame = Problem("it indexes its frame, and so perhaps a struct argument", at.address)
-        return Vague.ON_STACK if any(isinstance(part, Stack) or part is Vague.ON_STACK for part in parts) else None, 0
+        return Vague.ON_STACK if any(map(is_on_stack, parts)) else None, 0
 
     def _access(self, state: PathState, at: Instruction, op: Operation, memory: MemoryOperand) -> bool:
         """True if that was all: a pointer stored in the image, where it is followed further."""
@@ -425,7 +432,7 @@ class Effects:
         if at.address in self.marks:
             self.depth = self.depth.deepest(old.depth.plus(RED_ZONE + MARK_STACK))
             endless = self.marks[at.address]
-            place = (at.address, 0) if endless else value[:2]
+            place = (at.address, 0) if endless else (value.base, value.offset)
             value = Stack(*place, Depth(ENDLESS if endless else value.depth.total, NOWHERE, 0))
         elif old.depth.is_marked and _releases(at, value):
             self.releases.add(at.address)
@@ -433,7 +440,7 @@ class Effects:
                 total = value.depth.total
                 is_computed = total >= ENDLESS // 2
                 floating = Depth(total, value.depth.fixed, 0)
-                value = value._replace(depth=floating if is_computed else Depth(total, total, NOWHERE))
+                value = replace(value, depth=floating if is_computed else Depth(total, total, NOWHERE))
         elif value.depth.total - old.depth.total >= self.large_frame:
             self.large_frames.add(at.address)
             state.passed |= self.bit(at.address)
@@ -450,7 +457,7 @@ class Effects:
     def end_probe_loop(self, state: PathState, limit: Stack) -> None:
         """`sub rsp, 0x1000` has repeated until rsp reached `limit`."""
         marked = state.lowered_at in self.marks
-        self._move_rsp(state, limit._replace(depth=Depth(limit.depth.total, NOWHERE, 0)) if marked else limit)
+        self._move_rsp(state, replace(limit, depth=Depth(limit.depth.total, NOWHERE, 0)) if marked else limit)
 
     def _popped_before_return(self, at: Instruction) -> int | None:
         popped = 0

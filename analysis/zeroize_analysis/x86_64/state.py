@@ -1,6 +1,6 @@
 """What the walk knows at one point of one path."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from zeroize_analysis.facts import RETURN_ADDRESS, RegisterEffects
 
@@ -10,8 +10,7 @@ from .values import AT_ENTRY, ENTRY_BASE, Incoming, Stack, Value
 _AT_ENTRY = tuple(AT_ENTRY if number == RSP else Incoming(number) for number in range(16))
 
 
-@dataclass(slots=True)
-class PathState:
+class PathState(Struct):
     registers: list[Value]
     slots: dict[tuple[int, int], Value]  # saved registers and stack addresses; replaced, never changed
     register_effects: RegisterEffects
@@ -37,7 +36,8 @@ class PathState:
     @property
     def has_no_frame(self) -> bool:
         """Whether rsp is where it was when the function was called."""
-        return self.rsp[:2] == (ENTRY_BASE, 0)
+        rsp = self.rsp
+        return rsp.base == ENTRY_BASE and not rsp.offset
 
     def meeting(self, other: "PathState", registers: list[Value]) -> "PathState":
         """What holds where two paths meet, given what their registers then hold."""

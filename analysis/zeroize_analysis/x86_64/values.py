@@ -1,7 +1,6 @@
 """What the walk knows about the content of a register. None stands for anything."""
 
 from enum import Enum
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -16,7 +15,7 @@ class Incoming(Struct, frozen=True):
     register: int
 
 
-class Stack(NamedTuple):
+class Stack(Struct, frozen=True):
     """An address on the stack, exactly `offset` from the rsp that the instruction at `base` left."""
 
     base: int
@@ -91,14 +90,18 @@ def cell_of(value: Value) -> int | None:
 
 
 def pointers_in(value: Value) -> frozenset[Pointer]:
-    if isinstance(value, Pointer):
+    if type(value) is Address or type(value) is Loaded:
         return frozenset((value,))
-    return value.pointers if isinstance(value, Perhaps) else _NO_POINTERS
+    return value.pointers if type(value) is Perhaps else _NO_POINTERS
+
+
+def is_on_stack(value: Value) -> bool:
+    return type(value) is Stack or value is Vague.ON_STACK
 
 
 def join(old: Value, new: Value) -> Value:
     """What is known where two paths with different values meet."""
-    if isinstance(old, Stack) and isinstance(new, Stack) and old[:2] == new[:2]:
+    if isinstance(old, Stack) and isinstance(new, Stack) and (old.base, old.offset) == (new.base, new.offset):
         return Stack(old.base, old.offset, old.depth.deepest(new.depth))
     if isinstance(old, Address) and isinstance(new, Address):
         choices = old.choices | new.choices
@@ -106,5 +109,4 @@ def join(old: Value, new: Value) -> Value:
             return Address(choices)
     if pointers := pointers_in(old) | pointers_in(new):
         return Perhaps(pointers)
-    on_stack = all(isinstance(value, Stack) or value is Vague.ON_STACK for value in (old, new))
-    return Vague.ON_STACK if on_stack else None
+    return Vague.ON_STACK if is_on_stack(old) and is_on_stack(new) else None

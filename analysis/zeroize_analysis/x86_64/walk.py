@@ -243,7 +243,7 @@ class _Walker:
     def merge(self, old: PathState, new: PathState, target: int) -> PathState:
         registers = old.registers.copy()
         for number, (mine, theirs) in enumerate(zip(old.registers, new.registers, strict=True)):
-            if mine is theirs or (mine == theirs and type(mine) is type(theirs)):
+            if mine is theirs or mine == theirs:
                 continue
             value = join(mine, theirs)
             if number == RSP and not isinstance(value, Stack):
@@ -251,8 +251,9 @@ class _Walker:
             elif number != RSP and isinstance(value, Stack) and self.visits.get(target, 0) > _MAX_VISITS:
                 value = Vague.ON_STACK
             elif not isinstance(value, Stack):
-                for lost in (side for side in (mine, theirs) if isinstance(side, Stack | Case)):
-                    self.effects.use(lost, Instruction(target, 0, "", ""))
+                for side in (mine, theirs):
+                    if type(side) is Stack or type(side) is Case:
+                        self.effects.use(side, Instruction(target, 0, "", ""))
             registers[number] = value
         return old.meeting(new, registers)
 
@@ -372,13 +373,15 @@ class _Walker:
         if callee.returns:
             self.note_writes(to, callee)
         self.effects.saves_xmm6_to_15 |= is_tail and callee.saves_xmm6_to_15
+        registers = state.registers
         for number in _ARGUMENTS:
-            self.effects.use(state.registers[number], at)
-            if state.registers[number] is AT_ENTRY:
+            if (argument := registers[number]) is AT_ENTRY:
                 self.effects.hide_arguments("it passes on the address of its caller's frame", at.address)
+            elif argument is not None:
+                self.effects.use(argument, at)
         for number in SCRATCH:
             if number not in callee.preserved:
-                state.registers[number] = None
+                registers[number] = None
         for number in callee.unrestored & self.effects.saved:
             if state.registers[number] == Incoming(number):  # what is read from it later is no argument
                 state.registers[number] = None

@@ -7,6 +7,7 @@ also runs in ring 0. So an instruction runs only if it is listed here.
 import re
 from collections.abc import Callable
 from functools import cache
+from itertools import starmap
 from typing import NamedTuple
 
 import capstone
@@ -64,7 +65,7 @@ def is_trusted(mnemonic: str) -> bool:
 def read_line(read: Callable[[int, int], bytes], address: int) -> Line:
     modelled = []
     while rows := list(_capstone().disasm_lite(read(address, _CHUNK), address)):
-        for found in map(Instruction._make, rows):
+        for found in starmap(Instruction, rows):
             name, address = bare(found.mnemonic), found.address + found.size
             if name in MODELLED:
                 modelled.append(found)

@@ -3,10 +3,11 @@
 import fnmatch
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
 from zeroize_analysis.elf.image import DT, IFUNC, Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Problem, Program

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cache
 
+from msgspec import structs
 from zeroize_analysis.elf.image import align_up
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.census import WayIn
@@ -69,7 +70,7 @@ class _Crossings:
         # Code outside may be a callback, and its jump then arrives with a return address inside.
         jumped_to = frozenset(at for at in wrapped if not all(way.is_call for way in ways[at]))
         part = self._with_calls(replace(part, jumped_to=jumped_to), wrapped)
-        program = replace(self._program, taken=self._program.taken.union(part.entries or ()))
+        program = structs.replace(self._program, taken=self._program.taken.union(part.entries or ()))
         return replace(self._library, part=part, program=program)
 
     def _ways_from_outside(self, function: int) -> Iterator[WayIn]:

@@ -1,8 +1,9 @@
 """Settles what each function reserves, given where a mark or a sweep can be put."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from msgspec.structs import replace
 from zeroize_analysis.facts import CallSite
 from zeroize_analysis.program.bounds import Bound, find_bounds
 from zeroize_analysis.program.graph import callees_first

@@ -2,10 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables

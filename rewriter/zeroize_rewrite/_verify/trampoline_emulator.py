@@ -45,10 +45,15 @@ def added_code(image: Image, start: int) -> dict[int, Instruction]:
 
 
 def _modelled_places(code: Mapping[int, Instruction]) -> list[int]:
-    """Of the instructions that Unicorn must not run by itself."""
-    texts = {found[2:] for found in code.values() if not found.text.startswith("0x")}
-    modelled = {text for text in texts if text[0] in MODELLED or vector_model.is_modelled(operation(*text))}
-    return [address for address, found in code.items() if found[2:] in modelled]
+    """Of the instructions that Unicorn must not run by itself. Only those that may be such are parsed."""
+    mnemonics = {found.mnemonic for found in code.values()}
+    always = {each for each in mnemonics if each in MODELLED or vector_model.is_modelled(operation(each, ""))}
+    return [
+        address
+        for address, found in code.items()
+        if found.mnemonic in always
+        or ("mm" in found.text and vector_model.is_modelled(operation(found.mnemonic, found.text)))
+    ]
 
 
 class TrampolineEmulator(Cpu):

@@ -1,8 +1,9 @@
 """Takes into a program the edges and returns that only angr found."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from zeroize_analysis.facts import NOWHERE, CallSite, Depth, Function, Problem, Program
 from zeroize_analysis.program.graph import graph_of, reachable

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import Decoder
@@ -30,7 +31,7 @@ def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledg
             meaning(original, pointers) == meaning(copy) or _is_same_branch(original, copy, new, bodies)
             for original, copy in zip(before, copies, strict=True)
         )
-        if not is_same or load.mnemonic != "mov" or meaning(load._replace(mnemonic="call"))[2:] != meaning(call)[1:]:
+        if not is_same or load.mnemonic != "mov" or meaning(replace(load, mnemonic="call"))[2:] != meaning(call)[1:]:
             raise BreachError(f"an instruction before the call that ends at {site.end:#x} is missing")
         ledger.explain(site.start, site.end - site.start)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from itertools import pairwise
 
+from msgspec.structs import replace
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
@@ -54,6 +55,6 @@ def plain_meaning(instruction: Instruction | None, pointers: Mapping[int, int] |
         if pointers and op.name == "lea":
             address = pointers.get(address, address)
         return op.name, *(
-            op.memory._replace(displacement=address) if each is op.memory else each for each in op.operands
+            replace(op.memory, displacement=address) if each is op.memory else each for each in op.operands
         )
     return (op.name, *op.operands) if op.is_branch else (instruction.mnemonic, instruction.text)
