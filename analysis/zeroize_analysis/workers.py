@@ -1,21 +1,26 @@
-"""Forked processes that do one kind of work. They inherit it, so only the arguments and the results are pickled."""
+"""Forked processes. They inherit their work, so only the arguments and the results are pickled.
+
+Only a program without threads may fork.
+"""
 
 import ctypes
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from multiprocessing import get_context
 from typing import Any, Generic, Self, TypeVar
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 _PR_SET_PDEATHSIG = 1
+_BEHIND = 3  # enough to fill the gaps that other workers leave, and too little to starve on a busy machine
 _inherited: list[Callable[[Any], Any]] = []
 
 
 class Workers(Generic[_Job, _Result]):
-    """Only a program without threads may fork."""
+    """For many jobs of one kind. It has threads of its own while it is open."""
 
     def __init__(self, work: Callable[[_Job], _Result], processes: int) -> None:
         self._pool = ProcessPoolExecutor(processes, get_context("fork"), _start, (work, os.getpid()))
@@ -33,13 +38,51 @@ class Workers(Generic[_Job, _Result]):
         return self._pool.submit(_work, job)
 
 
+@contextmanager
+def ahead(work: Callable[[], _Result], forks: bool) -> Iterator[Callable[[], _Result]]:
+    """Begins the work in another process, which yields to all others, and gives the way to its result.
+
+    Work that fails there is done again here, so that its error is raised as usual.
+    """
+    if not forks:
+        yield work
+        return
+    context, parent = get_context("fork"), os.getpid()
+    receiver, sender = context.Pipe(duplex=False)
+
+    def send() -> None:
+        _follow(parent)
+        os.nice(_BEHIND)
+        with suppress(Exception):
+            sender.send(work())
+
+    def result() -> _Result:
+        with suppress(EOFError, OSError):
+            return receiver.recv()  # type: ignore[no-any-return]
+        return work()
+
+    process = context.Process(target=send)
+    with sender:
+        process.start()
+    try:
+        with receiver:
+            yield result
+    finally:
+        process.kill()
+        process.join()
+
+
 def _start(work: Callable[[Any], Any], parent: int) -> None:
+    _follow(parent)
+    _inherited.append(work)
+
+
+def _follow(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
     # After a parent that is killed, a worker would wait for ever, and keep its locks and pipes open.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
-    _inherited.append(work)
 
 
 def _work(job: Any) -> Any:

@@ -12,6 +12,7 @@ from zeroize_analysis.errors import BinaryError
 from zeroize_analysis.program.bounds import Bounded, find_bounds
 from zeroize_analysis.program.reach import Assumptions, find_reach
 from zeroize_analysis.program.schedule import analyse
+from zeroize_patches.specs import HANDLER_ALLOWANCE
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._inputs.locate import read_library, search
@@ -19,7 +20,7 @@ from zeroize_rewrite._inputs.root import Needs
 from zeroize_rewrite._inputs.system_loader import MUSL_LOADER
 from zeroize_rewrite._knowledge.policy import Policy
 
-from .c_library import c_library, is_worth_analysing
+from .c_library import Paths, c_library, is_worth_analysing
 from .reserves import find_reserves
 
 # These differ from machine to machine, so the table is their floor. The C library's files are analysed to raise it.
@@ -29,6 +30,11 @@ SYSTEM_LIBRARIES = (*_C_LIBRARY, "ld-*", "libdl.*", "libgcc_s.*", "libstdc++.*")
 _BEYOND_CERTAIN = 5120
 # Analysis raises a figure of the C library no further, since most calls stay far from its deepest path.
 _MOST_RAISED = 10240
+
+
+def handler_allowance(policies: Sequence[Policy]) -> int:
+    given = (policy.allowances.signal_handler for policy in reversed(policies))
+    return next((size for size in given if size is not None), HANDLER_ALLOWANCE)
 
 
 class Allowances:
@@ -49,12 +55,12 @@ class Allowances:
         self._needs, self._processes = needs, processes
         given = [policy.allowances for policy in reversed(policies)]
         self.callback = next((a.callback for a in given if a.callback is not None), libc.CALLBACK_ALLOWANCE)
-        self.signal_handler = next((a.signal_handler for a in given if a.signal_handler is not None), None)
         self._unknown = next((a.unknown_import for a in given if a.unknown_import is not None), libc.UNKNOWN_ALLOWANCE)
         self.dependencies: dict[str, str] = {}  # path -> SHA-256
         self.notes: list[str] = []
         self.found: dict[str, tuple[int, str]] = {}  # import -> bytes, and where the figure comes from
         self._stack_arguments: dict[str, int] = {}  # of the functions in analysed dependencies
+        self._c_depths: dict[Path, dict[str, Paths]] = {}
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
         imports += [libc.TLS_DESCRIPTOR, *linked_in]
         is_musl = any(name == "libc.so" or "musl" in name for name in image.tag_strings(DT.NEEDED))
@@ -96,6 +102,11 @@ class Allowances:
             return Path(MUSL_LOADER)
         return search(Path(needed).name, folders) if Path(needed).name else None
 
+    def share_c_depths(self) -> None:
+        """Spares the next library that analysis, where these allowances come from another process."""
+        for path, depths in self._c_depths.items():
+            c_library(path).remember(depths)
+
     def of(self, name: str) -> int:
         return self.describe(name)[0]
 
@@ -113,7 +124,7 @@ class Allowances:
             if path is None or not path.exists():
                 raise InputError("it was not found")
             installed = c_library(path)
-            depths = installed.depths(names)
+            depths = self._c_depths[path] = installed.depths(names)
         except (InputError, BinaryError, OSError) as error:
             self.notes.append(f"{needed} was not analysed, so its functions get the table's allowances: {error}")
             return

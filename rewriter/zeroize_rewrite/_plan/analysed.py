@@ -4,7 +4,7 @@ import fnmatch
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,8 +14,8 @@ from zeroize_analysis.facts import Problem, Program
 from zeroize_analysis.program.graph import callees_first
 from zeroize_analysis.program.reach import Assumptions
 from zeroize_analysis.program.schedule import analyse, function_names
+from zeroize_analysis.workers import ahead
 from zeroize_analysis.x86_64.detours import Room
-from zeroize_patches.specs import HANDLER_ALLOWANCE
 
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.root import Needs
@@ -24,7 +24,7 @@ from zeroize_rewrite._knowledge.policy import check_names, require_match
 from zeroize_rewrite._knowledge.prototype import Prototype
 from zeroize_rewrite._progress import SILENT, Progress
 
-from .allowances import Allowances
+from .allowances import Allowances, handler_allowance
 from .budget import Budget, plan_budget
 from .part import Part, choose_part, fit_to_part
 
@@ -101,28 +101,33 @@ def analyse_library(
     knowledge = Knowledge(path, image, frames, options)
     part = choose_part(path, image, frames, knowledge, options)
     as_imports = part.as_imports if part else {}
-    allowances = Allowances(path, image, knowledge.policies, beside, needs, as_imports.values(), processes)
     declared, names = knowledge.pointer_targets(), function_names(image)
 
     def declared_targets(address: int) -> set[int] | None:
         name = names.get(address, f"sub_{address:x}")
         return set().union(*(found for glob, found in declared.items() if fnmatch.fnmatchcase(name, glob))) or None
 
-    handler = HANDLER_ALLOWANCE if allowances.signal_handler is None else allowances.signal_handler
+    handler = handler_allowance(knowledge.policies)
     budget, also = plan_budget(options, handler), set[int]().union(*declared.values())
-    program = analyse(
-        image,
-        frames,
-        part.selection.members | also if part else knowledge.entries(),
-        declared_targets,
-        also,
-        only_entries=part is not None,
-        as_imports=as_imports,
-        consults_angr=True,
-        large_frame=budget.large_frame,
-        processes=processes,
-        advance=progress.advance,
+    find_allowances = partial(
+        Allowances, path, image, knowledge.policies, beside, needs, as_imports.values(), processes
     )
+    with ahead(find_allowances, forks=processes > 1) as found_allowances:
+        program = analyse(
+            image,
+            frames,
+            part.selection.members | also if part else knowledge.entries(),
+            declared_targets,
+            also,
+            only_entries=part is not None,
+            as_imports=as_imports,
+            consults_angr=True,
+            large_frame=budget.large_frame,
+            processes=processes,
+            advance=progress.advance,
+        )
+        allowances = found_allowances()
+    allowances.share_c_depths()
     exports: defaultdict[int, list[str]] = defaultdict(list)
     for symbol in (symbol for _, symbol in image.exports if not part or symbol.value in program.functions):
         chosen = program.implementations.get(symbol.value) if symbol.type == IFUNC else None

@@ -1,7 +1,7 @@
 """How deep the installed C library's functions go. This only ever raises the figures of the table in `libc`."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -55,6 +55,9 @@ class CLibrary:
                 variants = program.implementations.get(address) or [address]
                 self._depths[name] = Paths(max(usual[at] for at in variants), max(rare[at] for at in variants))
         return {name: self._depths[name] for name in defined}
+
+    def remember(self, depths: Mapping[str, Paths]) -> None:
+        self._depths.update(depths)
 
     def _analyse(self, entries: set[int]) -> Program:
         measured = {
