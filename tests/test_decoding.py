@@ -7,6 +7,7 @@ import capstone
 import iced_x86
 import pytest
 from iced_x86 import OpAccess, Register, RegisterExt
+from msgspec.structs import astuple
 from zeroize_analysis.x86_64.decode import (
     IN_XMM0,
     IN_XMM1,
@@ -43,7 +44,7 @@ def test_no_write_to_a_register_is_missed():
     missed, newer = [], 0
     for code, expected in random_instructions(random.Random(1), 300_000):
         row = next(old.disasm_lite(code, 0, 1), None)
-        _, size, mnemonic, text = row or decode_newer(code, 0)
+        _, size, mnemonic, text = row or astuple(decode_newer(code, 0))
         op, newer = operation(mnemonic, text), newer + (row is None)
         written = {
             RegisterExt.full_register(u.register) for u in factory.info(expected).used_registers() if u.access in WRITES
