@@ -22,17 +22,24 @@ class VerificationError(ZeroizeError):
 
 
 @contextmanager
-def translated(path: Path) -> Iterator[None]:
-    """Errors of the other two packages become this one's."""
-    # The facts are millions of small objects without cycles, which the collector would scan again and again.
+def collector_restored() -> Iterator[None]:
+    """For code that turns the garbage collector off."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
         yield
-    except BinaryError as error:
-        raise InputError(f"{path}: {error}") from None
-    except EncodingError as error:
-        raise VerificationError(f"{path}: {error}") from None
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def translated(path: Path) -> Iterator[None]:
+    """Errors of the other two packages become this one's."""
+    with collector_restored():
+        gc.disable()  # the facts are millions of small objects, which it would scan again and again
+        try:
+            yield
+        except BinaryError as error:
+            raise InputError(f"{path}: {error}") from None
+        except EncodingError as error:
+            raise VerificationError(f"{path}: {error}") from None

@@ -1,5 +1,6 @@
 """The command line. Each command's module has `parser()` and `run(arguments)`, and imports its engines in `run`."""
 
+import gc
 import importlib
 import io
 import os
@@ -8,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from zeroize_rewrite._errors import InputError, VerificationError
+from zeroize_rewrite._errors import InputError, VerificationError, collector_restored
 
 from .interrupts import Interrupts
 from .terminal import ExitCode, StreamError, complain, prepare_streams, show
@@ -20,8 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv` the process is the command's own, so it takes charge of the streams and of Ctrl-C."""
     if argv is None:
         code, message = _run_as_process()
+        gc.freeze()  # or Python would search the analysis's facts for cycles before it exits
     else:
-        code, message = _run(list(argv))
+        with collector_restored():
+            code, message = _run(list(argv))
     if message:
         complain(f"zeroize-rewrite: {message}")
     return code

@@ -1,6 +1,7 @@
 """zeroize-rewrite LIB"""
 
 import argparse
+import gc
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -66,6 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
     from zeroize_rewrite._inputs.root import needs_in
     from zeroize_rewrite._pipeline import prepare
 
+    if len(arguments.libraries) == 1:
+        gc.disable()  # no later library needs the memory
     every_path, processes = list(chain(*paths)), len(os.sched_getaffinity(0))
     with progress_display() as progress:
         outcomes = prepare(
@@ -97,10 +100,11 @@ def _closing(reports: Sequence[Report], hardened: Mapping[Path, bytes]) -> Itera
         return
     yield f"wrote {outputs}"
     files_by_way: defaultdict[str, list[str]] = defaultdict(list)
-    for report, (output, data) in zip(reports, hardened.items(), strict=True):
-        for way in how_to_load(Path(report.input.path), output, Image(data)):
+    images = {output: Image(data) for output, data in hardened.items()}
+    for report, (output, image) in zip(reports, images.items(), strict=True):
+        for way in how_to_load(Path(report.input.path), output, image):
             files_by_way[way].append(output.name)
     lines = [f"to use {some(files, _FILES_SHOWN)}: {way}" for way, files in files_by_way.items()]
     yield from some_lines(lines, _WAYS_SHOWN, "docs/command-line.md has each kind of file")
-    if not all(Image(data).is_program for data in hardened.values()):
+    if not all(image.is_program for image in images.values()):
         yield _ABOUT_APP

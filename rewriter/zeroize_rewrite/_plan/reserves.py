@@ -228,19 +228,21 @@ class _Planner:
         """From callees to callers, until nothing changes."""
         result, functions, shared = self.result, self.program.functions, dict[frozenset[str], frozenset[str]]()
         done, changed = result.functions, True
+        calls = {at: [call for call in functions[at].calls if call.address not in result.dying_calls] for at in order}
+        called = {at: {callee for call in calls[at] for callee in call.functions} for at in order}
+        with_open_calls = {at for at in order if any(call.is_open for call in calls[at])}
+        with_marks = {at for at in order if self.marks(functions[at])}
         while changed:
             changed = False
             anywhere = max((done[address].unused for address in result.marked_on_entry), default=0)
             for address in order:
-                old, function = done[address], functions[address]
-                calls = [call for call in function.calls if call.address not in result.dying_calls]
-                callees = [done[callee] for callee in {callee for call in calls for callee in call.functions}]
+                old, callees = done[address], [done[callee] for callee in called[address]]
                 names, unused = old.allowances, max([old.unused, *(callee.unused for callee in callees)])
                 if address not in self.assumptions.depths:
                     names = names.union(*{callee.allowances for callee in callees})
-                if any(call.is_open for call in calls):
+                if address in with_open_calls:
                     unused = max(unused, anywhere)
-                is_tracked = old.is_tracked or self.marks(function) or any(callee.is_tracked for callee in callees)
+                is_tracked = old.is_tracked or address in with_marks or any(callee.is_tracked for callee in callees)
                 if (names, unused, is_tracked) != (old.allowances, old.unused, old.is_tracked):
                     names, changed = shared.setdefault(names, names), True
                     done[address] = replace(old, allowances=names, unused=unused, is_tracked=is_tracked)

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import MARK_STACK
-from zeroize_analysis.workers import Workers
+from zeroize_analysis.workers import Workers, ahead
 from zeroize_analysis.x86_64.decode import Decoder, operation
 from zeroize_patches.specs import Exit, Trampoline
 from zeroize_patches.x86_64 import memory
@@ -43,15 +43,18 @@ def check_hardened(
     stock: Image, hardened: Image, manifest: Manifest, progress: Progress = SILENT, processes: int = 1
 ) -> int:
     """Gives the number of runs. More than one process means forking, which only a program without threads may do."""
-    with blaming("the file"):
-        account_for_bytes(stock, hardened, manifest)
-    if manifest.version == 1:
-        return 0
-    progress.begin(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
-    runs = [*_Schedule(stock, hardened, manifest).runs()]
+    if len(manifest.entries) < _WORTH_FORKING:
+        processes = 1
+    with ahead(partial(Representatives, hardened, manifest), forks=processes > 1) as representatives:
+        with blaming("the file"):
+            account_for_bytes(stock, hardened, manifest)
+        if manifest.version == 1:
+            return 0
+        progress.begin(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
+        runs = [*_Schedule(stock, hardened, manifest, representatives()).runs()]
     jobs = [partial(_run_all, runs[start : start + _RUNS_A_JOB]) for start in range(0, len(runs), _RUNS_A_JOB)]
     done = 0
-    for count in _results(jobs, processes if len(manifest.entries) >= _WORTH_FORKING else 1):
+    for count in _results(jobs, processes):
         done += count
         progress.advance(done, len(runs))
     return done
@@ -75,7 +78,7 @@ def _results(jobs: Sequence[Callable[[], int]], processes: int) -> Iterator[int]
 class _Schedule:
     """Each run, with what to blame if it fails. Each process makes its emulators as it needs them."""
 
-    def __init__(self, stock: Image, hardened: Image, manifest: Manifest) -> None:
+    def __init__(self, stock: Image, hardened: Image, manifest: Manifest, representatives: Representatives) -> None:
         self._hardened, self._manifest, self._settings = hardened, manifest, manifest.settings
         self._code = added_code(hardened, manifest.code)
         self._names = {symbol.value: symbol.full_name for _, symbol in stock.exports}
@@ -84,7 +87,7 @@ class _Schedule:
         self._starts = {place.address: manifest.code + place.start for place in manifest.moved}
         self._passages = [*passages(manifest)]
         self._jumps = self._jumps_by_site(hardened)
-        self._representatives = Representatives(hardened, manifest)
+        self._representatives = representatives
         self._chosen = self._representatives.entries(self._entries)
         self._inside = stock.code_ranges[0][0] if stock.code_ranges else 0  # a place in the library to return to
         if manifest.partial:
