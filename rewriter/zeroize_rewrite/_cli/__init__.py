@@ -1,6 +1,5 @@
 """The command line. Each command's module has `parser()` and `run(arguments)`, and imports its engines in `run`."""
 
-import gc
 import importlib
 import io
 import os
@@ -21,7 +20,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv` the process is the command's own, so it takes charge of the streams and of Ctrl-C."""
     if argv is None:
         code, message = _run_as_process()
-        gc.freeze()  # or Python would search the analysis's facts for cycles before it exits
     else:
         with collector_restored():
             code, message = _run(list(argv))
