@@ -44,6 +44,15 @@ def test_a_closed_standard_error_and_an_ascii_locale_do_no_harm(workshop, tmp_pa
     assert r"wrote \xe9/libtiming.so" in done.stdout
 
 
+def test_standard_error_holds_only_the_stages(tmp_path):
+    """A native binding complains there of objects that outlive the interpreter."""
+    build = 'echo "int next(int x) { return x + 1; }" | gcc -O2 -shared -fPIC -nostdlib -x c - -o "$LIB"'
+    line = f'{build} && zr "$LIB" -o libcopy.so && zr verify "$LIB" libcopy.so'
+    done = shell(line, tmp_path / "libnext.so", tmp_path)
+    assert done.returncode == 0
+    assert all(re.match(r"[a-z-]+ing ", line) for line in done.stderr.splitlines()), done.stderr
+
+
 def test_a_closed_pipe_is_no_fault():
     reader, writer = os.pipe()
     os.close(reader)
