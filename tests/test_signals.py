@@ -2,17 +2,17 @@
 
 import pytest
 from support.building import GCC, MUSL, header
-from support.running import OLD_PROCESSORS, assert_clean, assert_no_secret, run_both
+from support.running import HANG_SECONDS, OLD_PROCESSORS, assert_clean, assert_no_secret, run_both
 
 WIPING = ["detect", "always"]
 
 
 @pytest.fixture
 def runs(workshop, harden):
-    def runs(scenario, signals="detect", toolchain=GCC, cpu=None, **options):
+    def runs(scenario, signals="detect", toolchain=GCC, cpu=None, seconds=HANG_SECONDS, **options):
         stock = workshop.library("signals", toolchain)
         hardened = harden(stock, headers=(header("signals"),), signals=signals, **options)
-        return run_both(workshop.driver("signals", toolchain), stock, hardened.path, scenario, cpu=cpu)
+        return run_both(workshop.driver("signals", toolchain), stock, hardened.path, scenario, cpu=cpu, seconds=seconds)
 
     return runs
 
@@ -48,7 +48,8 @@ def test_ignoring_signals_leaves_their_frame(runs):
 @pytest.mark.parametrize("scenario", ["every_instruction", "reentry_at_every_instruction"])
 def test_a_signal_at_any_instruction_leaves_no_secret(runs, scenario, signals):
     """One that arrives after the wipe leaves a frame, but the registers in it are clear by then."""
-    before, after = runs(scenario, signals)
+    # Each store of each wipe traps, which is slow in a virtual machine, and `--distrust-hints` wipes at every mark.
+    before, after = runs(scenario, signals, seconds=10 * HANG_SECONDS)
     assert after.figures["signals"] > before.figures["signals"] > 100
     assert_no_secret(before, after)
 

@@ -58,7 +58,7 @@ def uncovered(report):
     return {entry.name: entry.reason for entry in report.entries if entry.grade == "uncovered"}
 
 
-def run(program, library, *names, cpu=None, under=(), **environment):
+def run(program, library, *names, cpu=None, under=(), seconds=HANG_SECONDS, **environment):
     """`cpu` names a processor for qemu to stand in for. Other keywords are environment variables."""
     if cpu:
         under = ("qemu-x86_64", "-cpu", cpu)
@@ -69,7 +69,7 @@ def run(program, library, *names, cpu=None, under=(), **environment):
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=HANG_SECONDS,
+        timeout=seconds,
     )
     records = {"@call": [], "@figure": [], "@loaded": []}
     messages = []
