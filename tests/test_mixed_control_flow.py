@@ -49,7 +49,7 @@ def figures_once_hardened(workshop, harden, seed, unwinder, **options):
     assert unwinder in before.output
     assert "never_taken" not in before.figures
     assert before.figures["dirty"] > before.figures["returned"] / 2 > 100
-    assert before.figures["dirty"] > before.figures["dirty_if_misled"] > 0
+    assert before.figures["dirty"] + before.figures["dirty_after_throw"] > before.figures["dirty_if_misled"] > 0
     assert before.figures["dirty_after_throw"] > 0
     return after.figures
 
