@@ -104,8 +104,9 @@ def build(seed, directory):
     compiler, name, groups = LANGUAGES[seed % len(LANGUAGES)]
     flags = _flags(rng, compiler)
     texts, routes = zip(*(_route(rng, groups, numbers, [compiler, *flags]) for _ in range(ROUTES)), strict=True)
-    if compiler == "clang" and any("clones" in route.means for route in routes):  # mold links clang's wrongly
-        flags = [flag.replace("=mold", "=lld") for flag in flags]
+    if compiler == "clang" and any("clones" in route.means for route in routes):
+        # mold links clang's clones wrongly, and with -fno-plt so do gold and lld.
+        flags = [flag.replace("=mold", "=lld") for flag in flags if flag != "-fno-plt"]
     (directory / name).write_text("\n".join([f"// {compiler} {' '.join(flags)}", MEANS[groups[0]]["prelude"], *texts]))
     tool(compiler, *flags, name, "-o", "lib.so", cwd=directory)
     return routes
