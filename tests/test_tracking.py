@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from support.building import DRIVERS, GCC, MUSL, Toolchain, header
-from support.running import assert_clean, assert_no_secret, run, run_both, scenarios, uncovered
+from support.running import assert_clean, assert_no_secret, assert_stack_clean, run, run_both, scenarios, uncovered
 from zeroize_rewrite._cli import main
 
 LIBCS = [pytest.param(GCC, id="glibc"), pytest.param(MUSL, id="musl")]
@@ -98,6 +98,15 @@ def test_what_lazy_binding_spills_is_wiped(harden, lazy, scenario):
     before, after = run_both(driver, stock, harden(stock, headers=(header("lazy"),)).path, scenario)
     assert before.calls[0].secret_on_stack > run(driver, stock, scenario, LD_BIND_NOW="1").calls[0].secret_on_stack
     assert_clean(before, after)
+
+
+@pytest.mark.parametrize("signals", ["detect", "ignore"])  # the tripwire would hide some faults
+@pytest.mark.parametrize("scenario", ["call", "frameless_call", "jump"])
+def test_what_binding_a_frameless_function_spills_is_wiped(harden, lazy, scenario, signals):
+    driver, stock, _ = lazy
+    before, after = run_both(driver, stock, harden(stock, signals=signals).path, scenario)
+    assert before.calls[0].secret_on_stack > run(driver, stock, scenario, LD_BIND_NOW="1").calls[0].secret_on_stack
+    assert_stack_clean(before, after)
 
 
 def test_the_depth_of_a_dependency_counts(harden, lazy):

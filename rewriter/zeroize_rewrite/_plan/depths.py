@@ -34,6 +34,7 @@ def find_depths(library: AnalysedLibrary) -> Depths:
         forwarding={at for at, each in passing.items() if each.forwards and library.options.distrust_hints},
         crossing=library.part.crossing if library.part else (),
         frameless=frameless_chain(library, passing, library.public),
+        bound_late=_bound_late(library, passing),
         sweeping=lambda reserves: _sweeping(library, passing, reserves),
     )
     reach = find_reach(program, assumptions)
@@ -83,6 +84,11 @@ def frameless_chain(library: AnalysedLibrary, passing: Mapping[int, Passing], st
 def _jumped_to(library: AnalysedLibrary, address: int) -> Iterator[int]:
     jumps = (call for call in tail_calls(library.program.functions[address]) if call.route != "pointer")
     return (callee for call in jumps for callee in call.functions)
+
+
+def _bound_late(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> set[int]:
+    calls = (call for function in library.program.functions.values() for call in function.calls if call.is_lazy)
+    return {callee for call in calls for callee in call.functions if passing[callee].way == "exits"}
 
 
 def _sweeping(library: AnalysedLibrary, passing: Mapping[int, Passing], reserves: Reserves) -> set[int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from zeroize_analysis import libc
-from zeroize_analysis.facts import MARK_STACK, CallSite, Function, Problem, Program
+from zeroize_analysis.facts import MARK_STACK, NOWHERE, CallSite, Depth, Function, Problem, Program
 from zeroize_analysis.program.reach import CALLBACK, Assumptions, Reach, call_order
 
 from .budget import MOST_UNMARKED, Budget
@@ -41,6 +41,7 @@ class Marking:
     unmarkable: Collection[int] = ()  # functions that cannot mark when a pointer leads to them
     required: Collection[int] = ()  # those that must
     frameless: Collection[int] = ()
+    bound_late: Collection[int] = ()  # frameless functions that the loader may enter after it has bound them
     forwarding: Collection[int] = ()  # functions whose callers reserve for the callback that may take their place
     crossing: Collection[int] = ()  # calls that enter a trampoline, which wipes or marks for itself
     sweeping: Callable[["Reserves"], set[int]] = lambda reserves: set()
@@ -136,6 +137,8 @@ class _Planner:
         depth, names, unused = function.depth, set[str](), 0
         if function.marked_writes or any(call.is_tail and call.route != "direct" for call in function.calls):
             depth = depth.plus(MARK_STACK)  # a detour works below the red zone
+        if address in self.marking.bound_late:  # there may be no frame above it to wipe what the loader saved
+            depth = depth.deepest(Depth(libc.LAZY_BINDING_ALLOWANCE, libc.LAZY_BINDING_ALLOWANCE, NOWHERE))
         for call in function.calls:
             if self.is_dying(call):
                 result.dying_calls.add(call.address)
