@@ -336,7 +336,7 @@ def test_a_secret_reaches_no_report_file_or_child(stock, program, tmp_path):
     assert all(b"secret %d: shallow left all of it" % number in done.stdout for number in (1, 2))
     everything = done.stdout + done.stderr + (tmp_path / "a.json").read_bytes()
     assert SECRET not in everything and SECRET.hex().encode() not in everything.lower()
-    assert [path.name for path in scratch.iterdir() if "pyvex" not in path.name] == []  # angr keeps a cache
+    assert [*scratch.iterdir()] == []
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,10 @@
 
 import dataclasses
 import json
+import os
+import pickle
 import re
+import sys
 
 import pytest
 from installed import INSTALLED
@@ -11,7 +14,6 @@ from support.building import GCC, Toolchain, tool
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.program.schedule import analyse
-from zeroize_analysis.program.second import recovery
 from zeroize_analysis.program.second.adoption import adopt
 from zeroize_analysis.program.second.comparison import excesses
 from zeroize_analysis.program.second.opinion import second_opinion
@@ -288,11 +290,33 @@ def test_large_code_is_checked_only_on_request(assembled, capsys):
 
 
 def test_a_failure_of_angr_is_never_silent(stock, monkeypatch, capsys):
-    monkeypatch.setattr(recovery, "recover", lambda *arguments: {}["anything"])
+    both(stock)  # which imports angr as a rewrite does
+    monkeypatch.setattr("zeroize_analysis.program.second.recovery.recover", lambda *arguments: {}["anything"])
     assert main([str(stock), "--dry-run"]) == 0
     assert "cross-check: not run, since angr failed on this file (KeyError)" in capsys.readouterr().out
     with pytest.raises(VerificationError, match="angr failed"):
         rewrite(stock, options=Options(cross_check=True), dry_run=True)
+
+
+class Planted:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_no_file_in_the_temporary_folder_is_unpickled(stock, tmp_path):
+    shared, sign = tmp_path / "shared", tmp_path / "unpickled"
+    shared.mkdir()
+    python = "env", f"TMPDIR={shared}", sys.executable
+    tool(*python, "-c", "import pyvex")
+    (cache,) = shared.iterdir()
+    cache.write_bytes(pickle.dumps(Planted(sign)))
+    assert "angr's graph goes no deeper" in tool(*python, "-m", "zeroize_rewrite", stock, "--dry-run")
+    assert not sign.exists() and [*shared.iterdir()] == [cache]
+    tool(*python, "-c", "import contextlib\nwith contextlib.suppress(TypeError): import pyvex")
+    assert sign.exists()
 
 
 def is_checked_unasked(path):

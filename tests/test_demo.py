@@ -26,7 +26,7 @@ def test_on_libsodium_with_no_compiler(tmp_path):
     shown = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert "libsodium" in shown
     assert_key_is_recovered_once(shown)
-    assert [path.name for path in tmp_path.iterdir() if "pyvex" not in path.name] == []  # angr keeps a cache
+    assert [*tmp_path.iterdir()] == []
 
 
 def test_on_the_sample_where_there_is_no_libsodium(monkeypatch, capsys):

@@ -10,8 +10,9 @@ from zeroize_analysis.x86_64.summary import Summary
 from zeroize_analysis.x86_64.targets import Targets
 from zeroize_analysis.x86_64.values import Address, Case, cell_of
 
+from .engine import EngineError
 from .summaries import Summaries
-from .switches import EngineError, jump_targets
+from .switches import jump_targets
 
 # Data does not decode to this many instructions that keep the psABI on every path and then return.
 _TOO_LONG_FOR_DATA = 32

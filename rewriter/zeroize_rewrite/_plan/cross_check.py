@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from zeroize_analysis.program.bounds import Bounded
+from zeroize_analysis.program.engine import EngineError
 from zeroize_analysis.program.second.adoption import Adoption, adopt
 from zeroize_analysis.program.second.comparison import SecondBound, excesses, second_bounds
-from zeroize_analysis.program.second.opinion import RecoveryError, SecondOpinion, second_opinion
+from zeroize_analysis.program.second.opinion import SecondOpinion, second_opinion
 
 from zeroize_rewrite._errors import VerificationError
 from zeroize_rewrite._progress import Progress
@@ -38,10 +39,11 @@ def make_checked_plan(library: AnalysedLibrary, progress: Progress) -> CheckedPl
         opinion = second_opinion(
             image, library.frames, library.program, library.part.as_imports if library.part else None
         )
-    except RecoveryError as error:
+    except EngineError as error:
+        why = f"angr failed on this file ({error})"
         if is_asked:
-            raise VerificationError(f"{library.path}: {error}; without --cross-check that is only reported") from None
-        return _unchecked(library, str(error))
+            raise VerificationError(f"{library.path}: {why}; without --cross-check that is only reported") from None
+        return _unchecked(library, why)
     program, adopted = adopt(library.program, opinion, library.assumptions.depths)
     if adopted:
         program, room = with_room(image, program, library.part, library.assumptions.depths)

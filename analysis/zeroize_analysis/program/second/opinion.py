@@ -1,22 +1,18 @@
 """Gets the second opinion on a program."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Problem, Program
+from zeroize_analysis.program.engine import angr_project
 
 from .code import RecoveredCode
 from .flow import ControlFlow, LoaderSlot
 from .frames import SecondFrame, walk_all
 
 _WITHOUT_FDE = 256
-
-
-class RecoveryError(Exception):
-    """angr could not load the file, or failed on its code."""
 
 
 @dataclass(frozen=True)
@@ -64,15 +60,7 @@ def _regions(frames: UnwindTables, program: Program) -> list[tuple[int, int]]:
 
 
 def _recover(image: Image, starts: set[int], hints: set[int], regions: list[tuple[int, int]] | None) -> ControlFlow:
-    muted = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)  # angr warns about every instruction that it cannot lift
-    try:
+    with angr_project(image, {"backend": "elf", "base_addr": image.start}, use_sim_procedures=False) as project:
         from .recovery import recover
 
-        return recover(image, starts, hints, regions)
-    except MemoryError:
-        raise
-    except Exception as error:  # angr raises many kinds on files that it does not understand
-        raise RecoveryError(f"angr failed on this file ({type(error).__name__})") from error
-    finally:
-        logging.disable(muted)
+        return recover(project, image, starts, hints, regions)

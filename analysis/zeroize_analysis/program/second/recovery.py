@@ -1,6 +1,5 @@
-"""Has angr load the file and recover all its control flow. Importing this takes two seconds."""
+"""Has angr recover all the control flow of a file. Importing this takes two seconds."""
 
-import io
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -8,7 +7,6 @@ import angr
 import iced_x86
 from angr.analyses.cfg.cfg_fast import CFGFast
 from angr.analyses.cfg.indirect_jump_resolvers import AMD64ElfGotResolver, JumpTableResolver, MemoryLoadResolver
-from angr.project import CACHE_CONFIG_KEYS
 from iced_x86 import OpKind, RegisterExt
 
 from zeroize_analysis.elf.image import Image
@@ -30,16 +28,9 @@ _NOPS = [
 
 
 def recover(
-    image: Image, starts: Collection[int], hints: Collection[int], regions: list[tuple[int, int]] | None
+    project: Any, image: Image, starts: Collection[int], hints: Collection[int], regions: list[tuple[int, int]] | None
 ) -> ControlFlow:
     """`hints` are other places that are known to be code. angr tries one only if nothing else has led there."""
-    project = angr.Project(
-        io.BytesIO(image.data),
-        main_opts={"backend": "elf", "base_addr": image.start},
-        auto_load_libs=False,
-        use_sim_procedures=False,
-        cache_limits=dict.fromkeys(CACHE_CONFIG_KEYS),  # or angr keeps its graph in a database on disk
-    )
     for address in filter(project.is_hooked, starts):  # angr puts a model of its own over each IFUNC resolver
         project.unhook(address)
     recovery = project.analyses[_Recovery].prep(fail_fast=False)(starts, hints, regions)
