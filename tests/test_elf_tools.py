@@ -8,9 +8,12 @@ import sys
 import pytest
 from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
-from support.building import DRIVERS, Toolchain, header, need, tool
+from support.building import DRIVERS, GCC, Toolchain, header, need, tool
 from support.running import assert_no_secret, assert_stack_clean, run, run_both
-from zeroize_rewrite import Options, rewrite
+from zeroize_analysis.elf.image import Image
+from zeroize_rewrite import Options, VerificationError, rewrite, verify
+from zeroize_rewrite._inputs.manifest import read_manifest
+from zeroize_rewrite._verify.accounts.whole_file import account_for_bytes
 
 LINKED_BY = [pytest.param(Toolchain(linker=name), id=name) for name in ("bfd", "gold", "lld", "mold")]
 CET = Toolchain(flags="-O2 -fcf-protection=full -Wl,-z,ibt,-z,shstk,-z,now")
@@ -203,3 +206,67 @@ def test_gdb_finds_the_caller_from_every_instruction(workshop, harden, tmp_path,
     steps = gdb(workshop.driver("signals"), hardened, "once_each", f"source {script}").split("STEP\n")[1:]
     assert len(steps) > 50
     assert [step for step in steps if " main (" not in step][:3] == []
+
+
+KEY_USER = """
+    #include <stdio.h>
+    #include <string.h>
+    __attribute__((noinline)) long op(long n) { volatile char frame[900]; frame[n] = 7; return frame[n]; }
+    int main(void) {
+        char end[8] = "";
+        FILE *self = fopen("/proc/self/exe", "r");
+        fseek(self, -7, SEEK_END), fread(end, 1, 7, self);
+        printf("%ld %d", op(5), !strcmp(end, "PAYLOAD"));
+    }"""
+
+
+def code_first(tmp_path):
+    """The layout of `ld --rosegment`, from a linker that may be too old for that option."""
+    (tmp_path / "first.ld").write_text("SECTIONS { .text : { *(.text .text.*) } } INSERT BEFORE .gnu.hash;")
+    return f"-Wl,-z,noseparate-code,-T,{tmp_path / 'first.ld'}"
+
+
+def assert_accounted_for(stock, hardened):
+    image = Image(hardened.read_bytes())
+    account_for_bytes(Image(stock.read_bytes()), image, read_manifest(image))
+
+
+@pytest.mark.parametrize("edit", ["strip", "eu-strip", "objcopy", "debuglink"])
+@pytest.mark.parametrize("sample", ["linkage", "unwinding"])
+def test_code_right_behind_the_program_headers(workshop, tmp_path, sample, edit):
+    stock = workshop.library(sample, GCC, workshop.once("code-first", (), code_first))
+    hardened = tmp_path / "hardened" / stock.name
+    rewrite(stock, hardened, options=Options(headers=[header(sample)]))
+    assert Image(hardened.read_bytes()).segment_table != Image(stock.read_bytes()).segment_table
+    assert complaints(hardened) - complaints(stock) == set()
+    edited = edited_copy(hardened, tmp_path, edit)
+    assert_accounted_for(stock, edited)
+    assert_no_secret(*run_both(workshop.driver(sample), stock, edited))
+
+
+@pytest.mark.parametrize("edit", ["strip", "eu-strip"])
+@pytest.mark.parametrize("kind", ["-pie", "-no-pie", "-static"])
+def test_a_program_whose_headers_have_moved_can_be_stripped(tmp_path, kind, edit):
+    stock, hardened = tmp_path / "stock", tmp_path / "hardened"
+    layout = [] if kind == "-static" else [code_first(tmp_path)]
+    tool("gcc", "-O2", "-w", kind, *layout, "-xc", "-", "-o", stock, input=KEY_USER)
+    rewrite(stock, hardened, options=Options(entries=["op"]))
+    EDITS[edit](hardened)
+    assert_accounted_for(stock, hardened)
+    assert tool(hardened) == "7 0"
+
+
+@pytest.mark.parametrize("has_sections", [True, False])
+def test_a_payload_stays_at_the_end_and_at_its_offset(tmp_path, has_sections):
+    stock, hardened, payload = tmp_path / "stock", tmp_path / "hardened", b"\1" * 5000 + b"PAYLOAD"
+    tool("gcc", "-O2", "-w", "-rdynamic", "-xc", "-", "-o", stock, input=KEY_USER)
+    if not has_sections:
+        remove_section_headers(stock)
+    offset = stock.stat().st_size
+    stock.write_bytes(stock.read_bytes() + payload)
+    rewrite(stock, hardened, options=Options(entries=["op", "main"]))
+    assert tool(hardened) == tool(stock) == "7 1"
+    assert hardened.read_bytes()[offset:].startswith(payload)
+    hardened.write_bytes(hardened.read_bytes()[: -len(payload)])
+    with pytest.raises(VerificationError, match="does not end with the 5,007 bytes"):
+        verify(stock, hardened)

@@ -49,7 +49,7 @@ SLOT_TYPES = (R.GLOB_DAT, R.JUMP_SLOT)
 
 
 class SHT(IntEnum):
-    PROGBITS, SYMTAB, STRTAB, RELA, NOTE, NOBITS, DYNSYM = 1, 2, 3, 4, 7, 8, 11
+    PROGBITS, SYMTAB, STRTAB, RELA, NOTE, NOBITS, SHLIB, DYNSYM = 1, 2, 3, 4, 7, 8, 10, 11
 
 
 class Segment(NamedTuple):
@@ -253,6 +253,16 @@ class Image:
     @property
     def soname(self) -> str | None:
         return next(iter(self.tag_strings(DT.SONAME)), None)
+
+    @cached_property
+    def payload(self) -> bytes:
+        """What was appended to the file, past all that its headers describe. Zeros alone are padding."""
+        ends = [segment.offset + segment.file_size for segment in self.segments]
+        ends += [section.offset + section.size for section in self.sections if section.type != SHT.NOBITS]
+        ends.append(self.segment_table + len(self.segments) * SEGMENT.size)
+        ends.append(HEADER.unpack_from(self.data)[6] + len(self.sections) * SECTION.size if self.sections else 0)
+        rest = self.data[max(ends) :]
+        return rest if rest.strip(b"\0") else b""
 
     @cached_property
     def binds_lazily(self) -> bool:

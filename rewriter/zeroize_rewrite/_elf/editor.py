@@ -1,12 +1,14 @@
 """Adds code, data and unwind rules to a library, in three new segments behind the old ones.
 
-The program header table grows where it is, since strip accepts it nowhere else. The loader's tables behind it slide to
-make room, and those that no longer fit go to the new read-only segment.
+The program header table grows where it is. The loader's tables behind it slide to make room, and those that no longer
+fit go to the new read-only segment. Where code is in the way, the header table moves to the start of that segment,
+which is the only other place where strip accepts it.
 """
 
 import hashlib
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from zeroize_analysis.elf.image import (
     DT,
@@ -40,17 +42,24 @@ _MOST_PADDING = 16 << 20
 _SEGMENT_COUNT_AT, _SECTION_COUNT_AT, _SEGMENT_TABLE_AT = 56, 60, 32
 
 
+class _HeaderRoom(NamedTuple):
+    """The program headers, and the run of tables and padding behind them."""
+
+    start: int
+    end: int
+    tables: list[Table]
+
+
 class Editor:
     """Places `assembly` at once, so that its labels have addresses; `write` then gives the file."""
 
     def __init__(
-        self, image: Image, frames: UnwindTables, assembly: Assembly, data_size: int, imports: Sequence[str]
+        self, stock: Image, frames: UnwindTables, assembly: Assembly, data_size: int, imports: Sequence[str]
     ) -> None:
         self.notes: list[str] = []
-        self._sealed = make_sealed_room(image, 8 * len(imports)) if imports else None
-        if self._sealed:
-            image = self._sealed.image
-        elif imports and image.segment(PT.RELRO):
+        self._sealed = make_sealed_room(stock, 8 * len(imports)) if imports else None
+        image = self._sealed.image if self._sealed else stock
+        if imports and not self._sealed and image.segment(PT.RELRO):
             self.notes.append(
                 f"its RELRO range has no room to grow, so {len(imports)} new function slots stay writable"
             )
@@ -66,18 +75,22 @@ class Editor:
         self._code = self._new_segment(READ | EXECUTE, len(assembly.code), len(assembly.code))
         slots_size = _CACHE_LINE if self._sealed else align_up(8 * len(imports) + 1, _CACHE_LINE)
         self._variables = self._new_segment(READ | WRITE, slots_size, slots_size + data_size)
-        if not image.dynamic:
+        self._tables = Tables(image)
+        # Three segments, the manifest's note, and an index of the unwind records.
+        headers_size = (len(image.segments) + (4 if image.segment(PT.EH_FRAME) else 5)) * SEGMENT.size
+        self._room = self._room_for_headers(headers_size)
+        if self._room is None:
+            old = slice(image.segment_table, image.segment_table + len(image.segments) * SEGMENT.size)
+            self._data[old] = stock.data[old]  # they stay behind unused, so the sealed room is no change to them
             self._line_up()
         self._constants = self._new_segment(READ, 0, 0)
-        if not image.dynamic:  # strip takes the headers at the start of a segment too
-            added = 4 if image.segment(PT.EH_FRAME) else 5
-            self._constant(bytes((len(image.segments) + added) * SEGMENT.size), 8)
+        if self._room is None:
+            self._constant(bytes(headers_size), 8)
         self._first_constant = self._next_constant(1)
         self.code_address, self.data_address = self._code.address, self._variables.address + slots_size
         first_slot = self._sealed.address if self._sealed else self._variables.address
         self._slots = {f"slot.{name}": first_slot + 8 * n for n, name in enumerate(imports)}
         self._imports, self._first_slot, self._data_size = tuple(imports), first_slot, data_size
-        self._tables = Tables(image)
         if imports:
             self._tables.add_imports(imports, first_slot)
         self._sections = Sections(image)
@@ -138,6 +151,9 @@ class Editor:
             address, offset, size = self._since(self._constant(encode_note(stored), 4))
             sections.add(f".note{prefix}", SHT.NOTE, 0, address, offset, size, 4)
             segments.append(Segment(PT.NOTE, READ, offset, address, address, size, size, 4))
+        if self._room is None:  # eu-strip blanks what no section holds, and GNU strip overlooks only this type
+            table = self._constants.address, self._constants.offset, self._first_constant - self._constants.address
+            sections.add(f"{prefix}.headers", SHT.SHLIB, 0, *table, 8)
         self._write_headers(segments)
 
         for symbol, fields in exports.items():
@@ -149,7 +165,8 @@ class Editor:
             )
             struct.pack_into("<Q", self._data, SECTION_TABLE_AT, table_at)
             struct.pack_into("<HH", self._data, _SECTION_COUNT_AT, count, names_index)
-        return self.edits.apply(self._data, self._tables.moved)
+        # A program finds its payload from the end of its file, behind its section headers, or where it always was.
+        return self.edits.apply(self._data, self._tables.moved) + self.image.payload
 
     def _added(self, segments: Sequence[Segment]) -> AddedBytes:
         code, index = self._code, next(segment for segment in segments if segment.type == PT.EH_FRAME)
@@ -165,18 +182,19 @@ class Editor:
         )
 
     def _line_up(self) -> None:
-        """Puts the next segment as far from the first in the file as in memory.
+        """Puts the next segment, where the program headers move, as far from the first in the file as in memory.
 
-        A static program's headers move there, and Linux before 5.18 needs this to find them.
+        Linux before 5.18 needs that to find them, and so does code that adds their offset to the file's base address.
         """
-        # strip may start that segment up to a page lower.
-        size = align_up(max(len(self._data), self._end - self.image.start), PAGE) + PAGE
-        if size - len(self._data) > _MOST_PADDING:
-            self.notes.append("its program headers have moved, and it now needs Linux 5.18 or later")
-            self._end += PAGE
+        # GNU strip puts the segment right behind the variables, and damages it unless its place in a page fits there.
+        in_page = len(self._data) % PAGE
+        start = align_up(max(len(self._data), self._end - self.image.start), PAGE)
+        if start - len(self._data) > _MOST_PADDING:
+            if self.image.is_program:
+                self.notes.append("its program headers have moved, and it now needs Linux 5.18 or later")
             return
-        self._data += bytes(size - len(self._data))
-        self._end = self.image.start + size
+        self._data += bytes(start + in_page - len(self._data))
+        self._end = self.image.start + start
 
     def _new_segment(self, flags: int, file_size: int, size: int) -> Segment:
         offset = align_up(len(self._data), _CACHE_LINE)
@@ -215,11 +233,14 @@ class Editor:
 
     def _write_headers(self, segments: list[Segment]) -> None:
         image, size = self.image, (len(segments) + 3) * SEGMENT.size
-        table_at = self._make_room(size) if image.dynamic else self._leave_tables()
+        table_at = self._room.start if self._room else self._constants.address
+        if self._room:
+            self._slide_tables(self._room, size)
         for table in self._tables.all:
+            if not table.new_address:
+                stays = len(table.content) == table.size and not (self._room and table in self._room.tables)
+                table.new_address = table.address if stays else self._constant(table.content, table.align)
             self._place_table(table, segments)
-        if table_at is None:  # the loader does not mind, but strip does
-            table_at = self._constant(bytes(size), 8)
         offset, constants_size = self._offset(table_at), self._since(self._constants.address)[2]
         segments = [
             Segment(s.type, s.flags, offset, table_at, table_at, size, size, 8) if s.type == PT.PHDR else s
@@ -232,36 +253,28 @@ class Editor:
         struct.pack_into("<Q", self._data, _SEGMENT_TABLE_AT, offset)
         struct.pack_into("<H", self._data, _SEGMENT_COUNT_AT, len(segments))
 
-    def _leave_tables(self) -> int:
-        """A static program's code refers to the table behind its headers, which therefore cannot grow in place."""
-        for table in self._tables.all:
-            table.new_address = table.address
-        return self._constants.address
-
-    def _make_room(self, size: int) -> int | None:
-        """Give every table its new address. The program headers' address, if `size` bytes fit there."""
+    def _room_for_headers(self, size: int) -> _HeaderRoom | None:
         image = self.image
         load = next((s for s in image.loads if 0 <= image.segment_table - s.offset < s.file_size), None)
-        start = load.address + image.segment_table - load.offset if load else 0
-        behind, end = self._tables_behind(start + len(image.segments) * SEGMENT.size, load) if load else ([], 0)
-        fits = start + size <= end
+        if load is None or not image.dynamic:  # a static program's code refers to the table behind its headers
+            return None
+        start = load.address + image.segment_table - load.offset
+        behind, end = self._tables_behind(start + len(image.segments) * SEGMENT.size, load)
+        return _HeaderRoom(start, end, behind) if start + size <= end else None
+
+    def _slide_tables(self, room: _HeaderRoom, size: int) -> None:
+        """Gives a new address to each table that still fits behind `size` bytes of program headers."""
+        floor = room.start + size
+        for note in (table for table in room.tables if not table.tag):  # they stay on the first page, for core files
+            if align_up(floor, note.align) + note.size <= room.end:
+                note.new_address = align_up(floor, note.align)
+                floor = note.new_address + note.size
         # patchelf 0.14 moves what lies next to the program headers, and forgets to say where this one went.
-        staying = [table for table in behind if table.tag not in (None, DT.VERDEF)] if fits else []
-        floor = start + size
-        for piece in (
-            table for table in behind if not table.tag and fits
-        ):  # notes stay on the first page, for core files
-            if align_up(floor, piece.align) + piece.size <= end:
-                piece.new_address = align_up(floor, piece.align)
-                floor = piece.new_address + piece.size
-        while staying and _pack_down(staying, end) < floor:
+        staying = [table for table in room.tables if table.tag not in (None, DT.VERDEF)]
+        while staying and _pack_down(staying, room.end) < floor:
             staying.pop(0).new_address = 0
-        if fits:
-            self._data[self._offset(start) : self._offset(start) + end - start] = bytes(end - start)
-        for table in (table for table in self._tables.all if not table.new_address):
-            stays = len(table.content) == table.size and not (fits and table in behind)
-            table.new_address = table.address if stays else self._constant(table.content, table.align)
-        return start if fits else None
+        offset, length = self._offset(room.start), room.end - room.start
+        self._data[offset : offset + length] = bytes(length)
 
     def _tables_behind(self, address: int, load: Segment) -> tuple[list[Table], int]:
         """The run of tables from `address` on, and the end of the space that they and their padding take."""

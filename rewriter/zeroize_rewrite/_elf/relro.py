@@ -44,6 +44,8 @@ def _grown_downwards(image: Image, relro: Segment, size: int) -> Image | None:
     inserted = 0 if max(ends) <= load.offset - growth else align_up(growth, max(load.align, PAGE))
     if inserted > _MOST_INSERTED or max(ends) > load.offset or image.segment_table > load.offset:
         return None
+    if inserted and image.payload:  # the program may know its offset
+        return None
 
     def shifted(offset: int) -> int:
         return offset + inserted if offset >= load.offset else offset

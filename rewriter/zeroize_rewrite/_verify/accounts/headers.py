@@ -17,6 +17,8 @@ _MAY_MOVE = (PT.NOTE, PT.PROPERTY, PT.INTERP)
 
 
 def check_headers(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
+    if hardened.payload != stock.payload and stock.payload:
+        raise BreachError(f"it does not end with the {len(stock.payload):,} bytes that were appended to the stock file")
     _check_section_table(stock, hardened)
     for offset, size in (_TABLE_OFFSETS, _SEGMENT_COUNT, _SECTION_COUNTS):
         ledger.explain(hardened.start + offset, size)
@@ -40,7 +42,8 @@ def _check_section_table(stock: Image, hardened: Image) -> None:
         return
     if (offset, count, names_index) == (0, 0, 0):
         return
-    is_whole = hardened.sections and stock.sections and offset + count * SECTION.size == len(hardened.data)
+    end = len(hardened.data) - len(stock.payload)
+    is_whole = hardened.sections and stock.sections and offset + count * SECTION.size == end
     if not is_whole or hardened.section_names[names_index] != stock.section_names[stock.names_index]:
         raise BreachError("the ELF header does not lead to the section headers")
 

@@ -105,7 +105,7 @@ def _check_added(hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
     if hashlib.sha256(hardened.read(manifest.code, added.code_size)).hexdigest() != added.code_sha256:
         raise BreachError("the added code has changed since the library was hardened")
     start = constants.address
-    if table_address(hardened) == start:  # as in a static program
+    if table_address(hardened) == start:
         start += len(hardened.segments) * SEGMENT.size
     size = sum(added.unwind_index) - start
     if hashlib.sha256(hardened.read(start, size)).hexdigest() != added.constants_sha256:
