@@ -5,7 +5,7 @@ import struct
 import pytest
 from support.building import tool
 from zeroize_analysis.elf.image import DT, PT, RELA, SEGMENT, Image, R
-from zeroize_rewrite import InputError, rewrite
+from zeroize_rewrite import InputError, Options, rewrite
 
 DEPTH = 12000
 DEEP = f"""
@@ -113,3 +113,34 @@ def test_a_resolver_whose_choice_is_unknown_is_a_gap(build):
     source = """void *find(void); static void *choose(void) { return find(); }
         long op(long) __attribute__((ifunc("choose")));"""
     assert grades(build(source, "-w"))["op"] == "uncovered"
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_the_large_code_model_is_covered(build, compiler):
+    entry = rewrite(build(f"static {DEEP} {CALLS_IT}", "-mcmodel=large", compiler=compiler), dry_run=True).entry("op")
+    assert entry.trampoline and entry.bound >= DEPTH
+
+
+def test_a_pointer_that_the_large_code_model_computes_is_named(build):
+    path = build(f"static {DEEP} void *get(void) {{ return deep; }}", "-mcmodel=large")
+    assert "large code model" in rewrite(path, dry_run=True).entry("deep").reason
+
+
+@pytest.mark.parametrize("is_stripped", [False, True])
+def test_a_function_with_buffers_on_safe_stacks_second_stack_is_a_gap(tmp_path, is_stripped):
+    source = f"{DEEP} {CALLS_IT} int main(int n) {{ return op(n); }}"
+    tool("clang", "-O2", "-w", "-fsanitize=safe-stack", "-xc", "-", "-o", tmp_path / "main", input=source)
+    (address,) = (
+        hex(each.value) for each in Image((tmp_path / "main").read_bytes()).local_symbols if each.name == "deep"
+    )
+    if is_stripped:
+        tool("strip", tmp_path / "main")
+    (entry,) = rewrite(tmp_path / "main", options=Options(entries=[address]), dry_run=True).entries
+    assert entry.grade == "uncovered" and "safe-stack" in entry.reason
+
+
+def test_a_longjmp_back_to_a_function_without_a_frame_weakens_the_wipe(build):
+    source = f"""#include <setjmp.h>\n jmp_buf back; {DEEP}
+        long op(long n, ...) {{ __builtin_va_list list; __builtin_va_start(list, n);
+            return _setjmp(back) ? 0 : deep(__builtin_va_arg(list, long)) + 1; }}"""
+    assert [text for text in rewrite(build(source), dry_run=True).weakened if "longjmp" in text and text.endswith("op")]
