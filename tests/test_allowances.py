@@ -1,11 +1,13 @@
 """The allowances for the C and C++ libraries, against what those really use."""
 
+import re
 import subprocess
 
 import pytest
 from support.building import CXX, need, tool
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
+from zeroize_analysis.facts import Floats
 from zeroize_rewrite._plan.allowances import Allowances
 
 # Each is a thread's first call, in a process of its own, so that first-use paths count.
@@ -45,6 +47,8 @@ CALLS = {
     "fwrite": "fwrite(big, 1, n, sink)",
     "snprintf": 'snprintf(big, n, "%s %d %f", text, (int)n, 1e30 / n)',
     "sscanf": 'sscanf(text, "%lf", (double *)big)',
+    "sscanf text": 'sscanf(text, "%x%ms %ls", (int *)big, (char **)big + 1, (int *)big + 4)',
+    "snprintf text": 'snprintf(big, n, "%2$s %1$d", 1, text)',
     "fprintf": 'fprintf(sink, "%s %f", text, 1e30 / n)',
     "strtod small": 'strtod("1.23456789012345678901234567890e-300", 0)',
     "strtold": 'strtold("1.23456789e-4900", 0)',
@@ -108,10 +112,14 @@ def depth_of(call, directory, compiler="gcc", binding="now"):
     return int(subprocess.run([program], capture_output=True, check=True).stdout)
 
 
+def floats_of(call):
+    return Floats.LONG_DOUBLE if "%Lf" in call else Floats.DOUBLE if re.search(r"%[l.\d]*f", call) else Floats.NONE
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "musl-gcc"])
 @pytest.mark.parametrize("case", CALLS)
 def test_an_import_stays_within_its_allowance(case, compiler, tmp_path):
-    name = case.split()[0]
+    name = libc.converting(case.split()[0], floats_of(CALLS[case]))
     assert libc.is_known(name)
     assert 8 <= depth_of(CALLS[case], tmp_path, compiler) <= libc.allowance(name, is_musl=compiler == "musl-gcc")
 
@@ -173,7 +181,7 @@ def test_the_installed_c_library_raises_the_table_but_never_lowers_it(tmp_path):
     assert allowances.describe("malloc") == (libc.describe("malloc").allowance, "table of the C library")
     assert allowances.of("free") == libc.describe("free").allowance
     assert "a rare path in libc.so.6 may take 5" in allowances.describe("free")[1]
-    assert 7000 <= allowances.of("unheard_of") < allowances.of("vast") <= 10240
+    assert 7000 <= allowances.of("unheard_of") < allowances.of("vast") <= libc.MOST_UNCERTAIN
     assert list(allowances.dependencies) == [str(tmp_path / "libc.so.6")]
 
 

@@ -145,6 +145,29 @@ def test_a_call_wrongly_taken_never_to_return_is_revived(stock):
     assert (mended.calls, mended.returns_at, mended.returns) == (function.calls, function.returns_at, True)
 
 
+def test_never_returns_needs_a_proof_of_the_second_walks_own(assembled):
+    program, opinion = both(assembled("f_one:\njmp rdi"))
+    function = replace(named(program, "f_one"), returns=False, calls=())
+    mended, adopted = adopt(with_function(program, function), opinion)
+    assert mended.functions[function.address].returns and adopted[0].what.reason == "a path that may return"
+
+
+def test_the_second_walk_finds_a_cold_label_by_itself(assembled, monkeypatch):
+    monkeypatch.setattr("zeroize_analysis.x86_64.labels.Labels._labels_in", lambda self, run: [])
+    monkeypatch.setattr("zeroize_analysis.program.linking.Linker._missed_code", lambda self, summary: None)
+    library = assembled("""
+        f_goto:
+            .cfi_startproc; push rbx; .cfi_adjust_cfa_offset 8; lea rbx, [rip + table]; jmp [rbx + rdi * 8]
+            hot: pop rbx; ret; .cfi_endproc
+        cold:
+            .cfi_startproc; .cfi_def_cfa_offset 16; mov rdi, [rsp + 16]; call leaf; jmp [rbx]; .cfi_endproc
+        leaf:
+            ret
+        .section .data.rel.ro; table: .quad hot, cold""")
+    adopted = adopt(*both(library))[1]
+    assert {each.what.reason.split(" to ")[0] for each in adopted} == {"a call", "a read of its stack arguments"}
+
+
 def one_byte_less_frame(function):
     return replace(function, depth=function.depth.plus(-1))
 

@@ -1,6 +1,7 @@
 """What the analysis cannot follow takes the safe side, or is named with its address."""
 
 import pytest
+from support.assembling import assemble, export, function, pop, push
 from support.building import tool
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
@@ -14,15 +15,7 @@ DEPTH = 3000
 APX_ADD = ".byte 0xd5, 0x58, 0x01, 0xc8"  # add r16, r17
 APX_PUSH2 = ".byte 0x62, 0xf4, 0x64, 0x18, 0xff, 0xf0"
 FRAME = f"sub rsp, {DEPTH}; .cfi_adjust_cfa_offset {DEPTH}; add rsp, {DEPTH}; .cfi_adjust_cfa_offset -{DEPTH}"
-PUSH, POP = "push rbx; .cfi_adjust_cfa_offset 8", "pop rbx; .cfi_adjust_cfa_offset -8"
-
-
-def function(name, body):
-    return f".text; .p2align 4; {name}: .cfi_startproc; {body}; .cfi_endproc;"
-
-
-def export(name, body):
-    return f".globl {name}; .type {name}, @function; {function(name, body)}"
+PUSH, POP = push("rbx"), pop("rbx")
 
 
 DEEP = function("deep", f"{FRAME}; ret")
@@ -53,10 +46,7 @@ def analysed(tmp_path, monkeypatch):
     monkeypatch.setattr("zeroize_analysis.program.survey.jump_targets", lambda image, regions: {})
 
     def analysed(*parts):
-        source = f".intel_syntax noprefix; {';'.join(parts)}\n"
-        flags = "-shared", "-nostdlib", "-Wl,-z,noexecstack"
-        tool("gcc", *flags, "-xassembler", "-", "-o", tmp_path / "f.so", input=source)
-        return Analysed(tmp_path / "f.so")
+        return Analysed(assemble(tmp_path / "f.so", *parts, flags=["-nostdlib"]))
 
     return analysed
 
@@ -278,3 +268,124 @@ def test_a_short_string_is_no_table_of_offsets(tmp_path, around, grade):
     places = f"-Wl,--section-start=.strings=0x10000,--section-start=.distant={0x10008 + 0x74636F:#x},-z,noexecstack"
     tool("gcc", "-shared", "-nostdlib", places, "-xassembler", "-", "-o", tmp_path / "a.so", input=source)
     assert rewrite(tmp_path / "a.so", dry_run=True).entry("second").grade == grade
+
+
+def thunk(middle):
+    return f"call 2f; 1: pause; lfence; jmp 1b; 2: {middle}; ret"
+
+
+RETURN_THUNK, RETPOLINE = thunk("lea rsp, [rsp+8]"), thunk("mov [rsp], rax")
+LABELS = ".section .data.rel.ro; table: .quad hot, cold"
+GOTO = "lea rax, [rip+table]; mov rax, [rax+rdi*8]"
+IN_FRAME = ".cfi_def_cfa_offset 16"
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        pytest.param([export("f", f"{PUSH}; call deep; {POP}; jmp back"), function("back", RETURN_THUNK)], id="thunk"),
+        pytest.param([export("f", f"{PUSH}; call deep; {POP}; {RETURN_THUNK}")], id="inline thunk"),
+        pytest.param([export("f", f"{PUSH}; call err@PLT; call deep; {POP}; ret")], id="another err"),
+        pytest.param(
+            [
+                export("f", f"{PUSH}; call leaf; .cfi_def_cfa_offset 80; call deep; pop rbx; ret"),
+                function("leaf", "ret"),
+            ],
+            id="wrong unwind rules",
+        ),
+    ],
+)
+def test_a_function_that_returns_is_seen_to(analysed, parts):
+    found = analysed(*parts, DEEP)
+    assert found.program.functions[found.at["f"]].returns and found.covers(DEPTH)
+
+
+def test_what_cannot_be_followed_is_not_taken_never_to_return(tmp_path):
+    library = assemble(tmp_path / "f.so", export("f", thunk("pop rcx")))
+    assert rewrite(library, dry_run=True).entry("f").grade == "uncovered"
+
+
+@pytest.mark.parametrize("jump", ["jmp rax", "jmp by_rax", RETPOLINE])
+@pytest.mark.parametrize("label", ["cold: ", "call abort@PLT; cold: "], ids=["first", "later"])
+def test_a_computed_goto_reaches_a_cold_part(analysed, jump, label):
+    found = analysed(
+        function("part", f"{IN_FRAME}; {label} mov rdx, [rsp+24]; call deep; {POP}; ret"),
+        export("f", f"{PUSH}; {GOTO}; {jump}; hot: {POP}; ret"),
+        function("by_rax", RETPOLINE),
+        DEEP,
+        LABELS,
+    )
+    assert found.covers(DEPTH) and found.reach[found.at["f"]].stack_arguments == 16
+
+
+@pytest.mark.parametrize("cold", ["cold: jmp hot", "cold: ret; other: ret", "other: ret; cold: ret"])
+def test_the_cold_part_of_a_leaf_is_no_function(analysed, cold):
+    labels = f"{LABELS}, {'other' if 'other' in cold else 'hot'}"
+    found = analysed(function("part", cold), export("f", f"{GOTO}; jmp rax; hot: ret"), labels)
+    (jump,) = found.program.functions[found.at["f"]].calls
+    assert not found.escapes("part") and [start for start, _ in jump.cold_parts] == [found.at["part"]]
+
+
+def test_a_function_pointer_behind_a_table_of_labels_is_no_label(analysed):
+    found = analysed(export("f", f"{GOTO}; jmp rax; hot: cold: ret"), DEEP, f"{LABELS}, deep")
+    assert found.escapes("deep")
+
+
+def test_a_label_whose_function_is_not_known_is_a_gap(analysed):
+    elsewhere = export("g", "lea rax, [rip+table]; ret")
+    jumps = export("f", f"{PUSH}; jmp [rdi]; hot: {POP}; ret")
+    assert "label" in analysed(function("part", f"{IN_FRAME}; cold: {POP}; ret"), jumps, elsewhere, LABELS).lost()
+
+
+def test_a_switch_in_a_cold_part_leads_back_into_its_function(analysed):
+    switch = "lea rdx, [rip+cases]; movsxd rax, dword ptr [rdx+rdi*4]; add rax, rdx; jmp rax"
+    found = analysed(
+        function("part", f"{IN_FRAME}; test esi, esi; jz out; {switch}"),
+        export("f", f"{PUSH}; test edi, edi; jnz part; inc eax; case: inc eax; out: {POP}; ret"),
+        ".section .rodata; cases: .long out - cases, case - cases",
+    )
+    assert found.at["case"] in found.program.joins
+
+
+@pytest.mark.parametrize(
+    ("hot", "cold"),
+    [
+        ("mov [rsp-8], rdi; test edi, edi", "mov rax, [rsp-8]; ret"),
+        ("cmp edi, 5", "setg al; ret"),
+        ("dec edi", "jmp 1f"),
+    ],
+    ids=["red zone", "flags", "jumps back"],
+)
+def test_a_jump_to_a_cold_part_is_no_tail_call(analysed, hot, cold):
+    found = analysed(function("part", cold), ".fill 200, 1, 0xcc", export("f", f"{hot}; jnz part; inc eax; 1: ret"))
+    assert found.program.functions[found.at["f"]].calls == ()
+
+
+@pytest.mark.parametrize("way", ["ja 2f", "jne 2f", "jz 1f; jmp 2f"])
+@pytest.mark.parametrize("padding", ["", "nop"])
+def test_a_path_that_cannot_happen_does_not_lead_into_the_next_function(tmp_path, way, padding):
+    first = (
+        f".text; .globl f; f: .cfi_startproc; {PUSH}; cmp edi, 1; {way}; 1: pop rbx; ret; 2: .cfi_endproc; {padding}"
+    )
+    library = assemble(tmp_path / "f.so", first, f".globl g; g: .cfi_startproc; {PUSH}; {POP}; ret; .cfi_endproc")
+    report = rewrite(library, dry_run=True)
+    assert (report.entry("f").grade, report.cross_check.adopted) == ("bounded", [])
+
+
+def test_such_a_path_is_a_gap_if_the_other_code_needs_the_frame(analysed):
+    found = analysed(export("f", f"{PUSH}; test edi, edi; jz rest; pop rbx; ret"), function("rest", "pop rbx; ret"))
+    assert "middle of another function" in found.lost()
+
+
+def test_two_arrays_may_save_rsp_in_one_slot(analysed):
+    array = "mov [rbp-8], rsp; sub rsp, rdi"
+    body = f"push rbp; mov rbp, rsp; sub rsp, 16; {array}; test esi, esi; jz 1f; {array}; 1: call deep"
+    assert analysed(export("f", f"{body}; mov rsp, [rbp-8]; call deep; leave; ret"), DEEP).lost() == "None"
+
+
+@pytest.mark.parametrize(
+    "use", ["xor edx, edx; div rsi", "test eax, 0xfff", "and rax, -4096", "1: lea rdx, [rip+1b]; sub rdx, rax"]
+)
+def test_a_function_whose_address_stands_for_its_page_or_its_bytes_keeps_it(analysed, use):
+    found = analysed(DEEP, export("f", f"lea rax, [rip+deep]; {use}; ret"))
+    assert "used as data" in found.program.pinned[found.at["deep"]].reason

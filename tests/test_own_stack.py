@@ -92,12 +92,57 @@ def test_no_call_touches_more_than_the_report_says(workshop, harden, sample):
 
 def test_only_the_path_that_calls_a_deep_import_pays_for_it(tmp_path, capsys):
     source = """#include <stdio.h>
-        int parse(const char *text) { int n = 0; if (*text) sscanf(text, "%d", &n); return n; }"""
+        int parse(const char *text) { long double n = 0; if (*text) sscanf(text, "%Lf", &n); return n; }"""
     tool("gcc", "-shared", "-fPIC", "-O2", "-Wl,-z,now", "-xc", "-", "-o", tmp_path / "a.so", input=source)
     report = rewrite(tmp_path / "a.so", dry_run=True)
     assert report.usual_extra_stack < 7000 < 20_000 < report.extra_stack
     main([str(tmp_path / "a.so"), "--dry-run"])
     assert f"and {report.usual_extra_stack:,} unless it calls __isoc99_sscanf" in capsys.readouterr().out
+
+
+SMALL_STACK = """
+    #include <stdio.h>
+    #include <string.h>
+    long op(const char *);
+    static struct { unsigned char neighbour[32768], stack[16384]; } memory __attribute__((aligned(16)));
+    static void call(void) { op("%x"); }
+    int main(void) {
+        memset(&memory, 0x77, sizeof memory);
+        void *top = &memory + 1, *function = call;
+        asm volatile("mov %%rsp, %%rbx; mov %0, %%rsp; call *%1; mov %%rbx, %%rsp" : "+a"(top), "+c"(function)
+                     : : "rbx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "memory");
+        size_t kept = 0;
+        while (((unsigned char *)&memory)[kept] == 0x77) kept++;
+        printf("%zu", sizeof memory - kept);
+    }"""
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "musl-gcc"])
+@pytest.mark.parametrize(
+    ("frame", "call"),
+    [
+        (1500, 'sscanf("2a", "%x", frame)'),
+        (1500, 'sscanf("2a", format, frame)'),
+        (1500, 'sscanf("%Lf 2a", "%%Lf %[^%Lf]", frame)'),
+        (1500, "snprintf(frame, 9, format, 42)"),
+        (3600, "sysconf(_SC_PAGESIZE)"),
+        (500, "realpath(0, frame)"),
+    ],
+)
+def test_a_call_of_4_kib_runs_on_a_stack_of_16(tmp_path, compiler, frame, call):
+    source = f"""#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>
+        long op(const char *format) {{
+            char frame[{frame}] = "";
+            asm("" : : "r"(frame) : "memory");
+            return !{call};
+        }}"""
+    stock, program, flags = tmp_path / "libop.so", tmp_path / "main", ("-O2", "-w", "-Wl,-z,now", "-xc", "-")
+    tool(compiler, "-shared", "-fPIC", *flags, "-o", stock, input=source)
+    tool(compiler, *flags, f"-L{tmp_path}", "-lop", "-o", program, input=SMALL_STACK)
+    rewrite(stock, tmp_path / "hardened" / stock.name)
+    before, after = (int(tool(program, env={"LD_LIBRARY_PATH": tmp_path / each})) for each in (".", "hardened"))
+    assert before <= 4096 or compiler == "musl-gcc"
+    assert before < after <= (16384 if before <= 4096 else before + 12288)
 
 
 @pytest.mark.parametrize("limit", [512, 2048, 6000])

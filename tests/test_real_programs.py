@@ -9,6 +9,8 @@ from zeroize_analysis.elf.image import Image
 from zeroize_rewrite import Options, rewrite
 from zeroize_rewrite._inputs.manifest import read_manifest
 
+from tools.known_answers.__main__ import SUBJECTS, wrong_answers
+from tools.known_answers.questions import questions
 from tools.programs.trial import PROGRAMS, harden, output_of, watch
 
 pytestmark = pytest.mark.slow
@@ -52,3 +54,20 @@ def test_libsodium_linked_into_a_program(flags, tmp_path):
     if "-s" not in flags:  # `main` waits, so what it calls must wipe for itself
         manifest = read_manifest(Image(copy.read_bytes()))
         assert not any(low <= report.entry("main").address < high for low, high in manifest.partial.inside)
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_known_answers_on_each_processor(name, tmp_path):
+    stock, asked = SUBJECTS[name].build(), [*questions()]
+    for options in (Options(), Options(every_function=True)):
+        rewrite(stock, tmp_path / "copy", options)
+        for launcher in SUBJECTS[name].launchers.values():
+            assert wrong_answers([*launcher, tmp_path / "copy"], asked) == [], (options, launcher)
+
+
+def test_the_run_of_the_real_code_alone_finds_the_seventh_argument_of_rings_rsa(tmp_path, monkeypatch):
+    monkeypatch.setattr("zeroize_analysis.x86_64.arguments.StackArguments.call", lambda *_, is_named: frozenset())
+    monkeypatch.setattr("zeroize_analysis.x86_64.arguments.StackArguments.lose", lambda *_: None)
+    monkeypatch.setattr("zeroize_rewrite._plan.cross_check.MOST_CODE_UNASKED", 0)
+    assert len(rewrite(SUBJECTS["ring"].build(), tmp_path / "copy").real_code.corrected) == 2
+    assert wrong_answers([tmp_path / "copy"], [*questions()]) == []

@@ -4,6 +4,7 @@ What is made by the million is a `Struct`, which takes a fifth of the time of a 
 """
 
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
@@ -68,6 +69,14 @@ class RegisterEffects(Struct, frozen=True):
         )
 
 
+class Floats(IntEnum):
+    """The widest floating-point type that the format of a `printf` or `scanf` is seen to convert."""
+
+    NONE = 0
+    DOUBLE = 1
+    LONG_DOUBLE = 2
+
+
 class CallSite(Struct, frozen=True):
     address: int
     size: int
@@ -81,6 +90,8 @@ class CallSite(Struct, frozen=True):
     is_open: bool = False  # it may also reach a callback, or any function whose address escapes
     slot: int | None = None
     is_lazy: bool = False
+    floats: Floats = Floats.NONE
+    cold_parts: tuple[tuple[int, int], ...] = ()  # other stretches of its own function that a jump may lead into
 
 
 class Function(Struct, frozen=True):

@@ -1,6 +1,8 @@
 """What the C and C++ run-time libraries do with the stack. tests/test_allowances.py measures these allowances."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from .facts import Floats
 
 # An import that nothing is known about.
 UNKNOWN_ALLOWANCE = 4096
@@ -8,6 +10,8 @@ UNKNOWN_ALLOWANCE = 4096
 LAZY_BINDING_ALLOWANCE = 4096
 # The user's own code, called through a pointer.
 CALLBACK_ALLOWANCE = 1024
+# For an import that may take far less. A call that takes 4 KiB must run on a stack of 16 KiB, tripwire and all.
+MOST_UNCERTAIN = 8448
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,20 +64,18 @@ _GROUPS = {
         gmtime_r __cxa_atexit __cxa_finalize pthread_create pthread_join""",
     Import(4096, is_plain=False): "strtod strtof atof",
     # glibc 2.28 reads the list of processors into a buffer of 8 KiB, and musl resolves a path in two of 4 KiB.
-    Import(9216): "sysconf realpath __realpath_chk",
-    # A long double takes 17 KB of big numbers to convert, and any scanf may be asked for one.
-    Import(18432, is_plain=False): "strtold",
-    Import(
-        20480, is_plain=False
-    ): "vsscanf vfscanf __isoc99_vsscanf __isoc99_vfscanf __isoc23_vsscanf __isoc23_vfscanf",
-    Import(20480, is_plain=False, has_stack_arguments=True): """
-        sscanf fscanf __isoc99_sscanf __isoc99_fscanf __isoc23_sscanf __isoc23_fscanf""",
+    Import(MOST_UNCERTAIN): "sysconf realpath __realpath_chk",
+    Import(18432, is_plain=False): "strtold",  # it converts in 17 KB of big numbers
     # More would break the promise of at most 8 KiB beyond what a call uses, since these often take only 1.5 KB.
     Import(6144, is_plain=False): """
-        vsnprintf vsprintf vasprintf vfprintf vdprintf __vsnprintf_chk __vsprintf_chk __vasprintf_chk __vfprintf_chk""",
+        vsnprintf vsprintf vasprintf vfprintf vdprintf __vsnprintf_chk __vsprintf_chk __vasprintf_chk __vfprintf_chk
+        vscanf vsscanf vfscanf __isoc99_vscanf __isoc23_vscanf
+        __isoc99_vsscanf __isoc99_vfscanf __isoc23_vsscanf __isoc23_vfscanf""",
     Import(6144, is_plain=False, has_stack_arguments=True): """
         snprintf sprintf asprintf printf fprintf dprintf __snprintf_chk __sprintf_chk __asprintf_chk __printf_chk
-        __fprintf_chk __dprintf_chk""",
+        __fprintf_chk __dprintf_chk
+        scanf sscanf fscanf __isoc99_scanf __isoc23_scanf __isoc99_sscanf __isoc99_fscanf
+        __isoc23_sscanf __isoc23_fscanf""",
     Import(6144, is_plain=False, needs_caller=True): "dlopen dlmopen dlsym dlvsym",
     Import(512, is_plain=False, needs_caller=True): "setjmp _setjmp sigsetjmp __sigsetjmp getcontext vfork",
     # Catching counts as throwing: the unwinder has been below this frame, whoever threw.
@@ -102,10 +104,31 @@ _MUSL_CONVERSIONS = 10240
 _MUSL_SENDMSG = 1536  # it copies the control messages to a buffer of 1 KB
 
 
+# A call whose format is seen to convert such a number has an allowance of its own, under a name with this ending.
+_CONVERTING = {Floats.DOUBLE: " of a double", Floats.LONG_DOUBLE: " of a long double"}
+_SCANNED_LONG_DOUBLE = 20480
+
+
+def converting(name: str, floats: Floats) -> str:
+    return name + _CONVERTING.get(floats, "")
+
+
+def symbol_of(name: str) -> str:
+    """Undoes `converting`."""
+    return name.partition(" of a ")[0]
+
+
+def rare_depth(name: str) -> int:
+    """What an import of the table takes for a format that is not constant, if that is more than its allowance."""
+    return _SCANNED_LONG_DOUBLE if name.endswith("scanf") else 0
+
+
 def allowance(name: str, is_musl: bool) -> int:
     usual = describe(name).allowance
-    if is_musl and name.endswith(("printf", "scanf", "strtod", "strtof", "strtold", "atof")):
+    if is_musl and name.endswith((*_CONVERTING.values(), "strtod", "strtof", "strtold", "atof")):
         return max(usual, _MUSL_CONVERSIONS)
+    if is_musl and name.endswith(("printf", "scanf")):  # a format that is not constant may convert one too
+        return MOST_UNCERTAIN
     return _MUSL_SENDMSG if is_musl and name == "sendmsg" else usual
 
 
@@ -140,4 +163,5 @@ def describe(name: str) -> Import:
         return _ENDING
     if name.startswith("_ZSt") and "__throw_" in name:
         return _IMPORTS["__cxa_throw"]
-    return _IMPORTS.get(name, _UNKNOWN)
+    facts = _IMPORTS.get(symbol_of(name), _UNKNOWN)
+    return replace(facts, allowance=_SCANNED_LONG_DOUBLE) if name.endswith("scanf of a long double") else facts

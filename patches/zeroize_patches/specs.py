@@ -181,6 +181,7 @@ class PointerJump(NamedTuple):
     jump: Jump | None
     mark: Mark | None = None
     way_out: WayOut | None = None
+    cold_parts: tuple[tuple[int, int], ...] = ()  # so does one to these, from the first byte of each
 
 
 class FrameLayout(NamedTuple):

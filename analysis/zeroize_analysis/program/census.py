@@ -17,6 +17,7 @@ from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
 from zeroize_analysis.x86_64.scan import scan_fixed_pointers
 from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, jumps_at_once, last_mnemonic, starts_with_jump, sweep
 from zeroize_analysis.x86_64.targets import Destination, Targets
+from zeroize_analysis.x86_64.thunks import is_return_thunk, retpoline_at
 
 _PLT_ALIGNMENT = 8
 _START_FILES = 8  # about as many functions come with FDEs from the C library, however the rest was compiled
@@ -117,7 +118,9 @@ class Census:
 
     def is_thunk(self, function: int) -> bool:
         """Whether it jumps to another function before there is room for a jump of ours."""
-        return jumps_at_once(self.image, function)
+        glance = self.targets.glance
+        is_against_spectre = retpoline_at(glance, function) or is_return_thunk(glance, function)
+        return bool(is_against_spectre) or jumps_at_once(self.image, function)
 
     def ends_firmly(self, function: int) -> bool:
         """Whether it cannot run on into the code behind it, unless a call at its end returns."""

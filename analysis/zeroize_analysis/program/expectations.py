@@ -14,7 +14,9 @@ from iced_x86 import FlowControl
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import ENDLESS, RETURN_ADDRESS, Program
+from zeroize_analysis.x86_64.outgoing import COPIED_INLINE, written_before
 from zeroize_analysis.x86_64.targets import NEAR_JUMP_SIZE, Destination
+from zeroize_analysis.x86_64.thunks import drops_return_address, is_return_thunk
 from zeroize_analysis.x86_64.usage import (
     ARGUMENTS,
     AVX512_ONLY,
@@ -36,6 +38,7 @@ from .graph import graph_of
 _MOST_STEPS, _MOST_NESTED, _MOST_CALLERS = 600, 3, 32
 _STEPS_KEPT = 1 << 16
 _LONGEST_INSTRUCTION = 15
+_SMALL_FRAME = 3072  # it can be copied whole, being less than a guard page
 
 
 class Expected(NamedTuple):
@@ -80,12 +83,18 @@ class Expectations:
         return self._explore([(function, (function,), asked)], set(), ends_at=function)[0]
 
     def most_stack_arguments(self, way: WayIn) -> int | None:
-        """Arguments lie in the caller's own frame, so there are no more than that is deep at the call."""
+        """Arguments lie in the caller's own frame. Of a large one, only the part that was just written counts."""
         summary = self._walk(way.caller)
         call = summary.transfers.get(way.site)
-        if call is None or call.is_tail or summary.function.lost or call.depth.total >= ENDLESS // 2:
+        if call is None or call.is_tail or summary.function.lost:
             return None
-        return call.depth.total - RETURN_ADDRESS
+        frame = call.depth.total - RETURN_ADDRESS
+        imports = (to.imported or "" for each in summary.transfers.values() for to in each.destinations)
+        if frame <= _SMALL_FRAME or (frame > COPIED_INLINE and any(name.endswith("memcpy") for name in imports)):
+            return frame
+        ends = {site for site, each in summary.transfers.items() if each.is_tail or not each.returns}
+        written = written_before(self._census.targets.decoder, summary.joins, summary.instructions, ends)
+        return written[way.site].arguments(frame) if way.site in written else None
 
     def _find_changes(self, function: int) -> int:
         """All that it or its callees may write before it returns."""
@@ -186,7 +195,12 @@ class Expectations:
         if to.function is None:
             return straight_on, _arguments_of(to.imported or "")
         if not is_call:
-            return [*straight_on, (to.function, stack)], 0
+            returns = is_return_thunk(census.targets.glance, to.function)
+            return [*straight_on, back if returns else (to.function, stack)], 0
+        if drops_return_address(census.targets.glance, to.function):
+            return [(to.function, stack)], 0
+        if to.function not in census.functions:  # a thunk, which may jump to any label
+            return [], EVERY
         if to.function not in census.returning or census.owner(after) != here:
             return [], ARGUMENTS
         return ([(to.function, (*stack, after))], 0) if len(stack) < _MOST_NESTED else ([], EVERY)

@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from zeroize_analysis.elf.image import FUNC, NOTYPE, SLOT_TYPES, R
 from zeroize_analysis.elf.unknowns import unknown_parts
 from zeroize_analysis.facts import CallSite, Function, Problem, Program
-from zeroize_analysis.x86_64.summary import AddressUses, Summary, Transfer
+from zeroize_analysis.x86_64.summary import UNBALANCED, AddressUses, Summary, Transfer
 from zeroize_analysis.x86_64.values import Pointer, cell_of
 from zeroize_analysis.x86_64.values import address as exactly
 
 from .accounts import describe_unexplained, find_unexplained
+from .arguments import read_by_callees
 from .offsets import is_text, offset_tables
 from .pointers import Pointee, Pointers
 from .survey import CodeSurvey
@@ -40,13 +42,17 @@ class Linker:
     def program(self, names: Mapping[int, str]) -> Program:
         survey = self._survey
         functions = {address: self._function(summary) for address, summary in self._summaries.items()}
+        for address, problem in read_by_callees(functions, self._summaries).items():
+            if not functions[address].hidden_arguments:
+                functions[address] = replace(functions[address], hidden_arguments=problem)
         loads = defaultdict(list)
         for end, target in sorted(self._uses.loads.items()):
             loads[target].append(end)
         leaked = {pointee for pointee in self._pointers.leaked if isinstance(pointee, int)}
         by_offset = self._leaked_by_offset(leaked)
         taken_code = survey.taken_code() | ((loads.keys() | by_offset.keys()) & functions.keys())
-        taken = taken_code & functions.keys()
+        parts = set[int]().union(*(summary.parts for summary in self._summaries.values()))
+        taken = (taken_code - parts) & functions.keys()
         public = {symbol.value for _, symbol in self._image.exports} | self._entries
         entered = taken | (public if self._is_whole else self._targets.exported)
         functions |= _without_stray_inputs(functions, self._summaries, entered)
@@ -82,7 +88,7 @@ class Linker:
     def _leaked_by_offset(self, leaked: set[int]) -> dict[int, Problem]:
         uses = self._uses
         tables = {*uses.loads.values(), *self._survey.in_data, *leaked} - uses.called_tables
-        tables = (tables | uses.leaked_tables) - uses.switch_tables - self._summaries.keys()
+        tables = (tables | uses.leaked_tables) - uses.switch_tables - self._survey.instructions
         found: dict[int, Problem] = {}
         for table, functions in offset_tables(self._targets, sorted(tables), self._summaries).items():
             is_chance = len(functions) == 1 and is_text(self._image, next(iter(functions.values())).address)
@@ -122,13 +128,35 @@ class Linker:
 
     def _function(self, summary: Summary) -> Function:
         declared = self._declared_targets(summary.function.address)
-        calls, lost = [], summary.function.lost
+        calls, lost = [], summary.function.lost or self._missed_code(summary)
         for address, transfer in sorted(summary.transfers.items()):
             pointees = self._pointees(transfer, declared)
             calls.append(self._call(address, transfer, pointees))
             if not transfer.is_tail and any(map(self._is_unknown_code, pointees)):
                 lost = lost or Problem("a call through a pointer to code that does not behave as a function", address)
         return replace(summary.function, calls=tuple(calls), lost=lost)
+
+    def _missed_code(self, summary: Summary) -> Problem | None:
+        """What only the whole file shows: that the walk left out a path which can be taken after all."""
+        for site, target in sorted(summary.ruled_out.items()):
+            other = self._summaries.get(target)
+            if other and other.function.lost and other.function.lost.reason == UNBALANCED:
+                return Problem("a path that runs on into the middle of another function", site)
+        for jump in sorted(summary.blind_jumps):
+            frame = self._targets.frames.at(jump)
+            if frame and (label := self._stray_labels.get(frame.row(jump).depth)):
+                return Problem(f"a jump that may lead to the label {label:#x}, whose function is not known", jump)
+        return None
+
+    @cached_property
+    def _stray_labels(self) -> dict[int | None, int]:
+        """Code whose address is taken and that no walk came to, by the depth of the frame that it runs in."""
+        targets, found = self._targets, dict[int | None, int]()
+        unreached = self._survey.taken_code() - self._survey.instructions - self._uses.pinned.keys()
+        for address in sorted(unreached) if self._is_whole else ():
+            if (frame := targets.frames.at(address)) and address in targets.instruction_starts(frame.start, frame.end):
+                found.setdefault(frame.row(address).depth, address)
+        return found
 
     def _is_unknown_code(self, pointee: Pointee) -> bool:
         if not self._is_whole or not isinstance(pointee, int) or pointee in self._summaries:
@@ -170,7 +198,13 @@ class Linker:
             is_open=not pointees or len(pointees) > len(functions) + len(imports),
             slot=named.slot if named else None,
             is_lazy=any(to.is_lazy for to in transfer.destinations) or any(map(self._is_lazy, transfer.pointers)),
+            floats=transfer.floats,
+            cold_parts=self._other_extents(address, transfer.labels),
         )
+
+    def _other_extents(self, jump: int, labels: Collection[int]) -> tuple[tuple[int, int], ...]:
+        start, end = self._targets.extent(jump) if labels else (0, 0)
+        return tuple(sorted({self._targets.extent(label) for label in labels if not start < label < end}))
 
     def _is_lazy(self, pointer: Pointer | None) -> bool:
         """A slot for one of the library's own IFUNCs counts as a pointer, and is bound as any other slot is."""

@@ -23,7 +23,7 @@ class Assumptions:
 
     def outside(self, call: CallSite) -> dict[str, int]:
         """The allowances for the code outside this file that a call can reach."""
-        found = {name: self.imports(name) for name in call.imports}
+        found = {name: self.imports(name) for name in (libc.converting(each, call.floats) for each in call.imports)}
         if call.is_lazy:
             found[LAZY_BINDING] = libc.LAZY_BINDING_ALLOWANCE
         if call.is_open:

@@ -22,6 +22,7 @@ from zeroize_analysis.facts import Instruction
 NAMES = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", *(f"r{n}" for n in range(8, 16)))
 RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11 = range(12)
 RIP = 16
+ARGUMENTS, CALLEE_SAVED = (RDI, RSI, RDX, RCX, R8, R9), (RBX, RBP, 12, 13, 14, 15)
 
 # Bits for the registers whose fate decides what may be cleared.
 IN_RAX, IN_RDX, IN_XMM0, IN_XMM1, IN_X87, IN_XMM6_TO_15, IN_MMX = (1 << bit for bit in range(7))

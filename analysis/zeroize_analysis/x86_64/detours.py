@@ -12,6 +12,7 @@ from zeroize_analysis.elf.unwind import FrameDescription
 from zeroize_analysis.facts import Instruction, Program
 
 from .decode import LONGEST_INSTRUCTION, RBP, RIP, RSP, Decoder, Register, operation
+from .thunks import retpoline_at, retpoline_called
 
 _JUMP, _SHORT_JUMP, _SHORT_REACH = 5, 2, 128
 _FLAGS_LOOKAHEAD = 24
@@ -109,10 +110,9 @@ class Room:
         if found is None or not self.fits(site):
             return None
         op = operation(found.mnemonic, found.text)
-        if isinstance(op.operands[0], int):  # a retpoline
-            swap = self._decoder.at(op.operands[0])
-            register = re.fullmatch(r"qword ptr \[rsp\], (r\w+)", swap.text) if swap else None
-            return register[1] if register else None
+        if isinstance(target := op.operands[0], int):
+            retpoline = retpoline_called(self._decoder, target) or retpoline_at(self._decoder, target)
+            return retpoline.register if retpoline else None
         if (address := self.refers_to(found)) is not None:
             return f"qword ptr [rip + @{address:#x}]"
         in_red_zone = op.memory is not None and op.memory.base == RSP and op.memory.displacement < 0

@@ -5,7 +5,9 @@ from msgspec.structs import replace
 from zeroize_analysis.elf.image import DT
 from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem
 
+from .arguments import StackArguments
 from .decode import (
+    CALLEE_SAVED,
     IN_XMM6_TO_15,
     NAMES,
     R8,
@@ -13,7 +15,6 @@ from .decode import (
     R11,
     RAX,
     RBP,
-    RBX,
     RCX,
     RIP,
     RSP,
@@ -35,7 +36,9 @@ from .values import (
     Case,
     Incoming,
     Loaded,
+    Perhaps,
     Pointer,
+    Sign,
     Stack,
     Vague,
     Value,
@@ -45,7 +48,6 @@ from .values import (
     pointers_in,
 )
 
-CALLEE_SAVED = (RBX, RBP, 12, 13, 14, 15)
 _POINTERS = (Address, Loaded)
 _TOP_OF_STACK = MemoryOperand(RSP, None, False, 0, 8)
 _XMM6_TO_15 = {f"xmm{number}" for number in range(6, 16)}
@@ -53,6 +55,7 @@ _UNDEFINED = tuple(Incoming(number) for number in (RAX, R11, *CALLEE_SAVED))
 _UNSUPPORTED = {"enter", "retf", "retfq", "iret", "iretd", "iretq", "ljmp", "lcall", "sysenter", "pushf", "popf"}
 _USING_STACK = {"push", "pushfq", "pop", "popfq", "leave", *_UNSUPPORTED}
 _FOLLOWED = {"mov", "movabs", "movsxd", "lea", "xor", "add", "sub", "and", "xchg"}  # and each `cmov`
+_LARGE_MODEL = "its address is computed, as in the large code model"
 _MAX_INDIRECTIONS = 3  # a pointer that is loaded through more gets out
 _MAX_EPILOGUE = 64  # instructions from a write to rsp to the return that shows what it wrote; past that it is marked
 _MAX_ALIGNMENT = 1 << 20  # an `and` that may take more from rsp is a switch to another stack
@@ -67,7 +70,7 @@ class Effects:
 
     def __init__(self, targets: Targets, marks: dict[int, bool], large_frame: int) -> None:
         self.image, self.decoder, self.flows = targets.image, targets.decoder, Flows()
-        self.starts = targets.starts
+        self.targets, self.arguments = targets, StackArguments()
         self.marks = marks  # write to rsp -> whether its total is endless
         self.depth = AT_ENTRY.depth.plus(RED_ZONE)
         self.large_frame = large_frame
@@ -76,11 +79,9 @@ class Effects:
         self.saved: set[int] = set()  # registers whose incoming value it has put somewhere
         self.large_frames: set[int] = set()
         self.site_bits: dict[int, int] = {}
-        self.stack_arguments = self.written = 0
-        self.hidden_arguments: Problem | None = None
-        self.indexes_frame: Problem | None = None
+        self.written = 0
         self.needs_caller: Problem | None = None
-        self.is_odd = self.writes_arguments = self.rewrites_return = self.saves_xmm6_to_15 = False
+        self.is_odd = self.uses_red_zone = self.rewrites_return = self.saves_xmm6_to_15 = False
         self.pushed_scratch: set[int] = set()
         self.writes: set[int] = set()  # general registers
 
@@ -99,7 +100,7 @@ class Effects:
         if name == "cdqe" and isinstance(registers[RAX], Case):
             return None
         if name in ("cmp", "test"):
-            self._compare(state, op)
+            self._compare(state, at, op)
         is_followed = name in _FOLLOWED or name.startswith("cmov")
         if is_followed and isinstance(target := operands[0], Register) and self._compute(state, at, op, target):
             return None
@@ -113,10 +114,15 @@ class Effects:
             elif number not in op.writes:  # or else a destination, such as that of `bsr`
                 self._note_input(number, registers[number], at)
             if (read := registers[number]) is not None:
+                self.arguments.lose(state, read, at.address)
+                if name in ("div", "idiv") or (name == "and" and _is_coarse_mask(operands[-1])):
+                    self._pin(read, at)
                 self.use(read, at)
                 value = Vague.ON_STACK if is_on_stack(read) else value
         if name in ("movq", "vmovq"):
             value = Vague.RELOADED
+        elif name == "neg" and value is None:
+            value = Sign.NEGATED
         for number in op.writes:
             self._set(state, at, number, value)
         return None
@@ -133,11 +139,13 @@ class Effects:
         else:
             self._pop(state, at, operand)
 
-    def _compare(self, state: PathState, op: Operation) -> None:
+    def _compare(self, state: PathState, at: Instruction, op: Operation) -> None:
         """A word is often loaded only to be tested, which lets nothing out."""
         for operand in op.operands:
             if isinstance(operand, Register) and isinstance(value := state.registers[operand.number], Loaded):
                 self.flows.follow(value)
+            elif isinstance(operand, Register) and op.name == "test" and _is_coarse_mask(op.operands[-1]):
+                self._pin(value, at)
 
     def use(self, value: Value, at: Instruction) -> None:
         """The value goes where the walk does not follow it."""
@@ -145,8 +153,10 @@ class Effects:
             return
         if type(value) is not Stack:
             self.flows.leak(value)
+            if type(value) is Perhaps and value.is_frame_address:
+                self.arguments.hide("it may use the address of its frame", at.address)
         elif value.base == ENTRY_BASE and value.offset >= 0 and value is not AT_ENTRY:
-            self.hide_arguments("it takes the address of a stack argument", at.address)
+            self.arguments.hide("it takes the address of a stack argument", at.address)
 
     def _note_saved(self, value: Value) -> None:
         if type(value) is Incoming:
@@ -166,9 +176,6 @@ class Effects:
             return None
         return next(iter(self.undefined_inputs.values()))
 
-    def hide_arguments(self, reason: str, site: int) -> None:
-        self.hidden_arguments = self.hidden_arguments or Problem(reason, site)
-
     def read(self, state: PathState, at: Instruction, operand: Operand) -> Value:
         """The value of a 64-bit operand."""
         if isinstance(operand, Register):
@@ -178,6 +185,8 @@ class Effects:
         base, offset = self._locate(state, at, operand)
         if isinstance(base, Stack):
             slot = self._touch(base.moved(offset), operand.size, at, writes=False)
+            if slot not in state.slots:
+                self.arguments.load_unknown(state, base.moved(offset), operand.size, at.address)
             return state.slots.get(slot, Vague.RELOADED)
         if isinstance(base, _POINTERS) and _indirections(base) < _MAX_INDIRECTIONS:
             return Loaded(base, offset)
@@ -186,7 +195,7 @@ class Effects:
         )
         if is_table and self.image.is_constant(operand.displacement):
             return Case(operand.displacement, 0, width=8)
-        self.flows.leak(base)
+        self.use(base, at)
         return Vague.RELOADED if base is Vague.ON_STACK else None
 
     def push(self, state: PathState, at: Instruction, operand: Operand) -> None:
@@ -201,8 +210,10 @@ class Effects:
         self._note_saved(value)
         if isinstance(value, Incoming) and value.register in (RCX, R8, R9):
             self.pushed_scratch.add(value.register)
-        if not isinstance(value, Incoming):  # that is a save
+        if not isinstance(value, Incoming | Perhaps):  # that is a save, or padding
             self.flows.leak(value)
+        self.flows.leaked |= pointers_in(value)
+        self.arguments.save(state, value, at.address)
         top = self._move_rsp(state, state.rsp.moved(-8))
         self._store(
             state, self._touch(top, 8, at, writes=True), 8, value if isinstance(value, (Incoming, Stack)) else None
@@ -214,6 +225,7 @@ class Effects:
         if isinstance(operand, Register):
             self._set(state, at, operand.number, value)
         elif isinstance(operand, MemoryOperand):
+            self.arguments.lose(state, value, at.address)
             self._access(state, at, operation(at.mnemonic, at.text), operand)
 
     def _compute(self, state: PathState, at: Instruction, op: Operation, target: Register) -> bool:
@@ -247,6 +259,8 @@ class Effects:
             value = self._address_of(state, at, source, target)
         elif name in ("add", "sub"):
             amount = self.read(state, at, source)
+            if name == "add" and target.number != RSP:
+                self._note_index(state, old, amount, at)
             if name == "sub" and isinstance(old, Stack) and isinstance(amount, AtMost):
                 value = self._somewhere_below(state, at, old, amount.limit)
             else:
@@ -277,8 +291,17 @@ class Effects:
         place = self.image.tags.get(DT.PLTGOT, 0) + _signed(offset)
         if DT.PLTGOT in self.image.tags and self.image.load_at(place):
             self.flows.make(address(place))
-            if place in self.starts:
-                self.flows.computed.setdefault(place, Problem("its address is computed", at.address))
+            if place in self.targets.starts:
+                self.flows.computed.setdefault(place, Problem(_LARGE_MODEL, at.address))
+
+    def _note_index(self, state: PathState, left: Value, right: Value, at: Instruction, offset: int = 0) -> None:
+        """A compiler may add an index to rsp or the frame pointer first, and an argument's offset later."""
+        for base, index in ((left, right), (right, left)):
+            if type(base) is not Stack or base.base != ENTRY_BASE or isinstance(index, int):
+                continue
+            may_go_up = index is not Sign.NEGATED or base.offset + offset > 0
+            if may_go_up and (base == state.rsp or state.is_frame_address(base)):
+                self.arguments.index(at.address)
 
     @staticmethod
     def _somewhere_below(state: PathState, at: Instruction, start: Stack, slack: int) -> Stack:
@@ -296,9 +319,11 @@ class Effects:
                 return AtMost(left.limit + distance)
             # The large code model adds an offset in a register to the address of the code or the GOT.
             if (start := only(left)) is not None and self._is_computed(place := start + distance, is_immediate):
-                self.flows.computed.setdefault(place, Problem("its address is computed", at.address))
+                reason = "its address is computed" if is_immediate else _LARGE_MODEL
+                self.flows.computed.setdefault(place, Problem(reason, at.address))
                 self.flows.follow(address(start))
-                self._pin(left, at)
+                if start not in self.targets.own_addresses:
+                    self._pin(left, at)
                 return address(place)
         if (sign if distance is None else distance) < 0 and not isinstance(right, Address):  # or it is a length
             self.flows.stepped_back |= pointers_in(left)
@@ -306,6 +331,9 @@ class Effects:
             self.flows.follow(address(base))
             self._pin(right, at)
             return Case(left.table, base)
+        if sign < 0 and (end := only(left)) is not None and (start := only(right)) and self.image.is_code(start):
+            # The size of a stretch of code, which it may copy, patch or check.
+            self._pin(Address(frozenset(each for each in self.targets.starts if start <= each < end)), at)
         for value in (left, right):
             self.use(value, at)
             if sign > 0 and left != right:  # doubling is a shift, as for a tag, and leads to nothing nearby
@@ -315,15 +343,18 @@ class Effects:
 
     def _is_computed(self, place: int, is_immediate: bool) -> bool:
         """Adding an immediate mostly steps through a table, which is not followed."""
-        return place in self.starts if is_immediate else self.image.load_at(place) is not None
+        return place in self.targets.starts if is_immediate else self.image.load_at(place) is not None
 
     def _address_of(self, state: PathState, at: Instruction, memory: MemoryOperand, target: Register) -> Value:
         if memory.base == RIP:
             end = at.address + at.size
-            self.flows.loads[end] = end + memory.displacement
+            if at.address not in self.targets.own_addresses:
+                self.flows.loads[end] = end + memory.displacement
             return address(end + memory.displacement)
         value = None if memory.base is None else state.registers[memory.base]
         if memory.index_register is not None:
+            if target.number != RSP:
+                self._note_index(state, value, state.registers[memory.index_register], at, memory.displacement)
             value = self._add(value, state.registers[memory.index_register] if memory.scale == 1 else None, at)
             self.use(state.registers[memory.index_register], at)
         if memory.displacement:
@@ -352,18 +383,23 @@ class Effects:
         if not memory.indexed:
             if isinstance(base, _POINTERS):
                 self.flows.follow(base)
+            elif type(base) is Incoming:
+                self.arguments.read_through(base.register, memory.displacement, memory.size)
             return base, memory.displacement
         parts = (base, None if memory.index_register is None else state.registers[memory.index_register])
         for part in parts:
-            self.flows.leak(part)
-            if isinstance(part, Stack):  # assembly may keep its buffer below rsp
-                self.depth = self.depth.deepest(part.depth)
-            if isinstance(part, Stack) and part.base == ENTRY_BASE:
-                self.indexes_frame = Problem("it indexes its frame, and so perhaps a struct argument", at.address)
+            if not isinstance(part, Stack):
+                self.use(part, at)
+                continue
+            self.depth = self.depth.deepest(part.depth)  # assembly may keep its buffer below rsp
+            if part.base == ENTRY_BASE:
+                self.arguments.index(at.address)
         return Vague.ON_STACK if any(map(is_on_stack, parts)) else None, 0
 
     def _access(self, state: PathState, at: Instruction, op: Operation, memory: MemoryOperand) -> bool:
-        """True if that was all: a pointer stored in the image, where it is followed further."""
+        """True if that was all: a value is stored where it is followed further."""
+        if op.stores and self.targets.has_unsafe_stack and "fs:" in at.text:
+            raise LostError("buffers on the second stack of -fsanitize=safe-stack")
         base, offset = self._locate(state, at, memory)
         source = op.operands[-1]
         value = state.registers[source.number] if op.name == "mov" and isinstance(source, Register) else None
@@ -371,14 +407,16 @@ class Effects:
         if op.name == "lea":
             self.use(base.moved(offset) if isinstance(base, Stack) else base, at)
         elif isinstance(base, Stack):
-            if op.name in ("or", "add", "shl") and source == 0:  # a probe or a fence
+            if op.name in ("or", "xor", "add", "shl") and source == 0:  # a probe or a fence
                 self.depth = self.depth.deepest(base.moved(offset).depth)
                 return False
             slot = self._touch(base.moved(offset), memory.size, at, writes=op.stores)
+            if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):
+                self.arguments.load_unknown(state, base.moved(offset), memory.size, at.address)
             if op.stores:
-                saved = isinstance(value, Stack) or (isinstance(value, Incoming) and value.register in CALLEE_SAVED)
-                self._store(state, slot, memory.size, value if saved else None)
+                self.uses_red_zone |= state.has_no_frame and base.base == ENTRY_BASE and slot[1] < 0
                 self.saves_xmm6_to_15 |= source in _XMM6_TO_15 and not state.register_effects.computed & IN_XMM6_TO_15
+                return self._save(state, at, slot, memory.size, value)
         elif isinstance(base, _POINTERS):
             if op.stores:
                 self.flows.stores.add(Store(base, offset, memory.size, value if isinstance(value, _POINTERS) else None))
@@ -388,16 +426,26 @@ class Effects:
             if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):
                 self.flows.leaked.update(Loaded(base, offset + step) for step in range(0, memory.size - 7, 8))
         else:
-            self.flows.leak(base)
+            self.use(base, at)
         return False
+
+    def _save(self, state: PathState, at: Instruction, slot: tuple[int, int], size: int, value: Value) -> bool:
+        """True if the slot keeps the value."""
+        is_kept = is_on_stack(value) or (isinstance(value, Incoming) and value.register in CALLEE_SAVED)
+        if is_kept:
+            self._note_saved(value)
+            self.arguments.save(state, value, at.address)
+        if is_on_stack(value):
+            self.use(value, at)
+        self._store(state, slot, size, value if is_kept else None)
+        return is_kept
 
     def _touch(self, place: Stack, size: int, at: Instruction, writes: bool) -> tuple[int, int]:
         if place.depth.fixed > self.depth.fixed or place.depth.floating > self.depth.floating:
             self.depth = self.depth.deepest(place.depth)
         if place.base == ENTRY_BASE and place.offset + size > 0:
             if place.offset >= 8:
-                self.stack_arguments = max(self.stack_arguments, (place.offset + size - 1) // 8 * 8)
-                self.writes_arguments |= writes
+                self.arguments.touch(place.offset, size, writes)
             elif place.offset >= 0:
                 self.rewrites_return |= writes
                 self.needs_caller = self.needs_caller or Problem("it uses its own return address", at.address)
@@ -484,6 +532,11 @@ def _releases(at: Instruction, rsp: Stack) -> bool:
     if is_step or (op.name == "lea" and op.memory is not None and op.memory.base == RSP and not op.memory.indexed):
         return rsp.depth.floating < 0
     return True
+
+
+def _is_coarse_mask(operand: Operand) -> bool:
+    """Whether it picks an address's page or its place in one. A trampoline shares only the last three bits."""
+    return isinstance(operand, int) and (0xF <= operand < 1 << 32 or (operand >= 1 << 32 and not operand & 8))
 
 
 def _signed(word: int) -> int:

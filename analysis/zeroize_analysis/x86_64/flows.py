@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from zeroize_analysis.facts import Problem
 
 from .summary import AddressUses, Store
-from .values import Address, Case, Incoming, Pointer, Value, address, pointers_in
+from .values import Address, Case, Incoming, Pointer, Value, address, incoming_in, pointers_in
 
 
 class Flows:
@@ -41,6 +41,7 @@ class Flows:
             self.leaked_tables.add(value.table)
         elif value is not None:
             self.leaked |= pointers_in(value)
+            self.inputs |= incoming_in(value)
 
     def frozen(self) -> AddressUses:
         return AddressUses(

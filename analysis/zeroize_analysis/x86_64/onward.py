@@ -1,11 +1,10 @@
-"""Where control can go on when the instruction does not say: after a call or a breakpoint, and from a blind jump."""
+"""Whether control can go on after a call or a breakpoint."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from zeroize_analysis.facts import Instruction
 
 from .targets import Targets
-from .values import Case
 
 
 def continues_after(targets: Targets, at: Instruction, is_certain: bool, is_frameless: bool) -> bool:
@@ -33,16 +32,15 @@ def _pops(targets: Targets, address: int) -> bool:
     return found is not None and (found.mnemonic in ("pop", "leave") or found.text.startswith("rsp,"))
 
 
-def orphans(targets: Targets, jump: int, visited: Collection[int], taken: Collection[int]) -> Iterator[int]:
-    """Code that nothing else reaches and that a jump could: in its function, or a case of a table in `taken`."""
-    frames = targets.frames
-    frame = frames.at(jump)
-    candidates = targets.instruction_starts(*targets.extent(jump))
-    for table in taken:
-        if frame and targets.image.is_constant(table):  # these may lie in the function's `.cold` part
-            candidates |= targets.cases(Case(table, table), jump) - targets.starts
-    for address in sorted(candidates.difference(visited)):
-        there = frames.at(address)
-        is_same_frame = frame is None or (there is not None and there.row(address).depth == frame.row(jump).depth)
-        if is_same_frame and targets.decoder.past_padding(address, set()) == address:
-            yield address
+def unreached_continuation(targets: Targets, at: Instruction, may_return: bool, reached: Collection[int]) -> bool:
+    """Whether only a return from this call can lead to the code after it, though it was taken not to return there.
+
+    Unwind rules that were written by hand may be wrong, and a function with the name `err` may return.
+    """
+    after, frame = at.address + at.size, targets.frames.at(at.address)
+    following = targets.decoder.past_padding(after, reached)
+    if frame is None or following >= frame.end or following in reached or targets.is_filler(following):
+        return False
+    if any(site.landing_pad == following for site in frame.landing_ranges):
+        return False
+    return may_return or frame.row(at.address).depth == frame.row(following).depth

@@ -1,15 +1,19 @@
 """Finds the addresses that code takes by its bytes, and so also in code that nothing is seen to reach."""
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
-from zeroize_analysis.elf.image import EXECUTE, SHT, Image
+from zeroize_analysis.elf.image import EXECUTE, SHT, WRITE, Image
 
 LEA_SIZE = 7
 _NO_POINTERS = (".eh_frame", ".eh_frame_hdr", ".gcc_except_table", ".got.plt", "__patchable_function_entries")
 # `lea REGISTER, [rip + OFFSET]` with any 64-bit REX prefix. APX's longer prefix ends in one of the same bytes.
 _LEA = re.compile(rb"(?=[\x48-\x4f]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....))", re.DOTALL)
+_VECTOR_LOAD = re.compile(rb"\x0f[\x10\x16\x28\x6f\x7e][\x05\x0d\x15\x1d\x25\x2d\x35\x3d](....)", re.DOTALL)
+_MOVABS = re.compile(rb"(?=[\x48\x49][\xb8-\xbf](.{8}))", re.DOTALL)
+_PROLOGUE = 128  # bytes; a compiler puts other instructions between the two
 # `jmp [INDEX*8 + TABLE]`, or `mov rax, [INDEX*8 + TABLE]` with any other of the first eight registers.
 _FROM_TABLE = re.compile(
     rb"(?:\xff\x24|\x8b[\x04\x0c\x14\x1c\x2c\x34\x3c])[\xc5\xcd\xd5\xdd\xe5\xed\xf5\xfd](....)", re.DOTALL
@@ -23,6 +27,25 @@ def scan_address_loads(image: Image) -> dict[int, int]:
         for match in _LEA.finditer(image.read(start, end - start)):
             after = start + match.start() + LEA_SIZE
             found[after] = after + int.from_bytes(match[1], "little", signed=True)
+    return found
+
+
+def scan_vector_loads(image: Image) -> set[int]:
+    """The constants that SSE loads, among them the labels with which a function fills a table in its frame."""
+    found = set()
+    for start, end in image.code_ranges:
+        for match in _VECTOR_LOAD.finditer(image.read(start, end - start)):
+            found.add(start + match.end() + int.from_bytes(match[1], "little", signed=True))
+    return found
+
+
+def own_addresses(image: Image, loads: Mapping[int, int]) -> set[int]:
+    """Where code in the large model loads its own address, only to add the distance to the GOT from a `movabs`."""
+    found = set()
+    for site in (target for end, target in loads.items() if target == end - LEA_SIZE):
+        distances = (int.from_bytes(field, "little") for field in _MOVABS.findall(image.rest(site, _PROLOGUE)))
+        if any((load := image.load_at(site + distance)) and load.flags & WRITE for distance in distances):
+            found.add(site)
     return found
 
 

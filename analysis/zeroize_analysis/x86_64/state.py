@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from zeroize_analysis.facts import RETURN_ADDRESS, RegisterEffects
 
-from .decode import RSP, WATCHED
-from .values import AT_ENTRY, ENTRY_BASE, Incoming, Stack, Value
+from .decode import CALLEE_SAVED, RSP, WATCHED
+from .values import AT_ENTRY, ENTRY_BASE, Incoming, Perhaps, Stack, Value, is_on_stack, join
 
 _AT_ENTRY = tuple(AT_ENTRY if number == RSP else Incoming(number) for number in range(16))
 
@@ -39,11 +39,24 @@ class PathState(Struct):
         rsp = self.rsp
         return rsp.base == ENTRY_BASE and not rsp.offset
 
+    def is_frame_address(self, value: Value) -> bool:
+        """Whether it may point above all local variables, at a saved register or the return address.
+
+        A pointer to a variable stays within that variable, but from such an address code can find the arguments.
+        """
+        if type(value) is not Stack:
+            return type(value) is Perhaps and value.is_frame_address
+        if value.base != ENTRY_BASE:
+            return False
+        saved = self.slots.get((ENTRY_BASE, value.offset))
+        return value.offset >= 0 or (type(saved) is Incoming and saved.register in CALLEE_SAVED)
+
     def meeting(self, other: "PathState", registers: list[Value]) -> "PathState":
         """What holds where two paths meet, given what their registers then hold."""
         slots = self.slots
         if slots is not other.slots:
-            slots = {slot: value for slot, value in slots.items() if other.slots.get(slot) == value}
+            shared = ((slot, self._in_either(other, slot)) for slot in slots.keys() | other.slots.keys())
+            slots = {slot: value for slot, value in shared if value is not None}
         # If a loop keeps growing, the write that made the deeper side is the one to mark.
         mine, theirs = self.rsp.depth, other.rsp.depth
         is_deeper = theirs.fixed > mine.fixed or theirs.floating > mine.floating
@@ -55,3 +68,12 @@ class PathState(Struct):
             min(self.reached, other.reached),
             other.lowered_at if is_deeper else self.lowered_at,
         )
+
+    def _in_either(self, other: "PathState", slot: tuple[int, int]) -> Value:
+        mine, theirs = self.slots.get(slot), other.slots.get(slot)
+        if mine == theirs:
+            return mine
+        if self.is_frame_address(mine) or other.is_frame_address(theirs):
+            return Perhaps(frozenset(), is_frame_address=True)
+        # Two arrays of variable length may each save rsp in the same slot.
+        return join(mine, theirs) if is_on_stack(mine) and is_on_stack(theirs) else None

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from zeroize_analysis.facts import Depth, Function, Problem, RegisterEffects
+from zeroize_analysis.facts import Depth, Floats, Function, Problem, RegisterEffects
 
 from .decode import R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI, WATCHED
 from .targets import Destination
 from .values import Pointer
 
+UNBALANCED = "a return that leaves rsp moved"
 ANY_EFFECTS = RegisterEffects(0, WATCHED, 0)
 SCRATCH = (RAX, RCX, RDX, RSI, RDI, R8, R9, R10, R11)
 XMM6_TO_15 = -1  # stands for all ten among the numbers of general registers
@@ -31,6 +32,15 @@ class Callee(Struct, frozen=True):
 UNKNOWN_CALLEE = Callee()
 
 
+class Handed(Struct, frozen=True):
+    """A register at a call, which holds either a stack address or what the caller itself was given."""
+
+    register: int
+    origin: int | None = None  # the register in which the caller got it
+    room: int = 0  # bytes from the address up to the caller's stack arguments, or to a saved rsp
+    is_below_saved_rsp: bool = False
+
+
 class Transfer(Struct, frozen=True):
     """A call or a tail jump, before its pointers are resolved."""
 
@@ -42,6 +52,9 @@ class Transfer(Struct, frozen=True):
     on_every_path: bool = False
     destinations: frozenset[Destination] = frozenset()
     pointers: frozenset[Pointer | None] = frozenset()  # None is a pointer of unknown origin
+    floats: Floats = Floats.NONE
+    handed: frozenset[Handed] = frozenset()
+    labels: frozenset[int] = frozenset()  # where a jump through a pointer may also lead, without leaving the function
 
 
 class Store(Struct, frozen=True):
@@ -81,6 +94,11 @@ class Summary(Struct, frozen=True):
     instructions: frozenset[int]
     joins: frozenset[int]  # where control arrives other than by falling through or from a call
     labels: frozenset[int]  # where a jump through a pointer may arrive
+    parts: frozenset[int]  # those labels that begin an FDE, and so look like functions
+    blind_jumps: frozenset[int]  # through a pointer, while the frame is in place
+    ruled_out: Mapping[int, int]  # by instruction: a function that it would run into with its own frame in place
+    # By incoming register, a bit for each byte that an operand names through it. For rsp, those are its arguments.
+    reads_through: Mapping[int, int]
     ends: frozenset[int]  # the byte after each return or jump
     reads_r11: Problem | None  # as an argument, if that is all that it takes in an undefined register
     is_plausible: bool  # it behaves as a function must; data that happens to decode does not for long

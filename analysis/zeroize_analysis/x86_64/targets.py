@@ -1,6 +1,6 @@
 """Where a branch leads: function starts, PLT stubs, GOT slots and jump tables."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,13 +8,16 @@ from typing import NamedTuple
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import FUNC, IFUNC, SLOT_TYPES, Image, R
 from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
-from zeroize_analysis.facts import RETURN_ADDRESS
+from zeroize_analysis.facts import RETURN_ADDRESS, Instruction
 
+from .cold_parts import ColdParts
 from .decode import LONGEST_INSTRUCTION, RIP, Decoder, operation
-from .scan import scan_address_loads, scan_fixed_pointers, scan_fixed_tables
+from .scan import LEA_SIZE, own_addresses, scan_address_loads, scan_fixed_pointers, scan_fixed_tables, scan_vector_loads
 from .values import Case
 
 _RANGES_KEPT = 64
+# Under SafeStack a thread-local pointer leads to a second stack. In a stripped program its run-time has this message.
+_UNSAFE_STACK_POINTER, _UNSAFE_STACK_MESSAGE = "__safestack_unsafe_stack_ptr", b"safestack CHECK failed"
 NEAR_JUMP_SIZE = 5  # a shorter jump cannot be retargeted
 
 
@@ -44,12 +47,19 @@ class Targets:
         self._as_imports = as_imports
         self._stubs: dict[int, Destination | None] = {at: Destination(None, name) for at, name in as_imports.items()}
         cells = (cell for cell in image.relocations if not image.is_listing(cell))
-        pointers = {target for cell in cells if (target := image.pointer_at(cell)) is not None}
-        self._sorted_pointers = sorted(pointers.union(scan_fixed_pointers(image).values()))
-        self.address_loads = scan_address_loads(image)
+        self.pointers = {cell: target for cell in cells if (target := image.pointer_at(cell)) is not None}
+        self.pointers |= scan_fixed_pointers(image)
+        self._pointed_to = sorted(set(self.pointers.values()))
+        loads = scan_address_loads(image)
+        self.own_addresses = own_addresses(image, loads)
+        self.address_loads = {end: target for end, target in loads.items() if end - LEA_SIZE not in self.own_addresses}
         starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
+        starts += scan_vector_loads(image) & self.pointers.keys()
         self._loaded = sorted({*self.address_loads.values(), *scan_fixed_tables(image), *starts})
         self.exported = {symbol.value for _, symbol in image.exports}
+        self.cold_parts = ColdParts(image, frames, self.parts, self.exported, self.is_function)
+        is_named = any(symbol.name == _UNSAFE_STACK_POINTER for symbol in (*image.symbols, *image.local_symbols))
+        self.has_unsafe_stack = is_named or (image.is_program and _UNSAFE_STACK_MESSAGE in image.data)
 
     def direct(self, address: int) -> Destination:
         if address not in self._stubs:
@@ -92,12 +102,19 @@ class Targets:
         index = bisect_right(self._sorted_boundaries, address)
         return self._sorted_boundaries[index - 1] if index else 0, self._sorted_boundaries[index]
 
+    def object_end(self, address: int) -> int:
+        """The next address that the code takes."""
+        index = bisect_right(self._loaded, address)
+        return self._loaded[index] if index < len(self._loaded) else self.image.end
+
+    def pointers_between(self, low: int, high: int) -> list[int]:
+        """Where pointers in data lead, strictly between two addresses."""
+        return self._pointed_to[bisect_right(self._pointed_to, low) : bisect_left(self._pointed_to, high)]
+
     def entries(self, case: Case) -> Iterator[int]:
         """Where a table of offsets leads, read up to the next address that the code takes."""
         assert case.base is not None
-        index = bisect_right(self._loaded, case.table)
-        end = self._loaded[index] if index < len(self._loaded) else self.image.end
-        for cell in range(case.table, end - case.width + 1, case.width):
+        for cell in range(case.table, self.object_end(case.table) - case.width + 1, case.width):
             if len(word := self.image.rest(cell, case.width)) < case.width:
                 return
             yield case.base + int.from_bytes(word, "little", signed=True)
@@ -110,25 +127,10 @@ class Targets:
         for target in self.entries(case):
             if target in boundaries or target in found or self._is_cold_case(target, jump, start):
                 found.add(target)
-            elif target != end:  # a case that cannot happen points just past the function
+            elif target != end and target not in self.boundaries:  # there a case that cannot happen points to no code
                 break
         is_of_functions = case.width == 8 and not any(start < target < end for target in found)
         return set() if is_of_functions else found
-
-    def labels(self, jump: int) -> list[int]:
-        """Places in the function around a jump that a relocated pointer leads to (computed goto)."""
-        start, end = self.extent(jump)
-        pointers = self._sorted_pointers
-        found = pointers[bisect_right(pointers, start) : bisect_right(pointers, end - 1)]
-        if not self.image.is_fixed:
-            return found
-        # Nothing marks a pointer there, so any word or immediate that names an instruction may be one.
-        starts = self.instruction_starts(start, end)
-        moves = (each for each in map(self.decoder.at, starts) if each and each.mnemonic == "mov")
-        immediates = {operation(each.mnemonic, each.text).operands[-1] for each in moves}
-        frame, named = self.frames.at(jump), (at for at in starts - {start} if at in immediates or at in found)
-        # The cases of a `switch` are among them, and may run in another frame than this jump.
-        return sorted(at for at in named if frame is None or frame.row(at).depth == frame.row(jump).depth)
 
     def _decode_range(self, start: int, end: int) -> frozenset[int]:
         found = set()
@@ -144,16 +146,32 @@ class Targets:
             return False
         return here.row(source).depth != there.row(target).depth
 
+    def impossible_target(self, source: Instruction, target: int, has_no_frame: bool) -> int | None:
+        """A compiler gives a path that cannot happen no code, so its label lies where another function's begins.
+
+        Gives that other code, if the unwind rules show that it runs in another frame than the instruction before.
+        """
+        if target not in self.boundaries or (here := self.frames.at(source.address)) is None:
+            return None
+        other = self.glance.past_padding(target, self.starts)
+        if target == here.end and not self.image.is_code(other):
+            return other
+        if has_no_frame and other in self.starts:  # a tail call, whatever the rules say
+            return None
+        may_be_empty = other in self.starts or target == here.end or source.mnemonic == "ja"
+        return other if may_be_empty and self.frames_differ(source.address, other) else None
+
     def _is_cold_case(self, target: int, jump: int, parent: int) -> bool:
         frame: FrameDescription | None = self.frames.at(target)
-        if frame is None or frame.start == parent or frame.start in self.exported:
+        if frame is None or frame.start == parent or self.frames_differ(jump, target):
             return False
-        plausible = frame.start in self.parts or frame.start == target or frame.start < parent
-        return (
-            plausible
-            and not self.frames_differ(jump, target)
-            and target in self.instruction_starts(frame.start, frame.end)
-        )
+        function = self.cold_parts.function_of(parent)
+        if frame.start in function:  # from a cold part back into its function
+            is_plausible = target != frame.start
+        else:
+            is_cold = frame.start in self.parts or frame.start == target or frame.start < parent
+            is_plausible = is_cold and not self.cold_parts.is_apart(frame, function)
+        return is_plausible and target in self.instruction_starts(frame.start, frame.end)
 
     def _plt_stub(self, address: int) -> Destination | None:
         for _ in range(3):

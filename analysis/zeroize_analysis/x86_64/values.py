@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from zeroize_analysis.facts import NOWHERE, Depth
 
+from .decode import ARGUMENTS
+
 ENTRY_BASE = -1
 
 
@@ -43,9 +45,11 @@ Pointer = Address | Loaded
 
 
 class Perhaps(Struct, frozen=True):
-    """Anything, these pointers included. They get out only if it is used: most such registers are dead."""
+    """Anything, these values included. They count only if it is used: most such registers are dead."""
 
     pointers: frozenset[Pointer]
+    incoming: frozenset[int] = frozenset()  # what came in these registers, in which the psABI passes nothing
+    is_frame_address: bool = False  # see `PathState.is_frame_address`
 
 
 class Case(Struct, frozen=True):
@@ -67,9 +71,13 @@ class Vague(Enum):
     RELOADED = 2  # read back from the stack or a vector register, so possibly a saved rsp
 
 
-Value = Incoming | Stack | Address | Loaded | Perhaps | Case | AtMost | Vague | int | None
+class Sign(Enum):
+    NEGATED = 1  # as an index, it counts down from the end of an array
+
+
+Value = Incoming | Stack | Address | Loaded | Perhaps | Case | AtMost | Vague | Sign | int | None
 AT_ENTRY = Stack(ENTRY_BASE, 0, Depth(8, 8, NOWHERE))
-_NO_POINTERS = frozenset[Pointer]()
+_NO_POINTERS, _NO_REGISTERS = frozenset[Pointer](), frozenset[int]()
 _MAX_CHOICES = 64  # past this a register holds `Perhaps`, so that a loop over addresses settles
 
 
@@ -99,14 +107,21 @@ def is_on_stack(value: Value) -> bool:
     return type(value) is Stack or value is Vague.ON_STACK
 
 
-def join(old: Value, new: Value) -> Value:
-    """What is known where two paths with different values meet."""
+def incoming_in(value: Value) -> frozenset[int]:
+    if type(value) is Incoming and value.register not in ARGUMENTS:
+        return frozenset((value.register,))
+    return value.incoming if type(value) is Perhaps else _NO_REGISTERS
+
+
+def join(old: Value, new: Value, is_frame_address: bool = False) -> Value:
+    """What is known where two paths with different values meet. `is_frame_address` says that either is one."""
     if isinstance(old, Stack) and isinstance(new, Stack) and (old.base, old.offset) == (new.base, new.offset):
         return Stack(old.base, old.offset, old.depth.deepest(new.depth))
     if isinstance(old, Address) and isinstance(new, Address):
         choices = old.choices | new.choices
         if len(choices) <= _MAX_CHOICES:
             return Address(choices)
-    if pointers := pointers_in(old) | pointers_in(new):
-        return Perhaps(pointers)
-    return Vague.ON_STACK if is_on_stack(old) and is_on_stack(new) else None
+    if is_on_stack(old) and is_on_stack(new):
+        return Vague.ON_STACK
+    pointers, incoming = pointers_in(old) | pointers_in(new), incoming_in(old) | incoming_in(new)
+    return Perhaps(pointers, incoming, is_frame_address) if pointers or incoming or is_frame_address else None

@@ -2,17 +2,16 @@
 
 import heapq
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from itertools import takewhile
 
 from msgspec.structs import replace
 
-from zeroize_analysis import libc
-from zeroize_analysis.facts import Depth, Function, Instruction, Problem, RegisterEffects
+from zeroize_analysis.facts import Floats, Function, Instruction, Problem
 
 from .decode import (
+    ARGUMENTS,
+    CALLEE_SAVED,
     IN_MMX,
-    IN_RAX,
     IN_X87,
     IN_XMM6_TO_15,
     NAMES,
@@ -22,28 +21,28 @@ from .decode import (
     R11,
     RAX,
     RCX,
-    RDI,
     RDX,
     RIP,
-    RSI,
     RSP,
-    WATCHED,
     Operation,
     Register,
     operation,
 )
-from .effects import CALLEE_SAVED, Effects, LostError
-from .onward import continues_after, orphans
+from .effects import Effects, LostError
+from .imports import floats_converted, imported, is_seen_to_return
+from .labels import Labels
+from .onward import continues_after, unreached_continuation
 from .state import PathState
-from .summary import ANY_EFFECTS, ANY_WRITES, SCRATCH, UNKNOWN_CALLEE, XMM6_TO_15, Callee, Summary, Transfer
+from .summary import ANY_EFFECTS, ANY_WRITES, SCRATCH, UNBALANCED, UNKNOWN_CALLEE, XMM6_TO_15, Callee, Summary, Transfer
 from .targets import NEAR_JUMP_SIZE, Destination, Targets
+from .thunks import Retpoline, drops_return_address, retpoline_at, retpoline_called
 from .values import (
-    AT_ENTRY,
     ENTRY_BASE,
     Address,
     Case,
     Incoming,
     Loaded,
+    Perhaps,
     Pointer,
     Stack,
     Vague,
@@ -53,10 +52,8 @@ from .values import (
     pointers_in,
 )
 
-_ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
-_AFTER_PLAIN_IMPORT = RegisterEffects(IN_X87 | IN_MMX, IN_RAX, WATCHED & ~(IN_RAX | IN_X87 | IN_MMX))
-_TLS_DESCRIPTOR = Callee(True, RegisterEffects(WATCHED & ~IN_RAX, IN_RAX, 0), frozenset(SCRATCH) - {RAX})
 _NEVER_COMPILED = {"in", "out", "insb", "insd", "outsb", "outsd", "cli", "sti", "xlatb", "int", "int1", "wait", "hlt"}
+_CALL = b"\xe8"
 _TRAPS = ("ud2", "hlt", "ud1", "ud0")
 _UNUSUAL = {*_NEVER_COMPILED, *_TRAPS, "int3"}
 _MAX_ROUNDS = 8  # real loops settle in two or three; one that still deepens gets a mark, or else the function is lost
@@ -91,9 +88,13 @@ class _Walker:
         self.visits: dict[int, int] = {}
         self.growth: dict[int, int] = {}
         self.pending: list[int] = []
-        self.steps = 0
+        self.entry = self.steps = 0
         self.framed_jumps: set[int] = set()  # through a pointer, and too deep to be tail calls
-        self.unresolved: dict[int, PathState] = {}
+        self.blind: dict[int, PathState] = {}  # jumps through a pointer, which may lead to a label
+        self.unresolved: dict[int, PathState] = {}  # those, and the jumps through a table that may be longer
+        self.cut_short: dict[int, PathState] = {}  # calls that are taken not to return to the code after them
+        self.revived: set[int] = set()  # those of them that must, since nothing else leads there
+        self.thunks: set[int] = set()  # the bytes of those that lie among its own code
         # What goes into the summary:
         self.exit: PathState | None = None  # over all returns
         self.transfers: dict[int, Transfer] = {}
@@ -103,7 +104,9 @@ class _Walker:
         self.switches: set[int] = set()
         self.visited: set[int] = set()
         self.leaders: set[int] = set()
-        self.labels: set[int] = set()
+        self.labels: dict[int, set[int]] = {}  # by jump
+        self.orphans: dict[int, set[int]] = {}  # the same for code that nothing names
+        self.ruled_out: dict[int, int] = {}
         self.ends: set[int] = set()
         self.returns_at: set[int] = set()
         self.unrestored: Problem | None = None
@@ -111,20 +114,29 @@ class _Walker:
         self.is_constant = True
 
     def run(self, entry: int) -> None:
+        self.entry = entry
         self.go(entry, PathState.at_entry(), entry)
-        while self.pending:
-            while self.pending:
-                leader = heapq.heappop(self.pending)
-                if leader not in self.pending[:3]:
-                    self.run_block(leader, self.states[leader].copy())
-            self.adopt_orphans()
-        for jump in sorted(self.framed_jumps - self.switches):
+        self.run_pending()
+        steps = 0
+        while steps != (steps := self.steps) and not self.lost:
+            if self.unresolved:
+                self.follow_unresolved()
+                self.run_pending()
+            if steps == self.steps:
+                self.revive_calls()
+        for jump in sorted(self.framed_jumps - self.switches - self.labels.keys()):
             # Beside another switch, it may lead to the cases that were taken for that one's.
-            if not self.targets.labels(jump) and not (self.exit and self.switches):
+            if not (self.exit and self.switches):
                 self.lost = self.lost or Problem("a jump to a place that is not known", jump)
         if self.exit and (rare := [site for site in self.effects.large_frames if not self.is_on_every_path(site)]):
             self.effects.marks.update(dict.fromkeys(rare, False))
             raise _Restart
+
+    def run_pending(self) -> None:
+        while self.pending:
+            leader = heapq.heappop(self.pending)
+            if leader not in self.pending[:3]:
+                self.run_block(leader, self.states[leader].copy())
 
     def is_on_every_path(self, site: int) -> bool:
         return self.exit is not None and bool(self.exit.passed & self.effects.bit(site))
@@ -133,7 +145,7 @@ class _Walker:
         effects, end, lost = self.effects, self.exit, self.lost
         preserved = frozenset(n for n in SCRATCH if end and end.registers[n] == Incoming(n))
         leaves_xmm6_to_15 = end is not None and not end.register_effects.computed & IN_XMM6_TO_15
-        inputs = frozenset(self.flows.inputs.difference(_ARGUMENTS))
+        inputs = frozenset(self.flows.inputs.difference(ARGUMENTS))
         writes = effects.writes | ({XMM6_TO_15} if effects.written & IN_XMM6_TO_15 else set())
         function = Function(
             address=entry,
@@ -151,14 +163,15 @@ class _Walker:
             foreign_convention=self.unrestored or min(effects.undefined_inputs.values(), default=None),
             inputs=frozenset(NAMES[number] for number in inputs),
             uses_x87=bool(effects.written & (IN_X87 | IN_MMX)),
-            stack_arguments=effects.stack_arguments,
-            hidden_arguments=effects.hidden_arguments,
-            indexes_frame=effects.indexes_frame,
+            stack_arguments=effects.arguments.size,
+            hidden_arguments=effects.arguments.hidden,
+            indexes_frame=effects.arguments.indexed,
             needs_caller=effects.needs_caller,
             lost=lost,
             is_constant=self.is_constant and end is not None,
-            writes_arguments=effects.writes_arguments,
+            writes_arguments=effects.arguments.are_written,
         )
+        labels = frozenset[int]().union(*self.labels.values())
         as_callee = Callee(function.returns, rewrites_return=effects.rewrites_return, inputs=inputs)
         if end and not lost:
             as_callee = replace(
@@ -171,7 +184,10 @@ class _Walker:
         return Summary(
             function=function,
             as_callee=as_callee,
-            transfers={at: replace(t, on_every_path=self.is_on_every_path(at)) for at, t in self.transfers.items()},
+            transfers={
+                at: replace(each, on_every_path=self.is_on_every_path(at), labels=self.labels_of(at))
+                for at, each in self.transfers.items()
+            },
             callees=frozenset(self.asked),
             returning_callees=frozenset(self.returning_callees),
             writes=ANY_WRITES if writes >= ANY_WRITES else ANY_WRITES & writes,
@@ -180,11 +196,18 @@ class _Walker:
             switches=frozenset(self.switches),
             instructions=frozenset(self.visited),
             joins=frozenset(self.leaders | self.states.keys()),
-            labels=frozenset(self.labels),
+            labels=labels,
+            parts=labels & self.targets.starts - {entry},
+            blind_jumps=frozenset(self.framed_jumps),
+            ruled_out=self.ruled_out,
+            reads_through=effects.arguments.reads_through,
             ends=frozenset(self.ends),
             reads_r11=effects.only_input_in(R11),
             is_plausible=self.is_plausible(),
         )
+
+    def labels_of(self, jump: int) -> frozenset[int]:
+        return frozenset((*self.labels.get(jump, ()), *self.orphans.get(jump, ())))
 
     def is_plausible(self) -> bool:
         if self.lost or self.effects.is_odd:
@@ -195,7 +218,7 @@ class _Walker:
 
     def run_block(self, address: int, state: PathState) -> None:
         decode, apply, previous = self.targets.decoder.at, self.effects.apply, None
-        visited, states = self.visited, self.states
+        visited, states, boundaries = self.visited, self.states, self.targets.boundaries
         try:
             while True:
                 at = decode(address)
@@ -215,6 +238,8 @@ class _Walker:
                         self.ends.add(address + at.size)
                     return None
                 previous, address = op, address + at.size
+                if address in boundaries and self.is_impossible(state, at, address):
+                    return None
                 if address in states:
                     return self.go(address, state, at.address)
         except LostError as error:
@@ -245,7 +270,10 @@ class _Walker:
         for number, (mine, theirs) in enumerate(zip(old.registers, new.registers, strict=True)):
             if mine is theirs or mine == theirs:
                 continue
-            value = join(mine, theirs)
+            is_frame_address = number != RSP and (old.is_frame_address(mine) or new.is_frame_address(theirs))
+            value = join(mine, theirs, is_frame_address)
+            if is_frame_address and value is Vague.ON_STACK:
+                self.effects.arguments.hide("the address of its frame meets another stack address", target)
             if number == RSP and not isinstance(value, Stack):
                 value = Stack(-2 - target, 0, old.rsp.depth.deepest(new.rsp.depth))
             elif number != RSP and isinstance(value, Stack) and self.visits.get(target, 0) > _MAX_VISITS:
@@ -272,21 +300,38 @@ class _Walker:
         elif op.name == "jne" and target < at.address and (limit := _probe_limit(state, previous)):
             self.leaders.add(target)
             self.effects.end_probe_loop(state, limit)
+        elif op.name == "jmp" and (retpoline := self.retpoline_at(target)):
+            self.visited.add(target)
+            self.jump_indirectly(state, at, operation("jmp", retpoline.register))
         # A short jump cannot be retargeted, so what it leads to counts as part of this function.
-        elif at.size >= NEAR_JUMP_SIZE and state.has_no_frame and self.targets.is_function(target):
+        elif at.size >= NEAR_JUMP_SIZE and state.has_no_frame and self.leaves_function(target):
             self.transfer(state.copy(), at, self.targets.direct(target), is_tail=True, in_place=True)
-        elif op.name == "ja" and target in self.targets.boundaries and self.targets.frames_differ(at.address, target):
-            pass  # a switch's impossible default: an empty `.cold` part, where another function's begins
-        else:
+        elif not self.is_impossible(state, at, target):
             for number in op.writes:
                 state.registers[number] = None
             self.effects.writes.update(op.writes)
+            self.transfers.pop(at.address, None)  # an earlier round may have taken it for a tail call
             self.go(target, state, at.address)
         return op.name != "jmp"
 
+    def is_impossible(self, state: PathState, at: Instruction, target: int) -> bool:
+        if (other := self.targets.impossible_target(at, target, state.has_no_frame)) is not None:
+            self.ruled_out[at.address] = other
+        return other is not None
+
+    def retpoline_at(self, address: int) -> Retpoline | None:
+        return retpoline_at(self.targets.glance, address) if self.targets.image.rest(address, 1) == _CALL else None
+
+    def leaves_function(self, target: int) -> bool:
+        """Whether a jump with no frame in place is a tail call. What stands between the two may then use the stack."""
+        targets = self.targets
+        if targets.direct(target).slot is not None or target in targets.exported:
+            return True
+        return target in targets.starts and not self.effects.uses_red_zone and not targets.cold_parts.is_part(target)
+
     def leave(self, state: PathState, at: Instruction, op: Operation | None = None) -> None:
         if (state.rsp.base == ENTRY_BASE and state.rsp.offset) or (op and op.operands):
-            raise LostError("a return that leaves rsp moved")
+            raise LostError(UNBALANCED)
         if op:
             self.returns_at.add(at.address)
         for number in CALLEE_SAVED:
@@ -297,9 +342,11 @@ class _Walker:
         self.returned |= pointers_in(result)
         if not isinstance(result, Address | Loaded):
             self.returned.add(None)
-        if result != Incoming(RAX):
-            self.flows.leak(result)
-        self.flows.leak(state.registers[RDX])
+        for value in (result, state.registers[RDX]):
+            if isinstance(value, Perhaps) or value == Incoming(RAX):  # to leave rax alone is not to read it
+                self.flows.leaked |= pointers_in(value)
+            else:
+                self.flows.leak(value)
         self.exit = state.copy() if self.exit is None else self.merge(self.exit, state, at.address)
 
     def call(self, state: PathState, at: Instruction, op: Operation) -> bool:
@@ -309,9 +356,9 @@ class _Walker:
             return True
         if op.operands[0] == 0 and self.targets.image.is_program:  # a weak symbol that the linker did not find
             return False
-        returns = self.transfer(state, at, *self.destination(state, at, op), is_tail=False)
-        if self.transfers[at.address].is_tail:  # a retpoline
+        if isinstance(op.operands[0], int) and self.jumps_by_call(state, at, op.operands[0]):
             return False
+        returns = self.transfer(state, at, *self.destination(state, at, op), is_tail=False)
         if frame := self.targets.frames.at(at.address):
             for pad in (site.landing_pad for site in frame.landing_ranges if site.start <= at.address < site.end):
                 thrown = state.copy()
@@ -319,14 +366,37 @@ class _Walker:
                 thrown.register_effects = ANY_EFFECTS
                 self.go(pad, thrown, at.address)
         transfer = self.transfers[at.address]
-        is_certain = returns and not transfer.pointers and all(map(_is_seen_to_return, transfer.destinations))
-        if not continues_after(self.targets, at, is_certain, state.has_no_frame):
+        is_certain = returns and not transfer.pointers and all(map(is_seen_to_return, transfer.destinations))
+        goes_on = continues_after(self.targets, at, is_certain, state.has_no_frame)
+        if not (goes_on and returns):
+            self.cut_short[at.address] = state
+        if not goes_on:
+            if is_certain and frame is None:
+                self.ruled_out[at.address] = self.targets.decoder.past_padding(after, self.targets.starts)
             return False
         depth = frame.row(at.address).depth if frame else None
         if depth is not None and state.rsp.base == ENTRY_BASE and depth > state.rsp.depth.total:
             described = state.rsp.depth.plus(depth - state.rsp.depth.total)
             self.transfers[at.address] = replace(transfer, depth=transfer.depth.deepest(described))
         return returns
+
+    def jumps_by_call(self, state: PathState, at: Instruction, target: int) -> bool:
+        """Follows a call whose target replaces or drops the return address. False for any other."""
+        targets, after = self.targets, at.address + at.size
+        if target in targets.exported or (targets.is_function(target) and targets.frames.at(target)):
+            return False
+        if called := self.retpoline_at(target):  # an ordinary call, to a thunk in the middle of this function
+            self.thunks.update(range(target, called.end))
+        elif retpoline := retpoline_called(targets.glance, target):
+            self.thunks.update(range(after, retpoline.end))
+            self.jump_indirectly(state, at, operation("jmp", retpoline.register))
+            return True
+        elif drops_return_address(targets.glance, target):
+            self.thunks.update(range(after, target))
+            self.effects.push(state, at, after)
+            self.go(target, state, at.address)
+            return True
+        return False
 
     def destination(
         self, state: PathState, at: Instruction, op: Operation
@@ -363,22 +433,17 @@ class _Walker:
         for number in callee.inputs:
             self.flows.leak(state.registers[number])
         if callee.rewrites_return and not is_tail:
-            if not state.has_no_frame:
-                raise LostError("a call that returns to another place")
-            # A retpoline: the callee swaps its return address for a pointer and returns there.
-            self.transfers.pop(at.address, None)
-            self.transfer(state, at, None, in_place=False, is_tail=True)
-            return False
-        self.record(at, to, state.rsp.depth.plus(-8) if is_tail else state.rsp.depth, in_place, is_tail, callee.returns)
+            raise LostError("a call that returns to another place")
+        handed = self.effects.arguments.call(state, at, callee, is_named=isinstance(to, Destination))
+        depth, name = state.rsp.depth.plus(-8) if is_tail else state.rsp.depth, getattr(to, "imported", None)
+        floats = floats_converted(self.targets.image, state, name) if name else Floats.NONE
+        self.record(at, to, Transfer(at.size, is_tail, depth, in_place, callee.returns, floats=floats, handed=handed))
         if callee.returns:
             self.note_writes(to, callee)
         self.effects.saves_xmm6_to_15 |= is_tail and callee.saves_xmm6_to_15
         registers = state.registers
-        for number in _ARGUMENTS:
-            if (argument := registers[number]) is AT_ENTRY:
-                self.effects.hide_arguments("it passes on the address of its caller's frame", at.address)
-            elif argument is not None:
-                self.effects.use(argument, at)
+        for number in ARGUMENTS:
+            self.effects.use(registers[number], at)
         for number in SCRATCH:
             if number not in callee.preserved:
                 registers[number] = None
@@ -402,7 +467,7 @@ class _Walker:
         if not isinstance(to, Destination):
             return UNKNOWN_CALLEE
         if to.function is None:
-            return _imported(to.imported or "")
+            return imported(to.imported or "")
         self.asked.add(to.function)
         callee = self.callees.get(to.function, UNKNOWN_CALLEE)
         # The loader's resolver may run on the way through a slot.
@@ -410,24 +475,18 @@ class _Walker:
             return replace(callee, preserved=callee.preserved - {R10, R11})
         return callee
 
-    def record(
-        self,
-        at: Instruction,
-        to: Destination | Pointer | None,
-        depth: Depth,
-        in_place: bool,
-        is_tail: bool,
-        returns: bool,
-    ) -> None:
-        old = self.transfers.get(at.address) or Transfer(at.size, is_tail, depth, in_place)
+    def record(self, at: Instruction, to: Destination | Pointer | None, new: Transfer) -> None:
+        old = self.transfers.get(at.address, new)
         self.transfers[at.address] = Transfer(
             at.size,
             old.is_tail,
-            old.depth.deepest(depth),
+            old.depth.deepest(new.depth),
             old.in_place,
-            old.returns or returns,
+            old.returns or new.returns,
             destinations=old.destinations | {to} if isinstance(to, Destination) else old.destinations,
             pointers=old.pointers if isinstance(to, Destination) else old.pointers | {to},
+            floats=max(old.floats, new.floats),
+            handed=old.handed | new.handed,
         )
 
     def jump_indirectly(self, state: PathState, at: Instruction, op: Operation) -> None:
@@ -453,9 +512,9 @@ class _Walker:
         cell = None if isinstance(to, Destination) else cell_of(to)
         is_ifunc = cell is not None and self.targets.image.is_slot(cell)
         if not isinstance(to, Destination) and not is_ifunc:
-            labels = (*self.targets.labels(at.address), *self.targets.extra_cases.get(at.address, ()))
-            self.go_to_labels(labels, state, at.address)
-            self.unresolved[at.address] = state.copy()
+            self.go_to_labels(self.targets.extra_cases.get(at.address, ()), state, at.address)
+            if at.address != self.entry or at.mnemonic != "call":  # a thunk has no labels, wherever it lies
+                self.blind[at.address] = self.unresolved[at.address] = state.copy()
         if state.rsp.base != ENTRY_BASE or state.has_no_frame:
             self.transfer(state, at, to, in_place, is_tail=True)
         elif isinstance(to, Destination):
@@ -465,35 +524,48 @@ class _Walker:
 
     def go_to_labels(self, labels: Iterable[int], state: PathState, jump: int) -> None:
         for label in sorted(labels):
-            self.labels.add(label)
+            self.labels.setdefault(jump, set()).add(label)
             self.go(label, state, jump)
 
-    def adopt_orphans(self) -> None:
-        """A jump to nowhere known may lead to any part of its function that nothing else reaches."""
-        targets, taken = self.targets, set(self.flows.loads.values())
-        for jump, state in self.unresolved.items():
-            start, end = targets.extent(jump)
-            labels = {address for address in taken if start < address < end} - targets.starts
-            # With no FDE, the end of the function is a guess. A tail call is likelier, unless it works with a label.
-            if targets.frames.at(jump) is None and state.has_no_frame and not labels & self.flows.pinned.keys():
-                continue
-            self.labels |= labels
-            for address in orphans(targets, jump, self.visited | self.states.keys(), taken):
-                self.switches.add(jump)
-                return self.go(address, state, jump)
-        return None
+    def follow_unresolved(self) -> None:
+        """A jump to nowhere known may lead to any label of its function, and to any part that nothing else reaches."""
+        targets = self.targets
+        # gcc does not put the unwind rules right again after a thunk among a function's own code.
+        labels = Labels(targets, self.entry, [*self.unresolved], self.flows, trusts_rules=not self.thunks)
+        for jump, state in [*self.blind.items()]:
+            self.go_to_labels(labels.of(jump), state, jump)
+            if labels.bases:
+                self.leaders.update(labels.instructions(jump, but=self.leaders))
+        for jump, state in [] if self.pending or targets.image.is_fixed else [*self.blind.items()]:
+            self.go_to_labels(labels.beside(jump) - self.visited, state, jump)
+        if self.pending:
+            return
+        # With no FDE, the end of the function is a guess. A tail call is likelier, unless it works with a label.
+        jumps = [
+            jump
+            for jump, state in self.unresolved.items()
+            if targets.frames.at(jump) or not state.has_no_frame or labels.bases
+        ]
+        for jump in labels.one_for_each_frame(jumps):
+            state = self.unresolved[jump]
+            for address in labels.instructions(jump, but=self.visited):
+                is_new = address not in self.visited and address not in self.states and address not in self.thunks
+                if is_new and targets.decoder.past_padding(address, ()) == address:
+                    self.switches.add(jump)
+                    self.orphans.setdefault(jump, set()).add(address)
+                    self.go(address, state, jump)
+                    self.run_pending()
 
-
-@lru_cache(maxsize=1 << 12)
-def _imported(name: str) -> Callee:
-    if name == libc.TLS_DESCRIPTOR:
-        return _TLS_DESCRIPTOR
-    facts = libc.describe(name)
-    return Callee(facts.returns, _AFTER_PLAIN_IMPORT if facts.is_plain else ANY_EFFECTS)
-
-
-def _is_seen_to_return(to: Destination) -> bool:
-    return to.imported is None or libc.is_known(to.imported)
+    def revive_calls(self) -> None:
+        for site, state in [*self.cut_short.items()]:
+            at, transfer = self.targets.decoder.at(site), self.transfers[site]
+            if at and (
+                site in self.revived or unreached_continuation(self.targets, at, transfer.returns, self.visited)
+            ):
+                self.revived.add(site)
+                self.transfers[site] = replace(transfer, returns=True)
+                self.go(site + at.size, state, site)
+                self.run_pending()
 
 
 def _probe_limit(state: PathState, compare: Operation | None) -> Stack | None:

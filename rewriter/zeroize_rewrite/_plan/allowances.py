@@ -9,9 +9,11 @@ from zeroize_analysis import libc
 from zeroize_analysis.elf.image import DT, FUNC, Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.errors import BinaryError
+from zeroize_analysis.facts import Floats
 from zeroize_analysis.program.bounds import Bounded, find_bounds
 from zeroize_analysis.program.reach import Assumptions, find_reach
 from zeroize_analysis.program.schedule import analyse
+from zeroize_analysis.x86_64.formats import format_position
 from zeroize_patches.specs import HANDLER_ALLOWANCE
 
 from zeroize_rewrite._errors import InputError
@@ -28,8 +30,6 @@ _C_LIBRARY = ("libc.*", "libc-*", "libpthread.*", "librt.*", "libm.*")
 SYSTEM_LIBRARIES = (*_C_LIBRARY, "ld-*", "libdl.*", "libgcc_s.*", "libstdc++.*")
 # No mark can be put inside another file, so its rare paths are reserved only as far as the usual one leaves room.
 _BEYOND_CERTAIN = 5120
-# Analysis raises a figure of the C library no further, since most calls stay far from its deepest path.
-_MOST_RAISED = 10240
 
 
 def handler_allowance(policies: Sequence[Policy]) -> int:
@@ -63,13 +63,14 @@ class Allowances:
         self._c_depths: dict[Path, dict[str, Paths]] = {}
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
         imports += [libc.TLS_DESCRIPTOR, *linked_in]
+        formatted = [name for name in imports if format_position(name) is not None]
+        imports += [libc.converting(name, floats) for name in formatted for floats in Floats if floats]
         is_musl = any(name == "libc.so" or "musl" in name for name in image.tag_strings(DT.NEEDED))
         is_musl |= image.is_static and any(symbol.name == "__init_libc" for symbol in image.local_symbols)
         raisable = set()
         for name in imports:
-            sizes = (
-                size for a in given for glob, size in reversed([*a.imports.items()]) if fnmatch.fnmatchcase(name, glob)
-            )
+            rules = (rule for each in given for rule in reversed([*each.imports.items()]))
+            sizes = (size for glob, size in rules if fnmatch.fnmatchcase(libc.symbol_of(name), glob))
             if (size := next(sizes, None)) is not None:
                 self.found[name] = size, "policy"
                 continue
@@ -80,7 +81,9 @@ class Allowances:
                 self.found[name] = libc.describe(name).allowance, "a function of the file that reports a failure"
                 continue
             if libc.is_known(name):
-                self.found[name] = libc.allowance(name, is_musl), "table of the C library"
+                rare = libc.rare_depth(name)
+                caveat = f"; a format that is not constant may take {rare} bytes, for a long double" if rare else ""
+                self.found[name] = libc.allowance(name, is_musl), f"table of the C library{caveat}"
             if is_worth_analysing(name) and name != libc.TLS_DESCRIPTOR:
                 raisable.add(name)
         origin = str(path.resolve().parent)
@@ -132,7 +135,7 @@ class Allowances:
             # Nearly every call reaches one of the table's functions, so their rare paths are named and not reserved.
             # glibc's malloc, for one, takes 4 KiB more the one time that it counts the processors.
             size, source = self.describe(name)
-            wanted = min(paths.usual if libc.is_known(name) else paths.rare, _MOST_RAISED)
+            wanted = min(paths.usual if libc.is_known(name) else paths.rare, libc.MOST_UNCERTAIN)
             if wanted > size:
                 size, source = wanted, f"analysis of {needed}"
             if paths.rare > size:

@@ -1,5 +1,6 @@
 """Runs the analysis on one library, under what is known about it."""
 
+import dataclasses
 import fnmatch
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from zeroize_analysis.program.reach import Assumptions
 from zeroize_analysis.program.schedule import analyse, function_names
 from zeroize_analysis.workers import ahead
 from zeroize_analysis.x86_64.detours import Room
+from zeroize_analysis.x86_64.summary import ANY_EFFECTS
 
 from zeroize_rewrite._inputs.options import Options
 from zeroize_rewrite._inputs.root import Needs
@@ -159,6 +161,17 @@ def analyse_library(
         table_names=table_names,
         part=part,
     )
+
+
+def inferring_nothing(library: AnalysedLibrary, entry_points: Collection[int]) -> AnalysedLibrary:
+    """These may then return, read any stack argument, and leave a result in any register that can hold one."""
+    functions = dict(library.program.functions)
+    for address in entry_points:
+        hidden = Problem("its real code ran otherwise behind a frame", address)
+        functions[address] = replace(
+            functions[address], returns=True, hidden_arguments=hidden, register_effects=ANY_EFFECTS
+        )
+    return dataclasses.replace(library, program=replace(library.program, functions=functions))
 
 
 def with_room(image: Image, program: Program, part: Part | None, declared: Collection[int]) -> tuple[Program, Room]:

@@ -90,7 +90,7 @@ class _Crossings:
         return exposed
 
     def _is_trivial(self, function: int) -> bool:
-        never_returns = not self._program.functions[function].returns
+        never_returns = not (self._program.functions[function].returns or self._reach[function].lost)
         return never_returns or self._reach[function].is_constant or self._census.is_thunk(function)
 
     def _changed(self, function: int) -> int:

@@ -82,7 +82,7 @@ class InnerPlanner:
                     calls.setdefault((call.address, call.size), stub.target if stub.slot is None else stub)
         leaving = {at for at, way in self._ways.by_site.items() if way.kind == "jump"}
         pointer_jumps = {
-            at: self._pointer_jump(at, jumps.get(at), marks.get(at))
+            at: self._pointer_jump(sites[at], jumps.get(at), marks.get(at))
             for at in handing_over | jumps.keys() | marks.keys() | leaving
             if sites[at].route == "pointer"
         }
@@ -152,13 +152,14 @@ class InnerPlanner:
             saves_place=call.address in self._ways.setjmps,
         )
 
-    def _pointer_jump(self, site: int, jump: Jump | None, mark: Mark | None) -> PointerJump:
+    def _pointer_jump(self, call: CallSite, jump: Jump | None, mark: Mark | None) -> PointerJump:
+        site = call.address
         target, frame = self._library.room.jump_target(site), self._library.frames.at(site)
         assert target is not None
         function = (frame.start, frame.end) if frame else (site, site)
         if frame is None and (part := self._library.part):
             function = part.census.targets.extent(site)
-        return PointerJump(target, function, jump, mark, self._ways.by_site.get(site))
+        return PointerJump(target, function, jump, mark, self._ways.by_site.get(site), call.cold_parts)
 
     def _rsp_writes(self, protected: Iterable[Function]) -> dict[int, RspWrite]:
         room, found = self._library.room, dict[int, RspWrite]()

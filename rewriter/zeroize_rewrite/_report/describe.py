@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
+from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import CALLBACK
@@ -22,7 +23,7 @@ from zeroize_rewrite._plan.plan import Plan
 
 from .boundary import boundary_notes, describe_boundary
 from .cross_check import describe_cross_check
-from .model import Allowance, Change, Choices, Entry, EntryKind, File, Frame, Report
+from .model import Allowance, Change, Choices, Entry, EntryKind, File, Frame, RealCode, Report
 from .outside import OutsideCode
 from .text import printable_path
 
@@ -58,7 +59,13 @@ def describe_file(path: Path, data: bytes) -> File:
 
 
 def describe(
-    checked: CheckedPlan, hardened: Hardened, output: Path, written: bool, runs: int, notes: list[str]
+    checked: CheckedPlan,
+    hardened: Hardened,
+    output: Path,
+    written: bool,
+    runs: int,
+    real_code: RealCode | None,
+    notes: list[str],
 ) -> Report:
     library, plan = checked.library, checked.plan
     options, knowledge, manifest = library.options, library.knowledge, hardened.manifest
@@ -115,6 +122,7 @@ def describe(
         pointer_imports=outside.pointer_imports,
         cross_check=describe_cross_check(checked),
         boundary=describe_boundary(library),
+        real_code=real_code,
     )
 
 
@@ -203,6 +211,9 @@ def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
     yield from (f"--clear leaves {_PARTS[part]} as they are" for part in ALL_PARTS if part not in options.clear)
     if options.signals == "ignore":
         yield "--signals ignore leaves a signal's copy of the registers on the stack"
+    entries = plan.boundary.entries
+    if landings := [entry.names[0] for entry in entries if _is_landing_without_frame(library, plan, entry)]:
+        yield f"a longjmp back to these leaves the stack that it passed, as they have no frame: {', '.join(landings)}"
     if budget.room is None:
         return
     limit = f"--extra-stack {options.extra_stack}"
@@ -216,6 +227,14 @@ def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
         yield f"{limit} may leave the deepest bytes of these functions: {', '.join(map(library.program.name, clamped))}"
     if any(entry.unwinds for entry in plan.additions.trampolines) and (budget.most_below or 0) < UNWINDER:
         yield f"{limit} may leave what the unwinder saves when an exception passes"
+
+
+def _is_landing_without_frame(library: AnalysedLibrary, plan: Plan, entry: EntryPoint) -> bool:
+    """Its marks make frames of their own, and a longjmp passes those by."""
+    if entry.spec is None or entry.spec.shape != "frameless":
+        return False
+    has_setjmp = any(libc.SETJMPS.intersection(call.imports) for call in library.program.functions[entry.address].calls)
+    return has_setjmp and plan.depths.reserves.functions[entry.address].is_tracked
 
 
 def _assumptions(plan: Plan) -> list[str]:

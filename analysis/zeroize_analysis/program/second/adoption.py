@@ -1,4 +1,4 @@
-"""Takes into a program the edges and returns that only angr found."""
+"""Takes into a program the edges, returns and reads of stack arguments that only angr found."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -29,6 +29,10 @@ def adopt(
             continue
         frame = opinion.frames[address]
         edges, returns = _missed_edges(program, function, frame), _missed_returns(function, frame)
+        if frame.arguments.size > function.stack_arguments and not function.hidden_arguments:
+            read = Problem("a read of its stack arguments", frame.arguments.site)
+            function = functions[address] = replace(function, hidden_arguments=read)
+            adopted.append(Adoption(address, read))
         if not edges and not returns:
             continue
         adopted += (Adoption(address, _in_words(program, edge)) for edge in edges)
@@ -68,6 +72,8 @@ def _has(program: Program, call: CallSite, edge: CallEdge) -> bool:
 
 def _missed_returns(function: Function, frame: SecondFrame) -> list[Problem]:
     found = [Problem("a return", site) for site in sorted(frame.returns_at.difference(function.returns_at))]
+    if frame.has_open_end and not function.returns:
+        found.append(Problem("a path that may return", function.address))
     return found + [Problem("a way back from a call", call.address) for call in _revived(function, frame)]
 
 
@@ -88,7 +94,7 @@ def _with_returns(function: Function, frame: SecondFrame) -> Function:
         function,
         calls=tuple(replace(call, returns=True) if call in revived else call for call in function.calls),
         returns_at=tuple(sorted(frame.returns_at.union(function.returns_at))),
-        returns=function.returns or frame.returns,
+        returns=function.returns or frame.may_return,
     )
 
 

@@ -1,7 +1,9 @@
 """The file's code as the second walk reads it: angr's blocks, iced-x86's instructions, and the unwind table."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Collection, Iterator
+from functools import cached_property
 
 import iced_x86
 from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind, Register
@@ -10,7 +12,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
 
 from .flow import ControlFlow, LoaderSlot
-from .stack import RSP, WORD
+from .stack import RSP, WORD, StackRegisters, step
 
 _PADDING = (Mnemonic.NOP, Mnemonic.INT3)
 _LONGEST_STUB = 3  # instructions: endbr64, mold's load of an index, and the jump
@@ -31,6 +33,7 @@ class RecoveredCode:
         self._decoder = iced_x86.Decoder(64, image.data)
         symbols = (symbol for symbol in (*image.symbols, *image.local_symbols) if symbol.defined)
         self._described = {symbol.value for symbol in symbols} | {frame.start for frame in frames.all}
+        self._edges = {edge for frame in frames.all for edge in (frame.start, frame.end)}
         self._starts: dict[int, set[int]] = {}  # of the instructions in each FDE
         self._exported = {symbol.value for _, symbol in image.exports}
 
@@ -58,18 +61,50 @@ class RecoveredCode:
         return self.flow.slots[cell]
 
     def leaves_function(self, jump: Instruction, target: int) -> bool:
-        """Without symbols or unwind records, only a convention tells a function from a label."""
-        return target in self.functions and (target in self._described or jump.ip in self.tail_jumps)
+        """Only a convention tells a function from a cold part. What is not left for is walked as part of this one."""
+        return target in self.functions and (target in self._exported or jump.ip in self.tail_jumps)
 
     def swaps_return_address(self, address: int) -> bool:
         """As the middle of a retpoline does."""
         first = self.at(address)
         is_store = first.mnemonic == Mnemonic.MOV and first.op0_kind == OpKind.MEMORY
-        return is_store and (first.memory_base, first.memory_index, first.memory_displacement) == (
-            RSP,
-            Register.NONE,
-            0,
-        )
+        operand = first.memory_base, first.memory_index, first.memory_displacement
+        return is_store and operand == (RSP, Register.NONE, 0)
+
+    def is_retpoline(self, address: int) -> bool:
+        first = self.at(address)
+        return first.is_call_near and self.swaps_return_address(first.near_branch_target)
+
+    def drops_return_address(self, address: int) -> bool:
+        registers: StackRegisters = {RSP: WORD}
+        step(first := self.at(address), registers)
+        return not first.is_stack_instruction and registers == {RSP: 0}
+
+    def labels_of(self, jump: int) -> set[int]:
+        """Where relocations lead inside a jump's function or its cold part, and the jump's frame is in place."""
+        here, found = self.frames.at(jump), set[int]()
+        if here is None:
+            return found
+        pointers, pending = self.flow.pointers, [*self._cells_into.get(here.start, ())]
+        cells = set(pending)
+        while pending:
+            cell = pending.pop()
+            label, there = pointers[cell], self.frames.at(pointers[cell])
+            if there is None or not (there is here or self._is_cold_part(there, here)):
+                continue
+            if there.row(label).depth == here.row(jump).depth and label != here.start:
+                found.add(label)
+            pending += (neighbours := {cell - WORD, cell + WORD} & pointers.keys() - cells)
+            cells |= neighbours
+        return found
+
+    @cached_property
+    def _cells_into(self) -> dict[int, list[int]]:
+        found = defaultdict(list)
+        for cell, target in self.flow.pointers.items():
+            if (frame := self.frames.at(target)) and target != frame.start:
+                found[frame.start].append(cell)
+        return found
 
     def landing_pads(self, call: int) -> Iterator[tuple[int, int]]:
         """Where an exception from this call lands, and how many bytes of arguments the unwinder pops first."""
@@ -85,14 +120,12 @@ class RecoveredCode:
             return []
         pads = {each.landing_pad for each in frame.landing_ranges}
         inside = orphans[bisect_left(orphans, frame.start) : bisect_left(orphans, frame.end)]
-        return [at for at in inside if at not in pads and frame.row(at).depth == frame.row(jump).depth]
+        own = (at for at in inside if at not in pads and not self.is_retpoline(at))
+        return [at for at in own if frame.row(at).depth == frame.row(jump).depth]
 
     def why_no_return(self, call: Instruction) -> str | None:
         """What shows that the bytes after a call are not its continuation, whatever the callee seems to do."""
-        following = call.next_ip
-        while following not in self._described and (padding := self.at(following)).mnemonic in _PADDING:
-            following = padding.next_ip
-        frame = self.frames.at(call.ip)
+        following, frame = self._past_padding(call.next_ip), self.frames.at(call.ip)
         if frame is None:
             is_other_code = following in self._described or self.at(following).is_invalid
             return "another function follows the call" if is_other_code else None
@@ -104,8 +137,22 @@ class RecoveredCode:
         return None
 
     def why_not_taken(self, jump: Instruction, target: int) -> str | None:
-        """gcc may point a switch's default, if that cannot happen, at an empty `.cold` part where other code begins."""
-        return self._in_another_frame(jump, target) if jump.mnemonic == Mnemonic.JA else None
+        """A path that cannot happen has no code, so a compiler's label for it lies where other code begins."""
+        if target not in self._edges or (here := self.frames.at(jump.ip)) is None or here.start <= target < here.end:
+            return None
+        following = self._past_padding(target)
+        there = self.frames.at(following)
+        if there is None:
+            is_last = target == here.end and not self.image.is_code(following)
+            return "the code ends where this jump leads" if is_last else None
+        is_function = following == there.start and there.row(following).depth == WORD
+        may_be_empty = is_function or target == here.end or jump.mnemonic == Mnemonic.JA
+        return self._in_another_frame(jump, following) if may_be_empty else None
+
+    def _past_padding(self, address: int) -> int:
+        while address not in self._described and (padding := self.at(address)).mnemonic in _PADDING:
+            address = padding.next_ip
+        return address
 
     def impossible_cases(self, jump: Instruction, targets: Collection[int]) -> dict[int, str]:
         """angr may read past the end of a table, and a compiler points a case that cannot happen anywhere."""
@@ -150,6 +197,13 @@ class RecoveredCode:
             return True
         branches = (each for each in self.run(function.start, function.end) if not each.is_call_near)
         return any(other.start <= each.near_branch_target < other.end for each in branches)
+
+    def _is_cold_part(self, other: FrameDescription, function: FrameDescription) -> bool:
+        """It branches back into the function, or begins inside a frame and has the next unwind record."""
+        if any(function.start < each.near_branch_target < function.end for each in self.run(other.start, other.end)):
+            return True
+        is_next = other.record == function.record + 4 + self.image.unpack("<I", function.record)[0]
+        return is_next and other.row(other.start).depth != WORD
 
     def _instruction_starts(self, start: int, end: int) -> set[int]:
         if start not in self._starts:

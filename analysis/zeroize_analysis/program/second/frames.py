@@ -12,7 +12,8 @@ from zeroize_analysis import libc
 from zeroize_analysis.facts import RED_ZONE, Problem
 
 from .code import RecoveredCode
-from .stack import CALLEE_SAVED, RSP, WORD, StackRegisters, goes_straight_on, reached_by, step
+from .helpers import ArgumentRead, read_by_callee
+from .stack import CALLEE_SAVED, RSP, WORD, StackRegisters, goes_straight_on, reached_by, read_above, step
 
 # Compiled code comes to each place with one rsp. More than a few mean a loop that lowers it.
 _MOST_DEPTHS = 4
@@ -45,13 +46,15 @@ class SecondFrame:
     instructions: set[int] = field(default_factory=set)
     unfollowed: set[Problem] = field(default_factory=set)
     ruled_out: set[Problem] = field(default_factory=set)  # edges of angr's that cannot be taken
+    arguments: ArgumentRead = ArgumentRead()  # noqa: RUF009 (it cannot change)
+
+    @property
+    def may_return(self) -> bool:
+        return self.returns or self.has_open_end
 
 
-def walk_all(code: RecoveredCode, said_to_return: Collection[int]) -> dict[int, SecondFrame]:
-    """A function is taken to return until its walk shows otherwise, and then its callers are walked again.
-
-    `said_to_return` decides only for a function that angr neither sees return nor can follow to its end.
-    """
+def walk_all(code: RecoveredCode) -> dict[int, SecondFrame]:
+    """A function is taken to return until its walk has followed every path, and then its callers are walked again."""
     found: dict[int, SecondFrame] = {}
     never_return: set[int] = set()
     callers: defaultdict[int | str | None, set[int]] = defaultdict(set)
@@ -61,8 +64,7 @@ def walk_all(code: RecoveredCode, said_to_return: Collection[int]) -> dict[int, 
             found[entry] = _SecondWalk(code, never_return).run(entry)
             for edge in found[entry].edges:
                 callers[edge.target].add(entry)
-        ending = {entry for entry in pending - never_return if not found[entry].returns}
-        ending -= {entry for entry in ending if found[entry].has_open_end and entry in said_to_return}
+        ending = {entry for entry in pending - never_return if not found[entry].may_return}
         never_return |= ending
         pending = {caller for entry in ending for caller in callers[entry]}
     return found
@@ -74,9 +76,10 @@ class _SecondWalk:
         self.states: dict[int, StackRegisters] = {}
         self.deepened = Counter[int]()
         self.pending: list[int] = []
+        self.entry = 0
 
     def run(self, entry: int) -> SecondFrame:
-        self.frame.deepest_at = entry
+        self.entry = self.frame.deepest_at = entry
         self.go(entry, {RSP: WORD})
         while self.pending:
             start = heapq.heappop(self.pending)
@@ -112,6 +115,8 @@ class _SecondWalk:
         for last in instructions:
             frame.instructions.add(last.ip)
             depth, was_known = reached_by(last, registers), RSP in registers
+            if (size := read_above(last, registers)) > frame.arguments.size:
+                frame.arguments = ArgumentRead(size, last.ip)
             if goes_straight_on(last):
                 step(last, registers)
             if RSP in registers:
@@ -122,6 +127,9 @@ class _SecondWalk:
                 frame.depth, frame.deepest_at = depth, last.ip
             if not goes_straight_on(last):
                 break
+            if registers.get(RSP) != WORD and (why := self.code.why_not_taken(last, last.next_ip)):
+                frame.ruled_out.add(Problem(why, last.ip))
+                return
         # An epilogue that loads rsp from memory only gives stack back.
         if lost_at is not None and last.flow_control != FlowControl.RETURN:
             frame.unfollowed.add(Problem("a computed write to rsp", lost_at))
@@ -152,6 +160,9 @@ class _SecondWalk:
     def jump(self, jump: Instruction, targets: tuple[int, ...], registers: StackRegisters) -> None:
         if jump.near_branch_target not in targets:
             self.give_up("a branch that angr does not follow", jump.ip)
+        if jump.flow_control == FlowControl.UNCONDITIONAL_BRANCH and self.code.is_retpoline(jump.near_branch_target):
+            self.jump_indirectly(jump, (), registers)
+            return
         # A short jump cannot be retargeted, so the first walk counts what it leads to as part of the function.
         is_near = not (jump.is_jmp_short or jump.is_jcc_short or jump.is_loop or jump.is_jcx_short)
         for target in targets:
@@ -164,7 +175,7 @@ class _SecondWalk:
                 self.go(target, registers)
 
     def jump_indirectly(self, jump: Instruction, targets: tuple[int, ...], registers: StackRegisters) -> None:
-        if self.code.slot_of(jump) is not None:
+        if jump.op0_kind != OpKind.NEAR_BRANCH64 and self.code.slot_of(jump) is not None:
             self.frame.returns |= self.record(jump, (), 0, is_tail=True)
             return
         impossible, has_no_frame = self.code.impossible_cases(jump, targets), registers.get(RSP, WORD) == WORD
@@ -172,7 +183,7 @@ class _SecondWalk:
             impossible |= self.code.functions_elsewhere(jump, targets)
         self.frame.ruled_out.update(Problem(why, jump.ip) for why in impossible.values())
         cases = [target for target in targets if target not in impossible]
-        for orphan in self.code.orphans_around(jump.ip):
+        for orphan in {*self.code.orphans_around(jump.ip), *self.code.labels_of(jump.ip)}:
             self.go(orphan, registers)
         leaving = [case for case in cases if has_no_frame and self.code.leaves_function(jump, case)]
         # Among a switch's cases, one that looks like a function is the `.cold` part of this one.
@@ -191,8 +202,16 @@ class _SecondWalk:
             self.go(call.next_ip, registers if depth is None else registers | {RSP: depth + WORD})
             return
         if call.is_call_near and self.code.swaps_return_address(call.near_branch_target):
-            self.give_up("a jump through a retpoline", call.ip)
+            if call.ip == self.entry:  # a thunk has no labels, wherever it lies
+                self.give_up("a jump through a retpoline", call.ip)
+            else:
+                self.jump_indirectly(call, (), registers)
             return
+        if call.is_call_near and self.code.drops_return_address(call.near_branch_target):
+            self.go(call.near_branch_target, registers if depth is None else registers | {RSP: depth + WORD})
+            return
+        for target in targets:
+            self.frame.arguments = max(self.frame.arguments, read_by_callee(self.code, target, registers))
         returns = self.record(call, targets, depth, is_tail=False)
         kept = {name: at for name, at in registers.items() if name in CALLEE_SAVED}
         for pad, popped in self.code.landing_pads(call.ip):

@@ -9,7 +9,7 @@ from zeroize_analysis.facts import Problem, Program
 from zeroize_analysis.program.engine import angr_project
 
 from .code import RecoveredCode
-from .flow import ControlFlow, LoaderSlot
+from .flow import LoaderSlot
 from .frames import SecondFrame, walk_all
 
 _WITHOUT_FDE = 256
@@ -31,16 +31,19 @@ def second_opinion(
     """
     pads = {each.landing_pad for frame in frames.all for each in frame.landing_ranges}
     regions = None if as_imports is None else _regions(frames, program)
-    flow = _recover(image, set(program.functions), pads | (program.leaders & program.instructions), regions)
+    hints = pads | (program.leaders & program.instructions)
+    with angr_project(image, {"backend": "elf", "base_addr": image.start}, use_sim_procedures=False) as project:
+        from .recovery import recover
+
+        flow = recover(project, image, frames, set(program.functions), hints, regions)
     if as_imports:
         slots = {
             at: slot._replace(target=as_imports.get(slot.target, slot.target)) if isinstance(slot.target, int) else slot
             for at, slot in flow.slots.items()
         }
         flow = replace(flow, slots=slots | {at: LoaderSlot(name, False) for at, name in as_imports.items()})
-    returning = {address for address, function in program.functions.items() if function.returns}
     jumps = {call.address for function in program.functions.values() for call in function.calls if call.is_tail}
-    found = walk_all(RecoveredCode(image, frames, flow, program.functions.keys(), jumps), returning)
+    found = walk_all(RecoveredCode(image, frames, flow, program.functions.keys(), jumps))
     for address, frame in found.items():
         unseen = (call for call in program.functions[address].calls if call.address not in frame.instructions)
         frame.unfollowed.update(Problem("a call that angr does not come to", call.address) for call in unseen)
@@ -57,10 +60,3 @@ def _regions(frames: UnwindTables, program: Program) -> list[tuple[int, int]]:
             start, end = regions[-1][0], max(end, regions.pop()[1])
         regions.append((start, end))
     return regions
-
-
-def _recover(image: Image, starts: set[int], hints: set[int], regions: list[tuple[int, int]] | None) -> ControlFlow:
-    with angr_project(image, {"backend": "elf", "base_addr": image.start}, use_sim_procedures=False) as project:
-        from .recovery import recover
-
-        return recover(project, image, starts, hints, regions)

@@ -1,5 +1,6 @@
 """Has angr recover all the control flow of a file. Importing this takes two seconds."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from angr.analyses.cfg.indirect_jump_resolvers import AMD64ElfGotResolver, JumpT
 from iced_x86 import OpKind, RegisterExt
 
 from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.unwind import UnwindTables
 
 from .flow import ControlFlow, FlowBlock, LoaderSlot
 from .stack import goes_straight_on
@@ -28,12 +30,20 @@ _NOPS = [
 
 
 def recover(
-    project: Any, image: Image, starts: Collection[int], hints: Collection[int], regions: list[tuple[int, int]] | None
+    project: Any,
+    image: Image,
+    frames: UnwindTables,
+    starts: Collection[int],
+    hints: Collection[int],
+    regions: list[tuple[int, int]] | None,
 ) -> ControlFlow:
     """`hints` are other places that are known to be code. angr tries one only if nothing else has led there."""
     for address in filter(project.is_hooked, starts):  # angr puts a model of its own over each IFUNC resolver
         project.unhook(address)
-    recovery = project.analyses[_Recovery].prep(fail_fast=False)(starts, hints, regions)
+    relative = (each for each in project.loader.main_object.relocs if type(each).__name__ == "R_X86_64_RELATIVE")
+    pointers = {each.rebased_addr: each.value for each in relative if image.is_code(each.value)}
+    labels = {target for target in pointers.values() if frames.at(target) and _is_within(target, regions)}
+    recovery = project.analyses[_Recovery].prep(fail_fast=False)(starts, {*hints, *labels}, regions)
     graph, blocks = recovery.model.graph, dict[int, FlowBlock]()
     # Blocks overlap where a jump leads into the middle of one. The one that starts last is taken.
     for node in sorted(graph.nodes(), key=lambda node: node.addr):
@@ -47,9 +57,17 @@ def recover(
         engine=f"angr {angr.__version__}",
         blocks=blocks,
         slots=dict(_slots(project.loader.main_object, image)),
+        pointers=pointers,
         orphans=tuple(sorted(started.intersection(hints).difference(starts))),
         stepped_over=len(recovery.blanked),
     )
+
+
+def _is_within(address: int, regions: list[tuple[int, int]] | None) -> bool:
+    if regions is None:
+        return True
+    index = bisect_left(regions, (address + 1, 0))
+    return index > 0 and address < regions[index - 1][1]
 
 
 class _Recovery(CFGFast):  # type: ignore[misc]

@@ -4,6 +4,7 @@ from iced_x86 import (
     FlowControl,
     Instruction,
     InstructionInfoFactory,
+    MemorySizeExt,
     Mnemonic,
     OpAccess,
     OpKind,
@@ -34,11 +35,22 @@ def goes_straight_on(instruction: Instruction) -> bool:
 def reached_by(instruction: Instruction, registers: StackRegisters) -> int:
     """How deep its memory operand lies, or 0 if that is not known to be on the stack."""
     base = registers.get(instruction.memory_base)
-    if base is None or instruction.memory_index != Register.NONE:
-        return 0
-    if all(memory.access in _NO_ACCESS for memory in _INFO.info(instruction).used_memory()):
+    if base is None or instruction.memory_index != Register.NONE or not _accesses_memory(instruction):
         return 0
     return base - _signed(instruction.memory_displacement)
+
+
+def read_above(instruction: Instruction, registers: StackRegisters) -> int:
+    """How many bytes of the caller's frame lie below the end of its memory operand."""
+    base = registers.get(instruction.memory_base)
+    if base is None or instruction.memory_index != Register.NONE or not _accesses_memory(instruction):
+        return 0
+    depth = base - _signed(instruction.memory_displacement)
+    return MemorySizeExt.size(instruction.memory_size) - depth if depth <= 0 else 0
+
+
+def _accesses_memory(instruction: Instruction) -> bool:
+    return any(memory.access not in _NO_ACCESS for memory in _INFO.info(instruction).used_memory())
 
 
 def step(instruction: Instruction, registers: StackRegisters) -> None:

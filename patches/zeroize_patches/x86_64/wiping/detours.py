@@ -133,9 +133,13 @@ def _pointer_jump(name: str, moved: Moved, hook: PointerJump, settings: Settings
         # What `hand_over` would look at first, without the call.
         stays = _if_between(name, hook.target, "image_start", "reading_arguments", _copy(moved))
         return f"{stays}\n{hand_over}\njmp @{name}.copy"
-    start, end = hook.function
+    own = {name: hook.function} | {f"{name}.cold_{start:x}": (start - 1, end) for start, end in hook.cold_parts}
+    stays = "".join(
+        _if_between(label, hook.target, f"{low:#x}.exact", f"{high:#x}.exact", f"jmp @{name}.copy")
+        for label, (low, high) in own.items()
+    )
     return f"""
-        {_if_between(name, hook.target, f"{start:#x}.exact", f"{end:#x}.exact", f"jmp @{name}.copy")}
+        {stays}
         {passage(name, hook.mark, hook.jump, f"{name}.way", settings)}
     {name}.way:
         {hand_over}

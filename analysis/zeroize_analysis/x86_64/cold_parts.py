@@ -1,0 +1,79 @@
+"""A compiler moves a function's rare paths to a *cold part* with an FDE of its own, which may look like a function."""
+
+from collections.abc import Callable, Collection
+from functools import cache, cached_property
+
+import iced_x86
+from iced_x86 import FlowControl
+
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
+
+_JUMPS = (FlowControl.CONDITIONAL_BRANCH, FlowControl.UNCONDITIONAL_BRANCH)
+_ARITHMETIC_FLAGS = 0x3F
+
+
+class ColdParts:
+    def __init__(
+        self,
+        image: Image,
+        frames: UnwindTables,
+        in_frame: Collection[int],
+        exported: Collection[int],
+        is_function: Callable[[int], bool],
+    ) -> None:
+        """`in_frame` are the FDEs that begin with a frame in place, as no function does."""
+        self._is_function = is_function
+        self._image, self._frames, self._in_frame, self._exported = image, frames, in_frame, exported
+        self._joined_by = cache(self._find_joined)
+
+    def is_part(self, start: int) -> bool:
+        """Whether the code here goes on with the work of whatever jumps to it, and so keeps to no convention."""
+        frame = self._frames.at(start)
+        if frame is None or frame.start != start or start in self._exported:
+            return False
+        jumps_back = not all(map(self.is_declared, self._joined_by(start)))
+        return self.is_declared(start) or jumps_back or self._reads_flags(frame)
+
+    def is_declared(self, start: int) -> bool:
+        return start in self._in_frame or start in self._named
+
+    def function_of(self, start: int) -> frozenset[int]:
+        """The start of an FDE, with those of the FDEs that it shares code with."""
+        return self._joined_by(start) | {start}
+
+    def is_apart(self, other: FrameDescription, function: Collection[int]) -> bool:
+        """Whether it cannot be a part of a function. `function` holds the starts of the FDEs known to be its own."""
+        joined = self._joined_by(other.start)
+        return other.start in self._exported or (bool(joined) and joined.isdisjoint(function))
+
+    def belongs_to(self, other: FrameDescription, function: Collection[int]) -> bool:
+        """For code that the function names."""
+        is_cold = self.is_declared(other.start) or bool(self._joined_by(other.start))
+        return is_cold and not self.is_apart(other, function)
+
+    @cached_property
+    def _named(self) -> set[int]:
+        return {symbol.value for symbol in self._image.local_symbols if ".cold" in symbol.name}
+
+    def _instructions(self, frame: FrameDescription) -> iced_x86.Decoder:
+        return iced_x86.Decoder(64, self._image.rest(frame.start, frame.end - frame.start), ip=frame.start)
+
+    def _find_joined(self, start: int) -> frozenset[int]:
+        """The other FDEs into whose middle it jumps."""
+        frame = self._frames.at(start)
+        if frame is None:  # an empty one
+            return frozenset()
+        targets = (each.near_branch_target for each in self._instructions(frame) if each.flow_control in _JUMPS)
+        others = ((target, self._frames.at(target)) for target in targets if not frame.start <= target < frame.end)
+        return frozenset(
+            other.start for at, other in others if other and at != other.start and not self._is_function(at)
+        )
+
+    def _reads_flags(self, frame: FrameDescription) -> bool:
+        for each in self._instructions(frame):
+            if each.rflags_read & _ARITHMETIC_FLAGS and not each.is_stack_instruction:
+                return True
+            if each.rflags_modified & _ARITHMETIC_FLAGS or each.flow_control != FlowControl.NEXT:
+                break
+        return False
