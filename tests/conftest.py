@@ -79,3 +79,12 @@ def harden(workshop, extra_options):
         return workshop.once("hardened", (library, sorted(options.items())), make)
 
     return harden
+
+
+@pytest.fixture
+def without_real_code(monkeypatch):
+    """For a test that needs a faulty copy, which the rewrite's own run of the real code would correct or refuse."""
+    from zeroize_rewrite._report.model import RealCode
+    from zeroize_rewrite._verify.real_code import Comparison
+
+    monkeypatch.setattr("zeroize_rewrite._pipeline.compare_real_code", lambda *arguments: Comparison(RealCode()))

@@ -129,7 +129,7 @@ def fixed(tmp_path_factory):
 
 
 @pytest.fixture
-def unchecked(monkeypatch, tmp_path):
+def unchecked(monkeypatch, tmp_path, without_real_code):
     """Hardens without the emulation, which would refuse most broken code first."""
     monkeypatch.setattr("zeroize_rewrite._pipeline.check_hardened", lambda *arguments: 0)
 

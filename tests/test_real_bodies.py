@@ -36,8 +36,8 @@ RETURNING = {
 
 
 @pytest.fixture(autouse=True)
-def without_the_proof(monkeypatch):
-    """It has tests of its own, and would catch some faults before the check that is tested here."""
+def without_other_checks(monkeypatch, without_real_code):
+    """They have tests of their own, and would catch some faults before the check that is tested here."""
     monkeypatch.setattr("zeroize_rewrite._verify.command.prove_library", lambda *arguments: None)
 
 

@@ -2,22 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
 from zeroize_analysis.elf.image import Image
+from zeroize_analysis.workers import ahead
 
 from ._elf.apply import Hardened, apply_plan
-from ._errors import InputError, translated
+from ._errors import InputError, VerificationError, translated
 from ._inputs.locate import locate, read_library
 from ._inputs.options import Options
 from ._inputs.outputs import check_writable, output_path
 from ._inputs.refusals import check_rewritable, integrity_sign
 from ._inputs.root import Needs
-from ._plan.analysed import analyse_library, check_user_names
-from ._plan.cross_check import make_checked_plan
+from ._plan.analysed import AnalysedLibrary, analyse_library, check_user_names, inferring_nothing
+from ._plan.cross_check import CheckedPlan, make_checked_plan
 from ._progress import Progress
 from ._report.describe import describe
-from ._report.model import Report
+from ._report.model import RealCode, Report
+from ._verify.breach import blaming
+from ._verify.real_code import compare_real_code
 from ._verify.trampolines import check_hardened
 
 
@@ -58,13 +63,35 @@ def prepare(
     outcomes = []
     for library, target, noted in zip(analysed, outputs, notes, strict=True):
         with translated(library.path):
-            checked = make_checked_plan(library, progress)
-            progress.begin(f"patching {library.path}")
-            hardened = apply_plan(checked.plan, library.image, library.frames)
-            runs = check_hardened(library.image, Image(hardened.data), hardened.manifest, progress, processes)
-            report = describe(checked, hardened, target, not dry_run, runs, noted)
+            checked, hardened, runs, real_code = _harden(library, progress, processes)
+            report = describe(checked, hardened, target, not dry_run, runs, real_code, noted)
             outcomes.append(Outcome(target, hardened, report))
     return outcomes
+
+
+def _harden(
+    library: AnalysedLibrary, progress: Progress, processes: int
+) -> tuple[CheckedPlan, Hardened, int, RealCode]:
+    """An entry point whose real code runs otherwise in the copy gets one more try, with nothing inferred of it."""
+    corrected: dict[int, str] = {}
+    while True:
+        checked = make_checked_plan(inferring_nothing(library, corrected), progress)
+        progress.begin(f"patching {library.path}")
+        hardened = apply_plan(checked.plan, library.image, library.frames)
+        image, entries = Image(hardened.data), checked.plan.boundary.entries
+        compare = partial(compare_real_code, checked.library, entries, image, hardened.manifest, corrected)
+        with ahead(compare, forks=processes > 1) as compared:
+            runs = check_hardened(library.image, image, hardened.manifest, progress, processes)
+            progress.begin("running the real code, stock against hardened")
+            with blaming("the real code"):
+                comparison = compared()
+        if not comparison.differences:
+            return checked, hardened, runs, replace(comparison.counts, corrected=sorted(corrected.values()))
+        for address in sorted(comparison.differences.keys() & corrected.keys()):
+            raise VerificationError(
+                f"{library.path}: {comparison.differences[address]}. Please report this; to go on, --skip that function"
+            )
+        corrected |= comparison.differences
 
 
 def _integrity_notes(path: Path, image: Image, options: Options) -> list[str]:

@@ -177,6 +177,7 @@ def _describe_copy(stock: Path, reason: str, report: Report, height: int) -> Lib
         kept=f"{COPIES}/{digest}/stock",
         report=f"{REPORTS}/{stock.name[:64]}-{digest}.json",
         copy_sha256=report.output.sha256,
+        real_code=report.real_code,
     )
 
 

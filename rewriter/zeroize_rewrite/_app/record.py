@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._report.model import RealCode
 
 RECORD = "app.json"
 _FORMAT, _VERSION = "zeroize-rewrite/app", 1
@@ -22,6 +23,7 @@ class LibraryCopy(msgspec.Struct, frozen=True, kw_only=True):
     report: str
     copy_sha256: str
     is_program: bool = False  # `run` starts it; the loader finds the others
+    real_code: RealCode | None = None
 
 
 class AppRecord(msgspec.Struct, frozen=True, kw_only=True):

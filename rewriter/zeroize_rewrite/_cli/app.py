@@ -10,6 +10,7 @@ from zeroize_rewrite._errors import InputError
 
 from .options import add_options, read_options
 from .shorten import counted, some_lines
+from .summary import real_code
 from .terminal import ExitCode, Parser, progress_display, show
 
 _COPIES_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN = 8, 4, 2
@@ -75,6 +76,7 @@ def _summary(record: AppRecord, folder: Path) -> Iterator[str]:
     rest = f"{folder / RECORD} lists them all"
     copies = [f"  {Path(each.stock).name} has {each.reason}" for each in record.copies]
     yield from some_lines(copies, _COPIES_SHOWN, rest)
+    yield from real_code([each.real_code for each in record.copies])
     yield from some_lines([f"gap: {text}" for text in record.gaps], _GAPS_SHOWN, rest)
     yield from some_lines([f"note: {text}" for text in record.notes], _NOTES_SHOWN, rest)
     launcher = shlex.quote(f"{folder}/run")

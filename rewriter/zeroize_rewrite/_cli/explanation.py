@@ -48,7 +48,7 @@ def explain(name: str, symbol: str, options: Options, progress: Progress) -> Exp
         check_user_names([library])
         checked = make_checked_plan(library, progress)
         hardened = apply_plan(checked.plan, image, library.frames)
-        report = describe(checked, hardened, Path(path.name), written=False, runs=0, notes=[])
+        report = describe(checked, hardened, Path(path.name), written=False, runs=0, real_code=None, notes=[])
         entry = _find(library, report, symbol)
         return Explanation(checked, report, entry, [] if entry.trampoline is None else [*_listing(hardened, entry)])
 

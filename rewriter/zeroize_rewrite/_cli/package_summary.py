@@ -9,7 +9,7 @@ from pathlib import Path
 from zeroize_rewrite._report.package import Member, PackageReport
 
 from .shorten import clipped, counted, some, some_lines
-from .summary import failures
+from .summary import failures, real_code
 
 _MEMBERS_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN, _FILES_SHOWN = 5, 3, 2, 2
 _LONGEST_PATH, _LONGEST_REASON, _LONGEST_TEXT = 60, 50, 230
@@ -44,6 +44,7 @@ def package_summary(reports: Sequence[PackageReport], strict: bool) -> Iterator[
     counts = Counter[str](member.outcome for member in _members(reports))
     if left := [f"{counts[outcome]:,} {words}" for outcome, words in _LEFT.items() if counts[outcome]]:
         yield f"files left as they are: {', '.join(left)}"
+    yield from real_code([member.report.real_code for member in _members(reports) if member.report])
     yield from some_lines(texts("gap", [report.gaps for report in reports]), _GAPS_SHOWN)
     yield from some_lines(texts("note", [report.notes for report in reports]), _NOTES_SHOWN)
     if renewed := [name for report in reports for name in report.renewed]:

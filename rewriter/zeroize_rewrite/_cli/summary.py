@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from zeroize_rewrite._inputs.options import SLACK
-from zeroize_rewrite._report.model import Entry, Report
+from zeroize_rewrite._report.model import Entry, RealCode, Report
 
 from .shorten import IN_THE_REPORT, clipped, counted, demangled, notes, some, some_lines, some_names
 
@@ -45,6 +45,7 @@ def summary(reports: Sequence[Report], strict: bool) -> Iterator[str]:
     yield from (f"weakened: {text}" for text in dict.fromkeys(text for report in reports for text in report.weakened))
     yield from notes({report.input.path: report.notes for report in reports}, _NOTES_SHOWN)
     yield from _cross_check(reports)
+    yield from real_code([report.real_code for report in reports])
     yield from _cost(reports)
 
 
@@ -102,6 +103,18 @@ def _cross_check(reports: Sequence[Report]) -> Iterator[str]:
     if left_out := {name: check.not_run for name, check in checks.items() if check.not_run}:
         which = f" on {some(list(left_out), 1)}" if len(reports) > 1 else ""
         yield f"cross-check: not run{which}, since {next(iter(left_out.values()))}"
+
+
+def real_code(of_files: Sequence[RealCode | None]) -> Iterator[str]:
+    runs = [run for run in of_files if run and run.inferred]
+    if not runs:
+        return
+    inferred, tried, returned = (sum(getattr(run, name) for run in runs) for name in ("inferred", "tried", "returned"))
+    line = f"real code: {tried:,} of {inferred:,} entry points ran, and {returned:,} returned, all as in the stock file"
+    if corrected := sum(len(run.corrected) for run in runs):
+        line += f", once {corrected:,} had been wrapped in a safer way"
+    why_not = next((run.not_run for run in runs if run.not_run), None)
+    yield f"real code: not run, since {why_not}" if why_not and not tried else line
 
 
 def _groups(report: Report) -> list[tuple[int, str]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -67,6 +68,11 @@ class Registers(NamedTuple):
 class Run:
     stop: StoppedError | None  # None if it returned
     trace: "array[int]"  # the address of each block; on a tracing machine also ~address of each access
+
+
+class ArgumentUse(NamedTuple):
+    size: int = 0  # bytes of stack arguments, up to the end of what a call read or wrote
+    trace: Sequence[int] = ()  # of that call, up to there
 
 
 @dataclass(frozen=True)

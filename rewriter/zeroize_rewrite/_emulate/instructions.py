@@ -21,7 +21,7 @@ _INTEGER = """
     leave add adc sub sbb inc dec neg not and or xor cmp test mul imul div idiv shl sal shr sar shld shrd rol ror rcl
     rcr bt[src]? bsf bsr tzcnt lzcnt popcnt crc32 cbw cwde cdqe cwd cdq cqo clc stc cmc cld std lahf sahf xlatb
     (set|cmov|j)n?([abgl]e?|[ceopsz]) jmp j[er]cxz loop(n?e)? call ret (movs|stos|lods|scas|cmps)[bwdq]
-    nop endbr64 rdsspq pause [lms]fence prefetch.* clflush int3"""
+    mulx adcx adox rorx andn s(hl|hr|ar)x nop endbr64 rdsspq pause [lms]fence prefetch.* clflush int3"""
 # tests/test_real_bodies.py compares their register forms with the processor.
 _VECTOR = """
     mov[dq] movdq[au] movq2dq movdq2q mov[aulh]p[sd] movs[sd] movhlps movlhps movddup movs[hl]dup movmskp[sd] lddqu

@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from zeroize_analysis.x86_64.decode import R8, R9, R11, RAX, RBP, RBX, RCX, RDI,
 from zeroize_patches.x86_64.abi import PAGE
 
 from . import loader
-from .calls import EVENT_COST, GIVEN_BUDGET, Aftermath, Buffer, Registers, Run, TrialCall
+from .calls import EVENT_COST, GIVEN_BUDGET, Aftermath, ArgumentUse, Buffer, Registers, Run, TrialCall
 from .cpu import BREAKPOINT, GENERAL, TRAP, Cpu
 from .endings import AbortedError, FaultError, StoppedError, TooLongError, UnmodelledError
 from .imports import CALLBACK, Imports
@@ -29,7 +29,12 @@ _VECTORS = tuple(x86.UC_X86_REG_XMM0 + number for number in range(16))
 _ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
 _CALLERS_FRAME = 2 * PAGE
 _UNMAPPED = 1 << 32  # an imported variable lies this far past its cell
-_TRAP_COST = 15 * EVENT_COST
+# Of an import, of decoding a block for the first time, and of setting the machine back for a run.
+_TRAP_COST, _DECODING_COST, _RUN_COST = 15 * EVENT_COST, 60 * EVENT_COST, 250 * EVENT_COST
+_REPAINTED = 4 * PAGE
+_WATCHED_ARGUMENTS = 256  # bytes above the return address
+# What each import leaves in rdx, xmm0 and xmm1, none of which holds its result.
+LEFT_BY_IMPORT = 0x1EF7_1EF7_1EF7_1EF7
 _ONE_AND_A_HALF = 0x3FF8_0000_3FC0_0000  # about that as a double, and exactly as a float
 _MXCSR_CONTROL, _TRACE_MASK = 0xFFC0, (1 << 62) - 1
 
@@ -37,7 +42,7 @@ _MXCSR_CONTROL, _TRACE_MASK = 0xFFC0, (1 << 62) - 1
 _CELL = 16
 _ONCE, _TLS_RESOLVER, _RETURNS, _IMPORTS = (C_LIBRARY + _CELL * cell for cell in (0, 1, 2, 4))
 _OWN_CODE = {
-    _ONCE: "50 ffd6 58 31c0 c3",  # push rax; call rsi; pop rax; xor eax, eax; ret
+    _ONCE: "50 ffd6 58 eb3a",  # push rax; call rsi; pop rax; jmp to the first import, which only returns 0
     _TLS_RESOLVER: "488b4008 c3",  # mov rax, [rax + 8]; ret
 }
 
@@ -49,9 +54,12 @@ class Setting:
     base: int = 0x7F00_0000_0000
     paint: int = PAINT
     shift: int = 0  # of the stack, and of what the caller has in its own registers
+    repaints: bool = False  # over what each callee leaves, as a wipe inside the call would
 
 
-USUAL, DISTURBED = Setting(), Setting(0x7E13_5724_6000, 0x3C, 0x1130)
+USUAL = Setting()
+# Code that reads an uninitialised buffer may only tell zero from the rest.
+DISTURBED = tuple(Setting(0x7E13_5724_6000, paint, 0x1130, repaints=True) for paint in (0x3C, 0))
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,9 @@ class Library:
     trampolines: Mapping[int, int]  # by the function's address in the stock library
     added_code: int  # where it starts
     spares_room: bool = True  # as `realloc` does under --wipe-heap, but for format 1
+    constructor_budget: int = GIVEN_BUDGET  # for all of them together
+    most_constructors: int | None = None
+    added_imports: Collection[str] | None = None  # None where they are not known
 
 
 class Machine:
@@ -73,7 +84,9 @@ class Machine:
         self.top = STACK_END - _CALLERS_FRAME - setting.shift  # the caller's rsp
         self.lines: dict[int, Instruction | None] = {}  # by block: the branch that ends it, if one does
         self.entry_rsp: int | None = None  # with which the last call reached the library's own code
-        self.timeouts = 0
+        self.timeouts = self.constructed = 0  # the second counts constructors up to the first that ran too long
+        self.work = 0  # of all that it has done, in the unit of a call's budget
+        self.arguments_used = ArgumentUse()  # the furthest since this was last reset
         self.names_accesses = False  # each access in a trace is then preceded by ~address of its instruction
         self._painted = bytes([setting.paint]) * len(self.stack.pages)
         self._models = Imports(self.system, self._observe, library.spares_room).models
@@ -85,7 +98,7 @@ class Machine:
         self._trace, self._budget, self._entry = array("q"), 0, 0
         self._resume: int | None = None
         self._fault: int | None = None
-        self._traces_accesses = traces_accesses
+        self._traces_accesses, self._is_overrun = traces_accesses, False
         self._before: Registers | None = None
         self._prepare_processor()
         self.unconstructed = self._load()  # why a constructor did not finish
@@ -95,6 +108,7 @@ class Machine:
     def run(self, function: int, call: TrialCall) -> Run:
         """`function` is an address in the stock library. Where it has a trampoline, that is called."""
         self.system.state = self._state.copy()
+        self.work += _RUN_COST
         for region, content in self._snapshot:
             region.reset(content)
         try:
@@ -132,8 +146,10 @@ class Machine:
         cpu.hook_add(unicorn.UC_HOOK_BLOCK, self._on_block)
         cpu.hook_add(unicorn.UC_HOOK_INTR, self._on_trap)
         cpu.hook_add(unicorn.UC_HOOK_MEM_INVALID, self._on_fault)
+        accesses = unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE
+        cpu.hook_add(accesses, self._on_callers_frame, begin=self.top - 8, end=self.top + _WATCHED_ARGUMENTS - 1)
         if self._traces_accesses:
-            cpu.hook_add(unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE, self._on_access)
+            cpu.hook_add(accesses, self._on_access)
 
     def _load(self) -> StoppedError | None:
         image, memory = self.library.image, self.memory
@@ -145,16 +161,17 @@ class Machine:
         first_stop = None
         try:
             pending = loader.relocate(memory, image, self.base, self._imported, _TLS_RESOLVER)
-            steps = [*pending, *((0, address) for address in loader.constructors(memory, image, self.base))]
+            constructors = loader.constructors(memory, image, self.base)[: self.library.most_constructors]
         except FaultError:
             raise CorruptError("its relocations or constructors lie outside its segments") from None
-        for cell, function in steps:
+        for cell, function in (*pending, *((0, address) for address in constructors)):
             try:
-                self._call(function - self.base, (), GIVEN_BUDGET)
+                self._call(function - self.base, (), self.library.constructor_budget - self.work)
                 if cell:
                     memory.set_word(cell, self._cpu.reg_read(GENERAL[RAX]), READ)
             except StoppedError as stop:
                 first_stop = first_stop or stop
+            self.constructed += not cell and not self.timeouts
         return first_stop
 
     def _imported(self, symbol: Symbol) -> int:
@@ -200,8 +217,16 @@ class Machine:
         self.memory.write(self.top - 8, struct.pack(f"<{len(on_stack)}Q", *on_stack))
         self._before = Registers(tuple(general[n] for n in range(16)), tuple(vectors), ((0, 0),) * 8, 0, ())
         self._trace, self._budget, self._fault = array("q"), budget, None
+        self._is_overrun = False
         self._entry, self.entry_rsp = self.base + function, None
         self._resume = self.base + self.library.trampolines.get(function, function)
+        try:
+            self._run_to_return()
+        finally:
+            self.work += budget - self._budget
+
+    def _run_to_return(self) -> None:
+        cpu = self._cpu
         while self._resume is not None:
             start, self._resume = self._resume, None
             try:
@@ -233,14 +258,22 @@ class Machine:
             return
         if address == self._entry:
             self._entry, self.entry_rsp = 0, cpu.reg_read(GENERAL[RSP])
+        if self.setting.repaints and self._trace:
+            self._repaint(self.lines.get(self._trace[-1]))
         self._trace.append(address)
         self._budget -= size + EVENT_COST
         if self._budget < 0:
             self.timeouts += 1
             raise TooLongError
 
+    def _repaint(self, last: Instruction | None) -> None:
+        if last and last.mnemonic.endswith("ret") and (rsp := self._cpu.reg_read(GENERAL[RSP])) in self.stack:
+            size = min(_REPAINTED, rsp - self.stack.start)
+            self.memory.fill(rsp - size, self.setting.paint, size)
+
     def _admit(self, address: int, size: int) -> bool:
         """Before a block first runs. False if it was given traps, and must be translated again."""
+        self.work += _DECODING_COST
         last, modelled = read_line(self.memory.rest, address)
         if not modelled:
             self.lines[address] = last if address + size > last.address else None
@@ -258,6 +291,13 @@ class Machine:
             self._trace.append(~cpu.reg_read(x86.UC_X86_REG_RIP))
         self._trace.append(~(address & _TRACE_MASK))
         self._budget -= EVENT_COST
+
+    def _on_callers_frame(self, cpu: Any, kind: int, address: int, size: int, value: int, _: object) -> None:
+        """A call that comes to its arguments by way of the return address has run off the end of an array."""
+        self._is_overrun |= address < self.top
+        used = address + size - self.top
+        if not self._is_overrun and used > self.arguments_used.size:
+            self.arguments_used = ArgumentUse(used, self._trace[:])
 
     def _observe(self, *values: int) -> None:
         self._budget -= EVENT_COST * len(values)
@@ -290,7 +330,9 @@ class Machine:
 
     def _call_import(self, name: str) -> None:
         *arguments, rsp = self._cpu.reg_read_batch([GENERAL[number] for number in (*_ARGUMENTS, RSP)])
-        self.system.for_added_code = self._is_added(self.memory.word(rsp))
+        # The added code also calls imports on the library's behalf.
+        may_be_own = self.library.added_imports is None or name in self.library.added_imports
+        self.system.for_added_code = may_be_own and self._is_added(self.memory.word(rsp))
         result = 0
         if name == "pthread_once":
             if not any(self.memory.read(arguments[0], 4)):
@@ -300,4 +342,5 @@ class Machine:
             result = self._models[name](*arguments)
         else:
             raise UnmodelledError(f"calls {name}, which is not modelled")
-        self._cpu.reg_write(GENERAL[RAX], result & WORD_MASK)
+        leftovers = ((register, LEFT_BY_IMPORT) for register in (GENERAL[RDX], *_VECTORS[:2]))
+        self._cpu.reg_write_batch([(GENERAL[RAX], result & WORD_MASK), *leftovers])

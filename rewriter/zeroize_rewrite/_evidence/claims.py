@@ -199,6 +199,8 @@ def _of_rewrite(report: Report) -> _Sentences:
         yield "limits", f"A register that may hold a result is not cleared after {listed(keeping)}."
     runs = counted(report.verified_runs, "run")
     yield "measured", f"In an emulator, the added code cleaned up after stand-ins for the functions, in {runs}."
+    if (real := report.real_code) and real.returned:
+        yield "measured", f"There the real code of {counted(real.returned, 'entry point')} gave the stock results."
     if (check := report.cross_check) and not check.not_run:
         yield (
             "measured",

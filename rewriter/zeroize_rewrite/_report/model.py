@@ -101,6 +101,16 @@ class CrossCheck(msgspec.Struct, frozen=True, kw_only=True):
     unfollowed: list[Remark] = []
 
 
+class RealCode(msgspec.Struct, frozen=True, kw_only=True):
+    """The run of stock against hardened code in a rewrite. The numbers count entry points."""
+
+    inferred: int = 0  # of which no declaration gives both arguments and results
+    tried: int = 0  # within the budget
+    returned: int = 0  # a call came to its return in both files, with the same outcome
+    corrected: list[str] = []  # each difference for which an entry point was wrapped in the safe way instead
+    not_run: str | None = None
+
+
 class Change(msgspec.Struct, frozen=True):
     """A range of addresses in the output."""
 
@@ -160,6 +170,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     cross_check: CrossCheck | None = None
     usual_extra_stack: int | None = None
     boundary: BoundaryFacts | None = None  # None where it is the whole of a library
+    real_code: RealCode | None = None
 
     def entry(self, name: str) -> Entry:
         for entry in self.entries:

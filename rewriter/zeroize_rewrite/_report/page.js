@@ -268,6 +268,16 @@ function setting(name, value) {
   return Array.isArray(value) ? value.join(", ") : value;
 }
 
+function realCode(run) {
+  if (!run?.inferred) return [];
+  if (run.not_run) return [`The real code was not run, since ${run.not_run}.`];
+  return [
+    `The real code of ${count(run.tried)} of ${count(run.inferred)} entry points without a full declaration ran in an`
+      + ` emulator. ${count(run.returned)} of them returned, all as in the stock file.`,
+    ...run.corrected.map((text) => `Wrapped in a safer way after a difference: ${text}.`),
+  ];
+}
+
 function rewritePage() {
   const { entries, changes, settings } = report;
   const howMany = (test) => count(entries.filter(test).length);
@@ -310,6 +320,7 @@ function rewritePage() {
         ...report.assumptions,
         `A call may need up to ${bytes(report.extra_stack)} more stack than with the stock library.`,
         `The added code was checked in ${count(report.verified_runs)} emulated runs, around stand-in functions.`,
+        ...realCode(report.real_code),
         ...report.notes,
       ])),
       section("allowances", "Allowances", faint("Stack that code outside the file is assumed to stay within."),

@@ -4,16 +4,18 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import chain, pairwise, zip_longest
 
-from zeroize_analysis.elf.image import align_up
+from zeroize_analysis.elf.image import WRITE, align_up
+from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_patches.specs import Trampoline
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, returned_bytes
-from zeroize_rewrite._emulate.calls import FIRST_BUDGET, GENERATED_BUDGET, Aftermath, Run, TrialCall
+from zeroize_rewrite._emulate.calls import FIRST_BUDGET, GENERATED_BUDGET, Aftermath, ArgumentUse, Run, TrialCall
 from zeroize_rewrite._emulate.endings import StoppedError, TooLongError, UnmodelledError
-from zeroize_rewrite._emulate.machine import DISTURBED, Library, Machine
+from zeroize_rewrite._emulate.machine import DISTURBED, LEFT_BY_IMPORT, Library, Machine, Setting
+from zeroize_rewrite._emulate.memory import READ
 from zeroize_rewrite._inputs.manifest import Manifest
 from zeroize_rewrite._report.model import Body
 
@@ -35,6 +37,8 @@ class Bodies:
     def __init__(self, stock: Machine, hardened: Library, manifest: Manifest) -> None:
         self.stock, self.hardened, self._manifest = stock, Machine(hardened), manifest
         self._stands_for = manifest.stand_ins
+        self._functions = {*self._stands_for.values(), *(symbol.value for _, symbol in stock.library.image.exports)}
+        self._disturbed: list[Machine] = []
         # A call that passes one of these may go deeper than its reserve.
         marks = [at for at, stub in manifest.stubs if stub.mark or stub.jump]
         marks += [at for at, _ in (*manifest.detours, *manifest.doors)]
@@ -45,9 +49,9 @@ class Bodies:
         if stop and not stock.unconstructed and not isinstance(stop, UnmodelledError):
             raise BreachError(f"a constructor {stop}, while the stock one returns")
 
-    @cached_property
-    def _disturbed(self) -> Machine:
-        return Machine(self.stock.library, DISTURBED)
+    @property
+    def work(self) -> int:
+        return sum(machine.work for machine in (self.stock, self.hardened, *self._disturbed))
 
     def schedule(self, entry_points: Sequence[WrappedEntry]) -> Iterator[WrappedEntry]:
         """Each with a small budget, then again those that ran out of it: endless loops must not starve the rest."""
@@ -60,7 +64,9 @@ class Bodies:
         yield from again
 
     def check(self, wrapped: WrappedEntry) -> Body:
+        self.stock.arguments_used = ArgumentUse()
         calls = wrapped.given or wrapped.generate(self.stock)
+        self._check_arguments(wrapped)
         if isinstance(calls, TooLongError) and wrapped.budget == FIRST_BUDGET:
             calls = StoppedError(OUT_OF_TIME)  # stands unless its second turn comes
         depths, leaks, reasons = [], False, []
@@ -70,6 +76,9 @@ class Bodies:
             except StoppedError as stop:
                 reasons.append(str(stop))
             except BreachError as breach:
+                if self._goes_astray(self.stock.run(wrapped.entry.real, call).trace):
+                    reasons.append("jumps past the end of a table")
+                    continue
                 raise BreachError(f"{wrapped.name}: {breach}, when called with {call}") from None
             else:
                 depths.append(stock.depth)
@@ -83,6 +92,29 @@ class Bodies:
             stock_left_residue=leaks,
             not_checked=str(calls) if isinstance(calls, StoppedError) else next(iter(reasons), None),
         )
+
+    def _check_arguments(self, wrapped: WrappedEntry) -> None:
+        """This needs no call that returns."""
+        (size, trace), entry = self.stock.arguments_used, wrapped.entry
+        if entry.shape in ("fixed", "tracked") and size > entry.copied and not self._goes_astray(trace):
+            where = f"the code at {trace[-1] - self.stock.base:#x}"
+            raise BreachError(f"{wrapped.name}: {where} uses {size} bytes of stack arguments, not {entry.copied}")
+
+    def _goes_astray(self, trace: Sequence[int]) -> bool:
+        """Whether a made-up index led a jump past its table, and into the middle of a function that was not called."""
+        machine, entered = self.stock, set[int]()
+        for source, target in pairwise(trace):
+            entered.add(source - machine.base)
+            last = machine.lines.get(source)
+            if last and last.mnemonic.endswith("jmp") and not last.text.startswith("0x"):
+                frame = self._frames.at(address := target - machine.base)
+                if frame and frame.start != address and frame.start in self._functions - entered:
+                    return True
+        return False
+
+    @cached_property
+    def _frames(self) -> UnwindTables:
+        return UnwindTables(self.stock.library.image)
 
     def _check_call(self, wrapped: WrappedEntry, call: TrialCall) -> Aftermath:
         entry, settings = wrapped.entry, self._manifest.settings
@@ -135,6 +167,8 @@ class Bodies:
         """All that point 3 of the contract says is as with the stock library."""
         after = call.after
         values, widths = after.by_name(), returned_bytes(replace(wrapped.entry.clearing, results=wrapped.results))
+        if wrapped.has_inferred_results:
+            widths = {"rdx": 8, "xmm0": 16, "xmm1": 16} | widths
         registers = {
             f"the result in {name}": values[name].to_bytes(16, "little")[:size] for name, size in widths.items()
         }
@@ -142,17 +176,33 @@ class Bodies:
         return call.memory | registers | {"the floating-point mode": struct.pack("<3Q", *after.modes)}
 
     def _same(self, stock: int, hardened: int) -> bool:
-        return self._stands_for.get(hardened - self.hardened.base) == stock - self.stock.base
+        return stock == LEFT_BY_IMPORT or self._stands_for.get(hardened - self.hardened.base) == stock - self.stock.base
 
     def _unstable(self, wrapped: WrappedEntry, call: TrialCall, run: Run, stock: Aftermath) -> set[Place]:
         """Where the stock library's own output changes with its address, or with what was on the stack before."""
-        machine, shift = self._disturbed, self._disturbed.base - self.stock.base
-        other = machine.run(wrapped.entry.real, call)
+        self._disturbed = self._disturbed or [*map(self._disturb, DISTURBED)]
+        return set[Place]().union(*(self._changes(machine, wrapped, call, run, stock) for machine in self._disturbed))
+
+    def _changes(
+        self, machine: Machine, wrapped: WrappedEntry, call: TrialCall, run: Run, stock: Aftermath
+    ) -> set[Place]:
+        other, shift = machine.run(wrapped.entry.real, call), machine.base - self.stock.base
         blocks = zip_longest(run.trace[:-1], other.trace[:-1], fillvalue=0)  # the last one is the caller's
         if other.stop or any(b not in (a, a + shift) for a, b in blocks):
             raise StoppedError("branches on addresses or on uninitialised memory, so two runs cannot be compared")
         visible = self._visible(wrapped, stock), self._visible(wrapped, machine.aftermath())
         return _differences(*visible, lambda first, second: first + shift == second)
+
+    def _disturb(self, setting: Setting) -> Machine:
+        """It also has the copy's headers and loader's tables, which a call reads if an index of its goes astray."""
+        machine, stock, hardened = Machine(self.stock.library, setting), self.stock.library.image, self.hardened
+        for load in (load for load in stock.loads if not load.flags & WRITE):
+            end = load.address + load.file_size
+            code = sorted(each for each in stock.code_ranges if load.address <= each[0] < end)
+            edges = [load.address, *chain(*code), end]
+            for start, stop in zip(edges[::2], edges[1::2], strict=True):
+                machine.memory.write(machine.base + start, hardened.library.image.rest(start, stop - start), READ)
+        return machine
 
     def _private_residue(self, depth: int) -> Iterator[str]:
         """With --isolate the function ran on a stack that the added code mapped."""

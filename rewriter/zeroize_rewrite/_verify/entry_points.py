@@ -21,7 +21,7 @@ from zeroize_rewrite._knowledge.prototype import Parameter
 from zeroize_rewrite._report.model import EntryKind
 
 _STACK = 256 << 10  # beyond the largest reserve
-_IN_REGISTERS, _MOST_ARGUMENTS = 6, 16
+MOST_ARGUMENTS = 16
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,11 @@ class WrappedEntry:
     given: tuple[TrialCall, ...]
     setup: tuple[int, ...]  # for generated calls: what the first given call that has any sets up
     budget: int = GENERATED_BUDGET
+    has_inferred_results: bool = False  # a register is then cleared only if an import was the last to write it
 
     def generate(self, stock: Machine) -> list[TrialCall] | StoppedError:
-        count = min(_IN_REGISTERS + self.entry.copied // 8, _MOST_ARGUMENTS)
-        if self.entry.shape in ("forwarding", "frameless"):
-            count = _MOST_ARGUMENTS
-        return generate(stock, self.entry.real, count, self.parameters, self.setup, self.budget)
+        """The calls pass more arguments than were counted, in case the count is wrong."""
+        return generate(stock, self.entry.real, MOST_ARGUMENTS, self.parameters, self.setup, self.budget)
 
 
 def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Library, Library]:
@@ -52,7 +51,9 @@ def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Librar
     if manifest.partial:  # callers go to the function's own address
         trampolines = {}
     before = Library(stock, imports, stack, {}, stock.end, spares_room=manifest.version > 1)
-    return before, replace(before, image=hardened, trampolines=trampolines, added_code=manifest.code)
+    added = manifest.added.imports if manifest.added else None
+    after = replace(before, image=hardened, trampolines=trampolines, added_code=manifest.code, added_imports=added)
+    return before, after
 
 
 def find_wrapped_entries(

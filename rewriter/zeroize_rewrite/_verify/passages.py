@@ -75,12 +75,14 @@ def _pointer_jumps(moved: Moved, start: int, is_partial: bool) -> Iterator[Passa
     thunk = BASE + operand if isinstance(operand, int) else None
     if thunk:
         operand = operation("jmp", moved.pointer_jump.target).operands[0]
-    for target in (BASE + moved.pointer_jump.function[0], FOREIGN):
+    start_of_function, parts = moved.pointer_jump.function[0], moved.pointer_jump.cold_parts
+    elsewhere = max(end for _, end in (moved.pointer_jump.function, *parts)) if parts else start_of_function
+    for target in (BASE + elsewhere, FOREIGN):
 
         def aim(emulator: TrampolineEmulator, target: int = target, operand: Operand = operand) -> None:
             emulator.set_general(giving(emulator, moved, operand, target))
 
-        jump, pushed = moved.pointer_jump.jump, 8 if thunk else 0
+        jump, pushed = moved.pointer_jump.jump, 8 if thunk and moved.mnemonic == "call" else 0
         yield Passage(
             name,
             start,
