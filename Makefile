@@ -9,7 +9,7 @@ debian = dpkg-query -W -f='$${db:Status-Status}\n' $(1) 2>&1 | grep -qvx install
 	$(SUDO) apt-get update -qq && \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1) >/dev/null
 
-.PHONY: harden demo test test-slow test-harden-with lint corpus benchmark test-packages
+.PHONY: harden demo test test-slow test-harden-with lint corpus benchmark sweep test-packages
 
 harden: .venv/installed
 	@$(if $(filter libsodium.so,$(LIB)),$(call debian,libsodium23))
@@ -36,7 +36,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-corpus benchmark: .venv/dev test-packages
+corpus benchmark sweep: .venv/dev test-packages
 	$(BIN)/python -m tools.$@ $(ARGS)
 
 test-packages:
