@@ -26,9 +26,9 @@ test-slow: .venv/dev test-packages
 
 # The tests of behaviour and residue again, with other options.
 test-harden-with: .venv/dev test-packages
-	$(BIN)/pytest -q -n 2 --harden-with $(HARDEN_WITH) $(PYTEST_FLAGS) $(patsubst %,tests/test_%.py,\
-		conventions elf_tools executables generated libsodium mixed_control_flow own_stack signals strategies \
-		toolchains tracking)
+	$(BIN)/pytest -q -n 2 --harden-with $(HARDEN_WITH) $(PYTEST_FLAGS) tests/core/test_elf_tools.py \
+		tests/core/test_executables.py $(patsubst %,tests/patches/wiping/test_%.py,\
+		conventions generated libsodium mixed_control_flow own_stack signals strategies toolchains tracking)
 
 lint: .venv/dev
 	$(BIN)/ruff check

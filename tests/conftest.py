@@ -84,7 +84,7 @@ def harden(workshop, extra_options):
 @pytest.fixture
 def without_real_code(monkeypatch):
     """For a test that needs a faulty copy, which the rewrite's own run of the real code would correct or refuse."""
-    from zeroize_rewrite._report.model import RealCode
-    from zeroize_rewrite._verify.real_code import Comparison
+    from zeroize_rewrite._core.verify.real_code import Comparison
+    from zeroize_rewrite._reports.model import RealCode
 
-    monkeypatch.setattr("zeroize_rewrite._pipeline.compare_real_code", lambda *arguments: Comparison(RealCode()))
+    monkeypatch.setattr("zeroize_rewrite._core.pipeline.compare_real_code", lambda *arguments: Comparison(RealCode()))

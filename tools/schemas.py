@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 import msgspec
-from zeroize_rewrite._audit.report import Audit
-from zeroize_rewrite._evidence.model import Evidence
-from zeroize_rewrite._report.model import Report, Verification
-from zeroize_rewrite._report.package import PackageReport
-from zeroize_rewrite._search.report import Search
+from zeroize_rewrite._reports.audit import Audit
+from zeroize_rewrite._reports.evidence import Evidence
+from zeroize_rewrite._reports.model import Report, Verification
+from zeroize_rewrite._reports.package import PackageReport
+from zeroize_rewrite._reports.search import Search
 
 FOLDER = Path(__file__).parents[1] / "docs" / "schema"
 _DOCUMENTS = {

@@ -5,15 +5,15 @@ from os import PathLike
 from pathlib import Path
 from typing import overload
 
-from ._audit.limits import DEFAULT_WINDOW
-from ._audit.report import Audit
+from ._commands.audit.limits import DEFAULT_WINDOW
+from ._commands.packages.limits import DEFAULT_MAX_GIB
+from ._core.options import Options
 from ._errors import InputError, VerificationError, ZeroizeError
-from ._inputs.options import Options
-from ._packages.limits import DEFAULT_MAX_GIB
 from ._progress import Progress
-from ._report.model import Report, Verification
-from ._report.package import PackageReport
-from ._search.report import Search
+from ._reports.audit import Audit
+from ._reports.model import Report, Verification
+from ._reports.package import PackageReport
+from ._reports.search import Search
 
 __all__ = [
     "Audit",
@@ -44,8 +44,8 @@ def rewrite(
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
     """Write a verified, hardened copy of `library` to a file or into a folder; by default into `hardened/`."""
-    from ._inputs.outputs import write_all
-    from ._pipeline import prepare
+    from ._core.pipeline import prepare
+    from ._system.outputs import write_all
 
     (outcome,) = prepare([library], output, options or Options(), dry_run, Progress(progress))
     if not dry_run:
@@ -70,8 +70,8 @@ def rewrite_package(
     progress: Callable[[str], None] = lambda message: None,
 ) -> PackageReport:
     """Harden what holds crypto in a package, a folder or a container image. A refused member is one of the `gaps`."""
-    from ._packages.build import harden_packages
-    from ._packages.request import PackageRequest
+    from ._commands.packages.build import harden_packages
+    from ._commands.packages.request import PackageRequest
 
     request = PackageRequest(
         packages=[package],
@@ -93,7 +93,7 @@ def rewrite_package(
 
 def restore(path: Path | str) -> list[Path]:
     """Undo `in_place`, and give the files that were put back. One that has changed since stays as it is."""
-    from ._packages.in_place import hardened_in_place
+    from ._commands.packages.in_place import hardened_in_place
 
     place = hardened_in_place(path)
     restored, _ = place.restore()
@@ -114,7 +114,7 @@ def verify(
     progress: Callable[[str], None] = lambda message: None,
 ) -> Verification:
     """Check a hardened library against the stock one. Raises `VerificationError` if it breaks the contract."""
-    from ._verify.command import verify_files
+    from ._commands.verify.run import verify_files
 
     options = Options(only=only, policies=policies, headers=headers, include_dirs=include_dirs, defines=defines)
     return verify_files(stock, hardened, options, constant_time, time_limit, Progress(progress))
@@ -160,7 +160,7 @@ def audit(
 
     For a list of libraries it runs the command once, and gives a list.
     """
-    from ._audit.run import audit_together
+    from ._commands.audit.run import audit_together
 
     rest = command, options or Options(), secrets, window, trace, Progress(progress)
     return (
@@ -182,7 +182,7 @@ def search(
     progress: Callable[[str], None] = lambda message: None,
 ) -> Search:
     """Look for secrets in all memory and registers of one of: a running process, a core file, a command."""
-    from ._search.run import SearchRequest, run_search
+    from ._commands.search.run import SearchRequest, run_search
 
     request = SearchRequest(pid, core, command, secrets, secret_files, keys, keylogs, after, origins)
     return run_search(request, Progress(progress))

@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 SUPPORT = Path(__file__).parent
-SAMPLES = SUPPORT.parents[1] / "samples"
+ROOT = SUPPORT.parents[1]
+SAMPLES = ROOT / "samples"
+INCLUDES = [f"-I{folder}" for folder in sorted(SAMPLES.glob("**/"))]
 DRIVERS = SUPPORT / "drivers"
 CXX = {"gcc": "g++", "clang": "clang++"}
 
@@ -47,12 +49,17 @@ GCC = Toolchain()
 MUSL = Toolchain("musl-gcc")
 
 
+def sample_file(name):
+    (path,) = SAMPLES.rglob(name)
+    return path
+
+
 def header(sample):
-    return SAMPLES / f"{sample}.h"
+    return sample_file(f"{sample}.h")
 
 
 def only_source(directory, name):
-    (source,) = (path for path in directory.glob(f"{name}.*") if path.suffix in {".c", ".cpp", ".S", ".rs"})
+    (source,) = (path for path in directory.rglob(f"{name}.*") if path.suffix in {".c", ".cpp", ".S", ".rs"})
     return source
 
 
@@ -62,9 +69,7 @@ def compile_library(source, output, toolchain=GCC, *extra):
     flags = [*toolchain.flags.split(), f"-fuse-ld={toolchain.linker}", *(["-s"] if toolchain.stripped else [])]
     if (versions := source.with_suffix(".map")).exists():
         flags.append(f"-Wl,--version-script={versions}")
-    tool(
-        compiler, "-shared", "-fPIC", f"-I{SAMPLES}", source, *flags, *extra, f"-Wl,-soname,{output.name}", "-o", output
-    )
+    tool(compiler, "-shared", "-fPIC", *INCLUDES, source, *flags, *extra, f"-Wl,-soname,{output.name}", "-o", output)
     return output
 
 
@@ -86,7 +91,7 @@ class Workshop:
         return pickle.loads(made.read_bytes())
 
     def library(self, sample, toolchain=GCC, *extra):
-        """samples/SAMPLE.* as libSAMPLE.so, alone in its directory."""
+        """The sample of that name as libSAMPLE.so, alone in its directory."""
         source = only_source(SAMPLES, sample)
         return self.once(
             sample,
@@ -97,7 +102,7 @@ class Workshop:
     def wipe(self):
         """The library that `run` preloads."""
         from zeroize_patches.x86_64.heap import whole_process
-        from zeroize_rewrite._elf.module import shared_library
+        from zeroize_rewrite._core.patch.module import shared_library
 
         def make(directory):
             (directory / "wipe.so").write_bytes(shared_library(whole_process.assemble()))
@@ -108,7 +113,7 @@ class Workshop:
     def harness(self, compiler):
         def make(directory):
             sources = SUPPORT / "residue.c", SUPPORT / "measured_call.S"
-            tool(compiler, "-O2", "-g", "-c", f"-I{SAMPLES}", *sources, cwd=directory)
+            tool(compiler, "-O2", "-g", "-c", *INCLUDES, *sources, cwd=directory)
             return sorted(directory.glob("*.o"))
 
         return self.once("harness", compiler, make)
@@ -121,7 +126,7 @@ class Workshop:
             output = directory / source.stem
             command = CXX[compiler] if source.suffix == ".cpp" else compiler
             # Bound at load, so that the driver's own lazy binding leaves nothing on a measured stack.
-            flags = "-O1", "-g", "-pthread", "-Wl,-z,now", f"-I{SAMPLES}", f"-I{SUPPORT}"
+            flags = "-O1", "-g", "-pthread", "-Wl,-z,now", *INCLUDES, f"-I{SUPPORT}"
             tool(command, *flags, source, *objects, *link, "-o", output)
             return output
 

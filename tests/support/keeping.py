@@ -1,4 +1,4 @@
-"""Runs samples/keeper.c, and searches it in each of the ways that there are."""
+"""Runs samples/commands/keeper.c, and searches it in each of the ways that there are."""
 
 import contextlib
 import random
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from zeroize_rewrite import search
 
-from support.building import SAMPLES, tool
+from support.building import sample_file, tool
 
 KEY = random.Random(1).randbytes(32)
 UNSUPPORTED = 77
@@ -21,7 +21,7 @@ def build_keeper(workshop, compiler="gcc", *flags):
 
     def make(directory):
         (directory / "key").write_bytes(KEY)
-        tool(compiler, "-O1", "-pthread", "-Wl,-z,now", SAMPLES / "keeper.c", *flags, "-o", directory / "keeper")
+        tool(compiler, "-O1", "-pthread", "-Wl,-z,now", sample_file("keeper.c"), *flags, "-o", directory / "keeper")
         return [str(directory / "keeper"), str(directory / "key")]
 
     return workshop.once("keeper", (compiler, flags), make)

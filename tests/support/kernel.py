@@ -7,10 +7,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from support.building import DRIVERS, SAMPLES, need, tool
+from support.building import DRIVERS, ROOT, need, tool
 from support.processor import HAS_KEYS
 
-CACHED = SAMPLES.parent / ".cache" / "cloud-kernel"
+CACHED = ROOT / ".cache" / "cloud-kernel"
 
 
 def cloud_kernel():

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from zeroize_rewrite._cli import main
 
-from .building import SAMPLES, tool
+from .building import INCLUDES, tool
 
 SONAME = "libvendor.so.1"
 LOADER = "lib64/ld-linux-x86-64.so.2"
@@ -61,7 +61,7 @@ class Binaries:
                 compiler,
                 "-O2",
                 "-fPIC",
-                f"-I{SAMPLES}",
+                *INCLUDES,
                 "-xc",
                 "-",
                 "-xnone",

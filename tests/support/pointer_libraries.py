@@ -6,7 +6,7 @@ import re
 import tomllib
 from dataclasses import dataclass
 
-from .building import SAMPLES, SUPPORT, need, tool
+from .building import INCLUDES, SUPPORT, need, tool
 
 MEANS = tomllib.loads((SUPPORT / "pointer_means.toml").read_text())
 ROUTES = 8
@@ -95,7 +95,7 @@ def _flags(rng, compiler):
         flags = [flag for flag in flags if "tls-dialect" not in flag]
     if "-mcmodel=large" in flags:
         linker = "bfd"
-    return ["-shared", "-fPIC", "-w", f"-I{SAMPLES}", f"-fuse-ld={linker}", *flags]
+    return ["-shared", "-fPIC", "-w", *INCLUDES, f"-fuse-ld={linker}", *flags]
 
 
 def build(seed, directory):

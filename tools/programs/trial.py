@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 from zeroize_analysis.elf.image import Image
 from zeroize_rewrite import Report, rewrite
-from zeroize_rewrite._inputs.manifest import read_manifest
+from zeroize_rewrite._core.manifest import read_manifest
 
 from tools.cache import ToolError, cached, fingerprint, run
 from tools.fetch import debian_packages

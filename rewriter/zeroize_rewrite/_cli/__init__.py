@@ -8,12 +8,18 @@ import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
+from zeroize_rewrite._console.terminal import ExitCode, StreamError, complain, prepare_streams, show
 from zeroize_rewrite._errors import InputError, VerificationError, collector_restored
 
 from .interrupts import Interrupts
-from .terminal import ExitCode, StreamError, complain, prepare_streams, show
 
-_COMMANDS = ("verify", "audit", "explain", "demo", "search", "app", "status", "evidence", "restore")
+_REWRITE = "_commands.rewrite.cli"
+_COMMANDS = {
+    **{name: f"_commands.{name}.cli" for name in ("verify", "audit", "explain", "search", "app", "evidence")},
+    "demo": "_commands.audit.demo_cli",
+    "restore": "_commands.packages.restore_cli",
+    "status": "_cli.status",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -67,8 +73,8 @@ def _run(words: list[str]) -> tuple[int, str]:
 
 
 def _dispatch(words: list[str]) -> int:
-    name = words.pop(0) if words and words[0] in _COMMANDS else "rewrite"
-    command = importlib.import_module(f"{__name__}.{name}")
+    module = _COMMANDS[words.pop(0)] if words and words[0] in _COMMANDS else _REWRITE
+    command = importlib.import_module(f"zeroize_rewrite.{module}")
     parser = command.parser()
     parse = parser.parse_args if "--" in words else parser.parse_intermixed_args
     try:

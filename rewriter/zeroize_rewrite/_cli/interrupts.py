@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from .terminal import ExitCode
+from zeroize_rewrite._console.terminal import ExitCode
 
 _SECONDS_BEFORE_RETRY = 0.005
 

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from .shorten import counted, some_lines
-from .terminal import ExitCode, Parser, show
+from zeroize_rewrite._console.shorten import counted, some_lines
+from zeroize_rewrite._console.terminal import ExitCode, Parser, show
 
 _PROBLEMS_SHOWN = 8
 _OR_FROM_APP = ", or a folder with the app.json that `zeroize-rewrite app` writes"
@@ -26,8 +26,8 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zeroize_rewrite._app.record import RECORD
-    from zeroize_rewrite._packages.in_place import InPlace
+    from zeroize_rewrite._commands.packages.in_place import InPlace
+    from zeroize_rewrite._reports.app import RECORD
 
     path = arguments.folder
     if InPlace(path).exists or not (path / RECORD).exists():
@@ -36,8 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _show_in_place(path: Path, pid: int | None) -> int:
-    from zeroize_rewrite._packages.in_place import hardened_in_place
-    from zeroize_rewrite._packages.status import in_place_status
+    from zeroize_rewrite._commands.packages.in_place import hardened_in_place
+    from zeroize_rewrite._commands.packages.status import in_place_status
 
     status = in_place_status(hardened_in_place(path, _OR_FROM_APP), pid)
     files = counted(status.files, "file")
@@ -63,8 +63,8 @@ def _show_problems(stale: list[str], unprotected: list[str], pid: int | None) ->
 
 
 def _show_folder(folder: Path, pid: int | None) -> int:
-    from zeroize_rewrite._app.record import RECORD
-    from zeroize_rewrite._app.status import folder_status
+    from zeroize_rewrite._commands.app.status import folder_status
+    from zeroize_rewrite._reports.app import RECORD
 
     status = folder_status(folder, pid)
     copies = counted(len(status.record.copies), "hardened file")

@@ -1,4 +1,4 @@
-// Enters samples/unlisted.c where nothing lists a function. Exits 0 if all went as it does without an audit.
+// Enters samples/commands/unlisted.c where nothing lists a function. Exits 0 if all went as it does without an audit.
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>

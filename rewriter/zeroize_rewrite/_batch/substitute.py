@@ -1,0 +1,96 @@
+"""Makes a program load a copy of a library, however it names the library."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from zeroize_patches.x86_64.audit import loader
+from zeroize_patches.x86_64.audit.loader import KnownFile, Substitution
+
+from zeroize_rewrite._core.patch.module import idle_library_32, shared_library
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._system.outputs import output_path
+
+# What glibc can put for $PLATFORM.
+_PLATFORMS_64, _PLATFORMS_32 = ("x86_64", "haswell", "xeon_phi"), ("i686", "i586")
+AUDIT_MODULE = f"{loader.PLACE}/{loader.FILE_NAME}"
+LONGEST_FOLDER = loader.LONGEST_ENTRY - len(f"/{AUDIT_MODULE}")
+
+
+def substitute(library: Path, soname: str | None, content: bytes, folder: Path) -> dict[str, str]:
+    """Puts the copy in `folder`, and gives the environment in which it is loaded."""
+    if len(bytes(folder)) > LONGEST_FOLDER:
+        raise InputError(f"{folder}: the loader takes no module from so long a path; set TMPDIR to a shorter one")
+    stock, name = library.parent.resolve() / library.name, output_path(None, library, soname, is_folder=True).name
+    copy = among_neighbours(stock, folder / "root", len(stock.parents))
+    copy.write_bytes(content)
+    substitution = Substitution(known_file(stock), bytes(copy.relative_to(folder)), name=os.fsencode(name))
+    for path, module in loader_files([substitution]).items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(module)
+    # musl has no LD_AUDIT, but looks in LD_LIBRARY_PATH before anywhere else.
+    by_name = folder / "by-name"
+    by_name.mkdir()
+    (by_name / name).symlink_to(copy)
+    first = {"LD_AUDIT": f"{folder}/{AUDIT_MODULE}", "LD_LIBRARY_PATH": str(by_name)}
+    return dict(os.environ) | {key: ":".join(filter(None, (first[key], os.environ.get(key)))) for key in first}
+
+
+def substitute_program(
+    program: Path, content: bytes, folder: Path, command: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    """Puts the copy in `folder`. Gives the command with the copy in it, and a PATH on which it comes first."""
+    stock = program.parent.resolve() / program.name
+    copy = among_neighbours(stock, folder / "root", len(stock.parents))
+    copy.write_bytes(content)
+    copy.chmod(0o755)
+    (folder / "by-name").mkdir()
+    (folder / "by-name" / program.name).symlink_to(copy)
+    found = [shutil.which(command[0]) or command[0], *command[1:]]
+    words = [
+        str(copy) if "/" in path and _is_same(path, stock) else word for word, path in zip(command, found, strict=True)
+    ]
+    return words, dict(os.environ) | {"PATH": f"{folder}/by-name:{os.environ.get('PATH', os.defpath)}"}
+
+
+def _is_same(word: str, path: Path) -> bool:
+    return os.path.exists(word) and path.samefile(word)
+
+
+def known_file(path: Path) -> KnownFile:
+    return KnownFile(bytes(path), path.stat().st_size)
+
+
+def marker(substitutions: Sequence[Substitution], bound_now: Sequence[KnownFile] = ()) -> Path:
+    """An empty file by which a module tells its own folder from the others in LD_AUDIT."""
+    return Path("loader", hashlib.sha256(repr((substitutions, bound_now)).encode()).hexdigest()[:16])
+
+
+def loader_files(substitutions: Sequence[Substitution], bound_now: Sequence[KnownFile] = ()) -> dict[Path, bytes]:
+    """What `AUDIT_MODULE` needs in its folder."""
+    own = marker(substitutions, bound_now)
+    module = shared_library(loader.assemble(substitutions, bytes(own), bound_now))
+    return {own: b""} | for_each_platform(loader.FILE_NAME, module)
+
+
+def for_each_platform(name: str, module: bytes) -> dict[Path, bytes]:
+    files = dict.fromkeys(_PLATFORMS_64, module) | dict.fromkeys(_PLATFORMS_32, idle_library_32())
+    return {Path(loader.PLACE).with_name(platform) / name: content for platform, content in files.items()}
+
+
+def among_neighbours(path: Path, root: Path, height: int) -> Path:
+    """A free place for `path` under `root`, which stands for the folder `height` steps above it.
+
+    Links lead to all else in those folders, so that $ORIGIN/../lib leads where it did.
+    """
+    steps = [path, *path.parents][: min(height, len(path.parents))]
+    top = steps[-1].parent if steps else path.parent
+    for step in reversed(steps):
+        mirror = root / step.parent.relative_to(top)
+        mirror.mkdir(parents=True, exist_ok=True)
+        for neighbour in os.listdir(step.parent) if os.access(step.parent, os.R_OK) else ():
+            if neighbour != step.name and not os.path.lexists(mirror / neighbour):
+                (mirror / neighbour).symlink_to(step.parent / neighbour)
+    return root / path.relative_to(top)

@@ -1,0 +1,1 @@
+"""The commands, side by side. None imports another."""

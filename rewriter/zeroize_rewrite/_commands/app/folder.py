@@ -1,0 +1,172 @@
+"""Lays out the folder: the copies, the modules for the loader, and the script that puts them to use."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from zeroize_patches.x86_64.audit import loader, starter
+from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, tuning
+from zeroize_patches.x86_64.heap import whole_process
+
+from zeroize_rewrite._batch.substitute import (
+    AUDIT_MODULE,
+    LONGEST_FOLDER,
+    among_neighbours,
+    for_each_platform,
+    known_file,
+    loader_files,
+    marker,
+)
+from zeroize_rewrite._core.patch.module import shared_library, static_program
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._reports.app import RECORD, AppRecord, LibraryCopy, read_record
+from zeroize_rewrite._system.linking import LinkedFile
+from zeroize_rewrite._system.outputs import check_writable, write_all
+
+from .launch import Launch
+
+RUN, SYSTEMD, WIPE = "run", "systemd.conf", "zeroize-wipe.so"
+COPIES, REPORTS, MODULES = "copies", "reports", "loader"
+STARTER = f"{MODULES}/start"
+# A program may look for its files in ../lib or ../share, from where the kernel says that it is.
+_PROGRAM_HEIGHT = 2
+_SCRIPT = Path(__file__).with_name("run.sh")
+_NOT_FOR_THE_LOADER = re.compile(r"[:;\0-\x1f\x7f]|\$(ORIGIN|LIB|PLATFORM|\{)")
+
+
+def check_folder(folder: Path) -> None:
+    """Before the work. Only a folder of ours may have anything in it, since old copies are removed."""
+    place = os.path.realpath(folder)
+    if found := _NOT_FOR_THE_LOADER.search(place):
+        raise InputError(f"{place}: the loader cannot take a path with {found[0]!r} in it; choose another with -o")
+    if len(os.fsencode(place)) > LONGEST_FOLDER:
+        raise InputError(f"{place}: the loader takes no path above {LONGEST_FOLDER} bytes; choose another with -o")
+    check_writable([folder / RUN], [])
+    if os.path.lexists(folder / RECORD):
+        read_record(folder)
+    elif taken := [name for name in (RUN, SYSTEMD, COPIES, REPORTS, MODULES) if os.path.lexists(folder / name)]:
+        raise InputError(f"{folder}: it holds {taken[0]}, which `app` did not write; choose another folder with -o")
+
+
+def mirror_height(library: LinkedFile, content: bytes, others: Sequence[LinkedFile], launch: Launch) -> int:
+    """How many of the folders above the library must be seen from its copy. A neighbour's $ORIGIN leads there too."""
+    asks_where_it_is = launch.route != "audit" and "dladdr" in library.imports
+    if b"$ORIGIN" not in content and b"${ORIGIN}" not in content and not asks_where_it_is:
+        return _PROGRAM_HEIGHT if library.is_program else 0
+    paths = [path for file in others for text in (file.rpath, file.runpath, *file.needed) for path in _parts(text)]
+    paths += map(os.fsdecode, re.findall(rb"\$\{?ORIGIN[^\0:]*", content))
+    height = 1 + max((path.split("/").count("..") for path in paths), default=0)
+    return max(height, _PROGRAM_HEIGHT) if library.is_program else height
+
+
+def _parts(text: str | None) -> list[str]:
+    return [part for part in (text or "").split(":") if "ORIGIN" in part]
+
+
+def copy_path(stock: Path, digest: str, height: int) -> Path:
+    """Each copy has a tree of its own, named after its bytes, so writing a new one disturbs no running process."""
+    return Path(COPIES, digest, "root", *stock.parts[1:][-max(height, 1) :])
+
+
+def write_folder(
+    folder: Path, record: AppRecord, launch: Launch, contents: Mapping[Path, bytes], heights: Mapping[str, int]
+) -> None:
+    """`contents` are the copies, the kept stock files and the reports, by their paths in the folder."""
+    copies = {Path(RECORD): record.to_json(), **contents}
+    starters = {**_modules(folder, record.copies, launch, contents), Path(RUN): _script(record.copies, launch)}
+    if any(each.is_program for each in record.copies):
+        starters[Path(STARTER)] = static_program(starter.assemble())
+    programs = [folder / RUN, folder / STARTER, *(folder / each.copy for each in record.copies)]
+    try:
+        # In this order, so that a program that starts meanwhile is never sent to a copy that is not all there.
+        write_all({folder / path: content for path, content in copies.items()}, executable=programs)
+        for each in record.copies:
+            among_neighbours(Path(each.stock), folder / _tree(each) / "root", heights[each.stock])
+            link = folder / _by_name(each, launch)
+            if launch.route == "musl" and not each.is_program and not link.is_symlink():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(Path("../..", each.copy).parent)
+        write_all({folder / path: content for path, content in starters.items()}, executable=programs)
+        settings = subprocess.run(["/bin/sh", folder.absolute() / RUN, "--systemd"], capture_output=True, env={})
+        if settings.returncode:
+            raise InputError(f"{folder / RUN}: it does not run: {os.fsdecode(settings.stderr).strip()}")
+        write_all({folder / SYSTEMD: settings.stdout})
+        _remove_old(folder, [*copies, *starters, *(_by_name(each, launch) for each in record.copies)])
+    except OSError as error:
+        raise InputError(f"{error.filename}: it cannot be written ({error.strerror}); choose another place") from None
+
+
+def _modules(
+    folder: Path, copies: Sequence[LibraryCopy], launch: Launch, contents: Mapping[Path, bytes]
+) -> dict[Path, bytes]:
+    substitutions = [
+        loader.Substitution(
+            loader.KnownFile(os.fsencode(each.stock), len(contents[Path(each.kept)])),
+            os.fsencode(each.copy),
+            os.fsencode(each.kept),
+        )
+        for each in copies
+        if not each.is_program
+    ]
+    bound_now = [known_file(file.path) for file in launch.bound_now]
+    bound_now += [
+        loader.KnownFile(os.fsencode(folder.resolve() / each.copy), len(contents[Path(each.copy)]))
+        for each in copies
+        if each.is_program and any(file.path.samefile(each.stock) for file in launch.bound_now)
+    ]
+    for_musl = wipe = shared_library(whole_process.assemble())
+    if launch.route == "musl":
+        opener = loader.assemble_for_musl(substitutions, bytes(marker(substitutions, bound_now)))
+        for_musl = shared_library(whole_process.assemble(opener, loader.MUSL_WRAPPERS))
+    return loader_files(substitutions, bound_now) | for_each_platform(WIPE, wipe) | {Path(loader.PLACE, WIPE): for_musl}
+
+
+def _tree(copy: LibraryCopy) -> Path:
+    return Path(copy.kept).parent
+
+
+def _by_name(copy: LibraryCopy, launch: Launch) -> Path:
+    """The folder for LD_LIBRARY_PATH. glibc reads $PLATFORM as another, so its programs never see musl's libraries."""
+    return Path(loader.PLACE, _tree(copy).name) if launch.route == "musl" else Path(copy.copy).parent
+
+
+def _script(copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
+    checks, settings = [], []
+    for each in copies:
+        shown = each.stock if each.stock.isprintable() else ascii(each.stock)
+        checks.append(shlex.join(["zeroize_copy", each.stock, each.kept, each.copy, shown]))
+        if each.is_program:
+            checks.append(shlex.join(["zeroize_program", each.stock, each.copy, shown]))
+        elif launch.route != "audit":
+            checks.append(shlex.join(["zeroize_by_name", str(_by_name(each, launch))]))
+    if launch.route != "path":
+        settings.append(f'zeroize_first LD_AUDIT "$zeroize_folder/"{shlex.quote(AUDIT_MODULE)}')
+    if launch.tls_tuning != DEFAULT_TLS_TUNING:
+        settings.append(f"zeroize_first GLIBC_TUNABLES {tuning(launch.tls_tuning)}")
+    settings += [f"zeroize_default {name} {value}" for name, value in launch.defaults.items()]
+    values = {
+        "LONGEST_FOLDER": str(LONGEST_FOLDER),
+        "REQUIRED": " ".join(f"{MODULES}/x86_64/{name}" for name in (WIPE, loader.FILE_NAME)),
+        "COPIES": "\n".join(checks),
+        "SETTINGS": "\n".join(settings),
+        "PLACE": shlex.quote(loader.PLACE),
+        "WIPE": WIPE,
+        "STARTER": STARTER,
+    }
+    return os.fsencode(re.sub(r"@([A-Z_]+)@", lambda name: values[name[1]], _SCRIPT.read_text()))
+
+
+def _remove_old(folder: Path, written: Sequence[Path]) -> None:
+    """Only names that `app` gives are removed, so a user's own files stay."""
+    current = {part for path in written for part in (path, *path.parents)}
+    for parent in (COPIES, REPORTS, MODULES, loader.PLACE):
+        for old in (folder / parent).glob("*"):
+            if old.relative_to(folder) not in current and re.fullmatch(r"(.*-)?[0-9a-f]{16}(\.json)?", old.name):
+                if old.is_dir() and not old.is_symlink():
+                    shutil.rmtree(old)
+                else:
+                    old.unlink()

@@ -1,0 +1,110 @@
+"""How the program is to be started, so that it loads the copies and still behaves as before."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, TLS_ALIGNMENT, TLS_TUNABLE, UNTUNED_TLS_RESERVE
+
+from zeroize_rewrite._core.knowledge.signs import some_of
+from zeroize_rewrite._system.dependencies import LoadOrder
+from zeroize_rewrite._system.linking import LinkedFile
+from zeroize_rewrite._system.system_loader import LOADER
+
+from .survey import can_be_replaced
+
+# Under an audit module, the libraries' thread-local storage must fit in a reserve. The least that we add to it leaves
+# room for jemalloc's 2.6 KB in a child that we have not seen. More would be taken from every thread's stack.
+_LEAST_ADDED_TLS = 2048
+# Before this function came in glibc 2.35, an audit module made every call through a PLT slow and deep, unless
+# LD_BIND_NOW was set.
+_IN_NEWER_LOADER = b"_dl_audit_preinit"
+_IN_CPYTHON, _IN_FREE_THREADED_CPYTHON = {"Py_Initialize", "_Py_Dealloc"}, "_Py_MergeZeroLocalRefcount"
+FREE_THREADED_GAP = "a free-threaded Python cannot be made to use malloc, so its objects are freed unwiped"
+
+
+@dataclass
+class Launch:
+    # How a copy is found: by the audit module, in LD_LIBRARY_PATH, or there and by a wrapper of musl's dlopen.
+    route: Literal["audit", "path", "musl"] = "audit"
+    bound_now: list[LinkedFile] = field(default_factory=list)  # by the audit module
+    defaults: dict[str, str] = field(default_factory=dict)  # variables that are set unless the user has set them
+    tls_tuning: int = DEFAULT_TLS_TUNING
+    gaps: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
+    launch = Launch()
+    _choose_python_allocator(launch, [file for order in orders for file in order.files])
+    if all(order.first.is_for_musl for order in orders):
+        launch.route = "musl"
+        return launch
+    if musl := [order.first.path.name for order in orders if order.first.is_for_musl]:
+        launch.gaps.append(f"{some_of(musl)} will load no copies; give programs for musl a folder of their own")
+    orders = [order for order in orders if not order.first.is_for_musl]
+    loaders = [_loader_bytes(order) for order in orders]
+    is_newer = all(_IN_NEWER_LOADER in loader for loader in loaders)
+    is_tunable = all(TLS_TUNABLE.encode() in loader for loader in loaders)
+    tls = max(sum(file.tls_bytes + file.tls_alignment for file in order.at_start[1:]) for order in orders)
+    unbindable = [file for order in orders for file in order.files if _has_open_imports(file, order)]
+
+    obstacle = _tls_obstacle(orders)
+    if not is_tunable and tls > UNTUNED_TLS_RESERVE + DEFAULT_TLS_TUNING:
+        obstacle = "this glibc then has no room for the libraries' thread-local storage"
+    if not is_newer and unbindable:
+        obstacle = f"this glibc then needs LD_BIND_NOW, under which {unbindable[0].path.name} may not load"
+    if obstacle:
+        launch.route = "path"
+        launch.gaps.append(
+            f"a library found by RPATH or opened by its path stays stock, as LD_AUDIT cannot be used: {obstacle}"
+        )
+    elif is_tunable:
+        launch.tls_tuning += max(tls, _LEAST_ADDED_TLS)
+
+    if launch.route == "audit" and is_newer:
+        lazy = {file.path: file for order in orders for file in order.files if file.binds_lazily and file.needed}
+        launch.bound_now = [file for path, file in lazy.items() if all(path != each.path for each in unbindable)]
+    elif not unbindable:
+        launch.defaults["LD_BIND_NOW"] = "1"
+    # Python opens its modules with RTLD_NOW.
+    if names := sorted({file.path.name for file in unbindable if file.imports.isdisjoint(_IN_CPYTHON)}):
+        launch.notes.append(f"lazy binding stays on for {some_of(names)}, whose imports may not all be there at load")
+    return launch
+
+
+def _has_open_imports(file: LinkedFile, order: LoadOrder) -> bool:
+    """Whether it imports a symbol that the libraries it needs do not define, and so might fail if bound at once."""
+    return file.binds_lazily and bool(file.imports.difference(*(other.defines for other in order.scope(file))))
+
+
+def _loader_bytes(order: LoadOrder) -> bytes:
+    loader = Path(order.first.interpreter or LOADER)
+    return loader.read_bytes() if os.path.isfile(loader) and os.access(loader, os.R_OK) else b""
+
+
+def _tls_obstacle(orders: Sequence[LoadOrder]) -> str | None:
+    for file in (file for order in orders for file in order.at_start[1:] if file.tls_bytes):
+        if file.tls_alignment > TLS_ALIGNMENT:
+            return f"glibc then cannot align the thread-local storage of {file.path.name}"
+        if can_be_replaced(file) and "malloc" in file.defines and "__tls_get_addr" in file.imports:
+            return f"glibc would then call the malloc of {file.path.name} to make the storage that this malloc uses"
+    return None
+
+
+def _choose_python_allocator(launch: Launch, files: Sequence[LinkedFile]) -> None:
+    """Python's own allocator keeps small objects from `free`, and so from the wipe."""
+    if any(map(is_for_free_threaded_python, files)):
+        launch.gaps.append(FREE_THREADED_GAP)
+    elif any(map(is_for_python, files)):
+        launch.defaults["PYTHONMALLOC"] = "malloc"
+
+
+def is_for_python(file: LinkedFile) -> bool:
+    return bool(_IN_CPYTHON & file.defines or _IN_CPYTHON & file.imports)
+
+
+def is_for_free_threaded_python(file: LinkedFile) -> bool:
+    return _IN_FREE_THREADED_CPYTHON in file.defines or _IN_FREE_THREADED_CPYTHON in file.imports

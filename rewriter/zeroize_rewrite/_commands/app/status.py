@@ -1,0 +1,107 @@
+"""Whether a folder's copies are still those of the installed libraries, and whether a process has loaded them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from zeroize_patches.x86_64.audit.loader import FILE_NAME
+
+from zeroize_rewrite._batch.cache import file_digest
+from zeroize_rewrite._batch.crypto import crypto_in
+from zeroize_rewrite._core.manifest import find_note
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._reports.app import AppRecord, LibraryCopy, read_record
+from zeroize_rewrite._system.dependencies import load_orders
+from zeroize_rewrite._system.linking import LinkedFile, read_linking
+from zeroize_rewrite._system.locate import read_library
+
+from .folder import COPIES, MODULES, RUN, WIPE
+from .running import MappedCode, folder_of, process_code
+from .survey import can_be_replaced, candidates, heap_gap
+
+
+@dataclass(frozen=True)
+class FolderStatus:
+    record: AppRecord
+    stale: list[str]  # mended by running `app` again
+    unprotected: list[str]  # mended by starting the process again
+    loaded: list[LibraryCopy]
+    notes: list[str]
+
+
+def folder_status(folder: Path, pid: int | None) -> FolderStatus:
+    record = read_record(folder)
+    folder = folder.resolve()
+    mapped = [] if pid is None else process_code(pid)
+    stale = [problem for each in record.copies if (problem := _copy_problem(folder, each))]
+    needed = (RUN, *(f"{MODULES}/x86_64/{name}" for name in (WIPE, FILE_NAME)))
+    stale += [f"{name} is missing from the folder" for name in needed if not os.path.isfile(folder / name)]
+    in_process = _read_all([code.path for code in mapped if not code.is_replaced and not folder_of(code.path)])
+    orders = load_orders(_read_all([*map(Path, record.files)]), record.library_path, "")
+    stale += _newcomers(record, [*candidates(orders), *filter(can_be_replaced, in_process)])
+    if pid is None:
+        return FolderStatus(record, stale, [], [], [])
+    loaded = [each for each in record.copies if _has_same_copy(each, mapped)]
+    # The order of the maps is not the loader's, so the C library is put last, where the loader has it.
+    gap = heap_gap(sorted(in_process, key=lambda file: not (file.is_program or can_be_replaced(file))))
+    return FolderStatus(record, stale, list(_process_problems(record, mapped, loaded)), loaded, [gap] if gap else [])
+
+
+def _copy_problem(folder: Path, copy: LibraryCopy) -> str | None:
+    digest = file_digest(copy.stock) if os.path.isfile(copy.stock) else None
+    if digest is None:
+        return f"{copy.stock} is gone, or cannot be read"
+    if digest != copy.stock_sha256:
+        return f"{copy.stock} has changed since it was hardened, and is used as it is"
+    if file_digest(folder / copy.copy) != copy.copy_sha256 or file_digest(folder / copy.kept) != digest:
+        return f"the copy of {copy.stock} is missing or damaged"
+    return None
+
+
+def _read_all(paths: list[Path]) -> list[LinkedFile]:
+    files = []
+    for path in paths:
+        with suppress(InputError):
+            files.append(read_linking(path))
+    return files
+
+
+def _newcomers(record: AppRecord, files: list[LinkedFile]) -> Iterator[str]:
+    """An update can bring a library under a new name, or in a place that the loader searches earlier."""
+    known = [path for path in (*(each.stock for each in record.copies), *record.left_stock) if os.path.exists(path)]
+    for path, file in {file.path.resolve(): file for file in files}.items():
+        if not any(map(path.samefile, known)) and (reason := crypto_in(file)) and not _is_hardened(path):
+            yield f"{path} has {reason}, and has no copy"
+
+
+def _is_hardened(path: Path) -> bool:
+    try:
+        return find_note(read_library(path)) is not None
+    except InputError:
+        return False
+
+
+def _has_same_copy(copy: LibraryCopy, mapped: list[MappedCode]) -> bool:
+    """A copy's tree is named after its bytes, so this also knows one that `app` has since written again."""
+    return any(str(code.path).endswith(f"/{copy.copy}") for code in mapped)
+
+
+def _process_problems(record: AppRecord, mapped: list[MappedCode], loaded: list[LibraryCopy]) -> Iterator[str]:
+    if not any(code.path.name == WIPE for code in mapped):
+        yield "it has not loaded the heap wipe"
+    found = False
+    for each in record.copies:
+        stock = Path(each.stock)
+        for code in mapped:
+            # After an update, the file that the process still has is deleted, and bears the old version's number.
+            is_older = code.is_replaced and code.path.parent == stock.parent and code.path.name.startswith(stock.name)
+            if code.path == stock.resolve() or is_older:
+                found = True
+                yield f"it has loaded the stock {code.path}"
+            elif COPIES in code.path.parts and code.path.name == stock.name and each not in loaded:
+                found = True
+                yield f"it has loaded another copy of {stock.name}, {code.path}"
+    if record.copies and not loaded and not found:
+        yield "it has loaded none of the copies"

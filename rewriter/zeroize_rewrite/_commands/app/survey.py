@@ -1,0 +1,157 @@
+"""Everything that a program loads, which of it is to be hardened, and what no copy can mend."""
+
+import fnmatch
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from zeroize_patches.x86_64.heap.stand_ins import PROCESS_WIDE
+from zeroize_patches.x86_64.heap.whole_process import ALLOCATOR
+
+from zeroize_rewrite._batch.crypto import crypto_in
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._system.dependencies import LoadOrder, load_orders
+from zeroize_rewrite._system.linking import LinkedFile
+
+from .files import find_file
+
+ADDED = "been named with --add"
+
+
+@dataclass(frozen=True)
+class Choice:
+    library: LinkedFile
+    needs: list[LinkedFile]
+    reason: str  # completes "it has ..."
+    is_named: bool  # by the user, and not only needed by another file
+
+
+@dataclass(frozen=True)
+class Survey:
+    roots: list[LinkedFile]
+    orders: list[LoadOrder]
+    chosen: list[Choice]
+    dropped: list[LinkedFile]
+    gaps: list[str]
+
+
+def survey(
+    named: Sequence[LinkedFile],
+    running: Sequence[LinkedFile],
+    adds: Sequence[str],
+    drops: Sequence[str],
+    library_path: str,
+    preloads: str,
+    progress: Progress,
+) -> Survey:
+    roots = [*named, *running]
+    orders = load_orders(roots, library_path, preloads)
+    # A name that is not among the loaded libraries is one more module.
+    modules = {name: find_file(name) for name in adds if not _matching(name, candidates(orders))}
+    if modules:
+        roots += modules.values()
+        orders = load_orders(roots, library_path, preloads)
+    found = candidates(orders)
+    added = [file for name in adds for file in _required("--add", name, modules.get(name), found)]
+    dropped = [file for name in drops for file in _required("--drop", name, None, found)]
+    if both := [file for file in added if file in dropped]:
+        raise InputError(f"{both[0].path.name} is named by both --add and --drop")
+    progress.begin("looking for crypto in the libraries")
+    chosen = []
+    for done, file in enumerate(found):
+        progress.advance(done, len(found))
+        if file not in dropped and (reason := crypto_in(file) or (ADDED if file in added else None)):
+            needs = next(order.needs[file] for order in orders if file in order.needs)
+            # A program is always named, so that says nothing about whom an option is meant for.
+            is_named = file in added or (not file.is_program and any(file.path.samefile(each.path) for each in named))
+            chosen.append(Choice(file, needs, reason, is_named))
+    gaps = dict.fromkeys(gap for order in orders for gap in _gaps(order))
+    return Survey(roots, orders, chosen, dropped, list(gaps))
+
+
+def candidates(orders: Iterable[LoadOrder]) -> list[LinkedFile]:
+    """The programs and libraries that a copy can stand for. Each once, however many paths lead to it."""
+    found: dict[tuple[int, int], LinkedFile] = {}
+    for file in (file for order in orders for file in order.files if can_be_replaced(file) or _can_be_started(file)):
+        status = file.path.stat()
+        found.setdefault((status.st_dev, status.st_ino), file)
+    return list(found.values())
+
+
+def can_be_replaced(file: LinkedFile) -> bool:
+    """Not a program, the C library, the loader or our own heap wipe."""
+    return not file.is_program and file.defines.isdisjoint(("__libc_start_main", "_rtld_global", PROCESS_WIDE))
+
+
+def _can_be_started(file: LinkedFile) -> bool:
+    """A copy would not gain the privileges that the stock program does."""
+    return file.is_program and not _gains_privileges(file.path)
+
+
+def _matching(name: str, files: Iterable[LinkedFile]) -> list[LinkedFile]:
+    """A path, or a file's name or SONAME. A name can have wildcards, and can stop before .so or before a version."""
+    if "/" in name:
+        return [file for file in files if os.path.exists(name) and file.path.samefile(name)]
+    return [
+        file
+        for file in files
+        if any(
+            fnmatch.fnmatchcase(f"{known}.", f"{name}.*") or known == name
+            for known in (file.path.name, file.path.resolve().name, file.soname or "")
+        )
+    ]
+
+
+def _required(option: str, name: str, module: LinkedFile | None, files: Sequence[LinkedFile]) -> list[LinkedFile]:
+    matches = _matching(str(module.path) if module else name, files)
+    if not matches and module:
+        raise InputError(f"{option} {name}: the C library and a program that gains privileges can have no copy")
+    if not matches:
+        raise InputError(f"{option} {name}: the program loads no such library that could be hardened")
+    return matches
+
+
+def _gaps(order: LoadOrder) -> Iterator[str]:
+    for missing in order.missing:
+        yield (
+            f"{missing.name}, which {missing.needed_by.name} needs, was not examined: {missing.reason};"
+            " set LD_LIBRARY_PATH as you do to run it"
+        )
+    program, name = order.first, order.first.path.name
+    if not program.is_program:
+        return
+    if not _can_be_started(program) and (reason := crypto_in(program)):
+        yield f"{name} itself has {reason}, but a copy would lose its privileges; harden it and install that instead"
+    if program.interpreter is None:
+        yield f"{name} is linked statically, so it does not load the heap wipe"
+    elif gap := heap_gap(order.at_start):
+        yield gap
+    if any("__asan_init" in file.defines for file in order.at_start[1:]):
+        yield f"{name} uses AddressSanitizer, which will not start behind the heap wipe; use a build without it"
+    if _gains_privileges(program.path):
+        yield f"{name} is setuid, setgid or has capabilities; when it gains them, the loader ignores all of this"
+
+
+def heap_gap(files: Sequence[LinkedFile]) -> str | None:
+    """`files` are in the loader's order."""
+    definers = [
+        next((file for file in files if name in file.defines and PROCESS_WIDE not in file.defines), None)
+        for name in ALLOCATOR
+    ]
+    owner = definers[0]
+    if owner and owner.is_program:
+        return f"{owner.path.name} has a `free` of its own, so its heap is wiped only if that calls the next one"
+    if owner and len(set(definers)) > 1:
+        lacking = " and ".join(name for name, file in zip(ALLOCATOR, definers, strict=True) if file is not owner)
+        return f"the heap is not wiped: `free` comes from {owner.path.name}, and {lacking} from another file"
+    return None
+
+
+def _gains_privileges(path: Path) -> bool:
+    try:
+        return bool(path.stat().st_mode & (stat.S_ISUID | stat.S_ISGID) or os.getxattr(path, "security.capability"))
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""Shows why an entry point has its grade."""

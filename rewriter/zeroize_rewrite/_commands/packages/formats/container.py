@@ -1,0 +1,18 @@
+"""What every format offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from zeroize_rewrite._commands.packages.tree import Changes, Tree
+
+
+class Container(ABC):
+    def __init__(self, tree: Tree, signatures: Sequence[str] = ()) -> None:
+        self.tree = tree
+        self.signatures = signatures  # any change would break them, so `write` leaves them out
+        self.renewed: list[str] = []  # by `write`: lists of checksums that lie outside the tree
+
+    @abstractmethod
+    def write(self, changes: Changes, target: Path) -> None:
+        """The same container with these changes, at a path that is free."""

@@ -1,0 +1,121 @@
+"""Hardens what a survey chose, in a tree and in the archives inside it. One refusal does not end the rest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
+
+from zeroize_rewrite._core.options import Options
+from zeroize_rewrite._errors import InputError, ZeroizeError
+from zeroize_rewrite._reports.package import Member
+from zeroize_rewrite._reports.text import printable_path
+
+from .checksums import renew_lists
+from .identity import installers, printable_identity
+from .listings import Identity
+from .members import MemberRewriter
+from .needs import Surroundings
+from .survey import Finding, InnerArchive, TreeSurvey
+from .tree import Changes
+from .workspace import Workspace
+
+
+@dataclass
+class TreeResult:
+    changes: Changes = field(default_factory=dict)
+    members: list[Member] = field(default_factory=list)
+    renewed: list[str] = field(default_factory=list)
+    dropped_signatures: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def include(self, inner: "TreeResult") -> None:
+        """All but its changes, which are to another tree."""
+        self.members += inner.members
+        self.renewed += inner.renewed
+        self.dropped_signatures += inner.dropped_signatures
+        self.notes += inner.notes
+
+
+@dataclass(frozen=True)
+class TreeHardener:
+    rewriter: MemberRewriter
+    options: Mapping[Finding, Options]
+    workspace: Workspace
+    drops_signatures: bool
+
+    def harden(self, around: Surroundings, identity: Identity | None, obstacle: str | None = None) -> TreeResult:
+        """`obstacle` says why nothing in this tree may change."""
+        survey, result = around.surveys[0], TreeResult()
+        named = [finding.file for finding in survey.findings if finding.outcome != "foreign"]
+        named += [archive.file for archive in survey.inner]
+        packages = installers(survey.tree, {name for file in named for name in file.names})
+        if obstacle is None:
+            chosen = (finding for finding in survey.findings if finding.outcome == "hardened")
+            self.rewriter.harden_ahead({finding: self.options[finding] for finding in chosen}, around)
+        for finding in survey.findings:
+            package = next((packages[name] for name in finding.file.names if name in packages), identity)
+            member = _describe(finding, survey, package)
+            if finding.outcome == "hardened":
+                member = self._harden_member(finding, member, around, obstacle, result.changes)
+            result.members.append(member)
+        for archive in survey.inner:
+            package = archive.package.identity or packages.get(archive.file.name, identity)
+            self._harden_archive(archive, around, package, obstacle, result)
+        renewal = renew_lists(survey.tree, result.changes, self.workspace)
+        result.changes |= renewal.changes
+        result.renewed += [survey.prefix + name for name in renewal.changes]
+        result.notes += [survey.prefix + note for note in renewal.notes]
+        return result
+
+    def _harden_member(
+        self, finding: Finding, member: Member, around: Surroundings, obstacle: str | None, changes: Changes
+    ) -> Member:
+        if obstacle:
+            return structs.replace(member, outcome="refused", why_not=obstacle)
+        try:
+            hardened = self.rewriter.harden(finding, around, self.options[finding])
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # an image can hold hundreds of files, and an hour's work on the others
+            why = str(error) if isinstance(error, ZeroizeError) else f"internal error ({type(error).__name__})"
+            why = why.removeprefix(f"{finding.file.source}: ").replace(f"{around.surveys[0].tree.folder}/", "")
+            return structs.replace(member, outcome="refused", why_not=printable_path(why))
+        changes |= dict.fromkeys(finding.file.names, hardened.content)
+        return structs.replace(member, report=hardened.report)
+
+    def _harden_archive(
+        self,
+        archive: InnerArchive,
+        around: Surroundings,
+        identity: Identity | None,
+        obstacle: str | None,
+        result: TreeResult,
+    ) -> None:
+        container = archive.package.container
+        if container.signatures and not self.drops_signatures:
+            obstacle = obstacle or "its archive is signed; pass --drop-signatures to remove the signature"
+        inner = self.harden(replace(around, surveys=(archive.survey, *around.surveys)), identity, obstacle)
+        if inner.changes:
+            content = self.workspace.new_path()
+            try:
+                container.write(inner.changes, content)
+            except InputError as error:
+                return self._harden_archive(archive, around, identity, f"of its archive: {error}", result)
+            result.changes |= dict.fromkeys(archive.file.names, content)
+            inner.dropped_signatures += [archive.survey.prefix + name for name in container.signatures]
+        return result.include(inner)
+
+
+def _describe(finding: Finding, survey: TreeSurvey, package: Identity | None) -> Member:
+    path, *links = (printable_path(survey.prefix + name) for name in finding.file.names)
+    name, version = printable_identity(package) if package else (None, None)
+    return Member(
+        path=path,
+        links=links,
+        sha256=finding.sha256,
+        outcome=finding.outcome,
+        reason=finding.reason,
+        why_not=finding.why_not and printable_path(finding.why_not),
+        package_name=name,
+        package_version=version,
+    )

@@ -1,0 +1,110 @@
+"""Sets an image up so that every process in it wipes what it frees."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from zeroize_patches.x86_64.audit.loader import PLACE
+from zeroize_patches.x86_64.heap import whole_process
+
+from zeroize_rewrite._batch.substitute import for_each_platform
+from zeroize_rewrite._commands.app.folder import WIPE
+from zeroize_rewrite._commands.app.launch import FREE_THREADED_GAP, is_for_free_threaded_python, is_for_python
+from zeroize_rewrite._commands.app.survey import can_be_replaced
+from zeroize_rewrite._core.knowledge.signs import some_of
+from zeroize_rewrite._core.patch.module import shared_library
+from zeroize_rewrite._system.linking import LinkedFile, read_linking
+
+from .tree import Changes, Tree
+from .workspace import Workspace
+
+_FOLDER, _PRELOADS = "/usr/lib/zeroize-rewrite", "/etc/ld.so.preload"
+_FOR_ANY_PLATFORM = f"{_FOLDER}/{PLACE}/{WIPE}"  # a 32-bit program finds an idle module there
+_FOR_X86_64 = _FOR_ANY_PLATFORM.replace("$PLATFORM", "x86_64")
+_LOADER_32, _THREADS = "/lib/ld-linux.so.2", "libpthread.so.0"
+
+
+@dataclass
+class HeapUsers:
+    """The files of a tree that bear on the heap wipe."""
+
+    has_python: bool = False
+    has_free_threaded_python: bool = False
+    sanitized: list[str] = field(default_factory=list)
+    with_own_free: list[str] = field(default_factory=list)
+    static_with_crypto: list[str] = field(default_factory=list)
+    allocators: list[str] = field(default_factory=list)
+
+    def observe(self, name: str, file: LinkedFile) -> None:
+        self.has_python |= is_for_python(file)
+        self.has_free_threaded_python |= is_for_free_threaded_python(file)
+        if file.is_program and any(needed.startswith(("libasan.", "libclang_rt.asan")) for needed in file.needed):
+            self.sanitized.append(name)
+        if "free" in file.defines and file.is_program:
+            self.with_own_free.append(name)
+        elif file.defines.issuperset(whole_process.ALLOCATOR) and can_be_replaced(file) and "malloc_debug" not in name:
+            self.allocators.append(name)
+
+
+@dataclass
+class HeapWipe:
+    is_on: bool = False
+    changes: Changes = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)  # to set in the image's environment
+    gaps: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def plan_heap_wipe(tree: Tree, users: HeapUsers, environment: dict[str, str], workspace: Workspace) -> HeapWipe:
+    """Where the wipe could stop a program from starting, it is left out."""
+    glibc = tree.find_library("libc.so.6", (), is_for_musl=False) if tree.has_glibc else None
+    has_threads = not glibc or tree.find_library(_THREADS, (), is_for_musl=False) is not None
+    obstacle = None
+    if not glibc and not tree.has_musl:
+        obstacle = "it has neither glibc's loader nor musl's in the usual place"
+    elif users.sanitized:
+        obstacle = f"{some_of(users.sanitized)} would not start behind it, for AddressSanitizer"
+    elif glibc and not has_threads and "pthread_create" not in read_linking(glibc).defines:
+        obstacle = f"it has no {_THREADS}"
+    if obstacle:
+        return HeapWipe(gaps=[f"the image's heap is not wiped: {obstacle}"])
+
+    wipe = HeapWipe(is_on=True)
+    module = whole_process.assemble()
+    content = shared_library(module if has_threads else replace(module, needed=()))
+    files = {f"{_FOLDER}/{path}": each for path, each in for_each_platform(WIPE, content).items()}
+    if glibc and _FOR_ANY_PLATFORM not in (preloads := tree.text(_PRELOADS)).split():
+        files[_PRELOADS] = os.fsencode(f"{_FOR_ANY_PLATFORM}\n{preloads}")
+    # musl reads no such file, and glibc puts the variable's libraries first, which would hide our `free`.
+    if tree.has_musl or environment.get("LD_PRELOAD"):
+        first = _FOR_ANY_PLATFORM if tree.file(_LOADER_32) else _FOR_X86_64
+        files[first] = content  # musl takes $PLATFORM for a folder's name
+        if first not in (preloaded := environment.get("LD_PRELOAD", "")):
+            wipe.variables["LD_PRELOAD"] = f"{first} {preloaded}".strip()
+    kept = {each: workspace.keep(each) for each in dict.fromkeys(files.values())}
+    for name, each in files.items():
+        if (stock := tree.file(name)) is None or stock.read_bytes() != each:
+            wipe.changes[tree.resolve(name)] = kept[each]
+    _add_limits(wipe, users, environment)
+    return wipe
+
+
+def _add_limits(wipe: HeapWipe, users: HeapUsers, environment: dict[str, str]) -> None:
+    if users.has_free_threaded_python:
+        wipe.gaps.append(FREE_THREADED_GAP)
+    elif users.has_python and "PYTHONMALLOC" not in environment:
+        wipe.variables["PYTHONMALLOC"] = "malloc"
+    elif users.has_python and not environment["PYTHONMALLOC"].startswith("malloc"):
+        wipe.gaps.append("the image sets PYTHONMALLOC, so Python's small objects are freed unwiped; set it to malloc")
+    if users.with_own_free:
+        wipe.gaps.append(f"the heap is not wiped in a program with a `free` of its own: {_names(users.with_own_free)}")
+    if users.static_with_crypto:
+        wipe.gaps.append(
+            f"the heap is not wiped in a program that is linked statically: {_names(users.static_with_crypto)}"
+        )
+    if users.allocators and not environment.get("LD_PRELOAD"):
+        wipe.notes.append(f"a script that preloads {_names(users.allocators)} must put {_FOR_X86_64} in front of it")
+
+
+def _names(paths: Sequence[str]) -> str:
+    return some_of(map(os.path.basename, paths))

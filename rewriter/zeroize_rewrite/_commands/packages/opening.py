@@ -1,0 +1,105 @@
+"""Recognises a package by its content, and opens it."""
+
+import os
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._reports.package import PackageKind
+from zeroize_rewrite._system.search_path import ELF_MAGIC, read_head
+
+from .formats.compression import PLAIN, compression_of, damage_refused
+from .formats.container import Container
+from .formats.deb import DEB_MAGIC, DebContainer
+from .formats.tars import TarContainer
+from .formats.zips import ZipContainer
+from .identity import jar_identity, npm_folder, npm_identity, wheel_identity
+from .listings import Identity
+from .tree import Tree
+from .workspace import Workspace
+
+_RPM_MAGIC, _TAR_MAGIC, _TAR_MAGIC_AT = b"\xed\xab\xee\xdb", b"ustar", 257
+# By a member that only they have. Their checksums are not renewed, so a copy would not install.
+_OTHER_PACKAGES = {
+    ".PKGINFO": "an Alpine or Arch package",
+    "info/index.json": "a conda package",
+    "metadata.gz": "a Ruby gem",
+    "AndroidManifest.xml": "an Android package",
+}
+_INSTALL_IT = "which is not supported; install it, and give the folder or the image"
+
+
+@dataclass(frozen=True)
+class OpenPackage:
+    container: Container
+    kind: PackageKind
+    identity: Identity | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def is_package(path: Path | str) -> bool:
+    return os.path.isdir(path) or (os.path.isfile(path) and _format_of(Path(path)) is not None)
+
+
+def _format_of(path: Path) -> Literal["deb", "rpm", "zip", "tar"] | None:
+    head = read_head(path)
+    if head.startswith(ELF_MAGIC):
+        return None
+    if head.startswith(DEB_MAGIC):
+        return "deb"
+    if head.startswith(_RPM_MAGIC):
+        return "rpm"
+    if head.startswith((b"PK\3\4", b"PK\5\6")) or (head.startswith(b"#!") and zipfile.is_zipfile(path)):
+        return "zip"
+    compression = compression_of(path)
+    with suppress(InputError), damage_refused(), path.open("rb") as file, compression.reader(file) as stream:
+        return "tar" if stream.read(_TAR_MAGIC_AT + len(_TAR_MAGIC))[_TAR_MAGIC_AT:] == _TAR_MAGIC else None
+    return None if compression is PLAIN else "tar"  # for the message that it is damaged
+
+
+def open_archive(path: Path, shown: str, workspace: Workspace) -> OpenPackage:
+    match _format_of(path):
+        case "deb":
+            deb = DebContainer(path, shown, workspace)
+            return OpenPackage(deb, "deb", (deb.fields["package"], deb.fields["version"]))
+        case "zip":
+            return open_zip(path, shown, workspace)
+        case "tar":
+            return _open_tar(path, shown, workspace)
+        case "rpm":
+            raise InputError(f"it is an RPM package, {_INSTALL_IT}")
+    raise InputError("it is not a wheel, a jar, a .deb, a tar or zip archive, an image or a folder")
+
+
+def open_zip(path: Path, shown: str, workspace: Workspace) -> OpenPackage:
+    archive = ZipContainer(path, shown, workspace)
+    _refuse_other_packages(archive.tree)
+    if identity := wheel_identity(archive.tree):
+        return OpenPackage(archive, "wheel", identity)
+    if "META-INF/MANIFEST.MF" in archive.tree.by_name or path.suffix.lower() == ".jar":
+        return OpenPackage(archive, "jar", jar_identity(archive.tree))
+    return OpenPackage(archive, "zip")
+
+
+def _open_tar(path: Path, shown: str, workspace: Workspace) -> OpenPackage:
+    archive = TarContainer(path, shown, workspace)
+    _refuse_other_packages(archive.tree)
+    folder = npm_folder(archive.tree)
+    if folder is None:
+        return OpenPackage(archive, "tar")
+    archive.refuse_outward_links()
+    notes = []
+    if f"{folder}/binding.gyp" in archive.tree.by_name or '"install"' in archive.tree.text(f"{folder}/package.json"):
+        notes.append("it may build or fetch native code as it is installed; if it does, harden node_modules instead")
+    return OpenPackage(archive, "npm", npm_identity(archive.tree, folder), notes)
+
+
+def _refuse_other_packages(tree: Tree) -> None:
+    for name, what in _OTHER_PACKAGES.items():
+        if name in tree.by_name:
+            raise InputError(f"it is {what}, {_INSTALL_IT}")
+    if "metadata.json" in tree.by_name and any(name.startswith("pkg-") for name in tree.by_name):
+        raise InputError(f"it is a conda package, {_INSTALL_IT}")

@@ -1,0 +1,185 @@
+"""Goes through a tree and the archives inside it, and chooses what to harden."""
+
+import fnmatch
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from zeroize_rewrite._batch.cache import file_digest
+from zeroize_rewrite._batch.crypto import crypto_in
+from zeroize_rewrite._commands.app.survey import ADDED, can_be_replaced
+from zeroize_rewrite._core.manifest import find_note
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._reports.package import MemberOutcome
+from zeroize_rewrite._system.linking import LinkedFile, read_linking
+from zeroize_rewrite._system.locate import MAX_BYTES, read_library
+
+from .formats.zips import is_inner_archive, may_hold_elf
+from .heap_wipe import HeapUsers
+from .limits import MOST_ARCHIVES_DEEP, UnsafeArchiveError
+from .opening import OpenPackage, open_zip
+from .platforms import HEAD_BYTES, is_elf_code, platform_by_header, platform_by_linking
+from .tree import Tree, TreeFile
+from .workspace import Workspace
+
+# No program loads code from these as they are, and whoever unpacks one may know its checksum.
+_UNOPENED = (".deb", ".rpm", ".apk", ".conda", ".gem", ".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.zst")
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    file: TreeFile
+    sha256: str
+    outcome: MemberOutcome  # "hardened" for one that is yet to be
+    reason: str | None = None
+    why_not: str | None = None
+    is_named: bool = False
+
+
+@dataclass(frozen=True)
+class Provider:
+    """A library that another may need by its name."""
+
+    name: str
+    is_for_musl: bool
+
+
+@dataclass(frozen=True)
+class InnerArchive:
+    file: TreeFile
+    package: OpenPackage
+    survey: "TreeSurvey"
+
+
+@dataclass
+class TreeSurvey:
+    tree: Tree
+    prefix: str  # of each member's path: the archives that lead to this tree
+    examined: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    inner: list[InnerArchive] = field(default_factory=list)
+    providers: defaultdict[str, list[Provider]] = field(default_factory=lambda: defaultdict(list))
+    heap_users: HeapUsers = field(default_factory=HeapUsers)
+    gaps: list[str] = field(default_factory=list)
+    unopened: list[str] = field(default_factory=list)
+
+    def with_inner(self) -> Iterator["TreeSurvey"]:
+        yield self
+        for archive in self.inner:
+            yield from archive.survey.with_inner()
+
+    def chosen(self) -> list[Finding]:
+        return [each for survey in self.with_inner() for each in survey.findings if each.outcome == "hardened"]
+
+
+class Surveyor:
+    def __init__(self, adds: Sequence[str], drops: Sequence[str], progress: Progress) -> None:
+        self._adds, self._drops, self._progress = adds, drops, progress
+        self._matched: set[str] = set()
+
+    def survey(self, tree: Tree, workspace: Workspace, prefix: str = "", takes_all: bool = False) -> TreeSurvey:
+        found = TreeSurvey(tree, prefix, gaps=[prefix + text for text in tree.unexamined])
+        for done, file in enumerate(tree.files):
+            if not prefix:
+                self._progress.advance(done, len(tree.files))
+            try:
+                with file.source.open("rb") as content:
+                    head = content.read(HEAD_BYTES)
+            except OSError as error:
+                found.gaps.append(f"{prefix}{file.name} was not examined: {error.strerror}")
+                continue
+            if platform := platform_by_header(file.name, head):
+                found.findings.append(_finding(file, "foreign", why_not=f"it is built for {platform}"))
+            elif is_elf_code(head):
+                found.findings += filter(None, [self._examine(file, found, takes_all)])
+            elif head and any(map(is_inner_archive, file.names)):
+                self._enter(file, found, workspace)
+            elif head and file.name.lower().endswith(_UNOPENED):
+                found.unopened.append(prefix + file.name)
+        return found
+
+    def check_all_matched(self) -> None:
+        for option, globs in (("--add", self._adds), ("--drop", self._drops)):
+            for glob in globs:
+                if glob not in self._matched:
+                    raise InputError(f"{option} {glob}: no program or library in the package has that name or path")
+
+    def _examine(self, file: TreeFile, found: TreeSurvey, takes_all: bool) -> Finding | None:
+        paths = [found.prefix + name for name in file.names]
+        try:
+            if file.source.stat().st_size > MAX_BYTES:
+                raise InputError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+            linked = read_linking(file.source)
+        except InputError as error:
+            if self._matches(self._drops, paths):
+                return _finding(file, "dropped")
+            return _finding(file, "refused", why_not=str(error).removeprefix(f"{file.source}: "))
+        if platform := platform_by_linking(linked):
+            return _finding(file, "foreign", why_not=f"it is built for {platform}")
+        if not _has_code(linked):
+            return None
+        found.examined += 1
+        found.heap_users.observe(paths[0], linked)
+        if not linked.is_program:
+            for known_as in {linked.soname or "", *map(posixpath.basename, file.names)}:
+                found.providers[known_as].append(Provider(file.name, linked.is_for_musl))
+        if not linked.is_program and not can_be_replaced(linked):
+            return None
+        is_added, is_dropped = (self._matches(globs, paths, linked.soname) for globs in (self._adds, self._drops))
+        reason = crypto_in(linked) or (ADDED if is_added else None) or ("been named" if takes_all else None)
+        if reason is None:
+            return None
+        is_left_out = is_dropped and not is_added
+        if linked.is_program and linked.interpreter is None and not is_left_out:
+            found.heap_users.static_with_crypto.append(paths[0])
+        if _is_hardened(file):
+            return _finding(file, "already hardened", reason)
+        if is_left_out:
+            return _finding(file, "dropped", reason)
+        return replace(_finding(file, "hardened", reason), is_named=is_added)
+
+    def _enter(self, file: TreeFile, found: TreeSurvey, workspace: Workspace) -> None:
+        path = found.prefix + file.name
+        try:
+            if not may_hold_elf(file.source):
+                return
+            if found.prefix.count("!/") >= MOST_ARCHIVES_DEEP:
+                raise InputError(f"it lies deeper than the limit of {MOST_ARCHIVES_DEEP} archives")
+            package = open_zip(file.source, f"{found.tree.shown}{file.name}!/", workspace)
+        except UnsafeArchiveError as error:
+            raise UnsafeArchiveError(f"{path}: {error}") from None
+        except InputError as error:
+            if not self._matches(self._drops, [path]):
+                found.gaps.append(f"{path} was not examined: {error}")
+            return
+        found.inner.append(InnerArchive(file, package, self.survey(package.container.tree, workspace, f"{path}!/")))
+
+    def _matches(self, globs: Sequence[str], paths: Sequence[str], soname: str | None = None) -> bool:
+        """A glob with a slash is for the whole path. A name can stop before .so or before a version."""
+        names = [*map(posixpath.basename, paths), *filter(None, [soname])]
+        matching = {
+            glob
+            for glob in globs
+            for known in (paths if "/" in glob else names)
+            if fnmatch.fnmatchcase(f"{known}.", f"{glob.removeprefix('./').lstrip('/')}.*") or known == glob
+        }
+        self._matched |= matching
+        return bool(matching)
+
+
+def _finding(file: TreeFile, outcome: MemberOutcome, reason: str | None = None, why_not: str | None = None) -> Finding:
+    return Finding(file, file_digest(file.source) or "", outcome, reason, why_not)
+
+
+def _has_code(file: LinkedFile) -> bool:
+    """A separate debug file has none."""
+    return any(start < end for start, end in file.code) and not file.path.name.endswith(".debug")
+
+
+def _is_hardened(file: TreeFile) -> bool:
+    try:
+        return find_note(read_library(file.source)) is not None
+    except InputError:
+        return False

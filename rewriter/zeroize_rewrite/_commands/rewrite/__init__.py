@@ -1,0 +1,1 @@
+"""Hardens the libraries and programs that the user names."""

@@ -1,0 +1,187 @@
+"""A core file, as the kernel or gdb's gcore writes it."""
+
+import contextlib
+import os
+import struct
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+from zeroize_analysis.elf.image import EXECUTE, HEADER, PT, READ, SECTION, SEGMENT, WRITE, Section, Segment, align_up
+
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._reports.search import Unsearched
+from zeroize_rewrite._system.registers import GENERAL_SET, NT_FPREGSET, NT_PRSTATUS, NT_X86_XSTATE, ThreadState
+
+from .glibc_heap import ARENA_HEAP, GlibcHeaps
+from .snapshot import AT_ENTRY, AT_EXECFN, AT_SYSINFO_EHDR, MappedRange, Snapshot
+from .sparse import written_parts
+from .stacks import control_block
+
+_IDENTITY, _CORE, _X86_64 = b"\x7fELF\x02\x01", 4, 62
+_MANY_SEGMENTS = 0xFFFF  # PN_XNUM: the first section header holds the count
+_NT_PRPSINFO, _NT_AUXV, _NT_FILE = 3, 6, 0x46494C45
+_STATUS_TID, _STATUS_REGISTERS, _INFO_PID = 32, 112, 24  # in struct elf_prstatus and struct elf_prpsinfo
+_LARGEST_NOTES = 256 << 20
+_USER_SPACE_END, _LARGEST_VVAR = 1 << 63, 64 << 10
+_LARGEST_GUARDED = 1 << 30
+_STACK_GAP = 1 << 20  # the kernel maps nothing this close below the first stack
+_COMPRESSED = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\xfd7zXZ", b"\x1f\x8b")  # zstd, lz4, xz, gzip
+_LEFT_OUT = "the core leaves this out: it was marked MADV_DONTDUMP or never written, and a core does not say which"
+_NOT_DUMPED = "the core leaves this out, as it does memory marked MADV_DONTDUMP"
+_CORE_NOTE = "a core holds no memory marked MADV_DONTDUMP, where keys are often kept; --pid searches that too"
+
+
+@contextlib.contextmanager
+def core_file(path: Path) -> Iterator["CoreSnapshot"]:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: a core must be a regular file")
+        with path.open("rb") as file:
+            snapshot = CoreSnapshot(path, file.fileno())
+            snapshot.check_heap()
+            yield snapshot
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}") from None
+
+
+class CoreSnapshot(Snapshot):
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self._descriptor, self._size = descriptor, os.fstat(descriptor).st_size
+        try:
+            segments = self._segments(path)
+            notes = [note for segment in segments if segment.type == PT.NOTE for note in self._notes(segment)]
+            single, threads = dict(notes), _threads(notes)
+            files = _mapped_files(single[_NT_FILE]) if _NT_FILE in single else {}
+            (pid,) = struct.unpack_from("<i", single[_NT_PRPSINFO], _INFO_PID) if _NT_PRPSINFO in single else (0,)
+        except (struct.error, ValueError, OverflowError):
+            raise InputError(f"{path}: the core's headers are damaged or cut short") from None
+        self._loads = sorted((s for s in segments if s.type == PT.LOAD and s.size), key=lambda load: load.address)
+        if not self._loads or not threads:
+            raise InputError(f"{path}: the core holds no memory or no thread")
+        if any(one.address + one.size > other.address for one, other in pairwise(self._loads)):
+            raise InputError(f"{path}: the core's segments overlap, so it is damaged")
+        mappings = dict(files)  # gdb writes no segment for a file that the process has not changed
+        for load in self._loads:
+            access = "".join(
+                c if load.flags & bit else "-" for c, bit in zip("rwx", (READ, WRITE, EXECUTE), strict=True)
+            )
+            file = files.get(load.address, MappedRange(0, 0, ""))
+            mappings[load.address] = MappedRange(load.address, load.address + load.size, access, file.name, file.offset)
+        super().__init__(pid, "", [mappings[start] for start in sorted(mappings)], threads, single.get(_NT_AUXV, b""))
+        program = self.mapping_at(self.auxiliary.get(AT_ENTRY, 0))
+        self.program = program.name if program else "an unknown program"
+        self.notes.append(_CORE_NOTE)
+
+    def check_heap(self) -> None:
+        if self.contents and not self.unsearched and (end := GlibcHeaps(self).end_of_cut_heap()):
+            self.unsearched.append(Unsearched(self.pid, "the core lacks part of the heap, as after MADV_DONTDUMP", end))
+
+    def _parts(self) -> list[range]:
+        parts: list[range] = []
+        for load in self._loads:
+            promised = min(load.file_size, load.size)
+            present = max(0, min(promised, self._size - load.offset))
+            parts += written_parts(self._descriptor, load.offset, present, load.address)
+            if present < promised:
+                self.miss(load.address + present, load.address + promised, "the core file is cut short")
+        dumped = {load.address: load.file_size for load in self._loads}
+        for mapping in self.mappings:
+            start = mapping.start + dumped.get(mapping.start, 0)
+            if start < mapping.end and not self._holds_nothing(mapping):
+                self.miss(start, mapping.end, _LEFT_OUT)
+        for below, above in pairwise(self.mappings):
+            if below.end < above.start and self._was_mapped_between(below, above):
+                self.miss(below.end, above.start, _NOT_DUMPED)
+        self._note_mapped_files(dumped)
+        return parts
+
+    def read(self, address: int, size: int) -> bytes:
+        parts, end = [], address + size
+        index = max(0, bisect_right(self._loads, address, key=lambda load: load.address) - 1)
+        while index < len(self._loads) and (load := self._loads[index]).address < end:
+            start, stop = max(address, load.address), min(end, load.address + min(load.file_size, load.size))
+            if start < stop and (offset := load.offset + start - load.address) < self._size:
+                content = os.pread(self._descriptor, stop - start, offset)
+                parts.append(bytes(start - address) + content)
+                address = start + len(content)
+            index += 1
+        return b"".join(parts).ljust(size, b"\0")
+
+    def _was_mapped_between(self, below: MappedRange, above: MappedRange) -> bool:
+        """gdb leaves no trace of a mapping that it leaves out. In two places a hole gives one away."""
+        if not below.is_anonymous or not above.is_anonymous:
+            return False
+        hole = above.start - below.end
+        if below.may_be_guard and above.may_be_guard:  # allocators for keys put a guard on each side
+            return below.end % ARENA_HEAP != 0 and hole <= _LARGEST_GUARDED
+        return hole < _STACK_GAP and above.start <= self.auxiliary.get(AT_EXECFN, 0) < above.end
+
+    def _note_mapped_files(self, dumped: dict[int, int]) -> None:
+        """A core has the first page of each program and library; any other file is data."""
+        seen = {mapping.name for mapping in self.mappings if dumped.get(mapping.start)}
+        for name in sorted({mapping.name for mapping in self.mappings if mapping.is_file} - seen):
+            self.notes.append(f"the core leaves out the mapped file {name}")
+
+    def _holds_nothing(self, mapping: MappedRange) -> bool:
+        """Whether a mapping that the core leaves out is of a kind that a process does not write to."""
+        if not mapping.is_anonymous:
+            return mapping.is_file and "w" not in mapping.access
+        vdso = self.auxiliary.get(AT_SYSINFO_EHDR, 0)
+        if mapping.start >= _USER_SPACE_END or (mapping.access == "r--" and 0 < vdso - mapping.start <= _LARGEST_VVAR):
+            return True
+        if mapping.access != "---":
+            return False
+        below, above = self.mapping_at(mapping.start - 1), self.mapping_at(mapping.end)
+        is_arena_reserve = below is not None and below.start % ARENA_HEAP == 0 == mapping.end % ARENA_HEAP
+        return is_arena_reserve or (above is not None and control_block(self, above) is not None)
+
+    def _segments(self, path: Path) -> list[Segment]:
+        head = os.pread(self._descriptor, HEADER.size, 0)
+        if head.startswith(_COMPRESSED):
+            raise InputError(f"{path}: it is compressed; unpack it first, as `coredumpctl dump -o FILE` does")
+        if not head.startswith(_IDENTITY[:4]):
+            raise InputError(f"{path}: it is not a core file; make one with `gcore PID`")
+        _, kind, machine, _, _, table, sections, _, _, _, count, *_ = HEADER.unpack(head)
+        if kind != _CORE or machine != _X86_64 or not head.startswith(_IDENTITY):
+            raise InputError(f"{path}: it is not the core file of an x86-64 process")
+        if count == _MANY_SEGMENTS:
+            count = Section(*SECTION.unpack(self._exactly(sections, SECTION.size))).info
+        return [Segment(*row) for row in SEGMENT.iter_unpack(self._exactly(table, count * SEGMENT.size))]
+
+    def _notes(self, segment: Segment) -> Iterator[tuple[int, bytes]]:
+        area, at = self._exactly(segment.offset, segment.file_size), 0
+        while at < len(area):
+            name_size, size, kind = struct.unpack_from("<III", area, at)
+            start = align_up(at + 12 + name_size, 4)
+            if area[at + 12 : start].rstrip(b"\0") in (b"CORE", b"LINUX"):
+                yield kind, area[start : start + size]
+            at = align_up(start + size, 4)
+
+    def _exactly(self, offset: int, size: int) -> bytes:
+        if size > _LARGEST_NOTES or offset + size > self._size:
+            raise ValueError("not in the file")
+        return os.pread(self._descriptor, size, offset)
+
+
+def _threads(notes: list[tuple[int, bytes]]) -> list[ThreadState]:
+    """A thread's status comes first, and its other registers follow it."""
+    threads = []
+    for kind, content in notes:
+        if kind == NT_PRSTATUS:
+            (tid,) = struct.unpack_from("<i", content, _STATUS_TID)
+            threads.append(ThreadState(tid, content[_STATUS_REGISTERS:][: GENERAL_SET.size], b""))
+        elif kind in (NT_FPREGSET, NT_X86_XSTATE) and threads and len(content) > len(threads[-1].vector):
+            threads[-1] = ThreadState(threads[-1].tid, threads[-1].general, content)
+    return threads
+
+
+def _mapped_files(note: bytes) -> dict[int, MappedRange]:
+    count, unit = struct.unpack_from("<QQ", note)
+    names_at = 16 + 24 * count
+    rows, names = struct.iter_unpack("<QQQ", note[16:names_at]), note[names_at:].split(b"\0")[:count]
+    return {
+        start: MappedRange(start, end, "r--", os.fsdecode(name), offset * unit)
+        for (start, end, offset), name in zip(rows, names, strict=True)
+    }

@@ -1,0 +1,129 @@
+"""Searches one process after another, and gathers what is found."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._reports.search import Moment, SearchedProcess, SecretFind, Unsearched
+
+from .forms import SPREAD, SPREAD_WORD
+from .loaded import LoadedFiles
+from .matcher import MOST_COPIES, Hit, Scan
+from .modules import ModuleCache
+from .origins import Origins
+from .places import Places, Whereabouts
+from .recording import Recording
+from .remedies import remedy
+from .snapshot import Snapshot
+from .sought import Sought
+
+_LINE_BREAK = 6  # bytes between the lines of one text; less than what lies between two heap blocks
+_SPREAD_REACH = 1024  # bytes between the vectors of one state: sixteen of the widest
+_STACKS = ("live stack", "dead stack", "stack")
+
+
+class Findings:
+    def __init__(self, sought: Sought, progress: Progress, cancelled: threading.Event) -> None:
+        self._cancelled = cancelled
+        self._sought, self._progress, self._modules = sought, progress, ModuleCache()
+        self.processes: list[SearchedProcess] = []
+        self.finds: list[SecretFind] = []
+        self.unsearched: list[Unsearched] = []
+        self.notes: list[str] = []
+        self.files = LoadedFiles()
+
+    def examine(self, snapshot: Snapshot, moment: Moment, recording: Recording | None = None) -> None:
+        self._sought.read_key_logs()
+        scan, total, done = Scan(self._sought.matcher), sum(map(len, snapshot.contents)), 0
+
+        def advance(size: int) -> None:
+            nonlocal done
+            if self._cancelled.is_set():
+                raise CancelledError
+            done += size
+            self._progress.advance(done, total)
+
+        for part in snapshot.contents:
+            scan.cover(snapshot.read_contents, part.start, part.stop, advance)
+        finds = [*self._in_registers(snapshot), *self._in_memory(snapshot, scan.hits(), recording)]
+        self.finds += finds
+        self.files.add(snapshot)
+        self.processes.append(SearchedProcess(snapshot.pid, snapshot.program, moment, len(snapshot.threads), total))
+        self.unsearched += snapshot.unsearched
+        self.notes += snapshot.notes
+        for name in sorted({self._sought.secrets[pattern.secret].name for pattern in scan.capped()}):
+            self.notes.append(f"{name}: only the first {MOST_COPIES:,} copies of a form are listed for a process")
+        is_origin_missed = any(find.place.endswith(("heap", "anonymous memory")) for find in finds)
+        if recording and recording.failure and is_origin_missed:
+            self.notes.append(f"who allocated and freed in {snapshot.program} is not known: {recording.failure}")
+
+    def _in_registers(self, snapshot: Snapshot) -> Iterator[SecretFind]:
+        for thread in snapshot.threads:
+            for register, content in thread.registers().items():
+                if any(content):
+                    place = Whereabouts("register", f"{register} of thread {thread.tid}", thread.tid)
+                    for copy in _copies(self._sought.matcher.hits_in(content)):
+                        yield self._find(snapshot.pid, copy, place, register=register)
+
+    def _in_memory(self, snapshot: Snapshot, hits: list[Hit], recording: Recording | None) -> Iterator[SecretFind]:
+        copies = _copies(hits)
+        # Not the start: a match may run on into its neighbour by chance.
+        middles = [(copy[0].start + copy[0].end) // 2 for copy in copies]
+        origins = Origins(recording) if recording and not recording.failure else None
+        places = Places(snapshot, middles, origins, self._modules)
+        for copy, middle in zip(copies, middles, strict=True):
+            place = places.of(middle, range(copy[0].start, copy[0].end))
+            # One word has 32 bits, which gigabytes of arrays would match by chance. A stack is too small for that.
+            if _size(copy) > SPREAD_WORD or copy[0].pattern.form != SPREAD or place.kind in _STACKS:
+                yield self._find(snapshot.pid, copy, place, address=copy[0].start)
+
+    def _find(
+        self, pid: int, copy: list[Hit], place: Whereabouts, address: int | None = None, register: str | None = None
+    ) -> SecretFind:
+        pattern = copy[0].pattern
+        secret = self._sought.secrets[pattern.secret]
+        if pattern.form == SPREAD:
+            whole = _size(copy) >= len(secret.value)
+        else:
+            whole = sum(hit.end - hit.start for hit in copy) >= len(pattern.data)
+        return SecretFind(
+            secret=secret.name,
+            form=pattern.form,
+            size=len(pattern.source) if whole and pattern.form != SPREAD else _size(copy),
+            whole=whole,
+            pid=pid,
+            place=place.kind,
+            where=place.words,
+            address=address,
+            thread=place.thread,
+            register=register,
+            file=place.file,
+            origin=place.origin,
+            remedy=remedy(place.kind, place.origin),
+        )
+
+
+def _copies(hits: list[Hit]) -> list[list[Hit]]:
+    """Groups the hits that are one copy: the lines of a wrapped text, or the vectors of one state."""
+    copies: list[list[Hit]] = []
+    for hit in sorted(hits, key=lambda hit: (hit.pattern.secret, hit.pattern.form, hit.start)):
+        if copies and _continues(copies[-1][-1], hit):
+            copies[-1].append(hit)
+        else:
+            copies.append([hit])
+    return copies
+
+
+def _continues(last: Hit, hit: Hit) -> bool:
+    if (last.pattern.secret, last.pattern.form) != (hit.pattern.secret, hit.pattern.form):
+        return False
+    if hit.pattern.form == SPREAD:
+        return hit.start - last.end <= _SPREAD_REACH
+    return hit.start - last.end <= _LINE_BREAK and hit.offset == last.offset + last.end - last.start
+
+
+def _size(copy: list[Hit]) -> int:
+    if copy[0].pattern.form == SPREAD:
+        return SPREAD_WORD * len({hit.pattern.source for hit in copy})
+    return sum(hit.size for hit in copy)

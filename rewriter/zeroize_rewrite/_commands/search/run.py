@@ -1,0 +1,162 @@
+"""A search from start to end: read the secrets, stop the target, search it, make the report."""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._reports.circumstances import circumstances
+from zeroize_rewrite._reports.search import Search, SearchVerdict, SoughtSecret, Unsearched
+from zeroize_rewrite._system import ptrace
+from zeroize_rewrite._system.launch import launched
+
+from .attach import stopped_process
+from .core import core_file
+from .findings import Findings
+from .sought import Sought
+from .tracer import Tracer
+
+_OUR_WORDS = (
+    "format",
+    "tool_version",
+    "source",
+    "verdict",
+    "moment",
+    "form",
+    "place",
+    "remedy",
+    "sha256",
+    "circumstances",
+)
+_HIGHEST_PID = 1 << 22
+
+
+@dataclass(frozen=True, repr=False)
+class SearchRequest:
+    pid: int | None
+    core: Path | str | None
+    command: Sequence[Path | str] | None
+    secrets: Sequence[bytes]
+    secret_files: Sequence[Path | str]
+    keys: Sequence[Path | str]
+    keylogs: Sequence[Path | str]
+    after: float | None
+    origins: bool
+
+    def check(self) -> None:
+        if [self.pid, self.core, self.command].count(None) != 2:
+            raise InputError("say what to search: one of --pid PID, --core FILE, or a command after --")
+        if self.pid is not None and not 0 < self.pid <= _HIGHEST_PID:
+            raise InputError("that is not a process id")
+        if self.command is not None and (isinstance(self.command, str) or not self.command):
+            raise InputError("the command must be a list: the program, then its arguments")
+        if self.after is not None and (self.command is None or not 0 <= self.after < math.inf):
+            raise InputError("--after takes a number of seconds, and goes with a command")
+        sources = (self.secrets, self.secret_files, self.keys, self.keylogs)
+        if any(isinstance(source, str | bytes | Path) for source in sources):
+            raise InputError("secrets, secret_files, keys and keylogs must be lists")
+        if not any(sources):
+            raise InputError("say what to look for, with --secret, --secret-file, --key or --keylog")
+
+
+def run_search(request: SearchRequest, progress: Progress) -> Search:
+    request.check()
+    files, keys, logs = ([*map(Path, paths)] for paths in (request.secret_files, request.keys, request.keylogs))
+    sought = Sought(request.secrets, files, keys, logs)
+    if request.command is None:
+        sought.read_key_logs()
+        sought.require_key_logs()
+    _ = sought.matcher  # built now, so that no process stands still for it
+    cancelled = threading.Event()
+    findings, status = Findings(sought, progress, cancelled), None
+    source: Literal["process", "core", "command"]
+    if request.command is not None:
+        source, target = "command", str(request.command[0])
+        progress.begin(f"running {target}")
+        status = ptrace.on_own_thread(lambda: _follow(request, sought, findings, cancelled), cancelled)
+    elif request.core is not None:
+        source, target = "core", str(request.core)
+        progress.begin(f"searching {target}")
+        with core_file(Path(request.core)) as snapshot:
+            findings.examine(snapshot, "core")
+    else:
+        progress.begin(f"searching process {request.pid}")
+        ptrace.on_own_thread(lambda: _attach(request.pid or 0, findings), cancelled)
+        source, target = "process", findings.processes[0].program
+    counts = Counter(find.secret for find in findings.finds)
+    result = Search(
+        tool_version=version("zeroize-rewrite"),
+        source=source,
+        target=target,
+        exit_status=status,
+        verdict=_verdict(findings, status),
+        secrets=[SoughtSecret(secret.name, len(secret.value), counts[secret.name]) for secret in sought.secrets],
+        processes=findings.processes,
+        finds=findings.finds,
+        unsearched=findings.unsearched,
+        notes=list(dict.fromkeys(findings.notes + sought.notes())),
+        files=findings.files.all(),
+        circumstances=circumstances(),
+    )
+    return _fit_to_show(result, sought)
+
+
+def _attach(pid: int, findings: Findings) -> None:
+    with stopped_process(pid) as snapshot:
+        findings.examine(snapshot, "running")
+
+
+def _follow(request: SearchRequest, sought: Sought, findings: Findings, cancelled: threading.Event) -> int | None:
+    with launched(request.command or ()) as pid:
+        tracer = Tracer(pid, findings.examine, request.origins, cancelled)
+        tracer.follow(request.after)
+    findings.unsearched += tracer.unsearched
+    findings.notes += tracer.notes
+    if request.after is not None and all(process.moment == "exit" for process in findings.processes):
+        findings.notes.append("the command ended before its time was up, and was searched at its exit")
+    known = len(sought.secrets)
+    sought.read_key_logs()
+    if not findings.finds and not tracer.exit_status:  # either of those is the better news
+        sought.require_key_logs()
+    if len(sought.secrets) > known:
+        reason = "secrets that reached the key log only after the last search were not looked for"
+        findings.unsearched.append(Unsearched(pid, reason))
+    return tracer.exit_status
+
+
+def _verdict(findings: Findings, status: int | None) -> SearchVerdict:
+    if findings.finds:
+        return "found"
+    # A command that failed may never have used the secret.
+    return "incomplete" if findings.unsearched or status or not findings.processes else "nothing found"
+
+
+def _fit_to_show(result: Search, sought: Sought) -> Search:
+    """Paths and symbols come from outside: one may not be UTF-8, or may itself spell a secret."""
+
+    @cache
+    def cleaned(text: str) -> str:
+        data = text.encode(errors="surrogateescape")
+        for hit in sought.matcher.hits_in(data):
+            data = data[: hit.start] + b"*" * (hit.end - hit.start) + data[hit.end :]
+        return data.decode(errors="backslashreplace")
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, msgspec.Struct):
+            fields = msgspec.structs.asdict(value)
+            return type(value)(**{name: each if name in _OUR_WORDS else walk(each) for name, each in fields.items()})
+        if isinstance(value, list):
+            return [walk(each) for each in value]
+        return cleaned(value) if isinstance(value, str) else value
+
+    shown: Search = walk(result)
+    return shown

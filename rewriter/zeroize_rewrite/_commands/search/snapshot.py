@@ -1,0 +1,111 @@
+"""What a stopped process and a core file have in common."""
+
+import struct
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from zeroize_rewrite._reports.search import Unsearched
+from zeroize_rewrite._system.registers import ThreadState
+
+AT_ENTRY, AT_RANDOM, AT_EXECFN, AT_SYSINFO_EHDR = 9, 25, 31, 33
+# How the kernel names memory that has a file only for the kernel's own convenience.
+_NOT_ON_DISK = ("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "/secretmem", "/anon_hugepage", "[anon_shmem:")
+
+
+@dataclass(frozen=True)
+class MappedRange:
+    start: int
+    end: int
+    access: str  # as in "rw-"
+    name: str = ""  # a path, a label such as [heap], or nothing
+    offset: int = 0
+
+    @property
+    def is_shared_memory(self) -> bool:
+        return self.name.startswith(_NOT_ON_DISK)
+
+    @property
+    def is_file(self) -> bool:
+        return self.name.startswith("/") and not self.is_shared_memory
+
+    @property
+    def is_anonymous(self) -> bool:
+        return not self.is_file and not self.is_shared_memory
+
+    @property
+    def may_be_guard(self) -> bool:
+        """gdb writes a page without access into a core as a readable one."""
+        return self.is_anonymous and self.access in ("---", "r--")
+
+
+class Snapshot(ABC):
+    """A process that stands still."""
+
+    def __init__(
+        self, pid: int, program: str, mappings: list[MappedRange], threads: list[ThreadState], auxiliary: bytes
+    ) -> None:
+        self.pid, self.program, self.mappings, self.threads = pid, program, mappings, threads
+        self.auxiliary = auxiliary_vector(auxiliary)
+        self.unsearched: list[Unsearched] = []
+        self.notes: list[str] = []
+
+    @cached_property
+    def contents(self) -> list[range]:
+        """The addresses that may hold something, in order. Those that cannot be had go to `unsearched`."""
+        return _joined(self._parts())
+
+    @abstractmethod
+    def _parts(self) -> Iterable[range]: ...
+
+    @abstractmethod
+    def read(self, address: int, size: int) -> bytes:
+        """Always `size` bytes, with zeros for what is not there."""
+
+    def read_contents(self, address: int, size: int) -> bytes:
+        """Like `read`, within `contents`: what is not there after all goes to `unsearched`."""
+        return self.read(address, size)
+
+    def file_of(self, mapping: MappedRange) -> Path | None:
+        """Where the mapped file can be opened, if it is sure to be the same one."""
+        return None
+
+    def is_in_use(self, address: int) -> bool:
+        index = bisect_right(self.contents, address, key=lambda part: part.start) - 1
+        return index >= 0 and address in self.contents[index]
+
+    def word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 8), "little")
+
+    def mapping_at(self, address: int) -> MappedRange | None:
+        return mapping_at(self.mappings, address)
+
+    def miss(self, start: int, end: int, reason: str) -> None:
+        last = self.unsearched[-1] if self.unsearched else Unsearched(self.pid, "")
+        if last.reason == reason and last.address and last.size and last.address <= start <= last.address + last.size:
+            start, end = last.address, max(end, last.address + last.size)
+            self.unsearched.pop()
+        self.unsearched.append(Unsearched(self.pid, reason, start, end - start))
+
+
+def mapping_at(mappings: list[MappedRange], address: int) -> MappedRange | None:
+    index = bisect_right(mappings, address, key=lambda mapping: mapping.start) - 1
+    return mappings[index] if index >= 0 and address < mappings[index].end else None
+
+
+def auxiliary_vector(content: bytes) -> dict[int, int]:
+    return dict(struct.iter_unpack("<QQ", content[: len(content) // 16 * 16]))
+
+
+def _joined(ranges: Iterable[range]) -> list[range]:
+    """Neighbours become one, so that a secret that lies across two mappings is found whole."""
+    result: list[range] = []
+    for each in sorted(filter(None, ranges), key=lambda each: each.start):
+        if result and each.start <= result[-1].stop:
+            result[-1] = range(result[-1].start, max(each.stop, result[-1].stop))
+        else:
+            result.append(each)
+    return result

@@ -1,0 +1,80 @@
+"""The secrets of one search. Key logs grow while a command runs, so they are read anew for each process."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._system.secrets import NamedSecret, name_secret, read_key_log, read_private_key, read_secret_file
+
+from .forms import SHORTEST_PIECE, Pattern, is_varied, patterns_of
+from .matcher import Matcher
+
+# The tables take about 4 kB for each byte of a key while they are built, so this keeps a search near 600 MB.
+MOST_BYTES = 128 << 10
+
+
+class Sought:
+    def __init__(
+        self, values: Sequence[bytes], files: Sequence[Path], keys: Sequence[Path], key_logs: Sequence[Path]
+    ) -> None:
+        self.secrets: list[NamedSecret] = []
+        self._patterns: list[Pattern] = []
+        self._key_logs = key_logs
+        self._values: set[bytes] = set()
+        self._size = 0
+        self._log_notes: dict[Path, list[str]] = {}
+        self._streams_read: set[Path] = set()
+        given = [part for number, value in enumerate(values, 1) for part in name_secret(f"secret {number}", value)]
+        given += [part for path in files for part in read_secret_file(path)]
+        given += [part for path in keys for part in read_private_key(path)]
+        self._repeated = [secret.name for secret in given if not self._add(secret)]
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        done = self._patterns[-1].secret + 1 if self._patterns else 0
+        for index in range(done, len(self.secrets)):
+            self._patterns += patterns_of(index, self.secrets[index])
+        return Matcher(self._patterns)
+
+    def read_key_logs(self) -> None:
+        """One that does not exist yet is passed over."""
+        for path in self._key_logs:
+            if path.exists() and path not in self._streams_read:
+                if not path.is_file():  # a pipe can be read only once
+                    self._streams_read.add(path)
+                secrets, malformed = read_key_log(path)
+                for secret in secrets:
+                    self._add(secret)
+                if secrets:
+                    self._log_notes[path] = [f"{path}:{line} is not a line of a key log" for line in malformed[:3]]
+
+    def require_key_logs(self) -> None:
+        for path in self._key_logs:
+            if path not in self._log_notes:
+                fault = "it holds no TLS secret" if path.exists() else "there is no such file"
+                raise InputError(f"{path}: {fault}; the program must write its key log there, as text in ASCII")
+
+    def notes(self) -> list[str]:
+        notes = [f"{name} repeats an earlier secret, and is listed as that one" for name in self._repeated]
+        notes += [note for each in self._log_notes.values() for note in each]
+        for secret in self.secrets:
+            if len(secret.value) < SHORTEST_PIECE or not is_varied(secret.value):
+                notes.append(
+                    f"{secret.name} is so short or so regular that it may match by chance, and counts only whole"
+                )
+        if any(secret.kind == "TLS 1.2" for secret in self.secrets):
+            notes.append("TLS 1.2 traffic keys were not searched for: a key log lacks the server's random value")
+        return notes
+
+    def _add(self, secret: NamedSecret) -> bool:
+        """False if it is there already."""
+        if secret.value in self._values:
+            return False
+        self._size += len(secret.value)
+        if self._size > MOST_BYTES:
+            raise InputError(f"the secrets exceed the limit of {MOST_BYTES:,} bytes in all; search for fewer at a time")
+        self._values.add(secret.value)
+        self.secrets.append(secret)
+        vars(self).pop("matcher", None)
+        return True

@@ -1,0 +1,119 @@
+"""The result of a search on one screen, with the verdict first."""
+
+import os
+import shutil
+import signal
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from zeroize_rewrite._console.shorten import IN_THE_REPORT, counted, demangled, readable, some, some_lines
+from zeroize_rewrite._reports.search import Caller, Search, SecretFind
+
+_PLACES_SHOWN, _SECRETS_SHOWN, _NAMES_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN, _WIDEST = 3, 2, 3, 2, 2, 120
+_LONGEST_CALLERS = 100  # more than any one readable name
+
+
+def search_summary(result: Search) -> Iterator[str]:
+    yield _verdict(result)
+    yield from _finds(result)
+    missed = Counter[str]()
+    for gap in result.unsearched:
+        missed[gap.reason] += gap.size or 0
+    gaps = [f"not searched{f' ({size:,} bytes)' if size else ''}: {reason}" for reason, size in missed.items()]
+    yield from some_lines(gaps, _GAPS_SHOWN)
+    yield from some_lines([f"note: {note}" for note in result.notes], _NOTES_SHOWN)
+    size = sum(process.bytes_searched for process in result.processes)
+    threads = counted(sum(process.threads for process in result.processes), "thread")
+    processes = "1 process" if len(result.processes) == 1 else f"{len(result.processes):,} processes"
+    yield f"searched {size / 1e6:,.1f} MB in {processes}, and the registers of {threads}"
+
+
+def _verdict(result: Search) -> str:
+    total, failure = len(result.secrets), _failure(result.exit_status)
+    if result.verdict == "found":
+        found = sum(1 for secret in result.secrets if secret.finds)
+        which = "the secret is" if total == 1 else f"{found:,} of {total:,} secrets {'is' if found == 1 else 'are'}"
+        where = _programs(result, {find.pid for find in result.finds})
+        pieces = "" if any(find.whole for find in result.finds) else " in pieces"
+        ending = f"; the command {failure}" if failure else ""
+        return f"found: {which} still in {where}{pieces}, at {counted(len(result.finds), 'place')}{ending}"
+    if result.verdict == "nothing found":
+        which = "the secret" if total == 1 else f"the {total:,} secrets"
+        where = _programs(result, {process.pid for process in result.processes})
+        if result.source == "core":
+            where = f"what {result.target} holds of {where}"
+        return f"nothing found: no piece of {which} is in {where}"
+    if failure:
+        return f"incomplete: nothing was found, but {result.target} {failure}, and may never have held a secret"
+    return "incomplete: nothing was found, but not everything could be searched"
+
+
+def _programs(result: Search, pids: set[int]) -> str:
+    """Not the command's own name, which may be a launcher's. The command itself is searched last."""
+    return _distinct(os.path.basename(process.program) for process in result.processes[::-1] if process.pid in pids)
+
+
+def _failure(status: int | None) -> str:
+    if not status:
+        return ""
+    return f"exited with status {status}" if status > 0 else f"ended on signal {-status} ({signal.strsignal(-status)})"
+
+
+def _finds(result: Search) -> Iterator[str]:
+    programs = {process.pid: os.path.basename(process.program) for process in result.processes}
+    groups: dict[tuple[str, ...], list[SecretFind]] = defaultdict(list)
+    for find in result.finds:
+        place = f"the registers of thread {find.thread}" if find.register else demangled(find.where)
+        if len(programs) > 1:
+            place += f", in {programs[find.pid]} (process {find.pid})"
+        groups[place, *_origin(find)].append(find)
+    ranked = sorted(groups.items(), key=lambda group: -sum(find.size for find in group[1]))
+    remedies: dict[str, list[str]] = defaultdict(list)
+    for (place, *origin), finds in ranked[:_PLACES_SHOWN]:
+        registers = _distinct(find.register for find in finds if find.register)
+        yield f"  in {place}: {registers}" if registers else f"  in {place}"
+        yield from (f"    {line}" for line in (*_secrets_among(finds), *origin))
+        remedies[finds[0].remedy].append(finds[0].place)
+    if rest := [find for _, finds in ranked[_PLACES_SHOWN:] for find in finds]:
+        yield f"  and {len(rest):,} more ({_distinct(find.place for find in rest)}); {IN_THE_REPORT}"
+    width = min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)
+    for remedy, places in remedies.items():
+        text = f"what to do ({_distinct(places)}): {remedy}"
+        yield from textwrap.wrap(text, width, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _origin(find: SecretFind) -> Iterator[str]:
+    if find.origin:
+        yield f"allocated by {_callers(find.origin.allocated_by)}"
+        if find.origin.freed_by is not None:
+            yield f"freed by {_callers(find.origin.freed_by)}"
+
+
+def _secrets_among(finds: list[SecretFind]) -> list[str]:
+    """The best copy of each."""
+    best: dict[str, SecretFind] = {}
+    for find in sorted(finds, key=lambda find: (not find.whole, -find.size)):
+        best.setdefault(find.secret, find)
+    lines = [f"{name}: {'whole' if find.whole else f'{find.size} bytes'}, {find.form}" for name, find in best.items()]
+    shown = lines[:_SECRETS_SHOWN]
+    if len(lines) > len(shown):
+        shown[-1] += f"; and {counted(len(lines) - len(shown), 'more secret')}"
+    return shown
+
+
+def _callers(stack: list[Caller]) -> str:
+    """Innermost first. Functions with no name or an internal one say little, so they give way to the others."""
+    names = [readable(caller.function) for caller in stack if caller.function]
+    names = [name for name in names if not name.startswith("_")]
+    if names := list(dict.fromkeys(names))[:_NAMES_SHOWN]:
+        while len(" < ".join(names)) > _LONGEST_CALLERS:
+            names.pop()
+        return " < ".join(names)
+    if not stack:
+        return "an unknown caller"
+    return readable(stack[0].function or f"{os.path.basename(stack[0].file or 'code')}+{stack[0].address:#x}")
+
+
+def _distinct(names: Iterable[str]) -> str:
+    return some(list(dict.fromkeys(names)), _NAMES_SHOWN)

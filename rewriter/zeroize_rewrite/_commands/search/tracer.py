@@ -1,0 +1,256 @@
+"""Follows a command and its descendants, and hands each process over to be searched while its memory is still there."""
+
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from zeroize_rewrite._reports.search import Moment, Unsearched
+from zeroize_rewrite._system import ptrace
+from zeroize_rewrite._system.registers import ThreadState
+
+from .attach import NOT_STOPPED
+from .live import LiveSnapshot, ProcessFiles
+from .modules import ModuleCache
+from .recording import InterruptedSetUpError, Recording
+from .snapshot import Snapshot
+
+_EXIT_THREAD = 60  # the system call that ends one thread, as against exit_group
+_GRACE_SECONDS = 2  # between SIGTERM and SIGKILL
+_CANCEL_SECONDS = 0.1  # how soon an interrupt from the user is noticed
+_FAULTS = sum(1 << number - 1 for number in (signal.SIGTRAP, signal.SIGSEGV, signal.SIGBUS))
+
+Examine = Callable[[Snapshot, Moment, Recording | None], None]
+
+
+@dataclass
+class _Tracee:
+    """One process."""
+
+    pid: int
+    threads: set[int]  # those that have not begun to exit
+    files: ProcessFiles | None = None
+    recording: Recording | None = None
+    killed: list[ThreadState] = field(default_factory=list)  # the threads that its exit has taken so far
+    is_vforked: bool = False  # its parent cannot stop until it execs or exits
+    is_due: bool = True  # it has yet to be searched
+
+
+class Tracer:
+    def __init__(self, pid: int, examine: Examine, records: bool, cancelled: threading.Event) -> None:
+        self._first, self._examine, self._records, self._cancelled = pid, examine, records, cancelled
+        self._tracees = {pid: _Tracee(pid, {pid}, is_due=False)}  # by thread; until its exec it is not the command
+        self._early: dict[
+            int, ptrace.WaitStatus
+        ] = {}  # new threads that have stopped before their parents told of them
+        self._held: dict[int, ptrace.WaitStatus] | None = None
+        self._modules = ModuleCache()
+        self.exit_status: int | None = None
+        self.unsearched: list[Unsearched] = []
+        self.notes: list[str] = []
+
+    def follow(self, seconds: float | None) -> None:
+        """Until the command ends. After `seconds`, if given, what still runs is searched and then ended."""
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
+        try:
+            # With a time, a command that puts itself in the background is followed there.
+            self._serve(
+                lambda: not self._tracees or (seconds is None and self.exit_status is not None),
+                deadline,
+                is_commands_time=True,
+            )
+            if self._cancelled.is_set() or not self._tracees:
+                return
+            held = self._hold_all()
+            for tracee in self._processes():
+                stopped = [ptrace.thread_state(tid) for tid in tracee.threads & held.keys()]
+                self.unsearched += [Unsearched(tracee.pid, NOT_STOPPED.format(t)) for t in tracee.threads - held.keys()]
+                self._search(tracee, "running", stopped)
+            if seconds is None:
+                self._let_go(held.values())
+                return
+            if self.exit_status is not None:
+                self.notes.append("the command had ended by then, but not all that it started")
+            status = self.exit_status
+            self._signal_all(signal.SIGTERM)
+            for stop in held.values():
+                with contextlib.suppress(ProcessLookupError):
+                    ptrace.resume(stop, 0)
+            self._serve(lambda: not self._tracees, time.monotonic() + _GRACE_SECONDS)
+            self.exit_status = status
+        finally:
+            self._kill_rest()
+
+    def _processes(self) -> list[_Tracee]:
+        return list({tracee.pid: tracee for tracee in self._tracees.values()}.values())
+
+    def _serve(self, is_done: Callable[[], bool], deadline: float, is_commands_time: bool = False) -> None:
+        """With `is_commands_time`, the time for which the tracer holds the command up does not count."""
+        while not is_done() and not self._cancelled.is_set() and time.monotonic() < deadline:
+            if stop := ptrace.wait(min(deadline, time.monotonic() + _CANCEL_SECONDS)):
+                started = time.monotonic()
+                self._handle(stop)
+                if is_commands_time:
+                    deadline += time.monotonic() - started
+
+    def _handle(self, stop: ptrace.WaitStatus) -> None:
+        tracee = self._tracees.get(stop.tid)
+        if tracee is None:
+            self._handle_unknown(stop)
+        elif stop.has_ended:
+            self._ended(tracee, stop)
+        else:
+            try:
+                self._go_on(stop, self._react(tracee, stop))
+            except InterruptedSetUpError as interruption:
+                self._handle(interruption.stop)
+            except (ProcessLookupError, FileNotFoundError):
+                pass  # SIGKILL takes a thread out of any stop, and its end is reported next
+
+    def _handle_unknown(self, stop: ptrace.WaitStatus) -> None:
+        if stop.event == ptrace.EXIT:  # killed along with the parent that would have told of it
+            self._early.pop(stop.tid, None)
+            with contextlib.suppress(ProcessLookupError):
+                ptrace.request(ptrace.DETACH, stop.tid)
+        else:
+            self._early[stop.tid] = stop
+
+    def _react(self, tracee: _Tracee, stop: ptrace.WaitStatus) -> int:
+        """Gives the signal to deliver."""
+        if stop.event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
+            self._born(tracee, ptrace.event_message(stop.tid), is_vforked=stop.event == ptrace.VFORK)
+        elif stop.event == ptrace.EXEC:
+            self._replaced(tracee)
+        elif stop.event == ptrace.EXIT:
+            self._exiting(tracee, stop.tid)
+        elif tracee.recording and tracee.recording.absorbs(stop):
+            return 0
+        else:
+            ptrace.hide_interruption(stop)  # a traced thread is woken even by a signal that it ignores
+        return stop.signal
+
+    def _go_on(self, stop: ptrace.WaitStatus, delivered: int) -> None:
+        if self._held is None or stop.event == ptrace.EXIT or self._tracees[stop.tid].is_vforked:
+            ptrace.resume(stop, delivered)
+        elif stop.event == ptrace.STOP and not int(ptrace.status_of(stop.tid)["SigPnd"], 16) & _FAULTS:
+            self._held[stop.tid] = stop
+        else:  # a trap of the recorder's must not be left for a process that has no tracer
+            if stop.event != ptrace.STOP:
+                ptrace.request(ptrace.INTERRUPT, stop.tid)  # any stop uses up an interrupt
+            ptrace.request(ptrace.CONTINUE, stop.tid, delivered)
+
+    def _born(self, parent: _Tracee, tid: int, is_vforked: bool) -> None:
+        if os.path.exists(f"/proc/{parent.pid}/task/{tid}"):
+            parent.threads.add(tid)
+            self._tracees[tid] = parent
+        elif os.path.exists(f"/proc/{tid}"):
+            child = self._tracees[tid] = _Tracee(tid, {tid}, is_vforked=is_vforked, is_due=parent.is_due)
+            self._open(child)
+            if parent.recording and child.files:
+                child.recording = parent.recording.forked(child.files)
+        if early := self._early.pop(tid, None):
+            self._handle(early)
+
+    def _replaced(self, tracee: _Tracee) -> None:
+        """An exec leaves nothing of the old program. The thread that made it takes the process's id."""
+        former = ptrace.event_message(tracee.pid)
+        if former != tracee.pid:
+            self._tracees.pop(former, None)
+        tracee.threads, tracee.killed, tracee.recording = {tracee.pid}, [], None
+        tracee.is_vforked, tracee.is_due = False, True
+        self._open(tracee)
+        if self._records and tracee.files and ptrace.general_registers(tracee.pid):
+            tracee.recording = Recording(tracee.files, self._modules)
+            tracee.recording.break_at_entry()
+
+    def _open(self, tracee: _Tracee) -> None:
+        if tracee.files:
+            tracee.files.close()
+        try:
+            tracee.files = ProcessFiles(tracee.pid, writable=self._records)
+        except OSError:
+            tracee.files = None
+
+    def _exiting(self, tracee: _Tracee, tid: int) -> None:
+        """Each thread stops here with the memory still mapped, so the last one to come is the time to search."""
+        state = ptrace.thread_state(tid)
+        tracee.threads.discard(tid)
+        if not tracee.threads:
+            self._search(tracee, "exit", [state])
+        elif state.value("orig_rax") != _EXIT_THREAD:
+            tracee.killed.append(state)
+
+    def _ended(self, tracee: _Tracee, stop: ptrace.WaitStatus) -> None:
+        del self._tracees[stop.tid]
+        tracee.threads.discard(stop.tid)
+        if stop.tid == self._first:
+            self.exit_status = os.waitstatus_to_exitcode(stop.status)
+        if stop.tid == tracee.pid:  # reported after every other thread
+            if tracee.is_due:
+                self.unsearched.append(Unsearched(tracee.pid, "it was killed before it could be searched"))
+            if tracee.files:
+                tracee.files.close()
+
+    def _search(self, tracee: _Tracee, moment: Moment, threads: list[ThreadState]) -> None:
+        if not tracee.is_due or not threads:
+            return
+        tracee.is_due = False
+        if tracee.files is None:
+            self.unsearched.append(Unsearched(tracee.pid, "it does not let its memory be read; try as root"))
+            return
+        tracee.files.use_thread(threads[0].tid)
+        ours = tracee.recording.ours if tracee.recording else []
+        try:
+            self._examine(
+                LiveSnapshot(tracee.pid, tracee.files, tracee.killed + threads, ours), moment, tracee.recording
+            )
+        except OSError as error:
+            self.unsearched.append(Unsearched(tracee.pid, f"its memory could not be read: {error.strerror}"))
+
+    def _hold_all(self) -> dict[int, ptrace.WaitStatus]:
+        held = self._held = {}
+        for tid in self._tracees:
+            with contextlib.suppress(ProcessLookupError):
+                ptrace.request(ptrace.INTERRUPT, tid)
+        self._serve(
+            lambda: all(tracee.threads <= held.keys() for tracee in self._processes()),
+            time.monotonic() + ptrace.STOP_SECONDS,
+        )
+        self._held = None
+        return {tid: stop for tid, stop in held.items() if tid in self._tracees and tid in self._tracees[tid].threads}
+
+    def _let_go(self, held: Iterable[ptrace.WaitStatus]) -> None:
+        for tracee in self._processes():
+            if tracee.threads:
+                self.notes.append(f"process {tracee.pid} outlived the command; it was searched then, and left running")
+            with contextlib.suppress(OSError):
+                if tracee.recording:
+                    tracee.recording.retire()
+            if tracee.files:
+                tracee.files.close()
+        for stop in held:
+            with contextlib.suppress(ProcessLookupError):
+                ptrace.request(ptrace.DETACH, stop.tid)
+        self._tracees.clear()
+
+    def _signal_all(self, number: int) -> None:
+        for tracee in self._processes():
+            tracee.is_due = False
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(tracee.pid, number)
+
+    def _kill_rest(self) -> None:
+        status, deadline = self.exit_status, time.monotonic() + ptrace.STOP_SECONDS
+        self._held = None
+        self._signal_all(signal.SIGKILL)
+        for tid in self._tracees:  # an error may have left one stopped on its way out
+            with contextlib.suppress(ProcessLookupError):
+                ptrace.request(ptrace.CONTINUE, tid)
+        while self._tracees and (stop := ptrace.wait(deadline)):
+            self._handle(stop)
+            self._signal_all(signal.SIGKILL)
+        self.exit_status = status

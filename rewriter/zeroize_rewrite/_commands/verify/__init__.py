@@ -1,0 +1,1 @@
+"""Checks a file that was hardened earlier."""

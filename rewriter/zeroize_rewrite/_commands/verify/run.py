@@ -1,0 +1,129 @@
+"""Checks a library that was hardened earlier: the added code around stand-ins, then around the real functions."""
+
+import time
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from itertools import takewhile
+from pathlib import Path
+from typing import TypeVar
+
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_patches.x86_64.wiping.trampolines import wipe_length
+
+from zeroize_rewrite._core.describe.rewrite import describe_file
+from zeroize_rewrite._core.emulate.machine import Machine
+from zeroize_rewrite._core.knowledge.library import Knowledge
+from zeroize_rewrite._core.manifest import HARDEN_AGAIN, read_manifest
+from zeroize_rewrite._core.options import Options
+from zeroize_rewrite._core.verify.accounts.whole_file import check_origin
+from zeroize_rewrite._core.verify.bodies import OUT_OF_TIME, Bodies
+from zeroize_rewrite._core.verify.breach import BreachError
+from zeroize_rewrite._core.verify.entry_points import WrappedEntry, find_wrapped_entries, libraries
+from zeroize_rewrite._core.verify.proof.library import prove_library
+from zeroize_rewrite._core.verify.trampolines import check_hardened
+from zeroize_rewrite._errors import InputError, VerificationError, translated
+from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._reports.circumstances import circumstances, installed_package
+from zeroize_rewrite._reports.model import Body, Timing, Verification
+from zeroize_rewrite._system.locate import locate, read_library
+
+from .constant_time import ConstantTime, secret_calls
+
+_MOST_BREACHES = 3
+_Result = TypeVar("_Result")
+
+
+def verify_files(
+    stock_name: Path | str,
+    hardened_name: Path | str,
+    options: Options,
+    constant_time: bool,
+    time_limit: float,
+    progress: Progress,
+) -> Verification:
+    if not time_limit > 0:
+        raise InputError(f"the time limit cannot be {time_limit}; give a number of seconds above zero")
+    stock_path, path = locate(stock_name), locate(hardened_name)
+    stock, hardened = read_library(stock_path), read_library(path)
+    with translated(path):
+        manifest = read_manifest(hardened)
+        if manifest is None:
+            raise InputError(f"{path}: it is not hardened; give the stock library first and the hardened one second")
+        check_origin(stock, manifest)
+        runs = check_hardened(stock, hardened, manifest, progress)
+        knowledge = Knowledge(stock_path, stock, UnwindTables(stock), options)
+        stock_library, hardened_library = libraries(stock, hardened, manifest)
+        machine = Machine(stock_library)
+        entry_points = find_wrapped_entries(machine, manifest, knowledge, options.only)
+        proof = None if manifest.version == 1 else prove_library(hardened, manifest, wipe_length, progress)
+        timings = None
+        try:
+            progress.begin(f"running the real code of {len(entry_points)} entry points")
+            runner = Bodies(machine, hardened_library, manifest)
+            ran = _each(
+                runner.schedule(entry_points),
+                runner.check,
+                time_limit,
+                lambda done: progress.advance(done, len(entry_points)),
+            )
+            bodies = [ran.get(wrapped.entry.real) or _unreached_body(wrapped) for wrapped in entry_points]
+            if constant_time:
+                declared = [wrapped for wrapped in entry_points if secret_calls(wrapped)]
+                chosen = declared if declared and not options.only else entry_points
+                progress.begin(f"comparing the traces of {len(chosen)} entry points under different secrets")
+                compared = _each(
+                    chosen,
+                    ConstantTime(machine, hardened_library, manifest).check,
+                    time_limit,
+                    lambda done: progress.advance(done, len(chosen)),
+                )
+                timings = [compared.get(wrapped.entry.real) or _unreached_timing(wrapped) for wrapped in chosen]
+        except BreachError as breach:
+            raise VerificationError(str(breach)) from None
+    notes = [*knowledge.notes]
+    if manifest.version == 1:
+        notes.append(f"its added code was neither proved nor run on its own: {HARDEN_AGAIN}")
+    if stop := machine.unconstructed or runner.hardened.unconstructed:
+        notes.append(f"a constructor {stop}, so the calls ran on a library that was half initialised")
+    stock_file = describe_file(stock_path, stock.data)
+    return Verification(
+        tool_version=version("zeroize-rewrite"),
+        stock=stock_file,
+        hardened=describe_file(path, hardened.data),
+        stock_package=installed_package(stock_path, stock_file.sha256),
+        circumstances=circumstances(),
+        trampolines=len(manifest.entries),
+        runs=runs,
+        bodies=bodies,
+        timings=timings,
+        notes=notes,
+        proof=proof,
+    )
+
+
+def _each(
+    entry_points: Iterable[WrappedEntry],
+    check: Callable[[WrappedEntry], _Result],
+    time_limit: float,
+    advance: Callable[[int], None],
+) -> dict[int, _Result]:
+    """By address. A wrapped that comes twice keeps its later result."""
+    deadline, results, breaches = time.monotonic() + time_limit, {}, {}
+    for wrapped in takewhile(lambda _: time.monotonic() < deadline, entry_points):
+        try:
+            results[wrapped.entry.real] = check(wrapped)
+        except BreachError as breach:
+            breaches[wrapped.entry.real] = str(breach)
+        advance(len(results))
+    if breaches:
+        shown, more = [*breaches.values()][:_MOST_BREACHES], len(breaches) - _MOST_BREACHES
+        raise BreachError("; ".join(shown) + (f"; and {more} more" if more > 0 else ""))
+    return results
+
+
+def _unreached_body(wrapped: WrappedEntry) -> Body:
+    return Body(name=wrapped.name, kind=wrapped.kind, given=bool(wrapped.given), not_checked=OUT_OF_TIME)
+
+
+def _unreached_timing(wrapped: WrappedEntry) -> Timing:
+    return Timing(name=wrapped.name, secrets_declared=bool(secret_calls(wrapped)), not_checked=OUT_OF_TIME)

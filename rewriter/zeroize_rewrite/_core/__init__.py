@@ -1,0 +1,1 @@
+"""Hardens one file."""

@@ -1,0 +1,293 @@
+"""Builds the report of a rewrite."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+from zeroize_analysis import libc
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.program.bounds import Bounded
+from zeroize_analysis.program.reach import CALLBACK
+from zeroize_patches.specs import ALL_PARTS
+from zeroize_patches.x86_64.abi import SCALAR
+from zeroize_patches.x86_64.wiping.exceptions import UNWINDER
+
+from zeroize_rewrite._core.patch.apply import Hardened
+from zeroize_rewrite._core.plan.analysed import AnalysedLibrary
+from zeroize_rewrite._core.plan.cross_check import CheckedPlan
+from zeroize_rewrite._core.plan.entries import EntryPoint
+from zeroize_rewrite._core.plan.heap import unwiped_releases
+from zeroize_rewrite._core.plan.plan import Plan
+from zeroize_rewrite._reports.model import Allowance, Change, Choices, Entry, EntryKind, File, Frame, RealCode, Report
+from zeroize_rewrite._reports.text import printable_path
+
+from .boundary import boundary_notes, describe_boundary
+from .cross_check import describe_cross_check
+from .outside import OutsideCode
+
+_HINTS_MISLEAD = (
+    "A call may leave its deepest bytes if its callback leaves an inner call by longjmp, or switches to a fibre that"
+    " uses the library at the same addresses. --distrust-hints covers both."
+)
+_FRAMES_PILE_UP = "The figures for extra stack count a recursion once. Each further level takes at least 64 bytes more."
+# A generated library may have paths of thousands of frames.
+_LONGEST_PATH = 64
+_PARTS = {
+    "stack": "the stack",
+    "general": "general registers",
+    "vector": "vector, mask and x87 registers",
+    "flags": "the flags",
+}
+
+
+_HANDLERS = {
+    "any": "signals wait while the library's own code runs",
+    "alternate-stack": "a signal handler without an alternate stack ends the process if it interrupts a call",
+    "none": "a signal handler ends the process if it interrupts a call",
+}
+_KEYS = {
+    "use": "without protection keys other threads can read it during a call; with them, {signals}",
+    "require": "loading fails without protection keys; with them, {signals}",
+    "off": "without protection keys, other threads can read it during a call",
+}
+
+
+def describe_file(path: Path, data: bytes) -> File:
+    return File(printable_path(path), hashlib.sha256(data).hexdigest(), len(data))
+
+
+def describe(
+    checked: CheckedPlan,
+    hardened: Hardened,
+    output: Path,
+    written: bool,
+    runs: int,
+    real_code: RealCode | None,
+    notes: list[str],
+) -> Report:
+    library, plan = checked.library, checked.plan
+    options, knowledge, manifest = library.options, library.knowledge, hardened.manifest
+    trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
+    outside = OutsideCode(library, plan)
+    allowances = list(outside.allowances.values())
+    if manifest.settings.signals != "ignore":
+        size = manifest.settings.handler_allowance
+        allowances.append(Allowance("signal handler", size, "below the kernel's frame", "signal"))
+    notes = [
+        *notes,
+        *boundary_notes(library),
+        *outside.advice(),
+        *knowledge.notes,
+        *library.allowances.notes,
+        *library.program.notes,
+        *plan.notes,
+        *hardened.notes,
+        *_notes(library, plan),
+    ]
+    return Report(
+        tool_version=version("zeroize-rewrite"),
+        input=describe_file(library.path, library.image.data),
+        output=describe_file(output, hardened.data),
+        written=written,
+        settings=Choices(
+            signals=manifest.settings.signals,
+            strategy=options.strategy,
+            step=options.step,
+            clear=list(manifest.settings.clear),
+            attacker=options.attacker,
+            isolate=options.isolate or options.isolate_heap,
+            protection_keys=options.protection_keys,
+            wipe_heap=options.wipe_heap or options.isolate_heap,
+            profile=knowledge.profile.source if knowledge.profile else None,
+            policies=[printable_path(path) for path in options.policies],
+            headers=[printable_path(path) for path in options.headers],
+            extra_stack=options.extra_stack,
+            cross_check=options.cross_check,
+            signal_handlers=options.signal_handlers,
+            isolate_heap=options.isolate_heap,
+            distrust_hints=options.distrust_hints,
+        ),
+        weakened=list(_weakened(library, plan)),
+        notes=[printable_path(note) for note in notes],
+        assumptions=_assumptions(plan),
+        dependencies={printable_path(path): digest for path, digest in library.allowances.dependencies.items()},
+        allowances=allowances,
+        extra_stack=max(plan.extra_stack.values(), default=0),
+        usual_extra_stack=plan.usual_extra_stack,
+        verified_runs=runs,
+        entries=[_entry(checked, outside, entry, trampolines.get(entry.address)) for entry in plan.boundary.entries],
+        changes=_changes(library.image, hardened),
+        pointer_imports=outside.pointer_imports,
+        cross_check=describe_cross_check(checked),
+        boundary=describe_boundary(library),
+        real_code=real_code,
+    )
+
+
+def _entry(checked: CheckedPlan, outside: OutsideCode, entry: EntryPoint, trampoline: int | None) -> Entry:
+    library, plan, second = checked.library, checked.plan, checked.second_bounds.get(entry.address)
+    bound, reserve = plan.depths.bounds[entry.address], plan.depths.reserves.functions[entry.address]
+    return Entry(
+        name=entry.names[0],
+        aliases=entry.names[1:],
+        kind=_kind(library, entry.address),
+        address=entry.address,
+        trampoline=trampoline,
+        grade=entry.grade,
+        reason=entry.reason,
+        remedy=entry.remedy,
+        tracked=entry.spec is not None and reserve.is_tracked,
+        bound=bound.size if isinstance(bound, Bounded) else None,
+        path=[Frame(*step) for step in bound.path(_LONGEST_PATH)] if isinstance(bound, Bounded) else [],
+        reserve=entry.spec.reserve if entry.spec else None,
+        stack_arguments=entry.stack_arguments,
+        results_from=entry.results_from,
+        kept=list(entry.kept),
+        allowances={name: plan.depths.reserves.allowances[name] for name in sorted(reserve.allowances)}
+        if entry.spec
+        else {},
+        isolated=bool(entry.spec and entry.spec.isolated and not entry.spec.isolated.way_out),
+        protects_heap=bool(entry.spec and entry.spec.isolated and entry.spec.isolated.protects_heap),
+        not_isolated=entry.not_isolated,
+        wipes_heap=entry.wipes_heap,
+        hands_over=entry.hands_over,
+        extra_stack=plan.extra_stack.get(entry.address),
+        rests_on=outside.rests_on(reserve.allowances) if entry.grade == "assumed" else None,
+        second_bound=second.size if second else None,
+        unfollowed=str(second.unfollowed) if second and second.unfollowed else None,
+    )
+
+
+def _kind(library: AnalysedLibrary, address: int) -> EntryKind:
+    if address in library.exports:
+        return "export"
+    return "call" if library.part and not library.part.census.is_taken(address) else "table"
+
+
+def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
+    notes, program = [], library.program
+    blind = [
+        address for address in sorted(program.escaping) if plan.depths.reach[address].lost or address in program.pinned
+    ]
+    if blind and CALLBACK in plan.depths.reserves.allowances:
+        names = ", ".join(map(program.name, blind))
+        notes.append(f"a call through a pointer may reach these, whose depth is not recorded: {names}")
+    if any(
+        entry.spec and plan.depths.reach[entry.address].unwinds and not entry.spec.unwinds
+        for entry in plan.boundary.entries
+    ):
+        notes.append("the library has no relocation table to add to, so an exception passes without a wipe")
+    if isolation := plan.additions.settings.isolation:
+        keys = _KEYS[isolation.keys].format(signals=_HANDLERS[library.options.signal_handlers])
+        notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {keys}")
+    if library.options.isolate_heap:
+        notes += _protected_heap(plan)
+    if any(entry.wipes_heap for entry in plan.boundary.entries):
+        notes.append("under an allocator that lacks malloc_usable_size, blocks are not wiped, and loading says so")
+        if not library.options.isolate_heap and (names := ", ".join(unwiped_releases(library))):
+            notes.append(f"a block that is released through a pointer to {names} is not wiped")
+        if not plan.additions.releases and not library.options.isolate_heap:
+            notes.append("--wipe-heap found no call to free, realloc or operator delete")
+    return notes
+
+
+def _protected_heap(plan: Plan) -> Iterator[str]:
+    count = sum(bool(entry.isolated and entry.isolated.protects_heap) for entry in plan.additions.trampolines)
+    if count:
+        yield (
+            f"{count} entry points allocate under the key, and a caller that reads such a block faults;"
+            " name those whose results it reads with `readable_results` in a --policy"
+        )
+    else:
+        yield "its blocks are protected only in a call from another file that has --isolate-heap"
+    if any(entry.grade == "waived" for entry in plan.boundary.entries):
+        yield "a waived entry point does not open the key, and faults if it reaches a protected block"
+
+
+def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
+    options, budget, reserves = library.options, library.budget, plan.depths.reserves
+    yield from (f"--clear leaves {_PARTS[part]} as they are" for part in ALL_PARTS if part not in options.clear)
+    if options.signals == "ignore":
+        yield "--signals ignore leaves a signal's copy of the registers on the stack"
+    entries = plan.boundary.entries
+    if landings := [entry.names[0] for entry in entries if _is_landing_without_frame(library, plan, entry)]:
+        yield f"a longjmp back to these leaves the stack that it passed, as they have no frame: {', '.join(landings)}"
+    if budget.room is None:
+        return
+    limit = f"--extra-stack {options.extra_stack}"
+    if budget.signals != options.signals:
+        yield f"{limit} has no room for a signal's frame, so its copy of the registers is left on the stack"
+    elif budget.most_below:
+        yield f"{limit} wipes {budget.most_below} bytes for a signal, too few on a thread that has used AMX"
+    if cut := sorted(name for name, size in reserves.allowances.items() if size > budget.room):
+        yield f"{limit} wipes only {budget.room} bytes under code outside the file: {', '.join(cut)}"
+    if clamped := sorted(reserves.clamped & plan.boundary.protected):
+        yield f"{limit} may leave the deepest bytes of these functions: {', '.join(map(library.program.name, clamped))}"
+    if any(entry.unwinds for entry in plan.additions.trampolines) and (budget.most_below or 0) < UNWINDER:
+        yield f"{limit} may leave what the unwinder saves when an exception passes"
+
+
+def _is_landing_without_frame(library: AnalysedLibrary, plan: Plan, entry: EntryPoint) -> bool:
+    """Its marks make frames of their own, and a longjmp passes those by."""
+    if entry.spec is None or entry.spec.shape != "frameless":
+        return False
+    has_setjmp = any(libc.SETJMPS.intersection(call.imports) for call in library.program.functions[entry.address].calls)
+    return has_setjmp and plan.depths.reserves.functions[entry.address].is_tracked
+
+
+def _assumptions(plan: Plan) -> list[str]:
+    entries = [entry for entry in plan.boundary.entries if entry.spec]
+    if (isolation := plan.additions.settings.isolation) and isolation.has_heap:
+        heap = "Only what the file's own code allocates is protected: not its globals, nor what libc allocates for it."
+    elif any(entry.wipes_heap for entry in entries):
+        heap = "Heap blocks are wiped as the library frees them, but not while they live or when other code frees them."
+    else:
+        heap = "The heap is not wiped."
+    found = [
+        "Code outside the file stays within its allowance; so does a function interposed for one of the library's own.",
+        "A pointer that the library keeps to itself is written only by instructions that the analysis saw.",
+        "The caller's buffers and contexts, and the stacks of threads that the library starts, are not wiped.",
+        heap,
+        "A call that is left by longjmp, and a signal taken on an alternate stack, are not wiped.",
+    ]
+    if any(plan.depths.reserves.functions[entry.address].is_tracked for entry in entries):
+        found.append(_FRAMES_PILE_UP if plan.additions.settings.distrusts_hints else _HINTS_MISLEAD)
+    if plan.additions.partial:
+        found.append(
+            "Code outside the boundary is not wiped after, so a key that it copies to its own frame stays there."
+        )
+    if handing := sum(1 for entry in entries if entry.hands_over):
+        found.append(
+            f"{handing} entry points may end by jumping to code whose arguments are unknown. The stack is then wiped"
+            " before the jump, and the registers that can hold arguments are left to that code."
+        )
+    if scalars := sum(1 for entry in entries if _is_taken_for_scalar(entry)):
+        found.append(
+            f"{scalars} entry points are taken to return all of rax; a void or narrower one may leave a value there."
+        )
+    return found
+
+
+def _is_taken_for_scalar(entry: EntryPoint) -> bool:
+    is_scalar = entry.spec is not None and entry.spec.clearing.results == SCALAR
+    return is_scalar and bool(re.search("scalar|profile", entry.results_from or ""))
+
+
+def _changes(stock: Image, hardened: Hardened) -> list[Change]:
+    """By comparing the two files, so that nothing is missing; an edit only lends its purpose."""
+    image, changes = Image(hardened.data), list[Change]()
+    purposes = {at + n: edit.purpose for at, edit in hardened.edits.items() for n in range(len(edit.content))}
+    for load in stock.loads:
+        old, new = (int.from_bytes(each.read(load.address, load.file_size), "little") for each in (stock, image))
+        for run in re.finditer(rb"[^\0]+(?:\0{1,3}[^\0]+)*", (old ^ new).to_bytes(load.file_size, "little")):
+            address, purpose = load.address + run.start(), purposes.get(load.address + run.start(), "loader's tables")
+            if changes and purpose == "loader's tables" == changes[-1].purpose and changes[-1].address >= load.address:
+                address = changes.pop().address
+            changes.append(Change(address, load.address + run.end() - address, purpose))
+    for stock_load, load in zip(stock.loads, image.loads, strict=False):
+        if load.address < stock_load.address:
+            changes.append(Change(load.address, stock_load.address - load.address, "added function slots"))
+    added = zip(image.loads[len(stock.loads) :], ("added code", "added data", "added tables"), strict=True)
+    return changes + [Change(load.address, load.size, purpose) for load, purpose in added]

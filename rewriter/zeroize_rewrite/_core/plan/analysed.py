@@ -1,0 +1,203 @@
+"""Runs the analysis on one library, under what is known about it."""
+
+import dataclasses
+import fnmatch
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from msgspec.structs import replace
+from zeroize_analysis.elf.image import DT, IFUNC, Image
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.facts import Problem, Program
+from zeroize_analysis.program.graph import callees_first
+from zeroize_analysis.program.reach import Assumptions
+from zeroize_analysis.program.schedule import analyse, function_names
+from zeroize_analysis.workers import ahead
+from zeroize_analysis.x86_64.detours import Room
+from zeroize_analysis.x86_64.summary import ANY_EFFECTS
+
+from zeroize_rewrite._core.knowledge.library import Knowledge
+from zeroize_rewrite._core.knowledge.policy import check_names, require_match
+from zeroize_rewrite._core.knowledge.prototype import Prototype
+from zeroize_rewrite._core.options import Options
+from zeroize_rewrite._progress import SILENT, Progress
+from zeroize_rewrite._system.root import Needs
+
+from .allowances import Allowances, handler_allowance
+from .budget import Budget, plan_budget
+from .part import Part, choose_part, fit_to_part
+
+# Stands for every function whose address escapes, since an open pointer may lead to any of them.
+_ANYWHERE = -1
+
+
+@dataclass(frozen=True)
+class AnalysedLibrary:
+    path: Path
+    image: Image
+    frames: UnwindTables
+    options: Options
+    knowledge: Knowledge
+    allowances: Allowances
+    handler_allowance: int
+    budget: Budget
+    assumptions: Assumptions
+    program: Program
+    room: Room
+    exports: dict[int, list[str]]  # by function; an IFUNC export names each of its implementations
+    table_names: dict[int, list[str]]
+    part: Part | None = None
+
+    @cached_property
+    def public(self) -> frozenset[int]:
+        """The functions that code outside the boundary can call."""
+        if self.part:
+            return self.part.selection.members if self.part.entries is None else self.part.entries
+        found = frozenset(self.exports.keys() | self.program.escaping | self.knowledge.entries())
+        return found | self.destructors.difference(self.program.pinned) if self.options.isolate_heap else found
+
+    @cached_property
+    def destructors(self) -> frozenset[int]:
+        """But for one whose place the added code may take."""
+        image = self.image
+        start = image.tags.get(DT.FINI_ARRAY, 0)
+        is_free = DT.FINI in image.tags or self.options.isolate_heap
+        cells = range(start, start + image.tags.get(DT.FINI_ARRAYSZ, 0), 8) if is_free else ()
+        return frozenset(at for cell in cells if (at := image.pointer_at(cell)) and at in self.program.functions)
+
+    def names(self, address: int) -> list[str]:
+        return self.exports.get(address) or self.table_names.get(address) or [self.program.name(address)]
+
+    def known_names(self) -> set[str]:
+        return {name for address in self.program.functions for name in self.names(address)}
+
+    def prototype(self, address: int) -> Prototype | None:
+        return self.knowledge.prototype(address, self.names(address))
+
+    def reachable(self, roots: Iterable[int]) -> frozenset[int]:
+        def callees(address: int) -> Iterator[int]:
+            if address == _ANYWHERE:
+                yield from self.program.escaping
+                return
+            for call in self.program.functions[address].calls:
+                yield from call.functions
+                if call.is_open:
+                    yield _ANYWHERE
+
+        return frozenset(callees_first(roots, callees)) - {_ANYWHERE}
+
+
+def analyse_library(
+    path: Path,
+    image: Image,
+    options: Options,
+    beside: Sequence[Path] = (),
+    progress: Progress = SILENT,
+    processes: int = 1,
+    needs: Needs | None = None,
+) -> AnalysedLibrary:
+    frames = UnwindTables(image)
+    knowledge = Knowledge(path, image, frames, options)
+    part = choose_part(path, image, frames, knowledge, options)
+    as_imports = part.as_imports if part else {}
+    declared, names = knowledge.pointer_targets(), function_names(image)
+
+    def declared_targets(address: int) -> set[int] | None:
+        name = names.get(address, f"sub_{address:x}")
+        return set().union(*(found for glob, found in declared.items() if fnmatch.fnmatchcase(name, glob))) or None
+
+    handler = handler_allowance(knowledge.policies)
+    budget, also = plan_budget(options, handler), set[int]().union(*declared.values())
+    find_allowances = partial(
+        Allowances, path, image, knowledge.policies, beside, needs, as_imports.values(), processes
+    )
+    with ahead(find_allowances, forks=processes > 1) as found_allowances:
+        program = analyse(
+            image,
+            frames,
+            part.selection.members | also if part else knowledge.entries(),
+            declared_targets,
+            also,
+            only_entries=part is not None,
+            as_imports=as_imports,
+            consults_angr=True,
+            large_frame=budget.large_frame,
+            processes=processes,
+            advance=progress.advance,
+        )
+        allowances = found_allowances()
+    allowances.share_c_depths()
+    exports: defaultdict[int, list[str]] = defaultdict(list)
+    for symbol in (symbol for _, symbol in image.exports if not part or symbol.value in program.functions):
+        chosen = program.implementations.get(symbol.value) if symbol.type == IFUNC else None
+        for address in chosen or (symbol.value,):
+            exports[address].append(symbol.full_name)
+    for aliases in exports.values():
+        aliases.sort(key=lambda name: ("@" in name, name.startswith("_"), name))
+    depths, table_names = {}, knowledge.table_names()
+    if any(rule.depth is not None for policy in knowledge.policies for rule in policy.functions):
+        rules = {
+            address: knowledge.rule(exports.get(address) or table_names.get(address) or [program.name(address)])
+            for address in program.functions
+        }
+        depths = {address: rule.depth for address, rule in rules.items() if rule.depth is not None}
+    program, room = with_room(image, program, part, depths)
+    return AnalysedLibrary(
+        path=path,
+        image=image,
+        frames=frames,
+        options=options,
+        knowledge=knowledge,
+        allowances=allowances,
+        handler_allowance=handler,
+        budget=budget,
+        assumptions=Assumptions(allowances.of, allowances.callback, depths),
+        program=program,
+        room=room,
+        exports=dict(exports),
+        table_names=table_names,
+        part=part,
+    )
+
+
+def inferring_nothing(library: AnalysedLibrary, entry_points: Collection[int]) -> AnalysedLibrary:
+    """These may then return, read any stack argument, and leave a result in any register that can hold one."""
+    functions = dict(library.program.functions)
+    for address in entry_points:
+        hidden = Problem("its real code ran otherwise behind a frame", address)
+        functions[address] = replace(
+            functions[address], returns=True, hidden_arguments=hidden, register_effects=ANY_EFFECTS
+        )
+    return dataclasses.replace(library, program=replace(library.program, functions=functions))
+
+
+def with_room(image: Image, program: Program, part: Part | None, declared: Collection[int]) -> tuple[Program, Room]:
+    program, room = fit_to_part(image, program, part) if part else (program, Room(image, program))
+    return _losing_the_cramped(program, room, declared), room
+
+
+def _losing_the_cramped(program: Program, room: Room, declared: Collection[int]) -> Program:
+    """A function's depth is unknown if one of its computed writes to rsp cannot be led through a detour."""
+    lost = {
+        address: replace(function, lost=function.lost or Problem("a write to rsp with no room for a detour", site))
+        for address, function in program.functions.items()
+        for site in (*function.marked_writes, *function.releases)
+        if address not in declared and not room.fits_rsp_write(site)
+    }
+    return replace(program, functions={**program.functions, **lost})
+
+
+def check_user_names(libraries: Sequence[AnalysedLibrary]) -> None:
+    """A name that matches nothing in any of the libraries is a typing mistake."""
+    known = set().union(*(each.known_names() for each in libraries))
+    imports = {symbol.name for each in libraries for symbol in each.image.symbols if not symbol.defined}
+    imports |= {name for each in libraries if each.part for name in each.part.as_imports.values()}
+    knowledge = libraries[0].knowledge
+    for option, patterns in (("--only", libraries[0].options.only), ("--skip", libraries[0].options.skip)):
+        for pattern in patterns:
+            require_match(pattern, known, option)
+    for policy in knowledge.user_policies:
+        check_names(policy, known, imports)

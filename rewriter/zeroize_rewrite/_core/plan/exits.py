@@ -1,0 +1,114 @@
+"""What happens where a frameless function returns, jumps on, or is left by an exception."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+from zeroize_analysis import libc
+from zeroize_analysis.facts import CallSite, Problem
+from zeroize_patches.specs import AfterCall, Cleanup, Clearing, Exit
+
+from zeroize_rewrite._core.knowledge.prototype import widest
+
+from .analysed import AnalysedLibrary
+from .depths import Depths, frameless_chain
+from .layouts import Layouts
+from .passing import tail_calls
+
+
+@dataclass(frozen=True)
+class Exits:
+    by_site: Mapping[int, Exit]  # at each `ret` and tail jump
+    functions: frozenset[int]  # that these belong to
+    sites: Mapping[int, tuple[int, ...]]  # by entry point: its own
+    clearings: Mapping[int, Clearing]  # by entry point: the least that its exits clear, since they may be shared
+
+
+def plan_exits(
+    library: AnalysedLibrary,
+    depths: Depths,
+    frameless: Mapping[int, Clearing],
+    unwrapped: Mapping[int, Clearing],
+    protected: Collection[int],
+) -> Exits:
+    """`unwrapped` gives the results of the entry points that have no trampoline. They may share a `ret`."""
+    functions, reserves = library.program.functions, depths.reserves
+    reached = {address: frameless_chain(library, depths.passing, [address]) for address in frameless}
+    clearings: dict[int, Clearing | None] = dict.fromkeys(reserves.sweeping.intersection(protected))
+    for address, chain in reached.items():
+        clearings |= {each: _either(clearings.get(each), frameless[address]) for each in chain}
+    own = {
+        address: Exit(reserves.functions[address].size, clearing, address in reserves.sweeping)
+        for address, clearing in clearings.items()
+    }
+    by_site: dict[int, Exit] = {}
+    for address, exit in own.items():
+        for site in _sites(library, depths, address):
+            by_site[site] = _merged(by_site.get(site, exit), exit)
+    for address, clearing in unwrapped.items():
+        for site in functions[address].returns_at:
+            if site in by_site and by_site[site].clearing:
+                by_site[site] = _merged(by_site[site], Exit(0, clearing, False))
+    least = {}
+    for address, chain in reached.items():
+        exits = [by_site[site] for each in chain for site in _sites(library, depths, each)]
+        least[address] = reduce(_merged, exits, own[address]).clearing or frameless[address]
+    sites = {address: tuple(_sites(library, depths, address)) for address in frameless}
+    return Exits(by_site, frozenset(own), sites, least)
+
+
+def _sites(library: AnalysedLibrary, depths: Depths, address: int) -> Iterator[int]:
+    function = library.program.functions[address]
+    yield from function.returns_at
+    yield from (call.address for call in tail_calls(function) if call.address not in depths.reserves.dying_calls)
+
+
+def _either(first: Clearing | None, second: Clearing | None) -> Clearing | None:
+    if first is None or second is None:
+        return first or second
+    return Clearing(widest(first.results, second.results), first.x87 or second.x87, first.microsoft or second.microsoft)
+
+
+def _merged(first: Exit, second: Exit) -> Exit:
+    clearing = _either(first.clearing, second.clearing)
+    return Exit(max(first.reserve, second.reserve), clearing, first.sweeps or second.sweeps)
+
+
+def plan_cleanups(
+    library: AnalysedLibrary, depths: Depths, functions: Collection[int], sweeps: Mapping[int, AfterCall]
+) -> tuple[list[Cleanup], list[Problem]]:
+    """For the functions that wipe on their own way out, and for the `sweeps` after calls, by return address.
+
+    Also gives the calls at which the unwind rules are not plain enough to wipe for an exception.
+    """
+
+    def unwinds(call: CallSite) -> bool:
+        imports, callees = map(libc.describe, call.imports), (depths.reach[callee] for callee in call.functions)
+        return call.is_open or any(each.unwinds for each in imports) or any(each.unwinds for each in callees)
+
+    by_record = defaultdict[int, dict[int, int]](dict)  # start of the record -> return address -> reserve below it
+    for address in functions:
+        reserve = depths.reserves.functions[address]
+        for call in library.program.functions[address].calls:
+            if not call.is_tail and unwinds(call) and (frame := library.frames.at(call.address)):
+                back, below = call.address + call.size, max(reserve.size - call.depth.fixed, reserve.below_marks)
+                calls = by_record[frame.start]
+                swept = sweeps[back].reserve if back in sweeps else 0
+                calls[back] = max(calls.get(back, 0), min(below, reserve.size + reserve.below_marks), swept)
+    cleanups, problems, layouts = [], [], Layouts(library)
+    for start, calls in sorted(by_record.items()):
+        frame = library.frames.at(start)
+        assert frame is not None
+        rules, found = layouts.rules(frame), []
+        for back in sorted(calls):
+            if layout := layouts.at(back - 1):
+                # The unwinder drops the call's stack arguments before it goes to a landing pad.
+                dropped = frame.row(back - 1).pushed_arguments if layout.base == "rsp" else 0
+                found.append((back, layout._replace(offset=layout.offset - dropped)))
+            else:
+                problems.append(Problem(f"{library.program.name(start)}'s call", back))
+        if rules and found:
+            own = rules.personality, rules.is_indirect, rules.lsda
+            cleanups.append(Cleanup(start, frame.end - start, rules.program, *own, max(calls.values()), tuple(found)))
+    return cleanups, problems

@@ -1,0 +1,230 @@
+"""Runs each entry point's real code in the stock library and in the hardened one, and compares the two."""
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, pairwise, zip_longest
+
+from zeroize_analysis.elf.image import WRITE, align_up
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_patches.specs import Trampoline
+from zeroize_patches.x86_64.abi import PAGE
+
+from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, returned_bytes
+from zeroize_rewrite._core.emulate.calls import FIRST_BUDGET, GENERATED_BUDGET, Aftermath, ArgumentUse, Run, TrialCall
+from zeroize_rewrite._core.emulate.endings import StoppedError, TooLongError, UnmodelledError
+from zeroize_rewrite._core.emulate.machine import DISTURBED, LEFT_BY_IMPORT, Library, Machine, Setting
+from zeroize_rewrite._core.emulate.memory import READ
+from zeroize_rewrite._core.manifest import Manifest
+from zeroize_rewrite._reports.model import Body
+
+from .breach import BreachError
+from .entry_points import WrappedEntry
+from .residue import residue, unrestored
+
+OUT_OF_TIME = "was not run in full within the time limit"
+_DIRECTION_FLAG = 0x400
+# A wipe may go this far below a call, and the emulated stack must have room for it.
+_HEADROOM = 16 * PAGE
+# Each mark in a hardened library takes a dozen blocks, and may stand in a loop of one.
+_HARDENED_BUDGET = 30
+
+Place = tuple[str, int]  # a register or an area of memory, and a byte offset
+
+
+class Bodies:
+    def __init__(self, stock: Machine, hardened: Library, manifest: Manifest) -> None:
+        self.stock, self.hardened, self._manifest = stock, Machine(hardened), manifest
+        self._stands_for = manifest.stand_ins
+        self._functions = {*self._stands_for.values(), *(symbol.value for _, symbol in stock.library.image.exports)}
+        self._disturbed: list[Machine] = []
+        # A call that passes one of these may go deeper than its reserve.
+        marks = [at for at, stub in manifest.stubs if stub.mark or stub.jump]
+        marks += [at for at, _ in (*manifest.detours, *manifest.doors)]
+        marks += [at for at, entry in manifest.entries if entry.from_inside != "jump"]
+        marks += [place.way_in for place in manifest.heads]  # a nested call that wipes for itself
+        self._marks = {self.hardened.base + manifest.code + at for at in marks}
+        stop = self.hardened.unconstructed
+        if stop and not stock.unconstructed and not isinstance(stop, UnmodelledError):
+            raise BreachError(f"a constructor {stop}, while the stock one returns")
+
+    @property
+    def work(self) -> int:
+        return sum(machine.work for machine in (self.stock, self.hardened, *self._disturbed))
+
+    def schedule(self, entry_points: Sequence[WrappedEntry]) -> Iterator[WrappedEntry]:
+        """Each with a small budget, then again those that ran out of it: endless loops must not starve the rest."""
+        again = []
+        for wrapped in entry_points:
+            timeouts = self.stock.timeouts
+            yield replace(wrapped, budget=FIRST_BUDGET)
+            if self.stock.timeouts > timeouts and not wrapped.given:
+                again.append(wrapped)
+        yield from again
+
+    def check(self, wrapped: WrappedEntry) -> Body:
+        self.stock.arguments_used = ArgumentUse()
+        calls = wrapped.given or wrapped.generate(self.stock)
+        self._check_arguments(wrapped)
+        if isinstance(calls, TooLongError) and wrapped.budget == FIRST_BUDGET:
+            calls = StoppedError(OUT_OF_TIME)  # stands unless its second turn comes
+        depths, leaks, reasons = [], False, []
+        for call in () if isinstance(calls, StoppedError) else calls:
+            try:
+                stock = self._check_call(wrapped, call)
+            except StoppedError as stop:
+                reasons.append(str(stop))
+            except BreachError as breach:
+                if self._goes_astray(self.stock.run(wrapped.entry.real, call).trace):
+                    reasons.append("jumps past the end of a table")
+                    continue
+                raise BreachError(f"{wrapped.name}: {breach}, when called with {call}") from None
+            else:
+                depths.append(stock.depth)
+                leaks = leaks or any(residue(stock, wrapped.entry.clearing))
+        return Body(
+            name=wrapped.name,
+            kind=wrapped.kind,
+            given=bool(wrapped.given),
+            calls=len(depths),
+            depth=max(depths, default=None),
+            stock_left_residue=leaks,
+            not_checked=str(calls) if isinstance(calls, StoppedError) else next(iter(reasons), None),
+        )
+
+    def _check_arguments(self, wrapped: WrappedEntry) -> None:
+        """This needs no call that returns."""
+        (size, trace), entry = self.stock.arguments_used, wrapped.entry
+        if entry.shape in ("fixed", "tracked") and size > entry.copied and not self._goes_astray(trace):
+            where = f"the code at {trace[-1] - self.stock.base:#x}"
+            raise BreachError(f"{wrapped.name}: {where} uses {size} bytes of stack arguments, not {entry.copied}")
+
+    def _goes_astray(self, trace: Sequence[int]) -> bool:
+        """Whether a made-up index led a jump past its table, and into the middle of a function that was not called."""
+        machine, entered = self.stock, set[int]()
+        for source, target in pairwise(trace):
+            entered.add(source - machine.base)
+            last = machine.lines.get(source)
+            if last and last.mnemonic.endswith("jmp") and not last.text.startswith("0x"):
+                frame = self._frames.at(address := target - machine.base)
+                if frame and frame.start != address and frame.start in self._functions - entered:
+                    return True
+        return False
+
+    @cached_property
+    def _frames(self) -> UnwindTables:
+        return UnwindTables(self.stock.library.image)
+
+    def _check_call(self, wrapped: WrappedEntry, call: TrialCall) -> Aftermath:
+        entry, settings = wrapped.entry, self._manifest.settings
+        stock_run = self.stock.run(entry.real, call)
+        if stock_run.stop:
+            raise stock_run.stop
+        stock = self.stock.aftermath()
+        if stock.depth > len(self.stock.stack.pages) - _HEADROOM:
+            raise StoppedError("goes deeper than the emulated stack allows")
+        run = self.hardened.run(entry.real, with_room_for_marks(call))
+        if isinstance(run.stop, UnmodelledError):
+            raise run.stop
+        if isinstance(run.stop, TooLongError):  # wiping a large block takes a step for each byte
+            raise StoppedError("runs too long in the hardened library")
+        if run.stop:
+            self._unstable(wrapped, call, stock_run, stock)
+            raise BreachError(f"it {run.stop}, while the stock one returns")
+        hardened = self.hardened.aftermath()
+        if different := _differences(self._visible(wrapped, stock), self._visible(wrapped, hardened), self._same):
+            different -= self._unstable(wrapped, call, stock_run, stock)
+        if different:
+            name, offset = min(different)
+            raise BreachError(f"{name} differs from the stock one's{f' at byte {offset}' if offset else ''}")
+        if lost := unrestored(hardened) - unrestored(stock):
+            raise BreachError(f"{', '.join(sorted(lost))} is not restored")
+        if (
+            "stack" in settings.clear
+            and stock.depth > entry.reserve
+            and self._marks.isdisjoint(self._past_entry(entry, run))
+        ):
+            raise BreachError(f"it uses {stock.depth} bytes of stack, more than its bound of {entry.reserve}")
+        if self._hands_over(entry, stock_run):
+            return stock
+        if left := [*residue(hardened, entry.clearing, settings.clear), *self._private_residue(stock.depth)]:
+            raise BreachError(f"it leaves {', '.join(left)}")
+        if "flags" in settings.clear and hardened.after.flags & ARITHMETIC_FLAGS != CONSTANT_FLAGS:
+            raise BreachError("the flags are not constant")
+        return stock
+
+    def _past_entry(self, entry: Trampoline, run: Run) -> Sequence[int]:
+        """The blocks after the way in, which ends where the function's moved first instructions are."""
+        body = next((self.hardened.base + at for at, real in self._manifest.bodies.items() if real == entry.real), 0)
+        return run.trace[run.trace.index(body) + 1 :] if body in run.trace else run.trace[1:]
+
+    def _hands_over(self, entry: Trampoline, run: Run) -> bool:
+        """Whether the call ended in code outside the file that it jumped to without a frame of ours."""
+        return entry.shape in ("forwarding", "frameless") and self.stock.ended_outside(run)
+
+    def _visible(self, wrapped: WrappedEntry, call: Aftermath) -> dict[str, bytes]:
+        """All that point 3 of the contract says is as with the stock library."""
+        after = call.after
+        values, widths = after.by_name(), returned_bytes(replace(wrapped.entry.clearing, results=wrapped.results))
+        if wrapped.has_inferred_results:
+            widths = {"rdx": 8, "xmm0": 16, "xmm1": 16} | widths
+        registers = {
+            f"the result in {name}": values[name].to_bytes(16, "little")[:size] for name, size in widths.items()
+        }
+        registers["the direction flag"] = struct.pack("<Q", after.flags & _DIRECTION_FLAG)
+        return call.memory | registers | {"the floating-point mode": struct.pack("<3Q", *after.modes)}
+
+    def _same(self, stock: int, hardened: int) -> bool:
+        return stock == LEFT_BY_IMPORT or self._stands_for.get(hardened - self.hardened.base) == stock - self.stock.base
+
+    def _unstable(self, wrapped: WrappedEntry, call: TrialCall, run: Run, stock: Aftermath) -> set[Place]:
+        """Where the stock library's own output changes with its address, or with what was on the stack before."""
+        self._disturbed = self._disturbed or [*map(self._disturb, DISTURBED)]
+        return set[Place]().union(*(self._changes(machine, wrapped, call, run, stock) for machine in self._disturbed))
+
+    def _changes(
+        self, machine: Machine, wrapped: WrappedEntry, call: TrialCall, run: Run, stock: Aftermath
+    ) -> set[Place]:
+        other, shift = machine.run(wrapped.entry.real, call), machine.base - self.stock.base
+        blocks = zip_longest(run.trace[:-1], other.trace[:-1], fillvalue=0)  # the last one is the caller's
+        if other.stop or any(b not in (a, a + shift) for a, b in blocks):
+            raise StoppedError("branches on addresses or on uninitialised memory, so two runs cannot be compared")
+        visible = self._visible(wrapped, stock), self._visible(wrapped, machine.aftermath())
+        return _differences(*visible, lambda first, second: first + shift == second)
+
+    def _disturb(self, setting: Setting) -> Machine:
+        """It also has the copy's headers and loader's tables, which a call reads if an index of its goes astray."""
+        machine, stock, hardened = Machine(self.stock.library, setting), self.stock.library.image, self.hardened
+        for load in (load for load in stock.loads if not load.flags & WRITE):
+            end = load.address + load.file_size
+            code = sorted(each for each in stock.code_ranges if load.address <= each[0] < end)
+            edges = [load.address, *chain(*code), end]
+            for start, stop in zip(edges[::2], edges[1::2], strict=True):
+                machine.memory.write(machine.base + start, hardened.library.image.rest(start, stop - start), READ)
+        return machine
+
+    def _private_residue(self, depth: int) -> Iterator[str]:
+        """With --isolate the function ran on a stack that the added code mapped."""
+        machine, rsp = self.hardened, self.hardened.entry_rsp
+        if rsp is not None and rsp not in machine.stack and "stack" in self._manifest.settings.clear:
+            size = min(depth + PAGE, rsp - machine.memory.find(rsp).start)
+            if count := size - machine.memory.read(rsp - size, size).count(0):
+                yield f"{count} bytes on its private stack"
+
+
+def with_room_for_marks(call: TrialCall) -> TrialCall:
+    return replace(call, budget=call.budget + _HARDENED_BUDGET * min(call.budget, GENERATED_BUDGET))
+
+
+def _differences(first: dict[str, bytes], second: dict[str, bytes], same: Callable[[int, int], bool]) -> set[Place]:
+    """By aligned words. `same` tells whether two different words point to the same thing."""
+    places = set()
+    for name, content in first.items():
+        if content != second[name]:
+            size = align_up(max(len(content), len(second[name])), 8)
+            old, new = (memoryview(each.ljust(size, b"\0")).cast("Q") for each in (content, second[name]))
+            places |= {
+                (name, 8 * n) for n, (a, b) in enumerate(zip(old, new, strict=True)) if a != b and not same(a, b)
+            }
+    return places

@@ -1,0 +1,121 @@
+"""A stretch of added code that stands between two of the library's instructions, and how to run it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from zeroize_analysis.x86_64.decode import RBP, RIP, RSP, MemoryOperand, Operand, Register, operation
+from zeroize_patches.specs import Jump, Mark, Moved
+from zeroize_patches.x86_64.wiping.trampolines import inner_mark
+
+from zeroize_rewrite._core.manifest import Manifest
+
+from .trampoline_emulator import BASE, FOREIGN, STACK_TOP, TrampolineEmulator
+
+_CELL = STACK_TOP + 0x8000  # where a pointer in memory is put, clear of any frame
+
+
+@dataclass(frozen=True)
+class Passage:
+    """For a call or a jump. It is entered with a return address at rsp, and must arrive at `target`."""
+
+    name: str
+    start: int
+    target: int
+    mark: Mark | None = None
+    jump: Jump | None = None
+    site: int | None = None  # of a frameless function's jump, in the stock library
+    hands_over: bool = False
+    keeps_r11: bool = True
+    pushed: int = 0  # by a retpoline's call
+    prepare: Callable[[TrampolineEmulator], None] = lambda emulator: None
+    # A retpoline with its target in rbp. Only a call can use it: a function's last jump finds its caller's rbp there.
+    takes_rbp: bool = False
+
+    @property
+    def shape(self) -> object:
+        return self.mark and self.mark[1:], self.jump, self.hands_over, self.keeps_r11, self.pushed
+
+
+def passages(manifest: Manifest) -> Iterator[Passage]:
+    code, trampolines = manifest.code, {entry.real: manifest.code + at for at, entry in manifest.entries}
+    for offset, stub in manifest.stubs:
+        name = f"the stub at {code + offset:#x}"
+        if stub.release:  # native tests run the heap's stand-ins
+            continue
+        if stub.slot is None:
+            yield Passage(name, code + offset, BASE + stub.target, stub.mark, stub.jump)
+            continue
+        far = FOREIGN if stub.plt is None else BASE + stub.plt
+        is_ours = stub.target in trampolines
+        if is_ours:
+            fill = _filling(stub.slot, BASE + trampolines[stub.target])
+            yield Passage(name, code + offset, BASE + stub.target, stub.mark, stub.jump, keeps_r11=False, prepare=fill)
+        rest = stub.mark, stub.jump, None, stub.hands_over, not (is_ours or stub.way_out or stub.saves_place)
+        yield Passage(name, code + offset, far, *rest, prepare=_filling(stub.slot, FOREIGN))
+    for offset, door in manifest.doors:
+        yield Passage(f"the door of {door.target:#x}", code + offset, BASE + door.target, door.mark)
+    for offset, entry in manifest.entries:
+        if entry.from_inside:
+            mark = inner_mark(entry) if entry.from_inside == "mark" else None
+            yield Passage(f"the way in to {entry.real:#x}", code + offset, BASE + entry.real, mark, keeps_r11=False)
+    starts = {place.address: code + place.start for place in manifest.moved}
+    for moved in manifest.additions.moved:
+        if moved.pointer_jump:
+            yield from _pointer_jumps(moved, starts[moved.address], manifest.settings.is_partial)
+
+
+def _filling(slot: int, value: int) -> Callable[[TrampolineEmulator], None]:
+    return lambda emulator: emulator.memory.set_word(BASE + slot, value)
+
+
+def _pointer_jumps(moved: Moved, start: int, is_partial: bool) -> Iterator[Passage]:
+    """To a function in the library, and to one outside it."""
+    assert moved.pointer_jump
+    name, operand = f"the detour for {moved.address:#x}", operation(moved.mnemonic, moved.operands).operands[0]
+    thunk = BASE + operand if isinstance(operand, int) else None
+    if thunk:
+        operand = operation("jmp", moved.pointer_jump.target).operands[0]
+    start_of_function, parts = moved.pointer_jump.function[0], moved.pointer_jump.cold_parts
+    elsewhere = max(end for _, end in (moved.pointer_jump.function, *parts)) if parts else start_of_function
+    for target in (BASE + elsewhere, FOREIGN):
+
+        def aim(emulator: TrampolineEmulator, target: int = target, operand: Operand = operand) -> None:
+            emulator.set_general(giving(emulator, moved, operand, target))
+
+        jump, pushed = moved.pointer_jump.jump, 8 if thunk and moved.mnemonic == "call" else 0
+        yield Passage(
+            name,
+            start,
+            thunk or target,
+            moved.pointer_jump.mark,
+            jump,
+            moved.address,
+            target == FOREIGN or is_partial,
+            target != FOREIGN or moved.pointer_jump.way_out is None,
+            pushed,
+            aim,
+            takes_rbp=thunk is not None and operand == Register(RBP, 8),
+        )
+
+
+def giving(emulator: TrampolineEmulator, moved: Moved, operand: Operand, value: int) -> Mapping[int, int]:
+    """The registers with which an operand gives this value. One in memory is written there."""
+    if isinstance(operand, Register):
+        return {operand.number: value}
+    if not isinstance(operand, MemoryOperand):
+        return {}
+    if operand.base is None:  # a table at a fixed address
+        emulator.memory.set_word(_CELL, value)
+        distance = (_CELL - operand.displacement) // operand.scale
+        return {} if operand.index_register is None else {operand.index_register: distance}
+    if operand.base == RIP:
+        emulator.memory.set_word(BASE + (moved.refers_to or 0), value)
+        return {}
+    index = {} if operand.index_register is None else {operand.index_register: 0}
+    if moved.mnemonic == "lea":
+        return index | {operand.base: value - operand.displacement}
+    if operand.base == RSP:
+        emulator.memory.set_word(emulator.general()[RSP] + operand.displacement, value)
+        return index
+    emulator.memory.set_word(_CELL, value)
+    return index | {operand.base: _CELL - operand.displacement}

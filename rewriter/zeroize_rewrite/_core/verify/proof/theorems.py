@@ -1,0 +1,318 @@
+"""What is proved of each kind of added code. docs/proof.md states the same in words."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from zeroize_patches.specs import Clearing, Mark, Trampoline
+
+from zeroize_rewrite._core.verify.breach import BreachError
+
+from .claims import ANY_BYTE, check_arguments, check_clean, check_cleared, check_kept, check_returns, check_writes
+from .code import Decoded
+from .state import (
+    BASE,
+    GENERAL,
+    HIGHEST_ADDRESS,
+    R10,
+    R11,
+    RBP,
+    RED_ZONE,
+    RSP,
+    ProcessorKind,
+    SymbolicState,
+    Write,
+    secret_registers,
+)
+from .terms import TRUE, WORD, ZERO, Statement, Sum, at_least, either, equal, every, negation, unknown, within
+from .world import FRAME_SIZE, FURTHEST_FLOOR, LINKAGE, PROCESSORS, Returned, Sealed, World
+
+# What the code between two of the library's instructions may leave below their rsp. The library reserves it there.
+OWN_WORDS = 96
+_TRIPWIRE = 3072 + 384  # its words, and the step in which a mark moves them
+_DETOUR_WORDS = RED_ZONE + 128  # what a detour may use below an rsp that it moves
+_BELOW_RSP = unknown("the word below rsp, where a call leaves its return address")
+_LOOKUPS = 2  # a quick look for the enclosing frame, and the mark's own
+_NEW_RSP = unknown("the new rsp", 0, 4 * HIGHEST_ADDRESS)
+_WIDEST_STORES = 5  # a wipe aligns itself to one store, and rounds its length up to four
+_BETWEEN_RUNGS = 1024  # a ladder that is entered by direct branches rounds a length up to its next rung
+# Code that uses no vector register can tell the others apart only by the size of a signal frame.
+_WITHOUT_VECTORS = tuple(each for each in PROCESSORS if each.name in ("AVX", "Valgrind"))
+
+
+class Way(NamedTuple):
+    """Where a stub may lead: to its target, unless there is a slot that does not hold the trampoline."""
+
+    target: int
+    slot: int | None = None
+    plt: int | None = None
+    trampoline: int | None = None
+    keeps_r11: bool = True
+
+
+@contextmanager
+def _on(where: str) -> Iterator[None]:
+    try:
+        yield
+    except BreachError as breach:
+        raise BreachError(breach if str(breach).startswith("on ") else f"on {where}: {breach}") from None
+
+
+class Theorems:
+    def __init__(self, world: World) -> None:
+        self._world, self._explorer, self._settings = world, world.explorer, world.settings
+        settings = world.settings
+        self._rounding = _WIDEST_STORES * max(settings.step, 16)
+        if settings.speculative and settings.strategy == "unrolled" and settings.most_below is None:
+            self._rounding += _BETWEEN_RUNGS
+        # What the added code's variables can hold: zeros, then whatever a proved path leaves there.
+        self._variables: dict[ProcessorKind, list[tuple[tuple[int, int, Sum], ...]]] = {p: [()] for p in PROCESSORS}
+        self._proved: set[Hashable] = set()
+
+    def trampoline(self, start: int, entry: Trampoline, length: Sum, ending: Hashable) -> int:
+        """Gives how far it lowers rsp for the function. `ending` tells its code after the call from others'."""
+        top, depths = self._world.top, set()
+        for entered, returned in self._entries(start, entry, length):
+            depths.add((top - entered.general[RSP]).constant - 8)
+            if entry.shape != "frameless":
+                returned.state.place = entered.read(entered.general[RSP], 8)
+                returned.state.general[RSP] += 8
+                self._once((ending, entry.clearing), returned, entry.clearing)
+        return max(depths)
+
+    def frameless_exit(
+        self, entry_start: int, entry: Trampoline, length: Sum, start: int, clearing: Clearing, shape: Hashable
+    ) -> None:
+        """A frameless function returns to a caller outside the library."""
+        for _, returned in self._entries(entry_start, entry, length):
+            returned.state.place = BASE + start
+            returned.state.assume(self._world.is_from_outside)
+            self._once((shape, clearing), returned, clearing)
+
+    def passage(self, start: int, way: Way, mark: Mark | None, reserve: Sum, caller: Statement = TRUE) -> None:
+        """A call inside the library goes its way. With a mark, something will wipe the stack that it needs."""
+        world, copied = self._world, mark.copied or 0 if mark else 0
+        for state in self._starts(_WITHOUT_VECTORS, start, copied):
+            state.assume(caller)
+            with _on(state.processor.name):
+                world.expect(state.processor, world.deepest, has_signals=False, in_use=OWN_WORDS)
+                for end in self._run(state):
+                    self._check_way(end, way)
+                    free = (R10, R11) if mark and mark.is_quick else () if way.keeps_r11 else (R11,)
+                    if mark and mark.copied is not None and end.general[RSP] != world.top - 8:
+                        self._inner_frame(end, copied, reserve, free)
+                        continue
+                    check_kept(end, state.general, state.others, free)
+                    self._check_marked(end, reserve, mark is not None and mark.copied is not None)
+
+    def sweeping_return(self, start: int, reserve: Sum, sweeps: bool, caller: Statement) -> None:
+        """A frameless function returns into the library, and wipes unless an enclosing call will."""
+        world, top = self._world, self._world.top
+        for state in self._starts(_WITHOUT_VECTORS, start, 0):
+            state.assume(caller)
+            state.stack += (Write(top - reserve, top - 8, None, True),)
+            with _on(state.processor.name):
+                world.expect(state.processor, world.deepest, has_signals=True, in_use=OWN_WORDS)
+                for end in self._run(state):
+                    check_returns(end, top)
+                    check_kept(end, state.general, state.others, (RSP,))
+                    check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, top - 8))
+                    if sweeps and not self._may_skip_wipe(end, top - reserve):
+                        check_clean(end, ZERO, top - OWN_WORDS, self._settings)
+
+    def sweep_after_call(self, start: int, return_address: int, reserve: Sum, following: int) -> None:
+        """A call that had no frame has returned here, or another path has joined."""
+        world, rsp = self._world, self._world.top - 8
+        for state in self._starts(_WITHOUT_VECTORS, start, 0):
+            state.stack += (Write(rsp - reserve, rsp, None, True), Write(rsp - 8, rsp, _BELOW_RSP))
+            with _on(state.processor.name):
+                world.expect(state.processor, world.deepest - 8, has_signals=True, in_use=OWN_WORDS + 8)
+                for end in self._run(state):
+                    if end.place != BASE + following:
+                        raise BreachError("it does not go its way")
+                    check_kept(end, state.general, state.others, ())
+                    check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, rsp))
+                    has_joined = end.proves(negation(equal(_BELOW_RSP, BASE + return_address)))
+                    if not has_joined and not self._may_skip_wipe(end, rsp - reserve):
+                        check_clean(end, ZERO, rsp - OWN_WORDS, self._settings)
+
+    def rsp_write(self, start: int, moved: Decoded, reserve: Sum, following: int) -> None:
+        """The detour does what the instruction did. Lowering rsp is a mark, and raising it wipes unless covered."""
+        world, old = self._world, self._world.top - 8
+        for state in self._starts(_WITHOUT_VECTORS, start, 0):
+            # The library's own rsp depends on these, so the detour may branch on them.
+            state.general = [old if number == RSP else unknown(name) for number, name in enumerate(GENERAL)]
+            semantics, expected, new = self._explorer.semantics, state.fork(), _NEW_RSP
+            semantics.names = {}
+            semantics.perform(expected, moved)
+            # Under one name, whatever instruction computes it, so that all such detours raise the same questions.
+            # A short step keeps its value, since the detour's own rsp may come to have that too.
+            step = expected.general[RSP] - old
+            if not step.terms and -_DETOUR_WORDS <= step.constant <= 0:
+                new = expected.general[RSP]
+            semantics.names = {expected.general[RSP]: new}
+            for each in (state, expected):
+                each.general = [semantics.names.get(value, value) for value in each.general]
+            state.assume(at_least(new, world.deepest + reserve + _DETOUR_WORDS))
+            for is_raising in (False, True) if new is _NEW_RSP else (new == old,):
+                case = state.fork()
+                case.assume(at_least(new, old) if is_raising else at_least(old - 1, new))
+                with _on(state.processor.name):
+                    self._rsp_moves(case, expected, new, reserve, following, is_raising)
+
+    def _rsp_moves(
+        self, state: SymbolicState, expected: SymbolicState, new: Sum, reserve: Sum, following: int, is_raising: bool
+    ) -> None:
+        world, old = self._world, state.general[RSP]
+        if is_raising:
+            state.stack += (Write(old - reserve, new - RED_ZONE, None, True),)
+        world.expect(state.processor, world.deepest, has_signals=True, in_use=_DETOUR_WORDS)
+        for end in self._run(state):
+            if end.place != BASE + following:
+                raise BreachError("it does not go its way")
+            check_kept(end, expected.general, expected.others, ())
+            if not is_raising:
+                own = within(ANY_BYTE, old - _DETOUR_WORDS, old - RED_ZONE)
+                check_writes(end, own, *self._lowering(end, new - reserve - _DETOUR_WORDS))
+                if not end.has_cleared_hints and not self._is_covered(end, new - reserve, old - _DETOUR_WORDS):
+                    raise BreachError("it goes on although no enclosing call may wipe that deep")
+                continue
+            check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, new - RED_ZONE))
+            if not self._may_skip_wipe(end, old - RED_ZONE, old - _DETOUR_WORDS):
+                check_clean(end, ZERO, new - _DETOUR_WORDS, self._settings)
+
+    def _starts(self, processors: Sequence[ProcessorKind], start: int, copied: int) -> Iterator[SymbolicState]:
+        for processor in processors:
+            for variables in self._variables[processor]:  # which grows meanwhile
+                state = self._world.called(processor, start, copied)
+                state.variables = variables
+                yield state
+
+    def _run(self, state: SymbolicState) -> list[SymbolicState]:
+        ends, known = self._explorer.run(state), self._variables[state.processor]
+        for end in ends:
+            if end.variables not in known:
+                if len(known) > 1:
+                    raise BreachError("its variables change after the first call")
+                known.append(end.variables)
+        return ends
+
+    def _entries(self, start: int, entry: Trampoline, length: Sum) -> Iterator[tuple[SymbolicState, Returned]]:
+        """Proves the way from the caller to the function."""
+        world, top = self._world, self._world.top
+        floor, is_frameless = top - LINKAGE - length, entry.shape == "frameless"
+        copied = 0 if is_frameless else entry.copied
+        for state in self._starts(PROCESSORS, start, copied):
+            if entry.from_inside:
+                state.assume(world.is_from_outside)
+            with _on(state.processor.name):
+                world.expect(state.processor, world.deepest, has_signals=False)
+                results = []
+                for end in self._run(state):
+                    if end.place != BASE + entry.real:
+                        raise BreachError("it does not reach its function")
+                    lower = check_arguments(end, top, copied, (R11,) if is_frameless else (R11, RBP))
+                    if is_frameless and lower:
+                        raise BreachError("it changes rsp")
+                    frame = None if entry.shape in ("fixed", "frameless") else self._frame(end, floor).address
+                    arguments_end = top - 8 if is_frameless else top - lower + copied
+                    results.append((end, world.after_function(end, floor, arguments_end, frame)))
+            yield from results
+
+    def _frame(self, state: SymbolicState, floor: Sum) -> Sealed:
+        frame = Sealed.at(state, state.general[RBP])
+        is_sound = every(frame.is_frame, equal(frame.floor, floor), equal(frame.address, self._world.top - LINKAGE))
+        state.require(is_sound, "its frame is not sealed with its floor")
+        return frame
+
+    def _once(self, code: Hashable, returned: Returned, clearing: Clearing | None, copied_back: int = 0) -> None:
+        """Proves the way from the function back to the caller.
+
+        Without a clearing it keeps every register, and may copy stack arguments back, since they can hold results.
+        """
+        left, top = returned.state, self._world.top
+        key = (
+            code,
+            left.processor._replace(name="", has_avx=True),
+            left.variables,
+            *left.general,
+            left.stack,
+            left.facts,
+            returned.wires,
+        )
+        if key in self._proved:
+            return
+        for name, state, lowest, clean_from in self._world.circumstances(returned):
+            with _on(left.processor.name + name):
+                for end in self._run(state):
+                    check_returns(end, top)
+                    if clearing:
+                        check_cleared(end, left, clearing, self._settings)
+                    else:
+                        check_kept(
+                            end,
+                            [*left.general[:RBP], secret_registers("caller")[0][RBP], *left.general[RBP + 1 :]],
+                            left.others,
+                            (RSP,),
+                        )
+                    check_clean(end, clean_from, top - (8 if clearing else OWN_WORDS), self._settings)
+                    check_writes(
+                        end,
+                        within(ANY_BYTE, lowest - self._rounding, top - 8),
+                        within(ANY_BYTE, top, top + copied_back),
+                    )
+        self._proved.add(key)
+
+    def _inner_frame(self, entered: SymbolicState, copied: int, reserve: Sum, free: Sequence[int]) -> None:
+        world, top = self._world, self._world.top
+        lower = check_arguments(entered, top, copied, (RBP, *free))
+        floor = Sealed.at(entered, entered.general[RBP]).floor
+        frame = self._frame(entered, floor)
+        entered.require(at_least(top - lower - reserve, floor), "its frame reserves too little")
+        returned = world.after_function(entered, floor, top - lower + copied, frame.address)
+        back = returned.state.place = entered.read(entered.general[RSP], 8)
+        returned.state.general[RSP] += 8
+        self._once((back, copied), returned, None, copied)
+
+    def _check_way(self, state: SymbolicState, way: Way) -> None:
+        slot = None if way.slot is None else self._explorer.semantics.load(state, BASE + way.slot, 8)
+        if slot is None:
+            is_right = state.place == BASE + way.target
+        elif way.trampoline is not None and state.place == BASE + way.target:
+            is_right = state.proves(equal(slot, BASE + way.trampoline))
+        else:
+            is_right = state.place == (slot if way.plt is None else BASE + way.plt)
+        if not is_right:
+            raise BreachError("it does not go its way")
+
+    def _may_skip_wipe(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
+        return not self._settings.distrusts_hints and self._is_covered(state, lowest, above)
+
+    def _is_covered(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
+        """A frame that a hint led to has a seal that adds up, and a floor as low as this."""
+        for hint in state.hints[:_LOOKUPS]:
+            frame = Sealed.at(state, hint)
+            is_low = either(at_least(lowest, frame.floor), at_least(frame.floor, WORD // 2))  # as a signed number
+            if state.proves(every(frame.adds_up, is_low, at_least(hint, above or state.general[RSP] - OWN_WORDS))):
+                return True
+        return False
+
+    def _check_marked(self, state: SymbolicState, reserve: Sum, must_cover: bool) -> None:
+        top = self._world.top
+        if must_cover and not self._is_covered(state, top - reserve):
+            raise BreachError("it goes on although no enclosing call may wipe that deep")
+        check_writes(state, within(ANY_BYTE, top - OWN_WORDS, top - 8), *self._lowering(state, top - 8 - reserve))
+
+    def _lowering(self, state: SymbolicState, wanted: Sum) -> list[Statement]:
+        """Checks what a mark did to a frame, and gives where it may have written for that."""
+        hint = next(filter(state.has_written_through, state.hints), None)
+        if hint is None:
+            return []
+        old = self._world.frames[hint]
+        new = Sealed.at(state, old.address)
+        is_lower = within(new.floor, old.address - FURTHEST_FLOOR, old.floor + 1)
+        state.require(every(old.is_frame, new.is_frame, is_lower), "it may raise a floor, or lower an unsealed one")
+        return [
+            within(ANY_BYTE, old.address - FRAME_SIZE, old.address),
+            within(ANY_BYTE, wanted - _TRIPWIRE, old.floor),
+        ]

@@ -1,0 +1,267 @@
+"""Runs each shape of trampoline and stub in a hardened image, and every detour, on each processor level."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import pairwise
+
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.facts import MARK_STACK
+from zeroize_analysis.workers import Workers, ahead
+from zeroize_analysis.x86_64.decode import Decoder, operation
+from zeroize_patches.specs import Exit, Trampoline
+from zeroize_patches.x86_64 import memory
+from zeroize_patches.x86_64.abi import RED_ZONE
+from zeroize_patches.x86_64.processor import AVX, AVX512, SSE2
+from zeroize_patches.x86_64.wiping.trampolines import frame_size, wipe_length
+
+from zeroize_rewrite._core.manifest import Manifest
+from zeroize_rewrite._progress import SILENT, Progress
+
+from . import distrusted_marks, inner_paths
+from .accounts.whole_file import account_for_bytes
+from .breach import BreachError, blaming
+from .isolated_trial import trial_of
+from .partial_boundary import partial_runs
+from .passages import Passage, passages
+from .representatives import Representatives
+from .speculation import check_fences
+from .stand_in import Trial
+from .trampoline_emulator import TrampolineEmulator, added_code
+
+LEVELS = {SSE2: "SSE2", AVX: "AVX", AVX512: "AVX-512"}
+_DETOUR_DEPTH = 1 << 16
+_ROOM = RED_ZONE + MARK_STACK + 8  # that a function has reserved wherever a stub or a detour runs
+_RUNS_A_JOB = 500
+_WORTH_FORKING = 200
+
+Run = Callable[[], None]
+
+
+def check_hardened(
+    stock: Image, hardened: Image, manifest: Manifest, progress: Progress = SILENT, processes: int = 1
+) -> int:
+    """Gives the number of runs. More than one process means forking, which only a program without threads may do."""
+    if len(manifest.entries) < _WORTH_FORKING:
+        processes = 1
+    with ahead(partial(Representatives, hardened, manifest), forks=processes > 1) as representatives:
+        with blaming("the file"):
+            account_for_bytes(stock, hardened, manifest)
+        if manifest.version == 1:
+            return 0
+        progress.begin(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
+        runs = [*_Schedule(stock, hardened, manifest, representatives()).runs()]
+    jobs = [partial(_run_all, runs[start : start + _RUNS_A_JOB]) for start in range(0, len(runs), _RUNS_A_JOB)]
+    done = 0
+    for count in _results(jobs, processes):
+        done += count
+        progress.advance(done, len(runs))
+    return done
+
+
+def _run_all(runs: Sequence[tuple[str, Run]]) -> int:
+    for what, run in runs:
+        with blaming(what):
+            run()
+    return len(runs)
+
+
+def _results(jobs: Sequence[Callable[[], int]], processes: int) -> Iterator[int]:
+    if processes == 1:
+        yield from (job() for job in jobs)
+        return
+    with Workers[int, int](lambda number: jobs[number](), min(processes, len(jobs))) as workers:
+        yield from workers.map(range(len(jobs)))
+
+
+class _Schedule:
+    """Each run, with what to blame if it fails. Each process makes its emulators as it needs them."""
+
+    def __init__(self, stock: Image, hardened: Image, manifest: Manifest, representatives: Representatives) -> None:
+        self._hardened, self._manifest, self._settings = hardened, manifest, manifest.settings
+        self._code = added_code(hardened, manifest.code)
+        self._names = {symbol.value: symbol.full_name for _, symbol in stock.exports}
+        self._entries = [(manifest.code + offset, entry) for offset, entry in manifest.entries]
+        self._moved = {moved.address: moved for moved in manifest.additions.moved}
+        self._starts = {place.address: manifest.code + place.start for place in manifest.moved}
+        self._passages = [*passages(manifest)]
+        self._jumps = self._jumps_by_site(hardened)
+        self._representatives = representatives
+        self._chosen = self._representatives.entries(self._entries)
+        self._inside = stock.code_ranges[0][0] if stock.code_ranges else 0  # a place in the library to return to
+        if manifest.partial:
+            self._inside = manifest.partial.inside[0][0] + 1
+        self._emulator = cache(self._make_emulator)
+
+    def runs(self) -> Iterator[tuple[str, Run]]:
+        if self._settings.speculative:
+            yield "speculation", self._check_fences
+        for level in LEVELS:
+            yield from self._trampolines(level)
+        yield from self._passage_runs()
+        yield from self._hook_runs()
+        yield from partial_runs(self._hardened, self._manifest)
+
+    def _make_emulator(self, level: int) -> TrampolineEmulator:
+        manifest = self._manifest
+        emulator = TrampolineEmulator(self._hardened, manifest.code, self._code, level)
+        if level == AVX512 and self._settings.isolation:
+            emulator.give_key(memory.addresses(manifest.data))
+        for body, real in manifest.bodies.items():
+            emulator.stop_at(body, real)
+        for previous, place in pairwise([None, *manifest.moved]):
+            assert place is not None
+            moved = self._moved[place.address]
+            has_hook = moved.rsp_write or moved.exit or moved.pointer_jump
+            if not has_hook:  # it would fault on made-up operands, and `check_copies` has seen it
+                emulator.stop_at(manifest.code + place.copy, place.address)
+            elif previous and self._moved[previous.address].rsp_write:
+                emulator.stop_before(manifest.code + place.start, place.address)
+        return emulator
+
+    def _jumps_by_site(self, hardened: Image) -> dict[int, list[Passage]]:
+        """For the jumps of frameless functions. One that was retargeted leads to its stub."""
+        by_start, found = defaultdict[int, list[Passage]](list), defaultdict[int, list[Passage]](list)
+        for passage in (passage for passage in self._passages if passage.jump):
+            (by_start[passage.start] if passage.site is None else found[passage.site]).append(passage)
+        decoder = Decoder(hardened)
+        for site in (site for _, entry in self._entries for site in entry.exits if site not in self._moved):
+            jump = decoder.at(site)
+            found[site] = by_start[int(jump.text, 0)] if jump and jump.text.startswith("0x") else []
+        return found
+
+    def _check_fences(self) -> None:
+        reals = {hex(entry.real) for _, entry in self._entries} | set(map(hex, self._manifest.bodies))
+        starts = [at + i.size for at, i in self._code.items() if i.mnemonic == "call" and i.text in reals]
+        check_fences(self._code, starts)
+
+    def _trampolines(self, level: int) -> Iterator[tuple[str, Run]]:
+        shapes, lengths = set(), set()
+        for number, (address, entry) in enumerate(self._entries):
+            # Each length enters the ladder at a rung of its own, and each frameless function has its own exits.
+            is_chosen, is_new = address in self._chosen, wipe_length(entry) not in lengths or entry.shape == "frameless"
+            lengths.add(wipe_length(entry))
+            if not is_chosen and not (is_new and level == AVX):
+                continue
+            what = f"{self._names.get(entry.real, f'sub_{entry.real:x}')} on {LEVELS[level]}"
+            for site in entry.exits if entry.shape == "frameless" else (None,):
+                if site is not None and not (site in self._moved and self._moved[site].exit):
+                    yield from ((what, partial(self._last_jump, level, address, entry, p)) for p in self._jumps[site])
+                    yield from (
+                        [] if self._jumps[site] else [(what, partial(_fail, f"its exit at {site:#x} is missing"))]
+                    )
+                    continue
+                yield what, partial(self._call, level, address, entry, site, number % 4 * 16)
+                shape = wipe_length(entry), entry.shape, entry.copied, entry.isolated
+                if not is_chosen or shape in shapes:
+                    continue
+                shapes.add(shape)
+                yield what, partial(self._call, level, address, entry, site, 8)  # a caller that misaligns rsp
+                for is_deep in () if self._settings.signals == "ignore" else (True, False):
+                    run = partial(self._call, level, address, entry, site, 16 if is_deep else 0, is_deep)
+                    yield f"the function at {entry.real:#x}, after a signal on {LEVELS[level]}", run
+
+    def _trial(self, level: int, entry: Trampoline, exit: Exit | None = None, skew: int = 0) -> Trial:
+        if exit is not None:
+            if exit.clearing is None:
+                raise BreachError("an exit clears nothing")
+            entry = replace(entry, clearing=exit.clearing)
+        trial = trial_of(self._emulator(level), self._settings, entry, skew)
+        trial.is_exact = exit is None or exit.reserve == entry.reserve
+        return trial
+
+    def _call(
+        self, level: int, address: int, entry: Trampoline, site: int | None, skew: int, is_deep: bool | None = None
+    ) -> None:
+        """With `is_deep`, a signal comes at the bottom or the top of the function's reserve."""
+        exit = None if site is None else self._moved[site].exit
+        trial = self._trial(level, entry, exit, skew)
+        if exit:  # which another, deeper function may share
+            trial.deepest -= exit.reserve
+        trial.way_out = None if site is None else self._starts[site]
+
+        def interrupt() -> None:
+            trial.signal(trial.deepest + RED_ZONE if is_deep else trial.body_rsp)
+            trial.leave_body()
+
+        if is_deep is not None:
+            trial.inside = interrupt
+        trial.run(address, exit.reserve if exit else 0)
+
+    def _last_jump(self, level: int, address: int, entry: Trampoline, passage: Passage) -> None:
+        trial = self._trial(level, entry, passage.jump.exit if passage.jump else None)
+        inner_paths.as_last_jump(trial, passage)
+        trial.run(address, passage.jump.onward.reserve + passage.jump.exit.reserve if passage.jump else 0)
+
+    def _host(self, *shapes: str) -> tuple[int, Trampoline] | None:
+        """An entry point to run the library's inner paths under, told of all the stack that its trampoline wipes."""
+        hosts = [(at, entry) for at, entry in self._entries if entry.shape in shapes]
+        if not hosts:
+            return None
+        address, host = min(
+            hosts, key=lambda pair: (pair[1].isolated is not None, pair[1].reserve < _ROOM, pair[1].reserve)
+        )
+        return address, replace(host, reserve=wipe_length(host) - frame_size(host))
+
+    def _passage_runs(self) -> Iterator[tuple[str, Run]]:
+        """On one level only: these use no vector register."""
+        host, forwarding = self._host("tracked", "forwarding"), self._host("forwarding")
+
+        def hosted(set_up: Callable[[Trial], None], passage: Passage, address: int, entry: Trampoline) -> None:
+            trial = self._trial(AVX, entry)
+            set_up(trial)
+            reserves = [passage.mark.reserve] if passage.mark else []
+            reserves += [passage.jump.exit.reserve, passage.jump.onward.reserve] if passage.jump else []
+            trial.run(address, sum(reserves))
+
+        def alone(passage: Passage) -> None:
+            inner_paths.without_frame(self._emulator(AVX), self._settings, passage, self._inside)
+
+        for passage in self._representatives.passages(self._passages):
+            if host and host[1].reserve >= _ROOM and not passage.jump:
+                yield from ((passage.name, partial(hosted, each, passage, *host)) for each in self._uses(passage))
+            yield passage.name, partial(alone, passage)
+            may_be_last = (passage.hands_over or passage.site) and not passage.takes_rbp
+            if forwarding and may_be_last and not passage.jump and not passage.mark:
+                yield passage.name, partial(self._last_jump, AVX, *forwarding, passage)
+
+    def _uses(self, passage: Passage) -> Iterator[Callable[[Trial], None]]:
+        """The ways in which a function with a tracked frame above it may take the passage."""
+        mark, inside = passage.mark, self._inside
+        if not self._settings.distrusts_hints or mark is None or mark.copied is None or passage.hands_over:
+            yield partial(inner_paths.under_frame, passage=passage, inside=inside)
+            return
+        for returns in (True, False):
+            yield partial(distrusted_marks.as_call, passage=passage, mark=mark, inside=inside, returns=returns)
+        if not passage.takes_rbp:
+            yield partial(distrusted_marks.as_jump, passage=passage, mark=mark)
+
+    def _hook_runs(self) -> Iterator[tuple[str, Run]]:
+        host, settings = self._host("tracked", "forwarding"), self._settings
+
+        def hosted(at: int, address: int, entry: Trampoline) -> None:
+            trial, moved = self._trial(AVX, entry), self._moved[at]
+            inner_paths.moving_rsp_under_frame(trial, moved, self._starts[at])
+            steps = [abs(each) for each in operation(moved.mnemonic, moved.operands).operands if isinstance(each, int)]
+            trial.run(
+                address, _DETOUR_DEPTH + (moved.rsp_write.reserve if moved.rsp_write else 0) + sum(steps) % (1 << 25)
+            )
+
+        def alone(check: Callable[..., None], at: int) -> None:
+            check(self._emulator(AVX), settings, self._moved[at], self._starts[at], self._inside)
+
+        for at, moved in self._moved.items():
+            what = f"the detour for {at:#x}"
+            # Such a step would wipe the host, whose reserve it does not fit.
+            always_wipes = settings.distrusts_hints and inner_paths.raises_by_a_constant(moved)
+            if moved.rsp_write and host and host[1].reserve >= _ROOM and not always_wipes:
+                yield what, partial(hosted, at, *host)
+            if moved.rsp_write:
+                yield what, partial(alone, inner_paths.raising_rsp, at)
+            elif (moved.exit or moved.after_call) and not moved.pointer_jump:
+                yield what, partial(alone, inner_paths.sweeping, at)
+
+
+def _fail(why: str) -> None:
+    raise BreachError(why)

@@ -1,0 +1,61 @@
+"""Libraries that commit 6cc031e hardened, each in an archive with its stock file.
+
+One is the sample depth.c after `--returns scalar`, and the other resizes.c with `--isolate --wipe-heap` as well.
+"""
+
+import tarfile
+
+import pytest
+from support.building import ROOT, tool
+from zeroize_rewrite import InputError, Options, VerificationError, audit, rewrite, verify
+
+RELEASED = ROOT / "tests/released"
+
+
+def unpack(archive_name, name, directory):
+    with tarfile.open(RELEASED / archive_name) as archive:
+        for folder in ("stock", "hardened"):
+            (directory / folder).mkdir()
+            (directory / folder / name).write_bytes(archive.extractfile(f"{folder}/{name}").read())
+    return directory / "stock" / name, directory / "hardened" / name
+
+
+@pytest.fixture
+def pair(tmp_path):
+    return unpack("format-1.tar.xz", "libdepth.so", tmp_path)
+
+
+def test_one_with_a_private_stack_and_a_wiped_heap_passes_verify_and_audit(tmp_path):
+    stock, hardened = unpack("format-1-options.tar.xz", "libresizes.so", tmp_path)
+    assert verify(stock, hardened).body("resize").calls > 0
+    main = "char *resize(void); int main(void) { return *resize() != 10; }"
+    tool("gcc", "-xc", "-", "-xnone", hardened, "-Wl,-z,now", "-o", tmp_path / "main", input=main)
+    assert audit(hardened, [tmp_path / "main"], Options(returns="scalar")).entry("resize").verdict == "clean"
+
+
+def test_verify_runs_its_real_code_and_advises_hardening_again(pair):
+    result = verify(*pair, only=["recursive", "shallow", "allocates"])
+    assert [(body.calls > 0, body.stock_left_residue) for body in result.bodies] == [(True, True)] * 3
+    assert any("harden the stock file again" in note for note in result.notes)
+
+
+def test_verify_still_notices_changed_code(pair):
+    data = bytearray(pair[1].read_bytes())
+    data[0x1100] ^= 1
+    pair[1].write_bytes(data)
+    with pytest.raises(VerificationError):
+        verify(*pair)
+
+
+def test_audit_watches_it_and_advises_hardening_again(workshop, pair, monkeypatch):
+    monkeypatch.setenv("UNMEASURED", "1")
+    command, options = [workshop.driver("depth"), "recursion", "alloca", "variadic"], Options(returns="scalar")
+    before, after = (audit(library, command, options, window=1 << 20) for library in pair)
+    assert (before.entry("variadic").verdict, after.entry("variadic").verdict) == ("residue", "clean")
+    assert (after.hardened, after.entry("recursive").verdict) == (True, "clean")
+    assert any("harden the stock file again" in note for note in after.notes)
+
+
+def test_it_is_not_hardened_twice(pair):
+    with pytest.raises(InputError, match="already hardened"):
+        rewrite(pair[1], dry_run=True)
