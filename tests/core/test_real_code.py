@@ -110,3 +110,9 @@ def test_an_index_that_strays_into_the_headers_is_no_difference(tmp_path):
         tmp_path / "libf.so", export("f", "lea rax, [rip+__ehdr_start]; movzx eax, word ptr [rax+56]; ret")
     )
     assert rewrite(stock, dry_run=True, options=Options()).real_code.corrected == []
+
+
+def test_a_declared_depth_that_is_too_small_ends_the_rewrite(workshop, tmp_path, capsys):
+    (policy := tmp_path / "policy.toml").write_text('version = 1\n[[function]]\nmatch = "leaves_a_hole"\ndepth = 256\n')
+    assert main([str(workshop.library("depth")), "--policy", str(policy), "--dry-run"]) == 3
+    assert "Check what your policy or header says of it" in capsys.readouterr().err

@@ -71,6 +71,10 @@ class RecoveredCode:
         operand = first.memory_base, first.memory_index, first.memory_displacement
         return is_store and operand == (RSP, Register.NONE, 0)
 
+    def learns_own_address(self, call: Instruction) -> bool:
+        """A call to the next instruction, unless another function begins there."""
+        return call.is_call_near and call.near_branch_target == call.next_ip and call.next_ip not in self._edges
+
     def is_retpoline(self, address: int) -> bool:
         first = self.at(address)
         return first.is_call_near and self.swaps_return_address(first.near_branch_target)

@@ -198,7 +198,7 @@ class _SecondWalk:
 
     def call(self, call: Instruction, targets: tuple[int, ...], registers: StackRegisters) -> None:
         depth = registers.get(RSP)
-        if call.is_call_near and call.near_branch_target == call.next_ip:  # to learn its own address
+        if self.code.learns_own_address(call):
             self.go(call.next_ip, registers if depth is None else registers | {RSP: depth + WORD})
             return
         if call.is_call_near and self.code.swaps_return_address(call.near_branch_target):

@@ -89,9 +89,10 @@ def _harden(
         if not comparison.differences:
             return checked, hardened, runs, replace(comparison.counts, corrected=sorted(corrected.values()))
         for address in sorted(comparison.differences.keys() & corrected.keys()):
-            raise VerificationError(
-                f"{library.path}: {comparison.differences[address]}. Please report this; to go on, --skip that function"
-            )
+            is_declared = library.options.policies or library.options.headers
+            advice = "Check what your policy or header says of it" if is_declared else "Please report this"
+            difference = comparison.differences[address]
+            raise VerificationError(f"{library.path}: {difference}. {advice}; to go on, --skip that function")
         corrected |= comparison.differences
 
 

@@ -146,7 +146,7 @@ class Bodies:
             and self._marks.isdisjoint(self._past_entry(entry, run))
         ):
             raise BreachError(f"it uses {stock.depth} bytes of stack, more than its bound of {entry.reserve}")
-        if self._hands_over(entry, stock_run):
+        if self._hands_over(entry, stock_run, run):
             return stock
         if left := [*residue(hardened, entry.clearing, settings.clear), *self._private_residue(stock.depth)]:
             raise BreachError(f"it leaves {', '.join(left)}")
@@ -159,9 +159,15 @@ class Bodies:
         body = next((self.hardened.base + at for at, real in self._manifest.bodies.items() if real == entry.real), 0)
         return run.trace[run.trace.index(body) + 1 :] if body in run.trace else run.trace[1:]
 
-    def _hands_over(self, entry: Trampoline, run: Run) -> bool:
-        """Whether the call ended in code outside the file that it jumped to without a frame of ours."""
-        return entry.shape in ("forwarding", "frameless") and self.stock.ended_outside(run)
+    def _hands_over(self, entry: Trampoline, stock: Run, hardened: Run) -> bool:
+        """Whether the call jumped, without a frame of ours, to code outside the file or to an uncovered function."""
+        if entry.shape not in ("forwarding", "frameless"):
+            return False
+        base, manifest = self.hardened.base, self._manifest
+        steps = ((source - base, target - base) for source, target in pairwise(hardened.trace))
+        return self.stock.ended_outside(stock) or any(
+            source >= manifest.code and target in manifest.bare_targets for source, target in steps
+        )
 
     def _visible(self, wrapped: WrappedEntry, call: Aftermath) -> dict[str, bytes]:
         """All that point 3 of the contract says is as with the stock library."""
