@@ -25,7 +25,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-skips",
         action="store_true",
-        help="fail a test that would be skipped, unless its reason is the processor, which nobody can install",
+        help="fail a test that would be skipped, unless it needs protection keys and this processor has none",
     )
 
 
@@ -42,7 +42,7 @@ def pytest_make_collect_report(collector):
 def refuse_skip(report, config):
     if report.skipped and config.getoption("--no-skips") and not hasattr(report, "wasxfail"):
         _, _, reason = report.longrepr
-        if "processor" not in reason:
+        if not processor.excuses(reason):
             report.outcome, report.longrepr = "failed", f"{reason}, and --no-skips is given"
     return report
 

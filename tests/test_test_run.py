@@ -12,18 +12,27 @@ from support.building import SUPPORT
 TESTS = """
 import pytest
 from support.building import need
+from support.processor import NO_KEYS
 
 def test_tool():
     need("no-such-program")
 
 @pytest.mark.skipif(True, reason="this processor has no wings")
-def test_feature():
+def test_excuse():
+    pass
+
+@pytest.mark.skipif(True, reason=NO_KEYS)
+def test_keys():
     pass
 """
 
 
 @pytest.mark.parametrize(
-    ("flags", "code", "counts"), [([], 0, "3 skipped"), (["--no-skips"], 1, "1 failed, 1 skipped, 1 error")]
+    ("flags", "code", "counts"),
+    [
+        ([], 0, "4 skipped"),
+        (["--no-skips"], 1, "1 failed, 3 errors" if processor.HAS_KEYS else "1 failed, 1 skipped, 2 errors"),
+    ],
 )
 def test_a_missing_tool_fails_only_with_no_skips(tmp_path, flags, code, counts):
     shutil.copy(SUPPORT.parent / "conftest.py", tmp_path)

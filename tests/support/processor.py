@@ -8,7 +8,13 @@ import pytest
 # By the kernel's flag, which it shows only for a feature that it has also switched on.
 PATHS = {"avx": "AVX", "avx512f": "AVX-512", "amx_tile": "AMX", "apx": "APX", "ospke": "protection keys"}
 HAS_KEYS = "ospke" in Path("/proc/cpuinfo").read_text().split()
-needs_keys = pytest.mark.skipif(not HAS_KEYS, reason="this processor has no protection keys")
+NO_KEYS = "this processor has no protection keys"
+needs_keys = pytest.mark.skipif(not HAS_KEYS, reason=NO_KEYS)
+
+
+def excuses(reason):
+    """Whether a test was skipped for the one thing that nobody can install."""
+    return not HAS_KEYS and reason == f"Skipped: {NO_KEYS}"
 
 
 def describe(cpuinfo=None):
