@@ -139,7 +139,8 @@ def _slots(loaded: Any, image: Image) -> Iterator[tuple[int, LoaderSlot]]:
         if kind == "R_X86_64_RELATIVE":
             target = relocation.value
         elif symbol and symbol.name and symbol.is_import:
-            target = symbol.name
+            # angr's spelling loses each byte that is not UTF-8.
+            target = image.symbols[image.relocations[cell].symbol].name if "\ufffd" in symbol.name else symbol.name
         elif symbol and symbol.name and symbol.subtype.name not in ("STT_GNU_IFUNC", "STT_LOOS"):
             target = symbol.rebased_addr + (0 if kind in _SLOT_RELOCATIONS else relocation.addend)
         yield cell, LoaderSlot(target, kind == "R_X86_64_JUMP_SLOT" and image.binds_lazily)

@@ -1,5 +1,6 @@
 """A shared library or a program as the loader sees it: by its program headers, with every table bounds-checked."""
 
+import re
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
@@ -110,6 +111,19 @@ class Note(NamedTuple):
 
 def align_up(value: int, alignment: int) -> int:
     return -(-value // alignment) * alignment
+
+
+def decode_name(raw: bytes) -> str:
+    r"""Spells the name of a symbol, a section or a library. A byte that is not UTF-8 becomes `\xNN`.
+
+    A lone surrogate, as from `os.fsdecode`, could be neither printed nor put in JSON.
+    """
+    return raw.replace(b"\\x", b"\\x5cx").decode(errors="backslashreplace")
+
+
+def encode_name(name: str) -> bytes:
+    """Undoes `decode_name`, for a name that is written to a file or looked for in one."""
+    return re.sub(rb"\\x([0-9a-f]{2})", lambda escape: bytes([int(escape[1], 16)]), name.encode())
 
 
 class Image:
@@ -427,7 +441,7 @@ def _string(table: bytes, offset: int) -> str:
     end = table.find(b"\0", offset)
     if end < 0:
         raise CorruptError("a name lies outside its string table")
-    return table[offset:end].decode(errors="backslashreplace")
+    return decode_name(table[offset:end])
 
 
 def _symbol(names: bytes, row: tuple[Any, ...], version: str = "") -> Symbol:
