@@ -6,16 +6,17 @@ It is rough, and serves to choose the part of a large file that is worth the rea
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import DT, FUNC, IFUNC, OBJECT, Image, R, Section, Symbol
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
+from zeroize_analysis.x86_64.decode import Decoder
+from zeroize_analysis.x86_64.iced import plt_slot
 from zeroize_analysis.x86_64.scan import scan_fixed_pointers
-from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, jumps_at_once, last_mnemonic, starts_with_jump, sweep
+from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, jumps_at_once, last_mnemonic, sweep
 from zeroize_analysis.x86_64.targets import Destination, Targets
 from zeroize_analysis.x86_64.thunks import is_return_thunk, retpoline_at
 
@@ -39,16 +40,11 @@ def linked_imports(image: Image) -> dict[int, str]:
         return {}
     known = [s for s in image.local_symbols if s.defined and libc.is_known(s.name) and image.is_code(s.value)]
     found = {s.value: s.name for s in known if s.type == FUNC and not _has_namesake(s.name, s.is_global, known)}
-    resolvers, decoder = {s.value: s.name for s in known if s.type == IFUNC}, Decoder(image)
+    resolvers = {s.value: s.name for s in known if s.type == IFUNC}
     for plt in filter(None, map(image.section, (".plt", ".iplt", ".plt.sec"))):
         for start in range(plt.address, plt.address + plt.size, _PLT_ALIGNMENT):
-            first = decoder.at(start)
-            jump = decoder.at(start + first.size) if first and first.mnemonic == "endbr64" else first
-            memory = operation(jump.mnemonic, jump.text).memory if jump and jump.mnemonic.endswith("jmp") else None
-            if jump and memory and memory.base == RIP:
-                resolver = image.resolver_at(jump.address + jump.size + memory.displacement)
-                if resolver in resolvers:
-                    found[start] = resolvers[resolver]
+            if (slot := plt_slot(image, start)) and (resolver := image.resolver_at(slot)) in resolvers:
+                found[start] = resolvers[resolver]
     return found
 
 
@@ -63,7 +59,6 @@ class Census:
     def __init__(self, image: Image, frames: UnwindTables) -> None:
         self.image, self.as_imports = image, linked_imports(image)
         self.targets = targets = Targets(image, frames, Decoder(image), self.as_imports)
-        self._direct = cache(self._find_direct)
         self.is_described = 2 * len(frames.all) > len(targets.starts) > _START_FILES  # most functions have an FDE
         ends = (end for start, end in self._sized if image.is_code(start) and not frames.at(end))
         cuts = sorted({*targets.boundaries, *ends, *(edge for code in image.code_ranges for edge in code)})
@@ -118,8 +113,7 @@ class Census:
 
     def is_thunk(self, function: int) -> bool:
         """Whether it jumps to another function before there is room for a jump of ours."""
-        glance = self.targets.glance
-        is_against_spectre = retpoline_at(glance, function) or is_return_thunk(glance, function)
+        is_against_spectre = retpoline_at(self.image, function) or is_return_thunk(self.image, function)
         return bool(is_against_spectre) or jumps_at_once(self.image, function)
 
     def ends_firmly(self, function: int) -> bool:
@@ -149,12 +143,7 @@ class Census:
             level = found - self.functions
 
     def _is_own(self, address: int) -> bool:
-        return self._direct(address) == Destination(address) and not self._is_plt(address)
-
-    def _find_direct(self, address: int) -> Destination:
-        """As `Targets.direct`, which would decode the start of every function in the file."""
-        may_be_stub = address in self.as_imports or self._is_plt(address) or starts_with_jump(self.image, address)
-        return self.targets.direct(address) if may_be_stub or not self.image.sections else Destination(address)
+        return self.targets.direct(address) == Destination(address) and not self._is_plt(address)
 
     def _is_plt(self, address: int) -> bool:
         return any(0 <= address - plt.address < plt.size for plt in self._plts)
@@ -195,14 +184,15 @@ class Census:
         if branch.is_through_cell:
             to = self.targets.through(branch.target)
         elif image.is_code(branch.target):
-            to = self._direct(branch.target)
+            to = self.targets.direct(branch.target)
         else:
             return
         if self._is_plt(branch.site):
             return
         if to is None or (to.function is not None and self._is_plt(to.function)):  # a pointer, or an IFUNC
             (self.calling_pointers if branch.is_call else self.jumping_to_pointers).add(caller)
-            self._add_mention(caller, branch.target if to is None else self._slot_of(branch.target))
+            slot = None if to is None else plt_slot(image, branch.target)
+            self._add_mention(caller, slot or branch.target)
         elif to.function is None:
             self.imports[caller].add(to.imported or "")
         elif to.function in self.functions:
@@ -214,10 +204,6 @@ class Census:
             self.callees[caller].add(host)
         if not branch.is_call and (to is None or not to.imported or libc.describe(to.imported).returns):
             self.returning.add(caller)
-
-    def _slot_of(self, stub: int) -> int:
-        branches = sweep(self.image, [(stub, stub + 2 * _PLT_ALIGNMENT)]).branches
-        return next((each.target for each in branches if each.is_through_cell), stub)
 
     def _add_mention(self, source: int, address: int) -> None:
         """Code may load a function's address from the GOT and call it many times, so that counts as a call too."""

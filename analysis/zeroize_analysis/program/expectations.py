@@ -14,8 +14,9 @@ from iced_x86 import FlowControl
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import ENDLESS, RETURN_ADDRESS, Program
+from zeroize_analysis.x86_64.iced import NEAR_JUMP_SIZE, decode_at, decode_range
 from zeroize_analysis.x86_64.outgoing import COPIED_INLINE, written_before
-from zeroize_analysis.x86_64.targets import NEAR_JUMP_SIZE, Destination
+from zeroize_analysis.x86_64.targets import Destination
 from zeroize_analysis.x86_64.thunks import drops_return_address, is_return_thunk
 from zeroize_analysis.x86_64.usage import (
     ARGUMENTS,
@@ -37,7 +38,6 @@ from .graph import graph_of
 # Past any of these, every register that is still open may be needed.
 _MOST_STEPS, _MOST_NESTED, _MOST_CALLERS = 600, 3, 32
 _STEPS_KEPT = 1 << 16
-_LONGEST_INSTRUCTION = 15
 _SMALL_FRAME = 3072  # it can be copied whole, being less than a guard page
 
 
@@ -115,13 +115,12 @@ class Expectations:
         return reduce(or_, written, BITS["flags"])
 
     def _decode(self, address: int) -> _Step:
-        code = self._census.image.rest(address, _LONGEST_INSTRUCTION)
-        instruction = iced_x86.Decoder(64, code, ip=address).decode()
+        instruction = decode_at(self._census.image, address)
         return _Step(instruction, usage_of(instruction))
 
     def _find_width(self, function: int) -> int:
         image, stretches = self._census.image, self._census.stretches[function]
-        code = (each for start, end in stretches for each in iced_x86.Decoder(64, image.rest(start, end - start)))
+        code = (each for start, end in stretches for each in decode_range(image, start, end))
         used = [usage_of(each) for each in code if each.encoding != iced_x86.EncodingKind.LEGACY]
         return max((64 if (each.needs | each.changes) & AVX512_ONLY else each.width for each in used), default=0)
 
@@ -195,9 +194,9 @@ class Expectations:
         if to.function is None:
             return straight_on, _arguments_of(to.imported or "")
         if not is_call:
-            returns = is_return_thunk(census.targets.glance, to.function)
+            returns = is_return_thunk(census.image, to.function)
             return [*straight_on, back if returns else (to.function, stack)], 0
-        if drops_return_address(census.targets.glance, to.function):
+        if drops_return_address(census.image, to.function):
             return [(to.function, stack)], 0
         if to.function not in census.functions:  # a thunk, which may jump to any label
             return [], EVERY

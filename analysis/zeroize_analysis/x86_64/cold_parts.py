@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection
 from functools import cache, cached_property
 
-import iced_x86
 from iced_x86 import FlowControl
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
 
+from .iced import ARITHMETIC_FLAGS, decode_range
+
 _JUMPS = (FlowControl.CONDITIONAL_BRANCH, FlowControl.UNCONDITIONAL_BRANCH)
-_ARITHMETIC_FLAGS = 0x3F
 
 
 class ColdParts:
@@ -56,24 +56,22 @@ class ColdParts:
     def _named(self) -> set[int]:
         return {symbol.value for symbol in self._image.local_symbols if ".cold" in symbol.name}
 
-    def _instructions(self, frame: FrameDescription) -> iced_x86.Decoder:
-        return iced_x86.Decoder(64, self._image.rest(frame.start, frame.end - frame.start), ip=frame.start)
-
     def _find_joined(self, start: int) -> frozenset[int]:
         """The other FDEs into whose middle it jumps."""
         frame = self._frames.at(start)
         if frame is None:  # an empty one
             return frozenset()
-        targets = (each.near_branch_target for each in self._instructions(frame) if each.flow_control in _JUMPS)
+        code = decode_range(self._image, frame.start, frame.end)
+        targets = (each.near_branch_target for each in code if each.flow_control in _JUMPS)
         others = ((target, self._frames.at(target)) for target in targets if not frame.start <= target < frame.end)
         return frozenset(
             other.start for at, other in others if other and at != other.start and not self._is_function(at)
         )
 
     def _reads_flags(self, frame: FrameDescription) -> bool:
-        for each in self._instructions(frame):
-            if each.rflags_read & _ARITHMETIC_FLAGS and not each.is_stack_instruction:
+        for each in decode_range(self._image, frame.start, frame.end):
+            if each.rflags_read & ARITHMETIC_FLAGS and not each.is_stack_instruction:
                 return True
-            if each.rflags_modified & _ARITHMETIC_FLAGS or each.flow_control != FlowControl.NEXT:
+            if each.rflags_modified & ARITHMETIC_FLAGS or each.flow_control != FlowControl.NEXT:
                 break
         return False

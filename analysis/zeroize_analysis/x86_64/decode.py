@@ -1,8 +1,11 @@
-"""Capstone's text, turned into the few effects that the stack walk needs.
+"""Decodes instructions to text with Capstone, and parses that text into the few effects that the walk needs.
 
-The text is parsed rather than Capstone's detail records because it is ten times faster, repeats enough to cache,
-and the records miss implicit operands. Whatever is not named here writes its first operand and reads the rest.
-An instruction that is too new for Capstone is decoded by iced-x86, and written as Capstone would write it.
+The text is needed in any case: a moved instruction is assembled again from it, and a manifest records it. Parsing it
+is ten times faster than Capstone's detail records, which also miss implicit operands. It also keeps the walk apart
+from the cross-check and the proof, which take an instruction's effects from iced-x86.
+
+An instruction that no table here names is taken to write its first operand and to read the others. One that is too
+new for Capstone is decoded by iced-x86, and written as Capstone would write it.
 """
 
 import re
@@ -18,6 +21,8 @@ from msgspec import Struct
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Instruction
+
+from .iced import LONGEST_INSTRUCTION
 
 NAMES = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", *(f"r{n}" for n in range(8, 16)))
 RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11 = range(12)
@@ -91,7 +96,6 @@ _ALL_VECTORS = re.compile(r"(vzeroall|f?xrstor.*|v?pcmp[ei]strm(64)?|v?p?gather.
 _VECTOR = re.compile(r"[xyz]mm(\d+)")
 _VECTOR_BITS = {0: IN_XMM0, 1: IN_XMM1, **dict.fromkeys(range(6, 16), IN_XMM6_TO_15)}
 _X87_STORES = ("fst", "fnst", "fist", "fbst", "fxs", "fns", "fsave")
-LONGEST_INSTRUCTION = 15
 # After any legacy prefixes: REX2, or EVEX with map 4, where APX has its forms of the general instructions.
 _APX = re.compile(rb"[\x26\x2e\x36\x3e\x64-\x67\xf0\xf2\xf3]*(\xd5|\x62[%b])" % re.escape(bytes(range(4, 256, 8))))
 

@@ -11,10 +11,11 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import FrameDescription
 from zeroize_analysis.facts import Instruction, Program
 
-from .decode import LONGEST_INSTRUCTION, RBP, RIP, RSP, Decoder, Register, operation
+from .decode import RBP, RIP, RSP, Decoder, Register, operation
+from .iced import LONGEST_INSTRUCTION, NEAR_JUMP_SIZE, decode_at
 from .thunks import retpoline_at, retpoline_called
 
-_JUMP, _SHORT_JUMP, _SHORT_REACH = 5, 2, 128
+_SHORT_JUMP_SIZE, _SHORT_REACH = 2, 128
 _FLAGS_LOOKAHEAD = 24
 _SETS_FLAGS = ("ret", "call", "cmp", "test", "add", "sub", "and", "or", "xor", "neg")
 _IGNORES_FLAGS = re.compile(r"v?mov.*|lea|push|pop|leave|nop|xchg|not|bswap|v?p?xorp?[sd]?|vzero.*")
@@ -111,7 +112,7 @@ class Room:
             return None
         op = operation(found.mnemonic, found.text)
         if isinstance(target := op.operands[0], int):
-            retpoline = retpoline_called(self._decoder, target) or retpoline_at(self._decoder, target)
+            retpoline = retpoline_called(self._image, target) or retpoline_at(self._image, target)
             return retpoline.register if retpoline else None
         if (address := self.refers_to(found)) is not None:
             return f"qword ptr [rip + @{address:#x}]"
@@ -124,7 +125,7 @@ class Room:
         if call is None:
             return None
         window = Window((call,))
-        while window.end - window.start < _JUMP:
+        while window.end - window.start < NEAR_JUMP_SIZE:
             previous = None if window.start in self._program.leaders else self._before(window.start)
             if previous is None or _ends_block(previous) or self.refers_to(previous) in self._program.taken:
                 return None
@@ -144,7 +145,7 @@ class Room:
 
     def direct_target(self, site: int) -> int | None:
         """Where a call or jump leads, unless it reads that from memory."""
-        found = iced_x86.Decoder(64, self._image.rest(site, LONGEST_INSTRUCTION), ip=site).decode()
+        found = decode_at(self._image, site)
         return found.near_branch_target if found.op0_kind == iced_x86.OpKind.NEAR_BRANCH64 else None
 
     def may_use_arguments(self, frame: FrameDescription | None) -> bool:
@@ -184,7 +185,7 @@ class Room:
                 instructions = tuple(sorted({*earlier.instructions, *window.instructions}, key=lambda i: i.address))
                 last = max(earlier, window, key=lambda each: each.end)
                 window = Window(
-                    instructions, last.padding, earlier.island if last.end - earlier.start < _JUMP else None
+                    instructions, last.padding, earlier.island if last.end - earlier.start < NEAR_JUMP_SIZE else None
                 )
             merged.append(window)
         return merged
@@ -193,20 +194,20 @@ class Room:
         first = self._decoder.at(site)
         if first is None or not (self._movable(site) or self._is_retpoline(first)):
             return []
-        if window := self._grown(first, _JUMP):
+        if window := self._grown(first, NEAR_JUMP_SIZE):
             return [window]
         if first.size == 1 and site not in self._program.joins and (call := self._leaf_calls.get(site)):
             self._moved_calls.add(call.address)
             return [Window((call, first))]
-        short = self._grown(first, _SHORT_JUMP)
+        short = self._grown(first, _SHORT_JUMP_SIZE)
         return self._with_island(short) if short else []
 
     def _with_island(self, short: Window) -> list[Window]:
-        reach = range(short.start + _SHORT_JUMP - _SHORT_REACH, short.start + _SHORT_JUMP + _SHORT_REACH)
-        for address in (*range(short.start - 1, reach.start + _JUMP, -1), *range(short.end, reach.stop)):
-            host = self._grown(start, 2 * _JUMP) if (start := self._movable(address)) else None
+        reach = range(short.start + _SHORT_JUMP_SIZE - _SHORT_REACH, short.start + _SHORT_JUMP_SIZE + _SHORT_REACH)
+        for address in (*range(short.start - 1, reach.start + NEAR_JUMP_SIZE, -1), *range(short.end, reach.stop)):
+            host = self._grown(start, 2 * NEAR_JUMP_SIZE) if (start := self._movable(address)) else None
             if host and (host.end <= short.start or host.start >= short.end):
-                island = range(host.end - _JUMP, host.end)
+                island = range(host.end - NEAR_JUMP_SIZE, host.end)
                 if self._islands.isdisjoint(island) and island.start in reach:
                     self._islands.update(island)
                     return [host, short._replace(island=island.start)]
@@ -232,7 +233,11 @@ class Room:
 
     def _padding(self, address: int) -> int:
         end = address
-        while end - address < 2 * _JUMP and end not in self._program.instructions and end not in self._program.leaders:
+        while (
+            end - address < 2 * NEAR_JUMP_SIZE
+            and end not in self._program.instructions
+            and end not in self._program.leaders
+        ):
             found = self._decoder.at(end)
             if found is None or operation(found.mnemonic, found.text).name not in ("nop", "int3"):
                 break

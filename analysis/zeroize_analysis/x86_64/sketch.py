@@ -3,7 +3,8 @@
 import iced_x86
 from iced_x86 import FlowControl
 
-from .targets import NEAR_JUMP_SIZE, Destination, Targets
+from .iced import NEAR_JUMP_SIZE
+from .targets import Destination, Targets
 
 _ENDINGS = (FlowControl.RETURN, FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.EXCEPTION)
 

@@ -1,6 +1,5 @@
 """One straight pass over code, which notes each branch and each address. It follows no path, so it is quick."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,10 +10,8 @@ from iced_x86 import Code, FlowControl, Mnemonic
 
 from zeroize_analysis.elf.image import Image
 
-MNEMONICS = {number: name.lower() for name, number in vars(Mnemonic).items() if name.isupper()}
-# A near jump, direct or through a slot, with any `endbr64` and `bnd` before it.
-_JUMP_FIRST = re.compile(rb"(\xf3\x0f\x1e\xfa)?\xf2?(\xe9|\xff\x25)")
-_NEAR_JUMP = 5
+from .iced import MNEMONICS, NEAR_JUMP_SIZE, decode_range
+
 _WITH_ADDRESS = {Code.MOV_R32_IMM32: 1, Code.MOV_RM32_IMM32: 1, Code.MOV_RM64_IMM32: 1, Code.MOV_R64_IMM64: 1}
 _WITH_ADDRESS[Code.PUSHQ_IMM32] = 0  # by opcode: which operand may be an address in a program that cannot move
 
@@ -46,7 +43,7 @@ def sweep(image: Image, stretches: Iterable[tuple[int, int]]) -> Swept:
     found, straight = Swept(), FlowControl.NEXT
     mentions, low, high, is_fixed = found.mentions, image.start, image.end, image.is_fixed
     for start, end in stretches:
-        for instruction in iced_x86.Decoder(64, image.rest(start, end - start), ip=start):
+        for instruction in decode_range(image, start, end):
             if instruction.flow_control != straight:
                 _note_branch(found, instruction, start, end)
             elif instruction.is_ip_rel_memory_operand:
@@ -85,7 +82,7 @@ def _note_branch(found: Swept, instruction: iced_x86.Instruction, start: int, en
 def count_mnemonics(image: Image, start: int, end: int) -> Counter[str]:
     """One whose last two operands are the same register only sets a constant, and counts as a `mov`."""
     counts = Counter[str]()
-    for each in iced_x86.Decoder(64, image.rest(start, end - start), ip=start):
+    for each in decode_range(image, start, end):
         last = each.op_count - 1
         is_constant = last > 0 and each.op_register(last) == each.op_register(last - 1) != iced_x86.Register.NONE
         counts["mov" if is_constant else MNEMONICS[each.mnemonic]] += 1
@@ -94,18 +91,14 @@ def count_mnemonics(image: Image, start: int, end: int) -> Counter[str]:
 
 def last_mnemonic(image: Image, start: int, end: int) -> str:
     """Before any padding."""
-    names = (MNEMONICS[each.mnemonic] for each in iced_x86.Decoder(64, image.rest(start, end - start), ip=start))
+    names = (MNEMONICS[each.mnemonic] for each in decode_range(image, start, end))
     return ["", *(name for name in names if name not in ("nop", "int3"))][-1]
-
-
-def starts_with_jump(image: Image, address: int) -> bool:
-    return _JUMP_FIRST.match(image.rest(address, 8)) is not None
 
 
 def jumps_at_once(image: Image, address: int) -> bool:
     """Whether a near jump starts within the first five bytes, past `endbr64`, and the stack is not touched before."""
-    end = address + _NEAR_JUMP
-    for each in iced_x86.Decoder(64, image.rest(address, 16), ip=address):
+    end = address + NEAR_JUMP_SIZE
+    for each in decode_range(image, address, address + 16):
         if each.mnemonic == Mnemonic.ENDBR64:
             end += each.len
         elif each.ip >= end or each.is_stack_instruction or each.op0_kind == iced_x86.OpKind.MEMORY:

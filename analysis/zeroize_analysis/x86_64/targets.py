@@ -11,14 +11,14 @@ from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
 from zeroize_analysis.facts import RETURN_ADDRESS, Instruction
 
 from .cold_parts import ColdParts
-from .decode import LONGEST_INSTRUCTION, RIP, Decoder, operation
+from .decode import Decoder
+from .iced import LONGEST_INSTRUCTION, plt_slot
 from .scan import LEA_SIZE, own_addresses, scan_address_loads, scan_fixed_pointers, scan_fixed_tables, scan_vector_loads
 from .values import Case
 
 _RANGES_KEPT = 64
 # Under SafeStack a thread-local pointer leads to a second stack. In a stripped program its run-time has this message.
 _UNSAFE_STACK_POINTER, _UNSAFE_STACK_MESSAGE = "__safestack_unsafe_stack_ptr", b"safestack CHECK failed"
-NEAR_JUMP_SIZE = 5  # a shorter jump cannot be retargeted
 
 
 class Destination(NamedTuple):
@@ -63,7 +63,8 @@ class Targets:
 
     def direct(self, address: int) -> Destination:
         if address not in self._stubs:
-            self._stubs[address] = None if address in self.exported else self._plt_stub(address)
+            slot = None if address in self.exported else plt_slot(self.image, address)
+            self._stubs[address] = None if slot is None else self.through(slot)
         return self._stubs[address] or Destination(address)
 
     def is_function(self, address: int) -> bool:
@@ -172,15 +173,3 @@ class Targets:
             is_cold = frame.start in self.parts or frame.start == target or frame.start < parent
             is_plausible = is_cold and not self.cold_parts.is_apart(frame, function)
         return is_plausible and target in self.instruction_starts(frame.start, frame.end)
-
-    def _plt_stub(self, address: int) -> Destination | None:
-        for _ in range(3):
-            found = self.glance.at(address)
-            if found is None:
-                break
-            op, address = operation(found.mnemonic, found.text), address + found.size
-            if op.name == "jmp" and op.memory and op.memory.base == RIP:
-                return self.through(address + op.memory.displacement)
-            if op.name != "endbr64" and not (op.name == "mov" and found.text.startswith("r11d, ")):  # mold's index
-                break
-        return None

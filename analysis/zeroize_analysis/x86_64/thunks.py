@@ -1,12 +1,12 @@
-"""Against Spectre, a compiler may make each indirect jump and each return from a `call` that never comes back."""
+"""Recognises the thunks that compilers emit against Spectre, which make an indirect jump or a return from a `call`."""
 
-import re
 from typing import NamedTuple
 
-from .decode import Decoder
+from iced_x86 import Code, Instruction, Mnemonic, Register
 
-_SWAP = re.compile(r"qword ptr \[rsp\], (r\w+)")
-_DROPS = (("lea", "rsp, [rsp + 8]"), ("add", "rsp, 8"))
+from zeroize_analysis.elf.image import Image
+
+from .iced import REGISTER_NAMES, decode_at
 
 
 class Retpoline(NamedTuple):
@@ -14,33 +14,38 @@ class Retpoline(NamedTuple):
     end: int
 
 
-def retpoline_called(decoder: Decoder, target: int) -> Retpoline | None:
-    """For the target of a call: `mov [rsp], REGISTER; ret` makes that call a jump through the register."""
-    swap = decoder.at(target)
-    register = _SWAP.fullmatch(swap.text) if swap and swap.mnemonic == "mov" else None
-    back = decoder.at(target + swap.size) if swap and register else None
-    return Retpoline(register[1], back.address + back.size) if register and back and back.mnemonic == "ret" else None
+def retpoline_called(image: Image, target: int) -> Retpoline | None:
+    """A call to `mov [rsp], REGISTER; ret` is a jump through that register."""
+    swap = decode_at(image, target)
+    if swap.code != Code.MOV_RM64_R64 or not _addresses_stack(swap, 0):
+        return None
+    back = decode_at(image, swap.next_ip)
+    return Retpoline(REGISTER_NAMES[swap.op1_register], back.next_ip) if back.mnemonic == Mnemonic.RET else None
 
 
-def retpoline_at(decoder: Decoder, address: int) -> Retpoline | None:
-    """The same for the address of that call, where the whole thunk begins."""
-    target = _called_at(decoder, address)
-    return None if target is None else retpoline_called(decoder, target)
+def retpoline_at(image: Image, address: int) -> Retpoline | None:
+    """A whole retpoline begins with such a call."""
+    call = decode_at(image, address)
+    return retpoline_called(image, call.near_branch_target) if call.is_call_near else None
 
 
-def drops_return_address(decoder: Decoder, target: int) -> bool:
-    """Whether a call to it is a mere jump, as in the thunk that stands for `ret`."""
-    first = decoder.at(target)
-    return first is not None and (first.mnemonic, first.text) in _DROPS
+def drops_return_address(image: Image, target: int) -> bool:
+    """Whether a call to this address is a mere jump, as in the thunk that stands for `ret`."""
+    first = decode_at(image, target)
+    if first.op0_register != Register.RSP:
+        return False
+    if first.mnemonic == Mnemonic.LEA:
+        return _addresses_stack(first, 8)
+    return first.code in (Code.ADD_RM64_IMM8, Code.ADD_RM64_IMM32) and first.immediate(1) == 8
 
 
-def is_return_thunk(decoder: Decoder, address: int) -> bool:
-    target = _called_at(decoder, address)
-    drop = decoder.at(target) if target and drops_return_address(decoder, target) else None
-    back = decoder.at(drop.address + drop.size) if drop else None
-    return back is not None and back.mnemonic == "ret"
+def is_return_thunk(image: Image, address: int) -> bool:
+    call = decode_at(image, address)
+    if not call.is_call_near or not drops_return_address(image, call.near_branch_target):
+        return False
+    return decode_at(image, decode_at(image, call.near_branch_target).next_ip).mnemonic == Mnemonic.RET
 
 
-def _called_at(decoder: Decoder, address: int) -> int | None:
-    call = decoder.at(address)
-    return int(call.text, 16) if call and call.mnemonic == "call" and call.text.startswith("0x") else None
+def _addresses_stack(instruction: Instruction, offset: int) -> bool:
+    operand = instruction.memory_base, instruction.memory_index, instruction.memory_displacement
+    return operand == (Register.RSP, Register.NONE, offset) and instruction.segment_prefix == Register.NONE

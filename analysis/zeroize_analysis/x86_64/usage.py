@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 
 import iced_x86
-from iced_x86 import OpAccess, OpKind, Register, RegisterExt
+from iced_x86 import OpAccess, OpKind, RegisterExt
 
-from .sweep import MNEMONICS
+from .iced import ARITHMETIC_FLAGS, MNEMONICS, REGISTER_NAMES
 
 GENERAL = ("rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11")
 NAMES = (*GENERAL, *(f"xmm{number}" for number in range(32)), *(f"k{number}" for number in range(8)), "flags", "st0")
@@ -28,7 +28,6 @@ RESULTS = bits("rax", "rdx", "xmm0", "xmm1", "st0")
 INTEGER_ARGUMENTS = bits("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 ARGUMENTS = INTEGER_ARGUMENTS | bits("rax", "r10", *(f"xmm{number}" for number in range(8)))
 
-_ARITHMETIC_FLAGS = 0x3F
 _READS = (OpAccess.READ, OpAccess.COND_READ, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 _WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 # A compiler gives other instructions a destination whose old value does not matter, as in `pinsrq` or `or eax, -1`.
@@ -39,12 +38,11 @@ _FACTORY = iced_x86.InstructionInfoFactory()
 
 def _bit(register: int) -> int:
     full = RegisterExt.full_register(register)  # type: ignore[arg-type]
-    name = _REGISTER_NAMES[full].replace("zmm", "xmm")
+    name = REGISTER_NAMES[full].replace("zmm", "xmm")
     return BITS.get(name, 0)
 
 
-_REGISTER_NAMES = {number: name.lower() for name, number in vars(Register).items() if name.isupper()}
-_REGISTER_BITS = {number: _bit(number) for number in _REGISTER_NAMES}
+_REGISTER_BITS = {number: _bit(number) for number in REGISTER_NAMES}
 
 
 class Usage(NamedTuple):
@@ -69,7 +67,7 @@ def _usage_of(instruction: iced_x86.Instruction) -> Usage:
     name = MNEMONICS[instruction.mnemonic]
     if name in ("vzeroupper", "nop"):
         return Usage(0, 0, 0, 0, 0)
-    reads = changes = replaces = width = 0
+    reads = changes = replaces = 0
     for used in _FACTORY.info(instruction).used_registers():
         bit, size = _REGISTER_BITS[used.register], RegisterExt.size(used.register)
         if used.access in _READS:
@@ -94,8 +92,8 @@ def _usage_of(instruction: iced_x86.Instruction) -> Usage:
     if instruction.is_call_near or instruction.is_call_near_indirect:
         replaces |= BITS["st0"]
     flags = BITS["flags"]
-    if instruction.rflags_read & _ARITHMETIC_FLAGS and not name.startswith(("pushf", "syscall")):
+    if instruction.rflags_read & ARITHMETIC_FLAGS and not name.startswith(("pushf", "syscall")):
         reads |= flags
-    if instruction.rflags_modified & _ARITHMETIC_FLAGS:
+    if instruction.rflags_modified & ARITHMETIC_FLAGS:
         changes, replaces = changes | flags, replaces | flags
     return Usage(reads & ~doubtful, reads & doubtful, changes, replaces, width)

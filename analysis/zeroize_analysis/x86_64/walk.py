@@ -29,12 +29,13 @@ from .decode import (
     operation,
 )
 from .effects import Effects, LostError
+from .iced import NEAR_JUMP_SIZE
 from .imports import floats_converted, imported, is_seen_to_return
 from .labels import Labels
 from .onward import continues_after, unreached_continuation
 from .state import PathState
 from .summary import ANY_EFFECTS, ANY_WRITES, SCRATCH, UNBALANCED, UNKNOWN_CALLEE, XMM6_TO_15, Callee, Summary, Transfer
-from .targets import NEAR_JUMP_SIZE, Destination, Targets
+from .targets import Destination, Targets
 from .thunks import Retpoline, drops_return_address, retpoline_at, retpoline_called
 from .values import (
     ENTRY_BASE,
@@ -320,7 +321,7 @@ class _Walker:
         return other is not None
 
     def retpoline_at(self, address: int) -> Retpoline | None:
-        return retpoline_at(self.targets.glance, address) if self.targets.image.rest(address, 1) == _CALL else None
+        return retpoline_at(self.targets.image, address) if self.targets.image.rest(address, 1) == _CALL else None
 
     def leaves_function(self, target: int) -> bool:
         """Whether a jump with no frame in place is a tail call. What stands between the two may then use the stack."""
@@ -387,11 +388,11 @@ class _Walker:
             return False
         if called := self.retpoline_at(target):  # an ordinary call, to a thunk in the middle of this function
             self.thunks.update(range(target, called.end))
-        elif retpoline := retpoline_called(targets.glance, target):
+        elif retpoline := retpoline_called(targets.image, target):
             self.thunks.update(range(after, retpoline.end))
             self.jump_indirectly(state, at, operation("jmp", retpoline.register))
             return True
-        elif drops_return_address(targets.glance, target):
+        elif drops_return_address(targets.image, target):
             self.thunks.update(range(after, target))
             self.effects.push(state, at, after)
             self.go(target, state, at.address)
