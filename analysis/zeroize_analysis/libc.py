@@ -133,7 +133,7 @@ def allowance(name: str, is_musl: bool) -> int:
 
 
 # These only compute, or wait no longer than another thread computes.
-_BRIEF = frozenset(
+_NON_BLOCKING = frozenset(
     f"""{_IN_MEMORY} {_ALLOCATING} _Znwm _Znam _ZdlPv _ZdaPv _ZdlPvm _ZdaPvm __tls_get_addr mmap mmap64 munmap mprotect
     madvise mlock munlock getrandom getentropy pthread_mutex_lock pthread_mutex_unlock""".split()
 )
@@ -151,7 +151,7 @@ def may_take_third_argument(name: str) -> bool:
 
 def is_brief(name: str) -> bool:
     """Whether a call is soon over, or else is the end of its caller."""
-    return name in _BRIEF or not describe(name).returns
+    return name in _NON_BLOCKING or not describe(name).returns
 
 
 def is_known(name: str) -> bool:

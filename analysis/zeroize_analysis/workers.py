@@ -15,7 +15,7 @@ from typing import Any, Generic, Self, TypeVar
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 _PR_SET_PDEATHSIG = 1
-_BEHIND = 3  # enough to fill the gaps that other workers leave, and too little to starve on a busy machine
+_NICENESS = 3  # enough to fill the gaps that other workers leave, and too little to starve on a busy machine
 _inherited: list[Callable[[Any], Any]] = []
 
 
@@ -51,8 +51,8 @@ def ahead(work: Callable[[], _Result], forks: bool) -> Iterator[Callable[[], _Re
     receiver, sender = context.Pipe(duplex=False)
 
     def send() -> None:
-        _follow(parent)
-        os.nice(_BEHIND)
+        _die_with(parent)
+        os.nice(_NICENESS)
         with suppress(Exception):
             sender.send(work())
 
@@ -73,11 +73,11 @@ def ahead(work: Callable[[], _Result], forks: bool) -> Iterator[Callable[[], _Re
 
 
 def _start(work: Callable[[Any], Any], parent: int) -> None:
-    _follow(parent)
+    _die_with(parent)
     _inherited.append(work)
 
 
-def _follow(parent: int) -> None:
+def _die_with(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
     # After a parent that is killed, a worker would wait for ever, and keep its locks and pipes open.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)

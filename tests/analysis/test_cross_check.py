@@ -154,7 +154,7 @@ def test_never_returns_needs_a_proof_of_the_second_walks_own(assembled):
 
 def test_the_second_walk_finds_a_cold_label_by_itself(assembled, monkeypatch):
     monkeypatch.setattr("zeroize_analysis.x86_64.labels.Labels._labels_in", lambda self, run: [])
-    monkeypatch.setattr("zeroize_analysis.program.linking.Linker._missed_code", lambda self, summary: None)
+    monkeypatch.setattr("zeroize_analysis.program.builder.ProgramBuilder._missed_code", lambda self, summary: None)
     library = assembled("""
         f_goto:
             .cfi_startproc; push rbx; .cfi_adjust_cfa_offset 8; lea rbx, [rip + table]; jmp [rbx + rdi * 8]

@@ -5,10 +5,10 @@ from support.assembling import assemble, export, function, pop, push
 from support.building import tool
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_analysis.program.accounts import NOT_FUNCTIONS, UNREACHED, UNUSED
 from zeroize_analysis.program.bounds import Bounded, find_bounds
 from zeroize_analysis.program.reach import Assumptions, find_reach
 from zeroize_analysis.program.schedule import analyse
+from zeroize_analysis.program.unexplained import NOT_FUNCTIONS, UNREACHED, UNUSED
 from zeroize_rewrite import rewrite
 
 DEPTH = 3000
@@ -43,7 +43,7 @@ class Analysed:
 @pytest.fixture
 def analysed(tmp_path, monkeypatch):
     """Without angr, whose second opinion would hide a fault of the walk."""
-    monkeypatch.setattr("zeroize_analysis.program.survey.jump_targets", lambda image, regions: {})
+    monkeypatch.setattr("zeroize_analysis.program.discovery.jump_targets", lambda image, regions: {})
 
     def analysed(*parts):
         return Analysed(assemble(tmp_path / "f.so", *parts, flags=["-nostdlib"]))

@@ -74,10 +74,10 @@ def _missed_returns(function: Function, frame: SecondFrame) -> list[Problem]:
     found = [Problem("a return", site) for site in sorted(frame.returns_at.difference(function.returns_at))]
     if frame.has_open_end and not function.returns:
         found.append(Problem("a path that may return", function.address))
-    return found + [Problem("a way back from a call", call.address) for call in _revived(function, frame)]
+    return found + [Problem("a way back from a call", call.address) for call in _wrongly_non_returning(function, frame)]
 
 
-def _revived(function: Function, frame: SecondFrame) -> list[CallSite]:
+def _wrongly_non_returning(function: Function, frame: SecondFrame) -> list[CallSite]:
     """The calls that the first walk takes never to return, and the second does not."""
     returning = {edge.site for edge in frame.edges if edge.is_named} - frame.ending_calls
     return [call for call in function.calls if not call.returns and call.address in returning]
@@ -89,10 +89,10 @@ def _in_words(program: Program, edge: CallEdge) -> Problem:
 
 
 def _with_returns(function: Function, frame: SecondFrame) -> Function:
-    revived = _revived(function, frame)
+    resumed = _wrongly_non_returning(function, frame)
     return replace(
         function,
-        calls=tuple(replace(call, returns=True) if call in revived else call for call in function.calls),
+        calls=tuple(replace(call, returns=True) if call in resumed else call for call in function.calls),
         returns_at=tuple(sorted(frame.returns_at.union(function.returns_at))),
         returns=function.returns or frame.may_return,
     )

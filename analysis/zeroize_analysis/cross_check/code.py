@@ -15,7 +15,7 @@ from .flow import ControlFlow, LoaderSlot
 from .stack import RSP, WORD, StackRegisters, step
 
 _PADDING = (Mnemonic.NOP, Mnemonic.INT3)
-_LONGEST_STUB = 3  # instructions: endbr64, mold's load of an index, and the jump
+_LONGEST_PLT_ENTRY = 3  # instructions: endbr64, mold's load of an index, and the jump
 
 
 class RecoveredCode:
@@ -55,7 +55,7 @@ class RecoveredCode:
             return self._operand_slot(branch)
         if branch.near_branch_target in self.flow.slots:  # a function of the file that counts as an import
             return int(branch.near_branch_target)
-        return None if branch.near_branch_target in self._exported else self._stub_slot(branch.near_branch_target)
+        return None if branch.near_branch_target in self._exported else self._plt_slot(branch.near_branch_target)
 
     def slot(self, cell: int) -> LoaderSlot:
         return self.flow.slots[cell]
@@ -113,13 +113,13 @@ class RecoveredCode:
                 if each.start <= call < each.end:
                     yield each.landing_pad, frame.row(call).pushed_arguments
 
-    def orphans_around(self, jump: int) -> list[int]:
+    def unreached_around(self, jump: int) -> list[int]:
         """The code of a jump's function that angr found no way to, and that has the jump's frame."""
-        frame, orphans = self.frames.at(jump), self.flow.orphans
+        frame, unreached = self.frames.at(jump), self.flow.unreached
         if frame is None:
             return []
         pads = {each.landing_pad for each in frame.landing_ranges}
-        inside = orphans[bisect_left(orphans, frame.start) : bisect_left(orphans, frame.end)]
+        inside = unreached[bisect_left(unreached, frame.start) : bisect_left(unreached, frame.end)]
         own = (at for at in inside if at not in pads and not self.is_retpoline(at))
         return [at for at in own if frame.row(at).depth == frame.row(jump).depth]
 
@@ -214,8 +214,8 @@ class RecoveredCode:
         is_slot = branch.is_ip_rel_memory_operand and branch.ip_rel_memory_address in self.flow.slots
         return branch.ip_rel_memory_address if is_slot else None
 
-    def _stub_slot(self, address: int) -> int | None:
-        for _ in range(_LONGEST_STUB):
+    def _plt_slot(self, address: int) -> int | None:
+        for _ in range(_LONGEST_PLT_ENTRY):
             found = self.at(address)
             if found.is_jmp_near_indirect:
                 cell = self._operand_slot(found)

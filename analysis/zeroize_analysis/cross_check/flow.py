@@ -25,5 +25,5 @@ class ControlFlow:
     blocks: Mapping[int, FlowBlock]  # by the address of each instruction in them
     slots: Mapping[int, LoaderSlot]
     pointers: Mapping[int, int]  # cell -> the code that its relocation leads to
-    orphans: tuple[int, ...]  # the hints, in order, that angr found no way to
+    unreached: tuple[int, ...]  # the hints, in order, that angr found no way to
     stepped_over: int  # how many instructions angr could not lift

@@ -11,8 +11,8 @@ from iced_x86 import FlowControl, Instruction, Mnemonic, OpKind
 from zeroize_analysis import libc
 from zeroize_analysis.facts import RED_ZONE, Problem
 
+from .callee_reads import ArgumentRead, read_by_callee
 from .code import RecoveredCode
-from .helpers import ArgumentRead, read_by_callee
 from .stack import CALLEE_SAVED, RSP, WORD, StackRegisters, goes_straight_on, reached_by, read_above, step
 
 # Compiled code comes to each place with one rsp. More than a few mean a loop that lowers it.
@@ -183,8 +183,8 @@ class _SecondWalk:
             impossible |= self.code.functions_elsewhere(jump, targets)
         self.frame.ruled_out.update(Problem(why, jump.ip) for why in impossible.values())
         cases = [target for target in targets if target not in impossible]
-        for orphan in {*self.code.orphans_around(jump.ip), *self.code.labels_of(jump.ip)}:
-            self.go(orphan, registers)
+        for start in {*self.code.unreached_around(jump.ip), *self.code.labels_of(jump.ip)}:
+            self.go(start, registers)
         leaving = [case for case in cases if has_no_frame and self.code.leaves_function(jump, case)]
         # Among a switch's cases, one that looks like a function is the `.cold` part of this one.
         if len(leaving) < len(cases) and jump.ip not in self.code.tail_jumps:

@@ -58,7 +58,7 @@ def recover(
         blocks=blocks,
         slots=dict(_slots(project.loader.main_object, image)),
         pointers=pointers,
-        orphans=tuple(sorted(started.intersection(hints).difference(starts))),
+        unreached=tuple(sorted(started.intersection(hints).difference(starts))),
         stepped_over=len(recovery.blanked),
     )
 

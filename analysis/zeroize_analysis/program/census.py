@@ -15,8 +15,8 @@ from zeroize_analysis.elf.image import DT, FUNC, IFUNC, OBJECT, Image, R, Sectio
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.x86_64.decode import Decoder
 from zeroize_analysis.x86_64.iced import plt_slot
+from zeroize_analysis.x86_64.linear import Branch, count_mnemonics, disassemble, jumps_at_once, last_mnemonic
 from zeroize_analysis.x86_64.scan import scan_fixed_pointers
-from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, jumps_at_once, last_mnemonic, sweep
 from zeroize_analysis.x86_64.targets import Destination, Targets
 from zeroize_analysis.x86_64.thunks import is_return_thunk, retpoline_at
 
@@ -39,7 +39,7 @@ def linked_imports(image: Image) -> dict[int, str]:
     if not image.is_static:
         return {}
     known = [s for s in image.local_symbols if s.defined and libc.is_known(s.name) and image.is_code(s.value)]
-    found = {s.value: s.name for s in known if s.type == FUNC and not _has_namesake(s.name, s.is_global, known)}
+    found = {s.value: s.name for s in known if s.type == FUNC and not _is_ambiguous(s.name, s.is_global, known)}
     resolvers = {s.value: s.name for s in known if s.type == IFUNC}
     for plt in filter(None, map(image.section, (".plt", ".iplt", ".plt.sec"))):
         for start in range(plt.address, plt.address + plt.size, _PLT_ALIGNMENT):
@@ -48,7 +48,7 @@ def linked_imports(image: Image) -> dict[int, str]:
     return found
 
 
-def _has_namesake(name: str, is_global: bool, known: list[Symbol]) -> bool:
+def _is_ambiguous(name: str, is_global: bool, known: list[Symbol]) -> bool:
     """A static function of the program may be called `read` too."""
     return not is_global and sum(symbol.name == name for symbol in known) > 1
 
@@ -61,15 +61,15 @@ class Census:
         self.targets = targets = Targets(image, frames, Decoder(image), self.as_imports)
         self.is_described = 2 * len(frames.all) > len(targets.starts) > _START_FILES  # most functions have an FDE
         ends = (end for start, end in self._sized if image.is_code(start) and not frames.at(end))
-        cuts = sorted({*targets.boundaries, *ends, *(edge for code in image.code_ranges for edge in code)})
-        swept = sweep(image, ((start, end) for start, end in pairwise(cuts) if image.is_code(start)))
-        direct = [each for each in swept.branches if not each.is_through_cell and image.is_code(each.target)]
+        cuts = sorted({*targets.boundaries, *ends, *(edge for extent in image.code_ranges for edge in extent)})
+        code = disassemble(image, ((start, end) for start, end in pairwise(cuts) if image.is_code(start)))
+        direct = [each for each in code.branches if not each.is_through_cell and image.is_code(each.target)]
         called = {each.target for each in direct if each.is_call and each.target != each.site + each.size}
-        self._vouched = targets.starts | {at for at in called if not frames.at(at) and not self._in_symbol(at)}
-        self._cuts = sorted({*cuts, *self._vouched})
+        self._known_starts = targets.starts | {at for at in called if not frames.at(at) and not self._in_symbol(at)}
+        self._cuts = sorted({*cuts, *self._known_starts})
         self._owners = self._find_owners(direct)
-        self.functions = {at for at in self._vouched if at not in self._owners and self._is_own(at)}
-        self.branch_targets = {each.target for each in direct} | self._vouched
+        self.functions = {at for at in self._known_starts if at not in self._owners and self._is_own(at)}
+        self.branch_targets = {each.target for each in direct} | self._known_starts
         self.stretches = defaultdict[int, list[tuple[int, int]]](list)
         for start, end in pairwise(self._cuts):
             self.stretches[self._owners.get(start, start)].append((start, end))
@@ -77,24 +77,24 @@ class Census:
         self.ways_in = defaultdict[int, list[WayIn]](list)
         self.callees = defaultdict[int, set[int]](set)
         self.imports = defaultdict[int, set[str]](set)
-        self.returning = set(map(self.owner, (*swept.returns, *swept.pointer_jumps)))
-        self.looping = set(map(self.owner, swept.loops))
-        self.calling_pointers = set(map(self.owner, swept.pointer_calls))
-        self.jumping_to_pointers = set(map(self.owner, swept.pointer_jumps))
-        self.calling_the_system = set(map(self.owner, swept.system_calls))
+        self.returning = set(map(self.owner, (*code.returns, *code.pointer_jumps)))
+        self.looping = set(map(self.owner, code.loops))
+        self.calling_pointers = set(map(self.owner, code.pointer_calls))
+        self.jumping_to_pointers = set(map(self.owner, code.pointer_jumps))
+        self.calling_the_system = set(map(self.owner, code.system_calls))
         # A mention leads from a function or a piece of data to another. Data is cut wherever something points.
         self.mentions = defaultdict[int, set[int]](set)
         self.mentioned_by = defaultdict[int, set[int]](set)
-        for branch in swept.branches:
+        for branch in code.branches:
             self._add_branch(branch)
-        for site, address in swept.mentions:
+        for site, address in code.mentions:
             self._add_mention(self.owner(site), address)
         self._add_data()
         self.callers = defaultdict[int, set[int]](set)
         for caller, callees in self.callees.items():
             for callee in callees:
                 self.callers[callee].add(caller)
-        self._calls = sorted([*swept.pointer_calls, *(each.site for each in swept.branches if each.is_call)])
+        self._calls = sorted([*code.pointer_calls, *(each.site for each in code.branches if each.is_call)])
 
     def owner(self, address: int) -> int:
         """The function, or else the stretch of code, that holds an address."""

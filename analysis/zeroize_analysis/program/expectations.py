@@ -70,7 +70,7 @@ class Expectations:
         self._step = lru_cache(_STEPS_KEPT)(self._decode)
         self._own_changes = cache(self._find_own_changes)
         self._width = cache(self._find_width)
-        self._after = cache(self._follow)
+        self._after = cache(self._after_call)
         self._walk = cache(lambda function: walk(function, census.targets, {}, ENDLESS))
         self.changed_by = cache(self._find_changes)
 
@@ -124,49 +124,49 @@ class Expectations:
         used = [usage_of(each) for each in code if each.encoding != iced_x86.EncodingKind.LEGACY]
         return max((64 if (each.needs | each.changes) & AVX512_ONLY else each.width for each in used), default=0)
 
-    def _follow(self, way: WayIn, asked: int) -> Expected:
+    def _after_call(self, way: WayIn, asked: int) -> Expected:
         if way.is_call and way.end - way.site > NEAR_JUMP_SIZE:  # compiled as a call through the GOT, under the psABI
             asked &= RESULTS
-        hosts = {way.caller}
-        needed, possible = self._explore([(way.end if way.is_call else -way.caller, (), asked)], hosts)
-        width = max(map(self._width, hosts)) if possible & (VECTORS | AVX512_ONLY) else 0
+        visited_callers = {way.caller}
+        needed, possible = self._explore([(way.end if way.is_call else -way.caller, (), asked)], visited_callers)
+        width = max(map(self._width, visited_callers)) if possible & (VECTORS | AVX512_ONLY) else 0
         return Expected(needed, possible, width, way.site if needed & ~RESULTS else 0)
 
-    def _explore(self, pending: list[_Path], hosts: set[int], ends_at: int = 0) -> tuple[int, int]:
+    def _explore(self, pending: list[_Path], visited_callers: set[int], ends_at: int = 0) -> tuple[int, int]:
         """Along every path, until each register has been read or replaced. `hosts` gains the callers on the way."""
         census, needed, possible = self._census, 0, 0
         seen: dict[tuple[int, tuple[int, ...]], int] = {}
         for _ in range(_MOST_STEPS):
             if not pending:
                 break
-            address, stack, is_open = pending.pop()
-            is_open &= ~seen.get((address, stack), 0)
-            if not is_open or (address == ends_at and not stack):
+            address, stack, undecided = pending.pop()
+            undecided &= ~seen.get((address, stack), 0)
+            if not undecided or (address == ends_at and not stack):
                 continue
-            seen[address, stack] = seen.get((address, stack), 0) | is_open
+            seen[address, stack] = seen.get((address, stack), 0) | undecided
             if address < 0:
-                hosts.add(-address)
+                visited_callers.add(-address)
                 ways = census.ways_in.get(-address, [])
                 if len(ways) > _MOST_CALLERS:
-                    possible |= is_open
+                    possible |= undecided
                     continue
                 if census.is_taken(-address):
-                    possible |= is_open & RESULTS
-                hosts.update(each.caller for each in ways)
-                pending += [(each.end if each.is_call else -each.caller, (), is_open) for each in ways]
+                    possible |= undecided & RESULTS
+                visited_callers.update(each.caller for each in ways)
+                pending += [(each.end if each.is_call else -each.caller, (), undecided) for each in ways]
                 continue
             instruction, usage = self._step(address)
             # A variadic function saves all the registers that might hold an argument.
             is_spill = bool(stack) and instruction.op0_kind == iced_x86.OpKind.MEMORY
-            needed |= 0 if is_spill else is_open & usage.needs
-            possible |= is_open & (usage.needs | usage.may_need)
-            is_open &= ~(usage.replaces | usage.needs)
-            following, may_read = self._onward(instruction, stack)
-            possible |= is_open & may_read
-            pending += [(place, above, is_open) for place, above in following]
-        return needed, reduce(or_, (is_open for _, _, is_open in pending), possible)
+            needed |= 0 if is_spill else undecided & usage.needs
+            possible |= undecided & (usage.needs | usage.may_need)
+            undecided &= ~(usage.replaces | usage.needs)
+            following, may_read = self._successors(instruction, stack)
+            possible |= undecided & may_read
+            pending += [(place, above, undecided) for place, above in following]
+        return needed, reduce(or_, (undecided for _, _, undecided in pending), possible)
 
-    def _onward(
+    def _successors(
         self, instruction: iced_x86.Instruction, stack: tuple[int, ...]
     ) -> tuple[list[tuple[int, tuple[int, ...]]], int]:
         """Where a path goes on, and what may be read by code that is not followed."""

@@ -10,9 +10,9 @@ from zeroize_analysis.facts import Program
 from zeroize_analysis.x86_64.decode import Decoder
 from zeroize_analysis.x86_64.targets import Targets
 
-from .linking import DeclaredTargets, Linker
+from .builder import DeclaredTargets, ProgramBuilder
+from .discovery import FunctionDiscovery
 from .summaries import Advance, Summaries
-from .survey import CodeSurvey
 
 
 def function_names(image: Image) -> dict[int, str]:
@@ -45,11 +45,13 @@ def analyse(
     entries = set(entries)
     targets = Targets(image, frames, Decoder(image, frames=frames), as_imports)
     targets.starts |= {*entries, *also}
-    survey = CodeSurvey(targets, Summaries(targets, large_frame, processes, advance))
+    discovery = FunctionDiscovery(targets, Summaries(targets, large_frame, processes, advance))
     if only_entries:
-        survey.add_with_choices(entries)
+        discovery.add_with_choices(entries)
         if consults_angr:
-            survey.add_cases_from_angr()
+            discovery.add_cases_from_angr()
     else:
-        survey.add_everything(entries)
-    return Linker(survey, entries, declared_targets, is_whole=not only_entries).program(function_names(image))
+        discovery.add_everything(entries)
+    return ProgramBuilder(discovery, entries, declared_targets, is_whole=not only_entries).program(
+        function_names(image)
+    )

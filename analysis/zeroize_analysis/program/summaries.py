@@ -8,13 +8,13 @@ import networkx
 from msgspec.structs import replace
 
 from zeroize_analysis.workers import Workers
-from zeroize_analysis.x86_64.sketch import Sketcher
+from zeroize_analysis.x86_64.likely_callees import LikelyCallees
 from zeroize_analysis.x86_64.summary import UNKNOWN_CALLEE, Callee, Summary
 from zeroize_analysis.x86_64.targets import Targets
 from zeroize_analysis.x86_64.walk import walk
 
 from .graph import layers, reachable
-from .untouched import keeping, untouched_by
+from .recursion import keeping, untouched_by
 
 Advance = Callable[[int, int], None]
 
@@ -35,7 +35,7 @@ class _Job(NamedTuple):
 class Summaries:
     def __init__(self, targets: Targets, large_frame: int, processes: int, advance: Advance) -> None:
         self._targets, self._large_frame, self._processes, self._advance = targets, large_frame, processes, advance
-        self._sketcher = Sketcher(targets)
+        self._likely_callees = LikelyCallees(targets)
         self._graph = networkx.DiGraph()
         self._settled: dict[int, Summary] = {}
         self._walks: dict[int, dict[_Job, Summary]] = {}  # by function, so that no walk is made twice
@@ -66,7 +66,7 @@ class Summaries:
         pending = list(roots)
         while pending:
             if (entry := pending.pop()) not in self._graph and entry not in added:
-                added[entry] = self._sketcher.callees(entry)
+                added[entry] = self._likely_callees.of(entry)
                 pending += added[entry]
         self._graph.add_nodes_from(added)
         self._graph.add_edges_from((entry, callee) for entry, callees in added.items() for callee in callees)

@@ -7,12 +7,12 @@ from zeroize_analysis.facts import RETURN_ADDRESS, Instruction, Problem
 
 from .decode import ARGUMENTS, R10, R11, RAX, RSP
 from .state import PathState
-from .summary import SCRATCH, Callee, Handed
+from .summary import SCRATCH, Callee, PassedRegister
 from .values import ENTRY_BASE, Incoming, Stack, Value
 
 _WORD = 8
 _FURTHEST = 1 << 16  # no helper reaches across a larger frame
-_HANDED_ON = {(number, origin): Handed(number, origin) for number in SCRATCH for origin in SCRATCH}
+_PASSED_ON = {(number, origin): PassedRegister(number, origin) for number in SCRATCH for origin in SCRATCH}
 
 
 class StackArguments:
@@ -62,13 +62,13 @@ class StackArguments:
             if may_overlap:
                 self.hide("it may reload the address of its frame", site)
 
-    def call(self, state: PathState, at: Instruction, callee: Callee, is_named: bool) -> frozenset[Handed]:
+    def call(self, state: PathState, at: Instruction, callee: Callee, is_named: bool) -> frozenset[PassedRegister]:
         """Gives what only the callee's own reads can settle. Which registers it reads is known if it `is_named`."""
-        handed, saved = [], self._saved_frame_addresses(state)
+        passed, saved = [], self._saved_frame_addresses(state)
         for number, value in enumerate(state.registers):
             if type(value) is Incoming:
-                if handed_on := _HANDED_ON.get((number, value.register)):
-                    handed.append(handed_on)
+                if passed_on := _PASSED_ON.get((number, value.register)):
+                    passed.append(passed_on)
                 continue
             if value is None:
                 continue
@@ -80,10 +80,10 @@ class StackArguments:
                     offset - value.offset for base, offset in saved if base == value.base and offset >= value.offset
                 ]
                 if above:
-                    handed.append(Handed(number, room=min(above), is_below_saved_rsp=True))
+                    passed.append(PassedRegister(number, distance=min(above), is_below_saved_rsp=True))
                 if value.base == ENTRY_BASE and value.offset < RETURN_ADDRESS:
-                    handed.append(Handed(number, room=RETURN_ADDRESS - value.offset))
-        return frozenset(handed)
+                    passed.append(PassedRegister(number, distance=RETURN_ADDRESS - value.offset))
+        return frozenset(passed)
 
     def _saved_frame_addresses(self, state: PathState) -> list[tuple[int, int]]:
         if not self._has_saved_frame_address:

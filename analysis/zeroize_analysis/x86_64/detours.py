@@ -59,9 +59,9 @@ class Room:
         if previous and not _ends_block(previous) and previous.mnemonic not in ("ud2", "hlt", "int3"):
             return False  # other code runs on into it, and may count on any register
         first = self._movable(site)
-        return first is not None and (self.fits(site) or self._takes_call_along(function, first, frame))
+        return first is not None and (self.fits(site) or self._moves_call_too(function, first, frame))
 
-    def _takes_call_along(self, function: int, first: Instruction, frame: FrameDescription | None) -> bool:
+    def _moves_call_too(self, function: int, first: Instruction, frame: FrameDescription | None) -> bool:
         """For `push rax; call f`. The call then returns to the added code, where no exception can be caught."""
         functions, site = self._program.functions, first.address + first.size
         call = next((each for each in functions[function].calls if each.address == site), None)

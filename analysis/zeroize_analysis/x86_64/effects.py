@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from zeroize_analysis.elf.image import DT
 from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem
 
+from .address_uses import AddressTracker
 from .arguments import StackArguments
 from .decode import (
     CALLEE_SAVED,
@@ -24,7 +25,6 @@ from .decode import (
     Register,
     operation,
 )
-from .flows import Flows
 from .state import PathState
 from .summary import Store
 from .targets import Targets
@@ -33,13 +33,13 @@ from .values import (
     ENTRY_BASE,
     Address,
     AtMost,
-    Case,
     Incoming,
     Loaded,
     Perhaps,
     Pointer,
     Sign,
     Stack,
+    TableEntry,
     Vague,
     Value,
     address,
@@ -69,7 +69,7 @@ class Effects:
     """Applies instructions to states, and gathers what they show about one function."""
 
     def __init__(self, targets: Targets, marks: dict[int, bool], large_frame: int) -> None:
-        self.image, self.decoder, self.flows = targets.image, targets.decoder, Flows()
+        self.image, self.decoder, self.addresses = targets.image, targets.decoder, AddressTracker()
         self.targets, self.arguments = targets, StackArguments()
         self.marks = marks  # write to rsp -> whether its total is endless
         self.depth = AT_ENTRY.depth.plus(RED_ZONE)
@@ -81,7 +81,7 @@ class Effects:
         self.site_bits: dict[int, int] = {}
         self.written = 0
         self.needs_caller: Problem | None = None
-        self.is_odd = self.uses_red_zone = self.rewrites_return = self.saves_xmm6_to_15 = False
+        self.looks_like_data = self.uses_red_zone = self.rewrites_return = self.saves_xmm6_to_15 = False
         self.pushed_scratch: set[int] = set()
         self.writes: set[int] = set()  # general registers
 
@@ -97,7 +97,7 @@ class Effects:
             state.register_effects = state.register_effects.after_writing(op.watched)
         if name in _USING_STACK:
             return self._use_stack(state, at, op)
-        if name == "cdqe" and isinstance(registers[RAX], Case):
+        if name == "cdqe" and isinstance(registers[RAX], TableEntry):
             return None
         if name in ("cmp", "test"):
             self._compare(state, at, op)
@@ -143,7 +143,7 @@ class Effects:
         """A word is often loaded only to be tested, which lets nothing out."""
         for operand in op.operands:
             if isinstance(operand, Register) and isinstance(value := state.registers[operand.number], Loaded):
-                self.flows.follow(value)
+                self.addresses.follow(value)
             elif isinstance(operand, Register) and op.name == "test" and _is_coarse_mask(op.operands[-1]):
                 self._pin(value, at)
 
@@ -152,7 +152,7 @@ class Effects:
         if value is None:
             return
         if type(value) is not Stack:
-            self.flows.leak(value)
+            self.addresses.leak(value)
             if type(value) is Perhaps and value.is_frame_address:
                 self.arguments.hide("it may use the address of its frame", at.address)
         elif value.base == ENTRY_BASE and value.offset >= 0 and value is not AT_ENTRY:
@@ -194,7 +194,7 @@ class Effects:
             self.image.is_fixed and operand.base is None and operand.indexed and operand.scale == operand.size == 8
         )
         if is_table and self.image.is_constant(operand.displacement):
-            return Case(operand.displacement, 0, width=8)
+            return TableEntry(operand.displacement, 0, width=8)
         self.use(base, at)
         return Vague.RELOADED if base is Vague.ON_STACK else None
 
@@ -211,8 +211,8 @@ class Effects:
         if isinstance(value, Incoming) and value.register in (RCX, R8, R9):
             self.pushed_scratch.add(value.register)
         if not isinstance(value, Incoming | Perhaps):  # that is a save, or padding
-            self.flows.leak(value)
-        self.flows.leaked |= pointers_in(value)
+            self.addresses.leak(value)
+        self.addresses.leaked |= pointers_in(value)
         self.arguments.save(state, value, at.address)
         top = self._move_rsp(state, state.rsp.moved(-8))
         self._store(
@@ -237,9 +237,11 @@ class Effects:
             table = next(filter(None, tables), None)
             if table is None or not self.image.is_constant(table):
                 return False
-            self.flows.follow(address(table))
-            value = Case(table + source.displacement)
-        elif name == "movsxd" and isinstance(source, Register) and isinstance(state.registers[source.number], Case):
+            self.addresses.follow(address(table))
+            value = TableEntry(table + source.displacement)
+        elif (
+            name == "movsxd" and isinstance(source, Register) and isinstance(state.registers[source.number], TableEntry)
+        ):
             value = state.registers[source.number]
         elif name in ("mov", "movabs") and isinstance(source, int) and target.size >= 4:
             value = source
@@ -282,7 +284,7 @@ class Effects:
         else:
             return False
         if isinstance(value, _POINTERS):
-            self.flows.make(value)
+            self.addresses.make(value)
         self._set(state, at, target.number, value)
         return True
 
@@ -290,9 +292,9 @@ class Effects:
         """The large code model takes an address so, and the walk may have lost the register that holds the GOT."""
         place = self.image.tags.get(DT.PLTGOT, 0) + _signed(offset)
         if DT.PLTGOT in self.image.tags and self.image.load_at(place):
-            self.flows.make(address(place))
+            self.addresses.make(address(place))
             if place in self.targets.starts:
-                self.flows.computed.setdefault(place, Problem(_LARGE_MODEL, at.address))
+                self.addresses.computed.setdefault(place, Problem(_LARGE_MODEL, at.address))
 
     def _note_index(self, state: PathState, left: Value, right: Value, at: Instruction, offset: int = 0) -> None:
         """A compiler may add an index to rsp or the frame pointer first, and an argument's offset later."""
@@ -309,7 +311,7 @@ class Effects:
         return Stack(at.address, 0, start.depth.plus(slack))
 
     def _add(self, left: Value, right: Value, at: Instruction, sign: int = 1, is_immediate: bool = False) -> Value:
-        if sign > 0 and (isinstance(left, int) or isinstance(right, Case)):
+        if sign > 0 and (isinstance(left, int) or isinstance(right, TableEntry)):
             left, right = right, left
         distance = sign * _signed(right) if isinstance(right, int) else None
         if distance is not None:
@@ -320,17 +322,17 @@ class Effects:
             # The large code model adds an offset in a register to the address of the code or the GOT.
             if (start := only(left)) is not None and self._is_computed(place := start + distance, is_immediate):
                 reason = "its address is computed" if is_immediate else _LARGE_MODEL
-                self.flows.computed.setdefault(place, Problem(reason, at.address))
-                self.flows.follow(address(start))
+                self.addresses.computed.setdefault(place, Problem(reason, at.address))
+                self.addresses.follow(address(start))
                 if start not in self.targets.own_addresses:
                     self._pin(left, at)
                 return address(place)
         if (sign if distance is None else distance) < 0 and not isinstance(right, Address):  # or it is a length
-            self.flows.stepped_back |= pointers_in(left)
-        if isinstance(left, Case) and left.base is None and (base := only(right)) is not None:
-            self.flows.follow(address(base))
+            self.addresses.stepped_back |= pointers_in(left)
+        if isinstance(left, TableEntry) and left.base is None and (base := only(right)) is not None:
+            self.addresses.follow(address(base))
             self._pin(right, at)
-            return Case(left.table, base)
+            return TableEntry(left.table, base)
         if sign < 0 and (end := only(left)) is not None and (start := only(right)) and self.image.is_code(start):
             # The size of a stretch of code, which it may copy, patch or check.
             self._pin(Address(frozenset(each for each in self.targets.starts if start <= each < end)), at)
@@ -349,7 +351,7 @@ class Effects:
         if memory.base == RIP:
             end = at.address + at.size
             if at.address not in self.targets.own_addresses:
-                self.flows.loads[end] = end + memory.displacement
+                self.addresses.loads[end] = end + memory.displacement
             return address(end + memory.displacement)
         value = None if memory.base is None else state.registers[memory.base]
         if memory.index_register is not None:
@@ -369,7 +371,7 @@ class Effects:
     def _pin(self, value: Value, at: Instruction) -> None:
         if isinstance(value, Address):
             for choice in value.choices:
-                self.flows.pinned.setdefault(choice, Problem("its address is used as data", at.address))
+                self.addresses.pinned.setdefault(choice, Problem("its address is used as data", at.address))
 
     def _locate(self, state: PathState, at: Instruction, memory: MemoryOperand) -> tuple[Value, int]:
         if memory.base == RIP:
@@ -377,12 +379,12 @@ class Effects:
         base = None if memory.base is None else state.registers[memory.base]
         self._pin(base, at)
         if type(base) is Incoming and base in _UNDEFINED:
-            self.is_odd = True
+            self.looks_like_data = True
         if memory.base is not None:
             self._note_input(memory.base, base, at)
         if not memory.indexed:
             if isinstance(base, _POINTERS):
-                self.flows.follow(base)
+                self.addresses.follow(base)
             elif type(base) is Incoming:
                 self.arguments.read_through(base.register, memory.displacement, memory.size)
             return base, memory.displacement
@@ -419,12 +421,14 @@ class Effects:
                 return self._save(state, at, slot, memory.size, value)
         elif isinstance(base, _POINTERS):
             if op.stores:
-                self.flows.stores.add(Store(base, offset, memory.size, value if isinstance(value, _POINTERS) else None))
+                self.addresses.stores.add(
+                    Store(base, offset, memory.size, value if isinstance(value, _POINTERS) else None)
+                )
                 if isinstance(value, _POINTERS):
-                    self.flows.follow(value)
+                    self.addresses.follow(value)
                     return True
             if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):
-                self.flows.leaked.update(Loaded(base, offset + step) for step in range(0, memory.size - 7, 8))
+                self.addresses.leaked.update(Loaded(base, offset + step) for step in range(0, memory.size - 7, 8))
         else:
             self.use(base, at)
         return False

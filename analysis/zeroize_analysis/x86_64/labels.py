@@ -5,10 +5,10 @@ from itertools import takewhile
 
 from zeroize_analysis.elf.unwind import FrameDescription
 
+from .address_uses import AddressTracker
 from .decode import RIP, operation
-from .flows import Flows
 from .targets import Targets
-from .values import Case
+from .values import TableEntry
 
 _WORD = 8
 
@@ -20,9 +20,11 @@ class Labels:
     of the function's entry or of one of its `jumps`, or in a cold part that one of those leads to.
     """
 
-    def __init__(self, targets: Targets, entry: int, jumps: Collection[int], flows: Flows, trusts_rules: bool) -> None:
+    def __init__(
+        self, targets: Targets, entry: int, jumps: Collection[int], addresses: AddressTracker, trusts_rules: bool
+    ) -> None:
         self._targets, self._frames, self._trusts_rules = targets, targets.frames, trusts_rules
-        self._taken, self._read = set(flows.loads.values()), set(flows.pinned)
+        self._taken, self._read = set(addresses.loads.values()), set(addresses.pinned)
         self._extents: set[tuple[int, int]] = set()
         self._named: set[int] = set()
         self._entry, self._jumps = entry, jumps
@@ -43,7 +45,7 @@ class Labels:
         tables = (table for table in self._taken if targets.image.is_constant(table) and not self._is_inside(table))
         for table in tables if self._frames.at(jump) else ():
             for base in (table, *self.bases):
-                found |= targets.cases(Case(table, base), jump) - targets.starts
+                found |= targets.cases(TableEntry(table, base), jump) - targets.starts
         return {label for label in found if self._has_frame_of(label, jump)}
 
     def beside(self, jump: int) -> set[int]:
@@ -56,7 +58,7 @@ class Labels:
         others = (self._targets.instruction_starts(*extent) - but for extent in self._extents)
         return sorted(address for addresses in others for address in addresses if self._has_frame_of(address, jump))
 
-    def one_for_each_frame(self, jumps: Iterable[int]) -> list[int]:
+    def one_for_each_depth(self, jumps: Iterable[int]) -> list[int]:
         """The first of the jumps that share a frame, and so share their `instructions`."""
         firsts: dict[object, int] = {}
         for jump in jumps:

@@ -51,7 +51,7 @@ class PathState(Struct):
         saved = self.slots.get((ENTRY_BASE, value.offset))
         return value.offset >= 0 or (type(saved) is Incoming and saved.register in CALLEE_SAVED)
 
-    def meeting(self, other: "PathState", registers: list[Value]) -> "PathState":
+    def joined(self, other: "PathState", registers: list[Value]) -> "PathState":
         """What holds where two paths meet, given what their registers then hold."""
         slots = self.slots
         if slots is not other.slots:

@@ -32,12 +32,12 @@ class Callee(Struct, frozen=True):
 UNKNOWN_CALLEE = Callee()
 
 
-class Handed(Struct, frozen=True):
+class PassedRegister(Struct, frozen=True):
     """A register at a call, which holds either a stack address or what the caller itself was given."""
 
     register: int
     origin: int | None = None  # the register in which the caller got it
-    room: int = 0  # bytes from the address up to the caller's stack arguments, or to a saved rsp
+    distance: int = 0  # bytes from the address up to the caller's stack arguments, or to a saved rsp
     is_below_saved_rsp: bool = False
 
 
@@ -53,7 +53,7 @@ class Transfer(Struct, frozen=True):
     destinations: frozenset[Destination] = frozenset()
     pointers: frozenset[Pointer | None] = frozenset()  # None is a pointer of unknown origin
     floats: Floats = Floats.NONE
-    handed: frozenset[Handed] = frozenset()
+    passed: frozenset[PassedRegister] = frozenset()
     labels: frozenset[int] = frozenset()  # where a jump through a pointer may also lead, without leaving the function
 
 
@@ -95,7 +95,7 @@ class Summary(Struct, frozen=True):
     joins: frozenset[int]  # where control arrives other than by falling through or from a call
     labels: frozenset[int]  # where a jump through a pointer may arrive
     parts: frozenset[int]  # those labels that begin an FDE, and so look like functions
-    blind_jumps: frozenset[int]  # through a pointer, while the frame is in place
+    framed_jumps: frozenset[int]  # through a pointer, while the frame is in place
     ruled_out: Mapping[int, int]  # by instruction: a function that it would run into with its own frame in place
     # By incoming register, a bit for each byte that an operand names through it. For rsp, those are its arguments.
     reads_through: Mapping[int, int]

@@ -14,7 +14,7 @@ from .cold_parts import ColdParts
 from .decode import Decoder
 from .iced import LONGEST_INSTRUCTION, plt_slot
 from .scan import LEA_SIZE, own_addresses, scan_address_loads, scan_fixed_pointers, scan_fixed_tables, scan_vector_loads
-from .values import Case
+from .values import TableEntry
 
 _RANGES_KEPT = 64
 # Under SafeStack a thread-local pointer leads to a second stack. In a stripped program its run-time has this message.
@@ -33,7 +33,7 @@ class Destination(NamedTuple):
 class Targets:
     def __init__(self, image: Image, frames: UnwindTables, decoder: Decoder, as_imports: Mapping[int, str]) -> None:
         self.image, self.frames, self.decoder = image, frames, decoder
-        self.glance = Decoder(image, LONGEST_INSTRUCTION)  # for a place whose neighbours will not be asked for
+        self.single_decoder = Decoder(image, LONGEST_INSTRUCTION)  # for a place whose neighbours will not be asked for
         symbols = [symbol for _, symbol in image.exports]
         symbols += [s for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined and image.is_code(s.value)]
         described = {frame.start for frame in frames.all if image.is_code(frame.start)}
@@ -45,7 +45,7 @@ class Targets:
         self.extra_cases: dict[int, set[int]] = {}  # by jump, from angr
         self.instruction_starts = lru_cache(_RANGES_KEPT)(self._decode_range)
         self._as_imports = as_imports
-        self._stubs: dict[int, Destination | None] = {at: Destination(None, name) for at, name in as_imports.items()}
+        self._plt_entries: dict[int, Destination | None] = {at: Destination(None, to) for at, to in as_imports.items()}
         cells = (cell for cell in image.relocations if not image.is_listing(cell))
         self.pointers = {cell: target for cell in cells if (target := image.pointer_at(cell)) is not None}
         self.pointers |= scan_fixed_pointers(image)
@@ -62,10 +62,10 @@ class Targets:
         self.has_unsafe_stack = is_named or (image.is_program and _UNSAFE_STACK_MESSAGE in image.data)
 
     def direct(self, address: int) -> Destination:
-        if address not in self._stubs:
+        if address not in self._plt_entries:
             slot = None if address in self.exported else plt_slot(self.image, address)
-            self._stubs[address] = None if slot is None else self.through(slot)
-        return self._stubs[address] or Destination(address)
+            self._plt_entries[address] = None if slot is None else self.through(slot)
+        return self._plt_entries[address] or Destination(address)
 
     def is_function(self, address: int) -> bool:
         return address in self.starts or self.direct(address).slot is not None
@@ -112,7 +112,7 @@ class Targets:
         """Where pointers in data lead, strictly between two addresses."""
         return self._pointed_to[bisect_right(self._pointed_to, low) : bisect_left(self._pointed_to, high)]
 
-    def entries(self, case: Case) -> Iterator[int]:
+    def entries(self, case: TableEntry) -> Iterator[int]:
         """Where a table of offsets leads, read up to the next address that the code takes."""
         assert case.base is not None
         for cell in range(case.table, self.object_end(case.table) - case.width + 1, case.width):
@@ -120,7 +120,7 @@ class Targets:
                 return
             yield case.base + int.from_bytes(word, "little", signed=True)
 
-    def cases(self, case: Case, jump: int) -> set[int]:
+    def cases(self, case: TableEntry, jump: int) -> set[int]:
         """Those up to the first that cannot be a case, and those that angr found."""
         start, end = self.extent(jump)
         boundaries = self.instruction_starts(start, end) if self.frames.at(jump) else range(start, end)
@@ -154,7 +154,7 @@ class Targets:
         """
         if target not in self.boundaries or (here := self.frames.at(source.address)) is None:
             return None
-        other = self.glance.past_padding(target, self.starts)
+        other = self.single_decoder.past_padding(target, self.starts)
         if target == here.end and not self.image.is_code(other):
             return other
         if has_no_frame and other in self.starts:  # a tail call, whatever the rules say

@@ -52,7 +52,7 @@ class Perhaps(Struct, frozen=True):
     is_frame_address: bool = False  # see `PathState.is_frame_address`
 
 
-class Case(Struct, frozen=True):
+class TableEntry(Struct, frozen=True):
     """An entry of a table of 32-bit offsets, and what has been added to it."""
 
     table: int
@@ -75,7 +75,7 @@ class Sign(Enum):
     NEGATED = 1  # as an index, it counts down from the end of an array
 
 
-Value = Incoming | Stack | Address | Loaded | Perhaps | Case | AtMost | Vague | Sign | int | None
+Value = Incoming | Stack | Address | Loaded | Perhaps | TableEntry | AtMost | Vague | Sign | int | None
 AT_ENTRY = Stack(ENTRY_BASE, 0, Depth(8, 8, NOWHERE))
 _NO_POINTERS, _NO_REGISTERS = frozenset[Pointer](), frozenset[int]()
 _MAX_CHOICES = 64  # past this a register holds `Perhaps`, so that a loop over addresses settles

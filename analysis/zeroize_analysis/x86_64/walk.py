@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from zeroize_analysis.facts import Floats, Function, Instruction, Problem
 
+from .continuation import continues_after, unreached_continuation
 from .decode import (
     ARGUMENTS,
     CALLEE_SAVED,
@@ -32,7 +33,6 @@ from .effects import Effects, LostError
 from .iced import NEAR_JUMP_SIZE
 from .imports import floats_converted, imported, is_seen_to_return
 from .labels import Labels
-from .onward import continues_after, unreached_continuation
 from .state import PathState
 from .summary import ANY_EFFECTS, ANY_WRITES, SCRATCH, UNBALANCED, UNKNOWN_CALLEE, XMM6_TO_15, Callee, Summary, Transfer
 from .targets import Destination, Targets
@@ -40,12 +40,12 @@ from .thunks import Retpoline, drops_return_address, retpoline_at, retpoline_cal
 from .values import (
     ENTRY_BASE,
     Address,
-    Case,
     Incoming,
     Loaded,
     Perhaps,
     Pointer,
     Stack,
+    TableEntry,
     Vague,
     Value,
     cell_of,
@@ -84,17 +84,17 @@ def walk(entry: int, targets: Targets, callees: Mapping[int, Callee], large_fram
 
 class _Walker:
     def __init__(self, targets: Targets, effects: Effects, callees: Mapping[int, Callee]) -> None:
-        self.targets, self.effects, self.callees, self.flows = targets, effects, callees, effects.flows
+        self.targets, self.effects, self.callees, self.addresses = targets, effects, callees, effects.addresses
         self.states: dict[int, PathState] = {}  # at the start of each block
         self.visits: dict[int, int] = {}
         self.growth: dict[int, int] = {}
         self.pending: list[int] = []
         self.entry = self.steps = 0
         self.framed_jumps: set[int] = set()  # through a pointer, and too deep to be tail calls
-        self.blind: dict[int, PathState] = {}  # jumps through a pointer, which may lead to a label
+        self.pointer_jumps: dict[int, PathState] = {}  # jumps through a pointer, which may lead to a label
         self.unresolved: dict[int, PathState] = {}  # those, and the jumps through a table that may be longer
-        self.cut_short: dict[int, PathState] = {}  # calls that are taken not to return to the code after them
-        self.revived: set[int] = set()  # those of them that must, since nothing else leads there
+        self.non_returning: dict[int, PathState] = {}  # calls that are taken not to return to the code after them
+        self.resumed: set[int] = set()  # those of them that must, since nothing else leads there
         self.thunks: set[int] = set()  # the bytes of those that lie among its own code
         # What goes into the summary:
         self.exit: PathState | None = None  # over all returns
@@ -106,7 +106,7 @@ class _Walker:
         self.visited: set[int] = set()
         self.leaders: set[int] = set()
         self.labels: dict[int, set[int]] = {}  # by jump
-        self.orphans: dict[int, set[int]] = {}  # the same for code that nothing names
+        self.unreached: dict[int, set[int]] = {}  # the same for code that nothing names
         self.ruled_out: dict[int, int] = {}
         self.ends: set[int] = set()
         self.returns_at: set[int] = set()
@@ -124,7 +124,7 @@ class _Walker:
                 self.follow_unresolved()
                 self.run_pending()
             if steps == self.steps:
-                self.revive_calls()
+                self.resume_after_calls()
         for jump in sorted(self.framed_jumps - self.switches - self.labels.keys()):
             # Beside another switch, it may lead to the cases that were taken for that one's.
             if not (self.exit and self.switches):
@@ -146,7 +146,7 @@ class _Walker:
         effects, end, lost = self.effects, self.exit, self.lost
         preserved = frozenset(n for n in SCRATCH if end and end.registers[n] == Incoming(n))
         leaves_xmm6_to_15 = end is not None and not end.register_effects.computed & IN_XMM6_TO_15
-        inputs = frozenset(self.flows.inputs.difference(ARGUMENTS))
+        inputs = frozenset(self.addresses.inputs.difference(ARGUMENTS))
         writes = effects.writes | ({XMM6_TO_15} if effects.written & IN_XMM6_TO_15 else set())
         function = Function(
             address=entry,
@@ -192,14 +192,14 @@ class _Walker:
             callees=frozenset(self.asked),
             returning_callees=frozenset(self.returning_callees),
             writes=ANY_WRITES if writes >= ANY_WRITES else ANY_WRITES & writes,
-            uses=self.flows.frozen(),
+            uses=self.addresses.frozen(),
             returned=frozenset(self.returned),
             switches=frozenset(self.switches),
             instructions=frozenset(self.visited),
             joins=frozenset(self.leaders | self.states.keys()),
             labels=labels,
             parts=labels & self.targets.starts - {entry},
-            blind_jumps=frozenset(self.framed_jumps),
+            framed_jumps=frozenset(self.framed_jumps),
             ruled_out=self.ruled_out,
             reads_through=effects.arguments.reads_through,
             ends=frozenset(self.ends),
@@ -208,10 +208,10 @@ class _Walker:
         )
 
     def labels_of(self, jump: int) -> frozenset[int]:
-        return frozenset((*self.labels.get(jump, ()), *self.orphans.get(jump, ())))
+        return frozenset((*self.labels.get(jump, ()), *self.unreached.get(jump, ())))
 
     def is_plausible(self) -> bool:
-        if self.lost or self.effects.is_odd:
+        if self.lost or self.effects.looks_like_data:
             return False
         if self.exit is None:
             return bool(self.transfers)
@@ -247,7 +247,7 @@ class _Walker:
             self.lost = self.lost or Problem(str(error), address)
 
     def stops_at(self, at: Instruction, op: Operation) -> bool:
-        self.effects.is_odd |= op.name in _NEVER_COMPILED
+        self.effects.looks_like_data |= op.name in _NEVER_COMPILED
         return op.name in _TRAPS or (op.name == "int3" and not continues_after(self.targets, at, False, False))
 
     def go(self, target: int, state: PathState, source: int) -> None:
@@ -281,10 +281,10 @@ class _Walker:
                 value = Vague.ON_STACK
             elif not isinstance(value, Stack):
                 for side in (mine, theirs):
-                    if type(side) is Stack or type(side) is Case:
+                    if type(side) is Stack or type(side) is TableEntry:
                         self.effects.use(side, Instruction(target, 0, "", ""))
             registers[number] = value
-        return old.meeting(new, registers)
+        return old.joined(new, registers)
 
     def branch(self, state: PathState, at: Instruction, op: Operation, previous: Operation | None) -> bool:
         """True if the next instruction can follow."""
@@ -345,9 +345,9 @@ class _Walker:
             self.returned.add(None)
         for value in (result, state.registers[RDX]):
             if isinstance(value, Perhaps) or value == Incoming(RAX):  # to leave rax alone is not to read it
-                self.flows.leaked |= pointers_in(value)
+                self.addresses.leaked |= pointers_in(value)
             else:
-                self.flows.leak(value)
+                self.addresses.leak(value)
         self.exit = state.copy() if self.exit is None else self.merge(self.exit, state, at.address)
 
     def call(self, state: PathState, at: Instruction, op: Operation) -> bool:
@@ -370,7 +370,7 @@ class _Walker:
         is_certain = returns and not transfer.pointers and all(map(is_seen_to_return, transfer.destinations))
         goes_on = continues_after(self.targets, at, is_certain, state.has_no_frame)
         if not (goes_on and returns):
-            self.cut_short[at.address] = state
+            self.non_returning[at.address] = state
         if not goes_on:
             if is_certain and frame is None:
                 self.ruled_out[at.address] = self.targets.decoder.past_padding(after, self.targets.starts)
@@ -406,19 +406,19 @@ class _Walker:
             return self.targets.direct(op.operands[0]), True
         value = self.effects.read(state, at, op.operands[0])
         if isinstance(value, Address | Loaded):
-            self.flows.follow(value)
+            self.addresses.follow(value)
         if (cell := cell_of(value)) is not None:
             in_place = op.memory is not None and op.memory.base == RIP
             if found := self.targets.through(cell):
                 return found, in_place
-        if isinstance(value, Case) and value.base is not None and value.width == 4:
+        if isinstance(value, TableEntry) and value.base is not None and value.width == 4:
             functions = frozenset(takewhile(self.targets.starts.__contains__, self.targets.entries(value)))
             if functions:
-                self.flows.called_tables.add(value.table)
+                self.addresses.called_tables.add(value.table)
                 value = Address(functions)
         if isinstance(value, Address | Loaded):
             return value, False
-        self.flows.leak(value)
+        self.addresses.leak(value)
         return None, False
 
     def transfer(
@@ -432,13 +432,13 @@ class _Walker:
         """Record a call or a tail jump and apply what it does. True if it can return."""
         callee = self.callee(to)
         for number in callee.inputs:
-            self.flows.leak(state.registers[number])
+            self.addresses.leak(state.registers[number])
         if callee.rewrites_return and not is_tail:
             raise LostError("a call that returns to another place")
-        handed = self.effects.arguments.call(state, at, callee, is_named=isinstance(to, Destination))
+        passed = self.effects.arguments.call(state, at, callee, is_named=isinstance(to, Destination))
         depth, name = state.rsp.depth.plus(-8) if is_tail else state.rsp.depth, getattr(to, "imported", None)
         floats = floats_converted(self.targets.image, state, name) if name else Floats.NONE
-        self.record(at, to, Transfer(at.size, is_tail, depth, in_place, callee.returns, floats=floats, handed=handed))
+        self.record(at, to, Transfer(at.size, is_tail, depth, in_place, callee.returns, floats=floats, passed=passed))
         if callee.returns:
             self.note_writes(to, callee)
         self.effects.saves_xmm6_to_15 |= is_tail and callee.saves_xmm6_to_15
@@ -487,7 +487,7 @@ class _Walker:
             destinations=old.destinations | {to} if isinstance(to, Destination) else old.destinations,
             pointers=old.pointers if isinstance(to, Destination) else old.pointers | {to},
             floats=max(old.floats, new.floats),
-            handed=old.handed | new.handed,
+            passed=old.passed | new.passed,
         )
 
     def jump_indirectly(self, state: PathState, at: Instruction, op: Operation) -> None:
@@ -495,10 +495,10 @@ class _Walker:
         value: Value = state.registers[operand.number] if isinstance(operand, Register) else None
         if op.memory and op.memory.base is None and self.targets.image.is_fixed:
             value = self.effects.read(state, at, operand)
-        if isinstance(value, Case) and value.base is not None:
+        if isinstance(value, TableEntry) and value.base is not None:
             self.switches.add(at.address)
             if cases := self.targets.cases(value, at.address):
-                self.flows.switch_tables.add(value.table)
+                self.addresses.switch_tables.add(value.table)
                 for target in sorted(cases):
                     self.go(target, state, at.address)
                 start, end = self.targets.extent(at.address)
@@ -506,7 +506,7 @@ class _Walker:
                     self.unresolved[at.address] = state  # in case the table was longer
                 return
         if isinstance(value, Address) and not value.choices & self.targets.starts:
-            self.flows.follow(value)
+            self.addresses.follow(value)
             self.go_to_labels(value.choices, state, at.address)
             return
         to, in_place = self.destination(state, at, op)
@@ -515,7 +515,7 @@ class _Walker:
         if not isinstance(to, Destination) and not is_ifunc:
             self.go_to_labels(self.targets.extra_cases.get(at.address, ()), state, at.address)
             if at.address != self.entry or at.mnemonic != "call":  # a thunk has no labels, wherever it lies
-                self.blind[at.address] = self.unresolved[at.address] = state.copy()
+                self.pointer_jumps[at.address] = self.unresolved[at.address] = state.copy()
         if state.rsp.base != ENTRY_BASE or state.has_no_frame:
             self.transfer(state, at, to, in_place, is_tail=True)
         elif isinstance(to, Destination):
@@ -532,12 +532,12 @@ class _Walker:
         """A jump to nowhere known may lead to any label of its function, and to any part that nothing else reaches."""
         targets = self.targets
         # gcc does not put the unwind rules right again after a thunk among a function's own code.
-        labels = Labels(targets, self.entry, [*self.unresolved], self.flows, trusts_rules=not self.thunks)
-        for jump, state in [*self.blind.items()]:
+        labels = Labels(targets, self.entry, [*self.unresolved], self.addresses, trusts_rules=not self.thunks)
+        for jump, state in [*self.pointer_jumps.items()]:
             self.go_to_labels(labels.of(jump), state, jump)
             if labels.bases:
                 self.leaders.update(labels.instructions(jump, but=self.leaders))
-        for jump, state in [] if self.pending or targets.image.is_fixed else [*self.blind.items()]:
+        for jump, state in [] if self.pending or targets.image.is_fixed else [*self.pointer_jumps.items()]:
             self.go_to_labels(labels.beside(jump) - self.visited, state, jump)
         if self.pending:
             return
@@ -547,23 +547,23 @@ class _Walker:
             for jump, state in self.unresolved.items()
             if targets.frames.at(jump) or not state.has_no_frame or labels.bases
         ]
-        for jump in labels.one_for_each_frame(jumps):
+        for jump in labels.one_for_each_depth(jumps):
             state = self.unresolved[jump]
             for address in labels.instructions(jump, but=self.visited):
                 is_new = address not in self.visited and address not in self.states and address not in self.thunks
                 if is_new and targets.decoder.past_padding(address, ()) == address:
                     self.switches.add(jump)
-                    self.orphans.setdefault(jump, set()).add(address)
+                    self.unreached.setdefault(jump, set()).add(address)
                     self.go(address, state, jump)
                     self.run_pending()
 
-    def revive_calls(self) -> None:
-        for site, state in [*self.cut_short.items()]:
+    def resume_after_calls(self) -> None:
+        for site, state in [*self.non_returning.items()]:
             at, transfer = self.targets.decoder.at(site), self.transfers[site]
             if at and (
-                site in self.revived or unreached_continuation(self.targets, at, transfer.returns, self.visited)
+                site in self.resumed or unreached_continuation(self.targets, at, transfer.returns, self.visited)
             ):
-                self.revived.add(site)
+                self.resumed.add(site)
                 self.transfers[site] = replace(transfer, returns=True)
                 self.go(site + at.size, state, site)
                 self.run_pending()

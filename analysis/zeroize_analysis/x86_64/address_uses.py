@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from zeroize_analysis.facts import Problem
 
 from .summary import AddressUses, Store
-from .values import Address, Case, Incoming, Pointer, Value, address, incoming_in, pointers_in
+from .values import Address, Incoming, Pointer, TableEntry, Value, address, incoming_in, pointers_in
 
 
-class Flows:
+class AddressTracker:
     """The `AddressUses` of a walk that is still going on."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Flows:
         """The value goes where the walk does not follow it."""
         if isinstance(value, Incoming):
             self.inputs.add(value.register)
-        elif isinstance(value, Case):
+        elif isinstance(value, TableEntry):
             self.leaked_tables.add(value.table)
         elif value is not None:
             self.leaked |= pointers_in(value)
@@ -58,7 +58,7 @@ class Flows:
 
 
 def combined(parts: Iterable[AddressUses]) -> AddressUses:
-    whole = Flows()
+    whole = AddressTracker()
     for part in parts:
         whole.leaked |= part.leaked
         whole.stepped_back |= part.stepped_back

@@ -13,11 +13,11 @@ from zeroize_analysis.x86_64.summary import UNBALANCED, AddressUses, Summary, Tr
 from zeroize_analysis.x86_64.values import Pointer, cell_of
 from zeroize_analysis.x86_64.values import address as exactly
 
-from .accounts import describe_unexplained, find_unexplained
 from .arguments import read_by_callees
-from .offsets import is_text, offset_tables
+from .discovery import FunctionDiscovery
+from .offset_tables import is_text, offset_tables
 from .pointers import Pointee, Pointers
-from .survey import CodeSurvey
+from .unexplained import describe_unexplained, find_unexplained
 
 DeclaredTargets = Callable[[int], Collection[int] | None]
 
@@ -25,22 +25,24 @@ DeclaredTargets = Callable[[int], Collection[int] | None]
 _START_UP_HOOKS = ("__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregisterTMCloneTable", "_Jv_RegisterClasses")
 
 
-class Linker:
+class ProgramBuilder:
     def __init__(
-        self, survey: CodeSurvey, entries: set[int], declared_targets: DeclaredTargets, is_whole: bool
+        self, discovery: FunctionDiscovery, entries: set[int], declared_targets: DeclaredTargets, is_whole: bool
     ) -> None:
         """Without `is_whole` only some functions were walked, so any that writes a pointer may have been missed."""
-        self._survey, self._entries, self._declared_targets = survey, entries, declared_targets
-        self._image, self._targets, self._summaries = survey.image, survey.targets, survey.functions
+        self._discovery, self._entries, self._declared_targets = discovery, entries, declared_targets
+        self._image, self._targets, self._summaries = discovery.image, discovery.targets, discovery.functions
         self._is_whole = is_whole
-        self._uses = self._with_unvisited_loads(survey.uses)
+        self._uses = self._with_unvisited_loads(discovery.uses)
         transfers = (transfer for summary in self._summaries.values() for transfer in summary.transfers.values())
         called = {pointer for transfer in transfers for pointer in transfer.pointers if pointer}
-        self._choices = {at: self._summaries[at].returned for at in sorted(survey.resolvers & self._summaries.keys())}
+        self._choices = {
+            at: self._summaries[at].returned for at in sorted(discovery.resolvers & self._summaries.keys())
+        }
         self._pointers = Pointers(self._image, self._uses, called, self._choices)
 
     def program(self, names: Mapping[int, str]) -> Program:
-        survey = self._survey
+        discovery = self._discovery
         functions = {address: self._function(summary) for address, summary in self._summaries.items()}
         for address, problem in read_by_callees(functions, self._summaries).items():
             if not functions[address].hidden_arguments:
@@ -50,13 +52,13 @@ class Linker:
             loads[target].append(end)
         leaked = {pointee for pointee in self._pointers.leaked if isinstance(pointee, int)}
         by_offset = self._leaked_by_offset(leaked)
-        taken_code = survey.taken_code() | ((loads.keys() | by_offset.keys()) & functions.keys())
+        taken_code = discovery.taken_code() | ((loads.keys() | by_offset.keys()) & functions.keys())
         parts = set[int]().union(*(summary.parts for summary in self._summaries.values()))
         taken = (taken_code - parts) & functions.keys()
         public = {symbol.value for _, symbol in self._image.exports} | self._entries
         entered = taken | (public if self._is_whole else self._targets.exported)
-        functions |= _without_stray_inputs(functions, self._summaries, entered)
-        unexplained = find_unexplained(survey, functions, taken | public, leaked) if self._is_whole else {}
+        functions |= _without_false_inputs(functions, self._summaries, entered)
+        unexplained = find_unexplained(discovery, functions, taken | public, leaked) if self._is_whole else {}
         joins = frozenset(taken_code.union(*(summary.joins for summary in self._summaries.values())))
         return Program(
             functions=functions,
@@ -67,12 +69,12 @@ class Linker:
             pinned={at: why for at, why in sorted((by_offset | self._pinned(functions)).items()) if at in functions},
             address_loads={address: tuple(loads[address]) for address in sorted(taken)},
             implementations={resolver: self._implementations(resolver) for resolver in self._choices},
-            instructions=frozenset(survey.instructions),
+            instructions=frozenset(discovery.instructions),
             joins=joins,
             leaders=joins.union(
                 call.address + call.size for each in functions.values() for call in each.calls if not call.is_tail
             ),
-            notes=(*unknown_parts(self._image), *survey.notes, *describe_unexplained(unexplained, names)),
+            notes=(*unknown_parts(self._image), *discovery.notes, *describe_unexplained(unexplained, names)),
             unexplained=unexplained,
             bodies={} if self._is_whole else {at: summary.instructions for at, summary in self._summaries.items()},
         )
@@ -87,8 +89,8 @@ class Linker:
 
     def _leaked_by_offset(self, leaked: set[int]) -> dict[int, Problem]:
         uses = self._uses
-        tables = {*uses.loads.values(), *self._survey.in_data, *leaked} - uses.called_tables
-        tables = (tables | uses.leaked_tables) - uses.switch_tables - self._survey.instructions
+        tables = {*uses.loads.values(), *self._discovery.in_data, *leaked} - uses.called_tables
+        tables = (tables | uses.leaked_tables) - uses.switch_tables - self._discovery.instructions
         found: dict[int, Problem] = {}
         for table, functions in offset_tables(self._targets, sorted(tables), self._summaries).items():
             is_chance = len(functions) == 1 and is_text(self._image, next(iter(functions.values())).address)
@@ -99,8 +101,8 @@ class Linker:
     def _escaping_imports(self, leaked: set[int]) -> set[str]:
         """An import has no type if its library was not there at link time."""
         names = {s.name for s in self._image.symbols if s.type in (FUNC, NOTYPE) and s.name in self._pointers.leaked}
-        stubs = (self._targets.direct(address) for address in leaked if self._image.is_code(address))
-        return (names | {stub.imported for stub in stubs if stub.imported}).difference(_START_UP_HOOKS)
+        destinations = (self._targets.direct(address) for address in leaked if self._image.is_code(address))
+        return (names | {to.imported for to in destinations if to.imported}).difference(_START_UP_HOOKS)
 
     def _implementations(self, resolver: int) -> tuple[int, ...]:
         """One that is not found here is an entry point all the same, since its address gets out."""
@@ -110,7 +112,7 @@ class Linker:
     def _pinned(self, functions: dict[int, Function]) -> dict[int, Problem]:
         found = {**self._uses.pinned, **self._uses.computed}
         called = {callee for function in functions.values() for call in function.calls for callee in call.functions}
-        for address in self._survey.doubtful - called:
+        for address in self._discovery.doubtful - called:
             found[address] = Problem("neither a symbol nor unwind information shows that a function starts", address)
         for _, symbol in self._image.exports:
             summary = self._summaries.get(symbol.value)
@@ -142,17 +144,17 @@ class Linker:
             other = self._summaries.get(target)
             if other and other.function.lost and other.function.lost.reason == UNBALANCED:
                 return Problem("a path that runs on into the middle of another function", site)
-        for jump in sorted(summary.blind_jumps):
+        for jump in sorted(summary.framed_jumps):
             frame = self._targets.frames.at(jump)
-            if frame and (label := self._stray_labels.get(frame.row(jump).depth)):
+            if frame and (label := self._unreached_labels.get(frame.row(jump).depth)):
                 return Problem(f"a jump that may lead to the label {label:#x}, whose function is not known", jump)
         return None
 
     @cached_property
-    def _stray_labels(self) -> dict[int | None, int]:
+    def _unreached_labels(self) -> dict[int | None, int]:
         """Code whose address is taken and that no walk came to, by the depth of the frame that it runs in."""
         targets, found = self._targets, dict[int | None, int]()
-        unreached = self._survey.taken_code() - self._survey.instructions - self._uses.pinned.keys()
+        unreached = self._discovery.taken_code() - self._discovery.instructions - self._uses.pinned.keys()
         for address in sorted(unreached) if self._is_whole else ():
             if (frame := targets.frames.at(address)) and address in targets.instruction_starts(frame.start, frame.end):
                 found.setdefault(frame.row(address).depth, address)
@@ -169,14 +171,14 @@ class Linker:
             return found.union(declared)
         for pointer in transfer.pointers:
             pointees = self._pointers.resolve(pointer) if pointer and self._is_settled(pointer) else {None}
-            found.update(map(self._past_stub, pointees))
+            found.update(map(self._past_plt, pointees))
         return found
 
     def _is_settled(self, pointer: Pointer) -> bool:
         cell = cell_of(pointer)
         return self._is_whole or (cell is not None and self._image.is_slot(cell))
 
-    def _past_stub(self, pointee: Pointee) -> Pointee:
+    def _past_plt(self, pointee: Pointee) -> Pointee:
         if isinstance(pointee, int) and pointee not in self._summaries and self._image.is_code(pointee):
             return self._targets.direct(pointee).imported or pointee
         return pointee
@@ -213,7 +215,7 @@ class Linker:
         return relocation is not None and relocation.type == R.JUMP_SLOT and self._image.binds_lazily
 
 
-def _without_stray_inputs(
+def _without_false_inputs(
     functions: Mapping[int, Function], summaries: Mapping[int, Summary], entered: Collection[int]
 ) -> dict[int, Function]:
     """Assembly may give a later part of a function an FDE of its own, which is then taken for a function.

@@ -5,20 +5,20 @@ from itertools import takewhile
 
 from zeroize_analysis.elf.image import DT, IFUNC, R
 from zeroize_analysis.facts import RETURN_ADDRESS
-from zeroize_analysis.x86_64.flows import combined
+from zeroize_analysis.x86_64.address_uses import combined
 from zeroize_analysis.x86_64.summary import Summary
 from zeroize_analysis.x86_64.targets import Targets
-from zeroize_analysis.x86_64.values import Address, Case, cell_of
+from zeroize_analysis.x86_64.values import Address, TableEntry, cell_of
 
 from .engine import EngineError
+from .jump_tables import jump_targets
 from .summaries import Summaries
-from .switches import jump_targets
 
 # Data does not decode to this many instructions that keep the psABI on every path and then return.
 _TOO_LONG_FOR_DATA = 32
 
 
-class CodeSurvey:
+class FunctionDiscovery:
     def __init__(self, targets: Targets, summaries: Summaries) -> None:
         self.targets, self.image, self._summaries = targets, targets.image, summaries
         self.functions: dict[int, Summary] = {}
@@ -76,7 +76,7 @@ class CodeSurvey:
     def _undescribed_offsets(self) -> Iterator[int]:
         """Code without an FDE that a table of offsets leads to, where the table is used for more than a switch."""
         for table in self.uses.leaked_tables - self.uses.switch_tables:
-            entries = takewhile(self.image.is_code, self.targets.entries(Case(table, table)))
+            entries = takewhile(self.image.is_code, self.targets.entries(TableEntry(table, table)))
             yield from (entry for entry in entries if not self.targets.frames.at(entry))
 
     def _gather(self) -> None:

@@ -26,7 +26,7 @@ class Branch(NamedTuple):
 
 
 @dataclass
-class Swept:
+class Disassembly:
     """Each list is in the order of the code."""
 
     branches: list[Branch] = field(default_factory=list)  # all calls, and the jumps that leave their stretch
@@ -38,9 +38,9 @@ class Swept:
     system_calls: list[int] = field(default_factory=list)
 
 
-def sweep(image: Image, stretches: Iterable[tuple[int, int]]) -> Swept:
+def disassemble(image: Image, stretches: Iterable[tuple[int, int]]) -> Disassembly:
     """Decoding starts afresh at each stretch, so data among the code misleads it only for a while."""
-    found, straight = Swept(), FlowControl.NEXT
+    found, straight = Disassembly(), FlowControl.NEXT
     mentions, low, high, is_fixed = found.mentions, image.start, image.end, image.is_fixed
     for start, end in stretches:
         for instruction in decode_range(image, start, end):
@@ -56,7 +56,7 @@ def sweep(image: Image, stretches: Iterable[tuple[int, int]]) -> Swept:
     return found
 
 
-def _note_branch(found: Swept, instruction: iced_x86.Instruction, start: int, end: int) -> None:
+def _note_branch(found: Disassembly, instruction: iced_x86.Instruction, start: int, end: int) -> None:
     flow, site, target = instruction.flow_control, instruction.ip, instruction.near_branch_target
     is_call = flow in (FlowControl.CALL, FlowControl.INDIRECT_CALL)
     if target:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 from zeroize_analysis.facts import Function
 
+from .discovery import FunctionDiscovery
 from .graph import graph_of
-from .survey import CodeSurvey
 
 UNUSED = "functions that nothing is seen to call, export or point to are taken never to run"
 UNREACHED = "places in the code that no path is seen to reach are taken to be data, or never to run"
@@ -13,30 +13,30 @@ NOT_FUNCTIONS = "addresses in the code that get out, but do not behave as functi
 
 
 def find_unexplained(
-    survey: CodeSurvey, functions: Mapping[int, Function], entered: Collection[int], leaked: Collection[int]
+    discovery: FunctionDiscovery, functions: Mapping[int, Function], entered: Collection[int], leaked: Collection[int]
 ) -> dict[int, str]:
     """`entered` are the functions that are exported or pointed to, and `leaked` all the addresses that get out."""
-    image, summaries = survey.image, survey.functions
-    roots = {*entered, *survey.run_by_loader} & functions.keys()
+    image, summaries = discovery.image, discovery.functions
+    roots = {*entered, *discovery.run_by_loader} & functions.keys()
     live = graph_of(roots, lambda address: (to for call in functions[address].calls for to in call.functions))
     # A function is also in use if another runs into it, or reaches it by a short jump.
     running = set[int]().union(*(summaries[address].instructions for address in live))
-    found = dict.fromkeys(_unreached(survey), UNREACHED)
+    found = dict.fromkeys(_unreached(discovery), UNREACHED)
     for address in leaked:
-        is_settled = address in functions or address in survey.labels or address in survey.uses.pinned
-        if image.is_code(address) and not is_settled and not survey.targets.is_function(address):
+        is_settled = address in functions or address in discovery.labels or address in discovery.uses.pinned
+        if image.is_code(address) and not is_settled and not discovery.targets.is_function(address):
             found[address] = NOT_FUNCTIONS
     found |= dict.fromkeys(functions.keys() - running, UNUSED)
     return dict(sorted(found.items()))
 
 
-def _unreached(survey: CodeSurvey) -> Iterator[int]:
+def _unreached(discovery: FunctionDiscovery) -> Iterator[int]:
     """Where bytes begin that no walk came to: after the end of a path, or at the start of an FDE."""
-    targets, data = survey.targets, survey.uses.pinned.keys() | survey.uses.switch_tables
-    ends = {end for summary in survey.functions.values() for end in summary.ends}
-    for end in (ends | targets.parts) - survey.instructions:
-        address = targets.glance.past_padding(end, survey.instructions)
-        if address in survey.instructions or address in data or not targets.image.is_code(address):
+    targets, data = discovery.targets, discovery.uses.pinned.keys() | discovery.uses.switch_tables
+    ends = {end for summary in discovery.functions.values() for end in summary.ends}
+    for end in (ends | targets.parts) - discovery.instructions:
+        address = targets.single_decoder.past_padding(end, discovery.instructions)
+        if address in discovery.instructions or address in data or not targets.image.is_code(address):
             continue
         if not targets.is_filler(address):
             yield address

@@ -9,14 +9,14 @@ from .targets import Destination, Targets
 _ENDINGS = (FlowControl.RETURN, FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.EXCEPTION)
 
 
-class Sketcher:
+class LikelyCallees:
     """A wrong guess costs time and nothing else: the walk reports any callee that was missed."""
 
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
         self._decoder = iced_x86.Decoder(64, targets.image.data)
 
-    def callees(self, entry: int) -> set[int]:
+    def of(self, entry: int) -> set[int]:
         targets, found, seen, pending = self._targets, set[Destination | None](), set[int](), [entry]
         while pending:
             for branch in self._branches(pending.pop(), seen):
