@@ -43,6 +43,12 @@ class AddressTracker:
             self.leaked |= pointers_in(value)
             self.inputs |= incoming_in(value)
 
+    def pin(self, value: Value, site: int) -> None:
+        """The value is read through or computed with, so a trampoline's address could not take its place."""
+        if isinstance(value, Address):
+            for choice in value.choices:
+                self.pinned.setdefault(choice, Problem("its address is used as data", site))
+
     def frozen(self) -> AddressUses:
         return AddressUses(
             leaked=frozenset(self.leaked | (self._made - self._followed)),

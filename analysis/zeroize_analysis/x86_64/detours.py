@@ -232,12 +232,8 @@ class Room:
         return is_call and instruction.address not in self._calls
 
     def _padding(self, address: int) -> int:
-        end = address
-        while (
-            end - address < 2 * NEAR_JUMP_SIZE
-            and end not in self._program.instructions
-            and end not in self._program.leaders
-        ):
+        end, program = address, self._program
+        while end - address < 2 * NEAR_JUMP_SIZE and end not in program.instructions and end not in program.leaders:
             found = self._decoder.at(end)
             if found is None or operation(found.mnemonic, found.text).name not in ("nop", "int3"):
                 break

@@ -1,9 +1,7 @@
 """What one instruction that is not a branch does to the registers and the stack."""
 
-from msgspec.structs import replace
-
 from zeroize_analysis.elf.image import DT
-from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem
+from zeroize_analysis.facts import Instruction, Problem
 
 from .address_uses import AddressTracker
 from .arguments import StackArguments
@@ -25,7 +23,8 @@ from .decode import (
     Register,
     operation,
 )
-from .state import PathState
+from .stack_pointer import StackPointer
+from .state import LostError, PathState
 from .summary import Store
 from .targets import Targets
 from .values import (
@@ -57,36 +56,22 @@ _USING_STACK = {"push", "pushfq", "pop", "popfq", "leave", *_UNSUPPORTED}
 _FOLLOWED = {"mov", "movabs", "movsxd", "lea", "xor", "add", "sub", "and", "xchg"}  # and each `cmov`
 _LARGE_MODEL = "its address is computed, as in the large code model"
 _MAX_INDIRECTIONS = 3  # a pointer that is loaded through more gets out
-_MAX_EPILOGUE = 64  # instructions from a write to rsp to the return that shows what it wrote; past that it is marked
 _MAX_ALIGNMENT = 1 << 20  # an `and` that may take more from rsp is a switch to another stack
-
-
-class LostError(Exception):
-    """The path cannot be followed."""
 
 
 class Effects:
     """Applies instructions to states, and gathers what they show about one function."""
 
-    def __init__(self, targets: Targets, marks: dict[int, bool], large_frame: int) -> None:
-        self.image, self.decoder, self.addresses = targets.image, targets.decoder, AddressTracker()
-        self.targets, self.arguments = targets, StackArguments()
-        self.marks = marks  # write to rsp -> whether its total is endless
-        self.depth = AT_ENTRY.depth.plus(RED_ZONE)
-        self.large_frame = large_frame
-        self.releases: set[int] = set()
+    def __init__(self, targets: Targets, stack: StackPointer) -> None:
+        self.targets, self.image, self.stack = targets, targets.image, stack
+        self.addresses, self.arguments = AddressTracker(), StackArguments()
         self.undefined_inputs: dict[tuple[int, int], Problem] = {}  # by site and register
-        self.saved: set[int] = set()  # registers whose incoming value it has put somewhere
-        self.large_frames: set[int] = set()
-        self.site_bits: dict[int, int] = {}
-        self.written = 0
-        self.needs_caller: Problem | None = None
-        self.looks_like_data = self.uses_red_zone = self.rewrites_return = self.saves_xmm6_to_15 = False
+        self.saved: set[int] = set()  # registers whose incoming value the function has put somewhere
         self.pushed_scratch: set[int] = set()
         self.writes: set[int] = set()  # general registers
-
-    def bit(self, site: int) -> int:
-        return self.site_bits.setdefault(site, 1 << len(self.site_bits))
+        self.written = 0  # watched registers, as bits
+        self.needs_caller: Problem | None = None
+        self.looks_like_data = self.uses_red_zone = self.rewrites_return = self.saves_xmm6_to_15 = False
 
     def apply(self, state: PathState, at: Instruction, op: Operation) -> None:
         name, operands, registers = op.name, op.operands, state.registers
@@ -116,7 +101,7 @@ class Effects:
             if (read := registers[number]) is not None:
                 self.arguments.lose(state, read, at.address)
                 if name in ("div", "idiv") or (name == "and" and _is_coarse_mask(operands[-1])):
-                    self._pin(read, at)
+                    self.addresses.pin(read, at.address)
                 self.use(read, at)
                 value = Vague.ON_STACK if is_on_stack(read) else value
         if name in ("movq", "vmovq"):
@@ -145,7 +130,7 @@ class Effects:
             if isinstance(operand, Register) and isinstance(value := state.registers[operand.number], Loaded):
                 self.addresses.follow(value)
             elif isinstance(operand, Register) and op.name == "test" and _is_coarse_mask(op.operands[-1]):
-                self._pin(value, at)
+                self.addresses.pin(value, at.address)
 
     def use(self, value: Value, at: Instruction) -> None:
         """The value goes where the walk does not follow it."""
@@ -214,7 +199,7 @@ class Effects:
             self.addresses.leak(value)
         self.addresses.leaked |= pointers_in(value)
         self.arguments.save(state, value, at.address)
-        top = self._move_rsp(state, state.rsp.moved(-8))
+        top = self.stack.move(state, state.rsp.moved(-8))
         self._store(
             state, self._touch(top, 8, at, writes=True), 8, value if isinstance(value, (Incoming, Stack)) else None
         )
@@ -325,21 +310,23 @@ class Effects:
                 self.addresses.computed.setdefault(place, Problem(reason, at.address))
                 self.addresses.follow(address(start))
                 if start not in self.targets.own_addresses:
-                    self._pin(left, at)
+                    self.addresses.pin(left, at.address)
                 return address(place)
         if (sign if distance is None else distance) < 0 and not isinstance(right, Address):  # or it is a length
             self.addresses.stepped_back |= pointers_in(left)
         if isinstance(left, TableEntry) and left.base is None and (base := only(right)) is not None:
             self.addresses.follow(address(base))
-            self._pin(right, at)
+            self.addresses.pin(right, at.address)
             return TableEntry(left.table, base)
         if sign < 0 and (end := only(left)) is not None and (start := only(right)) and self.image.is_code(start):
             # The size of a stretch of code, which it may copy, patch or check.
-            self._pin(Address(frozenset(each for each in self.targets.starts if start <= each < end)), at)
+            self.addresses.pin(
+                Address(frozenset(each for each in self.targets.starts if start <= each < end)), at.address
+            )
         for value in (left, right):
             self.use(value, at)
             if sign > 0 and left != right:  # doubling is a shift, as for a tag, and leads to nothing nearby
-                self._pin(value, at)
+                self.addresses.pin(value, at.address)
         on_stack = is_on_stack(left) or is_on_stack(right)
         return Vague.ON_STACK if on_stack else Vague.RELOADED if left is Vague.RELOADED else None
 
@@ -363,21 +350,16 @@ class Effects:
             value = self._add(value, memory.displacement, at, is_immediate=True)
         if target.number != RSP and isinstance(value, Stack):
             # Before it realigns its frame, gcc keeps the address of the arguments in a register.
-            after = self.decoder.at(at.address + at.size)
+            after = self.targets.decoder.at(at.address + at.size)
             if not (after and after.text.startswith(("rsp, 0xff", "spl,", "sp,"))):
                 self.use(value, at)
         return value
-
-    def _pin(self, value: Value, at: Instruction) -> None:
-        if isinstance(value, Address):
-            for choice in value.choices:
-                self.addresses.pinned.setdefault(choice, Problem("its address is used as data", at.address))
 
     def _locate(self, state: PathState, at: Instruction, memory: MemoryOperand) -> tuple[Value, int]:
         if memory.base == RIP:
             return address(at.address + at.size + memory.displacement), 0
         base = None if memory.base is None else state.registers[memory.base]
-        self._pin(base, at)
+        self.addresses.pin(base, at.address)
         if type(base) is Incoming and base in _UNDEFINED:
             self.looks_like_data = True
         if memory.base is not None:
@@ -393,7 +375,7 @@ class Effects:
             if not isinstance(part, Stack):
                 self.use(part, at)
                 continue
-            self.depth = self.depth.deepest(part.depth)  # assembly may keep its buffer below rsp
+            self.stack.reach(part.depth)  # assembly may keep its buffer below rsp
             if part.base == ENTRY_BASE:
                 self.arguments.index(at.address)
         return Vague.ON_STACK if any(map(is_on_stack, parts)) else None, 0
@@ -406,14 +388,15 @@ class Effects:
         source = op.operands[-1]
         value = state.registers[source.number] if op.name == "mov" and isinstance(source, Register) else None
         value = value if memory.size == 8 else None
+        loads = op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name)
         if op.name == "lea":
             self.use(base.moved(offset) if isinstance(base, Stack) else base, at)
         elif isinstance(base, Stack):
             if op.name in ("or", "xor", "add", "shl") and source == 0:  # a probe or a fence
-                self.depth = self.depth.deepest(base.moved(offset).depth)
+                self.stack.reach(base.moved(offset).depth)
                 return False
             slot = self._touch(base.moved(offset), memory.size, at, writes=op.stores)
-            if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):
+            if loads:
                 self.arguments.load_unknown(state, base.moved(offset), memory.size, at.address)
             if op.stores:
                 self.uses_red_zone |= state.has_no_frame and base.base == ENTRY_BASE and slot[1] < 0
@@ -427,7 +410,7 @@ class Effects:
                 if isinstance(value, _POINTERS):
                     self.addresses.follow(value)
                     return True
-            if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):
+            if loads:
                 self.addresses.leaked.update(Loaded(base, offset + step) for step in range(0, memory.size - 7, 8))
         else:
             self.use(base, at)
@@ -445,8 +428,8 @@ class Effects:
         return is_kept
 
     def _touch(self, place: Stack, size: int, at: Instruction, writes: bool) -> tuple[int, int]:
-        if place.depth.fixed > self.depth.fixed or place.depth.floating > self.depth.floating:
-            self.depth = self.depth.deepest(place.depth)
+        if place.depth.fixed > self.stack.depth.fixed or place.depth.floating > self.stack.depth.floating:
+            self.stack.reach(place.depth)
         if place.base == ENTRY_BASE and place.offset + size > 0:
             if place.offset >= 8:
                 self.arguments.touch(place.offset, size, writes)
@@ -465,77 +448,10 @@ class Effects:
                 state.slots = {key: saved for key, saved in state.slots.items() if key not in stale}
 
     def _set(self, state: PathState, at: Instruction, number: int, value: Value) -> None:
-        if number != RSP:
+        if number == RSP:
+            self.stack.write(state, at, value)
+        else:
             state.registers[number] = value
-            return
-        old = state.rsp
-        if not isinstance(value, Stack):
-            if not isinstance(value, Vague):
-                raise LostError("a switch to another stack")
-            if at.mnemonic not in ("sub", "and") and (popped := self._popped_before_return(at)) is not None:
-                if old.depth.is_marked:
-                    self.releases.add(at.address)
-                state.registers[RSP] = AT_ENTRY.moved(-popped)
-                return
-            if value is Vague.RELOADED:
-                raise LostError("a write to rsp from memory")
-            self.marks[at.address] = True
-            value = old
-        if at.address in self.marks:
-            self.depth = self.depth.deepest(old.depth.plus(RED_ZONE + MARK_STACK))
-            endless = self.marks[at.address]
-            place = (at.address, 0) if endless else (value.base, value.offset)
-            value = Stack(*place, Depth(ENDLESS if endless else value.depth.total, NOWHERE, 0))
-        elif old.depth.is_marked and _releases(at, value):
-            self.releases.add(at.address)
-            if value.depth.is_marked and value.depth.floating < 0:
-                total = value.depth.total
-                is_computed = total >= ENDLESS // 2
-                floating = Depth(total, value.depth.fixed, 0)
-                value = replace(value, depth=floating if is_computed else Depth(total, total, NOWHERE))
-        elif value.depth.total - old.depth.total >= self.large_frame:
-            self.large_frames.add(at.address)
-            state.passed |= self.bit(at.address)
-        if value.depth.total > old.depth.total:
-            state.lowered_at = at.address
-        self._move_rsp(state, value)
-
-    def _move_rsp(self, state: PathState, value: Stack) -> Stack:
-        state.registers[RSP] = value
-        state.reached = max(state.reached, value.depth.fixed)
-        self.depth = self.depth.deepest(value.depth.plus(RED_ZONE))
-        return value
-
-    def end_probe_loop(self, state: PathState, limit: Stack) -> None:
-        """`sub rsp, 0x1000` has repeated until rsp reached `limit`."""
-        marked = state.lowered_at in self.marks
-        self._move_rsp(state, replace(limit, depth=Depth(limit.depth.total, NOWHERE, 0)) if marked else limit)
-
-    def _popped_before_return(self, at: Instruction) -> int | None:
-        popped = 0
-        for _ in range(_MAX_EPILOGUE):
-            following = self.decoder.at(at.address + at.size)
-            if following is None:
-                break
-            at, op = following, operation(following.mnemonic, following.text)
-            if op.name == "ret":
-                return popped
-            if op.name in ("pop", "popfq"):
-                popped += 8
-            elif op.name == "add" and op.writes == (RSP,) and isinstance(op.operands[1], int):
-                popped += op.operands[1]
-            elif op.is_branch or op.name in ("push", "pushfq", "leave") or RSP in op.writes:
-                break
-        return None
-
-
-def _releases(at: Instruction, rsp: Stack) -> bool:
-    """Whether a write to rsp may give back what a marked one took. A step by a constant shows how far it goes."""
-    op = operation(at.mnemonic, at.text)
-    is_step = op.name in ("sub", "and") or (op.name == "add" and isinstance(op.operands[1], int))
-    if is_step or (op.name == "lea" and op.memory is not None and op.memory.base == RSP and not op.memory.indexed):
-        return rsp.depth.floating < 0
-    return True
 
 
 def _is_coarse_mask(operand: Operand) -> bool:

@@ -19,11 +19,9 @@ def decode_range(image: Image, start: int, end: int) -> iced_x86.Decoder:
 
 def decode_at(image: Image, address: int) -> Instruction:
     """The result is invalid if the address holds no instruction, or lies outside the code."""
-    return (
-        decode_range(image, address, address + LONGEST_INSTRUCTION).decode()
-        if image.is_code(address)
-        else Instruction()
-    )
+    if not image.is_code(address):
+        return Instruction()
+    return decode_range(image, address, address + LONGEST_INSTRUCTION).decode()
 
 
 def plt_slot(image: Image, address: int) -> int | None:

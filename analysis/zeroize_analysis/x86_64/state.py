@@ -10,6 +10,10 @@ from .values import AT_ENTRY, ENTRY_BASE, Incoming, Perhaps, Stack, Value, is_on
 _AT_ENTRY = tuple(AT_ENTRY if number == RSP else Incoming(number) for number in range(16))
 
 
+class LostError(Exception):
+    """The path cannot be followed."""
+
+
 class PathState(Struct):
     registers: list[Value]
     slots: dict[tuple[int, int], Value]  # saved registers and stack addresses; replaced, never changed
