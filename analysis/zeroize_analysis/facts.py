@@ -3,7 +3,7 @@
 What is made by the million is a `Struct`, which takes a fifth of the time of a named tuple or a frozen dataclass.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
@@ -117,6 +117,10 @@ class Function(Struct, frozen=True):
     lost: Problem | None  # why its use of the stack is unknown
     is_constant: bool
     writes_arguments: bool = False  # on the stack, which is how hand-written code may return results
+
+    @property
+    def callees(self) -> Iterator[int]:
+        return (callee for call in self.calls for callee in call.functions)
 
 
 class Instruction(Struct, frozen=True):

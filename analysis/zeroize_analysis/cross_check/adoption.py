@@ -49,7 +49,7 @@ def adopt(
     if not adopted:
         return program, ()
     # What a function leaves in the result registers was worked out without these paths.
-    graph = graph_of(functions, lambda address: (to for call in functions[address].calls for to in call.functions))
+    graph = graph_of(functions, lambda address: functions[address].callees)
     for address in reachable(graph.reverse(copy=False), {each.function for each in adopted}):
         functions[address] = replace(functions[address], register_effects=ANY_EFFECTS, is_constant=False)
     amended = replace(program, functions=functions, instructions=frozenset(instructions), leaders=frozenset(leaders))

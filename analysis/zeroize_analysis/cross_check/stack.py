@@ -34,23 +34,21 @@ def goes_straight_on(instruction: Instruction) -> bool:
 
 def reached_by(instruction: Instruction, registers: StackRegisters) -> int:
     """How deep its memory operand lies, or 0 if that is not known to be on the stack."""
-    base = registers.get(instruction.memory_base)
-    if base is None or instruction.memory_index != Register.NONE or not _accesses_memory(instruction):
-        return 0
-    return base - _signed(instruction.memory_displacement)
+    return _operand_depth(instruction, registers) or 0
 
 
 def read_above(instruction: Instruction, registers: StackRegisters) -> int:
     """How many bytes of the caller's frame lie below the end of its memory operand."""
+    depth = _operand_depth(instruction, registers)
+    return 0 if depth is None or depth > 0 else MemorySizeExt.size(instruction.memory_size) - depth
+
+
+def _operand_depth(instruction: Instruction, registers: StackRegisters) -> int | None:
     base = registers.get(instruction.memory_base)
-    if base is None or instruction.memory_index != Register.NONE or not _accesses_memory(instruction):
-        return 0
-    depth = base - _signed(instruction.memory_displacement)
-    return MemorySizeExt.size(instruction.memory_size) - depth if depth <= 0 else 0
-
-
-def _accesses_memory(instruction: Instruction) -> bool:
-    return any(memory.access not in _NO_ACCESS for memory in _INFO.info(instruction).used_memory())
+    if base is None or instruction.memory_index != Register.NONE:
+        return None
+    is_accessed = any(memory.access not in _NO_ACCESS for memory in _INFO.info(instruction).used_memory())
+    return base - _signed(instruction.memory_displacement) if is_accessed else None
 
 
 def step(instruction: Instruction, registers: StackRegisters) -> None:

@@ -104,8 +104,8 @@ class UnwindTables:
     def _records(self) -> list[int]:
         segment = self._image.segment(PT.EH_FRAME)
         if segment is None or not segment.size:  # musl-gcc links without a search table
-            sections = zip(self._image.section_names, self._image.sections, strict=True)
-            self.section = next((section.address for name, section in sections if name == ".eh_frame"), 0)
+            section = self._image.section(".eh_frame")
+            self.section = section.address if section else 0
             return self._listed() if self.section else []
         header = _Reader(self._image.read(segment.address, segment.size), segment.address)
         _, section_encoding, count_encoding, table_encoding = header.take(4)

@@ -55,7 +55,7 @@ class ProgramBuilder:
         taken_code = discovery.taken_code() | ((loads.keys() | by_offset.keys()) & functions.keys())
         parts = set[int]().union(*(summary.parts for summary in self._summaries.values()))
         taken = (taken_code - parts) & functions.keys()
-        public = {symbol.value for _, symbol in self._image.exports} | self._entries
+        public = self._targets.exported | self._entries
         entered = taken | (public if self._is_whole else self._targets.exported)
         functions |= _without_false_inputs(functions, self._summaries, entered)
         unexplained = find_unexplained(discovery, functions, taken | public, leaked) if self._is_whole else {}
@@ -111,7 +111,7 @@ class ProgramBuilder:
 
     def _pinned(self, functions: dict[int, Function]) -> dict[int, Problem]:
         found = {**self._uses.pinned, **self._uses.computed}
-        called = {callee for function in functions.values() for call in function.calls for callee in call.functions}
+        called = {callee for function in functions.values() for callee in function.callees}
         for address in self._discovery.doubtful - called:
             found[address] = Problem("neither a symbol nor unwind information shows that a function starts", address)
         for _, symbol in self._image.exports:

@@ -166,8 +166,7 @@ class Census:
 
     def _find_owners(self, direct: Iterable[Branch]) -> dict[int, int]:
         """A compiler moves a function's rare paths far away, as a `.cold` part that only it jumps to."""
-        sources, cold, called = defaultdict[int, set[int]](set), set(self.targets.parts), set[int]()
-        cold |= {symbol.value for symbol in self.image.local_symbols if ".cold" in symbol.name}
+        sources, cold, called = defaultdict[int, set[int]](set), set(self.targets.cold_parts.declared), set[int]()
         for branch in direct:
             source, target = (self._cuts[bisect_right(self._cuts, at) - 1] for at in (branch.site, branch.target))
             if branch.is_call:

@@ -56,8 +56,7 @@ class FunctionDiscovery:
 
     def add_everything(self, entries: Iterable[int]) -> None:
         described = {start for start in self.targets.starts if self.targets.direct(start).slot is None}
-        exported = {symbol.value for _, symbol in self.image.exports}
-        self.add({*entries, *described, *exported, *self.run_by_loader})
+        self.add({*entries, *described, *self.targets.exported, *self.run_by_loader})
         self._add_doubtful()
         if self.add_cases_from_angr():
             self._add_doubtful()
@@ -99,9 +98,8 @@ class FunctionDiscovery:
             self._summaries.settle(candidates)
             plausible = {address for address in candidates if self._summaries[address].is_plausible}
             labels = set[int]().union(*(self._summaries[address].labels for address in plausible))
-            if found := (plausible - {at for at in labels if self.targets.frames.at(at)}) | (
-                candidates & self.targets.starts
-            ):
+            plausible -= set(filter(self.targets.frames.at, labels))
+            if found := plausible | (candidates & self.targets.starts):
                 self.doubtful |= {address for address in found if not self._is_certain(address)}
                 self.add(found)
 

@@ -1,6 +1,6 @@
 """What is true of a function because of anything that it can call."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,12 +45,12 @@ class Reach(NamedTuple):
 
 
 def call_order(program: Program) -> list[int]:
-    return callees_first(sorted(program.functions), lambda address: _callees(program.functions[address]))
+    return callees_first(sorted(program.functions), lambda address: program.functions[address].callees)
 
 
 def find_reach(program: Program, assumptions: Assumptions) -> dict[int, Reach]:
     reach: dict[int, Reach] = {}
-    graph = graph_of(program.functions, lambda address: _callees(program.functions[address]))
+    graph = graph_of(program.functions, lambda address: program.functions[address].callees)
 
     imports = {name for function in program.functions.values() for call in function.calls for name in call.imports}
     has_setjmp = not imports.isdisjoint(libc.SETJMPS)
@@ -71,10 +71,6 @@ def find_reach(program: Program, assumptions: Assumptions) -> dict[int, Reach]:
             reach |= changed
             pending = component & {caller for address in changed for caller in graph.predecessors(address)}
     return reach
-
-
-def _callees(function: Function) -> Iterator[int]:
-    return (callee for call in function.calls for callee in call.functions)
 
 
 def _differs(old: Reach | None, new: Reach) -> bool:

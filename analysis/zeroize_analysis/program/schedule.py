@@ -52,6 +52,5 @@ def analyse(
             discovery.add_cases_from_angr()
     else:
         discovery.add_everything(entries)
-    return ProgramBuilder(discovery, entries, declared_targets, is_whole=not only_entries).program(
-        function_names(image)
-    )
+    builder = ProgramBuilder(discovery, entries, declared_targets, is_whole=not only_entries)
+    return builder.program(function_names(image))

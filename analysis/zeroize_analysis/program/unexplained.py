@@ -18,7 +18,7 @@ def find_unexplained(
     """`entered` are the functions that are exported or pointed to, and `leaked` all the addresses that get out."""
     image, summaries = discovery.image, discovery.functions
     roots = {*entered, *discovery.run_by_loader} & functions.keys()
-    live = graph_of(roots, lambda address: (to for call in functions[address].calls for to in call.functions))
+    live = graph_of(roots, lambda address: functions[address].callees)
     # A function is also in use if another runs into it, or reaches it by a short jump.
     running = set[int]().union(*(summaries[address].instructions for address in live))
     found = dict.fromkeys(_unreached(discovery), UNREACHED)

@@ -1,7 +1,7 @@
 """A compiler moves a function's rare paths to a *cold part* with an FDE of its own, which may look like a function."""
 
 from collections.abc import Callable, Collection
-from functools import cache, cached_property
+from functools import cache
 
 from iced_x86 import FlowControl
 
@@ -23,8 +23,8 @@ class ColdParts:
         is_function: Callable[[int], bool],
     ) -> None:
         """`in_frame` are the FDEs that begin with a frame in place, as no function does."""
-        self._is_function = is_function
-        self._image, self._frames, self._in_frame, self._exported = image, frames, in_frame, exported
+        self._image, self._frames, self._exported, self._is_function = image, frames, exported, is_function
+        self.declared = {*in_frame, *(symbol.value for symbol in image.local_symbols if ".cold" in symbol.name)}
         self._joined_by = cache(self._find_joined)
 
     def is_part(self, start: int) -> bool:
@@ -32,11 +32,8 @@ class ColdParts:
         frame = self._frames.at(start)
         if frame is None or frame.start != start or start in self._exported:
             return False
-        jumps_back = not all(map(self.is_declared, self._joined_by(start)))
-        return self.is_declared(start) or jumps_back or self._reads_flags(frame)
-
-    def is_declared(self, start: int) -> bool:
-        return start in self._in_frame or start in self._named
+        jumps_back = not self._joined_by(start) <= self.declared
+        return start in self.declared or jumps_back or self._reads_flags(frame)
 
     def function_of(self, start: int) -> frozenset[int]:
         """The start of an FDE, with those of the FDEs that it shares code with."""
@@ -49,12 +46,8 @@ class ColdParts:
 
     def belongs_to(self, other: FrameDescription, function: Collection[int]) -> bool:
         """For code that the function names."""
-        is_cold = self.is_declared(other.start) or bool(self._joined_by(other.start))
+        is_cold = other.start in self.declared or bool(self._joined_by(other.start))
         return is_cold and not self.is_apart(other, function)
-
-    @cached_property
-    def _named(self) -> set[int]:
-        return {symbol.value for symbol in self._image.local_symbols if ".cold" in symbol.name}
 
     def _find_joined(self, start: int) -> frozenset[int]:
         """The other FDEs into whose middle it jumps."""

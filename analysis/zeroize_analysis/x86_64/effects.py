@@ -45,6 +45,7 @@ from .values import (
     is_on_stack,
     only,
     pointers_in,
+    signed,
 )
 
 _POINTERS = (Address, Loaded)
@@ -275,7 +276,7 @@ class Effects:
 
     def _note_offset_from_got(self, offset: int, at: Instruction) -> None:
         """The large code model takes an address so, and the walk may have lost the register that holds the GOT."""
-        place = self.image.tags.get(DT.PLTGOT, 0) + _signed(offset)
+        place = self.image.tags.get(DT.PLTGOT, 0) + signed(offset)
         if DT.PLTGOT in self.image.tags and self.image.load_at(place):
             self.addresses.make(address(place))
             if place in self.targets.starts:
@@ -298,7 +299,7 @@ class Effects:
     def _add(self, left: Value, right: Value, at: Instruction, sign: int = 1, is_immediate: bool = False) -> Value:
         if sign > 0 and (isinstance(left, int) or isinstance(right, TableEntry)):
             left, right = right, left
-        distance = sign * _signed(right) if isinstance(right, int) else None
+        distance = sign * signed(right) if isinstance(right, int) else None
         if distance is not None:
             if isinstance(left, Stack):
                 return left.moved(distance)
@@ -457,10 +458,6 @@ class Effects:
 def _is_coarse_mask(operand: Operand) -> bool:
     """Whether it picks an address's page or its place in one. A trampoline shares only the last three bits."""
     return isinstance(operand, int) and (0xF <= operand < 1 << 32 or (operand >= 1 << 32 and not operand & 8))
-
-
-def _signed(word: int) -> int:
-    return (word + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def _indirections(value: Pointer) -> int:

@@ -11,6 +11,7 @@ from zeroize_analysis.elf.image import align_up
 from zeroize_analysis.facts import Instruction
 
 from .decode import CALLEE_SAVED, RSP, Decoder, Operation, Register, operation
+from .values import signed
 
 _WORD = 8
 _WIDEST_GAP = 32  # padding before an aligned argument
@@ -77,8 +78,7 @@ def _after(instruction: Instruction, op: Operation, written: Written) -> Written
         words, copies = _moved(Written(words, copies), _WORD if op.name == "push" else -_WORD)
         return Written(words | {0} if op.name == "push" else words, copies)
     if op.name in ("sub", "add") and op.operands[0] == Register(RSP, 8) and isinstance(step := op.operands[1], int):
-        step = step - (1 << 64) if step >> 63 == 1 else step
-        return _moved(Written(words, copies), step if op.name == "sub" else -step)
+        return _moved(Written(words, copies), signed(step) if op.name == "sub" else -signed(step))
     return Written() if RSP in op.writes else Written(words, copies)
 
 

@@ -1,7 +1,7 @@
 """Finds the addresses that code takes by its bytes, and so also in code that nothing is seen to reach."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -22,21 +22,20 @@ _FROM_TABLE = re.compile(
 
 def scan_address_loads(image: Image) -> dict[int, int]:
     """For the end of each `lea` that is relative to rip, the address that it loads."""
-    found = {}
-    for start, end in image.code_ranges:
-        for match in _LEA.finditer(image.read(start, end - start)):
-            after = start + match.start() + LEA_SIZE
-            found[after] = after + int.from_bytes(match[1], "little", signed=True)
-    return found
+    return dict(_relative_operands(image, _LEA))
 
 
 def scan_vector_loads(image: Image) -> set[int]:
     """The constants that SSE loads, among them the labels with which a function fills a table in its frame."""
-    found = set()
+    return {target for _, target in _relative_operands(image, _VECTOR_LOAD)}
+
+
+def _relative_operands(image: Image, pattern: re.Pattern[bytes]) -> Iterator[tuple[int, int]]:
+    """Gives the end of each match's displacement, which is its first group, and the address that this leads to."""
     for start, end in image.code_ranges:
-        for match in _VECTOR_LOAD.finditer(image.read(start, end - start)):
-            found.add(start + match.end() + int.from_bytes(match[1], "little", signed=True))
-    return found
+        for match in pattern.finditer(image.read(start, end - start)):
+            after = start + match.end(1)
+            yield after, after + int.from_bytes(match[1], "little", signed=True)
 
 
 def own_addresses(image: Image, loads: Mapping[int, int]) -> set[int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import FUNC, IFUNC, SLOT_TYPES, Image, R
-from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
+from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import RETURN_ADDRESS, Instruction
 
 from .cold_parts import ColdParts
@@ -34,12 +34,12 @@ class Targets:
     def __init__(self, image: Image, frames: UnwindTables, decoder: Decoder, as_imports: Mapping[int, str]) -> None:
         self.image, self.frames, self.decoder = image, frames, decoder
         self.single_decoder = Decoder(image, LONGEST_INSTRUCTION)  # for a place whose neighbours will not be asked for
-        symbols = [symbol for _, symbol in image.exports]
-        symbols += [s for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined and image.is_code(s.value)]
+        self.exported = {symbol.value for _, symbol in image.exports}
+        local = {s.value for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined}
         described = {frame.start for frame in frames.all if image.is_code(frame.start)}
         # A `.cold` part has an FDE and a symbol too, but begins inside its parent's frame.
         self.parts = {frame.start for frame in frames.all if frame.row(frame.start).depth != RETURN_ADDRESS}
-        self.starts = (described | {symbol.value for symbol in symbols}) - self.parts
+        self.starts = (described | self.exported | set(filter(image.is_code, local))) - self.parts
         self.boundaries = described | self.starts | {frame.end for frame in frames.all}
         self._sorted_boundaries = sorted(self.boundaries | {end for _, end in image.code_ranges})
         self.extra_cases: dict[int, set[int]] = {}  # by jump, from angr
@@ -56,7 +56,6 @@ class Targets:
         starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
         starts += scan_vector_loads(image) & self.pointers.keys()
         self._loaded = sorted({*self.address_loads.values(), *scan_fixed_tables(image), *starts})
-        self.exported = {symbol.value for _, symbol in image.exports}
         self.cold_parts = ColdParts(image, frames, self.parts, self.exported, self.is_function)
         is_named = any(symbol.name == _UNSAFE_STACK_POINTER for symbol in (*image.symbols, *image.local_symbols))
         self.has_unsafe_stack = is_named or (image.is_program and _UNSAFE_STACK_MESSAGE in image.data)
@@ -163,7 +162,7 @@ class Targets:
         return other if may_be_empty and self.frames_differ(source.address, other) else None
 
     def _is_cold_case(self, target: int, jump: int, parent: int) -> bool:
-        frame: FrameDescription | None = self.frames.at(target)
+        frame = self.frames.at(target)
         if frame is None or frame.start == parent or self.frames_differ(jump, target):
             return False
         function = self.cold_parts.function_of(parent)

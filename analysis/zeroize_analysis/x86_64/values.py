@@ -85,6 +85,10 @@ def address(value: int) -> Address:
     return Address(frozenset((value,)))
 
 
+def signed(word: int) -> int:
+    return (word + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
 def only(value: Value) -> int | None:
     """The address, if it is known exactly."""
     return next(iter(value.choices)) if isinstance(value, Address) and len(value.choices) == 1 else None
