@@ -1,6 +1,6 @@
 """What the analysis found out. Depths are bytes below the caller's rsp before its `call`.
 
-What is made by the million is a `Struct`, which takes a fifth of the time of a named tuple or a frozen dataclass.
+A type with millions of instances is a `Struct`, which is made five times as fast as a named tuple or a dataclass.
 """
 
 from collections.abc import Iterator, Mapping
@@ -46,7 +46,7 @@ class Depth(Struct, frozen=True):
 
 
 class RegisterEffects(Struct, frozen=True):
-    """For each watched register, as a bit, what it may hold."""
+    """What each watched register may hold, as the bits of `decode.WATCHED`."""
 
     unchanged: int
     computed: int  # possibly a result
@@ -91,7 +91,7 @@ class CallSite(Struct, frozen=True):
     slot: int | None = None
     is_lazy: bool = False
     floats: Floats = Floats.NONE
-    cold_parts: tuple[tuple[int, int], ...] = ()  # other stretches of its own function that a jump may lead into
+    cold_parts: tuple[tuple[int, int], ...] = ()  # other ranges of its own function that a jump may lead into
 
 
 class Function(Struct, frozen=True):

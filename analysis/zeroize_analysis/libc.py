@@ -1,4 +1,4 @@
-"""What the C and C++ run-time libraries do with the stack. tests/test_allowances.py measures these allowances."""
+"""What the C and C++ run-time libraries do with the stack. tests/analysis/test_allowances.py measures the figures."""
 
 from dataclasses import dataclass, replace
 

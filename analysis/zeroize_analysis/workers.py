@@ -20,7 +20,7 @@ _inherited: list[Callable[[Any], Any]] = []
 
 
 class Workers(Generic[_Job, _Result]):
-    """For many jobs of one kind. It has threads of its own while it is open."""
+    """A pool of processes for many jobs of one kind. It has threads of its own while it is open."""
 
     def __init__(self, work: Callable[[_Job], _Result], processes: int) -> None:
         self._pool = ProcessPoolExecutor(processes, get_context("fork"), _start, (work, os.getpid()))
@@ -40,7 +40,7 @@ class Workers(Generic[_Job, _Result]):
 
 @contextmanager
 def ahead(work: Callable[[], _Result], forks: bool) -> Iterator[Callable[[], _Result]]:
-    """Begins the work in another process, which yields to all others, and gives the way to its result.
+    """Starts the work in a process of low priority, and gives a function that waits for its result.
 
     Work that fails there is done again here, so that its error is raised as usual.
     """
@@ -78,7 +78,7 @@ def _start(work: Callable[[Any], Any], parent: int) -> None:
 
 
 def _die_with(parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     # After a parent that is killed, a worker would wait for ever, and keep its locks and pipes open.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:

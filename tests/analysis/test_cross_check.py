@@ -94,7 +94,7 @@ def test_deleting_any_one_direct_call_is_caught(workshop, sample, toolchain):
     library = workshop.library(sample, toolchain)
     (program, opinion), image = both(library), Image(library.read_bytes())
     assert_agreement(program, opinion)
-    # For an IFUNC's stub the analysis takes every other stub of the PLT as a possible target. Those are no real edges.
+    # For an IFUNC's PLT entry the analysis takes every other PLT entry as a possible target. Those are no real edges.
     functions = [f for at, f in program.functions.items() if not f.lost and image.section_name_at(at) != ".plt"]
     direct = [(function, call) for function in functions for call in function.calls if call.route != "pointer"]
     assert len(direct) >= 3

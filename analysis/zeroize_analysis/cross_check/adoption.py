@@ -1,4 +1,4 @@
-"""Takes into a program the edges, returns and reads of stack arguments that only angr found."""
+"""Adds to a program the edges, returns and reads of stack arguments that only angr found."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Adoption(NamedTuple):
 def adopt(
     program: Program, opinion: SecondOpinion, declared: Collection[int] = ()
 ) -> tuple[Program, tuple[Adoption, ...]]:
-    """The program with all that it lacked, and a list of that. The user answers for the `declared` functions."""
+    """Gives the amended program and a list of the additions. The user's `declared` functions are left alone."""
     functions, adopted = dict(program.functions), list[Adoption]()
     instructions, leaders = set(program.instructions), set(program.leaders)
     for address, function in program.functions.items():
@@ -66,7 +66,7 @@ def _has(program: Program, call: CallSite, edge: CallEdge) -> bool:
         return True
     if edge.is_named:
         return False
-    # What angr reads from a pointer may be data, or a stub of the PLT, which the first walk looks through.
+    # What angr reads from a pointer may be data, or a PLT entry, which the first walk looks through.
     return edge.target not in program.functions or (call.is_open and edge.target in program.escaping)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from iced_x86 import FlowControl
 
 from .code import RecoveredCode
-from .stack import CALLEE_SAVED, RSP, WORD, StackRegisters, goes_straight_on, read_above, step
+from .stack import CALLEE_SAVED, RSP, WORD, StackRegisters, falls_through, read_above, step
 
 _FRAME_POINTER = 2 * WORD  # its depth; what lies deeper is taken for a variable
 
@@ -27,11 +27,11 @@ def read_by_callee(code: RecoveredCode, callee: int, registers: StackRegisters) 
         held = dict(held)
         for last in code.run(start, block.end):
             furthest = max(furthest, ArgumentRead(read_above(last, held), last.ip))
-            if not goes_straight_on(last):
+            if not falls_through(last):
                 break
             step(last, held)
         if last.flow_control in (FlowControl.CALL, FlowControl.INDIRECT_CALL):
             pending.append((last.next_ip, {name: at for name, at in held.items() if name in CALLEE_SAVED}))
         if last.flow_control != FlowControl.RETURN:
-            pending += ((target, held) for target in ([last.next_ip] if goes_straight_on(last) else block.targets))
+            pending += ((target, held) for target in ([last.next_ip] if falls_through(last) else block.targets))
     return furthest

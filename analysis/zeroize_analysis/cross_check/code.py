@@ -50,7 +50,7 @@ class RecoveredCode:
         return found
 
     def slot_of(self, branch: Instruction) -> int | None:
-        """The loader's slot that a call or jump goes through, by its own operand or by a stub of the PLT."""
+        """The loader's slot that a call or jump goes through, by its own operand or by a PLT entry."""
         if branch.op0_kind != OpKind.NEAR_BRANCH64:
             return self._operand_slot(branch)
         if branch.near_branch_target in self.flow.slots:  # a function of the file that counts as an import
@@ -61,11 +61,11 @@ class RecoveredCode:
         return self.flow.slots[cell]
 
     def leaves_function(self, jump: Instruction, target: int) -> bool:
-        """Only a convention tells a function from a cold part. What is not left for is walked as part of this one."""
+        """Only a convention tells a function from a cold part. Any other target is walked as part of this one."""
         return target in self.functions and (target in self._exported or jump.ip in self.tail_jumps)
 
     def swaps_return_address(self, address: int) -> bool:
-        """As the middle of a retpoline does."""
+        """Whether the code here overwrites its return address, as the middle of a retpoline does."""
         first = self.at(address)
         is_store = first.mnemonic == Mnemonic.MOV and first.op0_kind == OpKind.MEMORY
         operand = first.memory_base, first.memory_index, first.memory_displacement
@@ -176,7 +176,7 @@ class RecoveredCode:
         return found
 
     def functions_elsewhere(self, jump: Instruction, targets: Collection[int]) -> dict[int, str]:
-        """For a jump that has a frame and no FDE: the functions past the symbols on either side of it."""
+        """Rules out, for a jump with a frame and no FDE, the functions beyond the symbols on either side of it."""
         if self.frames.at(jump.ip):
             return {}
         start = max((at for at in self._described if at <= jump.ip), default=0)
@@ -199,7 +199,7 @@ class RecoveredCode:
         return any(other.start <= each.near_branch_target < other.end for each in branches)
 
     def _is_cold_part(self, other: FrameDescription, function: FrameDescription) -> bool:
-        """It branches back into the function, or begins inside a frame and has the next unwind record."""
+        """A cold part branches back into its function, or begins inside a frame and has the next unwind record."""
         if any(function.start < each.near_branch_target < function.end for each in self.run(other.start, other.end)):
             return True
         is_next = other.record == function.record + 4 + self.image.unpack("<I", function.record)[0]

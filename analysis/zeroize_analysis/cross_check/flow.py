@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class FlowBlock(NamedTuple):
-    """Instructions that run in a row."""
+    """A basic block."""
 
     end: int
     targets: tuple[int, ...]  # where the last one leads; for a call, without the place that it returns to

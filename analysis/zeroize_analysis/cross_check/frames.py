@@ -13,7 +13,7 @@ from zeroize_analysis.facts import RED_ZONE, Problem
 
 from .callee_reads import ArgumentRead, read_by_callee
 from .code import RecoveredCode
-from .stack import CALLEE_SAVED, RSP, WORD, StackRegisters, goes_straight_on, reached_by, read_above, step
+from .stack import CALLEE_SAVED, RSP, WORD, StackRegisters, falls_through, reached_by, read_above, step
 
 # Compiled code comes to each place with one rsp. More than a few mean a loop that lowers it.
 _MOST_DEPTHS = 4
@@ -33,7 +33,7 @@ class CallEdge(NamedTuple):
 
 @dataclass
 class SecondFrame:
-    """One function. Depths count as in `Function`: the return address and the red zone are in."""
+    """What the second walk finds in one function. Depths include the return address and the red zone."""
 
     depth: int = WORD + RED_ZONE
     deepest_at: int = 0
@@ -117,7 +117,7 @@ class _SecondWalk:
             depth, was_known = reached_by(last, registers), RSP in registers
             if (size := read_above(last, registers)) > frame.arguments.size:
                 frame.arguments = ArgumentRead(size, last.ip)
-            if goes_straight_on(last):
+            if falls_through(last):
                 step(last, registers)
             if RSP in registers:
                 depth = max(depth, registers[RSP] + RED_ZONE)
@@ -125,7 +125,7 @@ class _SecondWalk:
                 lost_at = last.ip
             if depth > frame.depth:
                 frame.depth, frame.deepest_at = depth, last.ip
-            if not goes_straight_on(last):
+            if not falls_through(last):
                 break
             if registers.get(RSP) != WORD and (why := self.code.why_not_taken(last, last.next_ip)):
                 frame.ruled_out.add(Problem(why, last.ip))
@@ -139,7 +139,7 @@ class _SecondWalk:
         self, block: list[Instruction], last: Instruction, targets: tuple[int, ...], registers: StackRegisters
     ) -> None:
         flow = last.flow_control
-        if goes_straight_on(last):
+        if falls_through(last):
             self.go(last.next_ip, registers)
         elif flow == FlowControl.RETURN:
             self.frame.returns = True
@@ -222,7 +222,7 @@ class _SecondWalk:
             self.go(call.next_ip, kept)
 
     def record(self, branch: Instruction, targets: Collection[int], depth: int | None, is_tail: bool) -> bool:
-        """True if the callee can return."""
+        """Records the edges of a call or a tail jump, and tells whether the callee can return."""
         edge = CallEdge(branch.ip, branch.len, is_tail, None, is_named=branch.op0_kind == OpKind.NEAR_BRANCH64)
         if (cell := self.code.slot_of(branch)) is not None:
             target, is_lazy = self.code.slot(cell)

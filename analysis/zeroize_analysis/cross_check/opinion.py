@@ -1,4 +1,4 @@
-"""Gets the second opinion on a program."""
+"""Runs the cross-check: angr recovers the control flow, and the second walk follows rsp along it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class SecondOpinion:
 def second_opinion(
     image: Image, frames: UnwindTables, program: Program, as_imports: Mapping[int, str] | None = None
 ) -> SecondOpinion:
-    """It is told where the program's functions and blocks start, and none of its edges or depths.
+    """angr is told where the program's functions and blocks start, and none of its edges or depths.
 
     `as_imports` is given for a part of a file, and angr is then kept to the code of that part.
     """

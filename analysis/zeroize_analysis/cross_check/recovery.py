@@ -14,7 +14,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 
 from .flow import ControlFlow, FlowBlock, LoaderSlot
-from .stack import goes_straight_on
+from .stack import falls_through
 
 # Left out is the one that propagates constants through the whole function at each call through a pointer.
 _RESOLVERS = (AMD64ElfGotResolver, MemoryLoadResolver, JumpTableResolver)
@@ -22,7 +22,7 @@ _FOLLOWED = ("Ijk_Boring", "Ijk_Call", "Ijk_Ret")
 _LONGEST_BLOCK = 400  # VEX's limit, in bytes
 _LONGEST_INSTRUCTION = 15
 _SLOT_RELOCATIONS = ("R_X86_64_JUMP_SLOT", "R_X86_64_GLOB_DAT")
-# By length.
+# A nop of each length.
 _NOPS = [
     bytes.fromhex(text)
     for text in ("", "90", "6690", "0f1f00", "0f1f4000", "0f1f440000", "660f1f440000", "0f1f8000000000")
@@ -115,7 +115,7 @@ class _Recovery(CFGFast):  # type: ignore[misc]
         if start in self.blanked or start not in memory:
             return False
         for instruction in iced_x86.Decoder(64, memory.load(start, _LONGEST_BLOCK + _LONGEST_INSTRUCTION), ip=start):
-            if not goes_straight_on(instruction):
+            if not falls_through(instruction):
                 break
             if instruction.ip == start or _is_vector(instruction):
                 whole, rest = divmod(instruction.len, len(_NOPS[-1]))

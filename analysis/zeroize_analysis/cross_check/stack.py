@@ -26,19 +26,19 @@ _LOW_PARTS = {Register.SPL: 0xFF, Register.SP: 0xFFFF}
 _INFO = InstructionInfoFactory()
 
 
-def goes_straight_on(instruction: Instruction) -> bool:
+def falls_through(instruction: Instruction) -> bool:
     if instruction.mnemonic == Mnemonic.SYSCALL:
         return True
     return instruction.flow_control == FlowControl.NEXT and instruction.mnemonic != Mnemonic.HLT
 
 
 def reached_by(instruction: Instruction, registers: StackRegisters) -> int:
-    """How deep its memory operand lies, or 0 if that is not known to be on the stack."""
+    """How deep an instruction's memory operand lies, or 0 if that is not known to be on the stack."""
     return _operand_depth(instruction, registers) or 0
 
 
 def read_above(instruction: Instruction, registers: StackRegisters) -> int:
-    """How many bytes of the caller's frame lie below the end of its memory operand."""
+    """How many bytes of the caller's frame lie below the end of an instruction's memory operand."""
     depth = _operand_depth(instruction, registers)
     return 0 if depth is None or depth > 0 else MemorySizeExt.size(instruction.memory_size) - depth
 
@@ -52,7 +52,7 @@ def _operand_depth(instruction: Instruction, registers: StackRegisters) -> int |
 
 
 def step(instruction: Instruction, registers: StackRegisters) -> None:
-    """For an instruction that goes straight on."""
+    """Applies an instruction that is not a branch."""
     results = _results(instruction, registers)
     for used in _INFO.info(instruction).used_registers():
         if used.access in _WRITES:

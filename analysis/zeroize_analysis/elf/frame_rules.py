@@ -36,7 +36,7 @@ class FrameRules:
     rows: list[dict[Any, Any]]
 
     def caller_at(self, address: int) -> CallerPlace | None:
-        """None where the rules are expressions, or name a register that a landing pad does not get."""
+        """Gives None where the rules are expressions, or name a register that a landing pad does not get."""
         row = self.rows[bisect_right(self.rows, address, key=lambda row: row["pc"]) - 1]
         rules = {number: rule for number, rule in row.items() if isinstance(number, int) and rule.type != "SAME_VALUE"}
         back = rules.pop(_RETURN_ADDRESS, None)
@@ -48,7 +48,7 @@ class FrameRules:
 
 
 def read_frame_rules(image: Image, frame: FrameDescription) -> FrameRules | None:
-    """None for a record in any but the usual encoding."""
+    """Gives None for a record in any but the usual encoding."""
     size, distance = image.unpack("<II", frame.record)
     common_at = frame.record + 4 - distance
     common, own = image.read(common_at, 4 + image.unpack("<I", common_at)[0]), image.read(frame.record, 4 + size)

@@ -46,7 +46,7 @@ def check_relocations(image: Image) -> None:
 
 
 def unknown_parts(image: Image) -> list[str]:
-    """What else the analysis cannot vouch for, as notes for the report."""
+    """Notes for the report on the parts of the file that the analysis does not understand."""
     notes = []
     for tag in sorted(image.tags.keys() - _KNOWN_TAGS):
         if tag in _FILTERS:

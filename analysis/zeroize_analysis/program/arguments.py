@@ -44,7 +44,7 @@ def _is_uncounted(call: CallSite, functions: Mapping[int, Function]) -> bool:
 
 
 def _reads(functions: Mapping[int, Function], summaries: Mapping[int, Summary]) -> dict[_Register, int]:
-    """What a function reads through each register, together with those that it hands the register on to."""
+    """What a function reads through each register, itself or in the callees that it passes the register to."""
     reads, sources = dict[_Register, int](), defaultdict[_Register, set[_Register]](set)
     for address, function in functions.items():
         reads |= {(address, number): read for number, read in summaries[address].reads_through.items()}

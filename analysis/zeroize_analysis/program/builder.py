@@ -105,7 +105,7 @@ class ProgramBuilder:
         return (names | {to.imported for to in destinations if to.imported}).difference(_START_UP_HOOKS)
 
     def _implementations(self, resolver: int) -> tuple[int, ...]:
-        """One that is not found here is an entry point all the same, since its address gets out."""
+        """What an IFUNC resolver may choose. A choice that is missed is still an entry point, since it escapes."""
         chosen = set[Pointee]().union(*(self._pointers.resolve(p) for p in self._choices[resolver] if p))
         return tuple(sorted(at for at in chosen if isinstance(at, int) and at in self._summaries))
 
@@ -139,7 +139,7 @@ class ProgramBuilder:
         return replace(summary.function, calls=tuple(calls), lost=lost)
 
     def _missed_code(self, summary: Summary) -> Problem | None:
-        """What only the whole file shows: that the walk left out a path which can be taken after all."""
+        """Finds a path that the walk ruled out, and that the other summaries show can be taken after all."""
         for site, target in sorted(summary.ruled_out.items()):
             other = self._summaries.get(target)
             if other and other.function.lost and other.function.lost.reason == UNBALANCED:

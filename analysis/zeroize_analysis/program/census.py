@@ -1,6 +1,6 @@
-"""Who calls and who mentions whom in a whole file, without walking any function.
+"""The cross-references of a whole file, from linear disassembly: its calls, and the addresses that it mentions.
 
-It is rough, and serves to choose the part of a large file that is worth the real analysis.
+They are approximate, and serve to choose the part of a large file whose functions are walked.
 """
 
 from bisect import bisect_left, bisect_right
@@ -54,7 +54,7 @@ def _is_ambiguous(name: str, is_global: bool, known: list[Symbol]) -> bool:
 
 
 class Census:
-    """A *function* here is a stretch of code with a start that a symbol, an FDE or a call vouches for."""
+    """A *function* here is a range of code that starts at a symbol, an FDE or the target of a call."""
 
     def __init__(self, image: Image, frames: UnwindTables) -> None:
         self.image, self.as_imports = image, linked_imports(image)
@@ -97,7 +97,7 @@ class Census:
         self._calls = sorted([*code.pointer_calls, *(each.site for each in code.branches if each.is_call)])
 
     def owner(self, address: int) -> int:
-        """The function, or else the stretch of code, that holds an address."""
+        """The function, or else the range of code, that holds an address."""
         start = self._cuts[max(bisect_right(self._cuts, address) - 1, 0)]
         return self._owners.get(start, start)
 
@@ -108,16 +108,16 @@ class Census:
         return sum((count_mnemonics(self.image, *stretch) for stretch in self.stretches[function]), Counter[str]())
 
     def is_taken(self, function: int) -> bool:
-        """Whether anything but a direct branch may lead to it. If nothing is seen to, its address may be computed."""
+        """Whether anything but a direct branch may lead to a function. If nothing does, its address may be computed."""
         return function in self.mentioned_by or function in self.targets.exported or not self.ways_in.get(function)
 
     def is_thunk(self, function: int) -> bool:
-        """Whether it jumps to another function before there is room for a jump of ours."""
+        """Whether a function jumps to another before there is room to patch in a jump."""
         is_against_spectre = retpoline_at(self.image, function) or is_return_thunk(self.image, function)
         return bool(is_against_spectre) or jumps_at_once(self.image, function)
 
     def ends_firmly(self, function: int) -> bool:
-        """Whether it cannot run on into the code behind it, unless a call at its end returns."""
+        """Whether a function cannot fall through into the next, unless a call at its end returns."""
         return all(last_mnemonic(self.image, *each) in _LAST for each in self.stretches[function])
 
     def has_call_between(self, low: int, high: int) -> bool:
@@ -127,11 +127,11 @@ class Census:
         return self._mentioned[bisect_left(self._mentioned, low) : bisect_left(self._mentioned, high)]
 
     def pointees(self, function: int, hops: int) -> Iterator[tuple[int, bool]]:
-        """The functions whose address it takes, and whether it has them from data, through at most `hops` pieces."""
+        """The functions that this one refers to through at most `hops` pieces of data, and whether through any."""
         return self._spread(function, self.mentions, hops)
 
     def holders(self, function: int, hops: int) -> Iterator[tuple[int, bool]]:
-        """The same the other way round."""
+        """The functions that refer to this one, in the same form as `pointees`."""
         return self._spread(function, self.mentioned_by, hops)
 
     def _spread(self, function: int, edges: Mapping[int, set[int]], hops: int) -> Iterator[tuple[int, bool]]:
@@ -160,7 +160,7 @@ class Census:
         )
 
     def _in_symbol(self, address: int) -> bool:
-        """Whether it lies past the first byte of a function or an object whose size is known."""
+        """Whether an address lies past the first byte of a function or an object whose size is known."""
         index = bisect_left(self._sized, (address, 0))
         return index > 0 and address < self._sized[index - 1][1]
 
@@ -225,7 +225,7 @@ class Census:
     def _add_data(self) -> None:
         image = self.image
         pointers = scan_fixed_pointers(image)
-        # Nothing marks these, and most that lead into the middle of something are numbers.
+        # No relocation identifies these words, and most that lead into the middle of something are numbers.
         pointers = {
             at: to for at, to in pointers.items() if to in self.functions or not (to % 8 or self._in_symbol(to))
         }

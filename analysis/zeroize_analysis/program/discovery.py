@@ -1,4 +1,4 @@
-"""Finds out which addresses are functions, and has each of them summarised."""
+"""Function discovery: finds out which addresses are functions, and has each of them summarised."""
 
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
@@ -37,13 +37,13 @@ class FunctionDiscovery:
         self.in_data = {target for cell in cells if (target := self.image.pointer_at(cell)) is not None}
 
     def add(self, roots: Iterable[int]) -> None:
-        """Takes in these functions and all that they call."""
+        """Adds these functions and all that they call."""
         self._roots.update(roots)
         self._summaries.settle(self._roots)
         self._gather()
 
     def add_with_choices(self, entries: set[int]) -> None:
-        """Takes in only these, what they call, and every function that an IFUNC on the way may choose."""
+        """Adds only the entries, what they call, and every function that an IFUNC on the way may choose."""
         wanted = entries
         while not wanted <= self._roots:
             self.add(wanted)
@@ -62,7 +62,7 @@ class FunctionDiscovery:
             self._add_doubtful()
 
     def add_cases_from_angr(self) -> bool:
-        """Whether it knew of any more."""
+        """Walks again the functions in which angr finds more cases, and tells whether there were any."""
         if stale := self._consult_angr():
             self._summaries.settle((), stale)
             self._gather()
@@ -79,7 +79,7 @@ class FunctionDiscovery:
             yield from (entry for entry in entries if not self.targets.frames.at(entry))
 
     def _gather(self) -> None:
-        """A function that only a wrong guess led to is left out."""
+        """Collects what the roots reach. A function that only `LikelyCallees` suggested is left out."""
         found, pending = {}, list(self._roots)
         while pending:
             if (entry := pending.pop()) not in found:

@@ -1,4 +1,4 @@
-"""The only way in to angr."""
+"""Imports angr safely, loads a file into it, and translates its errors. All use of angr goes through here."""
 
 import importlib
 import io
@@ -42,7 +42,7 @@ def angr_project(image: Image, loading: Mapping[str, object], **options: object)
 
 
 def _import_pyvex() -> None:
-    """As it is imported, it unpickles a file with a known name in $TMPDIR, where any user could have put one."""
+    """On import, pyvex unpickles a file with a known name in $TMPDIR, where any user could have put one."""
     if "pyvex" in sys.modules:
         return
     with tempfile.TemporaryDirectory(prefix="zeroize-") as private:

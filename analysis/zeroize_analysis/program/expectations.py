@@ -1,4 +1,4 @@
-"""What the callers of a function expect to find in the scratch registers when it returns.
+"""Liveness analysis: which scratch registers the callers of a function may read after it returns.
 
 Between the functions of one file the psABI binds nobody. gcc's -fipa-ra keeps a value in any scratch register that
 the callee does not write, and hand-written code returns results wherever it likes.
@@ -35,14 +35,14 @@ from zeroize_analysis.x86_64.walk import walk
 from .census import Census, WayIn
 from .graph import graph_of
 
-# Past any of these, every register that is still open may be needed.
+# Past any of these, every register that is still undecided counts as live.
 _MOST_STEPS, _MOST_NESTED, _MOST_CALLERS = 600, 3, 32
 _STEPS_KEPT = 1 << 16
 _SMALL_FRAME = 3072  # it can be copied whole, being less than a guard page
 
 
 class Expected(NamedTuple):
-    """Registers as bits."""
+    """The registers that are live after a call, as the bits of `usage.BITS`."""
 
     needed: int = 0  # some caller is seen to compute with these
     possible: int = 0  # no caller needs any but these
@@ -54,7 +54,7 @@ class Expected(NamedTuple):
         return Expected(self.needed | other.needed, self.possible | other.possible, width, self.site or other.site)
 
 
-# A place, the return addresses above it, and the registers that are still open. A place below zero stands for the
+# An address, the return addresses above it, and the registers still undecided. A negative address stands for the
 # return of that function.
 _Path = tuple[int, tuple[int, ...], int]
 
@@ -75,11 +75,11 @@ class Expectations:
         self.changed_by = cache(self._find_changes)
 
     def of_callers(self, ways_in: Iterable[WayIn], asked: int) -> Expected:
-        """Of the registers in `asked`."""
+        """Which of the registers in `asked` are live after any of these calls."""
         return reduce(Expected.joined, (self._after(way, asked) for way in ways_in), Expected())
 
     def of_entry(self, function: int, asked: int) -> int:
-        """Those of `asked` that a function is seen to compute with before it has written them."""
+        """The registers in `asked` that a function is seen to compute with before it has written them."""
         return self._explore([(function, (function,), asked)], set(), ends_at=function)[0]
 
     def most_stack_arguments(self, way: WayIn) -> int | None:
@@ -97,7 +97,7 @@ class Expectations:
         return written[way.site].arguments(frame) if way.site in written else None
 
     def _find_changes(self, function: int) -> int:
-        """All that it or its callees may write before it returns."""
+        """The registers that a function or its callees may write before it returns."""
         functions = self._program.functions
 
         def callees(address: int) -> Iterator[int]:
@@ -133,7 +133,7 @@ class Expectations:
         return Expected(needed, possible, width, way.site if needed & ~RESULTS else 0)
 
     def _explore(self, pending: list[_Path], visited_callers: set[int], ends_at: int = 0) -> tuple[int, int]:
-        """Along every path, until each register has been read or replaced. `hosts` gains the callers on the way."""
+        """Follows every path until each register is read or replaced, and gives `needed` and `possible`."""
         census, needed, possible = self._census, 0, 0
         seen: dict[tuple[int, tuple[int, ...]], int] = {}
         for _ in range(_MOST_STEPS):

@@ -1,4 +1,4 @@
-"""angr's view of the functions that jump through tables.
+"""Asks angr for the targets of jump tables.
 
 Decoding finds direct calls as well as angr does, at a tenth of the cost, so angr gets only the control flow that
 needs its slicing. Its answers are added to those of `Targets.cases` and never replace them: angr misses tables.

@@ -1,4 +1,4 @@
-"""Functions that a table of 32-bit offsets leads to. No relocation marks such a table, and none can redirect it."""
+"""Functions that a table of 32-bit offsets leads to. Such a table has no relocations, so it cannot be redirected."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -40,7 +40,7 @@ def _run(targets: Targets, start: int, known: Collection[int]) -> dict[int, Prob
 
 
 def is_text(image: Image, cell: int) -> bool:
-    """Whether a word lies among C strings. One of three letters reads as an offset of a few megabytes."""
+    """Whether a word lies among C strings. A string of three letters reads as an offset of a few megabytes."""
     around = image.rest(cell - _ENTRY, 4 * _ENTRY)
     return bool(_STRINGS.fullmatch(around)) and b"\0\0" not in around
 

@@ -15,7 +15,7 @@ LAZY_BINDING = "lazy binding"
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What is taken on trust."""
+    """The depths that are assumed for code that is not walked."""
 
     imports: Callable[[str], int] = lambda name: libc.describe(name).allowance
     callback: int = libc.CALLBACK_ALLOWANCE
@@ -74,7 +74,7 @@ def find_reach(program: Program, assumptions: Assumptions) -> dict[int, Reach]:
 
 
 def _differs(old: Reach | None, new: Reach) -> bool:
-    """Another reason for the same thing is no change."""
+    """Whether a fact has changed. A new reason for the same fact does not count."""
     return old is None or [*map(bool, old), old.stack_arguments] != [*map(bool, new), new.stack_arguments]
 
 

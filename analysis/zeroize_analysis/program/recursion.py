@@ -13,7 +13,7 @@ from zeroize_analysis.x86_64.summary import ANY_WRITES, XMM6_TO_15, Callee, Summ
 
 
 def untouched_by(members: Mapping[int, Summary], callee_at: Callable[[int], Callee]) -> frozenset[int]:
-    """A part of ANY_WRITES. `members` are all the functions of one cycle."""
+    """The part of ANY_WRITES that nothing in a cycle writes. `members` are all the functions of that cycle."""
     untouched = ANY_WRITES
     for summary in members.values():
         if summary.function.lost:

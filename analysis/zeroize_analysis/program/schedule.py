@@ -33,7 +33,7 @@ def analyse(
     as_imports: Mapping[int, str] = MappingProxyType({}),
     consults_angr: bool = False,
 ) -> Program:
-    """`entries` and `also` are functions on the user's word; `declared_targets` says where one's pointer calls lead.
+    """`entries` and `also` are functions that the user names. `declared_targets` says where indirect calls lead.
 
     With `only_entries` nothing else is looked at, and so every pointer counts as open, except an IFUNC's slot.
     angr is then asked about the jump tables only with `consults_angr`.

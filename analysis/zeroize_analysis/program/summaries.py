@@ -50,7 +50,7 @@ class Summaries:
             self._walks[entry].clear()
         unsettled = self._add(roots) | self._with_callers(stale)
         with ExitStack() as workers:
-            workers.callback(setattr, self, "_pool", None)  # it refers back to all the summaries
+            workers.callback(setattr, self, "_pool", None)  # the pool refers back to all the summaries
             if self._processes > 1 and len(unsettled) >= _WORTH_SHARING:
                 self._pool = workers.enter_context(Workers(self._walk, self._processes))
             while unsettled:

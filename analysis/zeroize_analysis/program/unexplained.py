@@ -1,4 +1,4 @@
-"""Accounts for all the code: what is not called, exported or pointed to is named."""
+"""Lists the code that nothing is seen to call, export or point to, for the report's notes."""
 
 from collections.abc import Collection, Iterator, Mapping
 

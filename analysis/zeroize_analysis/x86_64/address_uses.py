@@ -26,15 +26,15 @@ class AddressTracker:
         self._followed: set[Pointer] = set()
 
     def make(self, value: Pointer) -> None:
-        """A register gets this value."""
+        """Notes that a register gets this value."""
         self._made.update(_singly(value))
 
     def follow(self, value: Pointer) -> None:
-        """The value is called, read through, or stored where the analysis keeps track of it."""
+        """Notes that a value is called, read through, or stored where the analysis keeps track of it."""
         self._followed.update(_singly(value))
 
     def leak(self, value: Value) -> None:
-        """The value goes where the walk does not follow it."""
+        """Notes that a value goes where the walk does not follow it."""
         if isinstance(value, Incoming):
             self.inputs.add(value.register)
         elif isinstance(value, TableEntry):
@@ -44,7 +44,7 @@ class AddressTracker:
             self.inputs |= incoming_in(value)
 
     def pin(self, value: Value, site: int) -> None:
-        """The value is read through or computed with, so a trampoline's address could not take its place."""
+        """Notes that a value is read through or computed with, so a trampoline's address cannot take its place."""
         if isinstance(value, Address):
             for choice in value.choices:
                 self.pinned.setdefault(choice, Problem("its address is used as data", site))

@@ -19,7 +19,7 @@ class StackArguments:
     def __init__(self) -> None:
         self.size = 0
         self.are_written = False
-        self.hidden: Problem | None = None  # why it may read more than `size`
+        self.hidden: Problem | None = None  # why the function may read more than `size`
         self.indexed: Problem | None = None  # the same, but only if it takes a struct by value
         self.reads_through: dict[int, int] = {}  # see `Summary`
         self._has_saved_frame_address = False
@@ -28,7 +28,7 @@ class StackArguments:
         self.hidden = self.hidden or Problem(reason, site)
 
     def touch(self, offset: int, size: int, writes: bool) -> None:
-        """`offset` counts from the return address."""
+        """Notes an access to the stack arguments. `offset` counts from the return address."""
         self.size = max(self.size, (offset + size - 1) // _WORD * _WORD)
         self.are_written |= writes
         self.read_through(RSP, offset - RETURN_ADDRESS, size)
@@ -41,12 +41,12 @@ class StackArguments:
             self.reads_through[register] = self.reads_through.get(register, 0) | (1 << size) - 1 << offset
 
     def lose(self, state: PathState, value: Value, site: int) -> None:
-        """The value goes where the walk does not follow it."""
+        """Notes that a value goes where the walk does not follow it."""
         if state.is_frame_address(value):
             self.hide("the address of its frame goes where it cannot be followed", site)
 
     def save(self, state: PathState, value: Value, site: int) -> None:
-        """The value goes to a stack slot. Only the rsp that the function began with is followed from there."""
+        """Notes a store to a stack slot. Only the rsp that the function began with is followed from there."""
         if type(value) is Stack and value.base == ENTRY_BASE and value.offset >= 0:
             self._has_saved_frame_address = True
         else:
@@ -63,7 +63,7 @@ class StackArguments:
                 self.hide("it may reload the address of its frame", site)
 
     def call(self, state: PathState, at: Instruction, callee: Callee, is_named: bool) -> frozenset[PassedRegister]:
-        """Gives what only the callee's own reads can settle. Which registers it reads is known if it `is_named`."""
+        """Gives the registers through which a callee may read the arguments. If it `is_named`, its inputs are known."""
         passed, saved = [], self._saved_frame_addresses(state)
         for number, value in enumerate(state.registers):
             if type(value) is Incoming:

@@ -40,17 +40,17 @@ class ColdParts:
         return self._joined_by(start) | {start}
 
     def is_apart(self, other: FrameDescription, function: Collection[int]) -> bool:
-        """Whether it cannot be a part of a function. `function` holds the starts of the FDEs known to be its own."""
+        """Whether an FDE cannot be part of a function, given the starts of the FDEs that are known to be."""
         joined = self._joined_by(other.start)
         return other.start in self._exported or (bool(joined) and joined.isdisjoint(function))
 
     def belongs_to(self, other: FrameDescription, function: Collection[int]) -> bool:
-        """For code that the function names."""
+        """Whether an FDE that the function's code refers to is one of its cold parts."""
         is_cold = other.start in self.declared or bool(self._joined_by(other.start))
         return is_cold and not self.is_apart(other, function)
 
     def _find_joined(self, start: int) -> frozenset[int]:
-        """The other FDEs into whose middle it jumps."""
+        """The other FDEs into whose middle the code of this one jumps."""
         frame = self._frames.at(start)
         if frame is None:  # an empty one
             return frozenset()

@@ -1,4 +1,4 @@
-"""Whether control can go on after a call or a breakpoint."""
+"""Decides whether control falls through a call or a breakpoint."""
 
 from collections.abc import Collection
 

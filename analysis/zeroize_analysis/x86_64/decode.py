@@ -29,7 +29,7 @@ RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11 = range(12)
 RIP = 16
 ARGUMENTS, CALLEE_SAVED = (RDI, RSI, RDX, RCX, R8, R9), (RBX, RBP, 12, 13, 14, 15)
 
-# Bits for the registers whose fate decides what may be cleared.
+# The *watched* registers may hold a result, so the writes to them decide what a trampoline may clear.
 IN_RAX, IN_RDX, IN_XMM0, IN_XMM1, IN_X87, IN_XMM6_TO_15, IN_MMX = (1 << bit for bit in range(7))
 WATCHED = IN_RAX | IN_RDX | IN_XMM0 | IN_XMM1 | IN_X87 | IN_XMM6_TO_15 | IN_MMX
 
@@ -126,7 +126,7 @@ def _operand(text: str) -> Operand:
 
 
 class _Kind(NamedTuple):
-    """What the mnemonic alone says."""
+    """The effects that follow from the mnemonic alone."""
 
     name: str
     is_branch: bool
@@ -188,7 +188,7 @@ _FORMATTER = _capstone_style()
 
 
 def decode_newer(code: bytes, address: int) -> Instruction | None:
-    """For what Capstone rejects. No branch is that new, so one that only iced-x86 accepts is not believed."""
+    """Decodes an instruction that Capstone rejects. No branch is that new, so a branch is not accepted here."""
     found = iced_x86.Decoder(64, code, ip=address).decode()
     if found.is_invalid or found.flow_control != iced_x86.FlowControl.NEXT:
         return None
@@ -201,7 +201,7 @@ class Decoder:
     _KEPT = 1 << 13
 
     def __init__(self, image: Image, chunk: int = _CHUNK, frames: UnwindTables | None = None) -> None:
-        """`frames` are for a reader of whole functions."""
+        """With `frames`, the decoder reads ahead to the end of each FDE, which suits a walk of whole functions."""
         self._image, self._chunk, self._frames = image, chunk, frames
         self._capstone = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
         self._decoded: dict[int, Instruction] = {}
@@ -221,7 +221,7 @@ class Decoder:
         return max(min(frame.end - address, self._DESCRIBED_CHUNK), LONGEST_INSTRUCTION) if frame else self._chunk
 
     def why_not(self, address: int) -> str:
-        """What stands at an address where `at` finds nothing."""
+        """Describes what stands at an address where `at` finds no instruction."""
         if not self._image.is_code(address):
             return "a path that leaves the code"
         if _APX.match(self._image.rest(address, LONGEST_INSTRUCTION)):

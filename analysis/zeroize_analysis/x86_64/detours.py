@@ -22,11 +22,11 @@ _IGNORES_FLAGS = re.compile(r"v?mov.*|lea|push|pop|leave|nop|xchg|not|bswap|v?p?
 
 
 class Window(NamedTuple):
-    """Whole instructions that only the first is entered by, and the unused bytes behind them that a jump needs."""
+    """Instructions that control enters only at the first, and any padding after them that the jump overwrites."""
 
     instructions: tuple[Instruction, ...]
     padding: int = 0
-    island: int | None = None  # for one with room only for a short jump: where that leads, inside another window
+    island: int | None = None  # if only a short jump fits: its target, inside another window
 
     @property
     def start(self) -> int:
@@ -54,7 +54,7 @@ class Room:
         return function + first.size if first and first.mnemonic == "endbr64" else function
 
     def fits_head(self, function: int, frame: FrameDescription | None) -> bool:
-        """No window grows back past that place, so the function's way in is the start of one."""
+        """Whether a jump fits at a function's start. No window grows back past that place, so one begins there."""
         site, previous = self.head_site(function), self._before(function)
         if previous and not _ends_block(previous) and previous.mnemonic not in ("ud2", "hlt", "int3"):
             return False  # other code runs on into it, and may count on any register
@@ -62,7 +62,7 @@ class Room:
         return first is not None and (self.fits(site) or self._moves_call_too(function, first, frame))
 
     def _moves_call_too(self, function: int, first: Instruction, frame: FrameDescription | None) -> bool:
-        """For `push rax; call f`. The call then returns to the added code, where no exception can be caught."""
+        """Moves both of `push rax; call f`. The call then returns to added code, where nothing can be caught."""
         functions, site = self._program.functions, first.address + first.size
         call = next((each for each in functions[function].calls if each.address == site), None)
         found = self._decoder.at(site)
@@ -88,7 +88,7 @@ class Room:
 
     @cached_property
     def _leaf_calls(self) -> dict[int, Instruction | None]:
-        """By return address. Such a call needs no stub and throws nothing, so it can move."""
+        """The calls to leaf functions, by return address. They need no stub and throw nothing, so they can move."""
         functions = self._program.functions
         calls = (c for f in functions.values() for c in f.calls if c.route == "direct" and not c.is_tail)
         calls = (c for c in calls if not any(at in self._headed for at in c.functions))
@@ -106,7 +106,7 @@ class Room:
         return (op.name == "leave" or (is_plain and not (op.memory and op.memory.base == RIP))) and self.fits(site)
 
     def jump_target(self, site: int) -> str | None:
-        """As an operand, where a jump through a pointer leads. None if it cannot be read once rsp is lower."""
+        """The operand that holds an indirect jump's target, or None if it cannot be read once rsp is lower."""
         found = self._decoder.at(site)
         if found is None or not self.fits(site):
             return None
@@ -149,7 +149,7 @@ class Room:
         return found.near_branch_target if found.op0_kind == iced_x86.OpKind.NEAR_BRANCH64 else None
 
     def may_use_arguments(self, frame: FrameDescription | None) -> bool:
-        """For a function that could not be walked: whether anything in it reaches up the stack or jumps away."""
+        """Whether a function that could not be walked has an instruction that reads up the stack or jumps away."""
         address = frame.start if frame else 0
         while frame and address < frame.end and (found := self._decoder.at(address)):
             op, address = operation(found.mnemonic, found.text), address + found.size
@@ -177,7 +177,7 @@ class Room:
         return True
 
     def windows(self, sites: Collection[int]) -> list[Window]:
-        """Each site must fit. Windows that would overlap become one."""
+        """The windows of the sites that fit. Windows that would overlap are merged."""
         merged: list[Window] = []
         for window in sorted({window for site in sites if self.fits(site) for window in self._found[site]}, key=_order):
             if merged and window.start < merged[-1].end:

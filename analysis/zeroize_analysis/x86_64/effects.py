@@ -1,4 +1,4 @@
-"""What one instruction that is not a branch does to the registers and the stack."""
+"""The transfer function of the walk: what an instruction that is not a branch does to registers and stack slots."""
 
 from zeroize_analysis.elf.image import DT
 from zeroize_analysis.facts import Instruction, Problem
@@ -134,7 +134,7 @@ class Effects:
                 self.addresses.pin(value, at.address)
 
     def use(self, value: Value, at: Instruction) -> None:
-        """The value goes where the walk does not follow it."""
+        """Notes that a value goes where the walk does not follow it."""
         if value is None:
             return
         if type(value) is not Stack:
@@ -149,7 +149,7 @@ class Effects:
             self.saved.add(value.register)
 
     def _note_input(self, number: int, value: Value, at: Instruction) -> None:
-        """The psABI passes nothing in these two, and the added code uses them. It counts if it holds on every path."""
+        """Notes a read of the incoming rbp or r11, which the added code changes. It must hold on every path."""
         if type(value) is Incoming and value.register in (RBP, R11):
             problem = Problem(f"it takes an argument in {NAMES[value.register]}", at.address)
             self.undefined_inputs[at.address, number] = problem
@@ -215,7 +215,7 @@ class Effects:
             self._access(state, at, operation(at.mnemonic, at.text), operand)
 
     def _compute(self, state: PathState, at: Instruction, op: Operation, target: Register) -> bool:
-        """The instructions whose result is followed. False for any other."""
+        """Applies an instruction whose result the walk follows, and returns False for any other."""
         name, source, old = op.name, op.operands[-1], state.registers[target.number]
         value: Value
         if name in ("mov", "movsxd") and isinstance(source, MemoryOperand) and source.size == 4 and source.indexed:
@@ -275,7 +275,7 @@ class Effects:
         return True
 
     def _note_offset_from_got(self, offset: int, at: Instruction) -> None:
-        """The large code model takes an address so, and the walk may have lost the register that holds the GOT."""
+        """The large code model adds such an offset to the GOT's address, which the walk may have lost track of."""
         place = self.image.tags.get(DT.PLTGOT, 0) + signed(offset)
         if DT.PLTGOT in self.image.tags and self.image.load_at(place):
             self.addresses.make(address(place))
@@ -320,7 +320,7 @@ class Effects:
             self.addresses.pin(right, at.address)
             return TableEntry(left.table, base)
         if sign < 0 and (end := only(left)) is not None and (start := only(right)) and self.image.is_code(start):
-            # The size of a stretch of code, which it may copy, patch or check.
+            # This is the size of a range of code, which the function may copy, patch or check.
             self.addresses.pin(
                 Address(frozenset(each for each in self.targets.starts if start <= each < end)), at.address
             )
@@ -382,7 +382,7 @@ class Effects:
         return Vague.ON_STACK if any(map(is_on_stack, parts)) else None, 0
 
     def _access(self, state: PathState, at: Instruction, op: Operation, memory: MemoryOperand) -> bool:
-        """True if that was all: a value is stored where it is followed further."""
+        """Applies a memory operand. Returns True if it stores a value that stays tracked, so that nothing leaks."""
         if op.stores and self.targets.has_unsafe_stack and "fs:" in at.text:
             raise LostError("buffers on the second stack of -fsanitize=safe-stack")
         base, offset = self._locate(state, at, memory)
@@ -418,7 +418,7 @@ class Effects:
         return False
 
     def _save(self, state: PathState, at: Instruction, slot: tuple[int, int], size: int, value: Value) -> bool:
-        """True if the slot keeps the value."""
+        """Stores a value in a stack slot, and tells whether the walk tracks it there."""
         is_kept = is_on_stack(value) or (isinstance(value, Incoming) and value.register in CALLEE_SAVED)
         if is_kept:
             self._note_saved(value)
@@ -456,7 +456,7 @@ class Effects:
 
 
 def _is_coarse_mask(operand: Operand) -> bool:
-    """Whether it picks an address's page or its place in one. A trampoline shares only the last three bits."""
+    """Whether a mask picks an address's page or its place in one. A trampoline shares only the last three bits."""
     return isinstance(operand, int) and (0xF <= operand < 1 << 32 or (operand >= 1 << 32 and not operand & 8))
 
 

@@ -14,7 +14,7 @@ _WORD = 8
 
 
 class Labels:
-    """Of one function, as far as it has been walked.
+    """The labels of one function, as far as it has been walked.
 
     A label is named by a pointer in data, an address that the function takes, or a table of offsets. It lies in the FDE
     of the function's entry or of one of its `jumps`, or in a cold part that one of those leads to.
@@ -36,11 +36,11 @@ class Labels:
             self._named.update(label for run in self._runs for label in self._labels_in(run))
             parts += filter(None, map(self._frames.at, self._named))
             pending = {(frame.start, frame.end) for frame in parts} - self._extents
-        # It adds something to these labels, so a jump may lead to any of its instructions.
+        # The function adds something to these labels, so a jump may lead to any of its instructions.
         self.bases = set(filter(self._is_inside, self._taken & self._read))
 
     def of(self, jump: int) -> set[int]:
-        """Those that have the jump's frame."""
+        """The labels that have the same frame as a jump."""
         targets, found = self._targets, set(self._named)
         tables = (table for table in self._taken if targets.image.is_constant(table) and not self._is_inside(table))
         for table in tables if self._frames.at(jump) else ():
@@ -49,17 +49,17 @@ class Labels:
         return {label for label in found if self._has_frame_of(label, jump)}
 
     def beside(self, jump: int) -> set[int]:
-        """Those in the jump's own FDE, whatever the unwind rules say of their frame."""
+        """The labels in the jump's own FDE, whatever the unwind rules say of their frame."""
         start, end = self._targets.extent(jump)
         return {label for label in self._named if start < label < end}
 
     def instructions(self, jump: int, but: Set[int]) -> list[int]:
-        """Those of the function that have the jump's frame, in order."""
+        """The function's instructions that have the same frame as a jump, in order."""
         others = (self._targets.instruction_starts(*extent) - but for extent in self._extents)
         return sorted(address for addresses in others for address in addresses if self._has_frame_of(address, jump))
 
     def one_for_each_depth(self, jumps: Iterable[int]) -> list[int]:
-        """The first of the jumps that share a frame, and so share their `instructions`."""
+        """One jump for each depth of frame, since jumps at the same depth have the same `instructions`."""
         firsts: dict[object, int] = {}
         for jump in jumps:
             frame = self._frames.at(jump)

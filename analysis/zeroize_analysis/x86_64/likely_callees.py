@@ -36,7 +36,7 @@ class LikelyCallees:
         return {to.function for to in found if to and to.function is not None}
 
     def _branches(self, start: int, seen: set[int]) -> list[iced_x86.Instruction]:
-        """To the end of the FDE, which takes in switch cases and landing pads, or else to the end of the block."""
+        """The branches up to the end of the FDE, so with switch cases and landing pads, or else of the basic block."""
         image, decoder, branches = self._targets.image, self._decoder, list[iced_x86.Instruction]()
         if start in seen or not image.is_code(start):
             return branches

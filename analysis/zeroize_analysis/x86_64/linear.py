@@ -1,4 +1,4 @@
-"""One straight pass over code, which notes each branch and each address. It follows no path, so it is quick."""
+"""Linear disassembly, which notes each branch and each address. It follows no path, so it is quick."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class Branch(NamedTuple):
 class Disassembly:
     """Each list is in the order of the code."""
 
-    branches: list[Branch] = field(default_factory=list)  # all calls, and the jumps that leave their stretch
+    branches: list[Branch] = field(default_factory=list)  # all calls, and the jumps that leave their range
     mentions: list[tuple[int, int]] = field(default_factory=list)  # site, and the address that it reads or takes
     returns: list[int] = field(default_factory=list)
     loops: list[int] = field(default_factory=list)  # jumps back
@@ -38,11 +38,11 @@ class Disassembly:
     system_calls: list[int] = field(default_factory=list)
 
 
-def disassemble(image: Image, stretches: Iterable[tuple[int, int]]) -> Disassembly:
-    """Decoding starts afresh at each stretch, so data among the code misleads it only for a while."""
+def disassemble(image: Image, ranges: Iterable[tuple[int, int]]) -> Disassembly:
+    """Decoding starts afresh at each range, so data among the code misleads it only for a while."""
     found, straight = Disassembly(), FlowControl.NEXT
     mentions, low, high, is_fixed = found.mentions, image.start, image.end, image.is_fixed
-    for start, end in stretches:
+    for start, end in ranges:
         for instruction in decode_range(image, start, end):
             if instruction.flow_control != straight:
                 _note_branch(found, instruction, start, end)
@@ -80,7 +80,7 @@ def _note_branch(found: Disassembly, instruction: iced_x86.Instruction, start: i
 
 
 def count_mnemonics(image: Image, start: int, end: int) -> Counter[str]:
-    """One whose last two operands are the same register only sets a constant, and counts as a `mov`."""
+    """An instruction whose last two operands are the same register only sets a constant, and counts as a `mov`."""
     counts = Counter[str]()
     for each in decode_range(image, start, end):
         last = each.op_count - 1
@@ -90,7 +90,7 @@ def count_mnemonics(image: Image, start: int, end: int) -> Counter[str]:
 
 
 def last_mnemonic(image: Image, start: int, end: int) -> str:
-    """Before any padding."""
+    """The mnemonic of the last instruction that is not padding."""
     names = (MNEMONICS[each.mnemonic] for each in decode_range(image, start, end))
     return ["", *(name for name in names if name not in ("nop", "int3"))][-1]
 

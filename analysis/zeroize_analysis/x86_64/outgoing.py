@@ -22,13 +22,13 @@ COPIED_INLINE = 8192
 
 
 class Written(NamedTuple):
-    """On any path to one instruction. Offsets count from rsp."""
+    """The stack words that any path to one instruction has written. Offsets count from rsp."""
 
     words: frozenset[int] = frozenset()
     copies: frozenset[tuple[int, int]] = frozenset()  # registers that may point into the stack, with their offsets
 
     def arguments(self, limit: int) -> int | None:
-        """`limit` is how much of the frame can hold any. None where that cannot be told."""
+        """The bytes of stack arguments, or None if that is not known. Only `limit` bytes can hold any."""
         if _ANY_WORD in self.words:
             return limit if limit <= COPIED_INLINE else None
         end = 0
@@ -41,7 +41,10 @@ class Written(NamedTuple):
 def written_before(
     decoder: Decoder, starts: Iterable[int], instructions: Container[int], ends: Collection[int]
 ) -> dict[int, Written]:
-    """By instruction. No jump through a pointer is followed, so `starts` needs its targets. `ends` never come back."""
+    """What is written before each instruction. `starts` must hold the targets of indirect jumps.
+
+    `ends` are the calls and tail jumps that do not come back.
+    """
     before: dict[int, Written] = {}
     pending = [(start, Written()) for start in starts]
     while pending:

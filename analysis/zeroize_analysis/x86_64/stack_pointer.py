@@ -67,7 +67,7 @@ class StackPointer:
         return value
 
     def end_probe_loop(self, state: PathState, limit: Stack) -> None:
-        """`sub rsp, 0x1000` has repeated until rsp reached `limit`."""
+        """Skips to the end of a stack probe, which repeats `sub rsp, 0x1000` until rsp reaches `limit`."""
         marked = state.lowered_at in self.marks
         self.move(state, replace(limit, depth=Depth(limit.depth.total, NOWHERE, 0)) if marked else limit)
 

@@ -44,7 +44,7 @@ class PathState(Struct):
         return rsp.base == ENTRY_BASE and not rsp.offset
 
     def is_frame_address(self, value: Value) -> bool:
-        """Whether it may point above all local variables, at a saved register or the return address.
+        """Whether a value may point above all local variables, at a saved register or the return address.
 
         A pointer to a variable stays within that variable, but from such an address code can find the arguments.
         """
@@ -56,7 +56,7 @@ class PathState(Struct):
         return value.offset >= 0 or (type(saved) is Incoming and saved.register in CALLEE_SAVED)
 
     def joined(self, other: "PathState", registers: list[Value]) -> "PathState":
-        """What holds where two paths meet, given what their registers then hold."""
+        """The state where two paths meet. The caller has already joined their `registers`."""
         slots = self.slots
         if slots is not other.slots:
             shared = ((slot, self._in_either(other, slot)) for slot in slots.keys() | other.slots.keys())

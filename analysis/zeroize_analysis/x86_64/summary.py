@@ -33,7 +33,7 @@ UNKNOWN_CALLEE = Callee()
 
 
 class PassedRegister(Struct, frozen=True):
-    """A register at a call, which holds either a stack address or what the caller itself was given."""
+    """A register that holds, at a call, either a stack address or a value that the caller itself was passed."""
 
     register: int
     origin: int | None = None  # the register in which the caller got it

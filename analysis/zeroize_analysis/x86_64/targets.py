@@ -1,4 +1,4 @@
-"""Where a branch leads: function starts, PLT stubs, GOT slots and jump tables."""
+"""Where a branch leads: function starts, PLT entries, GOT slots and jump tables."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
@@ -33,7 +33,7 @@ class Destination(NamedTuple):
 class Targets:
     def __init__(self, image: Image, frames: UnwindTables, decoder: Decoder, as_imports: Mapping[int, str]) -> None:
         self.image, self.frames, self.decoder = image, frames, decoder
-        self.single_decoder = Decoder(image, LONGEST_INSTRUCTION)  # for a place whose neighbours will not be asked for
+        self.single_decoder = Decoder(image, LONGEST_INSTRUCTION)  # it does not read ahead
         self.exported = {symbol.value for _, symbol in image.exports}
         local = {s.value for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined}
         described = {frame.start for frame in frames.all if image.is_code(frame.start)}
@@ -103,7 +103,7 @@ class Targets:
         return self._sorted_boundaries[index - 1] if index else 0, self._sorted_boundaries[index]
 
     def object_end(self, address: int) -> int:
-        """The next address that the code takes."""
+        """A guess at where an object ends, which is the next address that the code takes."""
         index = bisect_right(self._loaded, address)
         return self._loaded[index] if index < len(self._loaded) else self.image.end
 
@@ -120,7 +120,7 @@ class Targets:
             yield case.base + int.from_bytes(word, "little", signed=True)
 
     def cases(self, case: TableEntry, jump: int) -> set[int]:
-        """Those up to the first that cannot be a case, and those that angr found."""
+        """A jump table's targets, up to the first entry that cannot be a case, and those that angr found."""
         start, end = self.extent(jump)
         boundaries = self.instruction_starts(start, end) if self.frames.at(jump) else range(start, end)
         found = set(self.extra_cases.get(jump, ()))

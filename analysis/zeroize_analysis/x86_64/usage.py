@@ -1,4 +1,4 @@
-"""Which scratch registers an instruction reads and writes, as bits."""
+"""Tells which scratch registers an instruction reads and writes, as bit masks, for the liveness analysis."""
 
 import re
 from typing import NamedTuple
@@ -46,8 +46,8 @@ _REGISTER_BITS = {number: _bit(number) for number in REGISTER_NAMES}
 
 
 class Usage(NamedTuple):
-    needs: int  # it computes with these
-    may_need: int  # these it reads, but compilers also do that with a register that holds nothing
+    needs: int  # the instruction computes with these
+    may_need: int  # it reads these, but compilers also do that with a register that holds nothing
     changes: int
     replaces: int  # nothing of the old value is left
     width: int  # of the widest vector register that it names

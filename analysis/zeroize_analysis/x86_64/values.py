@@ -45,7 +45,7 @@ Pointer = Address | Loaded
 
 
 class Perhaps(Struct, frozen=True):
-    """Anything, these values included. They count only if it is used: most such registers are dead."""
+    """An unknown value that may be one of these. They leak only if it is used, since most such registers are dead."""
 
     pointers: frozenset[Pointer]
     incoming: frozenset[int] = frozenset()  # what came in these registers, in which the psABI passes nothing
@@ -53,7 +53,7 @@ class Perhaps(Struct, frozen=True):
 
 
 class TableEntry(Struct, frozen=True):
-    """An entry of a table of 32-bit offsets, and what has been added to it."""
+    """An entry of a jump table, and the base address that has been added to it."""
 
     table: int
     base: int | None = None

@@ -1,4 +1,4 @@
-"""Follows every path through one function."""
+"""Follows every path through one function, with a worklist of basic blocks, until no block's state changes."""
 
 import heapq
 from collections.abc import Iterable, Mapping
@@ -79,16 +79,16 @@ class _Walker:
     def __init__(self, targets: Targets, effects: Effects, callees: Mapping[int, Callee]) -> None:
         self.targets, self.effects, self.addresses = targets, effects, effects.addresses
         self.calls, self.found = Calls(targets, effects, callees), Findings(effects)
-        self.states: dict[int, PathState] = {}  # at the start of each block
+        self.states: dict[int, PathState] = {}  # at the start of each basic block
         self.visits: dict[int, int] = {}
         self.growth: dict[int, int] = {}
         self.worklist: list[int] = []
         self.entry = self.steps = 0
         self.pointer_jumps: dict[int, PathState] = {}  # jumps through a pointer, which may lead to a label
-        self.unresolved: dict[int, PathState] = {}  # those, and the jumps through a table that may be longer
+        self.unresolved: dict[int, PathState] = {}  # the same, and jumps through a table that may be longer
         self.non_returning: dict[int, PathState] = {}  # calls that are taken not to return to the code after them
-        self.resumed: set[int] = set()  # those of them that must, since nothing else leads there
-        self.thunks: set[int] = set()  # the bytes of those that lie among its own code
+        self.resumed: set[int] = set()  # those that must return after all, since nothing else leads there
+        self.thunks: set[int] = set()  # the bytes of the Spectre thunks inside this function
 
     def run(self, entry: int) -> None:
         self.entry = entry
@@ -102,7 +102,7 @@ class _Walker:
             if steps == self.steps:
                 self.resume_after_calls()
         for jump in sorted(self.found.framed_jumps - self.found.switches - self.found.labels.keys()):
-            # Beside another switch, it may lead to the cases that were taken for that one's.
+            # If the function has another jump table, this jump may lead to cases that were credited to that one.
             if not (self.found.exit and self.found.switches):
                 self.found.lost = self.found.lost or Problem("a jump to a place that is not known", jump)
         rare = [site for site in self.effects.stack.large_frames if not self.found.is_on_every_path(site)]
@@ -186,7 +186,7 @@ class _Walker:
         return old.joined(new, registers)
 
     def branch(self, state: PathState, at: Instruction, op: Operation, previous: Operation | None) -> bool:
-        """True if the next instruction can follow."""
+        """Follows a branch, and tells whether control can fall through it."""
         if op.name == "ret":
             self.leave(state, at, op)
             return False
@@ -220,7 +220,7 @@ class _Walker:
         return other is not None
 
     def leaves_function(self, target: int) -> bool:
-        """Whether a jump with no frame in place is a tail call. What stands between the two may then use the stack."""
+        """Whether a jump with no frame in place is a tail call. Added code between the two may then use the stack."""
         targets = self.targets
         if targets.direct(target).slot is not None or target in targets.exported:
             return True
@@ -232,7 +232,7 @@ class _Walker:
         if op:
             self.found.returns_at.add(at.address)
         for number in CALLEE_SAVED:
-            # One that was saved is taken to come back: hand-written code reloads it by ways that are not followed.
+            # A saved register counts as restored: hand-written code reloads it by ways that are not followed.
             is_changed = state.registers[number] != Incoming(number) and number not in self.effects.saved
             if is_changed and not self.found.unrestored:
                 self.found.unrestored = Problem(f"it does not restore {NAMES[number]}", at.address)
@@ -279,7 +279,7 @@ class _Walker:
         return returns
 
     def jumps_by_call(self, state: PathState, at: Instruction, target: int) -> bool:
-        """Follows a call whose target replaces or drops the return address. False for any other."""
+        """Follows a call whose target replaces or drops the return address, and returns False for any other."""
         targets, after = self.targets, at.address + at.size
         if target in targets.exported or (targets.is_function(target) and targets.frames.at(target)):
             return False
@@ -341,7 +341,7 @@ class _Walker:
             self.go(label, state, jump)
 
     def follow_unresolved(self) -> None:
-        """A jump to nowhere known may lead to any label of its function, and to any part that nothing else reaches."""
+        """An unresolved jump may lead to any label of its function, and to any code that nothing else reaches."""
         targets = self.targets
         # gcc does not put the unwind rules right again after a thunk among a function's own code.
         labels = Labels(targets, self.entry, [*self.unresolved], self.addresses, trusts_rules=not self.thunks)
