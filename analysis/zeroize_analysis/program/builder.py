@@ -36,9 +36,8 @@ class ProgramBuilder:
         self._uses = self._with_unvisited_loads(discovery.uses)
         transfers = (transfer for summary in self._summaries.values() for transfer in summary.transfers.values())
         called = {pointer for transfer in transfers for pointer in transfer.pointers if pointer}
-        self._choices = {
-            at: self._summaries[at].returned for at in sorted(discovery.resolvers & self._summaries.keys())
-        }
+        resolvers = sorted(discovery.resolvers & self._summaries.keys())
+        self._choices = {at: self._summaries[at].returned for at in resolvers}
         self._pointers = Pointers(self._image, self._uses, called, self._choices)
 
     def program(self, names: Mapping[int, str]) -> Program:

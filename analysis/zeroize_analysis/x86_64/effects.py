@@ -225,9 +225,7 @@ class Effects:
                 return False
             self.addresses.follow(address(table))
             value = TableEntry(table + source.displacement)
-        elif (
-            name == "movsxd" and isinstance(source, Register) and isinstance(state.registers[source.number], TableEntry)
-        ):
+        elif name == "movsxd" and isinstance(source, Register) and type(state.registers[source.number]) is TableEntry:
             value = state.registers[source.number]
         elif name in ("mov", "movabs") and isinstance(source, int) and target.size >= 4:
             value = source
@@ -321,9 +319,8 @@ class Effects:
             return TableEntry(left.table, base)
         if sign < 0 and (end := only(left)) is not None and (start := only(right)) and self.image.is_code(start):
             # This is the size of a range of code, which the function may copy, patch or check.
-            self.addresses.pin(
-                Address(frozenset(each for each in self.targets.starts if start <= each < end)), at.address
-            )
+            inside = frozenset(each for each in self.targets.starts if start <= each < end)
+            self.addresses.pin(Address(inside), at.address)
         for value in (left, right):
             self.use(value, at)
             if sign > 0 and left != right:  # doubling is a shift, as for a tag, and leads to nothing nearby
@@ -405,11 +402,10 @@ class Effects:
                 return self._save(state, at, slot, memory.size, value)
         elif isinstance(base, _POINTERS):
             if op.stores:
-                self.addresses.stores.add(
-                    Store(base, offset, memory.size, value if isinstance(value, _POINTERS) else None)
-                )
-                if isinstance(value, _POINTERS):
-                    self.addresses.follow(value)
+                pointer = value if isinstance(value, _POINTERS) else None
+                self.addresses.stores.add(Store(base, offset, memory.size, pointer))
+                if pointer is not None:
+                    self.addresses.follow(pointer)
                     return True
             if loads:
                 self.addresses.leaked.update(Loaded(base, offset + step) for step in range(0, memory.size - 7, 8))

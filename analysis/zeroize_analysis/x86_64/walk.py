@@ -10,17 +10,7 @@ from zeroize_analysis.facts import Instruction, Problem
 
 from .calls import Calls
 from .continuation import continues_after, unreached_continuation
-from .decode import (
-    CALLEE_SAVED,
-    NAMES,
-    RAX,
-    RDX,
-    RIP,
-    RSP,
-    Operation,
-    Register,
-    operation,
-)
+from .decode import CALLEE_SAVED, NAMES, RAX, RDX, RIP, RSP, Operation, Register, operation
 from .effects import Effects
 from .findings import Findings
 from .iced import NEAR_JUMP_SIZE
@@ -283,9 +273,7 @@ class _Walker:
         targets, after = self.targets, at.address + at.size
         if target in targets.exported or (targets.is_function(target) and targets.frames.at(target)):
             return False
-        if called := retpoline_at(
-            self.targets.image, target
-        ):  # an ordinary call, to a thunk in the middle of this function
+        if called := retpoline_at(targets.image, target):  # an ordinary call, to a thunk inside this function
             self.thunks.update(range(target, called.end))
         elif retpoline := retpoline_called(targets.image, target):
             self.thunks.update(range(after, retpoline.end))
