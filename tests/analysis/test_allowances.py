@@ -181,7 +181,7 @@ def test_the_installed_c_library_raises_the_table_but_never_lowers_it(tmp_path):
     assert allowances.describe("malloc") == (libc.describe("malloc").allowance, "table of the C library")
     assert allowances.of("free") == libc.describe("free").allowance
     assert "a rare path in libc.so.6 may take 5" in allowances.describe("free")[1]
-    assert 7000 <= allowances.of("unheard_of") < allowances.of("vast") <= libc.MOST_UNCERTAIN
+    assert 7000 <= allowances.of("unheard_of") < allowances.of("vast") == libc.MOST_UNCERTAIN
     assert list(allowances.dependencies) == [str(tmp_path / "libc.so.6")]
 
 

@@ -48,11 +48,11 @@ def test_a_computed_frame_is_tracked_even_just_before_the_return(entry_of, lower
     assert (entry.grade, entry.bound) == ("tracked", None)
 
 
-@pytest.mark.parametrize("branch", ["call rax; ret", "jmp rax"])
-def test_a_table_of_offsets_may_hold_functions(entry_of, branch):
+@pytest.mark.parametrize(("branch", "bound"), [("call rax; ret", 3144), ("jmp rax", 3136)])
+def test_a_table_of_offsets_may_hold_functions(entry_of, branch, bound):
     body = f"lea rdx, [rip+table]; movsxd rax, dword ptr [rdx+rdi*4]; add rax, rdx; {branch}"
     rest = f".globl exported; .protected exported; exported: {DEEP}; .section .rodata; table: .long deep - table"
-    assert entry_of(body, rest).bound >= 3000
+    assert entry_of(body, rest).bound == bound
 
 
 def test_an_empty_cold_part_is_not_followed_into_the_next_function(entry_of):

@@ -114,7 +114,7 @@ def test_the_report_gives_both_bounds(stock, harden):
     report = harden(stock).report
     check, entry = report.cross_check, report.entry("deep_for_one_key")
     assert check.engine.startswith("angr ") and not check.not_run and not check.adopted
-    assert 0 < check.confirmed_calls <= check.calls
+    assert check.confirmed_calls == check.calls > 0
     assert entry.second_bound == entry.bound > 0 and entry.unfollowed is None
     followed = [each for each in report.entries if each.bound and not each.unfollowed]
     assert [each.second_bound for each in followed] == [each.bound for each in followed]
@@ -255,7 +255,7 @@ def test_the_first_value_of_a_writable_pointer_is_not_believed(assembled):
         .data; chosen: .quad plain""")
     report = rewrite(library, dry_run=True)
     entry = report.entry("f_call")
-    assert entry.second_bound < 1000 < entry.bound
+    assert (entry.second_bound, entry.bound) == (152, 1152)
     assert f"at {entry.address + 1:#x}" in entry.unfollowed
     assert (entry.address + 1, "f_call") in [(each.address, each.function) for each in report.cross_check.unfollowed]
 

@@ -57,7 +57,7 @@ def test_no_write_to_a_register_is_missed():
         if not is_right and op.name not in EXCEPTIONS:
             missed.append(f"{code[:size].hex()} {mnemonic} {text}")
     assert not missed
-    assert newer > 400, "the sample must hold many that only iced-x86 decodes"
+    assert newer > 480, "the sample must hold many that only iced-x86 decodes"
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from zeroize_analysis.elf.image import DT, PT, RELA, SEGMENT, Image, R
 from zeroize_rewrite import InputError, Options, rewrite
 
 DEPTH = 12000
+BOUNDS = range(DEPTH + 16, DEPTH + 64)  # two return addresses, and padding that varies with the compiler
 DEEP = f"""
     __attribute__((noinline)) long deep(long n) {{ volatile char frame[{DEPTH}]; frame[n] = 1; return frame[0]; }}"""
 CALLS_IT = "long op(long n) { return deep(n) + 1; }"
@@ -44,7 +45,7 @@ def grades(path):
 def test_a_library_may_be_linked_at_a_high_address(build, base):
     report = rewrite(build(f"static {DEEP} {CALLS_IT}", f"-Wl,-Ttext-segment={base:#x}"), dry_run=True)
     assert report.entry("op").trampoline > base
-    assert report.entry("op").bound >= DEPTH
+    assert report.entry("op").bound in BOUNDS
 
 
 @pytest.mark.parametrize("flag", ["-fplt", "-fno-plt"])
@@ -54,7 +55,7 @@ def test_the_addend_of_a_slot_is_ignored_as_the_loader_ignores_it(build, flag):
     at = {symbol.name: symbol.value for symbol in image.symbols}
     (slot,) = (r for r in image.relocations.values() if image.symbols[r.symbol].name == "deep")
     overwrite(path, slot.record + RELA.size - 8, struct.pack("<q", at["shallow"] - at["deep"]))
-    assert rewrite(path, dry_run=True).entry("op").bound >= DEPTH
+    assert rewrite(path, dry_run=True).entry("op").bound in BOUNDS
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_a_resolver_whose_choice_is_unknown_is_a_gap(build):
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_the_large_code_model_is_covered(build, compiler):
     entry = rewrite(build(f"static {DEEP} {CALLS_IT}", "-mcmodel=large", compiler=compiler), dry_run=True).entry("op")
-    assert entry.trampoline and entry.bound >= DEPTH
+    assert entry.trampoline and entry.bound in BOUNDS
 
 
 def test_a_pointer_that_the_large_code_model_computes_is_named(build):

@@ -12,8 +12,9 @@ from zeroize_rewrite._core.plan.depths import find_depths
 from zeroize_rewrite._core.plan.entries import plan_entries
 from zeroize_rewrite._system.locate import read_library
 
-QUICK = ["libsodium", "nettle", "mbedcrypto", "libgcrypt"]
-SLOW = ["libcrypto", "wolfssl", "mbedtls", "mbedx509"]
+# For each library, a bound just under the number of its exports that have a prototype and a trampoline.
+QUICK = {"libsodium": 300, "nettle": 400, "mbedcrypto": 625, "libgcrypt": 210}
+SLOW = {"libcrypto": 4900, "wolfssl": 2900, "mbedtls": 200, "mbedx509": 75}
 
 
 def may_read_stack_arguments(library, name, copied=0):
@@ -60,6 +61,6 @@ def test_no_result_is_cleared_and_no_argument_lost(name, monkeypatch):
             ):
                 lost.append((entry.names[0], copied))
     print(f"\n{name}: {scored} scored, {sum(bool(entry.kept) for entry in exports) / len(exports):.0%} keep a register")
-    assert scored > 50
+    assert scored >= (QUICK | SLOW)[name]
     assert cleared == []
     assert [name for name, copied in lost if may_read_stack_arguments(library, name, copied)] == []
