@@ -98,7 +98,7 @@ class FunctionDiscovery:
             self._summaries.settle(candidates)
             plausible = {address for address in candidates if self._summaries[address].is_plausible}
             labels = set[int]().union(*(self._summaries[address].labels for address in plausible))
-            plausible -= set(filter(self.targets.frames.at, labels))
+            plausible -= {at for at in labels if self.targets.frames.at(at)}
             if found := plausible | (candidates & self.targets.starts):
                 self.doubtful |= {address for address in found if not self._is_certain(address)}
                 self.add(found)
