@@ -94,7 +94,7 @@ def test_deleting_any_one_direct_call_is_caught(workshop, sample, toolchain):
     library = workshop.library(sample, toolchain)
     (program, opinion), image = both(library), Image(library.read_bytes())
     assert_agreement(program, opinion)
-    # For an IFUNC's stub the analysis takes every other stub of the PLT as a possible target. Those are no real edges.
+    # For an IFUNC's PLT entry the analysis takes every other PLT entry as a possible target. Those are no real edges.
     functions = [f for at, f in program.functions.items() if not f.lost and image.section_name_at(at) != ".plt"]
     direct = [(function, call) for function in functions for call in function.calls if call.route != "pointer"]
     assert len(direct) >= 3
@@ -114,7 +114,7 @@ def test_the_report_gives_both_bounds(stock, harden):
     report = harden(stock).report
     check, entry = report.cross_check, report.entry("deep_for_one_key")
     assert check.engine.startswith("angr ") and not check.not_run and not check.adopted
-    assert 0 < check.confirmed_calls <= check.calls
+    assert check.confirmed_calls == check.calls > 0
     assert entry.second_bound == entry.bound > 0 and entry.unfollowed is None
     followed = [each for each in report.entries if each.bound and not each.unfollowed]
     assert [each.second_bound for each in followed] == [each.bound for each in followed]
@@ -154,7 +154,7 @@ def test_never_returns_needs_a_proof_of_the_second_walks_own(assembled):
 
 def test_the_second_walk_finds_a_cold_label_by_itself(assembled, monkeypatch):
     monkeypatch.setattr("zeroize_analysis.x86_64.labels.Labels._labels_in", lambda self, run: [])
-    monkeypatch.setattr("zeroize_analysis.program.linking.Linker._missed_code", lambda self, summary: None)
+    monkeypatch.setattr("zeroize_analysis.program.builder.ProgramBuilder._missed_code", lambda self, summary: None)
     library = assembled("""
         f_goto:
             .cfi_startproc; push rbx; .cfi_adjust_cfa_offset 8; lea rbx, [rip + table]; jmp [rbx + rdi * 8]
@@ -255,7 +255,7 @@ def test_the_first_value_of_a_writable_pointer_is_not_believed(assembled):
         .data; chosen: .quad plain""")
     report = rewrite(library, dry_run=True)
     entry = report.entry("f_call")
-    assert entry.second_bound < 1000 < entry.bound
+    assert (entry.second_bound, entry.bound) == (152, 1152)
     assert f"at {entry.address + 1:#x}" in entry.unfollowed
     assert (entry.address + 1, "f_call") in [(each.address, each.function) for each in report.cross_check.unfollowed]
 

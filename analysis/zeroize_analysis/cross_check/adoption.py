@@ -1,4 +1,4 @@
-"""Takes into a program the edges, returns and reads of stack arguments that only angr found."""
+"""Adds to a program the edges, returns and reads of stack arguments that only angr found."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Adoption(NamedTuple):
 def adopt(
     program: Program, opinion: SecondOpinion, declared: Collection[int] = ()
 ) -> tuple[Program, tuple[Adoption, ...]]:
-    """The program with all that it lacked, and a list of that. The user answers for the `declared` functions."""
+    """Gives the amended program and a list of the additions. The user's `declared` functions are left alone."""
     functions, adopted = dict(program.functions), list[Adoption]()
     instructions, leaders = set(program.instructions), set(program.leaders)
     for address, function in program.functions.items():
@@ -49,7 +49,7 @@ def adopt(
     if not adopted:
         return program, ()
     # What a function leaves in the result registers was worked out without these paths.
-    graph = graph_of(functions, lambda address: (to for call in functions[address].calls for to in call.functions))
+    graph = graph_of(functions, lambda address: functions[address].callees)
     for address in reachable(graph.reverse(copy=False), {each.function for each in adopted}):
         functions[address] = replace(functions[address], register_effects=ANY_EFFECTS, is_constant=False)
     amended = replace(program, functions=functions, instructions=frozenset(instructions), leaders=frozenset(leaders))
@@ -66,7 +66,7 @@ def _has(program: Program, call: CallSite, edge: CallEdge) -> bool:
         return True
     if edge.is_named:
         return False
-    # What angr reads from a pointer may be data, or a stub of the PLT, which the first walk looks through.
+    # What angr reads from a pointer may be data, or a PLT entry, which the first walk looks through.
     return edge.target not in program.functions or (call.is_open and edge.target in program.escaping)
 
 
@@ -74,10 +74,10 @@ def _missed_returns(function: Function, frame: SecondFrame) -> list[Problem]:
     found = [Problem("a return", site) for site in sorted(frame.returns_at.difference(function.returns_at))]
     if frame.has_open_end and not function.returns:
         found.append(Problem("a path that may return", function.address))
-    return found + [Problem("a way back from a call", call.address) for call in _revived(function, frame)]
+    return found + [Problem("a way back from a call", call.address) for call in _wrongly_non_returning(function, frame)]
 
 
-def _revived(function: Function, frame: SecondFrame) -> list[CallSite]:
+def _wrongly_non_returning(function: Function, frame: SecondFrame) -> list[CallSite]:
     """The calls that the first walk takes never to return, and the second does not."""
     returning = {edge.site for edge in frame.edges if edge.is_named} - frame.ending_calls
     return [call for call in function.calls if not call.returns and call.address in returning]
@@ -89,10 +89,10 @@ def _in_words(program: Program, edge: CallEdge) -> Problem:
 
 
 def _with_returns(function: Function, frame: SecondFrame) -> Function:
-    revived = _revived(function, frame)
+    resumed = _wrongly_non_returning(function, frame)
     return replace(
         function,
-        calls=tuple(replace(call, returns=True) if call in revived else call for call in function.calls),
+        calls=tuple(replace(call, returns=True) if call in resumed else call for call in function.calls),
         returns_at=tuple(sorted(frame.returns_at.union(function.returns_at))),
         returns=function.returns or frame.may_return,
     )

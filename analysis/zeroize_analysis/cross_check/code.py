@@ -15,7 +15,7 @@ from .flow import ControlFlow, LoaderSlot
 from .stack import RSP, WORD, StackRegisters, step
 
 _PADDING = (Mnemonic.NOP, Mnemonic.INT3)
-_LONGEST_STUB = 3  # instructions: endbr64, mold's load of an index, and the jump
+_LONGEST_PLT_ENTRY = 3  # instructions: endbr64, mold's load of an index, and the jump
 
 
 class RecoveredCode:
@@ -50,22 +50,22 @@ class RecoveredCode:
         return found
 
     def slot_of(self, branch: Instruction) -> int | None:
-        """The loader's slot that a call or jump goes through, by its own operand or by a stub of the PLT."""
+        """The loader's slot that a call or jump goes through, by its own operand or by a PLT entry."""
         if branch.op0_kind != OpKind.NEAR_BRANCH64:
             return self._operand_slot(branch)
         if branch.near_branch_target in self.flow.slots:  # a function of the file that counts as an import
             return int(branch.near_branch_target)
-        return None if branch.near_branch_target in self._exported else self._stub_slot(branch.near_branch_target)
+        return None if branch.near_branch_target in self._exported else self._plt_slot(branch.near_branch_target)
 
     def slot(self, cell: int) -> LoaderSlot:
         return self.flow.slots[cell]
 
     def leaves_function(self, jump: Instruction, target: int) -> bool:
-        """Only a convention tells a function from a cold part. What is not left for is walked as part of this one."""
+        """Only a convention tells a function from a cold part. Any other target is walked as part of this one."""
         return target in self.functions and (target in self._exported or jump.ip in self.tail_jumps)
 
     def swaps_return_address(self, address: int) -> bool:
-        """As the middle of a retpoline does."""
+        """Whether the code here overwrites its return address, as the middle of a retpoline does."""
         first = self.at(address)
         is_store = first.mnemonic == Mnemonic.MOV and first.op0_kind == OpKind.MEMORY
         operand = first.memory_base, first.memory_index, first.memory_displacement
@@ -117,13 +117,13 @@ class RecoveredCode:
                 if each.start <= call < each.end:
                     yield each.landing_pad, frame.row(call).pushed_arguments
 
-    def orphans_around(self, jump: int) -> list[int]:
+    def unreached_around(self, jump: int) -> list[int]:
         """The code of a jump's function that angr found no way to, and that has the jump's frame."""
-        frame, orphans = self.frames.at(jump), self.flow.orphans
+        frame, unreached = self.frames.at(jump), self.flow.unreached
         if frame is None:
             return []
         pads = {each.landing_pad for each in frame.landing_ranges}
-        inside = orphans[bisect_left(orphans, frame.start) : bisect_left(orphans, frame.end)]
+        inside = unreached[bisect_left(unreached, frame.start) : bisect_left(unreached, frame.end)]
         own = (at for at in inside if at not in pads and not self.is_retpoline(at))
         return [at for at in own if frame.row(at).depth == frame.row(jump).depth]
 
@@ -180,7 +180,7 @@ class RecoveredCode:
         return found
 
     def functions_elsewhere(self, jump: Instruction, targets: Collection[int]) -> dict[int, str]:
-        """For a jump that has a frame and no FDE: the functions past the symbols on either side of it."""
+        """Rules out, for a jump with a frame and no FDE, the functions beyond the symbols on either side of it."""
         if self.frames.at(jump.ip):
             return {}
         start = max((at for at in self._described if at <= jump.ip), default=0)
@@ -203,7 +203,7 @@ class RecoveredCode:
         return any(other.start <= each.near_branch_target < other.end for each in branches)
 
     def _is_cold_part(self, other: FrameDescription, function: FrameDescription) -> bool:
-        """It branches back into the function, or begins inside a frame and has the next unwind record."""
+        """A cold part branches back into its function, or begins inside a frame and has the next unwind record."""
         if any(function.start < each.near_branch_target < function.end for each in self.run(other.start, other.end)):
             return True
         is_next = other.record == function.record + 4 + self.image.unpack("<I", function.record)[0]
@@ -218,8 +218,8 @@ class RecoveredCode:
         is_slot = branch.is_ip_rel_memory_operand and branch.ip_rel_memory_address in self.flow.slots
         return branch.ip_rel_memory_address if is_slot else None
 
-    def _stub_slot(self, address: int) -> int | None:
-        for _ in range(_LONGEST_STUB):
+    def _plt_slot(self, address: int) -> int | None:
+        for _ in range(_LONGEST_PLT_ENTRY):
             found = self.at(address)
             if found.is_jmp_near_indirect:
                 cell = self._operand_slot(found)

@@ -1,21 +1,22 @@
-"""Who calls and who mentions whom in a whole file, without walking any function.
+"""The cross-references of a whole file, from linear disassembly: its calls, and the addresses that it mentions.
 
-It is rough, and serves to choose the part of a large file that is worth the real analysis.
+They are approximate, and serve to choose the part of a large file whose functions are walked.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import DT, FUNC, IFUNC, OBJECT, Image, R, Section, Symbol
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
+from zeroize_analysis.x86_64.decode import Decoder
+from zeroize_analysis.x86_64.iced import plt_slot
+from zeroize_analysis.x86_64.linear import Branch, count_mnemonics, disassemble, jumps_at_once, last_mnemonic
 from zeroize_analysis.x86_64.scan import scan_fixed_pointers
-from zeroize_analysis.x86_64.sweep import Branch, count_mnemonics, jumps_at_once, last_mnemonic, starts_with_jump, sweep
 from zeroize_analysis.x86_64.targets import Destination, Targets
 from zeroize_analysis.x86_64.thunks import is_return_thunk, retpoline_at
 
@@ -38,43 +39,37 @@ def linked_imports(image: Image) -> dict[int, str]:
     if not image.is_static:
         return {}
     known = [s for s in image.local_symbols if s.defined and libc.is_known(s.name) and image.is_code(s.value)]
-    found = {s.value: s.name for s in known if s.type == FUNC and not _has_namesake(s.name, s.is_global, known)}
-    resolvers, decoder = {s.value: s.name for s in known if s.type == IFUNC}, Decoder(image)
+    found = {s.value: s.name for s in known if s.type == FUNC and not _is_ambiguous(s.name, s.is_global, known)}
+    resolvers = {s.value: s.name for s in known if s.type == IFUNC}
     for plt in filter(None, map(image.section, (".plt", ".iplt", ".plt.sec"))):
         for start in range(plt.address, plt.address + plt.size, _PLT_ALIGNMENT):
-            first = decoder.at(start)
-            jump = decoder.at(start + first.size) if first and first.mnemonic == "endbr64" else first
-            memory = operation(jump.mnemonic, jump.text).memory if jump and jump.mnemonic.endswith("jmp") else None
-            if jump and memory and memory.base == RIP:
-                resolver = image.resolver_at(jump.address + jump.size + memory.displacement)
-                if resolver in resolvers:
-                    found[start] = resolvers[resolver]
+            if (slot := plt_slot(image, start)) and (resolver := image.resolver_at(slot)) in resolvers:
+                found[start] = resolvers[resolver]
     return found
 
 
-def _has_namesake(name: str, is_global: bool, known: list[Symbol]) -> bool:
+def _is_ambiguous(name: str, is_global: bool, known: list[Symbol]) -> bool:
     """A static function of the program may be called `read` too."""
     return not is_global and sum(symbol.name == name for symbol in known) > 1
 
 
 class Census:
-    """A *function* here is a stretch of code with a start that a symbol, an FDE or a call vouches for."""
+    """A *function* here is a range of code that starts at a symbol, an FDE or the target of a call."""
 
     def __init__(self, image: Image, frames: UnwindTables) -> None:
         self.image, self.as_imports = image, linked_imports(image)
         self.targets = targets = Targets(image, frames, Decoder(image), self.as_imports)
-        self._direct = cache(self._find_direct)
         self.is_described = 2 * len(frames.all) > len(targets.starts) > _START_FILES  # most functions have an FDE
         ends = (end for start, end in self._sized if image.is_code(start) and not frames.at(end))
-        cuts = sorted({*targets.boundaries, *ends, *(edge for code in image.code_ranges for edge in code)})
-        swept = sweep(image, ((start, end) for start, end in pairwise(cuts) if image.is_code(start)))
-        direct = [each for each in swept.branches if not each.is_through_cell and image.is_code(each.target)]
+        cuts = sorted({*targets.boundaries, *ends, *(edge for extent in image.code_ranges for edge in extent)})
+        code = disassemble(image, ((start, end) for start, end in pairwise(cuts) if image.is_code(start)))
+        direct = [each for each in code.branches if not each.is_through_cell and image.is_code(each.target)]
         called = {each.target for each in direct if each.is_call and each.target != each.site + each.size}
-        self._vouched = targets.starts | {at for at in called if not frames.at(at) and not self._in_symbol(at)}
-        self._cuts = sorted({*cuts, *self._vouched})
+        self._known_starts = targets.starts | {at for at in called if not frames.at(at) and not self._in_symbol(at)}
+        self._cuts = sorted({*cuts, *self._known_starts})
         self._owners = self._find_owners(direct)
-        self.functions = {at for at in self._vouched if at not in self._owners and self._is_own(at)}
-        self.branch_targets = {each.target for each in direct} | self._vouched
+        self.functions = {at for at in self._known_starts if at not in self._owners and self._is_own(at)}
+        self.branch_targets = {each.target for each in direct} | self._known_starts
         self.stretches = defaultdict[int, list[tuple[int, int]]](list)
         for start, end in pairwise(self._cuts):
             self.stretches[self._owners.get(start, start)].append((start, end))
@@ -82,27 +77,27 @@ class Census:
         self.ways_in = defaultdict[int, list[WayIn]](list)
         self.callees = defaultdict[int, set[int]](set)
         self.imports = defaultdict[int, set[str]](set)
-        self.returning = set(map(self.owner, (*swept.returns, *swept.pointer_jumps)))
-        self.looping = set(map(self.owner, swept.loops))
-        self.calling_pointers = set(map(self.owner, swept.pointer_calls))
-        self.jumping_to_pointers = set(map(self.owner, swept.pointer_jumps))
-        self.calling_the_system = set(map(self.owner, swept.system_calls))
+        self.returning = set(map(self.owner, (*code.returns, *code.pointer_jumps)))
+        self.looping = set(map(self.owner, code.loops))
+        self.calling_pointers = set(map(self.owner, code.pointer_calls))
+        self.jumping_to_pointers = set(map(self.owner, code.pointer_jumps))
+        self.calling_the_system = set(map(self.owner, code.system_calls))
         # A mention leads from a function or a piece of data to another. Data is cut wherever something points.
         self.mentions = defaultdict[int, set[int]](set)
         self.mentioned_by = defaultdict[int, set[int]](set)
-        for branch in swept.branches:
+        for branch in code.branches:
             self._add_branch(branch)
-        for site, address in swept.mentions:
+        for site, address in code.mentions:
             self._add_mention(self.owner(site), address)
         self._add_data()
         self.callers = defaultdict[int, set[int]](set)
         for caller, callees in self.callees.items():
             for callee in callees:
                 self.callers[callee].add(caller)
-        self._calls = sorted([*swept.pointer_calls, *(each.site for each in swept.branches if each.is_call)])
+        self._calls = sorted([*code.pointer_calls, *(each.site for each in code.branches if each.is_call)])
 
     def owner(self, address: int) -> int:
-        """The function, or else the stretch of code, that holds an address."""
+        """The function, or else the range of code, that holds an address."""
         start = self._cuts[max(bisect_right(self._cuts, address) - 1, 0)]
         return self._owners.get(start, start)
 
@@ -113,17 +108,16 @@ class Census:
         return sum((count_mnemonics(self.image, *stretch) for stretch in self.stretches[function]), Counter[str]())
 
     def is_taken(self, function: int) -> bool:
-        """Whether anything but a direct branch may lead to it. If nothing is seen to, its address may be computed."""
+        """Whether anything but a direct branch may lead to a function. If nothing does, its address may be computed."""
         return function in self.mentioned_by or function in self.targets.exported or not self.ways_in.get(function)
 
     def is_thunk(self, function: int) -> bool:
-        """Whether it jumps to another function before there is room for a jump of ours."""
-        glance = self.targets.glance
-        is_against_spectre = retpoline_at(glance, function) or is_return_thunk(glance, function)
+        """Whether a function jumps to another before there is room to patch in a jump."""
+        is_against_spectre = retpoline_at(self.image, function) or is_return_thunk(self.image, function)
         return bool(is_against_spectre) or jumps_at_once(self.image, function)
 
     def ends_firmly(self, function: int) -> bool:
-        """Whether it cannot run on into the code behind it, unless a call at its end returns."""
+        """Whether a function cannot fall through into the next, unless a call at its end returns."""
         return all(last_mnemonic(self.image, *each) in _LAST for each in self.stretches[function])
 
     def has_call_between(self, low: int, high: int) -> bool:
@@ -133,11 +127,11 @@ class Census:
         return self._mentioned[bisect_left(self._mentioned, low) : bisect_left(self._mentioned, high)]
 
     def pointees(self, function: int, hops: int) -> Iterator[tuple[int, bool]]:
-        """The functions whose address it takes, and whether it has them from data, through at most `hops` pieces."""
+        """The functions that this one refers to through at most `hops` pieces of data, and whether through any."""
         return self._spread(function, self.mentions, hops)
 
     def holders(self, function: int, hops: int) -> Iterator[tuple[int, bool]]:
-        """The same the other way round."""
+        """The functions that refer to this one, in the same form as `pointees`."""
         return self._spread(function, self.mentioned_by, hops)
 
     def _spread(self, function: int, edges: Mapping[int, set[int]], hops: int) -> Iterator[tuple[int, bool]]:
@@ -149,12 +143,7 @@ class Census:
             level = found - self.functions
 
     def _is_own(self, address: int) -> bool:
-        return self._direct(address) == Destination(address) and not self._is_plt(address)
-
-    def _find_direct(self, address: int) -> Destination:
-        """As `Targets.direct`, which would decode the start of every function in the file."""
-        may_be_stub = address in self.as_imports or self._is_plt(address) or starts_with_jump(self.image, address)
-        return self.targets.direct(address) if may_be_stub or not self.image.sections else Destination(address)
+        return self.targets.direct(address) == Destination(address) and not self._is_plt(address)
 
     def _is_plt(self, address: int) -> bool:
         return any(0 <= address - plt.address < plt.size for plt in self._plts)
@@ -171,14 +160,13 @@ class Census:
         )
 
     def _in_symbol(self, address: int) -> bool:
-        """Whether it lies past the first byte of a function or an object whose size is known."""
+        """Whether an address lies past the first byte of a function or an object whose size is known."""
         index = bisect_left(self._sized, (address, 0))
         return index > 0 and address < self._sized[index - 1][1]
 
     def _find_owners(self, direct: Iterable[Branch]) -> dict[int, int]:
         """A compiler moves a function's rare paths far away, as a `.cold` part that only it jumps to."""
-        sources, cold, called = defaultdict[int, set[int]](set), set(self.targets.parts), set[int]()
-        cold |= {symbol.value for symbol in self.image.local_symbols if ".cold" in symbol.name}
+        sources, cold, called = defaultdict[int, set[int]](set), set(self.targets.cold_parts.declared), set[int]()
         for branch in direct:
             source, target = (self._cuts[bisect_right(self._cuts, at) - 1] for at in (branch.site, branch.target))
             if branch.is_call:
@@ -195,14 +183,15 @@ class Census:
         if branch.is_through_cell:
             to = self.targets.through(branch.target)
         elif image.is_code(branch.target):
-            to = self._direct(branch.target)
+            to = self.targets.direct(branch.target)
         else:
             return
         if self._is_plt(branch.site):
             return
         if to is None or (to.function is not None and self._is_plt(to.function)):  # a pointer, or an IFUNC
             (self.calling_pointers if branch.is_call else self.jumping_to_pointers).add(caller)
-            self._add_mention(caller, branch.target if to is None else self._slot_of(branch.target))
+            slot = None if to is None else plt_slot(image, branch.target)
+            self._add_mention(caller, slot or branch.target)
         elif to.function is None:
             self.imports[caller].add(to.imported or "")
         elif to.function in self.functions:
@@ -214,10 +203,6 @@ class Census:
             self.callees[caller].add(host)
         if not branch.is_call and (to is None or not to.imported or libc.describe(to.imported).returns):
             self.returning.add(caller)
-
-    def _slot_of(self, stub: int) -> int:
-        branches = sweep(self.image, [(stub, stub + 2 * _PLT_ALIGNMENT)]).branches
-        return next((each.target for each in branches if each.is_through_cell), stub)
 
     def _add_mention(self, source: int, address: int) -> None:
         """Code may load a function's address from the GOT and call it many times, so that counts as a call too."""
@@ -240,7 +225,7 @@ class Census:
     def _add_data(self) -> None:
         image = self.image
         pointers = scan_fixed_pointers(image)
-        # Nothing marks these, and most that lead into the middle of something are numbers.
+        # No relocation identifies these words, and most that lead into the middle of something are numbers.
         pointers = {
             at: to for at, to in pointers.items() if to in self.functions or not (to % 8 or self._in_symbol(to))
         }

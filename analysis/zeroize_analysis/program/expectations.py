@@ -1,4 +1,4 @@
-"""What the callers of a function expect to find in the scratch registers when it returns.
+"""Liveness analysis: which scratch registers the callers of a function may read after it returns.
 
 Between the functions of one file the psABI binds nobody. gcc's -fipa-ra keeps a value in any scratch register that
 the callee does not write, and hand-written code returns results wherever it likes.
@@ -14,8 +14,9 @@ from iced_x86 import FlowControl
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import ENDLESS, RETURN_ADDRESS, Program
+from zeroize_analysis.x86_64.iced import NEAR_JUMP_SIZE, decode_at, decode_range
 from zeroize_analysis.x86_64.outgoing import COPIED_INLINE, written_before
-from zeroize_analysis.x86_64.targets import NEAR_JUMP_SIZE, Destination
+from zeroize_analysis.x86_64.targets import Destination
 from zeroize_analysis.x86_64.thunks import drops_return_address, is_return_thunk
 from zeroize_analysis.x86_64.usage import (
     ARGUMENTS,
@@ -34,15 +35,14 @@ from zeroize_analysis.x86_64.walk import walk
 from .census import Census, WayIn
 from .graph import graph_of
 
-# Past any of these, every register that is still open may be needed.
+# Past any of these, every register that is still undecided counts as live.
 _MOST_STEPS, _MOST_NESTED, _MOST_CALLERS = 600, 3, 32
 _STEPS_KEPT = 1 << 16
-_LONGEST_INSTRUCTION = 15
 _SMALL_FRAME = 3072  # it can be copied whole, being less than a guard page
 
 
 class Expected(NamedTuple):
-    """Registers as bits."""
+    """The registers that are live after a call, as the bits of `usage.BITS`."""
 
     needed: int = 0  # some caller is seen to compute with these
     possible: int = 0  # no caller needs any but these
@@ -54,7 +54,7 @@ class Expected(NamedTuple):
         return Expected(self.needed | other.needed, self.possible | other.possible, width, self.site or other.site)
 
 
-# A place, the return addresses above it, and the registers that are still open. A place below zero stands for the
+# An address, the return addresses above it, and the registers still undecided. A negative address stands for the
 # return of that function.
 _Path = tuple[int, tuple[int, ...], int]
 
@@ -70,16 +70,16 @@ class Expectations:
         self._step = lru_cache(_STEPS_KEPT)(self._decode)
         self._own_changes = cache(self._find_own_changes)
         self._width = cache(self._find_width)
-        self._after = cache(self._follow)
+        self._after = cache(self._after_call)
         self._walk = cache(lambda function: walk(function, census.targets, {}, ENDLESS))
         self.changed_by = cache(self._find_changes)
 
     def of_callers(self, ways_in: Iterable[WayIn], asked: int) -> Expected:
-        """Of the registers in `asked`."""
+        """Which of the registers in `asked` are live after any of these calls."""
         return reduce(Expected.joined, (self._after(way, asked) for way in ways_in), Expected())
 
     def of_entry(self, function: int, asked: int) -> int:
-        """Those of `asked` that a function is seen to compute with before it has written them."""
+        """The registers in `asked` that a function is seen to compute with before it has written them."""
         return self._explore([(function, (function,), asked)], set(), ends_at=function)[0]
 
     def most_stack_arguments(self, way: WayIn) -> int | None:
@@ -97,7 +97,7 @@ class Expectations:
         return written[way.site].arguments(frame) if way.site in written else None
 
     def _find_changes(self, function: int) -> int:
-        """All that it or its callees may write before it returns."""
+        """The registers that a function or its callees may write before it returns."""
         functions = self._program.functions
 
         def callees(address: int) -> Iterator[int]:
@@ -115,59 +115,58 @@ class Expectations:
         return reduce(or_, written, BITS["flags"])
 
     def _decode(self, address: int) -> _Step:
-        code = self._census.image.rest(address, _LONGEST_INSTRUCTION)
-        instruction = iced_x86.Decoder(64, code, ip=address).decode()
+        instruction = decode_at(self._census.image, address)
         return _Step(instruction, usage_of(instruction))
 
     def _find_width(self, function: int) -> int:
         image, stretches = self._census.image, self._census.stretches[function]
-        code = (each for start, end in stretches for each in iced_x86.Decoder(64, image.rest(start, end - start)))
+        code = (each for start, end in stretches for each in decode_range(image, start, end))
         used = [usage_of(each) for each in code if each.encoding != iced_x86.EncodingKind.LEGACY]
         return max((64 if (each.needs | each.changes) & AVX512_ONLY else each.width for each in used), default=0)
 
-    def _follow(self, way: WayIn, asked: int) -> Expected:
+    def _after_call(self, way: WayIn, asked: int) -> Expected:
         if way.is_call and way.end - way.site > NEAR_JUMP_SIZE:  # compiled as a call through the GOT, under the psABI
             asked &= RESULTS
-        hosts = {way.caller}
-        needed, possible = self._explore([(way.end if way.is_call else -way.caller, (), asked)], hosts)
-        width = max(map(self._width, hosts)) if possible & (VECTORS | AVX512_ONLY) else 0
+        visited_callers = {way.caller}
+        needed, possible = self._explore([(way.end if way.is_call else -way.caller, (), asked)], visited_callers)
+        width = max(map(self._width, visited_callers)) if possible & (VECTORS | AVX512_ONLY) else 0
         return Expected(needed, possible, width, way.site if needed & ~RESULTS else 0)
 
-    def _explore(self, pending: list[_Path], hosts: set[int], ends_at: int = 0) -> tuple[int, int]:
-        """Along every path, until each register has been read or replaced. `hosts` gains the callers on the way."""
+    def _explore(self, pending: list[_Path], visited_callers: set[int], ends_at: int = 0) -> tuple[int, int]:
+        """Follows every path until each register is read or replaced, and gives `needed` and `possible`."""
         census, needed, possible = self._census, 0, 0
         seen: dict[tuple[int, tuple[int, ...]], int] = {}
         for _ in range(_MOST_STEPS):
             if not pending:
                 break
-            address, stack, is_open = pending.pop()
-            is_open &= ~seen.get((address, stack), 0)
-            if not is_open or (address == ends_at and not stack):
+            address, stack, undecided = pending.pop()
+            undecided &= ~seen.get((address, stack), 0)
+            if not undecided or (address == ends_at and not stack):
                 continue
-            seen[address, stack] = seen.get((address, stack), 0) | is_open
+            seen[address, stack] = seen.get((address, stack), 0) | undecided
             if address < 0:
-                hosts.add(-address)
+                visited_callers.add(-address)
                 ways = census.ways_in.get(-address, [])
                 if len(ways) > _MOST_CALLERS:
-                    possible |= is_open
+                    possible |= undecided
                     continue
                 if census.is_taken(-address):
-                    possible |= is_open & RESULTS
-                hosts.update(each.caller for each in ways)
-                pending += [(each.end if each.is_call else -each.caller, (), is_open) for each in ways]
+                    possible |= undecided & RESULTS
+                visited_callers.update(each.caller for each in ways)
+                pending += [(each.end if each.is_call else -each.caller, (), undecided) for each in ways]
                 continue
             instruction, usage = self._step(address)
             # A variadic function saves all the registers that might hold an argument.
             is_spill = bool(stack) and instruction.op0_kind == iced_x86.OpKind.MEMORY
-            needed |= 0 if is_spill else is_open & usage.needs
-            possible |= is_open & (usage.needs | usage.may_need)
-            is_open &= ~(usage.replaces | usage.needs)
-            following, may_read = self._onward(instruction, stack)
-            possible |= is_open & may_read
-            pending += [(place, above, is_open) for place, above in following]
-        return needed, reduce(or_, (is_open for _, _, is_open in pending), possible)
+            needed |= 0 if is_spill else undecided & usage.needs
+            possible |= undecided & (usage.needs | usage.may_need)
+            undecided &= ~(usage.replaces | usage.needs)
+            following, may_read = self._successors(instruction, stack)
+            possible |= undecided & may_read
+            pending += [(place, above, undecided) for place, above in following]
+        return needed, reduce(or_, (undecided for _, _, undecided in pending), possible)
 
-    def _onward(
+    def _successors(
         self, instruction: iced_x86.Instruction, stack: tuple[int, ...]
     ) -> tuple[list[tuple[int, tuple[int, ...]]], int]:
         """Where a path goes on, and what may be read by code that is not followed."""
@@ -195,9 +194,9 @@ class Expectations:
         if to.function is None:
             return straight_on, _arguments_of(to.imported or "")
         if not is_call:
-            returns = is_return_thunk(census.targets.glance, to.function)
+            returns = is_return_thunk(census.image, to.function)
             return [*straight_on, back if returns else (to.function, stack)], 0
-        if drops_return_address(census.targets.glance, to.function):
+        if drops_return_address(census.image, to.function):
             return [(to.function, stack)], 0
         if to.function not in census.functions:  # a thunk, which may jump to any label
             return [], EVERY

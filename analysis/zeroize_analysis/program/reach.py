@@ -1,6 +1,6 @@
 """What is true of a function because of anything that it can call."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ LAZY_BINDING = "lazy binding"
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What is taken on trust."""
+    """The depths that are assumed for code that is not walked."""
 
     imports: Callable[[str], int] = lambda name: libc.describe(name).allowance
     callback: int = libc.CALLBACK_ALLOWANCE
@@ -45,12 +45,12 @@ class Reach(NamedTuple):
 
 
 def call_order(program: Program) -> list[int]:
-    return callees_first(sorted(program.functions), lambda address: _callees(program.functions[address]))
+    return callees_first(sorted(program.functions), lambda address: program.functions[address].callees)
 
 
 def find_reach(program: Program, assumptions: Assumptions) -> dict[int, Reach]:
     reach: dict[int, Reach] = {}
-    graph = graph_of(program.functions, lambda address: _callees(program.functions[address]))
+    graph = graph_of(program.functions, lambda address: program.functions[address].callees)
 
     imports = {name for function in program.functions.values() for call in function.calls for name in call.imports}
     has_setjmp = not imports.isdisjoint(libc.SETJMPS)
@@ -73,12 +73,8 @@ def find_reach(program: Program, assumptions: Assumptions) -> dict[int, Reach]:
     return reach
 
 
-def _callees(function: Function) -> Iterator[int]:
-    return (callee for call in function.calls for callee in call.functions)
-
-
 def _differs(old: Reach | None, new: Reach) -> bool:
-    """Another reason for the same thing is no change."""
+    """Whether a fact has changed. A new reason for the same fact does not count."""
     return old is None or [*map(bool, old), old.stack_arguments] != [*map(bool, new), new.stack_arguments]
 
 

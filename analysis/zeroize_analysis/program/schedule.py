@@ -10,9 +10,9 @@ from zeroize_analysis.facts import Program
 from zeroize_analysis.x86_64.decode import Decoder
 from zeroize_analysis.x86_64.targets import Targets
 
-from .linking import DeclaredTargets, Linker
+from .builder import DeclaredTargets, ProgramBuilder
+from .discovery import FunctionDiscovery
 from .summaries import Advance, Summaries
-from .survey import CodeSurvey
 
 
 def function_names(image: Image) -> dict[int, str]:
@@ -33,7 +33,7 @@ def analyse(
     as_imports: Mapping[int, str] = MappingProxyType({}),
     consults_angr: bool = False,
 ) -> Program:
-    """`entries` and `also` are functions on the user's word; `declared_targets` says where one's pointer calls lead.
+    """`entries` and `also` are functions that the user names. `declared_targets` says where indirect calls lead.
 
     With `only_entries` nothing else is looked at, and so every pointer counts as open, except an IFUNC's slot.
     angr is then asked about the jump tables only with `consults_angr`.
@@ -45,11 +45,12 @@ def analyse(
     entries = set(entries)
     targets = Targets(image, frames, Decoder(image, frames=frames), as_imports)
     targets.starts |= {*entries, *also}
-    survey = CodeSurvey(targets, Summaries(targets, large_frame, processes, advance))
+    discovery = FunctionDiscovery(targets, Summaries(targets, large_frame, processes, advance))
     if only_entries:
-        survey.add_with_choices(entries)
+        discovery.add_with_choices(entries)
         if consults_angr:
-            survey.add_cases_from_angr()
+            discovery.add_cases_from_angr()
     else:
-        survey.add_everything(entries)
-    return Linker(survey, entries, declared_targets, is_whole=not only_entries).program(function_names(image))
+        discovery.add_everything(entries)
+    builder = ProgramBuilder(discovery, entries, declared_targets, is_whole=not only_entries)
+    return builder.program(function_names(image))

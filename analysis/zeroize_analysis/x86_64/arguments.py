@@ -7,19 +7,19 @@ from zeroize_analysis.facts import RETURN_ADDRESS, Instruction, Problem
 
 from .decode import ARGUMENTS, R10, R11, RAX, RSP
 from .state import PathState
-from .summary import SCRATCH, Callee, Handed
+from .summary import SCRATCH, Callee, PassedRegister
 from .values import ENTRY_BASE, Incoming, Stack, Value
 
 _WORD = 8
 _FURTHEST = 1 << 16  # no helper reaches across a larger frame
-_HANDED_ON = {(number, origin): Handed(number, origin) for number in SCRATCH for origin in SCRATCH}
+_PASSED_ON = {(number, origin): PassedRegister(number, origin) for number in SCRATCH for origin in SCRATCH}
 
 
 class StackArguments:
     def __init__(self) -> None:
         self.size = 0
         self.are_written = False
-        self.hidden: Problem | None = None  # why it may read more than `size`
+        self.hidden: Problem | None = None  # why the function may read more than `size`
         self.indexed: Problem | None = None  # the same, but only if it takes a struct by value
         self.reads_through: dict[int, int] = {}  # see `Summary`
         self._has_saved_frame_address = False
@@ -28,7 +28,7 @@ class StackArguments:
         self.hidden = self.hidden or Problem(reason, site)
 
     def touch(self, offset: int, size: int, writes: bool) -> None:
-        """`offset` counts from the return address."""
+        """Notes an access to the stack arguments. `offset` counts from the return address."""
         self.size = max(self.size, (offset + size - 1) // _WORD * _WORD)
         self.are_written |= writes
         self.read_through(RSP, offset - RETURN_ADDRESS, size)
@@ -41,12 +41,12 @@ class StackArguments:
             self.reads_through[register] = self.reads_through.get(register, 0) | (1 << size) - 1 << offset
 
     def lose(self, state: PathState, value: Value, site: int) -> None:
-        """The value goes where the walk does not follow it."""
+        """Notes that a value goes where the walk does not follow it."""
         if state.is_frame_address(value):
             self.hide("the address of its frame goes where it cannot be followed", site)
 
     def save(self, state: PathState, value: Value, site: int) -> None:
-        """The value goes to a stack slot. Only the rsp that the function began with is followed from there."""
+        """Notes a store to a stack slot. Only the rsp that the function began with is followed from there."""
         if type(value) is Stack and value.base == ENTRY_BASE and value.offset >= 0:
             self._has_saved_frame_address = True
         else:
@@ -62,13 +62,13 @@ class StackArguments:
             if may_overlap:
                 self.hide("it may reload the address of its frame", site)
 
-    def call(self, state: PathState, at: Instruction, callee: Callee, is_named: bool) -> frozenset[Handed]:
-        """Gives what only the callee's own reads can settle. Which registers it reads is known if it `is_named`."""
-        handed, saved = [], self._saved_frame_addresses(state)
+    def call(self, state: PathState, at: Instruction, callee: Callee, is_named: bool) -> frozenset[PassedRegister]:
+        """Gives the registers through which a callee may read the arguments. If it `is_named`, its inputs are known."""
+        passed, saved = [], self._saved_frame_addresses(state)
         for number, value in enumerate(state.registers):
             if type(value) is Incoming:
-                if handed_on := _HANDED_ON.get((number, value.register)):
-                    handed.append(handed_on)
+                if passed_on := _PASSED_ON.get((number, value.register)):
+                    passed.append(passed_on)
                 continue
             if value is None:
                 continue
@@ -80,10 +80,10 @@ class StackArguments:
                     offset - value.offset for base, offset in saved if base == value.base and offset >= value.offset
                 ]
                 if above:
-                    handed.append(Handed(number, room=min(above), is_below_saved_rsp=True))
+                    passed.append(PassedRegister(number, distance=min(above), is_below_saved_rsp=True))
                 if value.base == ENTRY_BASE and value.offset < RETURN_ADDRESS:
-                    handed.append(Handed(number, room=RETURN_ADDRESS - value.offset))
-        return frozenset(handed)
+                    passed.append(PassedRegister(number, distance=RETURN_ADDRESS - value.offset))
+        return frozenset(passed)
 
     def _saved_frame_addresses(self, state: PathState) -> list[tuple[int, int]]:
         if not self._has_saved_frame_address:

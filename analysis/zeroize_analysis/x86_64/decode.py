@@ -1,8 +1,11 @@
-"""Capstone's text, turned into the few effects that the stack walk needs.
+"""Decodes instructions to text with Capstone, and parses that text into the few effects that the walk needs.
 
-The text is parsed rather than Capstone's detail records because it is ten times faster, repeats enough to cache,
-and the records miss implicit operands. Whatever is not named here writes its first operand and reads the rest.
-An instruction that is too new for Capstone is decoded by iced-x86, and written as Capstone would write it.
+The text is needed in any case: a moved instruction is assembled again from it, and a manifest records it. Parsing it
+is ten times faster than Capstone's detail records, which also miss implicit operands. It also keeps the walk apart
+from the cross-check and the proof, which take an instruction's effects from iced-x86.
+
+An instruction that no table here names is taken to write its first operand and to read the others. One that is too
+new for Capstone is decoded by iced-x86, and written as Capstone would write it.
 """
 
 import re
@@ -19,12 +22,14 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Instruction
 
+from .iced import LONGEST_INSTRUCTION
+
 NAMES = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", *(f"r{n}" for n in range(8, 16)))
 RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11 = range(12)
 RIP = 16
 ARGUMENTS, CALLEE_SAVED = (RDI, RSI, RDX, RCX, R8, R9), (RBX, RBP, 12, 13, 14, 15)
 
-# Bits for the registers whose fate decides what may be cleared.
+# The *watched* registers may hold a result, so the writes to them decide what a trampoline may clear.
 IN_RAX, IN_RDX, IN_XMM0, IN_XMM1, IN_X87, IN_XMM6_TO_15, IN_MMX = (1 << bit for bit in range(7))
 WATCHED = IN_RAX | IN_RDX | IN_XMM0 | IN_XMM1 | IN_X87 | IN_XMM6_TO_15 | IN_MMX
 
@@ -91,7 +96,6 @@ _ALL_VECTORS = re.compile(r"(vzeroall|f?xrstor.*|v?pcmp[ei]strm(64)?|v?p?gather.
 _VECTOR = re.compile(r"[xyz]mm(\d+)")
 _VECTOR_BITS = {0: IN_XMM0, 1: IN_XMM1, **dict.fromkeys(range(6, 16), IN_XMM6_TO_15)}
 _X87_STORES = ("fst", "fnst", "fist", "fbst", "fxs", "fns", "fsave")
-LONGEST_INSTRUCTION = 15
 # After any legacy prefixes: REX2, or EVEX with map 4, where APX has its forms of the general instructions.
 _APX = re.compile(rb"[\x26\x2e\x36\x3e\x64-\x67\xf0\xf2\xf3]*(\xd5|\x62[%b])" % re.escape(bytes(range(4, 256, 8))))
 
@@ -122,7 +126,7 @@ def _operand(text: str) -> Operand:
 
 
 class _Kind(NamedTuple):
-    """What the mnemonic alone says."""
+    """The effects that follow from the mnemonic alone."""
 
     name: str
     is_branch: bool
@@ -184,7 +188,7 @@ _FORMATTER = _capstone_style()
 
 
 def decode_newer(code: bytes, address: int) -> Instruction | None:
-    """For what Capstone rejects. No branch is that new, so one that only iced-x86 accepts is not believed."""
+    """Decodes an instruction that Capstone rejects. No branch is that new, so a branch is not accepted here."""
     found = iced_x86.Decoder(64, code, ip=address).decode()
     if found.is_invalid or found.flow_control != iced_x86.FlowControl.NEXT:
         return None
@@ -197,7 +201,7 @@ class Decoder:
     _KEPT = 1 << 13
 
     def __init__(self, image: Image, chunk: int = _CHUNK, frames: UnwindTables | None = None) -> None:
-        """`frames` are for a reader of whole functions."""
+        """With `frames`, the decoder reads ahead to the end of each FDE, which suits a walk of whole functions."""
         self._image, self._chunk, self._frames = image, chunk, frames
         self._capstone = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
         self._decoded: dict[int, Instruction] = {}
@@ -217,7 +221,7 @@ class Decoder:
         return max(min(frame.end - address, self._DESCRIBED_CHUNK), LONGEST_INSTRUCTION) if frame else self._chunk
 
     def why_not(self, address: int) -> str:
-        """What stands at an address where `at` finds nothing."""
+        """Describes what stands at an address where `at` finds no instruction."""
         if not self._image.is_code(address):
             return "a path that leaves the code"
         if _APX.match(self._image.rest(address, LONGEST_INSTRUCTION)):

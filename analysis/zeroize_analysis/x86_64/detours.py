@@ -11,21 +11,22 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import FrameDescription
 from zeroize_analysis.facts import Instruction, Program
 
-from .decode import LONGEST_INSTRUCTION, RBP, RIP, RSP, Decoder, Register, operation
+from .decode import RBP, RIP, RSP, Decoder, Register, operation
+from .iced import LONGEST_INSTRUCTION, NEAR_JUMP_SIZE, decode_at
 from .thunks import retpoline_at, retpoline_called
 
-_JUMP, _SHORT_JUMP, _SHORT_REACH = 5, 2, 128
+_SHORT_JUMP_SIZE, _SHORT_REACH = 2, 128
 _FLAGS_LOOKAHEAD = 24
 _SETS_FLAGS = ("ret", "call", "cmp", "test", "add", "sub", "and", "or", "xor", "neg")
 _IGNORES_FLAGS = re.compile(r"v?mov.*|lea|push|pop|leave|nop|xchg|not|bswap|v?p?xorp?[sd]?|vzero.*")
 
 
 class Window(NamedTuple):
-    """Whole instructions that only the first is entered by, and the unused bytes behind them that a jump needs."""
+    """Instructions that control enters only at the first, and any padding after them that the jump overwrites."""
 
     instructions: tuple[Instruction, ...]
     padding: int = 0
-    island: int | None = None  # for one with room only for a short jump: where that leads, inside another window
+    island: int | None = None  # if only a short jump fits: its target, inside another window
 
     @property
     def start(self) -> int:
@@ -53,15 +54,15 @@ class Room:
         return function + first.size if first and first.mnemonic == "endbr64" else function
 
     def fits_head(self, function: int, frame: FrameDescription | None) -> bool:
-        """No window grows back past that place, so the function's way in is the start of one."""
+        """Whether a jump fits at a function's start. No window grows back past that place, so one begins there."""
         site, previous = self.head_site(function), self._before(function)
         if previous and not _ends_block(previous) and previous.mnemonic not in ("ud2", "hlt", "int3"):
             return False  # other code runs on into it, and may count on any register
         first = self._movable(site)
-        return first is not None and (self.fits(site) or self._takes_call_along(function, first, frame))
+        return first is not None and (self.fits(site) or self._moves_call_too(function, first, frame))
 
-    def _takes_call_along(self, function: int, first: Instruction, frame: FrameDescription | None) -> bool:
-        """For `push rax; call f`. The call then returns to the added code, where no exception can be caught."""
+    def _moves_call_too(self, function: int, first: Instruction, frame: FrameDescription | None) -> bool:
+        """Moves both of `push rax; call f`. The call then returns to added code, where nothing can be caught."""
         functions, site = self._program.functions, first.address + first.size
         call = next((each for each in functions[function].calls if each.address == site), None)
         found = self._decoder.at(site)
@@ -87,7 +88,7 @@ class Room:
 
     @cached_property
     def _leaf_calls(self) -> dict[int, Instruction | None]:
-        """By return address. Such a call needs no stub and throws nothing, so it can move."""
+        """The calls to leaf functions, by return address. They need no stub and throw nothing, so they can move."""
         functions = self._program.functions
         calls = (c for f in functions.values() for c in f.calls if c.route == "direct" and not c.is_tail)
         calls = (c for c in calls if not any(at in self._headed for at in c.functions))
@@ -105,13 +106,13 @@ class Room:
         return (op.name == "leave" or (is_plain and not (op.memory and op.memory.base == RIP))) and self.fits(site)
 
     def jump_target(self, site: int) -> str | None:
-        """As an operand, where a jump through a pointer leads. None if it cannot be read once rsp is lower."""
+        """The operand that holds an indirect jump's target, or None if it cannot be read once rsp is lower."""
         found = self._decoder.at(site)
         if found is None or not self.fits(site):
             return None
         op = operation(found.mnemonic, found.text)
         if isinstance(target := op.operands[0], int):
-            retpoline = retpoline_called(self._decoder, target) or retpoline_at(self._decoder, target)
+            retpoline = retpoline_called(self._image, target) or retpoline_at(self._image, target)
             return retpoline.register if retpoline else None
         if (address := self.refers_to(found)) is not None:
             return f"qword ptr [rip + @{address:#x}]"
@@ -124,7 +125,7 @@ class Room:
         if call is None:
             return None
         window = Window((call,))
-        while window.end - window.start < _JUMP:
+        while window.end - window.start < NEAR_JUMP_SIZE:
             previous = None if window.start in self._program.leaders else self._before(window.start)
             if previous is None or _ends_block(previous) or self.refers_to(previous) in self._program.taken:
                 return None
@@ -144,11 +145,11 @@ class Room:
 
     def direct_target(self, site: int) -> int | None:
         """Where a call or jump leads, unless it reads that from memory."""
-        found = iced_x86.Decoder(64, self._image.rest(site, LONGEST_INSTRUCTION), ip=site).decode()
+        found = decode_at(self._image, site)
         return found.near_branch_target if found.op0_kind == iced_x86.OpKind.NEAR_BRANCH64 else None
 
     def may_use_arguments(self, frame: FrameDescription | None) -> bool:
-        """For a function that could not be walked: whether anything in it reaches up the stack or jumps away."""
+        """Whether a function that could not be walked has an instruction that reads up the stack or jumps away."""
         address = frame.start if frame else 0
         while frame and address < frame.end and (found := self._decoder.at(address)):
             op, address = operation(found.mnemonic, found.text), address + found.size
@@ -176,7 +177,7 @@ class Room:
         return True
 
     def windows(self, sites: Collection[int]) -> list[Window]:
-        """Each site must fit. Windows that would overlap become one."""
+        """The windows of the sites that fit. Windows that would overlap are merged."""
         merged: list[Window] = []
         for window in sorted({window for site in sites if self.fits(site) for window in self._found[site]}, key=_order):
             if merged and window.start < merged[-1].end:
@@ -184,7 +185,7 @@ class Room:
                 instructions = tuple(sorted({*earlier.instructions, *window.instructions}, key=lambda i: i.address))
                 last = max(earlier, window, key=lambda each: each.end)
                 window = Window(
-                    instructions, last.padding, earlier.island if last.end - earlier.start < _JUMP else None
+                    instructions, last.padding, earlier.island if last.end - earlier.start < NEAR_JUMP_SIZE else None
                 )
             merged.append(window)
         return merged
@@ -193,20 +194,20 @@ class Room:
         first = self._decoder.at(site)
         if first is None or not (self._movable(site) or self._is_retpoline(first)):
             return []
-        if window := self._grown(first, _JUMP):
+        if window := self._grown(first, NEAR_JUMP_SIZE):
             return [window]
         if first.size == 1 and site not in self._program.joins and (call := self._leaf_calls.get(site)):
             self._moved_calls.add(call.address)
             return [Window((call, first))]
-        short = self._grown(first, _SHORT_JUMP)
+        short = self._grown(first, _SHORT_JUMP_SIZE)
         return self._with_island(short) if short else []
 
     def _with_island(self, short: Window) -> list[Window]:
-        reach = range(short.start + _SHORT_JUMP - _SHORT_REACH, short.start + _SHORT_JUMP + _SHORT_REACH)
-        for address in (*range(short.start - 1, reach.start + _JUMP, -1), *range(short.end, reach.stop)):
-            host = self._grown(start, 2 * _JUMP) if (start := self._movable(address)) else None
+        reach = range(short.start + _SHORT_JUMP_SIZE - _SHORT_REACH, short.start + _SHORT_JUMP_SIZE + _SHORT_REACH)
+        for address in (*range(short.start - 1, reach.start + NEAR_JUMP_SIZE, -1), *range(short.end, reach.stop)):
+            host = self._grown(start, 2 * NEAR_JUMP_SIZE) if (start := self._movable(address)) else None
             if host and (host.end <= short.start or host.start >= short.end):
-                island = range(host.end - _JUMP, host.end)
+                island = range(host.end - NEAR_JUMP_SIZE, host.end)
                 if self._islands.isdisjoint(island) and island.start in reach:
                     self._islands.update(island)
                     return [host, short._replace(island=island.start)]
@@ -231,8 +232,8 @@ class Room:
         return is_call and instruction.address not in self._calls
 
     def _padding(self, address: int) -> int:
-        end = address
-        while end - address < 2 * _JUMP and end not in self._program.instructions and end not in self._program.leaders:
+        end, program = address, self._program
+        while end - address < 2 * NEAR_JUMP_SIZE and end not in program.instructions and end not in program.leaders:
             found = self._decoder.at(end)
             if found is None or operation(found.mnemonic, found.text).name not in ("nop", "int3"):
                 break

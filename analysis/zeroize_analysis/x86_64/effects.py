@@ -1,10 +1,9 @@
-"""What one instruction that is not a branch does to the registers and the stack."""
-
-from msgspec.structs import replace
+"""The transfer function of the walk: what an instruction that is not a branch does to registers and stack slots."""
 
 from zeroize_analysis.elf.image import DT
-from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction, Problem
+from zeroize_analysis.facts import Instruction, Problem
 
+from .address_uses import AddressTracker
 from .arguments import StackArguments
 from .decode import (
     CALLEE_SAVED,
@@ -24,8 +23,8 @@ from .decode import (
     Register,
     operation,
 )
-from .flows import Flows
-from .state import PathState
+from .stack_pointer import StackPointer
+from .state import LostError, PathState
 from .summary import Store
 from .targets import Targets
 from .values import (
@@ -33,19 +32,20 @@ from .values import (
     ENTRY_BASE,
     Address,
     AtMost,
-    Case,
     Incoming,
     Loaded,
     Perhaps,
     Pointer,
     Sign,
     Stack,
+    TableEntry,
     Vague,
     Value,
     address,
     is_on_stack,
     only,
     pointers_in,
+    signed,
 )
 
 _POINTERS = (Address, Loaded)
@@ -57,36 +57,22 @@ _USING_STACK = {"push", "pushfq", "pop", "popfq", "leave", *_UNSUPPORTED}
 _FOLLOWED = {"mov", "movabs", "movsxd", "lea", "xor", "add", "sub", "and", "xchg"}  # and each `cmov`
 _LARGE_MODEL = "its address is computed, as in the large code model"
 _MAX_INDIRECTIONS = 3  # a pointer that is loaded through more gets out
-_MAX_EPILOGUE = 64  # instructions from a write to rsp to the return that shows what it wrote; past that it is marked
 _MAX_ALIGNMENT = 1 << 20  # an `and` that may take more from rsp is a switch to another stack
-
-
-class LostError(Exception):
-    """The path cannot be followed."""
 
 
 class Effects:
     """Applies instructions to states, and gathers what they show about one function."""
 
-    def __init__(self, targets: Targets, marks: dict[int, bool], large_frame: int) -> None:
-        self.image, self.decoder, self.flows = targets.image, targets.decoder, Flows()
-        self.targets, self.arguments = targets, StackArguments()
-        self.marks = marks  # write to rsp -> whether its total is endless
-        self.depth = AT_ENTRY.depth.plus(RED_ZONE)
-        self.large_frame = large_frame
-        self.releases: set[int] = set()
+    def __init__(self, targets: Targets, stack: StackPointer) -> None:
+        self.targets, self.image, self.stack = targets, targets.image, stack
+        self.addresses, self.arguments = AddressTracker(), StackArguments()
         self.undefined_inputs: dict[tuple[int, int], Problem] = {}  # by site and register
-        self.saved: set[int] = set()  # registers whose incoming value it has put somewhere
-        self.large_frames: set[int] = set()
-        self.site_bits: dict[int, int] = {}
-        self.written = 0
-        self.needs_caller: Problem | None = None
-        self.is_odd = self.uses_red_zone = self.rewrites_return = self.saves_xmm6_to_15 = False
+        self.saved: set[int] = set()  # registers whose incoming value the function has put somewhere
         self.pushed_scratch: set[int] = set()
         self.writes: set[int] = set()  # general registers
-
-    def bit(self, site: int) -> int:
-        return self.site_bits.setdefault(site, 1 << len(self.site_bits))
+        self.written = 0  # watched registers, as bits
+        self.needs_caller: Problem | None = None
+        self.looks_like_data = self.uses_red_zone = self.rewrites_return = self.saves_xmm6_to_15 = False
 
     def apply(self, state: PathState, at: Instruction, op: Operation) -> None:
         name, operands, registers = op.name, op.operands, state.registers
@@ -97,7 +83,7 @@ class Effects:
             state.register_effects = state.register_effects.after_writing(op.watched)
         if name in _USING_STACK:
             return self._use_stack(state, at, op)
-        if name == "cdqe" and isinstance(registers[RAX], Case):
+        if name == "cdqe" and isinstance(registers[RAX], TableEntry):
             return None
         if name in ("cmp", "test"):
             self._compare(state, at, op)
@@ -116,7 +102,7 @@ class Effects:
             if (read := registers[number]) is not None:
                 self.arguments.lose(state, read, at.address)
                 if name in ("div", "idiv") or (name == "and" and _is_coarse_mask(operands[-1])):
-                    self._pin(read, at)
+                    self.addresses.pin(read, at.address)
                 self.use(read, at)
                 value = Vague.ON_STACK if is_on_stack(read) else value
         if name in ("movq", "vmovq"):
@@ -143,16 +129,16 @@ class Effects:
         """A word is often loaded only to be tested, which lets nothing out."""
         for operand in op.operands:
             if isinstance(operand, Register) and isinstance(value := state.registers[operand.number], Loaded):
-                self.flows.follow(value)
+                self.addresses.follow(value)
             elif isinstance(operand, Register) and op.name == "test" and _is_coarse_mask(op.operands[-1]):
-                self._pin(value, at)
+                self.addresses.pin(value, at.address)
 
     def use(self, value: Value, at: Instruction) -> None:
-        """The value goes where the walk does not follow it."""
+        """Notes that a value goes where the walk does not follow it."""
         if value is None:
             return
         if type(value) is not Stack:
-            self.flows.leak(value)
+            self.addresses.leak(value)
             if type(value) is Perhaps and value.is_frame_address:
                 self.arguments.hide("it may use the address of its frame", at.address)
         elif value.base == ENTRY_BASE and value.offset >= 0 and value is not AT_ENTRY:
@@ -163,7 +149,7 @@ class Effects:
             self.saved.add(value.register)
 
     def _note_input(self, number: int, value: Value, at: Instruction) -> None:
-        """The psABI passes nothing in these two, and the added code uses them. It counts if it holds on every path."""
+        """Notes a read of the incoming rbp or r11, which the added code changes. It must hold on every path."""
         if type(value) is Incoming and value.register in (RBP, R11):
             problem = Problem(f"it takes an argument in {NAMES[value.register]}", at.address)
             self.undefined_inputs[at.address, number] = problem
@@ -194,7 +180,7 @@ class Effects:
             self.image.is_fixed and operand.base is None and operand.indexed and operand.scale == operand.size == 8
         )
         if is_table and self.image.is_constant(operand.displacement):
-            return Case(operand.displacement, 0, width=8)
+            return TableEntry(operand.displacement, 0, width=8)
         self.use(base, at)
         return Vague.RELOADED if base is Vague.ON_STACK else None
 
@@ -211,10 +197,10 @@ class Effects:
         if isinstance(value, Incoming) and value.register in (RCX, R8, R9):
             self.pushed_scratch.add(value.register)
         if not isinstance(value, Incoming | Perhaps):  # that is a save, or padding
-            self.flows.leak(value)
-        self.flows.leaked |= pointers_in(value)
+            self.addresses.leak(value)
+        self.addresses.leaked |= pointers_in(value)
         self.arguments.save(state, value, at.address)
-        top = self._move_rsp(state, state.rsp.moved(-8))
+        top = self.stack.move(state, state.rsp.moved(-8))
         self._store(
             state, self._touch(top, 8, at, writes=True), 8, value if isinstance(value, (Incoming, Stack)) else None
         )
@@ -229,7 +215,7 @@ class Effects:
             self._access(state, at, operation(at.mnemonic, at.text), operand)
 
     def _compute(self, state: PathState, at: Instruction, op: Operation, target: Register) -> bool:
-        """The instructions whose result is followed. False for any other."""
+        """Applies an instruction whose result the walk follows, and returns False for any other."""
         name, source, old = op.name, op.operands[-1], state.registers[target.number]
         value: Value
         if name in ("mov", "movsxd") and isinstance(source, MemoryOperand) and source.size == 4 and source.indexed:
@@ -237,9 +223,9 @@ class Effects:
             table = next(filter(None, tables), None)
             if table is None or not self.image.is_constant(table):
                 return False
-            self.flows.follow(address(table))
-            value = Case(table + source.displacement)
-        elif name == "movsxd" and isinstance(source, Register) and isinstance(state.registers[source.number], Case):
+            self.addresses.follow(address(table))
+            value = TableEntry(table + source.displacement)
+        elif name == "movsxd" and isinstance(source, Register) and type(state.registers[source.number]) is TableEntry:
             value = state.registers[source.number]
         elif name in ("mov", "movabs") and isinstance(source, int) and target.size >= 4:
             value = source
@@ -282,17 +268,17 @@ class Effects:
         else:
             return False
         if isinstance(value, _POINTERS):
-            self.flows.make(value)
+            self.addresses.make(value)
         self._set(state, at, target.number, value)
         return True
 
     def _note_offset_from_got(self, offset: int, at: Instruction) -> None:
-        """The large code model takes an address so, and the walk may have lost the register that holds the GOT."""
-        place = self.image.tags.get(DT.PLTGOT, 0) + _signed(offset)
+        """The large code model adds such an offset to the GOT's address, which the walk may have lost track of."""
+        place = self.image.tags.get(DT.PLTGOT, 0) + signed(offset)
         if DT.PLTGOT in self.image.tags and self.image.load_at(place):
-            self.flows.make(address(place))
+            self.addresses.make(address(place))
             if place in self.targets.starts:
-                self.flows.computed.setdefault(place, Problem(_LARGE_MODEL, at.address))
+                self.addresses.computed.setdefault(place, Problem(_LARGE_MODEL, at.address))
 
     def _note_index(self, state: PathState, left: Value, right: Value, at: Instruction, offset: int = 0) -> None:
         """A compiler may add an index to rsp or the frame pointer first, and an argument's offset later."""
@@ -309,9 +295,9 @@ class Effects:
         return Stack(at.address, 0, start.depth.plus(slack))
 
     def _add(self, left: Value, right: Value, at: Instruction, sign: int = 1, is_immediate: bool = False) -> Value:
-        if sign > 0 and (isinstance(left, int) or isinstance(right, Case)):
+        if sign > 0 and (isinstance(left, int) or isinstance(right, TableEntry)):
             left, right = right, left
-        distance = sign * _signed(right) if isinstance(right, int) else None
+        distance = sign * signed(right) if isinstance(right, int) else None
         if distance is not None:
             if isinstance(left, Stack):
                 return left.moved(distance)
@@ -320,24 +306,25 @@ class Effects:
             # The large code model adds an offset in a register to the address of the code or the GOT.
             if (start := only(left)) is not None and self._is_computed(place := start + distance, is_immediate):
                 reason = "its address is computed" if is_immediate else _LARGE_MODEL
-                self.flows.computed.setdefault(place, Problem(reason, at.address))
-                self.flows.follow(address(start))
+                self.addresses.computed.setdefault(place, Problem(reason, at.address))
+                self.addresses.follow(address(start))
                 if start not in self.targets.own_addresses:
-                    self._pin(left, at)
+                    self.addresses.pin(left, at.address)
                 return address(place)
         if (sign if distance is None else distance) < 0 and not isinstance(right, Address):  # or it is a length
-            self.flows.stepped_back |= pointers_in(left)
-        if isinstance(left, Case) and left.base is None and (base := only(right)) is not None:
-            self.flows.follow(address(base))
-            self._pin(right, at)
-            return Case(left.table, base)
+            self.addresses.stepped_back |= pointers_in(left)
+        if isinstance(left, TableEntry) and left.base is None and (base := only(right)) is not None:
+            self.addresses.follow(address(base))
+            self.addresses.pin(right, at.address)
+            return TableEntry(left.table, base)
         if sign < 0 and (end := only(left)) is not None and (start := only(right)) and self.image.is_code(start):
-            # The size of a stretch of code, which it may copy, patch or check.
-            self._pin(Address(frozenset(each for each in self.targets.starts if start <= each < end)), at)
+            # This is the size of a range of code, which the function may copy, patch or check.
+            inside = frozenset(each for each in self.targets.starts if start <= each < end)
+            self.addresses.pin(Address(inside), at.address)
         for value in (left, right):
             self.use(value, at)
             if sign > 0 and left != right:  # doubling is a shift, as for a tag, and leads to nothing nearby
-                self._pin(value, at)
+                self.addresses.pin(value, at.address)
         on_stack = is_on_stack(left) or is_on_stack(right)
         return Vague.ON_STACK if on_stack else Vague.RELOADED if left is Vague.RELOADED else None
 
@@ -349,7 +336,7 @@ class Effects:
         if memory.base == RIP:
             end = at.address + at.size
             if at.address not in self.targets.own_addresses:
-                self.flows.loads[end] = end + memory.displacement
+                self.addresses.loads[end] = end + memory.displacement
             return address(end + memory.displacement)
         value = None if memory.base is None else state.registers[memory.base]
         if memory.index_register is not None:
@@ -361,28 +348,23 @@ class Effects:
             value = self._add(value, memory.displacement, at, is_immediate=True)
         if target.number != RSP and isinstance(value, Stack):
             # Before it realigns its frame, gcc keeps the address of the arguments in a register.
-            after = self.decoder.at(at.address + at.size)
+            after = self.targets.decoder.at(at.address + at.size)
             if not (after and after.text.startswith(("rsp, 0xff", "spl,", "sp,"))):
                 self.use(value, at)
         return value
-
-    def _pin(self, value: Value, at: Instruction) -> None:
-        if isinstance(value, Address):
-            for choice in value.choices:
-                self.flows.pinned.setdefault(choice, Problem("its address is used as data", at.address))
 
     def _locate(self, state: PathState, at: Instruction, memory: MemoryOperand) -> tuple[Value, int]:
         if memory.base == RIP:
             return address(at.address + at.size + memory.displacement), 0
         base = None if memory.base is None else state.registers[memory.base]
-        self._pin(base, at)
+        self.addresses.pin(base, at.address)
         if type(base) is Incoming and base in _UNDEFINED:
-            self.is_odd = True
+            self.looks_like_data = True
         if memory.base is not None:
             self._note_input(memory.base, base, at)
         if not memory.indexed:
             if isinstance(base, _POINTERS):
-                self.flows.follow(base)
+                self.addresses.follow(base)
             elif type(base) is Incoming:
                 self.arguments.read_through(base.register, memory.displacement, memory.size)
             return base, memory.displacement
@@ -391,27 +373,28 @@ class Effects:
             if not isinstance(part, Stack):
                 self.use(part, at)
                 continue
-            self.depth = self.depth.deepest(part.depth)  # assembly may keep its buffer below rsp
+            self.stack.reach(part.depth)  # assembly may keep its buffer below rsp
             if part.base == ENTRY_BASE:
                 self.arguments.index(at.address)
         return Vague.ON_STACK if any(map(is_on_stack, parts)) else None, 0
 
     def _access(self, state: PathState, at: Instruction, op: Operation, memory: MemoryOperand) -> bool:
-        """True if that was all: a value is stored where it is followed further."""
+        """Applies a memory operand. Returns True if it stores a value that stays tracked, so that nothing leaks."""
         if op.stores and self.targets.has_unsafe_stack and "fs:" in at.text:
             raise LostError("buffers on the second stack of -fsanitize=safe-stack")
         base, offset = self._locate(state, at, memory)
         source = op.operands[-1]
         value = state.registers[source.number] if op.name == "mov" and isinstance(source, Register) else None
         value = value if memory.size == 8 else None
+        loads = op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name)
         if op.name == "lea":
             self.use(base.moved(offset) if isinstance(base, Stack) else base, at)
         elif isinstance(base, Stack):
             if op.name in ("or", "xor", "add", "shl") and source == 0:  # a probe or a fence
-                self.depth = self.depth.deepest(base.moved(offset).depth)
+                self.stack.reach(base.moved(offset).depth)
                 return False
             slot = self._touch(base.moved(offset), memory.size, at, writes=op.stores)
-            if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):
+            if loads:
                 self.arguments.load_unknown(state, base.moved(offset), memory.size, at.address)
             if op.stores:
                 self.uses_red_zone |= state.has_no_frame and base.base == ENTRY_BASE and slot[1] < 0
@@ -419,18 +402,19 @@ class Effects:
                 return self._save(state, at, slot, memory.size, value)
         elif isinstance(base, _POINTERS):
             if op.stores:
-                self.flows.stores.add(Store(base, offset, memory.size, value if isinstance(value, _POINTERS) else None))
-                if isinstance(value, _POINTERS):
-                    self.flows.follow(value)
+                pointer = value if isinstance(value, _POINTERS) else None
+                self.addresses.stores.add(Store(base, offset, memory.size, pointer))
+                if pointer is not None:
+                    self.addresses.follow(pointer)
                     return True
-            if op.name not in ("cmp", "test") and not (op.stores and "mov" in op.name):
-                self.flows.leaked.update(Loaded(base, offset + step) for step in range(0, memory.size - 7, 8))
+            if loads:
+                self.addresses.leaked.update(Loaded(base, offset + step) for step in range(0, memory.size - 7, 8))
         else:
             self.use(base, at)
         return False
 
     def _save(self, state: PathState, at: Instruction, slot: tuple[int, int], size: int, value: Value) -> bool:
-        """True if the slot keeps the value."""
+        """Stores a value in a stack slot, and tells whether the walk tracks it there."""
         is_kept = is_on_stack(value) or (isinstance(value, Incoming) and value.register in CALLEE_SAVED)
         if is_kept:
             self._note_saved(value)
@@ -441,8 +425,8 @@ class Effects:
         return is_kept
 
     def _touch(self, place: Stack, size: int, at: Instruction, writes: bool) -> tuple[int, int]:
-        if place.depth.fixed > self.depth.fixed or place.depth.floating > self.depth.floating:
-            self.depth = self.depth.deepest(place.depth)
+        if place.depth.fixed > self.stack.depth.fixed or place.depth.floating > self.stack.depth.floating:
+            self.stack.reach(place.depth)
         if place.base == ENTRY_BASE and place.offset + size > 0:
             if place.offset >= 8:
                 self.arguments.touch(place.offset, size, writes)
@@ -461,86 +445,15 @@ class Effects:
                 state.slots = {key: saved for key, saved in state.slots.items() if key not in stale}
 
     def _set(self, state: PathState, at: Instruction, number: int, value: Value) -> None:
-        if number != RSP:
+        if number == RSP:
+            self.stack.write(state, at, value)
+        else:
             state.registers[number] = value
-            return
-        old = state.rsp
-        if not isinstance(value, Stack):
-            if not isinstance(value, Vague):
-                raise LostError("a switch to another stack")
-            if at.mnemonic not in ("sub", "and") and (popped := self._popped_before_return(at)) is not None:
-                if old.depth.is_marked:
-                    self.releases.add(at.address)
-                state.registers[RSP] = AT_ENTRY.moved(-popped)
-                return
-            if value is Vague.RELOADED:
-                raise LostError("a write to rsp from memory")
-            self.marks[at.address] = True
-            value = old
-        if at.address in self.marks:
-            self.depth = self.depth.deepest(old.depth.plus(RED_ZONE + MARK_STACK))
-            endless = self.marks[at.address]
-            place = (at.address, 0) if endless else (value.base, value.offset)
-            value = Stack(*place, Depth(ENDLESS if endless else value.depth.total, NOWHERE, 0))
-        elif old.depth.is_marked and _releases(at, value):
-            self.releases.add(at.address)
-            if value.depth.is_marked and value.depth.floating < 0:
-                total = value.depth.total
-                is_computed = total >= ENDLESS // 2
-                floating = Depth(total, value.depth.fixed, 0)
-                value = replace(value, depth=floating if is_computed else Depth(total, total, NOWHERE))
-        elif value.depth.total - old.depth.total >= self.large_frame:
-            self.large_frames.add(at.address)
-            state.passed |= self.bit(at.address)
-        if value.depth.total > old.depth.total:
-            state.lowered_at = at.address
-        self._move_rsp(state, value)
-
-    def _move_rsp(self, state: PathState, value: Stack) -> Stack:
-        state.registers[RSP] = value
-        state.reached = max(state.reached, value.depth.fixed)
-        self.depth = self.depth.deepest(value.depth.plus(RED_ZONE))
-        return value
-
-    def end_probe_loop(self, state: PathState, limit: Stack) -> None:
-        """`sub rsp, 0x1000` has repeated until rsp reached `limit`."""
-        marked = state.lowered_at in self.marks
-        self._move_rsp(state, replace(limit, depth=Depth(limit.depth.total, NOWHERE, 0)) if marked else limit)
-
-    def _popped_before_return(self, at: Instruction) -> int | None:
-        popped = 0
-        for _ in range(_MAX_EPILOGUE):
-            following = self.decoder.at(at.address + at.size)
-            if following is None:
-                break
-            at, op = following, operation(following.mnemonic, following.text)
-            if op.name == "ret":
-                return popped
-            if op.name in ("pop", "popfq"):
-                popped += 8
-            elif op.name == "add" and op.writes == (RSP,) and isinstance(op.operands[1], int):
-                popped += op.operands[1]
-            elif op.is_branch or op.name in ("push", "pushfq", "leave") or RSP in op.writes:
-                break
-        return None
-
-
-def _releases(at: Instruction, rsp: Stack) -> bool:
-    """Whether a write to rsp may give back what a marked one took. A step by a constant shows how far it goes."""
-    op = operation(at.mnemonic, at.text)
-    is_step = op.name in ("sub", "and") or (op.name == "add" and isinstance(op.operands[1], int))
-    if is_step or (op.name == "lea" and op.memory is not None and op.memory.base == RSP and not op.memory.indexed):
-        return rsp.depth.floating < 0
-    return True
 
 
 def _is_coarse_mask(operand: Operand) -> bool:
-    """Whether it picks an address's page or its place in one. A trampoline shares only the last three bits."""
+    """Whether a mask picks an address's page or its place in one. A trampoline shares only the last three bits."""
     return isinstance(operand, int) and (0xF <= operand < 1 << 32 or (operand >= 1 << 32 and not operand & 8))
-
-
-def _signed(word: int) -> int:
-    return (word + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def _indirections(value: Pointer) -> int:

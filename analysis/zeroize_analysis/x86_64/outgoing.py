@@ -11,6 +11,7 @@ from zeroize_analysis.elf.image import align_up
 from zeroize_analysis.facts import Instruction
 
 from .decode import CALLEE_SAVED, RSP, Decoder, Operation, Register, operation
+from .values import signed
 
 _WORD = 8
 _WIDEST_GAP = 32  # padding before an aligned argument
@@ -21,13 +22,13 @@ COPIED_INLINE = 8192
 
 
 class Written(NamedTuple):
-    """On any path to one instruction. Offsets count from rsp."""
+    """The stack words that any path to one instruction has written. Offsets count from rsp."""
 
     words: frozenset[int] = frozenset()
     copies: frozenset[tuple[int, int]] = frozenset()  # registers that may point into the stack, with their offsets
 
     def arguments(self, limit: int) -> int | None:
-        """`limit` is how much of the frame can hold any. None where that cannot be told."""
+        """The bytes of stack arguments, or None if that is not known. Only `limit` bytes can hold any."""
         if _ANY_WORD in self.words:
             return limit if limit <= COPIED_INLINE else None
         end = 0
@@ -40,7 +41,10 @@ class Written(NamedTuple):
 def written_before(
     decoder: Decoder, starts: Iterable[int], instructions: Container[int], ends: Collection[int]
 ) -> dict[int, Written]:
-    """By instruction. No jump through a pointer is followed, so `starts` needs its targets. `ends` never come back."""
+    """What is written before each instruction. `starts` must hold the targets of indirect jumps.
+
+    `ends` are the calls and tail jumps that do not come back.
+    """
     before: dict[int, Written] = {}
     pending = [(start, Written()) for start in starts]
     while pending:
@@ -77,8 +81,7 @@ def _after(instruction: Instruction, op: Operation, written: Written) -> Written
         words, copies = _moved(Written(words, copies), _WORD if op.name == "push" else -_WORD)
         return Written(words | {0} if op.name == "push" else words, copies)
     if op.name in ("sub", "add") and op.operands[0] == Register(RSP, 8) and isinstance(step := op.operands[1], int):
-        step = step - (1 << 64) if step >> 63 == 1 else step
-        return _moved(Written(words, copies), step if op.name == "sub" else -step)
+        return _moved(Written(words, copies), signed(step) if op.name == "sub" else -signed(step))
     return Written() if RSP in op.writes else Written(words, copies)
 
 

@@ -10,6 +10,10 @@ from .values import AT_ENTRY, ENTRY_BASE, Incoming, Perhaps, Stack, Value, is_on
 _AT_ENTRY = tuple(AT_ENTRY if number == RSP else Incoming(number) for number in range(16))
 
 
+class LostError(Exception):
+    """The path cannot be followed."""
+
+
 class PathState(Struct):
     registers: list[Value]
     slots: dict[tuple[int, int], Value]  # saved registers and stack addresses; replaced, never changed
@@ -40,7 +44,7 @@ class PathState(Struct):
         return rsp.base == ENTRY_BASE and not rsp.offset
 
     def is_frame_address(self, value: Value) -> bool:
-        """Whether it may point above all local variables, at a saved register or the return address.
+        """Whether a value may point above all local variables, at a saved register or the return address.
 
         A pointer to a variable stays within that variable, but from such an address code can find the arguments.
         """
@@ -51,8 +55,8 @@ class PathState(Struct):
         saved = self.slots.get((ENTRY_BASE, value.offset))
         return value.offset >= 0 or (type(saved) is Incoming and saved.register in CALLEE_SAVED)
 
-    def meeting(self, other: "PathState", registers: list[Value]) -> "PathState":
-        """What holds where two paths meet, given what their registers then hold."""
+    def joined(self, other: "PathState", registers: list[Value]) -> "PathState":
+        """The state where two paths meet. The caller has already joined their `registers`."""
         slots = self.slots
         if slots is not other.slots:
             shared = ((slot, self._in_either(other, slot)) for slot in slots.keys() | other.slots.keys())

@@ -1,4 +1,4 @@
-"""Where a branch leads: function starts, PLT stubs, GOT slots and jump tables."""
+"""Where a branch leads: function starts, PLT entries, GOT slots and jump tables."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import FUNC, IFUNC, SLOT_TYPES, Image, R
-from zeroize_analysis.elf.unwind import FrameDescription, UnwindTables
+from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import RETURN_ADDRESS, Instruction
 
 from .cold_parts import ColdParts
-from .decode import LONGEST_INSTRUCTION, RIP, Decoder, operation
+from .decode import Decoder
+from .iced import LONGEST_INSTRUCTION, plt_slot
 from .scan import LEA_SIZE, own_addresses, scan_address_loads, scan_fixed_pointers, scan_fixed_tables, scan_vector_loads
-from .values import Case
+from .values import TableEntry
 
 _RANGES_KEPT = 64
 # Under SafeStack a thread-local pointer leads to a second stack. In a stripped program its run-time has this message.
 _UNSAFE_STACK_POINTER, _UNSAFE_STACK_MESSAGE = "__safestack_unsafe_stack_ptr", b"safestack CHECK failed"
-NEAR_JUMP_SIZE = 5  # a shorter jump cannot be retargeted
 
 
 class Destination(NamedTuple):
@@ -33,19 +33,19 @@ class Destination(NamedTuple):
 class Targets:
     def __init__(self, image: Image, frames: UnwindTables, decoder: Decoder, as_imports: Mapping[int, str]) -> None:
         self.image, self.frames, self.decoder = image, frames, decoder
-        self.glance = Decoder(image, LONGEST_INSTRUCTION)  # for a place whose neighbours will not be asked for
-        symbols = [symbol for _, symbol in image.exports]
-        symbols += [s for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined and image.is_code(s.value)]
+        self.single_decoder = Decoder(image, LONGEST_INSTRUCTION)  # it does not read ahead
+        self.exported = {symbol.value for _, symbol in image.exports}
+        local = {s.value for s in image.local_symbols if s.type in (FUNC, IFUNC) and s.defined}
         described = {frame.start for frame in frames.all if image.is_code(frame.start)}
         # A `.cold` part has an FDE and a symbol too, but begins inside its parent's frame.
         self.parts = {frame.start for frame in frames.all if frame.row(frame.start).depth != RETURN_ADDRESS}
-        self.starts = (described | {symbol.value for symbol in symbols}) - self.parts
+        self.starts = (described | self.exported | set(filter(image.is_code, local))) - self.parts
         self.boundaries = described | self.starts | {frame.end for frame in frames.all}
         self._sorted_boundaries = sorted(self.boundaries | {end for _, end in image.code_ranges})
         self.extra_cases: dict[int, set[int]] = {}  # by jump, from angr
         self.instruction_starts = lru_cache(_RANGES_KEPT)(self._decode_range)
         self._as_imports = as_imports
-        self._stubs: dict[int, Destination | None] = {at: Destination(None, name) for at, name in as_imports.items()}
+        self._plt_entries: dict[int, Destination | None] = {at: Destination(None, to) for at, to in as_imports.items()}
         cells = (cell for cell in image.relocations if not image.is_listing(cell))
         self.pointers = {cell: target for cell in cells if (target := image.pointer_at(cell)) is not None}
         self.pointers |= scan_fixed_pointers(image)
@@ -56,15 +56,15 @@ class Targets:
         starts = [section.address for section in image.sections] + [segment.address for segment in image.segments]
         starts += scan_vector_loads(image) & self.pointers.keys()
         self._loaded = sorted({*self.address_loads.values(), *scan_fixed_tables(image), *starts})
-        self.exported = {symbol.value for _, symbol in image.exports}
         self.cold_parts = ColdParts(image, frames, self.parts, self.exported, self.is_function)
         is_named = any(symbol.name == _UNSAFE_STACK_POINTER for symbol in (*image.symbols, *image.local_symbols))
         self.has_unsafe_stack = is_named or (image.is_program and _UNSAFE_STACK_MESSAGE in image.data)
 
     def direct(self, address: int) -> Destination:
-        if address not in self._stubs:
-            self._stubs[address] = None if address in self.exported else self._plt_stub(address)
-        return self._stubs[address] or Destination(address)
+        if address not in self._plt_entries:
+            slot = None if address in self.exported else plt_slot(self.image, address)
+            self._plt_entries[address] = None if slot is None else self.through(slot)
+        return self._plt_entries[address] or Destination(address)
 
     def is_function(self, address: int) -> bool:
         return address in self.starts or self.direct(address).slot is not None
@@ -103,7 +103,7 @@ class Targets:
         return self._sorted_boundaries[index - 1] if index else 0, self._sorted_boundaries[index]
 
     def object_end(self, address: int) -> int:
-        """The next address that the code takes."""
+        """A guess at where an object ends, which is the next address that the code takes."""
         index = bisect_right(self._loaded, address)
         return self._loaded[index] if index < len(self._loaded) else self.image.end
 
@@ -111,7 +111,7 @@ class Targets:
         """Where pointers in data lead, strictly between two addresses."""
         return self._pointed_to[bisect_right(self._pointed_to, low) : bisect_left(self._pointed_to, high)]
 
-    def entries(self, case: Case) -> Iterator[int]:
+    def entries(self, case: TableEntry) -> Iterator[int]:
         """Where a table of offsets leads, read up to the next address that the code takes."""
         assert case.base is not None
         for cell in range(case.table, self.object_end(case.table) - case.width + 1, case.width):
@@ -119,8 +119,8 @@ class Targets:
                 return
             yield case.base + int.from_bytes(word, "little", signed=True)
 
-    def cases(self, case: Case, jump: int) -> set[int]:
-        """Those up to the first that cannot be a case, and those that angr found."""
+    def cases(self, case: TableEntry, jump: int) -> set[int]:
+        """A jump table's targets, up to the first entry that cannot be a case, and those that angr found."""
         start, end = self.extent(jump)
         boundaries = self.instruction_starts(start, end) if self.frames.at(jump) else range(start, end)
         found = set(self.extra_cases.get(jump, ()))
@@ -153,7 +153,7 @@ class Targets:
         """
         if target not in self.boundaries or (here := self.frames.at(source.address)) is None:
             return None
-        other = self.glance.past_padding(target, self.starts)
+        other = self.single_decoder.past_padding(target, self.starts)
         if target == here.end and not self.image.is_code(other):
             return other
         if has_no_frame and other in self.starts:  # a tail call, whatever the rules say
@@ -162,7 +162,7 @@ class Targets:
         return other if may_be_empty and self.frames_differ(source.address, other) else None
 
     def _is_cold_case(self, target: int, jump: int, parent: int) -> bool:
-        frame: FrameDescription | None = self.frames.at(target)
+        frame = self.frames.at(target)
         if frame is None or frame.start == parent or self.frames_differ(jump, target):
             return False
         function = self.cold_parts.function_of(parent)
@@ -172,15 +172,3 @@ class Targets:
             is_cold = frame.start in self.parts or frame.start == target or frame.start < parent
             is_plausible = is_cold and not self.cold_parts.is_apart(frame, function)
         return is_plausible and target in self.instruction_starts(frame.start, frame.end)
-
-    def _plt_stub(self, address: int) -> Destination | None:
-        for _ in range(3):
-            found = self.glance.at(address)
-            if found is None:
-                break
-            op, address = operation(found.mnemonic, found.text), address + found.size
-            if op.name == "jmp" and op.memory and op.memory.base == RIP:
-                return self.through(address + op.memory.displacement)
-            if op.name != "endbr64" and not (op.name == "mov" and found.text.startswith("r11d, ")):  # mold's index
-                break
-        return None

@@ -45,15 +45,15 @@ Pointer = Address | Loaded
 
 
 class Perhaps(Struct, frozen=True):
-    """Anything, these values included. They count only if it is used: most such registers are dead."""
+    """An unknown value that may be one of these. They leak only if it is used, since most such registers are dead."""
 
     pointers: frozenset[Pointer]
     incoming: frozenset[int] = frozenset()  # what came in these registers, in which the psABI passes nothing
     is_frame_address: bool = False  # see `PathState.is_frame_address`
 
 
-class Case(Struct, frozen=True):
-    """An entry of a table of 32-bit offsets, and what has been added to it."""
+class TableEntry(Struct, frozen=True):
+    """An entry of a jump table, and the base address that has been added to it."""
 
     table: int
     base: int | None = None
@@ -75,7 +75,7 @@ class Sign(Enum):
     NEGATED = 1  # as an index, it counts down from the end of an array
 
 
-Value = Incoming | Stack | Address | Loaded | Perhaps | Case | AtMost | Vague | Sign | int | None
+Value = Incoming | Stack | Address | Loaded | Perhaps | TableEntry | AtMost | Vague | Sign | int | None
 AT_ENTRY = Stack(ENTRY_BASE, 0, Depth(8, 8, NOWHERE))
 _NO_POINTERS, _NO_REGISTERS = frozenset[Pointer](), frozenset[int]()
 _MAX_CHOICES = 64  # past this a register holds `Perhaps`, so that a loop over addresses settles
@@ -83,6 +83,10 @@ _MAX_CHOICES = 64  # past this a register holds `Perhaps`, so that a loop over a
 
 def address(value: int) -> Address:
     return Address(frozenset((value,)))
+
+
+def signed(word: int) -> int:
+    return (word + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def only(value: Value) -> int | None:

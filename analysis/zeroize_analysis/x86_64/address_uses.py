@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from zeroize_analysis.facts import Problem
 
 from .summary import AddressUses, Store
-from .values import Address, Case, Incoming, Pointer, Value, address, incoming_in, pointers_in
+from .values import Address, Incoming, Pointer, TableEntry, Value, address, incoming_in, pointers_in
 
 
-class Flows:
+class AddressTracker:
     """The `AddressUses` of a walk that is still going on."""
 
     def __init__(self) -> None:
@@ -26,22 +26,28 @@ class Flows:
         self._followed: set[Pointer] = set()
 
     def make(self, value: Pointer) -> None:
-        """A register gets this value."""
+        """Notes that a register gets this value."""
         self._made.update(_singly(value))
 
     def follow(self, value: Pointer) -> None:
-        """The value is called, read through, or stored where the analysis keeps track of it."""
+        """Notes that a value is called, read through, or stored where the analysis keeps track of it."""
         self._followed.update(_singly(value))
 
     def leak(self, value: Value) -> None:
-        """The value goes where the walk does not follow it."""
+        """Notes that a value goes where the walk does not follow it."""
         if isinstance(value, Incoming):
             self.inputs.add(value.register)
-        elif isinstance(value, Case):
+        elif isinstance(value, TableEntry):
             self.leaked_tables.add(value.table)
         elif value is not None:
             self.leaked |= pointers_in(value)
             self.inputs |= incoming_in(value)
+
+    def pin(self, value: Value, site: int) -> None:
+        """Notes that a value is read through or computed with, so a trampoline's address cannot take its place."""
+        if isinstance(value, Address):
+            for choice in value.choices:
+                self.pinned.setdefault(choice, Problem("its address is used as data", site))
 
     def frozen(self) -> AddressUses:
         return AddressUses(
@@ -58,7 +64,7 @@ class Flows:
 
 
 def combined(parts: Iterable[AddressUses]) -> AddressUses:
-    whole = Flows()
+    whole = AddressTracker()
     for part in parts:
         whole.leaked |= part.leaked
         whole.stepped_back |= part.stepped_back

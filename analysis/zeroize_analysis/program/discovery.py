@@ -1,24 +1,24 @@
-"""Finds out which addresses are functions, and has each of them summarised."""
+"""Function discovery: finds out which addresses are functions, and has each of them summarised."""
 
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from zeroize_analysis.elf.image import DT, IFUNC, R
 from zeroize_analysis.facts import RETURN_ADDRESS
-from zeroize_analysis.x86_64.flows import combined
+from zeroize_analysis.x86_64.address_uses import combined
 from zeroize_analysis.x86_64.summary import Summary
 from zeroize_analysis.x86_64.targets import Targets
-from zeroize_analysis.x86_64.values import Address, Case, cell_of
+from zeroize_analysis.x86_64.values import Address, TableEntry, cell_of
 
 from .engine import EngineError
+from .jump_tables import jump_targets
 from .summaries import Summaries
-from .switches import jump_targets
 
 # Data does not decode to this many instructions that keep the psABI on every path and then return.
 _TOO_LONG_FOR_DATA = 32
 
 
-class CodeSurvey:
+class FunctionDiscovery:
     def __init__(self, targets: Targets, summaries: Summaries) -> None:
         self.targets, self.image, self._summaries = targets, targets.image, summaries
         self.functions: dict[int, Summary] = {}
@@ -37,13 +37,13 @@ class CodeSurvey:
         self.in_data = {target for cell in cells if (target := self.image.pointer_at(cell)) is not None}
 
     def add(self, roots: Iterable[int]) -> None:
-        """Takes in these functions and all that they call."""
+        """Adds these functions and all that they call."""
         self._roots.update(roots)
         self._summaries.settle(self._roots)
         self._gather()
 
     def add_with_choices(self, entries: set[int]) -> None:
-        """Takes in only these, what they call, and every function that an IFUNC on the way may choose."""
+        """Adds only the entries, what they call, and every function that an IFUNC on the way may choose."""
         wanted = entries
         while not wanted <= self._roots:
             self.add(wanted)
@@ -56,14 +56,13 @@ class CodeSurvey:
 
     def add_everything(self, entries: Iterable[int]) -> None:
         described = {start for start in self.targets.starts if self.targets.direct(start).slot is None}
-        exported = {symbol.value for _, symbol in self.image.exports}
-        self.add({*entries, *described, *exported, *self.run_by_loader})
+        self.add({*entries, *described, *self.targets.exported, *self.run_by_loader})
         self._add_doubtful()
         if self.add_cases_from_angr():
             self._add_doubtful()
 
     def add_cases_from_angr(self) -> bool:
-        """Whether it knew of any more."""
+        """Walks again the functions in which angr finds more cases, and tells whether there were any."""
         if stale := self._consult_angr():
             self._summaries.settle((), stale)
             self._gather()
@@ -76,11 +75,11 @@ class CodeSurvey:
     def _undescribed_offsets(self) -> Iterator[int]:
         """Code without an FDE that a table of offsets leads to, where the table is used for more than a switch."""
         for table in self.uses.leaked_tables - self.uses.switch_tables:
-            entries = takewhile(self.image.is_code, self.targets.entries(Case(table, table)))
+            entries = takewhile(self.image.is_code, self.targets.entries(TableEntry(table, table)))
             yield from (entry for entry in entries if not self.targets.frames.at(entry))
 
     def _gather(self) -> None:
-        """A function that only a wrong guess led to is left out."""
+        """Collects what the roots reach. A function that only `LikelyCallees` suggested is left out."""
         found, pending = {}, list(self._roots)
         while pending:
             if (entry := pending.pop()) not in found:
@@ -99,9 +98,8 @@ class CodeSurvey:
             self._summaries.settle(candidates)
             plausible = {address for address in candidates if self._summaries[address].is_plausible}
             labels = set[int]().union(*(self._summaries[address].labels for address in plausible))
-            if found := (plausible - {at for at in labels if self.targets.frames.at(at)}) | (
-                candidates & self.targets.starts
-            ):
+            plausible -= {at for at in labels if self.targets.frames.at(at)}
+            if found := plausible | (candidates & self.targets.starts):
                 self.doubtful |= {address for address in found if not self._is_certain(address)}
                 self.add(found)
 

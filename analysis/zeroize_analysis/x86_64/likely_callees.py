@@ -3,19 +3,20 @@
 import iced_x86
 from iced_x86 import FlowControl
 
-from .targets import NEAR_JUMP_SIZE, Destination, Targets
+from .iced import NEAR_JUMP_SIZE
+from .targets import Destination, Targets
 
 _ENDINGS = (FlowControl.RETURN, FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.EXCEPTION)
 
 
-class Sketcher:
+class LikelyCallees:
     """A wrong guess costs time and nothing else: the walk reports any callee that was missed."""
 
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
         self._decoder = iced_x86.Decoder(64, targets.image.data)
 
-    def callees(self, entry: int) -> set[int]:
+    def of(self, entry: int) -> set[int]:
         targets, found, seen, pending = self._targets, set[Destination | None](), set[int](), [entry]
         while pending:
             for branch in self._branches(pending.pop(), seen):
@@ -35,7 +36,7 @@ class Sketcher:
         return {to.function for to in found if to and to.function is not None}
 
     def _branches(self, start: int, seen: set[int]) -> list[iced_x86.Instruction]:
-        """To the end of the FDE, which takes in switch cases and landing pads, or else to the end of the block."""
+        """The branches up to the end of the FDE, so with switch cases and landing pads, or else of the basic block."""
         image, decoder, branches = self._targets.image, self._decoder, list[iced_x86.Instruction]()
         if start in seen or not image.is_code(start):
             return branches
