@@ -12,6 +12,7 @@ from zeroize_analysis.x86_64.decode import (
     IN_XMM0,
     IN_XMM1,
     IN_XMM6_TO_15,
+    NAMES,
     RIP,
     RSP,
     MemoryOperand,
@@ -82,3 +83,16 @@ def test_a_new_instruction_is_written_as_capstone_would(code, text, memory):
     found = decode_newer(bytes.fromhex(code), 0x1000)
     assert (found.size, f"{found.mnemonic} {found.text}") == (len(code) // 2, text)
     assert operation(found.mnemonic, found.text).memory == memory
+
+
+@pytest.mark.parametrize(
+    ("mnemonic", "text", "register"),
+    [
+        ("mulx", "rax, rbx, rsi", "rdx"),
+        ("cqo", "", "rax"),
+        ("xgetbv", "", "rcx"),
+        ("rep stosq", "qword ptr [rdi], rax", "rax"),
+    ],
+)
+def test_a_register_that_is_read_without_being_named_counts_as_read(mnemonic, text, register):
+    assert NAMES.index(register) in operation(mnemonic, text).reads

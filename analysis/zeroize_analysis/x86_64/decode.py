@@ -92,6 +92,18 @@ _IMPLICIT = {
     )
     for name in names.split()
 }
+_IMPLICITLY_READ = {
+    name: registers
+    for names, registers in (
+        ("cwd cdq cqo sahf", (RAX,)),
+        ("mulx", (RDX,)),
+        ("xgetbv rdpmc rdpkru rdpru", (RCX,)),
+        ("cmpxchg8b cmpxchg16b", (RBX, RCX)),
+        ("pcmpestri pcmpestrm vpcmpestri vpcmpestrm", (RAX, RDX)),
+        ("syscall", (RDI, RSI, RDX, R10, R8, R9)),
+    )
+    for name in names.split()
+}
 _ALL_VECTORS = re.compile(r"(vzeroall|f?xrstor.*|v?pcmp[ei]strm(64)?|v?p?gather.*|encodekey.*|aes..cwide.*)$")
 _VECTOR = re.compile(r"[xyz]mm(\d+)")
 _VECTOR_BITS = {0: IN_XMM0, 1: IN_XMM1, **dict.fromkeys(range(6, 16), IN_XMM6_TO_15)}
@@ -162,7 +174,7 @@ def operation(mnemonic: str, text: str) -> Operation:
     if kind.is_string and "xmm" not in text:
         implicit = (RCX, RSI, RDI, RAX) if name.startswith("lods") else (RCX, RSI, RDI)
     writes = (*(operand.number for operand in written if isinstance(operand, Register)), *implicit)
-    implicit_reads = (RAX, RDI, RSI, RDX, R10, R8, R9) if name == "syscall" else implicit
+    implicit_reads = (*((RAX,) if name == "syscall" else implicit), *_IMPLICITLY_READ.get(name, ()))
     reads = (*(operand.number for operand in read if isinstance(operand, Register)), *implicit_reads)
 
     watched = kind.watched | (IN_RAX if RAX in writes else 0) | (IN_RDX if RDX in writes else 0)
