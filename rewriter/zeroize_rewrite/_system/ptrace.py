@@ -1,5 +1,6 @@
-"""The ptrace requests that a search or an audit makes, and a thread to make them from."""
+"""The ptrace requests that control a traced thread, and a thread to make them from."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -9,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from .registers import GENERAL, GENERAL_SET, NT_FPREGSET, NT_PRSTATUS, NT_X86_XSTATE, ThreadState
@@ -20,6 +20,7 @@ _GET_EVENT, _GET_SIGNAL, _GET_REGISTERS, _SET_REGISTERS, _GET_MASK, _SET_MASK = 
 )  # fmt: skip
 FORK, VFORK, CLONE, EXEC, EXIT, STOP = 1, 2, 3, 4, 6, 128  # events; the option that asks for one is 1 << event
 KILL_WITH_TRACER = 1 << 20
+FOLLOW_DESCENDANTS = sum(1 << event for event in (FORK, VFORK, CLONE, EXEC))
 STOP_SECONDS = 5  # a thread that takes longer to stop is in an uninterruptible wait
 _ANY_KIND_OF_THIS_THREAD = 0x40000000 | 0x20000000  # __WALL | __WNOTHREAD
 _LARGEST_REGISTER_SET, _SIGINFO = 64 << 10, 128
@@ -73,6 +74,12 @@ def request(kind: int, tid: int, data: int = 0, address: int = 0) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def request_if_alive(kind: int, tid: int, data: int = 0) -> None:
+    """SIGKILL can end a thread at any time, even during a stop."""
+    with contextlib.suppress(ProcessLookupError):
+        request(kind, tid, data)
+
+
 def wait(deadline: float, tid: int = -1) -> WaitStatus | None:
     """None once `time.monotonic()` has passed the deadline."""
     started = time.monotonic()
@@ -104,13 +111,8 @@ def event_message(tid: int) -> int:
     return message.value
 
 
-def is_from_processor(tid: int) -> bool:
-    """Whether the signal at this stop is a trap or a fault, as against one that was sent."""
-    return fault_address(tid) is not None
-
-
 def fault_address(tid: int) -> int | None:
-    """None if the signal at this stop was sent."""
+    """None if the signal at this stop was sent by a process, and is not a trap or a fault."""
     information = ctypes.create_string_buffer(_SIGINFO)
     request(_GET_SIGNAL, tid, ctypes.addressof(information))
     code, address = _CODE_AND_ADDRESS.unpack_from(information)
@@ -150,11 +152,6 @@ def hide_interruption(stop: WaitStatus) -> None:
         values = general_registers(stop.tid)
         if values and values["orig_rax"] in _NOT_RESTARTED and values["rax"] == _WORD - errno.EINTR:
             set_general_registers(stop.tid, values | {"rax": -_RESTART_UNLESS_HANDLED})
-
-
-def status_of(tid: int) -> dict[str, str]:
-    lines = Path(f"/proc/{tid}/status").read_text(errors="replace").split("\n")
-    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
 def _register_set(tid: int, kind: int) -> bytes:

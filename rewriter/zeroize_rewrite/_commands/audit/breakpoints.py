@@ -5,7 +5,9 @@ The places come from the unwind table and the symbol tables. Each breakpoint goe
 
 from zeroize_patches.x86_64.audit.layout import Thread
 
-from .entrances import AddressSpace, GuardedCopy
+from zeroize_rewrite._system.process import AddressSpace
+
+from .entrances import GuardedCopy
 
 INT3 = b"\xcc"
 

@@ -1,18 +1,17 @@
 """What the tracer does when a thread has run into a library's guarded code: it notes the place, and lets it go on."""
 
-import contextlib
-import os
-import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from iced_x86 import Decoder, Instruction, Mnemonic, OpKind, Register
+from zeroize_analysis.elf.image import WORD
 from zeroize_patches.x86_64.abi import CALLEE_SAVED, RED_ZONE, SCRATCH
+
+from zeroize_rewrite._system.process import AddressSpace
 
 _LONGEST_CALL, _PLT_ENTRY, _STACK_ALIGNMENT = 8, 16, 16
 _ADDRESS_REGISTERS = (*SCRATCH, *CALLEE_SAVED, "rsp")
-_WORD = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
@@ -45,46 +44,13 @@ class Entrances:
     had_threads: bool = False
 
 
-class AddressSpace:
-    """Stays readable after the process has made itself undumpable."""
-
-    def __init__(self, tid: int) -> None:
-        with contextlib.ExitStack() as files:
-            self._maps = files.enter_context(open(f"/proc/{tid}/maps", "rb", buffering=0))
-            self._memory = files.enter_context(open(f"/proc/{tid}/mem", "r+b", buffering=0))
-            self.close = files.pop_all().close
-
-    def read(self, address: int, size: int) -> bytes:
-        """Empty where nothing is mapped."""
-        try:
-            return os.pread(self._memory.fileno(), size, address)
-        except (OSError, OverflowError):
-            return b""
-
-    def word(self, address: int) -> int:
-        return int.from_bytes(self.read(address, _WORD.size), "little")
-
-    def write(self, address: int, content: bytes) -> None:
-        os.pwrite(self._memory.fileno(), content, address)
-
-    def put_word(self, address: int, value: int) -> None:
-        self.write(address, _WORD.pack(value))
-
-    def mappings(self) -> Iterator[tuple[range, bytes, int]]:
-        """Each one's addresses, access and offset in its file."""
-        self._maps.seek(0)
-        for line in self._maps.readall().splitlines():
-            span, access, offset, _ = line.split(maxsplit=3)
-            yield range(*(int(bound, 16) for bound in span.split(b"-"))), access, int(offset, 16)
-
-
 def bases(copy: GuardedCopy, space: AddressSpace) -> Iterator[int]:
     """Where the copy is loaded to run natively. An emulator maps none of it as executable."""
-    for addresses, access, offset in space.mappings():
-        if b"x" in access and 0 <= copy.signature_offset - offset < addresses.stop - addresses.start:
-            place = addresses.start + copy.signature_offset - offset
-            if space.read(place, len(copy.signature)) == copy.signature:
-                yield place - copy.signature_address
+    for mapping in space.mappings():
+        place = mapping.start + copy.signature_offset - mapping.offset
+        is_candidate = "x" in mapping.access and mapping.start <= place < mapping.end
+        if is_candidate and space.read(place, len(copy.signature)) == copy.signature:
+            yield place - copy.signature_address
 
 
 def admit(
@@ -99,7 +65,7 @@ def admit(
         seen.judged[address] += 1
         return registers | {"rip": base + copy.watch, "r11": base + way}
     seen.unjudged[address] += 1
-    below = registers["rsp"] - RED_ZONE - _WORD.size
+    below = registers["rsp"] - RED_ZONE - WORD.size
     space.put_word(below, registers["rip"])
     return registers | {"rip": base + copy.resume, "rsp": below}
 
@@ -110,7 +76,7 @@ def _spare_way(copy: GuardedCopy, seen: Entrances, space: AddressSpace, base: in
             return None
         seen.spares.append(address)
     number = seen.spares.index(address)
-    space.put_word(base + copy.spare_targets + _WORD.size * number, base + address)
+    space.put_word(base + copy.spare_targets + WORD.size * number, base + address)
     return copy.spare_ways[number]
 
 
@@ -120,14 +86,14 @@ def _has_just_called(
     """A probe paints below rsp and destroys r11, so in the middle of a function it would change the program."""
     rip, rsp = registers["rip"], registers["rsp"]
     back = space.word(rsp)
-    is_returning = space.word(rsp - _WORD.size) == rip and bool(_calls_before(space, rip))
+    is_returning = space.word(rsp - WORD.size) == rip and bool(_calls_before(space, rip))
     if is_returning or copy.extent[0] <= back - base < copy.extent[1]:
         return False
     calls = _calls_before(space, back)
     if any(_target(call, space, registers) == rip for call in calls):
         return True
     # By way of a jump. With threads, the end of another's call can shut the code under one that is already inside.
-    return is_at_start and bool(calls) and (rsp + _WORD.size) % _STACK_ALIGNMENT == 0
+    return is_at_start and bool(calls) and (rsp + WORD.size) % _STACK_ALIGNMENT == 0
 
 
 def _calls_before(space: AddressSpace, end: int) -> list[Instruction]:
@@ -138,7 +104,7 @@ def _calls_before(space: AddressSpace, end: int) -> list[Instruction]:
 
 
 def _target(call: Instruction, space: AddressSpace, registers: dict[str, int]) -> int:
-    before = registers | {"rsp": registers["rsp"] + _WORD.size}
+    before = registers | {"rsp": registers["rsp"] + WORD.size}
     values = {getattr(Register, name.upper()): before[name] for name in _ADDRESS_REGISTERS}
     if call.op0_kind == OpKind.REGISTER:
         return values.get(call.op0_register, 0)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from zeroize_patches.x86_64.audit.guard import ANNOUNCEMENT, ANNOUNCEMENT_MARK
 
 from zeroize_rewrite._system import ptrace
+from zeroize_rewrite._system.process import AddressSpace, process_of
 
 from . import breakpoints
-from .entrances import AddressSpace, Entrances, GuardedCopy, admit, bases
+from .entrances import Entrances, GuardedCopy, admit, bases
 
 _LONGEST_INSTRUCTION = 15
 _TRAP_BIT = 1 << signal.SIGTRAP - 1
@@ -49,10 +50,10 @@ class Follower:
                 self._gains_thread(stop.tid)
             elif stop.event == ptrace.EXEC:
                 self._forget(stop.tid)
-                self._spaces[stop.tid] = AddressSpace(stop.tid)
+                self._spaces[stop.tid] = AddressSpace(stop.tid, writable=True)
             elif stop.event == ptrace.FORK:
                 child = ptrace.event_message(stop.tid)
-                self._spaces[child] = AddressSpace(child)
+                self._spaces[child] = AddressSpace(child, writable=True)
             elif self._is_ours(stop):
                 return 0
             else:
@@ -65,7 +66,7 @@ class Follower:
             space.close()
 
     def _gains_thread(self, tid: int) -> None:
-        if (pid := _process_of(tid)) not in self._threaded:
+        if (pid := process_of(tid)) not in self._threaded:
             self._threaded.add(pid)
             self._plant(tid)
 
@@ -77,7 +78,7 @@ class Follower:
             return False
         if stop.signal == ANNOUNCEMENT:
             is_announcement = registers["r8"] == ANNOUNCEMENT_MARK
-            if is_announcement and _process_of(stop.tid) in self._threaded:
+            if is_announcement and process_of(stop.tid) in self._threaded:
                 self._plant(stop.tid)
             return is_announcement
         if (address := ptrace.fault_address(stop.tid)) is None:
@@ -96,7 +97,7 @@ class Follower:
         with self._space_of(tid) as space:
             for copy, seen, base in self._loaded(space):
                 if any(registers["rip"] - base in addresses for addresses in copy.guarded):
-                    is_alone = _process_of(tid) not in self._threaded
+                    is_alone = process_of(tid) not in self._threaded
                     is_at_start = is_alone or registers["rip"] - base in copy.first_bytes
                     ptrace.set_general_registers(tid, admit(copy, seen, space, base, registers, is_at_start))
                     return True
@@ -123,12 +124,8 @@ class Follower:
 
     def _space_of(self, tid: int) -> contextlib.AbstractContextManager[AddressSpace]:
         try:
-            return contextlib.closing(AddressSpace(tid))
+            return contextlib.closing(AddressSpace(tid, writable=True))
         except PermissionError:
-            if earlier := self._spaces.get(_process_of(tid)):
+            if earlier := self._spaces.get(process_of(tid)):
                 return contextlib.nullcontext(earlier)
             raise
-
-
-def _process_of(tid: int) -> int:
-    return int(ptrace.status_of(tid)["Tgid"])

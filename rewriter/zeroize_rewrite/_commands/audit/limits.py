@@ -20,12 +20,10 @@ def words_of(secret: bytes) -> list[bytes]:
     return [word for word in words if word not in (bytes(WORD), bytes([PAINT]) * WORD)]
 
 
-def check_request(libraries: int, command: Sequence[object], secrets: Sequence[bytes], window: int) -> None:
+def check_request(libraries: int, secrets: Sequence[bytes], window: int) -> None:
     """No message here may quote a secret."""
     if not 1 <= libraries <= MOST_LIBRARIES:
         raise InputError(f"an audit takes from 1 to {MOST_LIBRARIES} libraries")
-    if isinstance(command, str) or not command:
-        raise InputError("the command must be a list: the program, then its arguments")
     if window not in _WINDOWS:
         raise InputError(f"the window must be from {_WINDOWS[0]} to {_WINDOWS[-1]} bytes")
     if len(secrets) > MOST_SECRETS:

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +21,7 @@ from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.audit import Audit, AuditEntry, Verdict
 from zeroize_rewrite._reports.circumstances import circumstances
 from zeroize_rewrite._reports.text import printable_path
+from zeroize_rewrite._system.launch import check_command, find_program
 from zeroize_rewrite._system.locate import locate, read_library
 from zeroize_rewrite._system.outputs import output_path
 
@@ -47,12 +47,12 @@ def audit_together(
     progress: Progress,
 ) -> list[Audit]:
     """Runs the command once, and gives an audit for each library."""
-    check_request(len(libraries), command, secrets, window)
+    check_command(command)
+    check_request(len(libraries), secrets, window)
     program = printable_path(command[0])
     images = [(path, read_library(path)) for path in map(locate, libraries)]
     _check_distinct(images)
-    if shutil.which(command[0]) is None:
-        raise InputError(f"{program}: no such program, or it is not executable")
+    find_program(command[0], os.environ)
     with ExitStack() as resources:
         tallies, environments, copies = [], [], []
         words = [os.fspath(word) for word in command]

@@ -11,16 +11,15 @@ import sys
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
-from typing import NoReturn
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._system import ptrace
-from zeroize_rewrite._system.launch import inherited_descriptors
+from zeroize_rewrite._system.launch import inherited_descriptors, launched
 
 from .entrances import GuardedCopy
 from .follower import CommandRun, Follower
 
-_EVENTS = (ptrace.FORK, ptrace.VFORK, ptrace.CLONE, ptrace.EXEC)
+_IF_UNTRACEABLE = "--no-trace does without, and never says clean"
 # They go to the whole group, and are meant for the command.
 _IGNORED = (
     signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2,
@@ -45,8 +44,9 @@ def run_traced(command: Sequence[str], environment: Mapping[str, str], copies: S
             if isinstance(answer, int):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(answer, signal.SIGKILL)
-    if not isinstance(answer, CommandRun):
-        raise InputError(f"{command[0]}: {answer}")
+    if isinstance(answer, InputError):
+        raise answer
+    assert isinstance(answer, CommandRun)
     return answer
 
 
@@ -62,49 +62,27 @@ def _start(line: Connection) -> Collection[int]:
     return blocked
 
 
-def _become(
-    command: Sequence[str], environment: Mapping[str, str], blocked: Collection[int], gate: Connection
-) -> NoReturn:
-    """Once it is traced. What Python's start-up did to the signals is undone."""
-    try:
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
-        gate.recv()
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        os.execvpe(command[0], list(command), environment)
-    except (OSError, ValueError) as error:
-        gate.send(f"cannot run it: {getattr(error, 'strerror', error)}")
-    finally:
-        os._exit(1)
-
-
 def _main(line: Connection) -> None:
     os.set_inheritable(line.fileno(), False)
     inherited = list(inherited_descriptors())
     command, environment, blocked, copies = line.recv()
-    ours, theirs = Pipe()
-    if not (pid := os.fork()):
-        ours.close()
-        _become(command, environment, blocked, theirs)
-    theirs.close()
-    for number in _IGNORED:
-        signal.signal(number, signal.SIG_IGN)
-    for descriptor in inherited:  # whoever reads the command's output waits for all that hold it
-        os.close(descriptor)
-    try:
-        ptrace.request(ptrace.SEIZE, pid, sum(1 << event for event in _EVENTS))
-    except OSError as error:
-        line.send(f"cannot trace it: {error.strerror}; --no-trace does without, and never says clean")
-        return
-    line.send(pid)
-    ours.send(None)
     follower = Follower(copies)
-    follower.serve(until=pid)
+    answer: CommandRun | InputError = follower.run
+    try:
+        with launched(command, environment, ptrace.FOLLOW_DESCENDANTS, _IF_UNTRACEABLE, blocked) as pid:
+            for number in _IGNORED:
+                signal.signal(number, signal.SIG_IGN)
+            for descriptor in inherited:  # whoever reads the command's output waits for all that hold it
+                os.close(descriptor)
+            try:
+                line.send(pid)
+            except ConnectionError:  # the audit was interrupted, and the command has not got past its exec
+                os.kill(pid, signal.SIGKILL)
+            follower.serve(until=pid)
+    except InputError as error:
+        answer = error
     with contextlib.suppress(ConnectionError):  # the audit was interrupted
-        try:
-            line.send(ours.recv())
-        except EOFError:  # its exec closed the gate
-            line.send(follower.run)
+        line.send(answer)
     follower.serve(until=None)
 
 

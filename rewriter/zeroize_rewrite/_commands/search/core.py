@@ -12,11 +12,12 @@ from zeroize_analysis.elf.image import EXECUTE, HEADER, PT, READ, SECTION, SEGME
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.search import Unsearched
+from zeroize_rewrite._system.process import AT_ENTRY, AT_EXECFN, AT_SYSINFO_EHDR, MappedRange
 from zeroize_rewrite._system.registers import GENERAL_SET, NT_FPREGSET, NT_PRSTATUS, NT_X86_XSTATE, ThreadState
+from zeroize_rewrite._system.sparse import written_parts
 
 from .glibc_heap import ARENA_HEAP, GlibcHeaps
-from .snapshot import AT_ENTRY, AT_EXECFN, AT_SYSINFO_EHDR, MappedRange, Snapshot
-from .sparse import written_parts
+from .snapshot import Snapshot
 from .stacks import control_block
 
 _IDENTITY, _CORE, _X86_64 = b"\x7fELF\x02\x01", 4, 62

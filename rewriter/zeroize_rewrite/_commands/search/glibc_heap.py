@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from zeroize_analysis.elf.image import align_up
 from zeroize_patches.x86_64.abi import PAGE
 
-from .snapshot import MappedRange, Snapshot
+from zeroize_rewrite._system.process import MappedRange
+
+from .snapshot import Snapshot
 
 ARENA_HEAP = 64 << 20  # the size and alignment of each heap of a thread's arena
 _HEADER, _SMALLEST_CHUNK = 16, 32

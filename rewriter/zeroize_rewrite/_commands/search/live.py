@@ -3,94 +3,50 @@
 import contextlib
 import errno
 import os
-import re
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from zeroize_patches.x86_64.abi import PAGE
 
+from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._reports.search import Unsearched
+from zeroize_rewrite._system import ptrace
+from zeroize_rewrite._system.attach import paused
+from zeroize_rewrite._system.process import MappedRange, ProcessFiles, process_of, status_of
 from zeroize_rewrite._system.registers import ThreadState
+from zeroize_rewrite._system.sparse import GUARD, PRESENT, SWAPPED, page_flags, used_pages, written_parts
 
-from .snapshot import MappedRange, Snapshot
-from .sparse import GUARD, PRESENT, SWAPPED, page_flags, used_pages, written_parts
+from .snapshot import Snapshot
 
-_MAPPING = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) (...). ([0-9a-f]+) \S+ \d+ *(.*)\n((?:[A-Z].*\n)*)", re.MULTILINE)
-_IN_USE = re.compile(r"^(?:Rss|Swap|\w+_Hugetlb): +[1-9]", re.MULTILINE)
-_DEVICE = re.compile(r"^VmFlags:.* (?:io|pf)\b", re.MULTILINE)
+NOT_STOPPED = "thread {} did not stop, so its registers were not read"
 _KERNEL_PAGES = ("[vvar", "[vsyscall]", "[uprobes]")  # the process cannot write to these
 # Reading a page of a file loads it, and reading a page of shared memory allocates it. Up to here that does no harm.
 _LARGEST_READ_BLINDLY = 256 << 20
 
 
-class _Listed(NamedTuple):
-    mapping: MappedRange
-    is_in_use: bool
-    is_device: bool
+@contextlib.contextmanager
+def stopped_process(pid: int) -> Iterator["LiveSnapshot"]:
+    try:
+        pid = process_of(pid)
+        if pid == os.getpid():
+            raise InputError("a process cannot search itself: it holds the secrets in order to look for them")
+        # The first thread may have ended, and then its folder shows no memory.
+        with paused(pid) as stops, contextlib.closing(ProcessFiles(next(iter(stops)))) as files:
+            threads = [ptrace.thread_state(tid) for tid, stop in stops.items() if stop]
+            snapshot = LiveSnapshot(pid, files, threads, ours=[])
+            snapshot.unsearched += [Unsearched(pid, NOT_STOPPED.format(tid)) for tid in stops if not stops[tid]]
+            yield snapshot
+    except (FileNotFoundError, ProcessLookupError):
+        raise InputError(f"process {pid}: there is no such process, or it has ended") from None
+    except OSError as error:
+        raise InputError(f"process {pid}: cannot read it: {_why_refused(pid, error)}") from None
 
 
-class ProcessFiles:
-    """Open files of one address space. They stay usable if the process later makes itself undumpable."""
-
-    def __init__(self, tid: int, writable: bool = False) -> None:
-        self.folder = Path(f"/proc/{tid}")
-        with contextlib.ExitStack() as opened:
-
-            def descriptor(name: str, mode: int = os.O_RDONLY) -> int:
-                number = os.open(self.folder / name, mode)
-                opened.callback(os.close, number)
-                return number
-
-            self.memory = descriptor("mem", os.O_RDWR if writable else os.O_RDONLY)
-            self.pagemap, self._maps, self._smaps = descriptor("pagemap"), descriptor("maps"), descriptor("smaps")
-            self.auxiliary = (self.folder / "auxv").read_bytes()
-            self.program = os.readlink(self.folder / "exe")
-            self.close = opened.pop_all().close
-
-    def use_thread(self, tid: int) -> None:
-        """The folder of a thread that has ended no longer leads to the process's files."""
-        self.folder = Path(f"/proc/{tid}")
-
-    def read(self, address: int, size: int) -> bytes:
-        """Up to the first page that cannot be read. The kernel lets a tracer read PROT_NONE pages too."""
-        try:
-            return os.pread(self.memory, size, address)
-        except (OSError, OverflowError):
-            return b""
-
-    def write(self, address: int, content: bytes) -> None:
-        if not os.pwrite(self.memory, content, address):  # a refusal would have raised
-            raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
-
-    def mappings(self) -> list[MappedRange]:
-        return [listed.mapping for listed in _listing(_read_anew(self._maps))]
-
-    def detailed_mappings(self) -> list[_Listed]:
-        return _listing(_read_anew(self._smaps))
-
-    def file_of(self, mapping: MappedRange) -> Path:
-        """The file as the process sees it, which may be in a container. An undumpable one hides its root."""
-        root = self.folder / "root"
-        return root / mapping.name.lstrip("/") if os.path.exists(root) else Path(mapping.name)
-
-
-def _read_anew(descriptor: int) -> bytes:
-    with open(descriptor, "rb", closefd=False) as file:
-        file.seek(0)
-        return file.read()
-
-
-@lru_cache(maxsize=1)  # the recorder asks a thousand times while nothing changes
-def _listing(text: bytes) -> list[_Listed]:
-    return [
-        _Listed(
-            MappedRange(int(start, 16), int(end, 16), access, name, int(offset, 16)),
-            bool(_IN_USE.search(details)),
-            bool(_DEVICE.search(details)),
-        )
-        for start, end, access, offset, name, details in _MAPPING.findall(os.fsdecode(text))
-    ]
+def _why_refused(pid: int, error: OSError) -> str:
+    with contextlib.suppress(OSError):
+        if (tracer := status_of(pid)["TracerPid"]) != "0":
+            return f"process {tracer} is already tracing it; detach that first"
+    return f"{error.strerror}; this needs the right to trace it, so try as root, or start it with `search -- COMMAND`"
 
 
 class LiveSnapshot(Snapshot):

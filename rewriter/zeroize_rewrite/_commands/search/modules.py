@@ -18,7 +18,7 @@ from elftools.elf.elffile import ELFFile
 from zeroize_analysis.elf.image import FUNC, OBJECT, SYMBOL
 from zeroize_patches.x86_64.search.layout import FrameBase
 
-from .snapshot import MappedRange
+from zeroize_rewrite._system.process import MappedRange
 
 _DWARF_RBP, _DWARF_RSP, _DWARF_RETURN = 6, 7, 16
 _SEARCH_TABLE = b"\x01\x1b\x03\x3b"  # the form of .eh_frame_hdr that every linker writes: pairs of 32-bit offsets

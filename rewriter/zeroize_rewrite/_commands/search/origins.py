@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from zeroize_patches.x86_64.search import layout
 
 from zeroize_rewrite._reports.search import BlockOrigin, Caller
+from zeroize_rewrite._system.sparse import used_pages
 
 from .recording import Recording
-from .sparse import used_pages
 
 _BLOCK = np.dtype([("start", "<u8"), ("size", "<u8"), ("allocated", "<u4"), ("freed", "<u4"), ("serial", "<u8")])
 _ID_MASK = (1 << layout.ID_BITS) - 1
@@ -46,8 +46,8 @@ class Origins:
         words = range(start + -start % layout.STAMP_SIZE, end - layout.STAMP_SIZE + 1, layout.STAMP_SIZE)
         for address in words:
             row = self._recording.area + layout.STAMPS_AT + layout.stamp_index(address) * layout.STAMP_SIZE
-            content_hash, ids = divmod(self._word(row), 1 << layout.STAMP_HASH_SHIFT)
-            if ids and content_hash == layout.stamp_hash(address, self._word(address)):
+            content_hash, ids = divmod(self._files.word(row), 1 << layout.STAMP_HASH_SHIFT)
+            if ids and content_hash == layout.stamp_hash(address, self._files.word(address)):
                 owners[ids] += 1
         # A word of zeros in the secret may have been there long before it.
         if 2 * owners.total() <= len(words):
@@ -59,9 +59,6 @@ class Origins:
         row = self._recording.area + layout.STACKS_AT + identity * layout.STACK.size
         _, *addresses = layout.STACK.unpack(self._files.read(row, layout.STACK.size))
         return [caller for caller in takewhile(bool, map(self._recording.callers.get, addresses)) if caller]
-
-    def _word(self, address: int) -> int:
-        return int.from_bytes(self._files.read(address, 8), "little")
 
     @cached_property
     def _blocks(self) -> tuple[NDArray[np.uint64], NDArray[np.uint64], NDArray[Any]]:

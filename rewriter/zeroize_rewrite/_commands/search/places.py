@@ -9,11 +9,12 @@ from zeroize_analysis.elf.image import HEADER, PT, SEGMENT, Segment
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._reports.search import BlockOrigin, PlaceKind
+from zeroize_rewrite._system.process import MappedRange
 
 from .glibc_heap import GlibcHeaps, HeapChunk
 from .modules import ModuleCache
 from .origins import Origins
-from .snapshot import MappedRange, Snapshot
+from .snapshot import Snapshot
 from .stacks import StackPlace, stack_place, whole_stack
 
 

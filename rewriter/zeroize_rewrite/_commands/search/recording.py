@@ -13,10 +13,9 @@ from zeroize_patches.x86_64.search import hooks, layout, recorder
 
 from zeroize_rewrite._reports.search import Caller
 from zeroize_rewrite._system import ptrace
+from zeroize_rewrite._system.process import AT_ENTRY, ProcessFiles, auxiliary_vector, mapping_at, status_of
 
-from .live import ProcessFiles
 from .modules import FrameRule, ModuleCache, ModuleSymbol
-from .snapshot import AT_ENTRY, auxiliary_vector, mapping_at
 
 _ROLES: dict[str, recorder.AllocatorRole] = {
     **dict.fromkeys(("free", "free_sized", "free_aligned_sized", "sdallocx"), "free"),
@@ -84,7 +83,9 @@ class Recording:
 
     def absorbs(self, stop: ptrace.WaitStatus) -> bool:
         """Deals with a trap or fault of the recorder's own. False if the signal is the program's."""
-        if stop.signal not in (signal.SIGTRAP, signal.SIGSEGV, signal.SIGBUS) or not ptrace.is_from_processor(stop.tid):
+        if stop.signal not in (signal.SIGTRAP, signal.SIGSEGV, signal.SIGBUS):
+            return False
+        if ptrace.fault_address(stop.tid) is None:
             return False
         values = ptrace.general_registers(stop.tid)
         if self.displaced and stop.signal == signal.SIGTRAP and values["rip"] == self.entry + len(_TRAP):
@@ -110,11 +111,11 @@ class Recording:
         if self.displaced:
             self.files.write(self.entry, self.displaced)
         if self.area:
-            self.files.write(self.area + layout.WORKSPACES_END, bytes(8))
+            self.files.put_word(self.area + layout.WORKSPACES_END, 0)
             self._stop_asking()
 
     def _turn_on(self) -> None:
-        self.files.write(self.area + layout.WORKSPACES_END, (self.area + layout.RULES_AT).to_bytes(8, "little"))
+        self.files.put_word(self.area + layout.WORKSPACES_END, self.area + layout.RULES_AT)
 
     def _stop_asking(self) -> None:
         self.files.write(self.area + _program()[1]["walk.ask"], _NOP)
@@ -133,7 +134,7 @@ class Recording:
         ptrace.set_general_registers(tid, values)
 
     def _install(self, tid: int, values: dict[str, int]) -> None:
-        status = ptrace.status_of(tid)
+        status = status_of(tid)
         if status["Threads"] != "1":
             raise NotRecordedError("a library started threads before the program did")
         if "shstk" in status.get("x86_Thread_features", ""):
@@ -201,7 +202,7 @@ class Recording:
         index = layout.rule_index(address)
         while True:
             row = self.area + layout.RULES_AT + index * layout.RULE.size
-            if int.from_bytes(self.files.read(row, 8), "little") in (0, address):
+            if self.files.word(row) in (0, address):
                 break
             index = (index + 1) % (1 << layout.RULE_BITS)
         content = layout.RULE.pack(address, *rule)

@@ -1,6 +1,7 @@
 """A search from start to end: read the secrets, stop the target, search it, make the report."""
 
 import math
+import os
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -17,13 +18,13 @@ from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.circumstances import circumstances
 from zeroize_rewrite._reports.search import Search, SearchVerdict, SoughtSecret, Unsearched
 from zeroize_rewrite._system import ptrace
-from zeroize_rewrite._system.launch import launched
+from zeroize_rewrite._system.launch import check_command, launched
 
-from .attach import stopped_process
 from .core import core_file
 from .findings import Findings
+from .live import stopped_process
 from .sought import Sought
-from .tracer import Tracer
+from .tracer import TRACE_OPTIONS, Tracer
 
 _OUR_WORDS = (
     "format",
@@ -57,8 +58,8 @@ class SearchRequest:
             raise InputError("say what to search: one of --pid PID, --core FILE, or a command after --")
         if self.pid is not None and not 0 < self.pid <= _HIGHEST_PID:
             raise InputError("that is not a process id")
-        if self.command is not None and (isinstance(self.command, str) or not self.command):
-            raise InputError("the command must be a list: the program, then its arguments")
+        if self.command is not None:
+            check_command(self.command)
         if self.after is not None and (self.command is None or not 0 <= self.after < math.inf):
             raise InputError("--after takes a number of seconds, and goes with a command")
         sources = (self.secrets, self.secret_files, self.keys, self.keylogs)
@@ -116,7 +117,7 @@ def _attach(pid: int, findings: Findings) -> None:
 
 
 def _follow(request: SearchRequest, sought: Sought, findings: Findings, cancelled: threading.Event) -> int | None:
-    with launched(request.command or ()) as pid:
+    with launched(request.command or (), os.environ, TRACE_OPTIONS, "search a core file instead") as pid:
         tracer = Tracer(pid, findings.examine, request.origins, cancelled)
         tracer.follow(request.after)
     findings.unsearched += tracer.unsearched

@@ -1,45 +1,14 @@
 """What a stopped process and a core file have in common."""
 
-import struct
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from zeroize_rewrite._reports.search import Unsearched
+from zeroize_rewrite._system.process import MappedRange, auxiliary_vector, mapping_at
 from zeroize_rewrite._system.registers import ThreadState
-
-AT_ENTRY, AT_RANDOM, AT_EXECFN, AT_SYSINFO_EHDR = 9, 25, 31, 33
-# How the kernel names memory that has a file only for the kernel's own convenience.
-_NOT_ON_DISK = ("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "/secretmem", "/anon_hugepage", "[anon_shmem:")
-
-
-@dataclass(frozen=True)
-class MappedRange:
-    start: int
-    end: int
-    access: str  # as in "rw-"
-    name: str = ""  # a path, a label such as [heap], or nothing
-    offset: int = 0
-
-    @property
-    def is_shared_memory(self) -> bool:
-        return self.name.startswith(_NOT_ON_DISK)
-
-    @property
-    def is_file(self) -> bool:
-        return self.name.startswith("/") and not self.is_shared_memory
-
-    @property
-    def is_anonymous(self) -> bool:
-        return not self.is_file and not self.is_shared_memory
-
-    @property
-    def may_be_guard(self) -> bool:
-        """gdb writes a page without access into a core as a readable one."""
-        return self.is_anonymous and self.access in ("---", "r--")
 
 
 class Snapshot(ABC):
@@ -89,15 +58,6 @@ class Snapshot(ABC):
             start, end = last.address, max(end, last.address + last.size)
             self.unsearched.pop()
         self.unsearched.append(Unsearched(self.pid, reason, start, end - start))
-
-
-def mapping_at(mappings: list[MappedRange], address: int) -> MappedRange | None:
-    index = bisect_right(mappings, address, key=lambda mapping: mapping.start) - 1
-    return mappings[index] if index >= 0 and address < mappings[index].end else None
-
-
-def auxiliary_vector(content: bytes) -> dict[int, int]:
-    return dict(struct.iter_unpack("<QQ", content[: len(content) // 16 * 16]))
 
 
 def _joined(ranges: Iterable[range]) -> list[range]:

@@ -6,8 +6,9 @@ import numpy as np
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._reports.search import PlaceKind
+from zeroize_rewrite._system.process import AT_EXECFN, AT_RANDOM, MappedRange
 
-from .snapshot import AT_EXECFN, AT_RANDOM, MappedRange, Snapshot
+from .snapshot import Snapshot
 
 _CONTROL_BLOCK_REACH = 2 * PAGE  # glibc's and musl's thread descriptors are smaller than this
 

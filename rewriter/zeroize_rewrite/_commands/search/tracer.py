@@ -11,14 +11,15 @@ from dataclasses import dataclass, field
 
 from zeroize_rewrite._reports.search import Moment, Unsearched
 from zeroize_rewrite._system import ptrace
+from zeroize_rewrite._system.process import ProcessFiles, status_of
 from zeroize_rewrite._system.registers import ThreadState
 
-from .attach import NOT_STOPPED
-from .live import LiveSnapshot, ProcessFiles
+from .live import NOT_STOPPED, LiveSnapshot
 from .modules import ModuleCache
 from .recording import InterruptedSetUpError, Recording
 from .snapshot import Snapshot
 
+TRACE_OPTIONS = ptrace.FOLLOW_DESCENDANTS | 1 << ptrace.EXIT | ptrace.KILL_WITH_TRACER
 _EXIT_THREAD = 60  # the system call that ends one thread, as against exit_group
 _GRACE_SECONDS = 2  # between SIGTERM and SIGKILL
 _CANCEL_SECONDS = 0.1  # how soon an interrupt from the user is noticed
@@ -44,9 +45,8 @@ class Tracer:
     def __init__(self, pid: int, examine: Examine, records: bool, cancelled: threading.Event) -> None:
         self._first, self._examine, self._records, self._cancelled = pid, examine, records, cancelled
         self._tracees = {pid: _Tracee(pid, {pid}, is_due=False)}  # by thread; until its exec it is not the command
-        self._early: dict[
-            int, ptrace.WaitStatus
-        ] = {}  # new threads that have stopped before their parents told of them
+        # The first stop of a new thread may be reported before its parent's fork or clone.
+        self._early: dict[int, ptrace.WaitStatus] = {}
         self._held: dict[int, ptrace.WaitStatus] | None = None
         self._modules = ModuleCache()
         self.exit_status: int | None = None
@@ -114,8 +114,7 @@ class Tracer:
     def _handle_unknown(self, stop: ptrace.WaitStatus) -> None:
         if stop.event == ptrace.EXIT:  # killed along with the parent that would have told of it
             self._early.pop(stop.tid, None)
-            with contextlib.suppress(ProcessLookupError):
-                ptrace.request(ptrace.DETACH, stop.tid)
+            ptrace.request_if_alive(ptrace.DETACH, stop.tid)
         else:
             self._early[stop.tid] = stop
 
@@ -136,7 +135,7 @@ class Tracer:
     def _go_on(self, stop: ptrace.WaitStatus, delivered: int) -> None:
         if self._held is None or stop.event == ptrace.EXIT or self._tracees[stop.tid].is_vforked:
             ptrace.resume(stop, delivered)
-        elif stop.event == ptrace.STOP and not int(ptrace.status_of(stop.tid)["SigPnd"], 16) & _FAULTS:
+        elif stop.event == ptrace.STOP and not int(status_of(stop.tid)["SigPnd"], 16) & _FAULTS:
             self._held[stop.tid] = stop
         else:  # a trap of the recorder's must not be left for a process that has no tracer
             if stop.event != ptrace.STOP:
@@ -214,8 +213,7 @@ class Tracer:
     def _hold_all(self) -> dict[int, ptrace.WaitStatus]:
         held = self._held = {}
         for tid in self._tracees:
-            with contextlib.suppress(ProcessLookupError):
-                ptrace.request(ptrace.INTERRUPT, tid)
+            ptrace.request_if_alive(ptrace.INTERRUPT, tid)
         self._serve(
             lambda: all(tracee.threads <= held.keys() for tracee in self._processes()),
             time.monotonic() + ptrace.STOP_SECONDS,
@@ -233,8 +231,7 @@ class Tracer:
             if tracee.files:
                 tracee.files.close()
         for stop in held:
-            with contextlib.suppress(ProcessLookupError):
-                ptrace.request(ptrace.DETACH, stop.tid)
+            ptrace.request_if_alive(ptrace.DETACH, stop.tid)
         self._tracees.clear()
 
     def _signal_all(self, number: int) -> None:
@@ -248,8 +245,7 @@ class Tracer:
         self._held = None
         self._signal_all(signal.SIGKILL)
         for tid in self._tracees:  # an error may have left one stopped on its way out
-            with contextlib.suppress(ProcessLookupError):
-                ptrace.request(ptrace.CONTINUE, tid)
+            ptrace.request_if_alive(ptrace.CONTINUE, tid)
         while self._tracees and (stop := ptrace.wait(deadline)):
             self._handle(stop)
             self._signal_all(signal.SIGKILL)
