@@ -1,9 +1,9 @@
 """Makes the copy of a library in which every pointer to an entry point leads to a probe, and the rest is guarded."""
 
-import struct
 from collections.abc import Collection
 
 from zeroize_analysis.elf.image import DT, DYNAMIC, EXECUTE, FUNC, IFUNC, PT, READ, SEGMENT, WRITE, Image, R, Segment
+from zeroize_analysis.elf.lazy import LazyElf
 from zeroize_analysis.errors import CorruptError
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.assembler import branch
@@ -21,7 +21,6 @@ from .entrances import GuardedCopy
 from .watched import WatchedLibrary
 
 _PROT_READ, _PROT_WRITE = 1, 2
-_SEGMENT_TABLE_AT, _SEGMENT_COUNT_AT = 32, 56
 _CALL_BYTES, _BRANCH_TARGET_BYTES = 5, 4
 _ARRAYS = {DT.INIT_ARRAY: DT.INIT_ARRAYSZ, DT.FINI_ARRAY: DT.FINI_ARRAYSZ}
 
@@ -133,12 +132,9 @@ def _stand_in_for_tags(editor: Editor) -> None:
 def _without_execution(content: bytes, guarded: Collection[Segment]) -> bytes:
     """In the file itself, so that the guard stands from the moment that the library is mapped."""
     data, addresses = bytearray(content), {segment.address for segment in guarded}
-    (table,), (count,) = (
-        struct.unpack_from("<Q", data, _SEGMENT_TABLE_AT),
-        struct.unpack_from("<H", data, _SEGMENT_COUNT_AT),
-    )
-    for at in range(table, table + count * SEGMENT.size, SEGMENT.size):
-        segment = Segment(*SEGMENT.unpack_from(data, at))
+    elf = LazyElf.of_bytes(content)
+    for index, segment in enumerate(elf.segments):
         if segment.type == PT.LOAD and segment.address in addresses:
-            SEGMENT.pack_into(data, at, *segment._replace(flags=segment.flags & ~EXECUTE | READ))
+            readable = segment._replace(flags=segment.flags & ~EXECUTE | READ)
+            SEGMENT.pack_into(data, elf.segment_table + index * SEGMENT.size, *readable)
     return bytes(data)

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from zeroize_analysis.elf.image import EXECUTE, HEADER, PT, READ, SECTION, SEGMENT, WRITE, Section, Segment, align_up
+from zeroize_analysis.elf.image import EXECUTE, HEADER, READ, WRITE
+from zeroize_analysis.elf.lazy import MAGIC, LazyElf, is_core
+from zeroize_analysis.errors import CorruptError
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.search import Unsearched
@@ -20,11 +22,8 @@ from .glibc_heap import ARENA_HEAP, GlibcHeaps
 from .snapshot import Snapshot
 from .stacks import control_block
 
-_IDENTITY, _CORE, _X86_64 = b"\x7fELF\x02\x01", 4, 62
-_MANY_SEGMENTS = 0xFFFF  # PN_XNUM: the first section header holds the count
 _NT_PRPSINFO, _NT_AUXV, _NT_FILE = 3, 6, 0x46494C45
 _STATUS_TID, _STATUS_REGISTERS, _INFO_PID = 32, 112, 24  # in struct elf_prstatus and struct elf_prpsinfo
-_LARGEST_NOTES = 256 << 20
 _USER_SPACE_END, _LARGEST_VVAR = 1 << 63, 64 << 10
 _LARGEST_GUARDED = 1 << 30
 _STACK_GAP = 1 << 20  # the kernel maps nothing this close below the first stack
@@ -51,14 +50,14 @@ class CoreSnapshot(Snapshot):
     def __init__(self, path: Path, descriptor: int) -> None:
         self._descriptor, self._size = descriptor, os.fstat(descriptor).st_size
         try:
-            segments = self._segments(path)
-            notes = [note for segment in segments if segment.type == PT.NOTE for note in self._notes(segment)]
+            elf = _open_core(path, descriptor)
+            notes = [(note.type, note.content) for note in elf.notes() if note.owner in (b"CORE", b"LINUX")]
             single, threads = dict(notes), _threads(notes)
             files = _mapped_files(single[_NT_FILE]) if _NT_FILE in single else {}
             (pid,) = struct.unpack_from("<i", single[_NT_PRPSINFO], _INFO_PID) if _NT_PRPSINFO in single else (0,)
-        except (struct.error, ValueError, OverflowError):
+        except (CorruptError, struct.error, ValueError, OverflowError):
             raise InputError(f"{path}: the core's headers are damaged or cut short") from None
-        self._loads = sorted((s for s in segments if s.type == PT.LOAD and s.size), key=lambda load: load.address)
+        self._loads = sorted((load for load in elf.loads if load.size), key=lambda load: load.address)
         if not self._loads or not threads:
             raise InputError(f"{path}: the core holds no memory or no thread")
         if any(one.address + one.size > other.address for one, other in pairwise(self._loads)):
@@ -138,32 +137,16 @@ class CoreSnapshot(Snapshot):
         is_arena_reserve = below is not None and below.start % ARENA_HEAP == 0 == mapping.end % ARENA_HEAP
         return is_arena_reserve or (above is not None and control_block(self, above) is not None)
 
-    def _segments(self, path: Path) -> list[Segment]:
-        head = os.pread(self._descriptor, HEADER.size, 0)
-        if head.startswith(_COMPRESSED):
-            raise InputError(f"{path}: it is compressed; unpack it first, as `coredumpctl dump -o FILE` does")
-        if not head.startswith(_IDENTITY[:4]):
-            raise InputError(f"{path}: it is not a core file; make one with `gcore PID`")
-        _, kind, machine, _, _, table, sections, _, _, _, count, *_ = HEADER.unpack(head)
-        if kind != _CORE or machine != _X86_64 or not head.startswith(_IDENTITY):
-            raise InputError(f"{path}: it is not the core file of an x86-64 process")
-        if count == _MANY_SEGMENTS:
-            count = Section(*SECTION.unpack(self._exactly(sections, SECTION.size))).info
-        return [Segment(*row) for row in SEGMENT.iter_unpack(self._exactly(table, count * SEGMENT.size))]
 
-    def _notes(self, segment: Segment) -> Iterator[tuple[int, bytes]]:
-        area, at = self._exactly(segment.offset, segment.file_size), 0
-        while at < len(area):
-            name_size, size, kind = struct.unpack_from("<III", area, at)
-            start = align_up(at + 12 + name_size, 4)
-            if area[at + 12 : start].rstrip(b"\0") in (b"CORE", b"LINUX"):
-                yield kind, area[start : start + size]
-            at = align_up(start + size, 4)
-
-    def _exactly(self, offset: int, size: int) -> bytes:
-        if size > _LARGEST_NOTES or offset + size > self._size:
-            raise ValueError("not in the file")
-        return os.pread(self._descriptor, size, offset)
+def _open_core(path: Path, descriptor: int) -> LazyElf:
+    head = os.pread(descriptor, HEADER.size, 0)
+    if head.startswith(_COMPRESSED):
+        raise InputError(f"{path}: it is compressed; unpack it first, as `coredumpctl dump -o FILE` does")
+    if not head.startswith(MAGIC):
+        raise InputError(f"{path}: it is not a core file; make one with `gcore PID`")
+    if len(head) == HEADER.size and not is_core(head):
+        raise InputError(f"{path}: it is not the core file of an x86-64 process")
+    return LazyElf.of_file(descriptor)
 
 
 def _threads(notes: list[tuple[int, bytes]]) -> list[ThreadState]:

@@ -1,16 +1,16 @@
 """Searches one process after another, and gathers what is found."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 
 from zeroize_rewrite._progress import Progress
-from zeroize_rewrite._reports.search import Moment, SearchedProcess, SecretFind, Unsearched
+from zeroize_rewrite._reports.search import LoadedFile, Moment, SearchedProcess, SecretFind, Unsearched
 
 from .forms import SPREAD, SPREAD_WORD
-from .loaded import LoadedFiles
 from .matcher import MOST_COPIES, Hit, Scan
-from .modules import ModuleCache
+from .modules import ModuleCache, ModuleIdentity
 from .origins import Origins
 from .places import Places, Whereabouts
 from .recording import Recording
@@ -31,7 +31,11 @@ class Findings:
         self.finds: list[SecretFind] = []
         self.unsearched: list[Unsearched] = []
         self.notes: list[str] = []
-        self.files = LoadedFiles()
+        self._pids_by_file: defaultdict[tuple[str, ModuleIdentity], list[int]] = defaultdict(list)
+
+    def loaded_files(self) -> list[LoadedFile]:
+        """The files whose code the searched processes had loaded, so that a report says which bytes it speaks for."""
+        return [LoadedFile(name, *identity, pids) for (name, identity), pids in self._pids_by_file.items()]
 
     def examine(self, snapshot: Snapshot, moment: Moment, recording: Recording | None = None) -> None:
         self._sought.read_key_logs()
@@ -48,7 +52,7 @@ class Findings:
             scan.cover(snapshot.read_contents, part.start, part.stop, advance)
         finds = [*self._in_registers(snapshot), *self._in_memory(snapshot, scan.hits(), recording)]
         self.finds += finds
-        self.files.add(snapshot)
+        self._add_loaded_files(snapshot)
         self.processes.append(SearchedProcess(snapshot.pid, snapshot.program, moment, len(snapshot.threads), total))
         self.unsearched += snapshot.unsearched
         self.notes += snapshot.notes
@@ -57,6 +61,12 @@ class Findings:
         is_origin_missed = any(find.place.endswith(("heap", "anonymous memory")) for find in finds)
         if recording and recording.failure and is_origin_missed:
             self.notes.append(f"who allocated and freed in {snapshot.program} is not known: {recording.failure}")
+
+    def _add_loaded_files(self, snapshot: Snapshot) -> None:
+        """The name of a file that was replaced ends in " (deleted)", so its successor is not taken for it."""
+        for name, mapping in {m.name: m for m in snapshot.mappings if m.is_file and "x" in m.access}.items():
+            identity = self._modules.identity(snapshot.file_of(mapping)) or ModuleIdentity()
+            self._pids_by_file[name, identity].append(snapshot.pid)
 
     def _in_registers(self, snapshot: Snapshot) -> Iterator[SecretFind]:
         for thread in snapshot.threads:

@@ -1,39 +1,27 @@
-"""The symbols and unwind rules of a program or library that a process has mapped."""
+"""The symbols, unwind rules and hashes of the programs and libraries that the searched processes have mapped."""
 
-import io
-import lzma
+import hashlib
 import os
-import struct
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cached_property
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from elftools.common.exceptions import DWARFError, ELFError
-from elftools.dwarf.callframe import FDE, CallFrameInfo, RegisterRule
-from elftools.dwarf.structs import DWARFStructs
-from elftools.elf.elffile import ELFFile
-from zeroize_analysis.elf.image import FUNC, OBJECT, SYMBOL
+from zeroize_analysis.elf.frame_rules import read_frame_rules
+from zeroize_analysis.elf.image import EXECUTE, FUNC, OBJECT, Image
+from zeroize_analysis.elf.lazy import LazyElf
+from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.errors import BinaryError
+from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.search.layout import FrameBase
 
+from zeroize_rewrite._core.manifest import OWNER
 from zeroize_rewrite._system.process import MappedRange
 
-_DWARF_RBP, _DWARF_RSP, _DWARF_RETURN = 6, 7, 16
-_SEARCH_TABLE = b"\x01\x1b\x03\x3b"  # the form of .eh_frame_hdr that every linker writes: pairs of 32-bit offsets
-_MOST_UNPACKED = 1 << 26
-_MALFORMED = (ELFError, DWARFError, struct.error, ValueError, KeyError, AssertionError, OverflowError)
-
-
-def _symbol_tables(elf: ELFFile) -> list[tuple[bytes, bytes]]:
-    """Each with its strings. A stripped file may have one packed in an ELF file of its own, as a hardened one does."""
-    tables = [*elf.iter_sections("SHT_DYNSYM"), *elf.iter_sections("SHT_SYMTAB")]
-    if packed := elf.get_section_by_name(".gnu_debugdata"):
-        with suppress(lzma.LZMAError, ELFError):  # names are a help, and a search goes on without them
-            inner = lzma.LZMADecompressor(memlimit=_MOST_UNPACKED).decompress(packed.data(), _MOST_UNPACKED)
-            tables += ELFFile(io.BytesIO(inner)).iter_sections("SHT_SYMTAB")
-    return [(table.data(), table.elffile.get_section(table["sh_link"]).data()) for table in tables]
+_FRAME_BASES = {"rsp": FrameBase.RSP, "rbp": FrameBase.RBP}
+_Facts = TypeVar("_Facts", covariant=True)
 
 
 class ModuleSymbol(NamedTuple):
@@ -48,31 +36,28 @@ class FrameRule(NamedTuple):
     base: FrameBase = FrameBase.UNKNOWN
 
 
-class MappedModule:
-    """Addresses are the file's own. Image would refuse an executable, and read far more than is needed here."""
+class ModuleIdentity(NamedTuple):
+    sha256: str | None = None
+    is_hardened: bool | None = None
 
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            elf = ELFFile(file)
-            self._loads = [segment.header for segment in elf.iter_segments("PT_LOAD")]
-            sections = {section.name: section for section in elf.iter_sections()}
-            self._tables = _symbol_tables(elf)
-            self._unwind = {
-                name: (section["sh_addr"], section.data())
-                for name in (".eh_frame", ".eh_frame_hdr")
-                if (section := sections.get(name))
-            }
+
+class ModuleSymbols:
+    """Addresses are the file's own."""
+
+    def __init__(self, file: BufferedReader) -> None:
+        elf = LazyElf.of_file(file.fileno())
+        self._loads, self._tables = elf.loads, elf.symbol_tables()
 
     def bias(self, mapping: MappedRange) -> int | None:
         """What the loader added to the file's addresses, given a mapping of its code or of its start."""
         for load in self._loads:
-            is_same_kind = bool(load.p_flags & 1) == ("x" in mapping.access)
-            if is_same_kind and load.p_offset & -4096 <= mapping.offset < load.p_offset + load.p_filesz:
-                return int(mapping.start - mapping.offset + load.p_offset - load.p_vaddr)
+            is_same_kind = bool(load.flags & EXECUTE) == ("x" in mapping.access)
+            if is_same_kind and load.offset & -PAGE <= mapping.offset < load.offset + load.file_size:
+                return mapping.start - mapping.offset + load.offset - load.address
         return None
 
     def functions(self, names: frozenset[str]) -> dict[str, ModuleSymbol]:
-        if not any(name.encode() + b"\0" in strings for name in names for _, strings in self._tables):
+        if not any(table.may_have(name) for name in names for table in self._tables):
             return {}
         return {symbol.name: symbol for symbol in self._symbols if symbol.name in names}
 
@@ -82,78 +67,70 @@ class MappedModule:
             return None
         return self._symbols[index].name
 
-    def frame_rule(self, address: int) -> FrameRule:
-        try:
-            row = next((row for row in reversed(self._rows(address)) if row["pc"] <= address), None)
-        except _MALFORMED:
-            return FrameRule()
-        if row is None or row["cfa"].expr is not None or _DWARF_RETURN not in row:
-            return FrameRule()
-        base = {_DWARF_RSP: FrameBase.RSP, _DWARF_RBP: FrameBase.RBP}.get(row["cfa"].reg)
-        rbp = row.get(_DWARF_RBP)
-        saved_rbp = rbp.arg if rbp and rbp.type == RegisterRule.OFFSET else 0
-        is_ordinary = (row[_DWARF_RETURN].type, row[_DWARF_RETURN].arg) == (RegisterRule.OFFSET, -8)
-        if base is None or not is_ordinary or not 0 < row["cfa"].offset < 1 << 31 or abs(saved_rbp) >= 1 << 15:
-            return FrameRule()
-        return FrameRule(row["cfa"].offset, saved_rbp, base)
-
     @cached_property
     def _symbols(self) -> list[ModuleSymbol]:
-        """By address. Of several names for one, the plainest comes last: fclose after _IO_fclose."""
-        return sorted(
-            self._listed(), key=lambda s: (s.address, not s.name.startswith("_"), s.name == "free", -len(s.name))
+        """Sorted by address. Of several names for one address, the plainest comes last: fclose after _IO_fclose."""
+        symbols = (
+            ModuleSymbol(symbol.value, symbol.size, symbol.name.partition("@")[0])
+            for table in self._tables
+            for symbol in table.symbols()
+            if symbol.section and symbol.size and symbol.type in (FUNC, OBJECT)
         )
+        return sorted(symbols, key=lambda s: (s.address, not s.name.startswith("_"), s.name == "free", -len(s.name)))
 
-    def _listed(self) -> Iterator[ModuleSymbol]:
-        for table, strings in self._tables:
-            for name, info, _, section, address, size in SYMBOL.iter_unpack(table[: len(table) // 24 * 24]):
-                if section and size and info & 15 in (FUNC, OBJECT):
-                    text = strings[name : strings.find(b"\0", name)].decode(errors="backslashreplace")
-                    yield ModuleSymbol(address, size, text.partition("@")[0])
 
-    def _rows(self, address: int) -> list[dict[Any, Any]]:
-        index = bisect_right(self._descriptions, address, key=lambda pair: pair[0]) - 1
-        if index < 0:
-            return []
-        offset = self._descriptions[index][1]
-        # The public way parses every entry, which takes seconds for a large library.
-        entry = self._frames._parse_entry_at(offset)
-        if not isinstance(entry, FDE) or address >= entry["initial_location"] + entry["address_range"]:
-            return []
-        return list(entry.get_decoded().table)
+class ModuleFrames:
+    """This reads the whole file, so it is made only for a file whose code is on a recorded call stack."""
 
-    @cached_property
-    def _frames(self) -> CallFrameInfo:
-        address, content = self._unwind[".eh_frame"]
-        structs = DWARFStructs(little_endian=True, dwarf_format=32, address_size=8)
-        return CallFrameInfo(io.BytesIO(content), len(content), address, structs, for_eh_frame=True)
+    def __init__(self, file: BufferedReader) -> None:
+        self._image = Image(file.read())
+        self._frames = UnwindTables(self._image)
 
-    @cached_property
-    def _descriptions(self) -> list[tuple[int, int]]:
-        """Where each function starts, and the offset of its entry in .eh_frame."""
-        base, header = self._unwind.get(".eh_frame_hdr", (0, b""))
-        if header.startswith(_SEARCH_TABLE):
-            section = self._unwind[".eh_frame"][0]
-            return [(base + start, base + at - section) for start, at in struct.iter_unpack("<ii", header[12:])]
-        entries = [entry for entry in self._frames.get_entries() if isinstance(entry, FDE)]
-        return sorted((entry["initial_location"], entry.offset) for entry in entries)
+    def rule_at(self, address: int) -> FrameRule:
+        frame = self._frames.at(address)
+        rules = read_frame_rules(self._image, frame) if frame else None
+        if rules is None or (caller := rules.caller_at(address)) is None:
+            return FrameRule()
+        saved_rbp = dict(caller.saved).get("rbp", 0)
+        if caller.base not in _FRAME_BASES or not 0 < caller.offset < 1 << 31 or abs(saved_rbp) >= 1 << 15:
+            return FrameRule()
+        return FrameRule(caller.offset, saved_rbp, _FRAME_BASES[caller.base])
+
+
+def _identify(file: BufferedReader) -> ModuleIdentity:
+    try:
+        is_hardened = any(note.owner.startswith(OWNER) for note in LazyElf.of_file(file.fileno()).notes())
+    except BinaryError:
+        is_hardened = False
+    return ModuleIdentity(hashlib.file_digest(file, "sha256").hexdigest(), is_hardened)
+
+
+class _OncePerFile(Generic[_Facts]):
+    """Reads a file once, by whatever path it is reached. Gives None for a file that cannot be read or understood."""
+
+    def __init__(self, read: Callable[[BufferedReader], _Facts]) -> None:
+        self._read = read
+        self._known: dict[tuple[int, int, int], _Facts | None] = {}
+
+    def __call__(self, path: Path | None) -> _Facts | None:
+        try:
+            if path is None or not path.is_file():
+                return None
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                key = status.st_dev, status.st_ino, status.st_ctime_ns
+                if key not in self._known:
+                    self._known[key] = None  # stays so if the file is refused
+                    self._known[key] = self._read(file)
+                return self._known[key]
+        except (OSError, BinaryError):
+            return None
 
 
 class ModuleCache:
     """A command may start the same program many times."""
 
     def __init__(self) -> None:
-        self._modules: dict[tuple[int, int, int], MappedModule | None] = {}
-
-    def open(self, path: Path) -> MappedModule | None:
-        try:
-            status = os.stat(path)
-        except OSError:
-            return None
-        key = status.st_dev, status.st_ino, status.st_mtime_ns
-        if key not in self._modules:
-            try:
-                self._modules[key] = MappedModule(path) if path.is_file() else None
-            except (OSError, *_MALFORMED):
-                self._modules[key] = None
-        return self._modules[key]
+        self.symbols = _OncePerFile(ModuleSymbols)
+        self.frames = _OncePerFile(ModuleFrames)
+        self.identity = _OncePerFile(_identify)

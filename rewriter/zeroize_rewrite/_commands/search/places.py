@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
-from zeroize_analysis.elf.image import HEADER, PT, SEGMENT, Segment
+from zeroize_analysis.elf.image import Segment
+from zeroize_analysis.elf.lazy import LazyElf
+from zeroize_analysis.errors import CorruptError
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._reports.search import BlockOrigin, PlaceKind
@@ -87,7 +89,7 @@ class Places:
 
     def _in_module(self, loaded: _Loaded, address: int) -> Whereabouts:
         path = self._snapshot.file_of(loaded.first)
-        module = self._modules.open(path) if path else None
+        module = self._modules.symbols(path)
         variable = module.name_at(address - loaded.bias) if module else None
         words = f"the data of {os.path.basename(loaded.first.name)}"
         return Whereabouts("file data", f"{words}, in {variable}" if variable else words, file=loaded.first.name)
@@ -107,12 +109,10 @@ class Places:
         return found
 
     def _loads(self, mapping: MappedRange) -> list[Segment]:
-        page = self._snapshot.read(mapping.start, PAGE)
-        identity, _, _, _, _, table, _, _, _, _, count, *_ = HEADER.unpack_from(page)
-        if not identity.startswith(b"\x7fELF\x02") or table + count * SEGMENT.size > PAGE:
+        try:
+            return LazyElf.of_bytes(self._snapshot.read(mapping.start, PAGE)).loads
+        except CorruptError:
             return []
-        segments = (Segment(*row) for row in SEGMENT.iter_unpack(page[table:][: count * SEGMENT.size]))
-        return [segment for segment in segments if segment.type == PT.LOAD]
 
 
 def _on_stack(stack: StackPlace) -> Whereabouts:

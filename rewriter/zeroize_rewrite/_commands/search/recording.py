@@ -174,7 +174,7 @@ class Recording:
         """The functions of each file that has both malloc and free, at their addresses in the process."""
         allocators = {}
         for mapping in self.files.mappings():
-            module = self.modules.open(self.files.file_of(mapping)) if "x" in mapping.access else None
+            module = self.modules.symbols(self.files.file_of(mapping)) if "x" in mapping.access else None
             if module and (bias := module.bias(mapping)) is not None:
                 functions = module.functions(frozenset(_ROLES))
                 if {"malloc", "free"} <= functions.keys():
@@ -215,11 +215,14 @@ class Recording:
         mapping = mapping_at(self.files.mappings(), address)
         if mapping is None or "x" not in mapping.access or any(address in each for each in self.ours):
             return None, FrameRule()
-        module = self.modules.open(self.files.file_of(mapping)) if mapping.is_file else None
+        path = self.files.file_of(mapping) if mapping.is_file else None
+        module = self.modules.symbols(path)
         if module is None or (bias := module.bias(mapping)) is None:
             return Caller(None, None, address), FrameRule()
         call = address - bias - 1  # a call may be its function's last instruction
-        return Caller(module.name_at(call), mapping.name, address - bias), module.frame_rule(call)
+        frames = self.modules.frames(path)
+        rule = frames.rule_at(call) if frames else FrameRule()
+        return Caller(module.name_at(call), mapping.name, address - bias), rule
 
 
 def _system_call(tid: int, values: dict[str, int], number: int, arguments: tuple[int, ...]) -> int:

@@ -105,7 +105,7 @@ def run_search(request: SearchRequest, progress: Progress) -> Search:
         finds=findings.finds,
         unsearched=findings.unsearched,
         notes=list(dict.fromkeys(findings.notes + sought.notes())),
-        files=findings.files.all(),
+        files=findings.loaded_files(),
         circumstances=circumstances(),
     )
     return _fit_to_show(result, sought)
