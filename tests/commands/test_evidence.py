@@ -286,7 +286,7 @@ def test_the_hashes_overrule_the_user(capfd):
 
 def test_reports_as_pages_and_as_editors_save_them():
     usual = pack(*ALL, code=0)
-    for name, encoding in (("before.json", "utf-16"), ("after.json", "utf-8-sig")):
+    for name, encoding in (("before.json", "utf-8"), ("after.json", "utf-8-sig")):
         Path(name).write_text(json.dumps(read(name), indent=2), encoding, newline="\r\n")
     document = pack(*ALL[:2], "rewrite.html", "verify.html", *ALL[2:], code=0)
     assert all(document[key] == usual[key] for key in ("secrets", "files", "proved", "measured", "limits"))
@@ -297,6 +297,7 @@ def test_reports_as_pages_and_as_editors_save_them():
     [
         (lambda: KEY, "not a report"),
         (lambda: b"", "not a report"),
+        (lambda: Path("after.json").read_text().encode("utf-16"), "not saved as UTF-8"),
         (lambda: b"[" * 100000, "not a report"),
         (lambda: b'{"format": ["x"]}', "not a report of zeroize-rewrite"),
         (lambda: Path("after.json").read_bytes()[:300], "cut short"),

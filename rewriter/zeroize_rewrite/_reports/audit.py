@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from .envelope import Envelope
 from .model import Circumstances, File
 
 # "incomplete": nothing was seen, but some call could not be observed in full.
@@ -51,10 +52,8 @@ class AuditEntry(msgspec.Struct, frozen=True):
     unlisted: bool = False  # it was entered at an address that no list of entry points gave out
 
 
-class Audit(msgspec.Struct, frozen=True, kw_only=True):
+class Audit(Envelope, frozen=True, kw_only=True):
     format: Literal["zeroize-rewrite/audit"] = "zeroize-rewrite/audit"
-    version: Literal[1] = 1
-    tool_version: str
     library: File
     hardened: bool
     program: str  # without its arguments, which may hold a PIN or a key
@@ -73,6 +72,3 @@ class Audit(msgspec.Struct, frozen=True, kw_only=True):
             if name == entry.name or name in entry.aliases:
                 return entry
         raise KeyError(name)
-
-    def to_json(self) -> bytes:
-        return msgspec.json.encode(self) + b"\n"

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from .envelope import Envelope
 from .model import Circumstances, File
 from .package import ContainerImage, PackageFile
 
@@ -85,10 +86,8 @@ class HardenedPackage(msgspec.Struct, frozen=True, kw_only=True):
     images: list[ContainerImage]
 
 
-class Evidence(msgspec.Struct, frozen=True, kw_only=True):
+class Evidence(Envelope, frozen=True, kw_only=True):
     format: Literal["zeroize-rewrite/evidence"] = "zeroize-rewrite/evidence"
-    version: Literal[1] = 1
-    tool_version: str
     date: str
     title: str
     scope: str

@@ -6,6 +6,8 @@ import msgspec
 
 from zeroize_rewrite._contract import Grade as Grade
 
+from .envelope import Envelope
+
 # How it is entered: by its exported name, through a pointer, or only by direct calls from the rest of its file.
 EntryKind = Literal["export", "table", "call"]
 AllowanceKind = Literal[
@@ -149,10 +151,8 @@ class BoundaryFacts(msgspec.Struct, frozen=True, kw_only=True):
     left_out: dict[str, str]  # functions that hold signs of crypto or call it, and why each does not wipe
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class Report(Envelope, frozen=True, kw_only=True):
     format: Literal["zeroize-rewrite/rewrite"] = "zeroize-rewrite/rewrite"
-    version: Literal[1] = 1
-    tool_version: str
     input: File
     output: File
     written: bool
@@ -177,9 +177,6 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
             if name == entry.name or name in entry.aliases:
                 return entry
         raise KeyError(name)
-
-    def to_json(self) -> bytes:
-        return msgspec.json.encode(self) + b"\n"
 
 
 class Body(msgspec.Struct, frozen=True, kw_only=True):
@@ -222,12 +219,10 @@ class Proof(msgspec.Struct, frozen=True, kw_only=True):
     not_proved: dict[str, int]
 
 
-class Verification(msgspec.Struct, frozen=True, kw_only=True):
+class Verification(Envelope, frozen=True, kw_only=True):
     """There is one only if every check passed."""
 
     format: Literal["zeroize-rewrite/verify"] = "zeroize-rewrite/verify"
-    version: Literal[1] = 1
-    tool_version: str
     stock: File
     hardened: File
     stock_package: str | None  # its name and version, where the system's package manager knows the stock file
@@ -244,6 +239,3 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
 
     def timing(self, name: str) -> Timing:
         return {timing.name: timing for timing in self.timings or ()}[name]
-
-    def to_json(self) -> bytes:
-        return msgspec.json.encode(self) + b"\n"

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from .envelope import Envelope
 from .model import Report
 
 PackageKind = Literal["wheel", "jar", "zip", "npm", "tar", "deb", "image", "root", "folder", "file"]
@@ -44,10 +45,8 @@ class ContainerImage(msgspec.Struct, frozen=True, kw_only=True):
     wipes_heap: bool
 
 
-class PackageReport(msgspec.Struct, frozen=True, kw_only=True):
+class PackageReport(Envelope, frozen=True, kw_only=True):
     format: Literal["zeroize-rewrite/package"] = "zeroize-rewrite/package"
-    version: Literal[1] = 1
-    tool_version: str
     kind: PackageKind
     package_name: str
     package_version: str | None
@@ -65,6 +64,3 @@ class PackageReport(msgspec.Struct, frozen=True, kw_only=True):
 
     def member(self, path: str) -> Member:
         return {name: member for member in self.members for name in (member.path, *member.links)}[path]
-
-    def to_json(self) -> bytes:
-        return msgspec.json.encode(self) + b"\n"

@@ -1,7 +1,7 @@
-"use strict";
 // Draws the report of any command. Text reaches the page only through `fill`, as text nodes.
 
 const report = JSON.parse(document.getElementById("report").textContent);
+const { GRADES, VERDICTS, PLACES, MOMENTS, AUDIT_LIMIT, SEARCH_LIMITS } = vocabulary; // from vocabulary.py
 const PAGE_ROWS = 25;
 
 // ---- Elements
@@ -185,15 +185,6 @@ function stackPicture(depth, sides, legend) {
 
 // ---- A rewrite
 
-const GRADES = {
-  uncovered: "could not be wrapped safely",
-  waived: "left out, with a reason",
-  assumed: "wiped, with an allowance for code outside the file",
-  tracked: "wiped to a depth recorded at run time",
-  bounded: "wiped to a static bound",
-  untouched: "leaves nothing, or never returns",
-};
-
 function plannedStack(entry) {
   const depth = entry.bound ?? entry.reserve;
   if (!depth || entry.grade === "untouched") return null;
@@ -319,7 +310,7 @@ function rewritePage() {
       section("limits", "Assumptions and limits", list([
         ...report.assumptions,
         `A call may need up to ${bytes(report.extra_stack)} more stack than with the stock library.`,
-        `The added code was checked in ${count(report.verified_runs)} emulated runs, around stand-in functions.`,
+        `The added code was checked in ${count(report.verified_runs)} emulated runs, around synthetic function bodies.`,
         ...realCode(report.real_code),
         ...report.notes,
       ])),
@@ -356,7 +347,7 @@ function verifyPage() {
     subtitle: "every check passed",
     sections: [
       section("coverage", "Result", facts([
-        ["Emulated", report.runs > 0 && `${count(report.trampolines)} trampolines, in ${count(report.runs)} runs around stand-in functions`],
+        ["Emulated", report.runs > 0 && `${count(report.trampolines)} trampolines, in ${count(report.runs)} runs around synthetic function bodies`],
         ["Proved", proof ? kinds(proof.proved) : "nothing"],
         ["Not proved", proof && kinds(proof.not_proved)],
         ["Real code", `${count(ran.length)} of ${count(bodies.length)} entry points ran to their return, and left nothing`],
@@ -383,13 +374,6 @@ function verifyPage() {
 }
 
 // ---- An audit
-
-const VERDICTS = {
-  residue: "a call left something on the stack or in a register",
-  incomplete: "nothing was seen, but a call was not observed in full",
-  clean: "every call left nothing",
-  "not called": "this run says nothing about it",
-};
 
 function measuredStack(entry) {
   const depth = Math.max(entry.depth, ...entry.residue.map((span) => span.end));
@@ -448,7 +432,7 @@ function auditPage() {
       entrySections("Result", summary, VERDICTS, (entry) => entry.verdict, (entry) => entry.stack_bytes, columns,
         (entry) => entry.registers.join(" "), describeMeasurement),
       section("limits", "Assumptions and limits", list([
-        "An audit speaks only for the calls that this program made, and for the code that this processor was given.",
+        AUDIT_LIMIT,
         `The registers seen are those of ${report.registers_seen}. Up to ${bytes(report.window)} were watched below each call.`,
         "A register that may hold a result is listed, and not judged.",
         "The caller's buffers and contexts, the heap, and threads that the library starts are not looked at.",
@@ -465,23 +449,12 @@ function auditPage() {
 
 // ---- A search
 
-// For each kind of place: its colour, and what it is.
-const PLACES = {
-  "freed heap": ["residue", "a block that was given back to the allocator"],
-  "dead stack": ["residue", "left by a function that has returned"],
-  register: ["residue", "of a thread, as it stood"],
-  stack: ["residue", "of a thread that was running on another"],
-  heap: ["waived", "in use or freed: this allocator does not tell"],
-  "anonymous memory": ["waived", "mapped by the program or by its own allocator"],
-  "live heap": ["assumed", "a block that is in use"],
-  "live stack": ["assumed", "within the frame of a running function"],
-  "file data": ["tracked", "a global variable or a constant"],
-  arguments: ["tracked", "the command line or the environment"],
-  "mapped file": ["tracked", "the content of a file"],
-  "shared memory": ["tracked", "other processes may see it too"],
+const PLACES_BY_TONE = {
+  residue: ["freed heap", "dead stack", "register", "stack"],
+  waived: ["heap", "anonymous memory"],
+  assumed: ["live heap", "live stack"],
 };
-const MOMENTS = { running: "while it ran", exit: "just before its exit", core: "from its core" };
-
+const placeTone = (place) => Object.keys(PLACES_BY_TONE).find((name) => PLACES_BY_TONE[name].includes(place)) ?? "tracked";
 const pidColumn = { ...number("Process", (row) => row.pid), show: (row) => String(row.pid) };
 const amount = (find) => (find.whole ? "whole" : bytes(find.size));
 const callStack = (stack) =>
@@ -509,7 +482,7 @@ function findSections(summary) {
   ]);
   const columns = [
     column("Secret", (find) => find.secret),
-    column("Place", (find) => find.place, (find) => tag(PLACES[find.place][0], find.place)),
+    column("Place", (find) => find.place, (find) => tag(placeTone(find.place), find.place)),
     column("Form", (find) => find.form),
     { ...number("Amount", (find) => find.size), show: amount },
     pidColumn,
@@ -520,9 +493,9 @@ function findSections(summary) {
   const view = table(finds, columns, { what: "finds", words, choose });
   choose(finds[0]);
   const present = Object.keys(PLACES).filter((place) => finds.some((find) => find.place === place));
-  const meanings = Object.fromEntries(present.map((place) => [place, PLACES[place][1]]));
+  const meanings = Object.fromEntries(present.map((place) => [place, PLACES[place]]));
   return [
-    section("coverage", "Result", summary, classCards(finds, meanings, (find) => find.place, view, (place) => PLACES[place][0])),
+    section("coverage", "Result", summary, classCards(finds, meanings, (find) => find.place, view, placeTone)),
     section("finds", "Finds", html("div", { class: "split" }, view.element, detail)),
   ];
 }
@@ -563,12 +536,7 @@ function searchPage() {
         column("SHA-256", (each) => each.sha256, (each) => code(each.sha256) || "not known"),
       ]),
       report.circumstances && section("run", "Run", machine(report.circumstances)),
-      section("limits", "Assumptions and limits", list([
-        "A search speaks for one moment of this run, and for the secrets that were given.",
-        "A piece counts from 8 bytes. One of fewer than 15 bytes, or a form that the search does not know, may be missed.",
-        "The kernel's own memory, such as its buffers for files and sockets, is not searched.",
-        ...report.notes,
-      ])),
+      section("limits", "Assumptions and limits", list([...SEARCH_LIMITS, "A piece counts from 8 bytes.", ...report.notes])),
     ],
   };
 }

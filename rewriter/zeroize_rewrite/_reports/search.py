@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from .envelope import Envelope
 from .model import Circumstances
 
 # "incomplete": nothing was found, but something was not searched, or the command failed.
@@ -92,10 +93,8 @@ class Unsearched(msgspec.Struct, frozen=True):
     size: int | None = None
 
 
-class Search(msgspec.Struct, frozen=True, kw_only=True):
+class Search(Envelope, frozen=True, kw_only=True):
     format: Literal["zeroize-rewrite/search"] = "zeroize-rewrite/search"
-    version: Literal[1] = 1
-    tool_version: str
     source: Literal["process", "core", "command"]
     target: str  # the program, or the core file
     exit_status: int | None  # of a command that ended by itself; negative for a signal
@@ -107,6 +106,3 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
     files: list[LoadedFile] = []
     circumstances: Circumstances | None = None  # for a core, those of the search and not of the process
-
-    def to_json(self) -> bytes:
-        return msgspec.json.encode(self) + b"\n"

@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from importlib.metadata import version
 from itertools import combinations
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from zeroize_rewrite._errors import InputError, translated
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.audit import Audit, AuditEntry, Verdict
 from zeroize_rewrite._reports.circumstances import circumstances
+from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.text import printable_path
 from zeroize_rewrite._system.launch import check_command, find_program
 from zeroize_rewrite._system.locate import locate, read_library
@@ -124,7 +124,7 @@ def _read(
     if sign := integrity_sign(library.path, library.image):
         notes.append(f"the library checks its own integrity ({sign}), which the instrumented copy may fail")
     return Audit(
-        tool_version=version("zeroize-rewrite"),
+        tool_version=tool_version(),
         library=describe_file(library.path, library.image.data),
         hardened=library.hardened,
         program=program,

@@ -16,7 +16,7 @@ from zeroize_patches.x86_64.wiping import tripwire
 from zeroize_patches.x86_64.wiping.trampolines import LINKAGE, wipe_length
 
 from zeroize_rewrite._core.knowledge.library import Knowledge
-from zeroize_rewrite._core.manifest import HARDEN_AGAIN, Manifest, read_manifest
+from zeroize_rewrite._core.manifest import Manifest, read_manifest
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.plan.analysed import analyse_library, check_user_names
 from zeroize_rewrite._core.plan.depths import find_depths
@@ -101,8 +101,6 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
     places = [(spec.real, manifest.code + offset, None) for offset, spec in manifest.entries]
     watched, notes, local_names = [], list(knowledge.notes), function_names(image)
     unwatchable = {}
-    if manifest.version == 1:
-        notes.append(HARDEN_AGAIN)
     if manifest.settings.isolation:
         notes.append("isolated calls run on private stacks, which were not looked at; the caller's stack was")
     unwrapped = [(at, to, why or (_NO_TRAMPOLINE if manifest.partial else None)) for at, to, why in manifest.unwrapped]

@@ -10,6 +10,7 @@ from zeroize_rewrite._reports.evidence import Claim
 from zeroize_rewrite._reports.model import Allowance, Report, Verification
 from zeroize_rewrite._reports.package import PackageReport
 from zeroize_rewrite._reports.search import Search
+from zeroize_rewrite._reports.vocabulary import AUDIT_LIMIT, SEARCH_LIMITS
 
 from .joining import Joined
 from .words import counted, listed, with_counts
@@ -88,13 +89,8 @@ def _start_of(note: str) -> str:
 
 
 def _of_search(report: Search) -> _Sentences:
-    yield "limits", "A search speaks for one moment of one run, and for the secrets that it was given."
+    yield from (("limits", text) for text in SEARCH_LIMITS)
     yield "limits", "No report holds a secret, so the secrets of two searches are matched by name and not by value."
-    yield (
-        "limits",
-        "A search may miss a piece of under 15 bytes, and misses a derived value whose form it does not know.",
-    )
-    yield "limits", "The kernel's own memory, such as its buffers for files and sockets, was not searched."
     yield from _notes(report.notes)
 
 
@@ -126,10 +122,7 @@ def _of_audit(report: Audit) -> _Sentences:
         yield "open", f"The program entered the code by a way that hardening does not cover: {listed(unlisted)}."
     if not report.guarded:
         yield "open", "The audit watched only the entry points that the hardened file lists."
-    yield (
-        "limits",
-        "An audit speaks for the calls that one program made, and for the code that one processor was given.",
-    )
+    yield "limits", AUDIT_LIMIT
     if unsettled := [entry.name for entry in called if entry.possible_results]:
         yield "limits", f"The audit did not judge the registers that may hold a result of {listed(unsettled)}."
     yield from _notes(report.notes)
@@ -137,7 +130,7 @@ def _of_audit(report: Audit) -> _Sentences:
 
 def _of_verification(report: Verification) -> _Sentences:
     if report.proof is None:
-        yield "open", "It was hardened in an old format, whose added code `verify` neither proves nor emulates."
+        yield "open", "`verify` neither proved nor emulated its added code; harden the stock file again."
     else:
         yield (
             "proved",
@@ -198,7 +191,7 @@ def _of_rewrite(report: Report) -> _Sentences:
     if keeping := [entry.name for entry in report.entries if entry.kept]:
         yield "limits", f"A register that may hold a result is not cleared after {listed(keeping)}."
     runs = counted(report.verified_runs, "run")
-    yield "measured", f"In an emulator, the added code cleaned up after stand-ins for the functions, in {runs}."
+    yield "measured", f"In an emulator, the added code cleaned up after synthetic function bodies, in {runs}."
     if (real := report.real_code) and real.returned:
         yield "measured", f"There the real code of {counted(real.returned, 'entry point')} gave the stock results."
     if (check := report.cross_check) and not check.not_run:

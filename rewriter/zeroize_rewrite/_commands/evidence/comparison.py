@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from zeroize_rewrite._commands.app.folder import WIPE
 from zeroize_rewrite._reports.evidence import Claim, Copies, SearchRun, SecretRow, SecretTally, Side, TestOutcome
 from zeroize_rewrite._reports.search import Caller, Search, SecretFind
+from zeroize_rewrite._reports.vocabulary import MOMENTS
 
 from .joining import Joined, SidedSearch, base_name, is_same_name
 from .words import counted, listed
 
 _KEY_LOG_NAME = re.compile(r".*:\d+ ([A-Z][A-Z0-9_]*)", re.DOTALL)
 _CALLERS_NAMED = 3
-_MOMENTS = {"running": "while it ran", "exit": "at its exit", "core": "in its core file"}
 
 
 class BeforeAndAfter:
@@ -57,7 +57,7 @@ class BeforeAndAfter:
                 yield from (Claim(text, [], cited) for text in _gaps(report))
                 yield from self._other_files(search)
         moments = {side: {m for run in self.runs if run.side == side for m in run.moments} for side in self._sides}
-        if moments["after"] == {_MOMENTS["exit"]} and moments["before"] - moments["after"]:
+        if moments["after"] == {MOMENTS["exit"]} and moments["before"] - moments["after"]:
             yield Claim(
                 "After hardening, the program was searched only at its exit, when its clean-up had already run."
             )
@@ -108,7 +108,7 @@ class BeforeAndAfter:
             side=search.side,
             side_from="hashes" if search.is_checked else "user",
             programs=list(dict.fromkeys(self._programs(search).values())),
-            moments=list(dict.fromkeys(_MOMENTS[process.moment] for process in report.processes)),
+            moments=list(dict.fromkeys(MOMENTS[process.moment] for process in report.processes)),
             processes=len(report.processes),
             bytes_searched=sum(process.bytes_searched for process in report.processes),
             is_complete=report.verdict != "incomplete" and not any(_gaps(report)),

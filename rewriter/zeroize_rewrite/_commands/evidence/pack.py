@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from importlib.metadata import version
 from typing import Any, get_args
 
 import msgspec
@@ -10,6 +9,7 @@ import msgspec
 from zeroize_rewrite._contract import Grade
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._reports.circumstances import now
+from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.evidence import Claim, Evidence, HardenedFile, HardenedPackage, SearchRun
 from zeroize_rewrite._reports.model import Choices
 from zeroize_rewrite._reports.package import PackageReport
@@ -34,7 +34,7 @@ def make_pack(sources: Sources) -> Evidence:
     outcome, headline = test.conclusion()
     packages = [_package(source.number, source.document) for source in sources.of(PackageReport)]
     pack = Evidence(
-        tool_version=version("zeroize-rewrite"),
+        tool_version=tool_version(),
         date=now(),
         title=listed(test.subjects() or [each.name for each in packages or joined.pairs], _NAMES_IN_TITLE),
         scope=_SCOPE,

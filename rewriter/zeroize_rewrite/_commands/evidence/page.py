@@ -1,9 +1,8 @@
 """A pack as a page. It has no script and hides nothing, so that it prints whole and reads the same anywhere."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from xml.etree.ElementTree import Element, tostring
+from collections.abc import Iterable, Sequence
+from xml.etree.ElementTree import Element
 
 from zeroize_rewrite._reports.evidence import (
     Claim,
@@ -17,12 +16,11 @@ from zeroize_rewrite._reports.evidence import (
 )
 from zeroize_rewrite._reports.model import File
 from zeroize_rewrite._reports.package import PackageFile
-from zeroize_rewrite._reports.page import policy_digest
+from zeroize_rewrite._reports.page import Content, page, tag
+from zeroize_rewrite._reports.vocabulary import GRADES
 
 from .statement import statement
 from .words import counted, listed
-
-_Content = Element | str | None | Iterable["_Content"]
 
 _ROWS_ON_FIRST_SCREEN, _PLACES_IN_A_CELL, _NAMES_IN_A_CELL = 6, 3, 4
 _SIDES: tuple[Side, ...] = ("before", "after")
@@ -31,73 +29,30 @@ _OUTCOMES = {
     "left": "Secrets are left after hardening",
     "not shown": "The test is not conclusive",
 }
-_GRADES = {
-    "bounded": "wiped to a fixed depth",
-    "tracked": "wiped to a depth recorded as they run",
-    "assumed": "wiped with an allowance for outside code",
-    "untouched": "leave nothing or never return",
-    "waived": "left out on purpose",
-    "uncovered": "could not be hardened",
-}
 
 
 def evidence_page(pack: Evidence) -> str:
-    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
-    main = _tag("main", _first_screen(pack), _files(pack), _reports(pack), _claims(pack), _every_secret(pack))
-    title = _tag("title", f"Key destruction evidence: {pack.title}")
-    data = statement(pack).replace("<", r"\u003c")  # so that no name can end the element
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src '{policy_digest(style)}'">
-{tostring(title, encoding="unicode", method="html")}
-<style>{style}</style>
-{tostring(main, encoding="unicode", method="html")}
-<script type="application/json" id="statement">{data}</script>
-</html>
-"""
+    main = tag("main.pack", _first_screen(pack), _files(pack), _reports(pack), _claims(pack), _every_secret(pack))
+    return page(f"Key destruction evidence: {pack.title}", main, "statement", statement(pack))
 
 
-def _tag(name: str, *content: _Content, **attributes: str) -> Element:
-    """`name` may have classes, as in "td.left". Strings only ever become text."""
-    kind, *classes = name.split(".")
-    element = Element(kind, attributes | ({"class": " ".join(classes)} if classes else {}))
-    for part in _flat(content):
-        if isinstance(part, Element):
-            element.append(part)
-        elif len(element):
-            element[-1].tail = (element[-1].tail or "") + part
-        else:
-            element.text = (element.text or "") + part
-    return element
+def _table(kind: str, headings: Sequence[str], rows: Iterable[Content]) -> Element:
+    head = tag("thead", tag("tr", (tag("th", heading, scope="col") for heading in headings)))
+    return tag(f"table.{kind}", head, tag("tbody", (tag("tr", cells) for cells in rows)))
 
 
-def _flat(content: _Content) -> Iterator[Element | str]:
-    if isinstance(content, Element | str):
-        yield content
-    elif content is not None:
-        for part in content:
-            yield from _flat(part)
+def _section(name: str, heading: str, introduction: str, *content: Content) -> Element:
+    return tag("section", tag("h2", heading), tag("p.faint", _with_code(introduction)), content, id=name)
 
 
-def _table(kind: str, headings: Sequence[str], rows: Iterable[_Content]) -> Element:
-    head = _tag("thead", _tag("tr", (_tag("th", heading, scope="col") for heading in headings)))
-    return _tag(f"table.{kind}", head, _tag("tbody", (_tag("tr", cells) for cells in rows)))
-
-
-def _section(name: str, heading: str, introduction: str, *content: _Content) -> Element:
-    return _tag("section", _tag("h2", heading), _tag("p.faint", _with_code(introduction)), content, id=name)
-
-
-def _with_code(text: str) -> _Content:
+def _with_code(text: str) -> Content:
     """Backquotes mark a command. In a name from a binary they change only the font."""
     parts = text.split("`")
-    return text if len(parts) % 2 == 0 else [_tag("code", p) if n % 2 else p for n, p in enumerate(parts)]
+    return text if len(parts) % 2 == 0 else [tag("code", p) if n % 2 else p for n, p in enumerate(parts)]
 
 
-def _cited(numbers: Iterable[int]) -> _Content:
-    return [(" " if index else "", _tag("a", f"[{n}]", href=f"#report-{n}")) for index, n in enumerate(numbers)]
+def _cited(numbers: Iterable[int]) -> Content:
+    return [(" " if index else "", tag("a", f"[{n}]", href=f"#report-{n}")) for index, n in enumerate(numbers)]
 
 
 def _date(date: str) -> str:
@@ -107,20 +62,20 @@ def _date(date: str) -> str:
 def _first_screen(pack: Evidence) -> Element:
     tone = "good" if pack.is_conclusive else "bad" if pack.outcome == "left" else "doubtful"
     points = f", with {counted(len(pack.open_points), 'open point')}" if pack.open_points else ""
-    return _tag(
+    return tag(
         "section",
-        _tag("p.kicker", "Key destruction evidence"),
-        _tag("h1", pack.title),
-        _tag("p", f"Hardened: {_versions(pack)}.") if pack.files else None,
-        _tag("p.faint", f"Made on {_date(pack.date)} by zeroize-rewrite {pack.tool_version}. {pack.scope}"),
-        _tag(
+        tag("p.kicker", "Key destruction evidence"),
+        tag("h1", pack.title),
+        tag("p", f"Hardened: {_versions(pack)}.") if pack.files else None,
+        tag("p.faint", f"Made on {_date(pack.date)} by zeroize-rewrite {pack.tool_version}. {pack.scope}"),
+        tag(
             f"div.outcome.{tone}",
-            _tag("strong", _OUTCOMES[pack.outcome], points),
-            _tag("p", pack.headline),
+            tag("strong", _OUTCOMES[pack.outcome], points),
+            tag("p", pack.headline),
             id="outcome",
         ),
         _test(pack) if pack.searches else None,
-        _tag("div", _tag("h2", "Open points"), _claim_list(pack.open_points), id="open") if pack.open_points else None,
+        tag("div", tag("h2", "Open points"), _claim_list(pack.open_points), id="open") if pack.open_points else None,
         id="test",
     )
 
@@ -134,18 +89,18 @@ def _versions(pack: Evidence) -> str:
     return "; ".join([*groups[:_NAMES_IN_A_CELL], *more])
 
 
-def _test(pack: Evidence) -> _Content:
+def _test(pack: Evidence) -> Content:
     fits = len(pack.secrets) <= _ROWS_ON_FIRST_SCREEN
     shown = pack.secrets if fits else pack.secrets[: _ROWS_ON_FIRST_SCREEN - 1]
-    rows: list[_Content] = [[_tag("th", _tag("code", row.name), scope="row"), _sides(row)] for row in shown]
+    rows: list[Content] = [[tag("th", tag("code", row.name), scope="row"), _sides(row)] for row in shown]
     if rest := pack.secrets[len(shown) :]:
         before, after = (_total([getattr(row, side) for row in rest]) for side in _SIDES)
-        label = _tag("a", f"{len(rest):,} more, listed at the end", href="#secrets")
-        rows.append([_tag("th", label, scope="row"), _sides(SecretRow("", before, after))])
-    runs = [_tag("td.faint", (_run(pack, run) for run in pack.searches if run.side == side)) for side in _SIDES]
-    rows.append([_tag("th.faint", "What was searched", scope="row"), runs])
+        label = tag("a", f"{len(rest):,} more, listed at the end", href="#secrets")
+        rows.append([tag("th", label, scope="row"), _sides(SecretRow("", before, after))])
+    runs = [tag("td.faint", (_run(pack, run) for run in pack.searches if run.side == side)) for side in _SIDES]
+    rows.append([tag("th.faint", "What was searched", scope="row"), runs])
     return [
-        _tag("p", "The test: let the program use its secrets, then search all of its memory and registers for them."),
+        tag("p", "The test: let the program use its secrets, then search all of its memory and registers for them."),
         _table("comparison", ["Secret", "Before hardening", "After hardening"], rows),
     ]
 
@@ -162,10 +117,10 @@ def _sides(row: SecretRow) -> list[Element]:
 
 def _tally_cell(tally: SecretTally | None, tone_if_empty: str) -> Element:
     if tally is None:
-        return _tag("td.doubtful", _tag("b", "Not searched for"))
+        return tag("td.doubtful", tag("b", "Not searched for"))
     if not tally.found:
-        return _tag(
-            f"td.{tone_if_empty}", _tag("b", "Not found" if tally.sought == 1 else f"None of {tally.sought:,} found")
+        return tag(
+            f"td.{tone_if_empty}", tag("b", "Not found" if tally.sought == 1 else f"None of {tally.sought:,} found")
         )
     places: Counter[str] = Counter()
     for copies in tally.copies:
@@ -174,7 +129,7 @@ def _tally_cell(tally: SecretTally | None, tone_if_empty: str) -> Element:
         [f"{counted(count, 'copy', 'copies')} in {place}" for place, count in places.most_common()], _PLACES_IN_A_CELL
     )
     found = "Found" if tally.sought == 1 else f"{tally.found:,} of {tally.sought:,} found"
-    return _tag("td.bad", _tag("b", found), f": {where}")
+    return tag("td.bad", tag("b", found), f": {where}")
 
 
 def _run(pack: Evidence, run: SearchRun) -> Element:
@@ -188,16 +143,16 @@ def _run(pack: Evidence, run: SearchRun) -> Element:
         loaded = "It had loaded no hardened file. "
     circumstances = pack.reports[run.report - 1].circumstances
     date = f"{_date(circumstances.date)} " if circumstances else None
-    return _tag("p", what, loaded, _tag("br"), date, _cited([run.report]))
+    return tag("p", what, loaded, tag("br"), date, _cited([run.report]))
 
 
-def _facts(*pairs: tuple[str, _Content]) -> Element:
-    return _tag("dl", ([_tag("dt", name), _tag("dd", value)] for name, value in pairs if value))
+def _facts(*pairs: tuple[str, Content]) -> Element:
+    return tag("dl", ([tag("dt", name), tag("dd", value)] for name, value in pairs if value))
 
 
-def _hashed(file: File | PackageFile) -> _Content:
+def _hashed(file: File | PackageFile) -> Content:
     size = "" if file.size is None else f", {file.size:,} bytes"
-    return [_tag("div", file.path, size), _tag("code.hash", f"SHA-256 {file.sha256}") if file.sha256 else None]
+    return [tag("div", file.path, size), tag("code.hash", f"SHA-256 {file.sha256}") if file.sha256 else None]
 
 
 def _files(pack: Evidence) -> Element:
@@ -207,7 +162,7 @@ def _files(pack: Evidence) -> Element:
         "A stock file is the vendor's. In its hardened copy, each function by which the crypto code is entered, "
         "an entry point, clears the registers and zeroes the stack that it used as it returns.",
         map(_package, pack.packages),
-        map(_file, pack.files) if pack.files else _tag("p", "No report says which files were hardened."),
+        map(_file, pack.files) if pack.files else tag("p", "No report says which files were hardened."),
     )
 
 
@@ -215,16 +170,16 @@ def _package(package: HardenedPackage) -> Element:
     images = [
         (
             "Image",
-            [_tag("div", ", ".join(image.names)), _tag("code.hash", f"{image.input_id} became {image.output_id}")],
+            [tag("div", ", ".join(image.names)), tag("code.hash", f"{image.input_id} became {image.output_id}")],
         )
         for image in package.images
     ]
     facts = _facts(("Stock", _hashed(package.input)), ("Hardened", _hashed(package.output)), *images)
-    return _tag("article", _tag("h3", f"{package.name} ({package.kind}) ", _cited([package.report])), facts)
+    return tag("article", tag("h3", f"{package.name} ({package.kind}) ", _cited([package.report])), facts)
 
 
 def _file(file: HardenedFile) -> Element:
-    grades = "; ".join(f"{count:,} {_GRADES[grade]}" for grade, count in file.grades.items())
+    grades = "; ".join(f"{count:,} {GRADES[grade]}" for grade, count in file.grades.items())
     facts = _facts(
         ("Package", file.package or "not known"),
         ("Stock", _hashed(file.stock)),
@@ -233,7 +188,7 @@ def _file(file: HardenedFile) -> Element:
         ("Settings", "; ".join(file.options)),
         ("Reports", _cited(file.reports)),
     )
-    return _tag("article", _tag("h3", file.name), facts)
+    return tag("article", tag("h3", file.name), facts)
 
 
 def _reports(pack: Evidence) -> Element:
@@ -244,10 +199,10 @@ def _reports(pack: Evidence) -> Element:
             machines[f"{ran.processor} ({', '.join(ran.features)}); {ran.system}"].append(report.number)
         rows.append(
             [
-                _tag("td", f"[{report.number}]", id=f"report-{report.number}"),
-                _tag("td", report.kind, _tag("div.faint", report.tool_version)),
-                _tag("td", report.file.path, _tag("code.hash", report.file.sha256)),
-                _tag("td", _date(ran.date) if ran else _tag("span.faint", "not recorded")),
+                tag("td", f"[{report.number}]", id=f"report-{report.number}"),
+                tag("td", report.kind, tag("div.faint", report.tool_version)),
+                tag("td", report.file.path, tag("code.hash", report.file.sha256)),
+                tag("td", _date(ran.date) if ran else tag("span.faint", "not recorded")),
             ]
         )
     return _section(
@@ -256,11 +211,11 @@ def _reports(pack: Evidence) -> Element:
         "Everything here comes from these reports, which are cited by number. Keep them with the pack.",
         _facts(*(("Machine", [machine, " ", _cited(numbers)]) for machine, numbers in machines.items())),
         _table("reports", ["", "Kind", "Report and its SHA-256", "Date"], rows),
-        [_tag("h3", "The hashes agree"), _claim_list(pack.agreements)] if pack.agreements else None,
+        [tag("h3", "The hashes agree"), _claim_list(pack.agreements)] if pack.agreements else None,
     )
 
 
-def _claims(pack: Evidence) -> _Content:
+def _claims(pack: Evidence) -> Content:
     parts = [
         ("proved", "What is proved", "True of every run, as far as the assumptions below hold.", pack.proved),
         ("measured", "What is measured", "Seen in the runs that were made, and not claimed of others.", pack.measured),
@@ -268,9 +223,7 @@ def _claims(pack: Evidence) -> _Content:
         ("limits", "Limits", "What is not covered, and what the reports themselves remark.", pack.limits),
     ]
     return [
-        _section(
-            name, heading, introduction, _claim_list(claims) if claims else _tag("p", "Nothing, in these reports.")
-        )
+        _section(name, heading, introduction, _claim_list(claims) if claims else tag("p", "Nothing, in these reports."))
         for name, heading, introduction, claims in parts
     ]
 
@@ -280,24 +233,24 @@ def _claim_list(claims: Sequence[Claim]) -> Element:
     groups: defaultdict[tuple[str, ...], list[Claim]] = defaultdict(list)
     for claim in claims:
         groups[tuple(sorted(claim.about))].append(claim)
-    return _tag(
+    return tag(
         "div.claims",
         (
-            [_tag("h4", ", ".join(about)) if about else None, _tag("ul", map(_claim, groups[about]))]
+            [tag("h4", ", ".join(about)) if about else None, tag("ul", map(_claim, groups[about]))]
             for about in sorted(groups, key=lambda about: (bool(about), -len(about), about))
         ),
     )
 
 
 def _claim(claim: Claim) -> Element:
-    return _tag("li", _with_code(claim.text), " ", _cited(claim.reports))
+    return tag("li", _with_code(claim.text), " ", _cited(claim.reports))
 
 
 def _every_secret(pack: Evidence) -> Element | None:
     if not pack.secrets:
         return None
     rows = (
-        [_tag("th", _tag("code", row.name), scope="row"), _details(row.before, False), _details(row.after, True)]
+        [tag("th", tag("code", row.name), scope="row"), _details(row.before, False), _details(row.after, True)]
         for row in pack.secrets
     )
     return _section(
@@ -312,12 +265,12 @@ def _every_secret(pack: Evidence) -> Element | None:
 def _details(tally: SecretTally | None, with_remedy: bool) -> Element:
     if tally is None or not tally.copies:
         return _tally_cell(tally, "plain")
-    lines = [_tag("b", f"{tally.found:,} of {tally.sought:,} found")]
+    lines = [tag("b", f"{tally.found:,} of {tally.sought:,} found")]
     for copies in tally.copies:
         amounts = [f"{copies.whole:,} whole"] if copies.whole else []
         amounts += [counted(copies.count - copies.whole, "piece")] if copies.count > copies.whole else []
         origins = {"allocated by": copies.allocated_by, "freed by": copies.freed_by}
-        known = [_tag("div.faint", f"{verb} {names}") for verb, names in origins.items() if names]
-        lines.append(_tag("div", f"{listed(amounts)} in {copies.place}, {copies.form}", known))
+        known = [tag("div.faint", f"{verb} {names}") for verb, names in origins.items() if names]
+        lines.append(tag("div", f"{listed(amounts)} in {copies.place}, {copies.form}", known))
     remedies = dict.fromkeys(copies.remedy for copies in tally.copies) if with_remedy else ()
-    return _tag("td.plain", lines, (_tag("p.faint", _with_code(remedy)) for remedy in remedies))
+    return tag("td.plain", lines, (tag("p.faint", _with_code(remedy)) for remedy in remedies))

@@ -1,33 +1,29 @@
 """Reads the reports that a pack is made from."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import msgspec
-
 from zeroize_rewrite._core.describe.rewrite import describe_file
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import RECORD, AppRecord
 from zeroize_rewrite._reports.audit import Audit
+from zeroize_rewrite._reports.envelope import Envelope, read_report
 from zeroize_rewrite._reports.evidence import ReportKind, Side, SourceReport
 from zeroize_rewrite._reports.model import File, Report, Verification
 from zeroize_rewrite._reports.package import PackageReport
 from zeroize_rewrite._reports.search import Search
 
-LONGEST_REPORT = 512 << 20  # libcrypto's has 8 MB, and an image's holds one for each of its files
-_TYPES: dict[ReportKind, type[msgspec.Struct]] = {
-    "rewrite": Report,
-    "verify": Verification,
-    "audit": Audit,
-    "search": Search,
-    "app": AppRecord,
-    "package": PackageReport,
+_KINDS: dict[type[Envelope], ReportKind] = {
+    Report: "rewrite",
+    Verification: "verify",
+    Audit: "audit",
+    Search: "search",
+    AppRecord: "app",
+    PackageReport: "package",
 }
-_PAGE_DATA = re.compile(r'<script type="application/json" id="report">(.*?)</script>', re.DOTALL)
 _WHAT_TO_GIVE = "give what --report wrote, or a folder that `zeroize-rewrite app` wrote"
 _Document = TypeVar("_Document", covariant=True)
 
@@ -72,8 +68,10 @@ class Sources:
         ]
 
     def _add(self, path: Path, side: Side | None) -> Source[Any]:
-        content = _read(path)
-        kind, document = _decode(path, content)
+        document, content = read_report(path, [*_KINDS], _WHAT_TO_GIVE)
+        if _contradicts_itself(document):
+            raise InputError(f"{path}: its verdict does not follow from the rest of it; make it again")
+        kind = _KINDS[type(document)]
         self.paths.append(path)
         if side and kind != "search":
             raise InputError(f"{path}: --{side} takes the report of a search; give this one without it")
@@ -91,43 +89,7 @@ class Sources:
         return source
 
 
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            if (
-                path.stat().st_size <= LONGEST_REPORT
-                and len(content := file.read(LONGEST_REPORT + 1)) <= LONGEST_REPORT
-            ):
-                return content
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; {_WHAT_TO_GIVE}") from None
-    raise InputError(f"{path}: it is longer than the limit of {LONGEST_REPORT >> 20} MiB")
-
-
-def _decode(path: Path, content: bytes) -> tuple[ReportKind, Any]:
-    """No message quotes the content, in case a key was given by mistake."""
-    try:
-        text = content.decode(json.detect_encoding(content))
-        page = _PAGE_DATA.search(text) if text.lstrip().startswith("<") else None
-        fields = json.loads(page[1] if page else text)
-    except (ValueError, RecursionError):
-        raise InputError(f"{path}: it is not a report, or is cut short; {_WHAT_TO_GIVE}") from None
-    named = fields.get("format") if isinstance(fields, dict) else None
-    kind = next((kind for kind in _TYPES if named == f"zeroize-rewrite/{kind}"), None)
-    if kind is None:
-        raise InputError(f"{path}: it is not a report of zeroize-rewrite; {_WHAT_TO_GIVE}")
-    if isinstance(fields.get("version"), int) and fields["version"] > 1:
-        raise InputError(f"{path}: it has version {fields['version']} of its format; install a newer zeroize-rewrite")
-    try:
-        document = msgspec.convert(fields, _TYPES[kind])
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise InputError(f"{path}: this {kind} report is damaged ({error}); make it again") from None
-    if _contradicts_itself(document):
-        raise InputError(f"{path}: its verdict does not follow from the rest of it; make it again")
-    return kind, document
-
-
-def _contradicts_itself(document: msgspec.Struct) -> bool:
+def _contradicts_itself(document: Envelope) -> bool:
     if isinstance(document, Search):
         found = {find.secret for find in document.finds}
         is_counted = found == {secret.name for secret in document.secrets if secret.finds}

@@ -9,8 +9,7 @@ from zeroize_rewrite._console.options import add_options, read_options
 from zeroize_rewrite._console.shorten import demangled, readable
 from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display, show
 from zeroize_rewrite._reports.model import Entry, Report
-
-_WAYS_IN = {"export": "exported", "table": "reached by pointer", "call": "called directly"}
+from zeroize_rewrite._reports.vocabulary import ENTRY_KINDS
 
 
 def parser() -> Parser:
@@ -50,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verdict(report: Report, entry: Entry) -> Iterator[str]:
-    yield f"{entry.name} at {entry.address:#x}, {_WAYS_IN[entry.kind]}"
+    yield f"{entry.name} at {entry.address:#x}, {ENTRY_KINDS[entry.kind]}"
     in_source = demangled(entry.name)
     facts = {
         "in the source": "" if in_source == entry.name else in_source,

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ import msgspec
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.circumstances import circumstances
+from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.search import Search, SearchVerdict, SoughtSecret, Unsearched
 from zeroize_rewrite._system import ptrace
 from zeroize_rewrite._system.launch import check_command, launched
@@ -95,7 +95,7 @@ def run_search(request: SearchRequest, progress: Progress) -> Search:
         source, target = "process", findings.processes[0].program
     counts = Counter(find.secret for find in findings.finds)
     result = Search(
-        tool_version=version("zeroize-rewrite"),
+        tool_version=tool_version(),
         source=source,
         target=target,
         exit_status=status,
