@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pydemumble import demangle
 
+from zeroize_rewrite._reports.text import clipped, some
+
 _MANGLED = re.compile(r"\b_[ZR][\w$]+(?:\.[\w$]+|\.\.[\w$]+)*")
 _LLVM_SUFFIX = re.compile(r"\.llvm\.\d+")
 # A mangled name can refer back to its own parts, and so double in length with each few bytes. Within these limits
@@ -34,20 +36,6 @@ def _demangle(name: str) -> str:
     return demangle(_LLVM_SUFFIX.sub("", name)) or name
 
 
-def clipped(text: str, longest: int) -> str:
-    if len(text) <= longest:
-        return text
-    half = (longest - len("...")) // 2
-    return f"{text[:half]}...{text[-half:]}"
-
-
-def some(items: Sequence[str], most: int) -> str:
-    """As in "a, b and 3 more"."""
-    if len(items) <= most:
-        return ", ".join(items)
-    return f"{', '.join(items[:most])} and {len(items) - most:,} more"
-
-
 def some_names(names: Sequence[str]) -> str:
     """As many as fit on a line or two."""
     shown: list[str] = []
@@ -63,10 +51,6 @@ def some_lines(lines: Sequence[str], most: int, where_else: str = IN_THE_REPORT)
     if len(lines) <= most + 1:
         return list(lines)
     return [*lines[:most], f"  and {len(lines) - most:,} more lines; {where_else}"]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def notes(by_library: Mapping[str, Sequence[str]], most: int) -> list[str]:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from zeroize_rewrite._core.options import SLACK
 from zeroize_rewrite._reports.model import Entry, RealCode, Report
+from zeroize_rewrite._reports.text import clipped, counted, some
 
-from .shorten import IN_THE_REPORT, clipped, counted, demangled, notes, some, some_lines, some_names
+from .shorten import IN_THE_REPORT, demangled, notes, some_lines, some_names
 
 _LIBRARIES_SHOWN, _REASONS_SHOWN, _NOTES_SHOWN = 6, 3, 3
 _LONGEST_REASON = 200

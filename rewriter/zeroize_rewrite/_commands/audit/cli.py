@@ -1,7 +1,6 @@
 """zeroize-rewrite audit LIB... -- COMMAND..."""
 
 import argparse
-import signal
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -19,6 +18,7 @@ from zeroize_rewrite._console.terminal import CommandParser, ExitCode, Parser, p
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.audit import Audit
 from zeroize_rewrite._reports.documents import render
+from zeroize_rewrite._reports.text import how_it_failed
 from zeroize_rewrite._system.secrets import read_hex_secret
 
 from .limits import DEFAULT_WINDOW, LONGEST_SECRET
@@ -91,12 +91,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_complete(audits: Sequence[Audit]) -> None:
     program, status = audits[0].program, audits[0].exit_status
-    if status > 0:
-        raise InputError(f"{program} exited with status {status}, so the audit is not complete")
-    if status < 0:
-        raise InputError(
-            f"{program} ended on signal {-status} ({signal.strsignal(-status)}), so the audit is not complete"
-        )
+    if status:
+        raise InputError(f"{program} {how_it_failed(status)}, so the audit is not complete")
     if idle := [audit for audit in audits if audit.verdict == "not called"]:
         notes = dict.fromkeys(note for audit in idle for note in audit.notes)
         paths = ", ".join(audit.library.path for audit in idle)

@@ -4,17 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from zeroize_rewrite._console.shorten import (
-    IN_THE_REPORT,
-    clipped,
-    counted,
-    notes,
-    readable,
-    some,
-    some_lines,
-    some_names,
-)
+from zeroize_rewrite._console.shorten import IN_THE_REPORT, notes, readable, some_lines, some_names
 from zeroize_rewrite._reports.audit import Audit, AuditEntry, Sighting
+from zeroize_rewrite._reports.text import clipped, counted, some
 
 _LIBRARIES_SHOWN, _ROWS_SHOWN, _REGISTERS_SHOWN, _NOTES_SHOWN, _SIGHTINGS_SHOWN = 4, 12, 4, 3, 8
 _NAME_COLUMN = 48

@@ -7,6 +7,7 @@ import msgspec
 from zeroize_analysis.elf.image import FUNC, NOTYPE
 
 from zeroize_rewrite._reports.audit import AuditEntry
+from zeroize_rewrite._reports.text import some
 
 from . import tally
 from .entrances import Entrances
@@ -40,9 +41,8 @@ def guard_notes(
     library: WatchedLibrary, entries: Sequence[AuditEntry], seen: Entrances, run: CommandRun
 ) -> Iterator[str]:
     if places := [f"{entry.name} at {entry.address:#x}" for entry in entries if entry.unlisted]:
-        more = f" and {len(places) - _PLACES_NAMED} more" if len(places) > _PLACES_NAMED else ""
         yield (
-            f"entered by a way that the analysis did not find: {', '.join(places[:_PLACES_NAMED])}{more}; "
+            f"entered by a way that the analysis did not find: {some(places, _PLACES_NAMED)}; "
             "hardening does not cover such a call"
         )
     if library.boundary_test is not None:

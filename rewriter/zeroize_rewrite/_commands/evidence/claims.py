@@ -10,10 +10,10 @@ from zeroize_rewrite._reports.evidence import Claim
 from zeroize_rewrite._reports.model import Allowance, Report, Verification
 from zeroize_rewrite._reports.package import PackageReport
 from zeroize_rewrite._reports.search import Search
+from zeroize_rewrite._reports.text import counted, listed, with_counts
 from zeroize_rewrite._reports.vocabulary import AUDIT_LIMIT, SEARCH_LIMITS
 
 from .joining import Joined
-from .words import counted, listed, with_counts
 
 Heading = Literal["open", "proved", "measured", "assumed", "limits"]
 _Sentences = Iterator[tuple[Heading, str]]

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from zeroize_rewrite._console.shorten import counted, some, some_lines
+from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.terminal import ExitCode, Parser, show
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.evidence import Evidence
+from zeroize_rewrite._reports.text import counted, some
 
 _POINTS_SHOWN, _NAMES_SHOWN = 6, 3
 _EPILOG = """exit codes: 0 secrets were found before hardening and none after it, with no open point;

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from zeroize_rewrite._commands.app.folder import WIPE
 from zeroize_rewrite._reports.evidence import Claim, Copies, SearchRun, SecretRow, SecretTally, Side, TestOutcome
 from zeroize_rewrite._reports.search import Caller, Search, SecretFind
+from zeroize_rewrite._reports.text import counted, listed
 from zeroize_rewrite._reports.vocabulary import MOMENTS
 
 from .joining import Joined, SidedSearch, base_name, is_same_name
-from .words import counted, listed
 
 _KEY_LOG_NAME = re.compile(r".*:\d+ ([A-Z][A-Z0-9_]*)", re.DOTALL)
 _CALLERS_NAMED = 3

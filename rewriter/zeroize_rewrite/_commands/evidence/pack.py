@@ -13,13 +13,12 @@ from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.evidence import Claim, Evidence, HardenedFile, HardenedPackage, SearchRun
 from zeroize_rewrite._reports.model import Choices
 from zeroize_rewrite._reports.package import PackageReport
-from zeroize_rewrite._reports.text import plain
+from zeroize_rewrite._reports.text import counted, listed, plain
 
 from .claims import merged, sorted_claims
 from .comparison import BeforeAndAfter
 from .joining import FilePair, Joined
 from .sources import Sources
-from .words import counted, listed
 
 _SCOPE = (
     "This pack records tests that were run. It is not a certification, and claims none. "

@@ -17,10 +17,10 @@ from zeroize_rewrite._reports.evidence import (
 from zeroize_rewrite._reports.model import File
 from zeroize_rewrite._reports.package import PackageFile
 from zeroize_rewrite._reports.page import Content, page, tag
+from zeroize_rewrite._reports.text import counted, listed
 from zeroize_rewrite._reports.vocabulary import GRADES
 
 from .statement import statement
-from .words import counted, listed
 
 _ROWS_ON_FIRST_SCREEN, _PLACES_IN_A_CELL, _NAMES_IN_A_CELL = 6, 3, 4
 _SIDES: tuple[Side, ...] = ("before", "after")

@@ -10,8 +10,8 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 import networkx
 
-from zeroize_rewrite._console.shorten import clipped
 from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._reports.text import clipped
 
 from .call_graph import CallGraph, FoundBy, NodeKey
 

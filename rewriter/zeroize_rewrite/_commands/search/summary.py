@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import signal
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from zeroize_rewrite._console.shorten import IN_THE_REPORT, counted, demangled, readable, some, some_lines
+from zeroize_rewrite._console.shorten import IN_THE_REPORT, demangled, readable, some_lines
 from zeroize_rewrite._reports.search import Caller, Search, SecretFind
+from zeroize_rewrite._reports.text import counted, how_it_failed, some
 
 _PLACES_SHOWN, _SECRETS_SHOWN, _NAMES_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN, _WIDEST = 3, 2, 3, 2, 2, 120
 _LONGEST_CALLERS = 100  # more than any one readable name
@@ -25,12 +25,12 @@ def search_summary(result: Search) -> Iterator[str]:
     yield from some_lines([f"note: {note}" for note in result.notes], _NOTES_SHOWN)
     size = sum(process.bytes_searched for process in result.processes)
     threads = counted(sum(process.threads for process in result.processes), "thread")
-    processes = "1 process" if len(result.processes) == 1 else f"{len(result.processes):,} processes"
+    processes = counted(len(result.processes), "process", "processes")
     yield f"searched {size / 1e6:,.1f} MB in {processes}, and the registers of {threads}"
 
 
 def _verdict(result: Search) -> str:
-    total, failure = len(result.secrets), _failure(result.exit_status)
+    total, failure = len(result.secrets), how_it_failed(result.exit_status) if result.exit_status else ""
     if result.verdict == "found":
         found = sum(1 for secret in result.secrets if secret.finds)
         which = "the secret is" if total == 1 else f"{found:,} of {total:,} secrets {'is' if found == 1 else 'are'}"
@@ -52,12 +52,6 @@ def _verdict(result: Search) -> str:
 def _programs(result: Search, pids: set[int]) -> str:
     """Not the command's own name, which may be a launcher's. The command itself is searched last."""
     return _distinct(os.path.basename(process.program) for process in result.processes[::-1] if process.pid in pids)
-
-
-def _failure(status: int | None) -> str:
-    if not status:
-        return ""
-    return f"exited with status {status}" if status > 0 else f"ended on signal {-status} ({signal.strsignal(-status)})"
 
 
 def _finds(result: Search) -> Iterator[str]:

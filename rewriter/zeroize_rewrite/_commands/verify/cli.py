@@ -11,6 +11,7 @@ from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.documents import render
 from zeroize_rewrite._reports.model import Body, Dependence, Proof, Timing
+from zeroize_rewrite._reports.text import with_counts
 
 _REASONS_SHOWN, _PLACES_SHOWN = 8, 12
 _TIME_LIMIT = 120  # seconds, as in the public `verify`
@@ -72,13 +73,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _proof(proof: Proof | None) -> Iterator[str]:
-    def listed(counts: dict[str, int]) -> str:
-        return ", ".join(f"{kind} ({count})" for kind, count in counts.items())
-
     if proof and proof.proved:
-        yield f"proved with z3, in {proof.shapes} shapes: {listed(proof.proved)}"
+        yield f"proved with z3, in {proof.shapes} shapes: {with_counts(proof.proved)}"
     if proof and proof.not_proved:
-        yield f"  not proved: {listed(proof.not_proved)}"
+        yield f"  not proved: {with_counts(proof.not_proved)}"
 
 
 def _bodies(bodies: Sequence[Body], verbose: bool) -> Iterator[str]:
