@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from zeroize_rewrite._console.shorten import counted, some_lines
+from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.terminal import ExitCode, Parser, show
+from zeroize_rewrite._reports.text import counted
 
 _PROBLEMS_SHOWN = 8
 _OR_FROM_APP = ", or a folder with the app.json that `zeroize-rewrite app` writes"

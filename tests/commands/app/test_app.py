@@ -236,9 +236,10 @@ def test_status_of_something_else(command, content):
 
 def test_a_record_saved_by_an_editor_reads_the_same(vendor, command):
     text = Path("out/app.json").read_text().replace("\n", "\r\n")
-    for encoding in ("utf-8-sig", "utf-16"):
-        Path("out/app.json").write_text(text, encoding)
-        command("status", "out")
+    Path("out/app.json").write_text(text, "utf-8-sig")
+    command("status", "out")
+    Path("out/app.json").write_text(text, "utf-16")
+    assert "UTF-8" in command("status", "out", code=2)
 
 
 def test_the_settings_for_systemd(vendor, command):

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zeroize_rewrite._console.options import add_options, read_options
-from zeroize_rewrite._console.shorten import counted, some_lines
+from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.summary import real_code
 from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display, show
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import RECORD, AppRecord
+from zeroize_rewrite._reports.text import counted
 
 _COPIES_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN = 8, 4, 2
 _EPILOG = """Options about one library, such as --policy or --skip, apply to those named as a FILE or with --add.

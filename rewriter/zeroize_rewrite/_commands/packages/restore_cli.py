@@ -2,8 +2,9 @@
 
 import argparse
 
-from zeroize_rewrite._console.shorten import counted, some_lines
+from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.terminal import ExitCode, Parser, show
+from zeroize_rewrite._reports.text import counted
 
 _CHANGED_SHOWN = 8
 

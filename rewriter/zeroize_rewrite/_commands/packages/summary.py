@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from zeroize_rewrite._console.shorten import clipped, counted, some, some_lines
+from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.summary import failures, real_code
 from zeroize_rewrite._reports.package import Member, PackageReport
+from zeroize_rewrite._reports.text import clipped, counted, some
 
 _MEMBERS_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN, _FILES_SHOWN = 5, 3, 2, 2
 _LONGEST_PATH, _LONGEST_REASON, _LONGEST_TEXT = 60, 50, 230

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from zeroize_rewrite._commands.packages.cli import add_package_options, are_packages, run_on_packages
 from zeroize_rewrite._console.options import add_options, add_report, read_options, report_paths
-from zeroize_rewrite._console.shorten import some, some_lines
+from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.summary import failures, summary
 from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display, show
 from zeroize_rewrite._reports.documents import render
 from zeroize_rewrite._reports.model import Report
+from zeroize_rewrite._reports.text import some
 
 _FILES_SHOWN, _WAYS_SHOWN = 3, 3
 _ABOUT_APP = (
