@@ -50,14 +50,16 @@ def parser() -> Parser:
         help="also say where this was left; @FILE reads the digits from a file",
     )
     add_report(parser)
-    add_repeatable(parser, "--entry", help="one more entry point of a stock library, by symbol or 0x address")
-    add_repeatable(parser, *HEADER_FLAGS)
-    add_repeatable(parser, "--policy", help="results, per function")
-    add_returns(parser)
-    parser.add_argument(
+    known = parser.add_argument_group("what is known about the library")
+    add_returns(known)
+    add_repeatable(known, *HEADER_FLAGS)
+    add_repeatable(known, "--policy", help="results, per function")
+    add_repeatable(known, "--entry", help="one more entry point of a stock library, by symbol or 0x address")
+    how = parser.add_argument_group("how to watch")
+    how.add_argument(
         "--window", type=int, default=DEFAULT_WINDOW, metavar="BYTES", help="stack to watch (default: %(default)s)"
     )
-    parser.add_argument(
+    how.add_argument(
         "--no-trace",
         dest="trace",
         action="store_false",

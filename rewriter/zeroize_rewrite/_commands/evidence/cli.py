@@ -39,14 +39,15 @@ def parser() -> Parser:
         metavar="FILE",
         help="FILE.html for the page, FILE.json for the in-toto statement; may be repeated",
     )
+    sides = parser.add_argument_group("for a search without hashes, as of a core file")
     for side in ("before", "after"):
-        parser.add_argument(
+        sides.add_argument(
             f"--{side}",
             type=Path,
             action="append",
             default=[],
             metavar="SEARCH",
-            help=f"a search from {side} hardening; needed only for one without hashes, as of a core file",
+            help=f"a search from {side} hardening",
         )
     return parser
 

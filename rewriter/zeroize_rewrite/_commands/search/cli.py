@@ -47,11 +47,14 @@ def parser() -> Parser:
         ("--keylog", "keylogs", "FILE", "an SSLKEYLOGFILE, read at the time of the search"),
     ):
         secrets.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=text)
-    where = parser.add_argument_group("where to look (a command is searched as it exits, and so is each child)")
+    where = parser.add_argument_group("where to look, unless a command follows --")
     where.add_argument("--pid", type=int, help="a running process, which is paused meanwhile")
     where.add_argument("--core", metavar="FILE", help="a core file from the kernel or from gcore")
-    where.add_argument("--after", type=float, metavar="SECONDS", help="search the command after this time, then end it")
-    where.add_argument(
+    command = parser.add_argument_group("with a command (it is searched as it exits, and so is each child)")
+    command.add_argument(
+        "--after", type=float, metavar="SECONDS", help="search the command after this time, then end it"
+    )
+    command.add_argument(
         "--no-origins", dest="origins", action="store_false", help="do not record who allocates and frees in a command"
     )
     add_report(parser)

@@ -29,18 +29,19 @@ def parser() -> Parser:
     parser.add_argument("stock", metavar="STOCK")
     parser.add_argument("hardened", metavar="HARDENED")
     parser.add_argument("--constant-time", action="store_true", help="compare traces under different secrets")
-    add_repeatable(parser, "--only", help="run the real code of only these entry points")
-    add_repeatable(parser, "--policy", help="calls to run, with their secrets")
-    add_repeatable(parser, *HEADER_FLAGS)
-    parser.add_argument(
+    add_report(parser)
+    parser.add_argument("-v", "--verbose", action="store_true", help="shorten no list")
+    calls = parser.add_argument_group("which calls to run")
+    add_repeatable(calls, "--only", help="run the real code of only these entry points")
+    add_repeatable(calls, "--policy", help="calls to run, with their secrets")
+    add_repeatable(calls, *HEADER_FLAGS)
+    calls.add_argument(
         "--time-limit",
         type=float,
         default=_TIME_LIMIT,
         metavar="SECONDS",
         help="for the real code, and again for --constant-time (default: %(default)s)",
     )
-    add_report(parser)
-    parser.add_argument("-v", "--verbose", action="store_true", help="shorten no list")
     return parser
 
 
