@@ -13,20 +13,17 @@ import msgspec
 import pytest
 from support.browser import browse
 from support.building import ROOT, compile_library, sample_file, tool
+from support.hostile_names import HOSTILE, OBEYED, SHOWN
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._reports.documents import render
 from zeroize_rewrite._reports.model import Change, PointerImport, Remark, Report
 
-HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[31m\x9b\u202e&amp;"
-SHOWN = r"</script><img src=x onerror=alert(1)>\x1b[31m\x9b\u202e&amp;"
-OBEYED = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
 
-
-def command(*words, **environment):
+def command(*words, code, **environment):
     done = subprocess.run(
         [sys.executable, "-m", "zeroize_rewrite", *words], capture_output=True, text=True, env=os.environ | environment
     )
-    assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == code and "Traceback" not in done.stderr, done.stderr
     return done.stdout + done.stderr
 
 
@@ -45,10 +42,10 @@ def hostile(tmp_path_factory):
     tool("gcc", "main.o", stock, "-o", "main", cwd=folder)
     reports = {kind: [f"--report={folder}/{kind}.{end}" for end in ("json", "html")] for kind in ("rewrite", "audit")}
     outputs = {
-        "rewrite": command(stock, "-o", hardened, *reports["rewrite"]),
-        "audit": command("audit", stock, *reports["audit"], "--", folder / "main", LD_LIBRARY_PATH=str(folder)),
-        "verify": command("verify", stock, hardened, "--constant-time", "-v"),
-        "explain": command("explain", stock, HOSTILE, "--graph", folder / "graph.svg"),
+        "rewrite": command(stock, "-o", hardened, *reports["rewrite"], code=0),
+        "audit": command("audit", stock, *reports["audit"], "--", folder / "main", code=1, LD_LIBRARY_PATH=str(folder)),
+        "verify": command("verify", stock, hardened, "--constant-time", "-v", code=1),
+        "explain": command("explain", stock, HOSTILE, "--graph", folder / "graph.svg", code=0),
     }
     outputs["graph"] = ElementTree.parse(folder / "graph.svg").findtext("{*}g/{*}title")
     return outputs | {path.name: path.read_bytes() for kind in reports for path in folder.glob(f"{kind}.*")}

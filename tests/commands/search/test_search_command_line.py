@@ -11,9 +11,9 @@ import sys
 import jsonschema
 import psutil
 import pytest
-from reports.test_reports import OBEYED
 from support.browser import browse
 from support.building import ROOT
+from support.hostile_names import OBEYED
 from support.keeping import KEY, build_keeper
 from zeroize_rewrite._cli import main
 
