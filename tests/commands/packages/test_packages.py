@@ -16,10 +16,10 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from reports.test_reports import HOSTILE, SHOWN
 from support import packing
 from support.browser import browse
 from support.building import ROOT, tool
+from support.hostile_names import HOSTILE, SHOWN
 from support.packing import (
     SONAME,
     SYSTEM,
