@@ -166,7 +166,7 @@ class Report(Envelope, frozen=True, kw_only=True):
     verified_runs: int
     entries: list[Entry]
     changes: list[Change]
-    pointer_imports: list[PointerImport] = []
+    pointer_imports: list[PointerImport] = msgspec.field(default_factory=list)
     cross_check: CrossCheck | None = None
     usual_extra_stack: int | None = None
     boundary: BoundaryFacts | None = None  # None where it is the whole of a library

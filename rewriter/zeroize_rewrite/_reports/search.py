@@ -104,5 +104,5 @@ class Search(Envelope, frozen=True, kw_only=True):
     finds: list[SecretFind]
     unsearched: list[Unsearched]
     notes: list[str]
-    files: list[LoadedFile] = []
+    files: list[LoadedFile] = msgspec.field(default_factory=list)
     circumstances: Circumstances | None = None  # for a core, those of the search and not of the process

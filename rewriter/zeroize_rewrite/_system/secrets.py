@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from zeroize_rewrite._errors import InputError
 
-SHORTEST_SOUGHT, LONGEST_SOUGHT = 4, 64 << 10
+MIN_SECRET_BYTES, MAX_SECRET_BYTES = 4, 64 << 10
 _LONGEST_KEY_FILE, _LONGEST_KEY_LOG = 1 << 20, 4 << 20
 _CHARACTERS_PER_BYTE = 16  # room for prefixes, separators and indentation
 _HEX_DECORATION = re.compile(r"\b0[xX]|\\x|[:,\s]")
@@ -59,9 +59,9 @@ def read_hex_secret(text: str, number: int, longest: int) -> bytes:
 
 def name_secret(name: str, value: bytes) -> list[NamedSecret]:
     """The value; or, if it is a private key with its public half, only the private parts."""
-    if not isinstance(value, bytes) or not SHORTEST_SOUGHT <= len(value) <= LONGEST_SOUGHT:
-        raise InputError(f"{name} must be from {SHORTEST_SOUGHT} to {LONGEST_SOUGHT:,} bytes")
-    if len(value) - value.count(0) < SHORTEST_SOUGHT or set(value) == {0xFF}:
+    if not isinstance(value, bytes) or not MIN_SECRET_BYTES <= len(value) <= MAX_SECRET_BYTES:
+        raise InputError(f"{name} must be from {MIN_SECRET_BYTES} to {MAX_SECRET_BYTES:,} bytes")
+    if len(value) - value.count(0) < MIN_SECRET_BYTES or set(value) == {0xFF}:
         raise InputError(f"{name} looks like wiped or unused memory; use a random one")
     with contextlib.suppress(InputError):
         return _private_parts(name, value)
@@ -76,7 +76,7 @@ def name_secret(name: str, value: bytes) -> list[NamedSecret]:
 
 def read_secret_file(path: Path) -> list[NamedSecret]:
     """Raw bytes. A line of text loses the space around it, and if it is hex or base64 it stands for those bytes too."""
-    content = _read(path, LONGEST_SOUGHT)
+    content = _read(path, MAX_SECRET_BYTES)
     line = re.fullmatch(rb"[^\0-\x08\n-\x1f]+", content.removeprefix(codecs.BOM_UTF8).strip())
     if line is None or "\ufffd" in line[0].decode(errors="replace"):
         return name_secret(str(path), content)

@@ -11,7 +11,7 @@ from support.building import DRIVERS, GCC, MUSL, header, need, only_source, tool
 from support.installed import INSTALLED
 from zeroize_rewrite import InputError, Options, audit
 from zeroize_rewrite._cli import main
-from zeroize_rewrite._commands.audit.tally import FOREIGN, NO_RETURN, TOO_DEEP
+from zeroize_rewrite._commands.audit.counters import FOREIGN, NO_RETURN, TOO_DEEP
 
 SECRET = (0x5EC2E7D1C0DEF00D).to_bytes(8, "little")  # samples/secret.h
 SCALAR = Options(returns="scalar")

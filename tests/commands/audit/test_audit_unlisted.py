@@ -11,7 +11,7 @@ from support.building import DRIVERS, GCC, tool
 from zeroize_rewrite import InputError, Options, audit
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._commands.audit import run
-from zeroize_rewrite._commands.audit.tally import NO_RETURN, NOT_JUDGED
+from zeroize_rewrite._commands.audit.counters import NO_RETURN, NOT_JUDGED
 from zeroize_rewrite._commands.audit.unlisted import THREADS, UNTRACED
 
 SECRET = (0x5EC2E7D1C0DEF00D).to_bytes(8, "little")  # samples/secret.h

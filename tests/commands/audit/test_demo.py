@@ -40,7 +40,7 @@ def test_on_the_sample_where_there_is_no_libsodium(monkeypatch, capsys):
 
 def test_the_sample_is_chacha20(tmp_path):
     need("cc")
-    stream = demo.steal(demo.build_sample(tmp_path), bytes(32), tmp_path).ciphertext
+    stream = demo.recover_key(demo.build_sample(tmp_path), bytes(32), tmp_path).ciphertext
     # RFC 8439, A.1, test vectors 1 and 2.
     assert (stream[:8].hex(), stream[64:72].hex()) == ("76b8e0ada0f13d90", "9f07e7be5551387a")
 

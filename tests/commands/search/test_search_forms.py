@@ -16,7 +16,7 @@ from hypothesis import given, settings, strategies
 from zeroize_rewrite import InputError
 from zeroize_rewrite._commands.search import matcher
 from zeroize_rewrite._commands.search.derived import aes_decryption_keys, aes_round_keys
-from zeroize_rewrite._commands.search.sought import MOST_BYTES, Sought
+from zeroize_rewrite._commands.search.secret_set import MOST_BYTES, SecretSet
 from zeroize_rewrite._system import sparse
 from zeroize_rewrite._system.registers import GENERAL_SET, ThreadState
 from zeroize_rewrite._system.secrets import read_hex_secret
@@ -28,7 +28,7 @@ PKCS8, UNENCRYPTED = serialization.PrivateFormat.PKCS8, serialization.NoEncrypti
 
 
 def sought(*values, files=(), keys=(), logs=()):
-    result = Sought(values, files, keys, logs)
+    result = SecretSet(values, files, keys, logs)
     result.read_key_logs()
     return result
 

@@ -1,18 +1,19 @@
-"""In a process with threads, one's open call takes the guard down for all. So each function also gets a breakpoint.
+"""Puts a breakpoint on each function of a library, in a process that has threads.
 
-The places come from the unwind table and the symbol tables. Each breakpoint goes when it is first hit.
+The guard keeps the library's code non-executable between calls, but one thread's open call lifts it for all threads.
+The addresses come from the unwind table and the symbol tables. A breakpoint is removed when it is first hit.
 """
 
 from zeroize_patches.x86_64.audit.layout import Thread
 
 from zeroize_rewrite._system.process import AddressSpace
 
-from .entrances import GuardedCopy
+from .interception import GuardedCopy
 
 INT3 = b"\xcc"
 
 
-def plant(copy: GuardedCopy, space: AddressSpace, base: int) -> None:
+def insert_all(copy: GuardedCopy, space: AddressSpace, base: int) -> None:
     for address in copy.first_bytes:
         space.write(base + address, INT3)
 
@@ -30,5 +31,5 @@ def open_call_mask(copy: GuardedCopy, space: AddressSpace, base: int, thread_poi
 
 
 def may_be_inside(copy: GuardedCopy, space: AddressSpace, base: int) -> bool:
-    """Whether some thread runs the code by right though no probe waits for it, as a constructor does."""
+    """Whether some thread legitimately runs the code outside any watched call, as a constructor does."""
     return bool(space.word(base + copy.unwatched_calls))

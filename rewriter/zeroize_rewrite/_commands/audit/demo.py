@@ -30,7 +30,7 @@ class Cipher:
 
 
 @dataclass(frozen=True)
-class Theft:
+class RecoveryAttempt:
     ciphertext: bytes
     dead_stack: bytes
     key: bytes | None  # found from the two above alone
@@ -52,7 +52,7 @@ def build_sample(folder: Path) -> Cipher:
     return Cipher(library, "chacha20_xor")
 
 
-def steal(cipher: Cipher, key: bytes, folder: Path) -> Theft:
+def recover_key(cipher: Cipher, key: bytes, folder: Path) -> RecoveryAttempt:
     helper = folder / "peek.so"
     if not helper.exists():
         helper.write_bytes(shared_library(peek.assemble(DEAD_BYTES)))
@@ -73,7 +73,7 @@ def steal(cipher: Cipher, key: bytes, folder: Path) -> Theft:
         encrypt(output, message, KEY_BYTES, _NONCE, guess)
         return output.raw[:KEY_BYTES] == ciphertext[:KEY_BYTES]
 
-    return Theft(ciphertext, dead_stack, next(filter(fits, _guesses(dead_stack)), None))
+    return RecoveryAttempt(ciphertext, dead_stack, next(filter(fits, _guesses(dead_stack)), None))
 
 
 def _guesses(stack: bytes) -> set[bytes]:

@@ -32,23 +32,23 @@ def run(arguments: argparse.Namespace) -> int:
         options = Options(only=[stock.function], returns="scalar")
         with progress_display() as progress:
             rewrite(stock.library, hardened.library, options, progress=progress.begin)
-        before, after = demo.steal(stock, key, folder), demo.steal(hardened, key, folder)
+        before, after = demo.recover_key(stock, key, folder), demo.recover_key(hardened, key, folder)
 
     show(
         f"{stock.function} of {stock.library.name} encrypts {demo.MESSAGE_BYTES:,} bytes under a random key.",
-        f"Once it has returned, a thief reads the {demo.DEAD_BYTES:,} bytes of dead stack below its caller,",
+        f"Once it has returned, an attacker reads the {demo.DEAD_BYTES:,} bytes of dead stack below its caller,",
         "and tries what lies there as the key.",
         "",
         f"the key        {key.hex(' ', 4)}",
     )
     words = words_of(key)
-    found_before, found_after = (sum(word in theft.dead_stack for word in words) for theft in (before, after))
-    for title, theft, found in (("stock", before, found_before), ("hardened", after, found_after)):
-        left = len(theft.dead_stack) - theft.dead_stack.count(0)
+    found_before, found_after = (sum(word in attempt.dead_stack for word in words) for attempt in (before, after))
+    for title, attempt, found in (("stock", before, found_before), ("hardened", after, found_after)):
+        left = len(attempt.dead_stack) - attempt.dead_stack.count(0)
         show(
             "",
             f"{title:15}{left:,} bytes are not zero, and hold {found} of the key's {len(words)} words",
-            f"  recovered    {theft.key.hex(' ', 4) if theft.key else 'nothing'}",
+            f"  recovered    {attempt.key.hex(' ', 4) if attempt.key else 'nothing'}",
         )
     is_same = before.ciphertext == after.ciphertext
     show("", f"The ciphertext is {'the same' if is_same else 'NOT the same'} from both.")

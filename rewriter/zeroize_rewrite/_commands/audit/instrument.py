@@ -17,7 +17,7 @@ from zeroize_rewrite._core.plan.loading import can_import
 from zeroize_rewrite._errors import InputError
 
 from .breakpoints import INT3
-from .entrances import GuardedCopy
+from .interception import GuardedCopy
 from .watched import WatchedLibrary
 
 _PROT_READ, _PROT_WRITE = 1, 2
@@ -26,7 +26,7 @@ _ARRAYS = {DT.INIT_ARRAY: DT.INIT_ARRAYSZ, DT.FINI_ARRAY: DT.FINI_ARRAYSZ}
 
 
 def instrument(
-    library: WatchedLibrary, tally_path: bytes, saved_bytes: int, is_traced: bool
+    library: WatchedLibrary, counters_path: bytes, saved_bytes: int, is_traced: bool
 ) -> tuple[bytes, GuardedCopy]:
     """Without a tracer to catch its faults, no code is guarded."""
     image, test = library.image, library.boundary_test
@@ -37,7 +37,7 @@ def instrument(
     guarded = [s for s in image.loads if s.flags & EXECUTE and s.address != library.added_code] if is_guarded else []
     cells, resolvers = (_loader_cells(image, set(targets)), _exported_resolvers(image)) if guarded else ({}, {})
     tags = {tag: value for tag, value in image.dynamic if tag in (DT.INIT, DT.FINI)}
-    assembly = probes.assemble(targets, tally_path, tags.get(DT.INIT), saved_bytes, library.hand_over, test)
+    assembly = probes.assemble(targets, counters_path, tags.get(DT.INIT), saved_bytes, library.hand_over, test)
     assembly.add(guard.routines([_pages(segment) for segment in guarded]))
     for function in sorted({*cells.values(), *resolvers.values(), *tags.values()}):
         assembly.add(guard.for_loader(function))
@@ -57,20 +57,20 @@ def instrument(
         repoint(editor, cell, editor.address(guard.loader_label(function)))
     for index, function in resolvers.items():
         editor.point_export(index, editor.address(guard.loader_label(function)), sizes[guard.loader_label(function)])
-    _stand_in_for_tags(editor)
+    _redirect_init_and_fini(editor)
     names = [Name(f"audit.{name}", editor.address(name), size) for name, size in sizes.items()]
     variables = layout.addresses(editor.data_address)
     content = _without_execution(editor.write(variables, None, names, ".audit"), guarded)
     return content, GuardedCopy(
         guarded=[range(segment.address, segment.address + segment.size) for segment in guarded],
-        signature=tally_path + b"\0",
+        signature=counters_path + b"\0",
         signature_address=editor.address(process.TALLY_PATH),
-        signature_offset=content.rindex(tally_path + b"\0"),
+        signature_offset=content.rindex(counters_path + b"\0"),
         extent=(image.start, editor.data_address),
         watch=editor.address(probes.WATCH),
         resume=editor.address(guard.RESUME),
-        ways={target: editor.address(probes.way_label(label)) for target, label in labels.items()},
-        spare_ways=[editor.address(probes.spare_label(number)) for number in range(layout.SPARE_PROBES)],
+        probe_stubs={target: editor.address(probes.way_label(label)) for target, label in labels.items()},
+        spare_stubs=[editor.address(probes.spare_label(number)) for number in range(layout.SPARE_PROBES)],
         spare_targets=variables["spare_target0"],
         threads=variables["threads"],
         unwatched_calls=variables["unwatched_calls"],
@@ -80,7 +80,7 @@ def instrument(
 
 
 def _call_of_test(image: Image, trampoline: int, test: int) -> int:
-    """In a partial boundary no pointer leads to a trampoline, but every way through one starts with this call."""
+    """In a partial boundary no pointer leads to a trampoline, but every path through one starts with this call."""
     for at in (trampoline, trampoline + _BRANCH_TARGET_BYTES):
         if image.rest(at, _CALL_BYTES) == branch("call", at, test):
             return at
@@ -94,7 +94,7 @@ def _pages(segment: Segment) -> guard.GuardedPages:
 
 
 def _first_bytes(library: WatchedLibrary, guarded: Collection[Segment]) -> dict[int, bytes]:
-    """Only where the file itself says that code starts, since tables of constants lie among the code too."""
+    """Takes only addresses at which the file says that code starts, since constants lie among the code too."""
     image = library.image
     starts = {frame.start for frame in library.frames.all if frame.end > frame.start}
     starts |= {s.value for s in (*image.symbols, *image.local_symbols) if s.defined and s.type == FUNC and s.size}
@@ -119,7 +119,7 @@ def _exported_resolvers(image: Image) -> dict[int, int]:
     return {index: symbol.value for index, symbol in image.exports if symbol.type == IFUNC}
 
 
-def _stand_in_for_tags(editor: Editor) -> None:
+def _redirect_init_and_fini(editor: Editor) -> None:
     dynamic = editor.image.segment(PT.DYNAMIC)
     assert dynamic is not None
     for row, (tag, function) in enumerate(editor.image.dynamic):
@@ -130,7 +130,7 @@ def _stand_in_for_tags(editor: Editor) -> None:
 
 
 def _without_execution(content: bytes, guarded: Collection[Segment]) -> bytes:
-    """In the file itself, so that the guard stands from the moment that the library is mapped."""
+    """Changes the program headers, so that the guard applies from the moment that the library is mapped."""
     data, addresses = bytearray(content), {segment.address for segment in guarded}
     elf = LazyElf.of_bytes(content)
     for index, segment in enumerate(elf.segments):

@@ -25,12 +25,12 @@ from zeroize_rewrite._system.launch import check_command, find_program
 from zeroize_rewrite._system.locate import locate, read_library
 from zeroize_rewrite._system.outputs import output_path
 
-from . import tally
-from .entrances import Entrances
-from .follower import CommandRun
+from . import counters
 from .instrument import instrument
+from .interception import Interceptions
 from .limits import check_request
-from .sentry import run_traced
+from .tracer import CommandRun
+from .tracer_process import run_traced
 from .unlisted import all_entries, guard_notes
 from .watched import WatchedLibrary, examine
 
@@ -54,30 +54,30 @@ def audit_together(
     _check_distinct(images)
     find_program(command[0], os.environ)
     with ExitStack() as resources:
-        tallies, environments, copies = [], [], []
+        audited, environments, copies = [], [], []
         words = [os.fspath(word) for word in command]
         for path, image in images:
             progress.begin(f"instrumenting a copy of {path}")
             with translated(path):
                 library = examine(path, image, options)
-                counters, tally_path = resources.enter_context(tally.shared_tally(len(library.watched)))
+                memory, counters_path = resources.enter_context(counters.shared_memory(len(library.watched)))
                 folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="zeroize-audit-"))).absolute()
-                largest_window = max((tally.window_of(each, window) for each in library.watched), default=window)
-                content, copy = instrument(library, tally_path, largest_window if len(images) > 1 else 0, trace)
+                largest_window = max((counters.window_of(each, window) for each in library.watched), default=window)
+                content, copy = instrument(library, counters_path, largest_window if len(images) > 1 else 0, trace)
                 if image.is_program:
                     words, environment = substitute_program(path, content, folder, words)
                 else:
                     environment = substitute(path, image.soname, content, folder)
                 environments.append(environment)
                 copies.append(copy)
-            tally.prepare(counters, library.watched, secrets, window)
-            tallies.append((library, counters))
+            counters.prepare(memory, library.watched, secrets, window)
+            audited.append((library, memory))
         progress.begin(f"running {program}")
         environment = _merged(environments)
         run = run_traced(words, environment, copies) if trace else _run_untraced(words, environment, len(copies))
         return [
-            _read(library, counters, seen, program, run, secrets, window)
-            for (library, counters), seen in zip(tallies, run.entrances, strict=True)
+            _read(library, memory, seen, program, run, secrets, window)
+            for (library, memory), seen in zip(audited, run.interceptions, strict=True)
         ]
 
 
@@ -86,7 +86,7 @@ def _run_untraced(command: Sequence[str], environment: Mapping[str, str], librar
         status = subprocess.run(command, env=environment, close_fds=False, check=False).returncode
     except OSError as error:
         raise InputError(f"{printable_path(command[0])}: cannot run it: {error.strerror}") from None
-    return CommandRun([Entrances() for _ in range(libraries)], status, was_traced=False)
+    return CommandRun([Interceptions() for _ in range(libraries)], status, was_traced=False)
 
 
 def _check_distinct(images: Sequence[tuple[Path, Image]]) -> None:
@@ -97,7 +97,7 @@ def _check_distinct(images: Sequence[tuple[Path, Image]]) -> None:
 
 
 def _merged(environments: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """Each of them is ours, with something put at the front of some of the loader's lists."""
+    """Each environment is this process's own, with entries put at the front of some of the loader's lists."""
     merged = dict(os.environ)
     for environment in environments:
         for name, value in environment.items():
@@ -109,17 +109,17 @@ def _merged(environments: Iterable[Mapping[str, str]]) -> dict[str, str]:
 
 def _read(
     library: WatchedLibrary,
-    counters: mmap.mmap,
-    seen: Entrances,
+    memory: mmap.mmap,
+    seen: Interceptions,
     program: str,
     run: CommandRun,
     secrets: Sequence[bytes],
     window: int,
 ) -> Audit:
-    entries = all_entries(library, counters, seen, secrets)
+    entries = all_entries(library, memory, seen, secrets)
     is_guarded = run.was_traced and library.boundary_test is None
     notes = [*guard_notes(library, entries, seen, run), *library.notes]
-    if not tally.was_loaded(counters):
+    if not counters.was_loaded(memory):
         notes.append("no process reported loading the library")
     if sign := integrity_sign(library.path, library.image):
         notes.append(f"the library checks its own integrity ({sign}), which the instrumented copy may fail")
@@ -130,7 +130,7 @@ def _read(
         program=program,
         exit_status=run.exit_status,
         verdict=_verdict(entries, run.exit_status, is_guarded),
-        registers_seen=tally.registers_seen(counters),
+        registers_seen=counters.registers_seen(memory),
         window=window,
         secrets=len(secrets),
         notes=[printable_path(note) for note in notes],

@@ -9,10 +9,10 @@ from zeroize_analysis.elf.image import FUNC, NOTYPE
 from zeroize_rewrite._reports.audit import AuditEntry
 from zeroize_rewrite._reports.text import some
 
-from . import tally
-from .entrances import Entrances
-from .follower import CommandRun
-from .watched import Watched, WatchedLibrary, unlisted
+from . import counters
+from .interception import Interceptions
+from .tracer import CommandRun
+from .watched import WatchedEntry, WatchedLibrary, unlisted
 
 _PLACES_NAMED = 8
 UNTRACED = "the command was not traced, so an entry into the code at any but a listed entry point would not be seen"
@@ -24,21 +24,21 @@ THREADS = (
 
 
 def all_entries(
-    library: WatchedLibrary, counters: mmap.mmap, seen: Entrances, secrets: Sequence[bytes]
+    library: WatchedLibrary, memory: mmap.mmap, seen: Interceptions, secrets: Sequence[bytes]
 ) -> list[AuditEntry]:
     rows = [*library.watched, *(_place(library, address) for address in seen.spares)]
     entries = [
         msgspec.structs.replace(entry, unlisted=row.target in seen.judged)
-        for row, entry in zip(rows, tally.read_entries(counters, rows, secrets), strict=True)
+        for row, entry in zip(rows, counters.read_entries(memory, rows, secrets), strict=True)
     ]
     for address, times in sorted(seen.unjudged.items()):
-        entry = tally.unjudged_entry(_place(library, address), times)
+        entry = counters.unjudged_entry(_place(library, address), times)
         entries.append(msgspec.structs.replace(entry, unlisted=address not in library.unwatchable))
     return entries
 
 
 def guard_notes(
-    library: WatchedLibrary, entries: Sequence[AuditEntry], seen: Entrances, run: CommandRun
+    library: WatchedLibrary, entries: Sequence[AuditEntry], seen: Interceptions, run: CommandRun
 ) -> Iterator[str]:
     if places := [f"{entry.name} at {entry.address:#x}" for entry in entries if entry.unlisted]:
         yield (
@@ -53,7 +53,7 @@ def guard_notes(
         yield THREADS
 
 
-def _place(library: WatchedLibrary, address: int) -> Watched:
+def _place(library: WatchedLibrary, address: int) -> WatchedEntry:
     return unlisted(library.unwatchable.get(address) or _name(library, address), address)
 
 

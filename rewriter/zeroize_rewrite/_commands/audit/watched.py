@@ -25,11 +25,11 @@ from zeroize_rewrite._core.refusals import check_rewritable
 from zeroize_rewrite._errors import InputError
 
 _USE_SEARCH = "`zeroize-rewrite search` shows what it leaves"
-_NO_TRAMPOLINE = "in a partial boundary a probe needs a trampoline to stand at"
+_NO_TRAMPOLINE = "where only a part of a file is hardened, a call can be watched only at its trampoline"
 
 
 @dataclass(frozen=True)
-class Watched:
+class WatchedEntry:
     names: list[str]
     is_export: bool
     address: int
@@ -46,20 +46,20 @@ class WatchedLibrary:
     image: Image
     frames: UnwindTables
     hardened: bool
-    watched: list[Watched]
+    watched: list[WatchedEntry]
     address_loads: Mapping[int, Iterable[int]]
     notes: list[str]
     unwatchable: dict[int, str]  # the functions that can have no probe, with their names
     # A hardened library's routine that tells a jump's target by its address, and so must not see a probe's.
     hand_over: int | None = None
-    added_code: int | None = None  # what hardening added is not guarded; all ways from it to the rest are
+    added_code: int | None = None  # what hardening added is not guarded; all the code that it leads to is
     # Where only a part of the file is hardened: its routine that tells whether a call comes from inside that part.
     boundary_test: int | None = None
 
 
-def unlisted(name: str, address: int) -> Watched:
+def unlisted(name: str, address: int) -> WatchedEntry:
     """A place in the code of which nothing is known but that it was entered."""
-    return Watched([name], False, address, address, False, None, ANYTHING, False)
+    return WatchedEntry([name], False, address, address, False, None, ANYTHING, False)
 
 
 def examine(path: Path, image: Image, options: Options) -> WatchedLibrary:
@@ -85,7 +85,7 @@ def _stock(path: Path, image: Image, options: Options) -> WatchedLibrary:
             continue
         size = bound.size if isinstance(bound, Bounded) else None
         results = _results(found.knowledge, address, names)
-        watched.append(Watched(names, address in found.exports, address, address, False, size, *results))
+        watched.append(WatchedEntry(names, address in found.exports, address, address, False, size, *results))
     return WatchedLibrary(path, image, found.frames, False, watched, found.program.address_loads, notes, unwatchable)
 
 
@@ -112,9 +112,9 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
             unwatchable[address] = names[0]
             continue
         spec, is_export = specs.get(address), bool(exported) or names[0] in chosen_at_load
-        bound = _wiped(spec, manifest.settings) if spec else None
+        bound = _wipe_depth(spec, manifest.settings) if spec else None
         results = _results(knowledge, address, names)
-        watched.append(Watched(names, is_export, address, target, spec is not None, bound, *results))
+        watched.append(WatchedEntry(names, is_export, address, target, spec is not None, bound, *results))
     if manifest.partial:
         test = manifest.code + manifest.partial.test
         return WatchedLibrary(path, image, frames, True, watched, {}, notes, unwatchable, boundary_test=test)
@@ -132,7 +132,7 @@ def _results(knowledge: Knowledge, address: int, names: list[str]) -> tuple[Resu
     return (prototype.results, prototype.exact) if prototype else (ANYTHING, False)
 
 
-def _wiped(spec: Trampoline, settings: Settings) -> int | None:
+def _wipe_depth(spec: Trampoline, settings: Settings) -> int | None:
     """How deep the trampoline writes when no signal comes, where the manifest settles that."""
     if spec.shape != "fixed" or spec.isolated or settings.signals == "always":
         return None

@@ -13,7 +13,7 @@ from zeroize_rewrite._reports.search import Search
 from zeroize_rewrite._reports.text import counted, listed, with_counts
 from zeroize_rewrite._reports.vocabulary import AUDIT_LIMIT, SEARCH_LIMITS
 
-from .joining import Joined
+from .joining import JoinedReports
 
 Heading = Literal["open", "proved", "measured", "assumed", "limits"]
 _Sentences = Iterator[tuple[Heading, str]]
@@ -34,7 +34,7 @@ _HEAP = "The file itself does not wipe the heap"
 _CERTIFICATE = "A FIPS 140 or Common Criteria certificate, or a signature, for a stock file does not cover its copy."
 
 
-def sorted_claims(joined: Joined) -> dict[Heading, list[Claim]]:
+def sorted_claims(joined: JoinedReports) -> dict[Heading, list[Claim]]:
     claims: defaultdict[Heading, list[Claim]] = defaultdict(list)
 
     def add(sentences: _Sentences, about: list[str], reports: list[int]) -> None:
@@ -223,7 +223,7 @@ def _largest(allowances: Iterable[Allowance]) -> str:
     return ", ".join(f"{size:,} for {kind}" for kind, size in largest.items())
 
 
-def _what_is_missing(joined: Joined, sha256: str, has_rewrite: bool) -> _Sentences:
+def _what_is_missing(joined: JoinedReports, sha256: str, has_rewrite: bool) -> _Sentences:
     sources = joined.sources
     if not has_rewrite:
         yield "open", "The report of its rewrite is not in the pack, so what was left out of it is not known."

@@ -10,20 +10,20 @@ from zeroize_rewrite._reports.search import Caller, Search, SecretFind
 from zeroize_rewrite._reports.text import counted, listed
 from zeroize_rewrite._reports.vocabulary import MOMENTS
 
-from .joining import Joined, SidedSearch, base_name, is_same_name
+from .joining import JoinedReports, SidedSearch, base_name, is_same_name
 
 _KEY_LOG_NAME = re.compile(r".*:\d+ ([A-Z][A-Z0-9_]*)", re.DOTALL)
 _CALLERS_NAMED = 3
 
 
 class BeforeAndAfter:
-    def __init__(self, joined: Joined) -> None:
+    def __init__(self, joined: JoinedReports) -> None:
         self._joined = joined
         self._sides: dict[Side, list[SidedSearch]] = {"before": [], "after": []}
         for search in joined.searches:
             self._sides[search.side].append(search)
         self.runs = [self._run(search) for searches in self._sides.values() for search in searches]
-        before, after = (_tallies([s.source.document for s in searches]) for searches in self._sides.values())
+        before, after = (_counts_by_secret([s.source.document for s in searches]) for searches in self._sides.values())
         rows = [SecretRow(name, before.get(name), after.get(name)) for name in before | after]
         self.rows = sorted(rows, key=lambda row: (-_copies(row.after), -_copies(row.before)))
 
@@ -63,8 +63,8 @@ class BeforeAndAfter:
             )
 
     def _totals(self, side: Side) -> tuple[int, int]:
-        tallies = [tally for row in self.rows if (tally := getattr(row, side))]
-        return sum(tally.found for tally in tallies), sum(tally.sought for tally in tallies)
+        totals = [counts for row in self.rows if (counts := getattr(row, side))]
+        return sum(counts.found for counts in totals), sum(counts.sought for counts in totals)
 
     def _doubts(self) -> Iterator[str]:
         """Why an empty search afterwards shows nothing."""
@@ -88,7 +88,7 @@ class BeforeAndAfter:
             yield f"it did not search {program} for {name}"
 
     def _programs(self, search: SidedSearch) -> dict[int, str]:
-        """By process. A hardened program goes by the name of its stock file, whatever the copy was called."""
+        """Names the program of each process. A hardened program goes by the name of its stock file."""
         report, names = search.source.document, {}
         for file in report.files:
             for pair in filter(None, [self._joined.with_hardened(file.sha256), *self._joined.with_stock(file.sha256)]):
@@ -143,8 +143,8 @@ def _gaps(report: Search) -> Iterator[str]:
         yield f"Not searched, in {counted(count, 'place')}: {reason}."
 
 
-def _copies(tally: SecretTally | None) -> int:
-    return sum(each.count for each in tally.copies) if tally else 0
+def _copies(counts: SecretTally | None) -> int:
+    return sum(each.count for each in counts.copies) if counts else 0
 
 
 def _row_name(secret: str) -> str:
@@ -153,16 +153,19 @@ def _row_name(secret: str) -> str:
     return f"TLS {from_key_log[1]}" if from_key_log else secret.rpartition("/")[2]
 
 
-def _tallies(reports: Sequence[Search]) -> dict[str, SecretTally]:
+def _counts_by_secret(reports: Sequence[Search]) -> dict[str, SecretTally]:
     sought = Counter(_row_name(secret.name) for report in reports for secret in report.secrets)
     found = Counter(_row_name(secret.name) for report in reports for secret in report.secrets if secret.finds)
     finds: defaultdict[str, list[SecretFind]] = defaultdict(list)
     for find in (find for report in reports for find in report.finds):
         finds[_row_name(find.secret)].append(find)
-    return {name: SecretTally(sought=n, found=found[name], copies=_alike(finds[name])) for name, n in sought.items()}
+    return {
+        name: SecretTally(sought=n, found=found[name], copies=_grouped_copies(finds[name]))
+        for name, n in sought.items()
+    }
 
 
-def _alike(finds: Sequence[SecretFind]) -> list[Copies]:
+def _grouped_copies(finds: Sequence[SecretFind]) -> list[Copies]:
     groups: defaultdict[tuple[str, str, str | None, str | None], list[SecretFind]] = defaultdict(list)
     for find in finds:
         stacks = (find.origin.allocated_by, find.origin.freed_by) if find.origin else (None, None)

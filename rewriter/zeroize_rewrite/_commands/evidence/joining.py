@@ -52,7 +52,7 @@ def is_same_name(one: str, other: str) -> bool:
     return shorter == longer or (".so" in shorter and longer.startswith(f"{shorter}."))
 
 
-class Joined:
+class JoinedReports:
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.pairs: list[FilePair] = []
@@ -120,7 +120,7 @@ class Joined:
             self._check_stock(source, stock, pair)
             self._agree("`verify` was given the stock and the hardened file of the rewrite.", pair, source)
         elif has_rewrites:
-            raise self._stranger(source, "it verified", hardened.path, hardened.sha256)
+            raise self._unknown_file_error(source, "it verified", hardened.path, hardened.sha256)
         else:
             pair = self._new_pair(FilePair(base_name(hardened.path), stock, hardened, source, None, None))
         pair.cited.add(source.number)
@@ -139,7 +139,7 @@ class Joined:
             [*filter(None, [self.with_hardened(library.sha256)])] if is_hardened else self.with_stock(library.sha256)
         )
         if self.pairs and not pairs:
-            raise self._stranger(source, "it audited", library.path, library.sha256)
+            raise self._unknown_file_error(source, "it audited", library.path, library.sha256)
         for pair in pairs:
             self._agree(f"The audit was of the {'hardened' if is_hardened else 'stock'} file.", pair, source)
 
@@ -167,7 +167,7 @@ class Joined:
                 continue
             namesakes = [pair for pair in self.pairs if pair.is_named_like(file.path)]
             if file.hardened or (namesakes and not any(pair in namesakes for pair, _ in known)):
-                raise self._stranger(source, "it had loaded", file.path, file.sha256 or "")
+                raise self._unknown_file_error(source, "it had loaded", file.path, file.sha256 or "")
         if not known:
             raise _disagreement(
                 source, "it had loaded none of the files that the other reports are about", "leave it out"
@@ -185,7 +185,7 @@ class Joined:
         pair.cited.add(source.number)
         self.agreements.append(Claim(text, [pair.name], [pair.source.number, source.number]))
 
-    def _stranger(self, source: Source[Any], verb: str, path: str, sha256: str) -> InputError:
+    def _unknown_file_error(self, source: Source[Any], verb: str, path: str, sha256: str) -> InputError:
         problem = f"{verb} {_shown(path, sha256)}"
         if pair := next((pair for pair in self.pairs if pair.is_named_like(path)), None):
             hashes = f"{_short(pair.stock.sha256)} as stock and {_short(pair.hardened.sha256)} as hardened"

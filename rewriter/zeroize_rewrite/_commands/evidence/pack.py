@@ -17,7 +17,7 @@ from zeroize_rewrite._reports.text import counted, listed, plain
 
 from .claims import merged, sorted_claims
 from .comparison import BeforeAndAfter
-from .joining import FilePair, Joined
+from .joining import FilePair, JoinedReports
 from .sources import Sources
 
 _SCOPE = (
@@ -28,7 +28,7 @@ _NAMES_IN_TITLE = 3
 
 
 def make_pack(sources: Sources) -> Evidence:
-    joined = Joined(sources)
+    joined = JoinedReports(sources)
     test, claims = BeforeAndAfter(joined), sorted_claims(joined)
     outcome, headline = test.conclusion()
     packages = [_package(source.number, source.document) for source in sources.of(PackageReport)]

@@ -105,30 +105,30 @@ def _test(pack: Evidence) -> Content:
     ]
 
 
-def _total(tallies: Sequence[SecretTally | None]) -> SecretTally | None:
-    present = [tally for tally in tallies if tally]
-    sought, found = sum(tally.sought for tally in present), sum(tally.found for tally in present)
+def _total(totals: Sequence[SecretTally | None]) -> SecretTally | None:
+    present = [counts for counts in totals if counts]
+    sought, found = sum(counts.sought for counts in present), sum(counts.found for counts in present)
     return SecretTally(sought=sought, found=found, copies=[c for t in present for c in t.copies]) if present else None
 
 
 def _sides(row: SecretRow) -> list[Element]:
-    return [_tally_cell(row.before, "plain"), _tally_cell(row.after, "good")]
+    return [_count_cell(row.before, "plain"), _count_cell(row.after, "good")]
 
 
-def _tally_cell(tally: SecretTally | None, tone_if_empty: str) -> Element:
-    if tally is None:
+def _count_cell(counts: SecretTally | None, tone_if_empty: str) -> Element:
+    if counts is None:
         return tag("td.doubtful", tag("b", "Not searched for"))
-    if not tally.found:
+    if not counts.found:
         return tag(
-            f"td.{tone_if_empty}", tag("b", "Not found" if tally.sought == 1 else f"None of {tally.sought:,} found")
+            f"td.{tone_if_empty}", tag("b", "Not found" if counts.sought == 1 else f"None of {counts.sought:,} found")
         )
     places: Counter[str] = Counter()
-    for copies in tally.copies:
+    for copies in counts.copies:
         places[copies.place] += copies.count
     where = listed(
         [f"{counted(count, 'copy', 'copies')} in {place}" for place, count in places.most_common()], _PLACES_IN_A_CELL
     )
-    found = "Found" if tally.sought == 1 else f"{tally.found:,} of {tally.sought:,} found"
+    found = "Found" if counts.sought == 1 else f"{counts.found:,} of {counts.sought:,} found"
     return tag("td.bad", tag("b", found), f": {where}")
 
 
@@ -262,15 +262,15 @@ def _every_secret(pack: Evidence) -> Element | None:
     )
 
 
-def _details(tally: SecretTally | None, with_remedy: bool) -> Element:
-    if tally is None or not tally.copies:
-        return _tally_cell(tally, "plain")
-    lines = [tag("b", f"{tally.found:,} of {tally.sought:,} found")]
-    for copies in tally.copies:
+def _details(counts: SecretTally | None, with_remedy: bool) -> Element:
+    if counts is None or not counts.copies:
+        return _count_cell(counts, "plain")
+    lines = [tag("b", f"{counts.found:,} of {counts.sought:,} found")]
+    for copies in counts.copies:
         amounts = [f"{copies.whole:,} whole"] if copies.whole else []
         amounts += [counted(copies.count - copies.whole, "piece")] if copies.count > copies.whole else []
         origins = {"allocated by": copies.allocated_by, "freed by": copies.freed_by}
         known = [tag("div.faint", f"{verb} {names}") for verb, names in origins.items() if names]
         lines.append(tag("div", f"{listed(amounts)} in {copies.place}, {copies.form}", known))
-    remedies = dict.fromkeys(copies.remedy for copies in tally.copies) if with_remedy else ()
+    remedies = dict.fromkeys(copies.remedy for copies in counts.copies) if with_remedy else ()
     return tag("td.plain", lines, (tag("p.faint", _with_code(remedy)) for remedy in remedies))

@@ -11,7 +11,7 @@ from typing import NoReturn
 from zeroize_rewrite._console.options import add_report
 from zeroize_rewrite._console.terminal import CommandParser, ExitCode, Parser, progress_display, show
 from zeroize_rewrite._reports.documents import check_report_name, render
-from zeroize_rewrite._system.secrets import LONGEST_SOUGHT, read_hex_secret
+from zeroize_rewrite._system.secrets import MAX_SECRET_BYTES, read_hex_secret
 
 from .summary import search_summary
 
@@ -55,7 +55,7 @@ def parser() -> Parser:
         "--after", type=float, metavar="SECONDS", help="search the command after this time, then end it"
     )
     command.add_argument(
-        "--no-origins", dest="origins", action="store_false", help="do not record who allocates and frees in a command"
+        "--no-origins", dest="origins", action="store_false", help="do not record who allocates and frees"
     )
     add_report(parser)
     return parser
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from .run import SearchRequest, run_search
 
-    secrets = [read_hex_secret(text, number, LONGEST_SOUGHT) for number, text in enumerate(arguments.secrets, 1)]
+    secrets = [read_hex_secret(text, number, MAX_SECRET_BYTES) for number, text in enumerate(arguments.secrets, 1)]
     given = ("pid", "core", "secret_files", "keys", "keylogs", "after", "origins")
     request = SearchRequest(
         command=arguments.command or None, secrets=secrets, **{name: getattr(arguments, name) for name in given}

@@ -12,11 +12,11 @@ from .forms import SPREAD, SPREAD_WORD
 from .matcher import MOST_COPIES, Hit, Scan
 from .modules import ModuleCache, ModuleIdentity
 from .origins import Origins
-from .places import Places, Whereabouts
+from .places import Place, Places
 from .recording import Recording
 from .remedies import remedy
+from .secret_set import SecretSet
 from .snapshot import Snapshot
-from .sought import Sought
 
 _LINE_BREAK = 6  # bytes between the lines of one text; less than what lies between two heap blocks
 _SPREAD_REACH = 1024  # bytes between the vectors of one state: sixteen of the widest
@@ -24,9 +24,9 @@ _STACKS = ("live stack", "dead stack", "stack")
 
 
 class Findings:
-    def __init__(self, sought: Sought, progress: Progress, cancelled: threading.Event) -> None:
+    def __init__(self, secret_set: SecretSet, progress: Progress, cancelled: threading.Event) -> None:
         self._cancelled = cancelled
-        self._sought, self._progress, self._modules = sought, progress, ModuleCache()
+        self._secret_set, self._progress, self._modules = secret_set, progress, ModuleCache()
         self.processes: list[SearchedProcess] = []
         self.finds: list[SecretFind] = []
         self.unsearched: list[Unsearched] = []
@@ -38,8 +38,8 @@ class Findings:
         return [LoadedFile(name, *identity, pids) for (name, identity), pids in self._pids_by_file.items()]
 
     def examine(self, snapshot: Snapshot, moment: Moment, recording: Recording | None = None) -> None:
-        self._sought.read_key_logs()
-        scan, total, done = Scan(self._sought.matcher), sum(map(len, snapshot.contents)), 0
+        self._secret_set.read_key_logs()
+        scan, total, done = Scan(self._secret_set.matcher), sum(map(len, snapshot.contents)), 0
 
         def advance(size: int) -> None:
             nonlocal done
@@ -56,7 +56,7 @@ class Findings:
         self.processes.append(SearchedProcess(snapshot.pid, snapshot.program, moment, len(snapshot.threads), total))
         self.unsearched += snapshot.unsearched
         self.notes += snapshot.notes
-        for name in sorted({self._sought.secrets[pattern.secret].name for pattern in scan.capped()}):
+        for name in sorted({self._secret_set.secrets[pattern.secret].name for pattern in scan.capped()}):
             self.notes.append(f"{name}: only the first {MOST_COPIES:,} copies of a form are listed for a process")
         is_origin_missed = any(find.place.endswith(("heap", "anonymous memory")) for find in finds)
         if recording and recording.failure and is_origin_missed:
@@ -72,13 +72,13 @@ class Findings:
         for thread in snapshot.threads:
             for register, content in thread.registers().items():
                 if any(content):
-                    place = Whereabouts("register", f"{register} of thread {thread.tid}", thread.tid)
-                    for copy in _copies(self._sought.matcher.hits_in(content)):
+                    place = Place("register", f"{register} of thread {thread.tid}", thread.tid)
+                    for copy in _copies(self._secret_set.matcher.hits_in(content)):
                         yield self._find(snapshot.pid, copy, place, register=register)
 
     def _in_memory(self, snapshot: Snapshot, hits: list[Hit], recording: Recording | None) -> Iterator[SecretFind]:
         copies = _copies(hits)
-        # Not the start: a match may run on into its neighbour by chance.
+        # A copy is placed by its middle, since a match may run on into its neighbour by chance.
         middles = [(copy[0].start + copy[0].end) // 2 for copy in copies]
         origins = Origins(recording) if recording and not recording.failure else None
         places = Places(snapshot, middles, origins, self._modules)
@@ -89,10 +89,10 @@ class Findings:
                 yield self._find(snapshot.pid, copy, place, address=copy[0].start)
 
     def _find(
-        self, pid: int, copy: list[Hit], place: Whereabouts, address: int | None = None, register: str | None = None
+        self, pid: int, copy: list[Hit], place: Place, address: int | None = None, register: str | None = None
     ) -> SecretFind:
         pattern = copy[0].pattern
-        secret = self._sought.secrets[pattern.secret]
+        secret = self._secret_set.secrets[pattern.secret]
         if pattern.form == SPREAD:
             whole = _size(copy) >= len(secret.value)
         else:
@@ -104,7 +104,7 @@ class Findings:
             whole=whole,
             pid=pid,
             place=place.kind,
-            where=place.words,
+            where=place.description,
             address=address,
             thread=place.thread,
             register=register,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from zeroize_rewrite._system.secrets import SHORTEST_SOUGHT, NamedSecret
+from zeroize_rewrite._system.secrets import MIN_SECRET_BYTES, NamedSecret
 
 from .derived import AES_KEY_SIZES, aes_decryption_keys, aes_round_keys, traffic_keys
 
@@ -32,7 +32,7 @@ class Pattern:
     data: bytes
     source: bytes  # what `data` spells or repeats; else `data` itself
 
-    def given_away(self, start: int, end: int) -> int:
+    def bytes_revealed(self, start: int, end: int) -> int:
         """How many bytes of the source `data[start:end]` tells; 0 if it could be there by chance."""
         if end - start == len(self.data):
             return len(self.source)
@@ -53,7 +53,7 @@ def is_varied(piece: bytes) -> bool:
 def patterns_of(index: int, secret: NamedSecret) -> list[Pattern]:
     patterns: dict[bytes, Pattern] = {}
     for form, data, source in _forms(secret):
-        if len(data) - data.count(0) >= SHORTEST_SOUGHT:
+        if len(data) - data.count(0) >= MIN_SECRET_BYTES:
             patterns.setdefault(data, Pattern(index, form, data, source))
     return list(patterns.values())
 

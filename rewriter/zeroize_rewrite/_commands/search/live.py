@@ -33,7 +33,7 @@ def stopped_process(pid: int) -> Iterator["LiveSnapshot"]:
         # The first thread may have ended, and then its folder shows no memory.
         with paused(pid) as stops, contextlib.closing(ProcessFiles(next(iter(stops)))) as files:
             threads = [ptrace.thread_state(tid) for tid, stop in stops.items() if stop]
-            snapshot = LiveSnapshot(pid, files, threads, ours=[])
+            snapshot = LiveSnapshot(pid, files, threads, injected=[])
             snapshot.unsearched += [Unsearched(pid, NOT_STOPPED.format(tid)) for tid in stops if not stops[tid]]
             yield snapshot
     except (FileNotFoundError, ProcessLookupError):
@@ -50,11 +50,11 @@ def _why_refused(pid: int, error: OSError) -> str:
 
 
 class LiveSnapshot(Snapshot):
-    def __init__(self, pid: int, files: ProcessFiles, threads: list[ThreadState], ours: list[range]) -> None:
-        """`ours` is memory that the search itself has put there."""
+    def __init__(self, pid: int, files: ProcessFiles, threads: list[ThreadState], injected: list[range]) -> None:
+        """`injected` is memory that the search itself has put there."""
         self._files = files
         self._listed = [
-            listed for listed in files.detailed_mappings() if not any(listed.mapping.start in each for each in ours)
+            listed for listed in files.detailed_mappings() if not any(listed.mapping.start in each for each in injected)
         ]
         if not self._listed:
             raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
@@ -75,7 +75,7 @@ class LiveSnapshot(Snapshot):
             at = address + len(padded)
             part = self._files.read(at, size - len(padded))
             if not part:
-                self._account_for(at - at % PAGE)
+                self._record_unreadable(at - at % PAGE)
             padded += part or bytes(min(PAGE - at % PAGE, size - len(padded)))
         return bytes(padded)
 
@@ -87,7 +87,9 @@ class LiveSnapshot(Snapshot):
         if mapping.name.startswith(_KERNEL_PAGES):
             return
         if is_device:
-            self.miss(start, end, f"{mapping.name or 'it'} is a device's memory, which reading could disturb")
+            self.mark_unsearched(
+                start, end, f"{mapping.name or 'it'} is a device's memory, which reading could disturb"
+            )
             return
         if is_in_use:
             yield from used_pages(self._files.pagemap, start, end)
@@ -110,12 +112,14 @@ class LiveSnapshot(Snapshot):
         if end - start <= _LARGEST_READ_BLINDLY:
             yield range(start, end)
         else:
-            self.miss(start, end, "of this large shared memory, only root can list the pages that others wrote")
+            self.mark_unsearched(
+                start, end, "of this large shared memory, only root can list the pages that others wrote"
+            )
 
-    def _account_for(self, page: int) -> None:
+    def _record_unreadable(self, page: int) -> None:
         mapping, flags = self.mapping_at(page), page_flags(self._files.pagemap, page)
         is_alive = bool(self._files.read(self.mappings[0].start, 1))
         is_past_the_file = mapping is not None and not flags & (PRESENT | SWAPPED) and "secretmem" not in mapping.name
         if not is_alive or not (flags & GUARD or is_past_the_file):
             name = f" ({mapping.name})" if mapping and mapping.name else ""
-            self.miss(page, page + PAGE, f"the kernel does not let this memory be read{name}")
+            self.mark_unsearched(page, page + PAGE, f"the kernel does not let this memory be read{name}")

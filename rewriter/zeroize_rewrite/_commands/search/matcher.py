@@ -167,7 +167,7 @@ class Scan:
         after = _common_prefix(there[-after:], pattern.data[offset : offset + after])
         # The same word may be at other offsets of the pattern too, and those are still tried.
         self._passed[pattern] = range(address + 1, address + after - _WIDE + 1)
-        if size := pattern.given_away(offset - before, offset + after):
+        if size := pattern.bytes_revealed(offset - before, offset + after):
             hit = Hit(pattern, address - before, address + after, offset - before, size)
             self._hits.setdefault(pattern, []).append(hit)
 

@@ -21,9 +21,9 @@ from .stacks import StackPlace, stack_place, whole_stack
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class Place:
     kind: PlaceKind
-    words: str
+    description: str
     thread: int | None = None
     file: str | None = None
     origin: BlockOrigin | None = None
@@ -51,7 +51,7 @@ class Places:
         self._heaps = GlibcHeaps(snapshot)
         self._chunks = self._heaps.chunks_at(addresses)
 
-    def of(self, address: int, extent: range) -> Whereabouts:
+    def of(self, address: int, extent: range) -> Place:
         """`address` is one of those given at the start, and lies in the middle of `extent`."""
         mapping = self._snapshot.mapping_at(address) or MappedRange(extent.start, extent.stop, "")
         if loaded := next((each for each in self._loaded if address in each.span), None):
@@ -59,27 +59,27 @@ class Places:
                 return self._in_module(loaded, address)
             mapping = replace(mapping, name="")  # musl makes heap of what the segments leave of their pages
         if mapping.is_file:
-            return Whereabouts("mapped file", f"the mapped file {os.path.basename(mapping.name)}", file=mapping.name)
+            return Place("mapped file", f"the mapped file {os.path.basename(mapping.name)}", file=mapping.name)
         if mapping.is_shared_memory:
             name = mapping.name.removesuffix(" (deleted)")
-            return Whereabouts("shared memory", "shared memory" if name == "/dev/zero" else f"shared memory {name}")
+            return Place("shared memory", "shared memory" if name == "/dev/zero" else f"shared memory {name}")
         chunk = self._chunks.get(address)
         if chunk is None and (stack := stack_place(self._snapshot, self._stack_around(mapping), address)):
             return _on_stack(stack)
         place = _in_heap(chunk or self._heaps.mapped_chunk(mapping, address), mapping)
         return self._with_origin(place, extent) if self._origins else place
 
-    def _with_origin(self, place: Whereabouts, extent: range) -> Whereabouts:
+    def _with_origin(self, place: Place, extent: range) -> Place:
         assert self._origins is not None
         last, first_freed = self._origins.history(extent.start, extent.stop)
         if last and place.kind in ("heap", "anonymous memory"):
             # The pages of a large block may have been unmapped, and be somebody else's by now.
             if last.freed_by is None:
-                place = Whereabouts("live heap", "live heap")
+                place = Place("live heap", "live heap")
             elif first_freed:
-                place = Whereabouts("freed heap", "freed heap")
+                place = Place("freed heap", "freed heap")
         if first_freed and place.kind == "live heap":
-            return replace(place, words="live heap, in a block that reuses a freed one", origin=first_freed)
+            return replace(place, description="live heap, in a block that reuses a freed one", origin=first_freed)
         if first_freed:
             return replace(place, origin=first_freed)
         # A block that was allocated or freed unseen has no row, or a stale one.
@@ -87,16 +87,16 @@ class Places:
             return replace(place, origin=last)
         return place
 
-    def _in_module(self, loaded: _Loaded, address: int) -> Whereabouts:
+    def _in_module(self, loaded: _Loaded, address: int) -> Place:
         path = self._snapshot.file_of(loaded.first)
         module = self._modules.symbols(path)
         variable = module.name_at(address - loaded.bias) if module else None
         words = f"the data of {os.path.basename(loaded.first.name)}"
-        return Whereabouts("file data", f"{words}, in {variable}" if variable else words, file=loaded.first.name)
+        return Place("file data", f"{words}, in {variable}" if variable else words, file=loaded.first.name)
 
     @cached_property
     def _loaded(self) -> list[_Loaded]:
-        """By the program headers in memory, which a core has too."""
+        """Finds the programs and libraries by their headers in memory, which a core has too."""
         found: list[_Loaded] = []
         for mapping in self._snapshot.mappings:
             is_new = not found or mapping.start >= found[-1].span.stop
@@ -115,17 +115,17 @@ class Places:
             return []
 
 
-def _on_stack(stack: StackPlace) -> Whereabouts:
+def _on_stack(stack: StackPlace) -> Place:
     if stack.kind == "arguments":
-        return Whereabouts("arguments", "the arguments or the environment")
+        return Place("arguments", "the arguments or the environment")
     owner = "an ended thread" if stack.thread is None else f"thread {stack.thread}"
-    return Whereabouts(stack.kind, f"{stack.kind} of {owner}", stack.thread)
+    return Place(stack.kind, f"{stack.kind} of {owner}", stack.thread)
 
 
-def _in_heap(chunk: HeapChunk | None, mapping: MappedRange) -> Whereabouts:
+def _in_heap(chunk: HeapChunk | None, mapping: MappedRange) -> Place:
     kind: PlaceKind
     if chunk:
         kind = "freed heap" if chunk.is_free else "live heap"
     else:
         kind = "heap" if mapping.name == "[heap]" else "anonymous memory"
-    return Whereabouts(kind, kind)
+    return Place(kind, kind)

@@ -38,7 +38,7 @@ class NotRecordedError(Exception):
     """The process runs on without the recorder. The message says why."""
 
 
-class InterruptedSetUpError(Exception):
+class KilledDuringSetUpError(Exception):
     """The process was killed meanwhile."""
 
     def __init__(self, stop: ptrace.WaitStatus) -> None:
@@ -60,12 +60,12 @@ class Recording:
     entry: int = 0
     displaced: bytes = b""  # from the program's entry point, while a breakpoint waits there
     area: int = 0
-    ours: list[range] = field(default_factory=list)
+    injected: list[range] = field(default_factory=list)
     callers: dict[int, Caller | None] = field(default_factory=dict)  # by return address; None if that is not code
     failure: str | None = "it had not reached its entry point"
 
     def break_at_entry(self) -> None:
-        """By then the loader has mapped the allocator."""
+        """The loader has mapped the allocator by the time that the program's entry point runs."""
         self.entry = auxiliary_vector(self.files.auxiliary).get(AT_ENTRY, 0)
         displaced = self.files.read(self.entry, len(_SYSCALL + _TRAP))
         try:
@@ -76,12 +76,12 @@ class Recording:
             self.displaced = displaced
 
     def forked(self, files: ProcessFiles) -> "Recording":
-        child = replace(self, files=files, ours=list(self.ours), callers=dict(self.callers))
+        child = replace(self, files=files, injected=list(self.injected), callers=dict(self.callers))
         if child.area:
-            child._turn_on()
+            child._enable()
         return child
 
-    def absorbs(self, stop: ptrace.WaitStatus) -> bool:
+    def handles_signal(self, stop: ptrace.WaitStatus) -> bool:
         """Deals with a trap or fault of the recorder's own. False if the signal is the program's."""
         if stop.signal not in (signal.SIGTRAP, signal.SIGSEGV, signal.SIGBUS):
             return False
@@ -106,18 +106,18 @@ class Recording:
         ptrace.set_general_registers(stop.tid, values | {"rip": self.area + labels[resume]})
         return True
 
-    def retire(self) -> None:
+    def disable(self) -> None:
         """Makes the process fit to run without a tracer."""
         if self.displaced:
             self.files.write(self.entry, self.displaced)
         if self.area:
             self.files.put_word(self.area + layout.WORKSPACES_END, 0)
-            self._stop_asking()
+            self._stop_rule_requests()
 
-    def _turn_on(self) -> None:
+    def _enable(self) -> None:
         self.files.put_word(self.area + layout.WORKSPACES_END, self.area + layout.RULES_AT)
 
-    def _stop_asking(self) -> None:
+    def _stop_rule_requests(self) -> None:
         self.files.write(self.area + _program()[1]["walk.ask"], _NOP)
 
     def _start(self, tid: int, values: dict[str, int]) -> None:
@@ -148,7 +148,7 @@ class Recording:
         flags, code = system.PRIVATE_ANONYMOUS | _MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_EXEC
         if (area := call(system.MMAP, _AREA_HINT, layout.AREA_SIZE, code, flags, -1, 0)) < 0:
             raise NotRecordedError(f"it could not map the recorder ({os.strerror(-area)})")
-        self.ours.append(range(area, area + layout.AREA_SIZE))
+        self.injected.append(range(area, area + layout.AREA_SIZE))
         tables = area + layout.CODE_SIZE, layout.AREA_SIZE - layout.CODE_SIZE
         failure = call(system.MPROTECT, *tables, system.READ_WRITE)
         if failure := failure or call(system.MADVISE, area + layout.WORKSPACES_END, PAGE, _MADV_WIPEONFORK):
@@ -163,10 +163,10 @@ class Recording:
                     break
             else:
                 raise NotRecordedError("there is no free page near its allocator")
-            self.ours.append(range(page, page + PAGE))
+            self.injected.append(range(page, page + PAGE))
             jumps |= self._write_detours(functions, page, area)
         self.area = area
-        self._turn_on()
+        self._enable()
         for address, jump in jumps.items():
             self.files.write(address, jump)
 
@@ -182,7 +182,7 @@ class Recording:
         return list(allocators.values())
 
     def _write_detours(self, functions: dict[str, ModuleSymbol], page: int, area: int) -> dict[int, bytes]:
-        """Gives the jumps that lead to them, by address. They are written last, all or none."""
+        """Gives the jumps that lead to the detours, by address. They are written last, all or none."""
         jumps: dict[int, bytes] = {}
         for name, (address, size, _) in functions.items():
             if address not in jumps:
@@ -196,7 +196,7 @@ class Recording:
 
     def _add_rule(self, address: int) -> bool:
         if len(self.callers) >= _MOST_RULES:
-            self._stop_asking()
+            self._stop_rule_requests()
             return False
         self.callers[address], rule = self._describe(address)
         index = layout.rule_index(address)
@@ -211,9 +211,9 @@ class Recording:
         return True
 
     def _describe(self, address: int) -> tuple[Caller | None, FrameRule]:
-        """Now, since the library may be unloaded before the search."""
+        """This cannot wait for the search, since the library may be unloaded before it."""
         mapping = mapping_at(self.files.mappings(), address)
-        if mapping is None or "x" not in mapping.access or any(address in each for each in self.ours):
+        if mapping is None or "x" not in mapping.access or any(address in each for each in self.injected):
             return None, FrameRule()
         path = self.files.file_of(mapping) if mapping.is_file else None
         module = self.modules.symbols(path)
@@ -233,7 +233,7 @@ def _system_call(tid: int, values: dict[str, int], number: int, arguments: tuple
         if (stop := ptrace.wait(time.monotonic() + ptrace.STOP_SECONDS, tid)) is None:
             continue
         if stop.has_ended or stop.event == ptrace.EXIT:
-            raise InterruptedSetUpError(stop)
+            raise KilledDuringSetUpError(stop)
         if stop.signal == signal.SIGTRAP:
             result = ptrace.general_registers(tid)["rax"]
             return result - (1 << 64) if result >> 63 else result

@@ -23,8 +23,7 @@ _REMEDIES: dict[PlaceKind, str] = {
 
 
 def remedy(place: PlaceKind, origin: BlockOrigin | None) -> str:
-    if (
-        place == "live heap" and origin and origin.freed_by is not None
-    ):  # its present owner may have inherited the bytes
+    # The block's present owner may have inherited the bytes from a freed block.
+    if place == "live heap" and origin and origin.freed_by is not None:
         return _REMEDIES["freed heap"]
     return _REMEDIES[place]

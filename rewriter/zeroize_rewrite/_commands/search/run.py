@@ -20,13 +20,13 @@ from zeroize_rewrite._reports.search import Search, SearchVerdict, SoughtSecret,
 from zeroize_rewrite._system import ptrace
 from zeroize_rewrite._system.launch import check_command, launched
 
-from .core import core_file
+from .core_file import core_file
 from .findings import Findings
 from .live import stopped_process
-from .sought import Sought
+from .secret_set import SecretSet
 from .tracer import TRACE_OPTIONS, Tracer
 
-_OUR_WORDS = (
+_TRUSTED_FIELDS = (
     "format",
     "tool_version",
     "source",
@@ -72,18 +72,18 @@ class SearchRequest:
 def run_search(request: SearchRequest, progress: Progress) -> Search:
     request.check()
     files, keys, logs = ([*map(Path, paths)] for paths in (request.secret_files, request.keys, request.keylogs))
-    sought = Sought(request.secrets, files, keys, logs)
+    secret_set = SecretSet(request.secrets, files, keys, logs)
     if request.command is None:
-        sought.read_key_logs()
-        sought.require_key_logs()
-    _ = sought.matcher  # built now, so that no process stands still for it
+        secret_set.read_key_logs()
+        secret_set.require_key_logs()
+    _ = secret_set.matcher  # built now, so that no process is paused meanwhile
     cancelled = threading.Event()
-    findings, status = Findings(sought, progress, cancelled), None
+    findings, status = Findings(secret_set, progress, cancelled), None
     source: Literal["process", "core", "command"]
     if request.command is not None:
         source, target = "command", str(request.command[0])
         progress.begin(f"running {target}")
-        status = ptrace.on_own_thread(lambda: _follow(request, sought, findings, cancelled), cancelled)
+        status = ptrace.on_own_thread(lambda: _follow(request, secret_set, findings, cancelled), cancelled)
     elif request.core is not None:
         source, target = "core", str(request.core)
         progress.begin(f"searching {target}")
@@ -100,15 +100,15 @@ def run_search(request: SearchRequest, progress: Progress) -> Search:
         target=target,
         exit_status=status,
         verdict=_verdict(findings, status),
-        secrets=[SoughtSecret(secret.name, len(secret.value), counts[secret.name]) for secret in sought.secrets],
+        secrets=[SoughtSecret(secret.name, len(secret.value), counts[secret.name]) for secret in secret_set.secrets],
         processes=findings.processes,
         finds=findings.finds,
         unsearched=findings.unsearched,
-        notes=list(dict.fromkeys(findings.notes + sought.notes())),
+        notes=list(dict.fromkeys(findings.notes + secret_set.notes())),
         files=findings.loaded_files(),
         circumstances=circumstances(),
     )
-    return _fit_to_show(result, sought)
+    return _redacted(result, secret_set)
 
 
 def _attach(pid: int, findings: Findings) -> None:
@@ -116,7 +116,9 @@ def _attach(pid: int, findings: Findings) -> None:
         findings.examine(snapshot, "running")
 
 
-def _follow(request: SearchRequest, sought: Sought, findings: Findings, cancelled: threading.Event) -> int | None:
+def _follow(
+    request: SearchRequest, secret_set: SecretSet, findings: Findings, cancelled: threading.Event
+) -> int | None:
     with launched(request.command or (), os.environ, TRACE_OPTIONS, "search a core file instead") as pid:
         tracer = Tracer(pid, findings.examine, request.origins, cancelled)
         tracer.follow(request.after)
@@ -124,11 +126,11 @@ def _follow(request: SearchRequest, sought: Sought, findings: Findings, cancelle
     findings.notes += tracer.notes
     if request.after is not None and all(process.moment == "exit" for process in findings.processes):
         findings.notes.append("the command ended before its time was up, and was searched at its exit")
-    known = len(sought.secrets)
-    sought.read_key_logs()
-    if not findings.finds and not tracer.exit_status:  # either of those is the better news
-        sought.require_key_logs()
-    if len(sought.secrets) > known:
+    known = len(secret_set.secrets)
+    secret_set.read_key_logs()
+    if not findings.finds and not tracer.exit_status:  # a find or a failure says more than a missing key log
+        secret_set.require_key_logs()
+    if len(secret_set.secrets) > known:
         reason = "secrets that reached the key log only after the last search were not looked for"
         findings.unsearched.append(Unsearched(pid, reason))
     return tracer.exit_status
@@ -141,20 +143,22 @@ def _verdict(findings: Findings, status: int | None) -> SearchVerdict:
     return "incomplete" if findings.unsearched or status or not findings.processes else "nothing found"
 
 
-def _fit_to_show(result: Search, sought: Sought) -> Search:
+def _redacted(result: Search, secret_set: SecretSet) -> Search:
     """Paths and symbols come from outside: one may not be UTF-8, or may itself spell a secret."""
 
     @cache
     def cleaned(text: str) -> str:
         data = text.encode(errors="surrogateescape")
-        for hit in sought.matcher.hits_in(data):
+        for hit in secret_set.matcher.hits_in(data):
             data = data[: hit.start] + b"*" * (hit.end - hit.start) + data[hit.end :]
         return data.decode(errors="backslashreplace")
 
     def walk(value: Any) -> Any:
         if isinstance(value, msgspec.Struct):
             fields = msgspec.structs.asdict(value)
-            return type(value)(**{name: each if name in _OUR_WORDS else walk(each) for name, each in fields.items()})
+            return type(value)(
+                **{name: each if name in _TRUSTED_FIELDS else walk(each) for name, each in fields.items()}
+            )
         if isinstance(value, list):
             return [walk(each) for each in value]
         return cleaned(value) if isinstance(value, str) else value

@@ -12,7 +12,7 @@ from zeroize_rewrite._system.registers import ThreadState
 
 
 class Snapshot(ABC):
-    """A process that stands still."""
+    """A process that is paused or has been dumped."""
 
     def __init__(
         self, pid: int, program: str, mappings: list[MappedRange], threads: list[ThreadState], auxiliary: bytes
@@ -52,7 +52,7 @@ class Snapshot(ABC):
     def mapping_at(self, address: int) -> MappedRange | None:
         return mapping_at(self.mappings, address)
 
-    def miss(self, start: int, end: int, reason: str) -> None:
+    def mark_unsearched(self, start: int, end: int, reason: str) -> None:
         last = self.unsearched[-1] if self.unsearched else Unsearched(self.pid, "")
         if last.reason == reason and last.address and last.size and last.address <= start <= last.address + last.size:
             start, end = last.address, max(end, last.address + last.size)

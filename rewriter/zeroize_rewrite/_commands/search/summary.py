@@ -50,7 +50,7 @@ def _verdict(result: Search) -> str:
 
 
 def _programs(result: Search, pids: set[int]) -> str:
-    """Not the command's own name, which may be a launcher's. The command itself is searched last."""
+    """Names the searched programs, since the command may be only a launcher. The command is searched last."""
     return _distinct(os.path.basename(process.program) for process in result.processes[::-1] if process.pid in pids)
 
 
@@ -85,7 +85,7 @@ def _origin(find: SecretFind) -> Iterator[str]:
 
 
 def _secrets_among(finds: list[SecretFind]) -> list[str]:
-    """The best copy of each."""
+    """Describes the most complete copy of each secret."""
     best: dict[str, SecretFind] = {}
     for find in sorted(finds, key=lambda find: (not find.whole, -find.size)):
         best.setdefault(find.secret, find)
@@ -97,7 +97,7 @@ def _secrets_among(finds: list[SecretFind]) -> list[str]:
 
 
 def _callers(stack: list[Caller]) -> str:
-    """Innermost first. Functions with no name or an internal one say little, so they give way to the others."""
+    """Lists the innermost caller first. Unnamed and internal functions say little, so the others are preferred."""
     names = [readable(caller.function) for caller in stack if caller.function]
     names = [name for name in names if not name.startswith("_")]
     if names := list(dict.fromkeys(names))[:_NAMES_SHOWN]:

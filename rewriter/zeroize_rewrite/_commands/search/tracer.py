@@ -16,7 +16,7 @@ from zeroize_rewrite._system.registers import ThreadState
 
 from .live import NOT_STOPPED, LiveSnapshot
 from .modules import ModuleCache
-from .recording import InterruptedSetUpError, Recording
+from .recording import KilledDuringSetUpError, Recording
 from .snapshot import Snapshot
 
 TRACE_OPTIONS = ptrace.FOLLOW_DESCENDANTS | 1 << ptrace.EXIT | ptrace.KILL_WITH_TRACER
@@ -38,13 +38,15 @@ class _Tracee:
     recording: Recording | None = None
     killed: list[ThreadState] = field(default_factory=list)  # the threads that its exit has taken so far
     is_vforked: bool = False  # its parent cannot stop until it execs or exits
-    is_due: bool = True  # it has yet to be searched
+    needs_search: bool = True  # it has yet to be searched
 
 
 class Tracer:
     def __init__(self, pid: int, examine: Examine, records: bool, cancelled: threading.Event) -> None:
         self._first, self._examine, self._records, self._cancelled = pid, examine, records, cancelled
-        self._tracees = {pid: _Tracee(pid, {pid}, is_due=False)}  # by thread; until its exec it is not the command
+        self._tracees = {
+            pid: _Tracee(pid, {pid}, needs_search=False)
+        }  # by thread; until its exec it is not the command
         # The first stop of a new thread may be reported before its parent's fork or clone.
         self._early: dict[int, ptrace.WaitStatus] = {}
         self._held: dict[int, ptrace.WaitStatus] | None = None
@@ -54,7 +56,7 @@ class Tracer:
         self.notes: list[str] = []
 
     def follow(self, seconds: float | None) -> None:
-        """Until the command ends. After `seconds`, if given, what still runs is searched and then ended."""
+        """Runs until the command ends. After `seconds`, if given, what still runs is searched and then ended."""
         deadline = math.inf if seconds is None else time.monotonic() + seconds
         try:
             # With a time, a command that puts itself in the background is followed there.
@@ -65,13 +67,13 @@ class Tracer:
             )
             if self._cancelled.is_set() or not self._tracees:
                 return
-            held = self._hold_all()
+            held = self._pause_all()
             for tracee in self._processes():
                 stopped = [ptrace.thread_state(tid) for tid in tracee.threads & held.keys()]
                 self.unsearched += [Unsearched(tracee.pid, NOT_STOPPED.format(t)) for t in tracee.threads - held.keys()]
                 self._search(tracee, "running", stopped)
             if seconds is None:
-                self._let_go(held.values())
+                self._detach_all(held.values())
                 return
             if self.exit_status is not None:
                 self.notes.append("the command had ended by then, but not all that it started")
@@ -102,37 +104,39 @@ class Tracer:
         if tracee is None:
             self._handle_unknown(stop)
         elif stop.has_ended:
-            self._ended(tracee, stop)
+            self._on_end(tracee, stop)
         else:
             try:
-                self._go_on(stop, self._react(tracee, stop))
-            except InterruptedSetUpError as interruption:
+                self._resume_or_hold(stop, self._dispatch(tracee, stop))
+            except KilledDuringSetUpError as interruption:
                 self._handle(interruption.stop)
             except (ProcessLookupError, FileNotFoundError):
                 pass  # SIGKILL takes a thread out of any stop, and its end is reported next
 
     def _handle_unknown(self, stop: ptrace.WaitStatus) -> None:
-        if stop.event == ptrace.EXIT:  # killed along with the parent that would have told of it
+        if stop.event == ptrace.EXIT:  # it was killed along with its parent, before the fork was reported
             self._early.pop(stop.tid, None)
             ptrace.request_if_alive(ptrace.DETACH, stop.tid)
         else:
             self._early[stop.tid] = stop
 
-    def _react(self, tracee: _Tracee, stop: ptrace.WaitStatus) -> int:
+    def _dispatch(self, tracee: _Tracee, stop: ptrace.WaitStatus) -> int:
         """Gives the signal to deliver."""
         if stop.event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
-            self._born(tracee, ptrace.event_message(stop.tid), is_vforked=stop.event == ptrace.VFORK)
+            self._on_new_thread_or_process(
+                tracee, ptrace.event_message(stop.tid), is_vforked=stop.event == ptrace.VFORK
+            )
         elif stop.event == ptrace.EXEC:
-            self._replaced(tracee)
+            self._on_exec(tracee)
         elif stop.event == ptrace.EXIT:
-            self._exiting(tracee, stop.tid)
-        elif tracee.recording and tracee.recording.absorbs(stop):
+            self._on_exit(tracee, stop.tid)
+        elif tracee.recording and tracee.recording.handles_signal(stop):
             return 0
         else:
             ptrace.hide_interruption(stop)  # a traced thread is woken even by a signal that it ignores
         return stop.signal
 
-    def _go_on(self, stop: ptrace.WaitStatus, delivered: int) -> None:
+    def _resume_or_hold(self, stop: ptrace.WaitStatus, delivered: int) -> None:
         if self._held is None or stop.event == ptrace.EXIT or self._tracees[stop.tid].is_vforked:
             ptrace.resume(stop, delivered)
         elif stop.event == ptrace.STOP and not int(status_of(stop.tid)["SigPnd"], 16) & _FAULTS:
@@ -142,25 +146,25 @@ class Tracer:
                 ptrace.request(ptrace.INTERRUPT, stop.tid)  # any stop uses up an interrupt
             ptrace.request(ptrace.CONTINUE, stop.tid, delivered)
 
-    def _born(self, parent: _Tracee, tid: int, is_vforked: bool) -> None:
+    def _on_new_thread_or_process(self, parent: _Tracee, tid: int, is_vforked: bool) -> None:
         if os.path.exists(f"/proc/{parent.pid}/task/{tid}"):
             parent.threads.add(tid)
             self._tracees[tid] = parent
         elif os.path.exists(f"/proc/{tid}"):
-            child = self._tracees[tid] = _Tracee(tid, {tid}, is_vforked=is_vforked, is_due=parent.is_due)
+            child = self._tracees[tid] = _Tracee(tid, {tid}, is_vforked=is_vforked, needs_search=parent.needs_search)
             self._open(child)
             if parent.recording and child.files:
                 child.recording = parent.recording.forked(child.files)
         if early := self._early.pop(tid, None):
             self._handle(early)
 
-    def _replaced(self, tracee: _Tracee) -> None:
+    def _on_exec(self, tracee: _Tracee) -> None:
         """An exec leaves nothing of the old program. The thread that made it takes the process's id."""
         former = ptrace.event_message(tracee.pid)
         if former != tracee.pid:
             self._tracees.pop(former, None)
         tracee.threads, tracee.killed, tracee.recording = {tracee.pid}, [], None
-        tracee.is_vforked, tracee.is_due = False, True
+        tracee.is_vforked, tracee.needs_search = False, True
         self._open(tracee)
         if self._records and tracee.files and ptrace.general_registers(tracee.pid):
             tracee.recording = Recording(tracee.files, self._modules)
@@ -174,7 +178,7 @@ class Tracer:
         except OSError:
             tracee.files = None
 
-    def _exiting(self, tracee: _Tracee, tid: int) -> None:
+    def _on_exit(self, tracee: _Tracee, tid: int) -> None:
         """Each thread stops here with the memory still mapped, so the last one to come is the time to search."""
         state = ptrace.thread_state(tid)
         tracee.threads.discard(tid)
@@ -183,34 +187,34 @@ class Tracer:
         elif state.value("orig_rax") != _EXIT_THREAD:
             tracee.killed.append(state)
 
-    def _ended(self, tracee: _Tracee, stop: ptrace.WaitStatus) -> None:
+    def _on_end(self, tracee: _Tracee, stop: ptrace.WaitStatus) -> None:
         del self._tracees[stop.tid]
         tracee.threads.discard(stop.tid)
         if stop.tid == self._first:
             self.exit_status = os.waitstatus_to_exitcode(stop.status)
         if stop.tid == tracee.pid:  # reported after every other thread
-            if tracee.is_due:
+            if tracee.needs_search:
                 self.unsearched.append(Unsearched(tracee.pid, "it was killed before it could be searched"))
             if tracee.files:
                 tracee.files.close()
 
     def _search(self, tracee: _Tracee, moment: Moment, threads: list[ThreadState]) -> None:
-        if not tracee.is_due or not threads:
+        if not tracee.needs_search or not threads:
             return
-        tracee.is_due = False
+        tracee.needs_search = False
         if tracee.files is None:
             self.unsearched.append(Unsearched(tracee.pid, "it does not let its memory be read; try as root"))
             return
         tracee.files.use_thread(threads[0].tid)
-        ours = tracee.recording.ours if tracee.recording else []
+        injected = tracee.recording.injected if tracee.recording else []
         try:
             self._examine(
-                LiveSnapshot(tracee.pid, tracee.files, tracee.killed + threads, ours), moment, tracee.recording
+                LiveSnapshot(tracee.pid, tracee.files, tracee.killed + threads, injected), moment, tracee.recording
             )
         except OSError as error:
             self.unsearched.append(Unsearched(tracee.pid, f"its memory could not be read: {error.strerror}"))
 
-    def _hold_all(self) -> dict[int, ptrace.WaitStatus]:
+    def _pause_all(self) -> dict[int, ptrace.WaitStatus]:
         held = self._held = {}
         for tid in self._tracees:
             ptrace.request_if_alive(ptrace.INTERRUPT, tid)
@@ -221,13 +225,13 @@ class Tracer:
         self._held = None
         return {tid: stop for tid, stop in held.items() if tid in self._tracees and tid in self._tracees[tid].threads}
 
-    def _let_go(self, held: Iterable[ptrace.WaitStatus]) -> None:
+    def _detach_all(self, held: Iterable[ptrace.WaitStatus]) -> None:
         for tracee in self._processes():
             if tracee.threads:
                 self.notes.append(f"process {tracee.pid} outlived the command; it was searched then, and left running")
             with contextlib.suppress(OSError):
                 if tracee.recording:
-                    tracee.recording.retire()
+                    tracee.recording.disable()
             if tracee.files:
                 tracee.files.close()
         for stop in held:
@@ -236,7 +240,7 @@ class Tracer:
 
     def _signal_all(self, number: int) -> None:
         for tracee in self._processes():
-            tracee.is_due = False
+            tracee.needs_search = False
             with contextlib.suppress(ProcessLookupError):
                 os.kill(tracee.pid, number)
 

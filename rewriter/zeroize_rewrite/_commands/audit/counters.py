@@ -28,13 +28,13 @@ from zeroize_rewrite._contract import surviving_bytes
 from zeroize_rewrite._reports.audit import AuditEntry, Sighting, Span, Verdict
 
 from .limits import words_of
-from .watched import Watched, unlisted
+from .watched import WatchedEntry, unlisted
 
 FOREIGN = "it ran on a fibre's or a signal's stack, or on one whose end the C library does not tell"
 TOO_DEEP = "it reached the end of the watched stack; try a larger --window"
 NO_RETURN = "it did not return"
-NOT_JUDGED = "no probe could stand there, and no later entry by an unlisted way was looked for"
-# Watched below a known bound, whatever the window: room for a signal, and for the bound to be wrong.
+NOT_JUDGED = "a call cannot be measured at that address, and later entries at unlisted addresses were not looked for"
+# This much is watched below a known bound, whatever the window, in case a signal comes or the bound is wrong.
 _PAST_BOUND = 16384
 _STATE_BITS = {"AVX-512": 0b1110_0110, "AVX": 0b110, "SSE2": 0}
 _MFD_CLOEXEC = 1
@@ -42,58 +42,58 @@ _MASK_BYTES = SNAPSHOT_BYTES // 8
 
 
 @contextmanager
-def shared_tally(rows: int) -> Iterator[tuple[mmap.mmap, bytes]]:
-    """The memory, and a path to it. It holds the secrets, so it is in no file system and ends with the run."""
+def shared_memory(rows: int) -> Iterator[tuple[mmap.mmap, bytes]]:
+    """Gives the memory and a path to it. It holds the secrets, so it is in no file system and ends with the run."""
     with open(_memory_file(), "r+b") as file:
         file.truncate(probes.tally_size(rows))
-        with mmap.mmap(file.fileno(), 0) as tally:
+        with mmap.mmap(file.fileno(), 0) as memory:
             try:
-                yield tally, f"/proc/{os.readlink('/proc/self')}/fd/{file.fileno()}".encode()
+                yield memory, f"/proc/{os.readlink('/proc/self')}/fd/{file.fileno()}".encode()
             finally:
-                tally[Tally.SECRET_COUNT : Tally.ROWS] = bytes(Tally.ROWS - Tally.SECRET_COUNT)
+                memory[Tally.SECRET_COUNT : Tally.ROWS] = bytes(Tally.ROWS - Tally.SECRET_COUNT)
 
 
 def _memory_file() -> int:
-    """Through the C library, because conda's Python is built without os.memfd_create."""
+    """Calls the C library, because conda's Python is built without os.memfd_create."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"zeroize-audit", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), f"cannot make shared memory: {os.strerror(ctypes.get_errno())}")
     return descriptor
 
 
-def prepare(tally: mmap.mmap, watched: Sequence[Watched], secrets: Sequence[bytes], window: int) -> None:
-    struct.pack_into("<Q", tally, Tally.SECRET_COUNT, len(secrets))
+def prepare(memory: mmap.mmap, watched: Sequence[WatchedEntry], secrets: Sequence[bytes], window: int) -> None:
+    struct.pack_into("<Q", memory, Tally.SECRET_COUNT, len(secrets))
     for index, secret in enumerate(secrets):
         at, words = Tally.SECRETS + index * Secret.SIZE, words_of(secret)
-        struct.pack_into("<Q", tally, at + Secret.LENGTH, len(secret))
-        struct.pack_into("<Q", tally, at + Secret.WORD_COUNT, len(words))
-        struct.pack_into(f"{WORD * len(words)}s", tally, at + Secret.WORDS, b"".join(words))
-        struct.pack_into(f"{len(secret)}s", tally, at + Secret.BYTES, secret)
+        struct.pack_into("<Q", memory, at + Secret.LENGTH, len(secret))
+        struct.pack_into("<Q", memory, at + Secret.WORD_COUNT, len(words))
+        struct.pack_into(f"{WORD * len(words)}s", memory, at + Secret.WORDS, b"".join(words))
+        struct.pack_into(f"{len(secret)}s", memory, at + Secret.BYTES, secret)
     for index, each in enumerate([*watched, *[unlisted("", 0)] * SPARE_PROBES]):
         at = probes.row_offset(index)
-        struct.pack_into("<Q", tally, at + Row.WINDOW, window_of(each, window))
-        tally[at + Row.JUDGED : at + Row.JUDGED + _MASK_BYTES] = _judged(each).to_bytes(_MASK_BYTES, "little")
+        struct.pack_into("<Q", memory, at + Row.WINDOW, window_of(each, window))
+        memory[at + Row.JUDGED : at + Row.JUDGED + _MASK_BYTES] = _judged_bytes(each).to_bytes(_MASK_BYTES, "little")
 
 
-def window_of(watched: Watched, least: int) -> int:
+def window_of(watched: WatchedEntry, least: int) -> int:
     return max(least, watched.bound + _PAST_BOUND) if watched.bound else least
 
 
-def was_loaded(tally: mmap.mmap) -> bool:
-    return bool(_count(tally, Tally.LOADS))
+def was_loaded(memory: mmap.mmap) -> bool:
+    return bool(_count(memory, Tally.LOADS))
 
 
-def registers_seen(tally: mmap.mmap) -> str:
-    return next(name for name, bits in _STATE_BITS.items() if _count(tally, Tally.ENABLED_STATE) & bits == bits)
+def registers_seen(memory: mmap.mmap) -> str:
+    return next(name for name, bits in _STATE_BITS.items() if _count(memory, Tally.ENABLED_STATE) & bits == bits)
 
 
-def read_entries(tally: mmap.mmap, watched: Sequence[Watched], secrets: Sequence[bytes]) -> list[AuditEntry]:
+def read_entries(memory: mmap.mmap, watched: Sequence[WatchedEntry], secrets: Sequence[bytes]) -> list[AuditEntry]:
     """`watched` has what each row stands for, the spare ones that are in use included."""
-    rows = (tally[at : at + Row.SIZE] for at in map(probes.row_offset, range(len(watched))))
+    rows = (memory[at : at + Row.SIZE] for at in map(probes.row_offset, range(len(watched))))
     return [_entry(row, each, secrets) for row, each in zip(rows, watched, strict=True)]
 
 
-def unjudged_entry(watched: Watched, times: int) -> AuditEntry:
+def unjudged_entry(watched: WatchedEntry, times: int) -> AuditEntry:
     entry = _entry(bytes(Row.SIZE), watched, ())
     return msgspec.structs.replace(entry, verdict="incomplete", calls=times, unobserved={NOT_JUDGED: times})
 
@@ -106,7 +106,7 @@ _MASKS = {name: _mask(places) for name, places in REGISTERS.items()}
 _EVERY_BYTE = sum(_MASKS.values())
 
 
-def _judged(watched: Watched) -> int:
+def _judged_bytes(watched: WatchedEntry) -> int:
     """A bit for each byte of a snapshot that can hold no result."""
     widths = surviving_bytes(Clearing(watched.results))
     return _EVERY_BYTE & ~_mask(at for name, width in widths.items() for at in REGISTERS[name][:width])
@@ -120,7 +120,7 @@ def _count(data: bytes | mmap.mmap, at: int, size: int = 8) -> int:
     return int.from_bytes(data[at : at + size], "little")
 
 
-def _entry(row: bytes, watched: Watched, secrets: Sequence[bytes]) -> AuditEntry:
+def _entry(row: bytes, watched: WatchedEntry, secrets: Sequence[bytes]) -> AuditEntry:
     calls, dirty, foreign, depth = (_count(row, at) for at in (Row.CALLS, Row.DIRTY_CALLS, Row.FOREIGN, Row.DEPTH))
     gaps = {
         FOREIGN: foreign,

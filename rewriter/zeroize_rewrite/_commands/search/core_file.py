@@ -85,15 +85,15 @@ class CoreSnapshot(Snapshot):
             present = max(0, min(promised, self._size - load.offset))
             parts += written_parts(self._descriptor, load.offset, present, load.address)
             if present < promised:
-                self.miss(load.address + present, load.address + promised, "the core file is cut short")
+                self.mark_unsearched(load.address + present, load.address + promised, "the core file is cut short")
         dumped = {load.address: load.file_size for load in self._loads}
         for mapping in self.mappings:
             start = mapping.start + dumped.get(mapping.start, 0)
             if start < mapping.end and not self._holds_nothing(mapping):
-                self.miss(start, mapping.end, _LEFT_OUT)
+                self.mark_unsearched(start, mapping.end, _LEFT_OUT)
         for below, above in pairwise(self.mappings):
             if below.end < above.start and self._was_mapped_between(below, above):
-                self.miss(below.end, above.start, _NOT_DUMPED)
+                self.mark_unsearched(below.end, above.start, _NOT_DUMPED)
         self._note_mapped_files(dumped)
         return parts
 

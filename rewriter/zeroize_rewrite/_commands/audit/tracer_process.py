@@ -16,11 +16,11 @@ from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._system import ptrace
 from zeroize_rewrite._system.launch import inherited_descriptors, launched
 
-from .entrances import GuardedCopy
-from .follower import CommandRun, Follower
+from .interception import GuardedCopy
+from .tracer import AuditTracer, CommandRun
 
 _IF_UNTRACEABLE = "--no-trace does without, and never says clean"
-# They go to the whole group, and are meant for the command.
+# These signals go to the whole process group, and are meant for the command.
 _IGNORED = (
     signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2,
     signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU,
@@ -50,24 +50,24 @@ def run_traced(command: Sequence[str], environment: Mapping[str, str], copies: S
     return answer
 
 
-def _start(line: Connection) -> Collection[int]:
-    """With Ctrl-C held back, which would end its imports with a traceback. Gives the signals that were blocked."""
+def _start(connection: Connection) -> Collection[int]:
+    """Blocks Ctrl-C in the tracer, whose imports it would end with a traceback. Gives the former signal mask."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        words = [sys.executable, "-P", "-m", __name__, str(line.fileno())]
-        sentry = subprocess.Popen(words, pass_fds=[line.fileno(), *inherited_descriptors()])
-        threading.Thread(target=sentry.wait, daemon=True).start()
+        words = [sys.executable, "-P", "-m", __name__, str(connection.fileno())]
+        tracer = subprocess.Popen(words, pass_fds=[connection.fileno(), *inherited_descriptors()])
+        threading.Thread(target=tracer.wait, daemon=True).start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     return blocked
 
 
-def _main(line: Connection) -> None:
-    os.set_inheritable(line.fileno(), False)
+def _main(connection: Connection) -> None:
+    os.set_inheritable(connection.fileno(), False)
     inherited = list(inherited_descriptors())
-    command, environment, blocked, copies = line.recv()
-    follower = Follower(copies)
-    answer: CommandRun | InputError = follower.run
+    command, environment, blocked, copies = connection.recv()
+    tracer = AuditTracer(copies)
+    answer: CommandRun | InputError = tracer.run
     try:
         with launched(command, environment, ptrace.FOLLOW_DESCENDANTS, _IF_UNTRACEABLE, blocked) as pid:
             for number in _IGNORED:
@@ -75,15 +75,15 @@ def _main(line: Connection) -> None:
             for descriptor in inherited:  # whoever reads the command's output waits for all that hold it
                 os.close(descriptor)
             try:
-                line.send(pid)
+                connection.send(pid)
             except ConnectionError:  # the audit was interrupted, and the command has not got past its exec
                 os.kill(pid, signal.SIGKILL)
-            follower.serve(until=pid)
+            tracer.serve(until=pid)
     except InputError as error:
         answer = error
     with contextlib.suppress(ConnectionError):  # the audit was interrupted
-        line.send(answer)
-    follower.serve(until=None)
+        connection.send(answer)
+    tracer.serve(until=None)
 
 
 if __name__ == "__main__":

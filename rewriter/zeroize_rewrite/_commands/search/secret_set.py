@@ -14,7 +14,7 @@ from .matcher import Matcher
 MOST_BYTES = 128 << 10
 
 
-class Sought:
+class SecretSet:
     def __init__(
         self, values: Sequence[bytes], files: Sequence[Path], keys: Sequence[Path], key_logs: Sequence[Path]
     ) -> None:
@@ -38,7 +38,7 @@ class Sought:
         return Matcher(self._patterns)
 
     def read_key_logs(self) -> None:
-        """One that does not exist yet is passed over."""
+        """Skips a key log that does not exist yet."""
         for path in self._key_logs:
             if path.exists() and path not in self._streams_read:
                 if not path.is_file():  # a pipe can be read only once
@@ -68,7 +68,7 @@ class Sought:
         return notes
 
     def _add(self, secret: NamedSecret) -> bool:
-        """False if it is there already."""
+        """Gives False if the value is already in the set."""
         if secret.value in self._values:
             return False
         self._size += len(secret.value)

@@ -1,4 +1,4 @@
-"""What the tracer does when a thread has run into a library's guarded code: it notes the place, and lets it go on."""
+"""Records where a thread has faulted on a library's guarded code, and redirects the thread so that it can go on."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,8 +25,8 @@ class GuardedCopy:
     extent: tuple[int, int]
     watch: int
     resume: int
-    ways: Mapping[int, int]  # from `watch` to each function that has a probe
-    spare_ways: Sequence[int]
+    probe_stubs: Mapping[int, int]  # from `watch` to each function that has a probe
+    spare_stubs: Sequence[int]
     spare_targets: int
     threads: int
     unwatched_calls: int
@@ -35,7 +35,7 @@ class GuardedCopy:
 
 
 @dataclass
-class Entrances:
+class Interceptions:
     """Where one library's code was entered with no call open."""
 
     judged: Counter[int] = field(default_factory=Counter)
@@ -53,31 +53,31 @@ def bases(copy: GuardedCopy, space: AddressSpace) -> Iterator[int]:
             yield place - copy.signature_address
 
 
-def admit(
-    copy: GuardedCopy, seen: Entrances, space: AddressSpace, base: int, registers: dict[str, int], is_at_start: bool
+def redirect_thread(
+    copy: GuardedCopy, seen: Interceptions, space: AddressSpace, base: int, registers: dict[str, int], is_at_start: bool
 ) -> dict[str, int]:
-    """The registers to go on with. `is_at_start` says that the thread cannot have run any of the code before rip."""
+    """Gives the new registers. `is_at_start` says that the thread cannot have run any of the code before rip."""
     address = registers["rip"] - base
-    way = None
+    stub = None
     if address not in copy.unwatchable and _has_just_called(copy, space, base, registers, is_at_start):
-        way = copy.ways.get(address) or _spare_way(copy, seen, space, base, address)
-    if way is not None:
+        stub = copy.probe_stubs.get(address) or _spare_stub(copy, seen, space, base, address)
+    if stub is not None:
         seen.judged[address] += 1
-        return registers | {"rip": base + copy.watch, "r11": base + way}
+        return registers | {"rip": base + copy.watch, "r11": base + stub}
     seen.unjudged[address] += 1
     below = registers["rsp"] - RED_ZONE - WORD.size
     space.put_word(below, registers["rip"])
     return registers | {"rip": base + copy.resume, "rsp": below}
 
 
-def _spare_way(copy: GuardedCopy, seen: Entrances, space: AddressSpace, base: int, address: int) -> int | None:
+def _spare_stub(copy: GuardedCopy, seen: Interceptions, space: AddressSpace, base: int, address: int) -> int | None:
     if address not in seen.spares:
-        if len(seen.spares) == len(copy.spare_ways):
+        if len(seen.spares) == len(copy.spare_stubs):
             return None
         seen.spares.append(address)
     number = seen.spares.index(address)
     space.put_word(base + copy.spare_targets + WORD.size * number, base + address)
-    return copy.spare_ways[number]
+    return copy.spare_stubs[number]
 
 
 def _has_just_called(
@@ -92,7 +92,7 @@ def _has_just_called(
     calls = _calls_before(space, back)
     if any(_target(call, space, registers) == rip for call in calls):
         return True
-    # By way of a jump. With threads, the end of another's call can shut the code under one that is already inside.
+    # The call came through a jump. With threads, the guard may also have come back while this one was inside.
     return is_at_start and bool(calls) and (rsp + WORD.size) % _STACK_ALIGNMENT == 0
 
 
