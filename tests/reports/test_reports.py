@@ -33,7 +33,7 @@ def hostile(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hostile")
     (folder / "main.c").write_text("int secret_index(); char b[32]; int main(void) { secret_index(b, b, b); }")
     for source in (sample_file("timing.c"), folder / "main.c"):
-        tool("gcc", "-O2", "-fPIC", "-c", source, cwd=folder)
+        tool("gcc", "-O2", "-fPIC", f"-I{ROOT}/samples", "-c", source, cwd=folder)
         placeholder = "x" * len(HOSTILE.encode())
         tool("objcopy", f"--redefine-sym=secret_index={placeholder}", f"{source.stem}.o", cwd=folder)
         made = folder / f"{source.stem}.o"

@@ -183,7 +183,7 @@ def test_pkcs11_tool_on_softhsm(harden, tmp_path, monkeypatch):
     assert (after.verdict, after.entry("C_Sign").calls) == ("clean", before.entry("C_Sign").calls)
 
 
-def test_a_depth_that_is_too_small_is_caught(stock, hardened, harden, program, tmp_path):
+def test_a_depth_that_is_too_small_is_caught(stock, hardened, harden, program, tmp_path, without_real_code):
     (policy := tmp_path / "policy.toml").write_text('version = 1\n[[function]]\nmatch = "leaves_a_hole"\ndepth = 256\n')
     short = harden(stock, returns="scalar", policies=(policy,)).path
     entry = audit(short, [program, "hole"], SCALAR).entry("leaves_a_hole")
