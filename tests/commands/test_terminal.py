@@ -69,7 +69,7 @@ def ctrl_c(*unused):
     os.killpg(0, signal.SIGINT)
     time.sleep(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)
-{before or "from zeroize_rewrite._cli import demo"}
+{before or "from zeroize_rewrite._commands.audit import demo_cli as demo"}
 def run(arguments):
 {textwrap.indent(textwrap.dedent(work), "    ")}
 {"" if before else "demo.run = run"}
