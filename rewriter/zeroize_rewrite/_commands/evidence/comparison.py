@@ -7,23 +7,23 @@ from collections.abc import Iterator, Sequence
 from zeroize_rewrite._commands.app.folder import WIPE
 from zeroize_rewrite._reports.evidence import Claim, Copies, SearchRun, SecretRow, SecretTally, Side, TestOutcome
 from zeroize_rewrite._reports.search import Caller, Search, SecretFind
+from zeroize_rewrite._reports.text import counted, listed
+from zeroize_rewrite._reports.vocabulary import MOMENTS
 
-from .joining import Joined, SidedSearch, base_name, is_same_name
-from .words import counted, listed
+from .joining import JoinedReports, SidedSearch, base_name, is_same_name
 
 _KEY_LOG_NAME = re.compile(r".*:\d+ ([A-Z][A-Z0-9_]*)", re.DOTALL)
 _CALLERS_NAMED = 3
-_MOMENTS = {"running": "while it ran", "exit": "at its exit", "core": "in its core file"}
 
 
 class BeforeAndAfter:
-    def __init__(self, joined: Joined) -> None:
+    def __init__(self, joined: JoinedReports) -> None:
         self._joined = joined
         self._sides: dict[Side, list[SidedSearch]] = {"before": [], "after": []}
         for search in joined.searches:
             self._sides[search.side].append(search)
         self.runs = [self._run(search) for searches in self._sides.values() for search in searches]
-        before, after = (_tallies([s.source.document for s in searches]) for searches in self._sides.values())
+        before, after = (_counts_by_secret([s.source.document for s in searches]) for searches in self._sides.values())
         rows = [SecretRow(name, before.get(name), after.get(name)) for name in before | after]
         self.rows = sorted(rows, key=lambda row: (-_copies(row.after), -_copies(row.before)))
 
@@ -57,14 +57,14 @@ class BeforeAndAfter:
                 yield from (Claim(text, [], cited) for text in _gaps(report))
                 yield from self._other_files(search)
         moments = {side: {m for run in self.runs if run.side == side for m in run.moments} for side in self._sides}
-        if moments["after"] == {_MOMENTS["exit"]} and moments["before"] - moments["after"]:
+        if moments["after"] == {MOMENTS["exit"]} and moments["before"] - moments["after"]:
             yield Claim(
                 "After hardening, the program was searched only at its exit, when its clean-up had already run."
             )
 
     def _totals(self, side: Side) -> tuple[int, int]:
-        tallies = [tally for row in self.rows if (tally := getattr(row, side))]
-        return sum(tally.found for tally in tallies), sum(tally.sought for tally in tallies)
+        totals = [counts for row in self.rows if (counts := getattr(row, side))]
+        return sum(counts.found for counts in totals), sum(counts.sought for counts in totals)
 
     def _doubts(self) -> Iterator[str]:
         """Why an empty search afterwards shows nothing."""
@@ -88,7 +88,7 @@ class BeforeAndAfter:
             yield f"it did not search {program} for {name}"
 
     def _programs(self, search: SidedSearch) -> dict[int, str]:
-        """By process. A hardened program goes by the name of its stock file, whatever the copy was called."""
+        """Names the program of each process. A hardened program goes by the name of its stock file."""
         report, names = search.source.document, {}
         for file in report.files:
             for pair in filter(None, [self._joined.with_hardened(file.sha256), *self._joined.with_stock(file.sha256)]):
@@ -108,7 +108,7 @@ class BeforeAndAfter:
             side=search.side,
             side_from="hashes" if search.is_checked else "user",
             programs=list(dict.fromkeys(self._programs(search).values())),
-            moments=list(dict.fromkeys(_MOMENTS[process.moment] for process in report.processes)),
+            moments=list(dict.fromkeys(MOMENTS[process.moment] for process in report.processes)),
             processes=len(report.processes),
             bytes_searched=sum(process.bytes_searched for process in report.processes),
             is_complete=report.verdict != "incomplete" and not any(_gaps(report)),
@@ -143,8 +143,8 @@ def _gaps(report: Search) -> Iterator[str]:
         yield f"Not searched, in {counted(count, 'place')}: {reason}."
 
 
-def _copies(tally: SecretTally | None) -> int:
-    return sum(each.count for each in tally.copies) if tally else 0
+def _copies(counts: SecretTally | None) -> int:
+    return sum(each.count for each in counts.copies) if counts else 0
 
 
 def _row_name(secret: str) -> str:
@@ -153,16 +153,19 @@ def _row_name(secret: str) -> str:
     return f"TLS {from_key_log[1]}" if from_key_log else secret.rpartition("/")[2]
 
 
-def _tallies(reports: Sequence[Search]) -> dict[str, SecretTally]:
+def _counts_by_secret(reports: Sequence[Search]) -> dict[str, SecretTally]:
     sought = Counter(_row_name(secret.name) for report in reports for secret in report.secrets)
     found = Counter(_row_name(secret.name) for report in reports for secret in report.secrets if secret.finds)
     finds: defaultdict[str, list[SecretFind]] = defaultdict(list)
     for find in (find for report in reports for find in report.finds):
         finds[_row_name(find.secret)].append(find)
-    return {name: SecretTally(sought=n, found=found[name], copies=_alike(finds[name])) for name, n in sought.items()}
+    return {
+        name: SecretTally(sought=n, found=found[name], copies=_grouped_copies(finds[name]))
+        for name, n in sought.items()
+    }
 
 
-def _alike(finds: Sequence[SecretFind]) -> list[Copies]:
+def _grouped_copies(finds: Sequence[SecretFind]) -> list[Copies]:
     groups: defaultdict[tuple[str, str, str | None, str | None], list[SecretFind]] = defaultdict(list)
     for find in finds:
         stacks = (find.origin.allocated_by, find.origin.freed_by) if find.origin else (None, None)

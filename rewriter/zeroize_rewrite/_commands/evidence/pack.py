@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from importlib.metadata import version
 from typing import Any, get_args
 
 import msgspec
@@ -10,16 +9,16 @@ import msgspec
 from zeroize_rewrite._contract import Grade
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._reports.circumstances import now
+from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.evidence import Claim, Evidence, HardenedFile, HardenedPackage, SearchRun
 from zeroize_rewrite._reports.model import Choices
 from zeroize_rewrite._reports.package import PackageReport
-from zeroize_rewrite._reports.text import plain
+from zeroize_rewrite._reports.text import counted, listed, plain
 
 from .claims import merged, sorted_claims
 from .comparison import BeforeAndAfter
-from .joining import FilePair, Joined
+from .joining import FilePair, JoinedReports
 from .sources import Sources
-from .words import counted, listed
 
 _SCOPE = (
     "This pack records tests that were run. It is not a certification, and claims none. "
@@ -29,12 +28,12 @@ _NAMES_IN_TITLE = 3
 
 
 def make_pack(sources: Sources) -> Evidence:
-    joined = Joined(sources)
+    joined = JoinedReports(sources)
     test, claims = BeforeAndAfter(joined), sorted_claims(joined)
     outcome, headline = test.conclusion()
     packages = [_package(source.number, source.document) for source in sources.of(PackageReport)]
     pack = Evidence(
-        tool_version=version("zeroize-rewrite"),
+        tool_version=tool_version(),
         date=now(),
         title=listed(test.subjects() or [each.name for each in packages or joined.pairs], _NAMES_IN_TITLE),
         scope=_SCOPE,

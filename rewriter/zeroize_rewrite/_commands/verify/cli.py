@@ -11,6 +11,7 @@ from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.documents import render
 from zeroize_rewrite._reports.model import Body, Dependence, Proof, Timing
+from zeroize_rewrite._reports.text import with_counts
 
 _REASONS_SHOWN, _PLACES_SHOWN = 8, 12
 _TIME_LIMIT = 120  # seconds, as in the public `verify`
@@ -28,18 +29,19 @@ def parser() -> Parser:
     parser.add_argument("stock", metavar="STOCK")
     parser.add_argument("hardened", metavar="HARDENED")
     parser.add_argument("--constant-time", action="store_true", help="compare traces under different secrets")
-    add_repeatable(parser, "--only", help="run the real code of only these entry points")
-    add_repeatable(parser, "--policy", help="calls to run, with their secrets")
-    add_repeatable(parser, *HEADER_FLAGS)
-    parser.add_argument(
+    add_report(parser)
+    parser.add_argument("-v", "--verbose", action="store_true", help="shorten no list")
+    calls = parser.add_argument_group("which calls to run")
+    add_repeatable(calls, "--only", help="run the real code of only these entry points")
+    add_repeatable(calls, "--policy", help="calls to run, with their secrets")
+    add_repeatable(calls, *HEADER_FLAGS)
+    calls.add_argument(
         "--time-limit",
         type=float,
         default=_TIME_LIMIT,
         metavar="SECONDS",
         help="for the real code, and again for --constant-time (default: %(default)s)",
     )
-    add_report(parser)
-    parser.add_argument("-v", "--verbose", action="store_true", help="shorten no list")
     return parser
 
 
@@ -72,13 +74,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _proof(proof: Proof | None) -> Iterator[str]:
-    def listed(counts: dict[str, int]) -> str:
-        return ", ".join(f"{kind} ({count})" for kind, count in counts.items())
-
     if proof and proof.proved:
-        yield f"proved with z3, in {proof.shapes} shapes: {listed(proof.proved)}"
+        yield f"proved with z3, in {proof.shapes} shapes: {with_counts(proof.proved)}"
     if proof and proof.not_proved:
-        yield f"  not proved: {listed(proof.not_proved)}"
+        yield f"  not proved: {with_counts(proof.not_proved)}"
 
 
 def _bodies(bodies: Sequence[Body], verbose: bool) -> Iterator[str]:
