@@ -6,7 +6,7 @@ from elftools.elf.elffile import ELFFile
 from support.building import Toolchain
 from support.installed import INSTALLED
 from zeroize_analysis.elf.image import Image
-from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.elf.unwind import LazyUnwindTables, UnwindTables
 
 RSP = 7
 
@@ -48,3 +48,10 @@ def test_the_depth_in_each_row_of_the_unwind_tables(both):
         assert frame.end - frame.start == entry["address_range"]
         for address, rule in {row["pc"]: row["cfa"] for row in entry.get_decoded().table}.items():
             assert frame.row(address).depth == (rule.offset if rule.reg == RSP else None)
+
+
+def test_a_lazy_lookup_finds_the_same_frames(both):
+    image, _ = both
+    frames, lazy = UnwindTables(image), LazyUnwindTables(image)
+    places = [0, *(address for frame in frames.all[::37] for address in (frame.start, frame.end - 1, frame.end))]
+    assert [lazy.at(address) for address in places] == [frames.at(address) for address in places]

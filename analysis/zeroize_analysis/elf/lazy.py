@@ -13,7 +13,21 @@ from typing import Any, NamedTuple
 
 from zeroize_analysis.errors import CorruptError
 
-from .image import HEADER, PT, SECTION, SEGMENT, SHT, SYMBOL, Note, Section, Segment, Symbol, align_up
+from .image import (
+    HEADER,
+    PT,
+    SECTION,
+    SEGMENT,
+    SHT,
+    SYMBOL,
+    Note,
+    Section,
+    Segment,
+    Symbol,
+    align_up,
+    decode_name,
+    encode_name,
+)
 
 MAGIC = b"\x7fELF"
 _LITTLE_ENDIAN_64 = MAGIC + b"\2\1"
@@ -29,7 +43,7 @@ class SymbolTable(NamedTuple):
 
     def may_have(self, name: str) -> bool:
         """Tests for a name without decoding any symbol."""
-        return name.encode() + b"\0" in self.strings
+        return encode_name(name) + b"\0" in self.strings
 
     def symbols(self) -> Iterator[Symbol]:
         whole_rows = self.rows[: len(self.rows) - len(self.rows) % SYMBOL.size]
@@ -112,4 +126,4 @@ def is_core(head: bytes) -> bool:
 
 
 def _name(strings: bytes, offset: int) -> str:
-    return strings[offset : strings.find(b"\0", offset)].decode(errors="backslashreplace")
+    return decode_name(strings[offset : strings.find(b"\0", offset)])

@@ -1,6 +1,8 @@
 """What .eh_frame says about functions: where they lie, how deep their frames are, where exceptions land."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -81,27 +83,14 @@ class _Reader:
         return value and value + {0: 0, 0x10: here, 0x30: data_base}[encoding & 0x70]
 
 
-class UnwindTables:
-    """The FDEs that the run-time unwinder can find."""
-
+class _FrameReader:
     def __init__(self, image: Image) -> None:
         self._image = image
         self._cies: dict[int, _Cie] = {}
         self.section = 0  # address of .eh_frame
-        try:
-            self.all = sorted(map(self._frame, self._records()), key=lambda frame: frame.start)
-        except (IndexError, KeyError, ValueError) as error:
-            raise CorruptError("the unwind tables cannot be read") from error
-        places = (self.section, self.all[0].start, self.all[-1].start) if self.all else ()
-        if not all(0 <= place <= image.end for place in places):
-            raise CorruptError("the unwind tables describe code outside the file")
-        self._starts = [frame.start for frame in self.all]
-
-    def at(self, address: int) -> FrameDescription | None:
-        index = bisect_right(self._starts, address) - 1
-        return self.all[index] if index >= 0 and address < self.all[index].end else None
 
     def _records(self) -> list[int]:
+        """The addresses of the FDEs, in the order of their code."""
         segment = self._image.segment(PT.EH_FRAME)
         if segment is None or not segment.size:  # musl-gcc links without a search table
             section = self._image.section(".eh_frame")
@@ -123,7 +112,7 @@ class UnwindTables:
             if any(head[4:]):  # or else it is a CIE
                 records.append(at)
             at += 4 + int.from_bytes(head[:4], "little")
-        return records
+        return sorted(records, key=lambda record: self._frame(record).start)
 
     def _body(self, address: int) -> _Reader:
         return _Reader(self._image.read(address + 4, self._image.unpack("<I", address)[0]), address + 4)
@@ -173,6 +162,45 @@ class UnwindTables:
             if pad:
                 sites.append(LandingRange(start + offset, start + offset + length, pad_base + pad))
         return tuple(sites)
+
+
+class UnwindTables(_FrameReader):
+    """The FDEs that the run-time unwinder can find."""
+
+    def __init__(self, image: Image) -> None:
+        super().__init__(image)
+        with _as_corruption():
+            self.all = sorted(map(self._frame, self._records()), key=lambda frame: frame.start)
+        places = (self.section, self.all[0].start, self.all[-1].start) if self.all else ()
+        if not all(0 <= place <= image.end for place in places):
+            raise CorruptError("the unwind tables describe code outside the file")
+        self._starts = [frame.start for frame in self.all]
+
+    def at(self, address: int) -> FrameDescription | None:
+        index = bisect_right(self._starts, address) - 1
+        return self.all[index] if index >= 0 and address < self.all[index].end else None
+
+
+class LazyUnwindTables(_FrameReader):
+    """For a few lookups in a large file. It reads only the FDEs that a binary search meets."""
+
+    def __init__(self, image: Image) -> None:
+        super().__init__(image)
+        with _as_corruption():
+            self._sorted = self._records()
+
+    def at(self, address: int) -> FrameDescription | None:
+        with _as_corruption():
+            index = bisect_right(self._sorted, address, key=lambda record: self._frame(record).start) - 1
+            return frame if index >= 0 and address < (frame := self._frame(self._sorted[index])).end else None
+
+
+@contextmanager
+def _as_corruption() -> Iterator[None]:
+    try:
+        yield
+    except (IndexError, KeyError, ValueError) as error:
+        raise CorruptError("the unwind tables cannot be read") from error
 
 
 def _rows(program: _Reader, cie: _Cie, address: int) -> tuple[FrameRow, ...]:

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from zeroize_analysis.elf.frame_rules import read_frame_rules
 from zeroize_analysis.elf.image import EXECUTE, FUNC, OBJECT, Image
 from zeroize_analysis.elf.lazy import LazyElf
-from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.elf.unwind import LazyUnwindTables
 from zeroize_analysis.errors import BinaryError
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.search.layout import FrameBase
@@ -84,11 +84,14 @@ class ModuleFrames:
 
     def __init__(self, file: BufferedReader) -> None:
         self._image = Image(file.read())
-        self._frames = UnwindTables(self._image)
+        self._frames = LazyUnwindTables(self._image)
 
     def rule_at(self, address: int) -> FrameRule:
-        frame = self._frames.at(address)
-        rules = read_frame_rules(self._image, frame) if frame else None
+        try:
+            frame = self._frames.at(address)
+            rules = read_frame_rules(self._image, frame) if frame else None
+        except BinaryError:
+            return FrameRule()
         if rules is None or (caller := rules.caller_at(address)) is None:
             return FrameRule()
         saved_rbp = dict(caller.saved).get("rbp", 0)
