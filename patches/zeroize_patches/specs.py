@@ -9,7 +9,7 @@ Signals = Literal["detect", "always", "ignore"]
 Strategy = Literal["auto", "unrolled", "loop", "loop-fenced"]
 Keys = Literal["use", "require", "off"]
 # Through a pointer, by a call or a jump; to an import that may wait; to any other function.
-WayKind = Literal["call", "jump", "wait", "import"]
+CallerStackKind = Literal["call", "jump", "wait", "import"]
 Part = Literal["stack", "general", "vector", "flags"]
 ALL_PARTS: tuple[Part, ...] = ("stack", "general", "vector", "flags")
 # What a signal handler may use below the kernel's frame; it pushes some of the interrupted registers again.
@@ -76,12 +76,12 @@ class SecretOutput(NamedTuple):
     has_narrow_length: bool = False  # the length is an int, so the top half of its register is undefined
 
 
-class WayOut(NamedTuple):
+class CallerStackCall(NamedTuple):
     """How an isolated call runs code outside the file on its caller's stack."""
 
     stack_bytes: int
     allowance: int
-    kind: WayKind
+    kind: CallerStackKind
     attempt: str = ""  # an import to try first, which takes the same lock if that needs no wait
 
 
@@ -91,7 +91,7 @@ class Isolated:
     outputs: tuple[SecretOutput, ...] = ()
     is_generous: bool = False  # a call may pass fewer bytes, and the stack may end right above them
     protects_heap: bool = False
-    way_out: WayOut | None = None  # it only opens the key, and runs on its caller's stack
+    way_out: CallerStackCall | None = None  # it only opens the key, and runs on its caller's stack
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Mark(NamedTuple):
     reserve: int
     copied: int | None  # None where no frame can be made; a sweep then follows the call
     forwards: bool = False
-    is_quick: bool = False  # r10 and r11 hold nothing, so the usual case needs no stack
+    may_clobber_r10_r11: bool = False  # r10 and r11 hold nothing, so the usual case needs no stack
 
 
 class Exit(NamedTuple):
@@ -149,7 +149,7 @@ class Stub(NamedTuple):
     release: str | None = None  # an import that frees or allocates a block, to be reached through its stand-in
     hands_over: bool = False  # the target may read stack arguments that a forwarding frame did not copy
     jump: Jump | None = None
-    way_out: WayOut | None = None
+    way_out: CallerStackCall | None = None
     saves_place: bool = False  # it leads to setjmp, in an isolated call
 
 
@@ -180,7 +180,7 @@ class PointerJump(NamedTuple):
     function: tuple[int, int]  # a jump to a place strictly between these stays in the function
     jump: Jump | None
     mark: Mark | None = None
-    way_out: WayOut | None = None
+    way_out: CallerStackCall | None = None
     cold_parts: tuple[tuple[int, int], ...] = ()  # so does one to these, from the first byte of each
 
 
@@ -203,7 +203,7 @@ class Moved(NamedTuple):
     pointer_jump: PointerJump | None = None
     after_call: AfterCall | None = None
     layout: FrameLayout | None = None  # None where the library's unwind rules are missing or unusual
-    way_out: WayOut | None = None  # at a call through a pointer
+    way_out: CallerStackCall | None = None  # at a call through a pointer
 
 
 class Detour(NamedTuple):
@@ -227,7 +227,7 @@ class CallbackSite(NamedTuple):
     """A call through a pointer, and the instructions before it that make room for a call to the added code."""
 
     instructions: tuple[Moved, ...]
-    way: WayOut
+    call: CallerStackCall
 
     @property
     def start(self) -> int:
@@ -258,7 +258,7 @@ class Hooks(NamedTuple):
     on_unload: int
 
 
-class Keeper(NamedTuple):
+class ScratchRegisterSaver(NamedTuple):
     """Stands before a trampoline, and gives callers back the scratch registers that they expect to survive."""
 
     registers: tuple[str, ...]
@@ -266,16 +266,16 @@ class Keeper(NamedTuple):
     callers: tuple[int, ...] = ()  # if any, it acts only for these return addresses
 
 
-class Head(NamedTuple):
+class EntryPatch(NamedTuple):
     """A function whose first instructions make way for a jump to its trampoline or door."""
 
     real: int
     site: int  # of the jump, which is behind `endbr64` if there is one; a detour starts there
-    keeper: Keeper | None = None
+    saver: ScratchRegisterSaver | None = None
 
 
 class PartialBoundary(NamedTuple):
-    heads: tuple[Head, ...]
+    entry_patches: tuple[EntryPatch, ...]
     inside: tuple[tuple[int, int], ...]  # a return address counts as inside if start < it <= end
 
 
@@ -296,21 +296,21 @@ class Additions:
     partial: PartialBoundary | None = None
 
     @property
-    def heads(self) -> tuple[Head, ...]:
-        return self.partial.heads if self.partial else ()
+    def entry_patches(self) -> tuple[EntryPatch, ...]:
+        return self.partial.entry_patches if self.partial else ()
 
     @property
     def moved(self) -> list[Moved]:
         return [moved for detour in self.detours for moved in detour.instructions]
 
     @property
-    def ways_out(self) -> set[WayOut]:
+    def caller_stack_calls(self) -> set[CallerStackCall]:
         jumps = (moved.pointer_jump for moved in self.moved if moved.pointer_jump)
         ways = (*(stub.way_out for stub in self.stubs), *(jump.way_out for jump in jumps))
         ways += tuple(moved.way_out for moved in self.moved)
         ways += tuple(entry.isolated.way_out for entry in self.trampolines if entry.isolated)
-        return {*filter(None, ways), *(site.way for site in self.callback_sites)}
+        return {*filter(None, ways), *(site.call for site in self.callback_sites)}
 
     @property
-    def releases(self) -> set[str]:
+    def heap_functions(self) -> set[str]:
         return {stub.release for stub in self.stubs if stub.release}

@@ -35,7 +35,7 @@ BREAKS = {
     "misaligned store": (wipe, "wipes", "and r8, -32", "and r8, -16", {}, "misaligned"),
     "AVX on SSE2": (registers, "finish", "xorps xmm9, xmm9", "vpxor xmm9, xmm9, xmm9", {}, "does not exist"),
     "store below rsp": (wipe, "wipes", "mov rsp, r8", "", {}, "below the red zone"),
-    "blind tripwire": (wipe, "wipes", r"(r11 - 2696\]\n\s*)jne \S+", r"\1xor r10d, r10d", {}, "after a signal"),
+    "unmarkable tripwire": (wipe, "wipes", r"(r11 - 2696\]\n\s*)jne \S+", r"\1xor r10d, r10d", {}, "after a signal"),
     "mark that does nothing": (marks, "mark", r"jb @mark.lower\b", "clc", {}, "the stub at .* left dirty"),
     "mark that trusts no frame": (marks, "mark", "stc", "clc", {}, "the stub at"),
     "unsealed mark": (frames, "claim", "neg rax", "", {}, "the stub at"),

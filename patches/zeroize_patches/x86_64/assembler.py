@@ -12,7 +12,7 @@ after `;`, an unwind rule (see cfi.py), or one of these:
     .data HEX                      no instruction
     .offsets BASE, A, B            two places, as 32-bit offsets from a third
 
-An address that is in `Assembly.stand_ins` leads to that label instead, unless it is written `@0x1234.exact`.
+An address that is in `Assembly.redirects` leads to that label instead, unless it is written `@0x1234.exact`.
 Every reference takes 32 bits, so the layout is known before the addresses are.
 """
 
@@ -111,7 +111,7 @@ class Assembly:
         self.code = bytearray()
         self.labels: dict[str, int] = {}
         self.routines: list[Routine] = []
-        self.stand_ins: dict[str, str] = {}
+        self.redirects: dict[str, str] = {}
         self._references: list[tuple[int, int, str]] = []  # field, end of instruction, label
         self._offsets: list[tuple[int, int, str]] = []  # field, the address that it counts from, label
 
@@ -177,7 +177,7 @@ class Assembly:
         reference = _REFERENCE.search(line) if "@" in line else None
         code, at = _encode(line.replace(reference[0], hex(_PLACEHOLDER)) if reference else line)
         if reference:
-            label = self.stand_ins.get(reference[1], reference[1])
+            label = self.redirects.get(reference[1], reference[1])
             self._references.append((len(self.code) + at, len(self.code) + len(code), label))
         self.code += code
         self.routines[-1].end = len(self.code)

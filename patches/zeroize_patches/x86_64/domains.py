@@ -27,8 +27,8 @@ AWAY = RESET_BY_FORK + PAGE  # by a hash of the thread: how many of its calls ar
 CELLS = AWAY + (4 << THREAD_BITS)
 DOMAIN_BYTES = CELLS + CELL_COUNT * CELL_BYTES
 
-# A cell. Those of one region all hold LOW, SIZE, KIND and HEAD, which is the first of them and holds the rest.
-LOW, SIZE, HEAD, NEXT = 0, 8, 16, 24
+# A cell. Those of one region all hold LOW, SIZE, KIND and FIRST_CELL, which is the first of them and holds the rest.
+LOW, SIZE, FIRST_CELL, NEXT = 0, 8, 16, 24
 CALLER = 32  # the outer frame of the call that has this stack, or 0
 SUSPENDED = 40  # that call's rsp on this stack while it runs a callback, or 0, or BEING_CHANGED
 THREAD = 48

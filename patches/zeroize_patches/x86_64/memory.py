@@ -7,7 +7,7 @@ HINT_BITS = 16
 
 _ALWAYS = {
     "level": 4,
-    "wired": 4,  # 1 once the tripwire may be used
+    "tripwire_enabled": 4,  # 1 once the tripwire may be used
     "margin": 4,
     "shallow": 4,
     "tile_margin": 4,  # zero without AMX

@@ -82,7 +82,7 @@ def detect(settings: Settings) -> str:
         test edx, edx
         sete al                         ; Valgrind objects to the tripwire, so the margin is always wiped there
         mov dword ptr [rip + @level], esi
-        mov byte ptr [rip + @wired], al
+        mov byte ptr [rip + @tripwire_enabled], al
         {pop}
         ret
     detect.request:

@@ -35,13 +35,13 @@ _STUBS_A_ROUTINE = 32
 
 def assemble(additions: Additions) -> Assembly:
     assembly = Assembly()
-    assembly.stand_ins = {hex(head.real): partial.body_label(head.real) for head in additions.heads}
+    assembly.redirects = {hex(patch.real): partial.body_label(patch.real) for patch in additions.entry_patches}
     for source in (*_outside_the_boundary(additions), *_shared(additions), *_options(additions), *_in_order(additions)):
         assembly.add(source)
     if not additions.partial:
-        ways_in = {entry.real: trampolines.entry_label(entry.real) for entry in additions.trampolines}
-        ways_in |= {door.target: stubs.door_label(door.target) for door in additions.doors}
-        assembly.labels |= {pointer_label(at): assembly.labels[name] for at, name in ways_in.items()}
+        entries = {entry.real: trampolines.entry_label(entry.real) for entry in additions.trampolines}
+        entries |= {door.target: stubs.door_label(door.target) for door in additions.doors}
+        assembly.labels |= {pointer_label(at): assembly.labels[name] for at, name in entries.items()}
     return assembly
 
 
@@ -50,15 +50,15 @@ def imports(additions: Additions) -> list[str]:
     names = [*exceptions.IMPORTS] if _unwinds(additions) else []
     if isolation := additions.settings.isolation:
         names += isolation_parts.imports(additions, isolation)
-    if releases := additions.releases:
-        names += stand_ins.imports(releases)
+    if heap_functions := additions.heap_functions:
+        names += stand_ins.imports(heap_functions)
     return list(dict.fromkeys(names))
 
 
 def _outside_the_boundary(additions: Additions) -> Iterator[str]:
     """First, since `is_inside` takes all the added code behind itself to be inside."""
     if additions.partial:
-        yield from (partial.keeper(head.real, head.keeper) for head in additions.heads if head.keeper)
+        yield from (partial.saver(patch.real, patch.saver) for patch in additions.entry_patches if patch.saver)
         yield partial.is_inside(additions.partial.inside)
 
 
@@ -78,7 +78,7 @@ def _in_order(additions: Additions) -> Iterator[str]:
     def expected(target: int) -> str | None:
         return trampolines.entry_label(target) if target in wrapped else None
 
-    bodies = {head.site: partial.body(head.real) for head in additions.heads}
+    bodies = {patch.site: partial.body(patch.real) for patch in additions.entry_patches}
 
     def detour(spec: Detour) -> str:
         return bodies.get(spec.start, "") + detours.detour(spec, settings, bool(additions.bare_targets))
@@ -98,7 +98,7 @@ def _in_order(additions: Additions) -> Iterator[str]:
     yield from doors(True)
     yield from (exceptions.cleanup(cleanup, settings) for cleanup in additions.cleanups)
     if settings.isolation:
-        yield callbacks.ways_out(additions.ways_out, settings, exceptions.resume())
+        yield callbacks.caller_stack_routines(additions.caller_stack_calls, settings, exceptions.resume())
 
 
 def _border(label: str) -> str:
@@ -107,12 +107,12 @@ def _border(label: str) -> str:
 
 
 def trampoline(entry: Trampoline, settings: Settings) -> str:
-    name, head = trampolines.entry_label(entry.real), trampolines.head(entry, settings)
+    name, prologue = trampolines.entry_label(entry.real), trampolines.prologue(entry, settings)
     if entry.isolated is None:
-        return head + trampolines.wiping(name, entry, settings)
+        return prologue + trampolines.wiping(name, entry, settings)
     inner = f"isolated_{entry.real:x}"
     outer = switch.outer(name, inner, entry, entry.isolated, settings.branch_target)
-    return f"{head}{outer}\n.routine {inner}\n{trampolines.wiping(inner, entry, settings)}"
+    return f"{prologue}{outer}\n.routine {inner}\n{trampolines.wiping(inner, entry, settings)}"
 
 
 def _batched(name: str, sources: Iterable[str]) -> Iterator[str]:
@@ -131,11 +131,11 @@ def _unwinds(additions: Additions) -> bool:
 
 
 def _inner_frames(additions: Additions) -> list[inner_frames.InnerFrame]:
-    passages: list[tuple[Mark | None, Jump | None]] = [(stub.mark, stub.jump) for stub in additions.stubs]
-    passages += [(door.mark, None) for door in additions.doors]
-    passages += [(trampolines.inner_mark(e), None) for e in additions.trampolines if e.from_inside == "mark"]
-    passages += [(hook.mark, hook.jump) for moved in additions.moved if (hook := moved.pointer_jump)]
-    by_label = {frame.label: frame for passage in passages for frame in stubs.frames_of(*passage)}
+    branches: list[tuple[Mark | None, Jump | None]] = [(stub.mark, stub.jump) for stub in additions.stubs]
+    branches += [(door.mark, None) for door in additions.doors]
+    branches += [(trampolines.inner_mark(e), None) for e in additions.trampolines if e.from_inside == "mark"]
+    branches += [(hook.mark, hook.jump) for moved in additions.moved if (hook := moved.pointer_jump)]
+    by_label = {frame.label: frame for branch in branches for frame in stubs.frames_of(*branch)}
     return [by_label[label] for label in sorted(by_label)]
 
 
@@ -146,8 +146,8 @@ def _options(additions: Additions) -> Iterator[str]:
         return
     isolation = settings.isolation
     has_heap = isolation is not None and isolation.has_heap  # it then has stand-ins of its own, and is never unloaded
-    if additions.releases and not has_heap:
-        yield stand_ins.routines(additions.releases)
+    if additions.heap_functions and not has_heap:
+        yield stand_ins.routines(additions.heap_functions)
         starts.append("call @start_heap")
     if isolation:
         yield from isolation_parts.routines(additions, isolation)

@@ -18,7 +18,7 @@ def system_call(number: int) -> str:
     return f"mov eax, {number}\nsyscall"
 
 
-def probe() -> str:
+def test_readable() -> str:
     """Sets ZF if the word at rsi cannot be read. The kernel reads it as a signal set, then refuses the request."""
     return f"mov edi, -1\nxor edx, edx\nmov r10d, 8\n{system_call(SIGPROCMASK)}\ncmp eax, {-errno.EFAULT}"
 

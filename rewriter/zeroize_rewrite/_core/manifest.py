@@ -15,7 +15,7 @@ from zeroize_patches.specs import (
     Cleanup,
     Detour,
     Door,
-    Head,
+    EntryPatch,
     Hooks,
     PartialBoundary,
     Settings,
@@ -43,16 +43,16 @@ class MovedPlace(NamedTuple):
     copy: int  # of the instruction itself
 
 
-class HeadPlace(NamedTuple):
+class EntryPatchPlace(NamedTuple):
     """Offsets in the added code."""
 
-    head: Head
-    way_in: int  # where the jump in the function's first bytes leads
+    patch: EntryPatch
+    destination: int  # where the jump in the function's first bytes leads
     body: int  # where the function now starts for those who pass that by
 
 
 class PartialPlaces(NamedTuple):
-    heads: tuple[HeadPlace, ...]
+    entry_patches: tuple[EntryPatchPlace, ...]
     inside: tuple[tuple[int, int], ...]
     test: int  # the offset of `is_inside`
 
@@ -120,21 +120,22 @@ class Manifest:
             cleanups=self.cleanups,
             bare_targets=self.bare_targets,
             hooks=self.hooks,
-            partial=self.partial and PartialBoundary(tuple(each.head for each in self.heads), self.partial.inside),
+            partial=self.partial
+            and PartialBoundary(tuple(each.patch for each in self.entry_patches), self.partial.inside),
             callback_sites=tuple(site for _, site in self.callback_sites),
         )
 
     @property
-    def heads(self) -> tuple[HeadPlace, ...]:
-        return self.partial.heads if self.partial else ()
+    def entry_patches(self) -> tuple[EntryPatchPlace, ...]:
+        return self.partial.entry_patches if self.partial else ()
 
     @property
     def bodies(self) -> dict[int, int]:
         """The function that starts at each of these addresses in the added code, its first bytes being taken."""
-        return {self.code + place.body: place.head.real for place in self.heads}
+        return {self.code + place.body: place.patch.real for place in self.entry_patches}
 
     @property
-    def stand_ins(self) -> dict[int, int]:
+    def wrapped_functions(self) -> dict[int, int]:
         """The function that each trampoline and door stands for, by its address."""
         doors = {self.code + offset: door.target for offset, door in self.doors}
         return doors | {self.code + offset: entry.real for offset, entry in self.entries}

@@ -107,7 +107,7 @@ def _probe(target: int, row: int) -> str:
 
 
 def _probe_in_trampoline(call: int, row: int) -> str:
-    """A caller inside the boundary may count on every register. Any other's are already in the keeper's care."""
+    """A caller inside the boundary may count on every register. Any other's are already in the saver's care."""
     name, after = probe_label(call), hex(call + _JUMP_BYTES)
     return f"""
     .routine {name}

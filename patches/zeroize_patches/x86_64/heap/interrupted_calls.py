@@ -8,7 +8,7 @@ context that holds little more than the instruction pointer.
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.domains import (
     CALLER,
-    HEAD,
+    FIRST_CELL,
     IS_WATCHED,
     KEY_BITS,
     OUTER_FRAME,
@@ -190,7 +190,7 @@ def _find_stack(name: str, address: str, otherwise: str) -> str:
         {cell_of("r9", address, "r8")}
         mov rax, {address}
         {unless_within("rax", "r9", STACK, name)}
-        mov r9, qword ptr [r9 + {HEAD}]
+        mov r9, qword ptr [r9 + {FIRST_CELL}]
     """
 
 

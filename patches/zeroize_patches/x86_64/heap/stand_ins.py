@@ -17,7 +17,7 @@ _ALIGNED = "St11align_val_t"
 _SIZED_DELETES = tuple(f"_Zd{kind}Pvm{aligned}" for kind in "la" for aligned in ("", _ALIGNED))
 _BASE_DELETES = tuple(f"_Zd{kind}Pv{aligned}" for kind in "la" for aligned in ("", _ALIGNED))
 _DELETES = (*_BASE_DELETES, *(f"{name}RKSt9nothrow_t" for name in _BASE_DELETES))
-RELEASES = (*FREES, *SIZED_FREES, *REALLOCS, *_DELETES, *_SIZED_DELETES)
+DEALLOCATORS = (*FREES, *SIZED_FREES, *REALLOCS, *_DELETES, *_SIZED_DELETES)
 # Exported by the library that wipes the whole process's heap.
 PROCESS_WIDE = "zeroize_rewrite_wipes_heap"
 # Where this is defined, so is the C++ library's own operator delete, which calls free.
@@ -59,20 +59,20 @@ def imports(used: Collection[str]) -> list[str]:
 def routines(used: Collection[str], has_protected_heap: bool = False) -> str:
     """For a hardened library, which runs `start_heap` as it loads."""
     deletes = [name for name in imports(used) if name in _DELETES]
-    return _start(deletes, has_protected_heap) + releases(used, has_protected_heap)
+    return _start(deletes, has_protected_heap) + deallocators(used, has_protected_heap)
 
 
-def releases(used: Collection[str], has_protected_heap: bool = False) -> str:
+def deallocators(used: Collection[str], has_protected_heap: bool = False) -> str:
     """Each reaches the real function through `slot.NAME`."""
     parts = [zeroing.zero_block()]
     if set(used) & set(REALLOCS):
         parts += [zeroing.copy_block(), _RESIZE_IN_PLACE, _MOVE]
     for name in sorted(used):
-        parts += [_start_of(name, has_protected_heap), _reallocate(name) if name in REALLOCS else _release(name)]
+        parts += [_start_of(name, has_protected_heap), _reallocate(name) if name in REALLOCS else _free(name)]
     return "".join(parts)
 
 
-def _release(name: str) -> str:
+def _free(name: str) -> str:
     here = label(name)
     push, pop = saving("rdi", "rsi", "rdx")
     measure = f"""

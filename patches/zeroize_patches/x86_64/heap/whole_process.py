@@ -23,7 +23,7 @@ _READ_ONLY = 1
 _CACHE_KEY, _SMALLEST_BLOCK = 8, 24  # where glibc marks a block that is in a thread's cache
 _SMALLEST_CHUNK, _SMALL_CHUNK = 32, 512  # a block with its header; one that has a mapping to itself is larger
 
-_RELEASES = {name: stand_ins.label(name) for name in stand_ins.RELEASES}
+_RELEASES = {name: stand_ins.label(name) for name in stand_ins.DEALLOCATORS}
 _RELEASES |= dict.fromkeys(_OWN_SIZED_FREES, stand_ins.label("free"))
 _WATCHED = {name: ended_threads.label(name) for name in ended_threads.CREATORS}
 _WATCHED |= {name: signal_stacks.label(name) for name in (*signal_stacks.WRAPPED, *interrupted_calls.WRAPPED)}
@@ -37,7 +37,7 @@ def assemble(addition: Module | None = None, wrappers: Mapping[str, str] | None 
     exports = [*_RELEASES, *watched]
     hidden = list(dict.fromkeys([*ALLOCATOR, _ONLY_IN_GLIBC, *exports]))
     for source in (
-        stand_ins.releases(stand_ins.RELEASES),
+        stand_ins.deallocators(stand_ins.DEALLOCATORS),
         _FREE_ONCE,
         "".join(map(_export, exports)),
         _choose_routes(hidden, watched),
@@ -229,9 +229,9 @@ _FREE_ONCE = f"""
         pop rdi
         .cfa rsp, 8
         test dl, dl
-        je @free_once.release
+        je @free_once.free
         mov qword ptr [rdi + {_CACHE_KEY}], rsi
-    free_once.release:
+    free_once.free:
         jmp qword ptr [rip + @slot.free]
     free_once.nothing:
         ret

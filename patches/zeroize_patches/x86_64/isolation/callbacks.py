@@ -8,8 +8,9 @@ import errno
 import re
 from collections.abc import Iterable, Mapping
 
-from zeroize_patches.specs import CallbackSite, Moved, Settings, WayOut
+from zeroize_patches.specs import CallbackSite, CallerStackCall, Moved, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT
+from zeroize_patches.x86_64.caller_stack import FILE_START, label, operand, returning_to
 from zeroize_patches.x86_64.domains import (
     AGE,
     AWAY,
@@ -32,7 +33,6 @@ from zeroize_patches.x86_64.domains import (
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.relocation import relocated
 from zeroize_patches.x86_64.system import die, saving
-from zeroize_patches.x86_64.ways_out import FILE_START, label, operand, returning_to
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
 
@@ -73,7 +73,7 @@ def site(spec: CallbackSite) -> str:
     if any(map(_moves_rsp, lines)):
         head += "\n.outermost"
         back = returning_to(spec.end)
-    ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{label(spec.way)}"]
+    ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{label(spec.call)}"]
     return "\n".join([head, *body, *ending, ".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"])
 
 
@@ -189,9 +189,9 @@ _KEEP_CALLBACKS = f"""
 """
 
 
-def ways_out(ways: Iterable[WayOut], settings: Settings, resume: str) -> str:
+def caller_stack_routines(calls: Iterable[CallerStackCall], settings: Settings, resume: str) -> str:
     """They come last, past `image_end`: a callback that ends by jumping to an entry point is a caller from outside."""
-    routines = "".join(_way_out(way, settings, resume) for way in sorted(ways))
+    routines = "".join(_caller_stack_routine(call, settings, resume) for call in sorted(calls))
     return f"{_personality(settings)}\nimage_end:\n.data cc\n{routines}\nways_out_end:\n.data cc"
 
 
@@ -226,9 +226,9 @@ def _attempt(name: str, function: str, done: str) -> str:
     """
 
 
-def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
+def _caller_stack_routine(call: CallerStackCall, settings: Settings, resume: str) -> str:
     """Takes the function in r11. Every argument register reaches it, and every result comes back."""
-    name, area = label(way), copy_area(way.stack_bytes) + _HOME_SPACE
+    name, area = label(call), copy_area(call.stack_bytes) + _HOME_SPACE
     push = "\n".join(f"push {register}\n.saved {register}, {-24 - 8 * n}" for n, register in enumerate(_SAVED))
     pop = "\n".join([*(f"pop {each}\n.same {each}" for each in reversed(_SAVED)), "pop rbp\n.cfa rsp, 8\n.same rbp"])
     rules = "\n".join([FRAME, *(f".saved {register}, {-24 - 8 * n}" for n, register in enumerate(_SAVED))])
@@ -247,7 +247,7 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         lea r12, [rip + @image_end]
         cmp r12, qword ptr [r11 + 8]
         jae @{name}.leave
-        lea r12, [rip + @ways_out_end]
+        lea r12, [rip + @caller_stack_routines_end]
         cmp r12, qword ptr [r11 + 8]
         jbe @{name}.leave
         mov r11, qword ptr [r11 - {SAVED_AT["r15"]}] ; as the way out before left it
@@ -259,7 +259,7 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
     return f"""
     .routine {name}
         .personality opening_personality
-        {sort if way.kind in ("call", "jump") else ""}
+        {sort if call.kind in ("call", "jump") else ""}
         push rbp
         .cfa rsp, 16
         mov rbp, rsp
@@ -272,10 +272,10 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         cmp byte ptr [rbx + {KEEPS_CALLBACKS}], 0
         jne @{name}.stay
         mov r15, qword ptr [rbx + {CALLER}]
-        {is_chained if way.kind == "jump" else ""}
+        {is_chained if call.kind == "jump" else ""}
     {name}.leave:
-        {_attempt(name, way.attempt, done) if way.attempt else ""}
-        {"call @clear_vectors" if way.kind == "wait" else ""}
+        {_attempt(name, call.attempt, done) if call.attempt else ""}
+        {"call @clear_vectors" if call.kind == "wait" else ""}
         movzx eax, al                   ; at most a count of vector arguments
         xor r12d, r12d
         mov r13, rsp
@@ -284,12 +284,12 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         {SWITCHED}
         sub rsp, {area}
         and rsp, {-ARGUMENT_ALIGNMENT}
-        {copy_arguments(f"{name}.copy", way.stack_bytes, ("rbp", 16), ("rsp", 0))}
+        {copy_arguments(f"{name}.copy", call.stack_bytes, ("rbp", 16), ("rsp", 0))}
         call @step_out
         {erase(8)}
         {_CALL}
     {name}.back:
-        {back(way.allowance)}
+        {back(call.allowance)}
         ret
         {rules}
     {name}.stay:
@@ -300,6 +300,6 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         {rules}
         .landing {name}.back
         {settings.branch_target}
-        {back(way.allowance + _UNWINDER)}
+        {back(call.allowance + _UNWINDER)}
         {resume}
     """

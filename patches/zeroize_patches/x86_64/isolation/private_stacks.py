@@ -11,8 +11,8 @@ from zeroize_patches.x86_64.domains import (
     BLOCKS_SIGNALS,
     CALLER,
     CELL_AT,
+    FIRST_CELL,
     HASH,
-    HEAD,
     IS_WATCHED,
     KEEPS_KEY,
     KEY_BITS,
@@ -68,7 +68,7 @@ def _find_own_stack() -> str:
         {cell_of("r11", "rsp", "rax")}
         mov rax, rsp
         {unless_within("rax", "r11", STACK, "find_own_stack.none")}
-        mov r11, qword ptr [r11 + {HEAD}]
+        mov r11, qword ptr [r11 + {FIRST_CELL}]
         test r11, r11
         {pop}
         ret
@@ -173,7 +173,7 @@ def _masking() -> str:
     """
 
 
-def _release(name: str) -> tuple[str, str]:
+def _free_stack(name: str) -> tuple[str, str]:
     """Frees the stack and shuts the key, unless the thread is in another call's callback. Sets ZF if no signal waits.
 
     The second part is the rare path, to be placed out of line.
@@ -231,7 +231,7 @@ def _leave() -> str:
 
 def give_back(settings: Settings) -> str:
     """Entered in the outer frame, with only results in the registers. It returns to the caller."""
-    usual, rare = _release("give_back")
+    usual, rare = _free_stack("give_back")
     return f"""
     .align 16
     .routine give_back
@@ -254,7 +254,7 @@ def give_back(settings: Settings) -> str:
 
 def give_back_and_resume(resume: str) -> str:
     """The same as an exception leaves the call."""
-    usual, rare = _release("give_back_and_resume")
+    usual, rare = _free_stack("give_back_and_resume")
     return f"""
     .routine give_back_and_resume
         {usual}

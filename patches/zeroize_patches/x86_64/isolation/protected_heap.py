@@ -10,11 +10,11 @@ import errno
 
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.domains import (
+    FIRST_CELL,
     FREE_LISTS,
     GRANULE,
     GUARD,
     HAS_HEAP,
-    HEAD,
     HEAP,
     HEAP_LOCKS,
     KEY_BITS,
@@ -239,7 +239,7 @@ def _free() -> str:
         jmp @free_protected.done
     free_protected.large:
         {cell_of("rax", "rbx", "r15")}
-        mov rbx, qword ptr [rax + {HEAD}]
+        mov rbx, qword ptr [rax + {FIRST_CELL}]
         call @unmap_region
     """
     return (

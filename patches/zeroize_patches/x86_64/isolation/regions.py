@@ -8,10 +8,10 @@ from zeroize_patches.x86_64.domains import (
     CELL_COUNT,
     CELLS,
     CURSOR,
+    FIRST_CELL,
     GRANULE,
     GRANULE_BITS,
     GUARD,
-    HEAD,
     IS_LOCKED,
     KEY,
     KIND,
@@ -222,7 +222,7 @@ def _cells() -> str:
         cmp rcx, rdx
         jae @claim_cells.taken
         xor eax, eax
-        lock cmpxchg qword ptr [rcx + {HEAD}], rbx
+        lock cmpxchg qword ptr [rcx + {FIRST_CELL}], rbx
         jne @claim_cells.taken
         add rcx, {CELL_BYTES}
         dec rsi
@@ -243,12 +243,12 @@ def _cells() -> str:
         add rcx, {CELL_BYTES}
         cmp rcx, rdx
         jae @free_cells.next
-        cmp rbx, qword ptr [rcx + {HEAD}]
+        cmp rbx, qword ptr [rcx + {FIRST_CELL}]
         je @free_cells.count
     free_cells.next:
         sub rcx, {CELL_BYTES}
         mov qword ptr [rcx + {SIZE}], 0
-        mov qword ptr [rcx + {HEAD}], 0
+        mov qword ptr [rcx + {FIRST_CELL}], 0
         cmp rcx, rbx
         jne @free_cells.next
         ret
@@ -262,7 +262,7 @@ def _locking() -> str:
         jne @lock_region.detected
         call @detect
     lock_region.detected:
-        cmp byte ptr [rip + @wired], 1  ; Valgrind complains of the system call
+        cmp byte ptr [rip + @tripwire_enabled], 1  ; Valgrind complains of the system call
         jne @lock_region.done
         mov rdi, qword ptr [rbx + {LOW}]
         mov rsi, qword ptr [rbx + {SIZE}]
@@ -285,7 +285,7 @@ def _locking() -> str:
         lea rbx, [r15 + {CELLS + CELL_COUNT * CELL_BYTES}]
     lock_again.next:
         sub rbx, {CELL_BYTES}
-        cmp rbx, qword ptr [rbx + {HEAD}]
+        cmp rbx, qword ptr [rbx + {FIRST_CELL}]
         jne @lock_again.passed
         call @lock_region
     lock_again.passed:

@@ -14,11 +14,11 @@ _ADDED_SEGMENTS = 0x564  # their flags in turn: code, data, constants
 _FOUND, _OWN_NAME = 0, 8
 _KEEP_LOADED = 0x1 | 0x4 | 0x1000  # RTLD_LAZY, RTLD_NOLOAD and RTLD_NODELETE
 # It changes with the layout of a domain. Files that do without keys have one of their own.
-_MARK, _KEYLESS_MARK = 0x7A72_6401, 0x7A72_6B01
+_MAGIC, _KEYLESS_MAGIC = 0x7A72_6401, 0x7A72_6B01
 
 
 def routines(isolation: Isolation) -> str:
-    mark = _KEYLESS_MARK if isolation.keys == "off" else _MARK
+    magic = _KEYLESS_MAGIC if isolation.keys == "off" else _MAGIC
     enter, leave = keeping(room=16)
     start, end = keeping("rbx", "r15")
     return f"""
@@ -55,7 +55,7 @@ def routines(isolation: Isolation) -> str:
         mov qword ptr [rip + @domain_offset], rax
         lea rax, [rip + @badge]
         mov qword ptr [rax + 8], r15
-        xor rax, {mark}
+        xor rax, {magic}
         mov qword ptr [rip + @badge], rax
         mov rdi, qword ptr [rsp + {_OWN_NAME}]
         test rdi, rdi
@@ -100,7 +100,7 @@ def routines(isolation: Isolation) -> str:
         cmp rax, r10
         je @look_for_domain.own
         mov rax, r10
-        xor rax, {mark}
+        xor rax, {magic}
         cmp rax, qword ptr [r10]
         jne @look_for_domain.header
         mov rax, qword ptr [r10 + 8]

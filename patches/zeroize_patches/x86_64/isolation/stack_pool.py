@@ -34,7 +34,7 @@ from zeroize_patches.x86_64.domains import (
 )
 from zeroize_patches.x86_64.heap import next_symbol
 from zeroize_patches.x86_64.linkage import gnu_hash, text
-from zeroize_patches.x86_64.system import MSYNC, MUNMAP, SCHED_YIELD, die, probe, saving, system_call
+from zeroize_patches.x86_64.system import MSYNC, MUNMAP, SCHED_YIELD, die, saving, system_call, test_readable
 
 IMPORTS = next_symbol.IMPORTS
 KEPT_WHOLE, KEPT = 4, 256  # suspended stacks before any is shrunk, and stacks before any is taken away
@@ -329,7 +329,7 @@ def _is_gone() -> str:
         xor rax, rsp
         cmp rax, {PAGE}
         jb @is_gone.read
-        {probe()}
+        {test_readable()}
         jne @is_gone.read
         mov rdi, rsi                    ; it is unmapped, or else under some key
         and rdi, {-PAGE}

@@ -1,10 +1,10 @@
 """The outer trampoline of an isolated entry point: it moves to a private stack and calls the ordinary one there."""
 
 from zeroize_patches.specs import Isolated, SecretOutput, Trampoline
-from zeroize_patches.x86_64 import ways_out
+from zeroize_patches.x86_64 import caller_stack
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, PAGE
 from zeroize_patches.x86_64.domains import OUTER_FRAME, PROTECTS_HEAP, SAVED_AT
-from zeroize_patches.x86_64.system import die, probe, saving
+from zeroize_patches.x86_64.system import die, saving, test_readable
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_arguments
 
@@ -15,7 +15,7 @@ LONGEST_OUTPUT = 16 << 20
 # For each output, on the private stack: the caller's pointer, ours, the length.
 _NOTE = 24
 _UNROLLED = 256
-_WAY_OUT_WORDS = 10  # that it pushes on the private stack
+_CALLER_STACK_CALL_WORDS = 10  # that it pushes on the private stack
 
 
 def _aligned(size: int) -> int:
@@ -37,8 +37,8 @@ def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: s
         is_nested = f"call @find_own_stack\nje @{name}.own\ncmp byte ptr [r11 + {PROTECTS_HEAP}], 0\njne @{inner}"
         is_nested += f"\n{name}.own:"
     if isolated.way_out:
-        call = f"lea r11, [rip + @{inner}]\ncall @{ways_out.label(isolated.way_out)}"
-        wipe += f"\n{erase(_WAY_OUT_WORDS)}"
+        call = f"lea r11, [rip + @{inner}]\ncall @{caller_stack.label(isolated.way_out)}"
+        wipe += f"\n{erase(_CALLER_STACK_CALL_WORDS)}"
     pad = f"""
         .landing {name}.back
         {endbr}
@@ -167,7 +167,7 @@ def routines() -> str:
         lea rax, [rbp + 8]
         cmp rsi, rax
         jbe @copy_generously.copy
-        {probe()}
+        {test_readable()}
         jne @copy_generously.copy
         lea r8, [rsi - 16]
         sub r8, rbp

@@ -2,8 +2,18 @@
 
 import re
 
-from zeroize_patches.specs import AfterCall, Detour, Exit, FrameLayout, Moved, PointerJump, RspWrite, Settings, WayOut
-from zeroize_patches.x86_64 import ways_out
+from zeroize_patches.specs import (
+    AfterCall,
+    CallerStackCall,
+    Detour,
+    Exit,
+    FrameLayout,
+    Moved,
+    PointerJump,
+    RspWrite,
+    Settings,
+)
+from zeroize_patches.x86_64 import caller_stack
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.relocation import relocated
 
@@ -11,7 +21,7 @@ from . import inner_frames
 from .frames import FRAME
 from .marks import with_size
 from .registers import finish_label, trim_integers
-from .stubs import passage
+from .stubs import before_branch
 from .trampolines import frameless_length
 
 _AT_ENTRY = FrameLayout("rsp", 8, ())
@@ -83,7 +93,7 @@ def _copy(moved: Moved) -> str:
 def _after_call(name: str, moved: Moved, hook: AfterCall) -> str:
     """Other paths may join here. The return address, still in the red zone, shows that the call was made."""
     return f"""
-        cmp byte ptr [rip + @wired], 1  ; Valgrind objects to reading it
+        cmp byte ptr [rip + @tripwire_enabled], 1  ; Valgrind objects to reading it
         jne @{name}.sweep
         mov qword ptr [rsp - 16], r11
         lea r11, [rip + @{moved.address:#x}.exact]
@@ -124,8 +134,8 @@ def _return(name: str, hook: Exit, settings: Settings) -> str:
 def _pointer_jump(name: str, moved: Moved, hook: PointerJump, settings: Settings, has_bare_targets: bool) -> str:
     hand_over = inner_frames.before_jump(_from_below(hook.target, RED_ZONE))
     if hook.way_out:
-        hand_over += _if_between(f"{name}.out", hook.target, ways_out.FILE_START, "image_end", f"jmp @{name}.copy")
-        hand_over += ways_out.leaving(hook.target, hook.way_out)
+        hand_over += _if_between(f"{name}.out", hook.target, caller_stack.FILE_START, "image_end", f"jmp @{name}.copy")
+        hand_over += caller_stack.leaving(hook.target, hook.way_out)
     # In a partial boundary pointers lead to the functions themselves, so any may read arguments.
     if hook.jump is None and hook.mark is None and not settings.is_partial:
         if has_bare_targets:
@@ -140,14 +150,14 @@ def _pointer_jump(name: str, moved: Moved, hook: PointerJump, settings: Settings
     )
     return f"""
         {stays}
-        {passage(name, hook.mark, hook.jump, f"{name}.way", settings)}
-    {name}.way:
+        {before_branch(name, hook.mark, hook.jump, f"{name}.onward", settings)}
+    {name}.onward:
         {hand_over}
         {_copy(moved)}
     """
 
 
-def _pointer_call(name: str, moved: Moved, way: WayOut) -> str:
+def _pointer_call(name: str, moved: Moved, way: CallerStackCall) -> str:
     """It pushes the library's own return address. A shadow stack would not accept that, so there it calls as before."""
     return f"""
         push rax
@@ -158,10 +168,10 @@ def _pointer_call(name: str, moved: Moved, way: WayOut) -> str:
         pop rax
         {_pushed(moved, 0)}
         jne @{name}.copy
-        mov r11, {ways_out.operand(moved)}
-        {ways_out.returning_to(moved.address + len(moved.code))}
+        mov r11, {caller_stack.operand(moved)}
+        {caller_stack.returning_to(moved.address + len(moved.code))}
         {_pushed(moved, 8)}
-        jmp @{ways_out.label(way)}
+        jmp @{caller_stack.label(way)}
         {_pushed(moved, 0)}
         {_copy(moved)}
     """

@@ -4,7 +4,7 @@
     rbp        the caller's rbp
     rbp - 8    FLOOR      the lowest address that the call will wipe
     rbp - 16   SEAL       minus the sum of FLOOR and rbp; other data all but never adds up so
-    rbp - 24   GUARD      a constant, which data that grows from below must cross to reach the other two
+    rbp - 24   CANARY      a constant, which data that grows from below must cross to reach the other two
     rbp - 32   PREVIOUS   the hint that this call replaced
     rbp - 40   SHARED     the lowest address for which it did
     rbp - 48   FORWARDS   for a forwarding frame, one more than the bytes of arguments that it copied; else zero
@@ -18,9 +18,9 @@ from zeroize_patches.x86_64.memory import HINT_BITS
 from zeroize_patches.x86_64.system import saving
 
 FRAME = ".cfa rbp, 16\n.saved rbp, -16"
-FLOOR, SEAL, GUARD, PREVIOUS, SHARED, FORWARDS = 8, 16, 24, 32, 40, 48
+FLOOR, SEAL, CANARY, PREVIOUS, SHARED, FORWARDS = 8, 16, 24, 32, 40, 48
 SIZE = 48
-GUARD_VALUE = -0x3D71A94B
+CANARY_VALUE = -0x3D71A94B
 # Smaller than the tripwire, so the granule that holds a floor holds nothing of the stack below.
 GRANULE = 2048
 REACH = GRANULE << HINT_BITS - 1
@@ -52,7 +52,7 @@ def seal() -> str:
         neg rax
         mov qword ptr [rbp - {FLOOR}], r11
         mov qword ptr [rbp - {SEAL}], rax
-        mov qword ptr [rbp - {GUARD}], {GUARD_VALUE}
+        mov qword ptr [rbp - {CANARY}], {CANARY_VALUE}
         mov qword ptr [rbp - {FORWARDS}], 0
     """
 
@@ -142,7 +142,7 @@ def release(name: str) -> tuple[str, str]:
         add r9, qword ptr [r10 - {SEAL}]
         add r9, r10
         jne @{name}.judged
-        cmp qword ptr [r10 - {GUARD}], {GUARD_VALUE}
+        cmp qword ptr [r10 - {CANARY}], {CANARY_VALUE}
         jne @{name}.judged
         cmp r11, qword ptr [r10 - {FLOOR}]
         jbe @{name}.judged

@@ -9,7 +9,7 @@ from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.system import saving
 
 from . import tripwire
-from .frames import FLOOR, GRANULE, GUARD, GUARD_VALUE, PREVIOUS, REACH, SEAL, SHARED, index
+from .frames import CANARY, CANARY_VALUE, FLOOR, GRANULE, PREVIOUS, REACH, SEAL, SHARED, index
 
 _WORDS_A_ROUND = 8
 # What a detour has put on the stack when it calls `move_rsp`: the red zone, the flags, one register and two arguments.
@@ -88,7 +88,7 @@ def mark(settings: Settings) -> str:
         stc
         jmp @mark.done
     mark.lower:
-        cmp qword ptr [rdx - {GUARD}], {GUARD_VALUE}
+        cmp qword ptr [rdx - {CANARY}], {CANARY_VALUE}
         jne @mark.none
         cmp rsp, qword ptr [rdx - {FLOOR}]
         jb @mark.none                   ; code outside the file went past its allowance, and called back
@@ -136,7 +136,7 @@ def mark(settings: Settings) -> str:
 def _move_tripwire() -> str:
     """From the frame's floor to the one in rcx or a little below. Leaves the new floor in rax."""
     return f"""
-        cmp byte ptr [rip + @wired], 1
+        cmp byte ptr [rip + @tripwire_enabled], 1
         jne @mark.store
         mov rax, qword ptr [rdx - {FLOOR}]
     mark.stride:                        ; a long way down only the pages need touching, for the sake of a guard page
@@ -218,7 +218,7 @@ def _erase(settings: Settings) -> str:
         mov rbp, rsp
         .cfa rbp, 24
         mov rcx, rsp
-        cmp byte ptr [rip + @wired], 1
+        cmp byte ptr [rip + @tripwire_enabled], 1
         je @erase.round
         lea rsp, [rax - {8 * _WORDS_A_ROUND}]
     erase.round:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from zeroize_patches.specs import Keeper
+from zeroize_patches.specs import ScratchRegisterSaver
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT
 from zeroize_patches.x86_64.processor import AVX
 
@@ -14,7 +14,7 @@ def body_label(real: int) -> str:
     return f"body_{real:x}"
 
 
-def keeper_label(real: int) -> str:
+def saver_label(real: int) -> str:
     return f"keeper_{real:x}"
 
 
@@ -64,9 +64,9 @@ def is_inside(ranges: Sequence[tuple[int, int]]) -> str:
     """
 
 
-def keeper(real: int, spec: Keeper) -> str:
+def saver(real: int, spec: ScratchRegisterSaver) -> str:
     """Calls the trampoline, and gives the caller back the registers that the function itself would have left alone."""
-    name, trampoline = keeper_label(real), entry_label(real)
+    name, trampoline = saver_label(real), entry_label(real)
     test = _for_callers(name, spec.callers, trampoline) if spec.callers else f"call @is_inside\njb @{trampoline}"
     start = f".align 16\n.routine {name}\n{test}\n"
     if not any(register.startswith("ymm") for register in spec.registers):
@@ -85,7 +85,7 @@ def keeper(real: int, spec: Keeper) -> str:
     """
 
 
-def keeper_frame(spec: Keeper) -> int:
+def saver_frame(spec: ScratchRegisterSaver) -> int:
     """With the return address, it moves rsp by a multiple of the alignment that an argument may have."""
     return -(-(spec.copied + sum(map(_size, spec.registers)) + 8) // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT - 8
 
@@ -99,8 +99,8 @@ def _size(register: str) -> int:
     return {"x": 16, "y": 32}.get(register[0], 8)
 
 
-def _around(name: str, spec: Keeper, trampoline: str) -> str:
-    size, end, saves, restores = keeper_frame(spec), spec.copied, [], []
+def _around(name: str, spec: ScratchRegisterSaver, trampoline: str) -> str:
+    size, end, saves, restores = saver_frame(spec), spec.copied, [], []
     for register in spec.registers:
         move = {8: "mov", 16: "movups", 32: "vmovups"}[_size(register)]
         saves.append(f"{move} [rsp + {end}], {register}")

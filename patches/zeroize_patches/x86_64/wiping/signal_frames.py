@@ -57,7 +57,7 @@ def _following_frames(settings: Settings) -> str:
         lea rax, [r11 - {_MAGIC_END - ALIGNMENT}]
         and rax, {-ALIGNMENT}
         sub r11, rcx
-        cmp byte ptr [rip + @wired], 1
+        cmp byte ptr [rip + @tripwire_enabled], 1
         jne @below_signals.done
         lea rdx, [r11 - {_MAGIC_END + LOOKAHEAD}]
     below_signals.look:

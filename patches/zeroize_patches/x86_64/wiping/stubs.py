@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 
 from zeroize_patches.specs import Door, Jump, Mark, Settings, Stub
-from zeroize_patches.x86_64 import ways_out
+from zeroize_patches.x86_64 import caller_stack
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 from zeroize_patches.x86_64.heap import stand_ins
 
@@ -22,7 +22,7 @@ def door_label(target: int) -> str:
 
 
 def frames_of(mark: Mark | None, jump: Jump | None) -> Iterator[InnerFrame]:
-    """Those that `passage` may enter."""
+    """Those that `before_branch` may enter."""
     if mark and mark.copied is not None:
         yield InnerFrame(mark.copied, mark.forwards)
     if jump and jump.onward.copied is not None:
@@ -34,39 +34,39 @@ def _is_reserved(mark: Mark) -> str:
     return f"call @reserved\ncmp r11, {mark.reserve}"
 
 
-def marking(mark: Mark, way: str, settings: Settings) -> str:
-    """Goes on at the label `way`, with that much stack sure to be wiped."""
+def marking(mark: Mark, then: str, settings: Settings) -> str:
+    """Goes on at the label `then`, with that much stack sure to be wiped."""
     if settings.distrusts_hints and mark.copied is not None:
         frame = InnerFrame(mark.copied, mark.forwards)
-        lower = f"{with_size(f'{frame.label}.mark', mark.reserve)}\njae @{way}"
-        return f"{lower}\n{inner_frames.enter(way, mark.reserve, frame)}"
-    usual = f"{_is_reserved(mark)}\njge @{way}" if mark.is_quick else ""
-    return f"{usual}\n{_lowering(mark, way)}"
+        lower = f"{with_size(f'{frame.label}.mark', mark.reserve)}\njae @{then}"
+        return f"{lower}\n{inner_frames.enter(then, mark.reserve, frame)}"
+    usual = f"{_is_reserved(mark)}\njge @{then}" if mark.may_clobber_r10_r11 else ""
+    return f"{usual}\n{_lowering(mark, then)}"
 
 
-def _lowering(mark: Mark, way: str) -> str:
-    lower = f"{with_size('mark', mark.reserve)}\njae @{way}"
+def _lowering(mark: Mark, then: str) -> str:
+    lower = f"{with_size('mark', mark.reserve)}\njae @{then}"
     if mark.copied is None:
-        return f"{lower}\n{with_size('forget', mark.reserve)}\njmp @{way}"
+        return f"{lower}\n{with_size('forget', mark.reserve)}\njmp @{then}"
     frame = InnerFrame(mark.copied, mark.forwards)
-    if mark.is_quick:
-        return inner_frames.mark_or_enter(way, mark.reserve, frame)
-    return f"{lower}\n{inner_frames.enter(way, mark.reserve, frame)}"
+    if mark.may_clobber_r10_r11:
+        return inner_frames.mark_or_enter(then, mark.reserve, frame)
+    return f"{lower}\n{inner_frames.enter(then, mark.reserve, frame)}"
 
 
-def passage(name: str, mark: Mark | None, jump: Jump | None, way: str, settings: Settings) -> str:
+def before_branch(name: str, mark: Mark | None, jump: Jump | None, then: str, settings: Settings) -> str:
     """All that comes before a call or a jump goes its way. Falls through where there is nothing to do."""
-    usual = marking(mark, way, settings) if mark else f"jmp @{way}"
+    usual = marking(mark, then, settings) if mark else f"jmp @{then}"
     if jump is None:
         return usual if mark else ""
     exit, onward = jump
     # The caller has reserved nothing for this function, and so nothing for what it jumps to.
-    from_inside = f"{with_size('sweep', exit.reserve)}\n{marking(onward, way, settings)}" if exit.sweeps else usual
+    from_inside = f"{with_size('sweep', exit.reserve)}\n{marking(onward, then, settings)}" if exit.sweeps else usual
     if onward.copied is None:  # what follows wipes at its own exits, or lies outside the file
-        from_outside = f"{with_size('sweep_now', exit.reserve)}\n{marking(onward, way, settings)}"
+        from_outside = f"{with_size('sweep_now', exit.reserve)}\n{marking(onward, then, settings)}"
     else:
         frame, reserve = InnerFrame(onward.copied, onward.forwards, exit.clearing), max(onward.reserve, exit.reserve)
-        from_outside = with_size("unhide", exit.reserve) + inner_frames.enter(way, reserve, frame)
+        from_outside = with_size("unhide", exit.reserve) + inner_frames.enter(then, reserve, frame)
     if exit.clearing is None:
         return from_inside
     test = inner_frames.from_outside(settings, keeps_r11=True)
@@ -82,21 +82,25 @@ def stub(spec: Stub, trampoline: str | None, settings: Settings) -> str:
         direct = hex(spec.target)
     else:
         direct = None if spec.plt is None else hex(spec.plt)
-    way = f"jmp @{direct}" if direct else f"jmp qword ptr [rip + @{spec.slot:#x}]"
+    then = f"jmp @{direct}" if direct else f"jmp qword ptr [rip + @{spec.slot:#x}]"
     if spec.way_out or spec.saves_place:
-        way, direct = ways_out.to_import(spec, way), None
+        then, direct = caller_stack.to_import(spec, then), None
     if spec.slot is not None and trampoline:
         is_ours = f"lea r11, [rip + @{trampoline}]\ncmp r11, qword ptr [rip + @{spec.slot:#x}]"
         interposed = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]") if spec.hands_over else ""
-        way = f"{is_ours}\nje @{spec.target:#x}\n{interposed}\n{way}"
+        then = f"{is_ours}\nje @{spec.target:#x}\n{interposed}\n{then}"
     elif spec.hands_over:
-        way = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]" if spec.target and spec.slot else "0") + way
+        then = (
+            inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]" if spec.target and spec.slot else "0") + then
+        )
     elif direct and (spec.mark or spec.jump):
-        return f"{name}:\n{passage(name, spec.mark, spec.jump, direct, settings)}"
-    if spec.mark and spec.mark.is_quick and not spec.jump and not settings.distrusts_hints:  # usually it falls through
-        slow = _lowering(spec.mark, f"{name}.way")
-        return f"{name}:\n{_is_reserved(spec.mark)}\njl @{name}.lower\n{name}.way:\n{way}\n{name}.lower:\n{slow}"
-    return f"{name}:\n{passage(name, spec.mark, spec.jump, f'{name}.way', settings)}\n{name}.way:\n{way}"
+        return f"{name}:\n{before_branch(name, spec.mark, spec.jump, direct, settings)}"
+    if (
+        spec.mark and spec.mark.may_clobber_r10_r11 and not spec.jump and not settings.distrusts_hints
+    ):  # usually it falls through
+        slow = _lowering(spec.mark, f"{name}.onward")
+        return f"{name}:\n{_is_reserved(spec.mark)}\njl @{name}.lower\n{name}.onward:\n{then}\n{name}.lower:\n{slow}"
+    return f"{name}:\n{before_branch(name, spec.mark, spec.jump, f'{name}.onward', settings)}\n{name}.onward:\n{then}"
 
 
 def door(spec: Door, settings: Settings) -> str:

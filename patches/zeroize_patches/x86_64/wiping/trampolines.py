@@ -46,7 +46,7 @@ def inner_mark(entry: Trampoline) -> Mark:
     return Mark(entry.reserve, copied, entry.shape == "forwarding", entry.frees_r10)
 
 
-def head(entry: Trampoline, settings: Settings) -> str:
+def prologue(entry: Trampoline, settings: Settings) -> str:
     """The library's own call through a pointer ends here: the entry point that it came in by will wipe."""
     name, real = entry_label(entry.real), hex(entry.real)
     start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n.shares_record\n{settings.branch_target}\n"
@@ -60,12 +60,12 @@ def head(entry: Trampoline, settings: Settings) -> str:
 
 def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
     length = wipe_length(entry)
-    probe = "call @probe" if length + tripwire.SPACING > PAGE else ""
+    touch_pages = "call @probe" if length + tripwire.SPACING > PAGE else ""
     if entry.shape == "frameless":
         return f"""
         {with_size("hide", entry.reserve)}
         lea r11, [rsp - {length + 8}]
-        {probe}
+        {touch_pages}
         call @arm
         jmp @{entry.real:#x}
         """
@@ -83,7 +83,7 @@ def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
         mov rbp, rsp
         {FRAME}
         lea r11, [rbp - {length}]
-        {probe}
+        {touch_pages}
         {f"sub rsp, {size}" if size else ""}
         {begin}
         {inner_frames.copy_arguments(f"{name}.copy", entry.copied, ("rbp", 16), ("rsp", 0))}

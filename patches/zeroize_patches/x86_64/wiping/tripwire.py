@@ -26,25 +26,25 @@ def arm(settings: Settings) -> str:
     stores = "\n".join(f"mov qword ptr [r11 - {offset}], {PAINT}" for offset in OFFSETS)
     return f"""
     .routine arm
-        cmp byte ptr [rip + @wired], 1
-        jne @arm.unwired
+        cmp byte ptr [rip + @tripwire_enabled], 1
+        jne @arm.disabled
         {stores if settings.uses_tripwire else ""}
     arm.done:
         ret
-    arm.unwired:
+    arm.disabled:
         cmp dword ptr [rip + @level], 0
         jne @arm.done
         call @detect
         jmp @arm
 
     .routine probe                      ; touches each page on the way down, so that `arm` does not jump a guard page
-        cmp byte ptr [rip + @wired], 1
-        je @probe.wired
+        cmp byte ptr [rip + @tripwire_enabled], 1
+        je @probe.enabled
         cmp dword ptr [rip + @level], 0
         jne @arm.done
         call @detect
         jmp @probe
-    probe.wired:
+    probe.enabled:
         push rax
         .cfa rsp, 16
         mov rax, rsp

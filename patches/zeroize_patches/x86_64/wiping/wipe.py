@@ -144,7 +144,7 @@ def signal_check(name: str, settings: Settings) -> tuple[str, str]:
         mov r11, rbp
         sub r11, rcx
         xor r10d, r10d
-        cmp byte ptr [rip + @wired], 1
+        cmp byte ptr [rip + @tripwire_enabled], 1
         jne @{name}.signalled
         {tripwire.check()}
         jne @{name}.signalled

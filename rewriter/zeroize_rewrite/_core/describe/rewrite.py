@@ -18,7 +18,7 @@ from zeroize_rewrite._core.patch.apply import Hardened
 from zeroize_rewrite._core.plan.analysed import AnalysedLibrary
 from zeroize_rewrite._core.plan.cross_check import CheckedPlan
 from zeroize_rewrite._core.plan.entries import EntryPoint
-from zeroize_rewrite._core.plan.heap import unwiped_releases
+from zeroize_rewrite._core.plan.heap import unwiped_frees
 from zeroize_rewrite._core.plan.plan import Plan
 from zeroize_rewrite._reports.model import Allowance, Change, Choices, Entry, EntryKind, File, Frame, RealCode, Report
 from zeroize_rewrite._reports.text import printable_path
@@ -168,11 +168,11 @@ def _kind(library: AnalysedLibrary, address: int) -> EntryKind:
 
 def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
     notes, program = [], library.program
-    blind = [
+    unmarkable = [
         address for address in sorted(program.escaping) if plan.depths.reach[address].lost or address in program.pinned
     ]
-    if blind and CALLBACK in plan.depths.reserves.allowances:
-        names = ", ".join(map(program.name, blind))
+    if unmarkable and CALLBACK in plan.depths.reserves.allowances:
+        names = ", ".join(map(program.name, unmarkable))
         notes.append(f"a call through a pointer may reach these, whose depth is not recorded: {names}")
     if any(
         entry.spec and plan.depths.reach[entry.address].unwinds and not entry.spec.unwinds
@@ -186,9 +186,9 @@ def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
         notes += _protected_heap(plan)
     if any(entry.wipes_heap for entry in plan.boundary.entries):
         notes.append("under an allocator that lacks malloc_usable_size, blocks are not wiped, and loading says so")
-        if not library.options.isolate_heap and (names := ", ".join(unwiped_releases(library))):
+        if not library.options.isolate_heap and (names := ", ".join(unwiped_frees(library))):
             notes.append(f"a block that is released through a pointer to {names} is not wiped")
-        if not plan.additions.releases and not library.options.isolate_heap:
+        if not plan.additions.heap_functions and not library.options.isolate_heap:
             notes.append("--wipe-heap found no call to free, realloc or operator delete")
     return notes
 

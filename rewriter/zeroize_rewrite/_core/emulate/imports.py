@@ -155,8 +155,8 @@ class Imports:
         usable = self._size(old)
         if old and usable // 2 <= size <= usable:
             return self._resize_in_place(old, size, usable)
-        is_generous = self._spares_room and size > usable > SMALL_BLOCK
-        if new := self._allocate(max(size, usable + usable // 2) if is_generous else size):
+        over_allocates = self._spares_room and size > usable > SMALL_BLOCK
+        if new := self._allocate(max(size, usable + usable // 2) if over_allocates else size):
             self._copy(new, old, min(size, usable))
             self._free(old)
         return new

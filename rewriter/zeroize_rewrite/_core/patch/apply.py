@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_patches.specs import Additions, Head, Stub
+from zeroize_patches.specs import Additions, EntryPatch, Stub
 from zeroize_patches.x86_64 import cfi, memory, runtime
 from zeroize_patches.x86_64.assembler import Assembly
 from zeroize_patches.x86_64.isolation import callbacks
 from zeroize_patches.x86_64.wiping.detours import detour_label, moved_label
 from zeroize_patches.x86_64.wiping.exceptions import cleanup_label
-from zeroize_patches.x86_64.wiping.partial import body_label, keeper_label
+from zeroize_patches.x86_64.wiping.partial import body_label, saver_label
 from zeroize_patches.x86_64.wiping.stubs import door_label, stub_label
 from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
 from zeroize_rewrite._core.manifest import (
     AddedBytes,
-    HeadPlace,
+    EntryPatchPlace,
     Manifest,
     MovedPlace,
     PartialPlaces,
@@ -76,26 +76,34 @@ def _lead_to_added_code(plan: Plan, editor: Editor, assembly: Assembly) -> None:
     destinations = {at: (editor.address(label), sizes.get(label, 0)) for at, label in labels.items()}
     if additions.partial is None:
         redirect_functions(editor, plan.boundary.address_loads, destinations)
-    bodies = {head.real: editor.address(body_label(head.real)) for head in additions.heads}
-    for (site, size), way in plan.calls.items():
-        retarget(editor, site, size, editor.address(stub_label(way)) if isinstance(way, Stub) else bodies.get(way, way))
-    ways_in = {head.site: _way_in(head, assembly.labels) for head in additions.heads}
+    bodies = {patch.real: editor.address(body_label(patch.real)) for patch in additions.entry_patches}
+    for (site, size), target in plan.calls.items():
+        retarget(
+            editor,
+            site,
+            size,
+            editor.address(stub_label(target)) if isinstance(target, Stub) else bodies.get(target, target),
+        )
+    patch_labels = {patch.site: _jump_label(patch, assembly.labels) for patch in additions.entry_patches}
     lead_to_detours(
-        editor, {each: editor.address(ways_in.get(each.start) or detour_label(each)) for each in additions.detours}
+        editor, {each: editor.address(patch_labels.get(each.start) or detour_label(each)) for each in additions.detours}
     )
     for callback in additions.callback_sites:
         call_at_end(editor, callback.start, callback.end, editor.address(callbacks.site_label(callback)))
 
 
-def _way_in(head: Head, labels: Mapping[str, int]) -> str:
-    return next(label for name in (keeper_label, entry_label, door_label) if (label := name(head.real)) in labels)
+def _jump_label(patch: EntryPatch, labels: Mapping[str, int]) -> str:
+    return next(label for name in (saver_label, entry_label, door_label) if (label := name(patch.real)) in labels)
 
 
 def _partial_places(additions: Additions, places: Mapping[str, int]) -> PartialPlaces | None:
     if additions.partial is None:
         return None
-    heads = (HeadPlace(head, places[_way_in(head, places)], places[body_label(head.real)]) for head in additions.heads)
-    return PartialPlaces(tuple(heads), additions.partial.inside, places["is_inside"])
+    entry_patches = (
+        EntryPatchPlace(patch, places[_jump_label(patch, places)], places[body_label(patch.real)])
+        for patch in additions.entry_patches
+    )
+    return PartialPlaces(tuple(entry_patches), additions.partial.inside, places["is_inside"])
 
 
 def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int]) -> Manifest:

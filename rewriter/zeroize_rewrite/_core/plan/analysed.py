@@ -176,10 +176,10 @@ def inferring_nothing(library: AnalysedLibrary, entry_points: Collection[int]) -
 
 def with_room(image: Image, program: Program, part: Part | None, declared: Collection[int]) -> tuple[Program, Room]:
     program, room = fit_to_part(image, program, part) if part else (program, Room(image, program))
-    return _losing_the_cramped(program, room, declared), room
+    return _mark_unpatchable_rsp_writes(program, room, declared), room
 
 
-def _losing_the_cramped(program: Program, room: Room, declared: Collection[int]) -> Program:
+def _mark_unpatchable_rsp_writes(program: Program, room: Room, declared: Collection[int]) -> Program:
     """A function's depth is unknown if one of its computed writes to rsp cannot be led through a detour."""
     lost = {
         address: replace(function, lost=function.lost or Problem("a write to rsp with no room for a detour", site))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import DT
 from zeroize_analysis.facts import CallSite, Function, Instruction, Problem
-from zeroize_patches.specs import CallbackSite, Moved, Trampoline, WayKind, WayOut
+from zeroize_patches.specs import CallbackSite, CallerStackCall, CallerStackKind, Moved, Trampoline
 
 from .analysed import AnalysedLibrary
 from .outgoing import Outgoing
@@ -41,8 +41,8 @@ _UNVERSIONED = 1
 
 
 @dataclass(frozen=True)
-class WaysOut:
-    by_site: Mapping[int, WayOut] = field(default_factory=dict)
+class CallerStackCalls:
+    by_site: Mapping[int, CallerStackCall] = field(default_factory=dict)
     setjmps: frozenset[int] = frozenset()
     staying: tuple[Problem, ...] = ()  # calls that would leave, and cannot
 
@@ -50,7 +50,7 @@ class WaysOut:
 @dataclass(frozen=True)
 class PointerCalls:
     sites: tuple[CallbackSite, ...]
-    in_detours: Mapping[int, WayOut]
+    in_detours: Mapping[int, CallerStackCall]
     staying: tuple[Problem, ...]
 
 
@@ -59,10 +59,10 @@ def is_kept(name: str) -> bool:
     return libc.is_known(name) and name not in WAITING and name != libc.TLS_DESCRIPTOR
 
 
-def plan_ways_out(library: AnalysedLibrary, entries: Iterable[Trampoline]) -> WaysOut:
+def plan_caller_stack_calls(library: AnalysedLibrary, entries: Iterable[Trampoline]) -> CallerStackCalls:
     outgoing = Outgoing(library)
     copied = {entry.real: entry.copied for entry in entries if entry.isolated}
-    ways, setjmps, staying = dict[int, WayOut](), set[int](), []
+    planned, setjmps, staying = dict[int, CallerStackCall](), set[int](), []
     provided = _provided_by_the_program(library)
     for function in (library.program.functions[address] for address in sorted(library.reachable(copied))):
         for call in function.calls:
@@ -78,11 +78,11 @@ def plan_ways_out(library: AnalysedLibrary, entries: Iterable[Trampoline]) -> Wa
                 staying.append(Problem("it has no room for a detour", call.address))
             else:
                 allowance = max(library.assumptions.outside(call).values(), default=0)
-                way = WayOut(size, max(library.budget.allow(allowance + _OWN_USE) - _OWN_USE, 0), kind)
+                leaving = CallerStackCall(size, max(library.budget.allow(allowance + _OWN_USE) - _OWN_USE, 0), kind)
                 if kind == "wait":
-                    way = way._replace(attempt=_ATTEMPTS.get(call.imports[0], ""))
-                ways[call.address] = max(way, ways.get(call.address, way))
-    return WaysOut(ways, frozenset(setjmps), tuple(staying))
+                    leaving = leaving._replace(attempt=_ATTEMPTS.get(call.imports[0], ""))
+                planned[call.address] = max(leaving, planned.get(call.address, leaving))
+    return CallerStackCalls(planned, frozenset(setjmps), tuple(staying))
 
 
 def _provided_by_the_program(library: AnalysedLibrary) -> set[str]:
@@ -94,7 +94,7 @@ def _provided_by_the_program(library: AnalysedLibrary) -> set[str]:
     return {name for name in names if name not in library.allowances.found and not libc.is_known(name)}
 
 
-def _kind(call: CallSite, provided: Collection[str]) -> WayKind | None:
+def _kind(call: CallSite, provided: Collection[str]) -> CallerStackKind | None:
     if call.route == "pointer":
         if not call.is_open and not call.imports:
             return None
@@ -121,14 +121,17 @@ def _stack_bytes(function: Function, call: CallSite, copied: Mapping[int, int], 
     return None if inside is None else max(inside, *(copied.get(address, 0) for address in chain))
 
 
-def place_pointer_calls(library: AnalysedLibrary, ways: WaysOut, hooked: Collection[int]) -> PointerCalls:
+def place_pointer_calls(library: AnalysedLibrary, planned: CallerStackCalls, hooked: Collection[int]) -> PointerCalls:
     """Such a call is mostly too short to be led elsewhere, so the instructions before it make room.
 
     Where they cannot, or a detour for one of the `hooked` instructions needs them, the call moves into a detour too.
     """
-    room, calls = library.room, {at: way for at, way in sorted(ways.by_site.items()) if way.kind == "call"}
+    room, calls = (
+        library.room,
+        {at: leaving for at, leaving in sorted(planned.by_site.items()) if leaving.kind == "call"},
+    )
     in_place = {at: window for at in calls if (window := room.ending_in_call(at))}
-    in_detours, displaced = dict[int, WayOut](), [at for at in calls if at not in in_place]
+    in_detours, displaced = dict[int, CallerStackCall](), [at for at in calls if at not in in_place]
     while calls:
         in_detours |= {at: calls[at] for at in displaced if room.fits_call(at)}
         taken = {at for window in room.windows({*hooked, *in_detours}) for at in range(window.start, window.end)}
@@ -143,10 +146,10 @@ def place_pointer_calls(library: AnalysedLibrary, ways: WaysOut, hooked: Collect
         return Moved(each.address, code, each.mnemonic, each.text, room.refers_to(each))
 
     sites = (CallbackSite(tuple(map(moved, window.instructions)), calls[at]) for at, window in in_place.items())
-    cramped = (
+    unpatchable = (
         Problem("it has no room for a detour", at) for at in calls if at not in in_place and at not in in_detours
     )
-    return PointerCalls(tuple(sites), in_detours, (*ways.staying, *cramped))
+    return PointerCalls(tuple(sites), in_detours, (*planned.staying, *unpatchable))
 
 
 def describe_staying(staying: Sequence[Problem]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from zeroize_rewrite._errors import VerificationError
 from zeroize_rewrite._progress import Progress
 
 from .analysed import AnalysedLibrary, with_room
-from .crossings import settle_crossings
+from .part_entries import settle_part_entries
 from .plan import Plan, make_plan
 
 # angr takes about a minute for this much code.
@@ -48,7 +48,7 @@ def make_checked_plan(library: AnalysedLibrary, progress: Progress) -> CheckedPl
     if adopted:
         program, room = with_room(image, program, library.part, library.assumptions.depths)
         library = replace(library, program=program, room=room)
-    library = settle_crossings(library)
+    library = settle_part_entries(library)
     plan = make_plan(library)
     bounds = second_bounds(opinion.frames, library.assumptions, plan.depths.reserves.dying_calls)
     _check_depths(library, plan, opinion, bounds)
@@ -56,7 +56,7 @@ def make_checked_plan(library: AnalysedLibrary, progress: Progress) -> CheckedPl
 
 
 def _unchecked(library: AnalysedLibrary, why: str) -> CheckedPlan:
-    library = settle_crossings(library)
+    library = settle_part_entries(library)
     return CheckedPlan(library, make_plan(library), not_run=why)
 
 

@@ -32,9 +32,9 @@ def find_depths(library: AnalysedLibrary) -> Depths:
         unmarkable={address for address in program.taken if passing[address].way is None},
         required=required | library.part.jumped_to if library.part else required,
         forwarding={at for at, each in passing.items() if each.forwards and library.options.distrust_hints},
-        crossing=library.part.crossing if library.part else (),
+        entering_calls=library.part.entering_calls if library.part else (),
         frameless=frameless_chain(library, passing, library.public),
-        bound_late=_bound_late(library, passing),
+        lazily_bound=_lazily_bound(library, passing),
         sweeping=lambda reserves: _sweeping(library, passing, reserves),
     )
     reach = find_reach(program, assumptions)
@@ -86,14 +86,14 @@ def _jumped_to(library: AnalysedLibrary, address: int) -> Iterator[int]:
     return (callee for call in jumps for callee in call.functions)
 
 
-def _bound_late(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> set[int]:
+def _lazily_bound(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> set[int]:
     calls = (call for function in library.program.functions.values() for call in function.calls if call.is_lazy)
     return {callee for call in calls for callee in call.functions if passing[callee].way == "exits"}
 
 
 def _sweeping(library: AnalysedLibrary, passing: Mapping[int, Passing], reserves: Reserves) -> set[int]:
     calls = (call for function in library.program.functions.values() for call in function.calls)
-    found = reserves.marked_on_entry.union(*(call.functions for call in calls if call.address in reserves.cut_calls))
+    found = reserves.marked_on_entry.union(*(call.functions for call in calls if call.address in reserves.marked_calls))
     # A callback may end by jumping to an entry point, which then returns into the library.
     found.update(address for address in library.public if reserves.functions[address].size > reserves.unmarked)
     for address in frameless_chain(library, passing, found | library.public):

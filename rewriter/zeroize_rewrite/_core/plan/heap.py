@@ -22,7 +22,7 @@ def protects_heap(library: AnalysedLibrary, address: int) -> bool:
 
 
 def has_stand_in(library: AnalysedLibrary, name: str) -> bool:
-    return name in stand_ins.RELEASES or (library.options.isolate_heap and name in ALLOCATORS)
+    return name in stand_ins.DEALLOCATORS or (library.options.isolate_heap and name in ALLOCATORS)
 
 
 def wiping_functions(library: AnalysedLibrary, roots: Sequence[int]) -> frozenset[int]:
@@ -34,9 +34,9 @@ def wiping_functions(library: AnalysedLibrary, roots: Sequence[int]) -> frozense
     return library.reachable(roots)
 
 
-def unwiped_releases(library: AnalysedLibrary) -> list[str]:
+def unwiped_frees(library: AnalysedLibrary) -> list[str]:
     """Those that a pointer can lead to. It must still compare equal to the real function, so it is left alone."""
     functions = library.program.functions.values()
     calls = (call for function in functions for call in function.calls if call.route == "pointer")
     reached = library.program.escaping_imports.union(*(call.imports for call in calls))
-    return sorted(reached & set(stand_ins.RELEASES))
+    return sorted(reached & set(stand_ins.DEALLOCATORS))

@@ -6,7 +6,7 @@ from zeroize_analysis import libc
 from zeroize_analysis.elf.image import align_up
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import CALLBACK
-from zeroize_patches.specs import Isolated, Isolation, SecretOutput, Trampoline, WayOut
+from zeroize_patches.specs import CallerStackCall, Isolated, Isolation, SecretOutput, Trampoline
 from zeroize_patches.x86_64.abi import ARGUMENTS, PAGE
 from zeroize_patches.x86_64.isolation.switch import LONGEST_OUTPUT
 
@@ -67,7 +67,7 @@ def plan_isolated(
         return None, f"{why}, so its stack arguments cannot be counted; {remedy}"
     is_generous = not passing.is_counted and 0 < arguments <= PAGE
     if stays:  # it must still be able to reach the protected heap
-        return Isolated(arguments, (), is_generous, way_out=WayOut(arguments, 0, "import")), why_not
+        return Isolated(arguments, (), is_generous, way_out=CallerStackCall(arguments, 0, "import")), why_not
     integers = [p for p in prototype.parameters if p.kind in ("integer", "pointer", "callback")] if prototype else []
     outputs = []
     for output in rule.secret_outputs:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from zeroize_analysis.facts import CallSite
 from zeroize_analysis.program.reach import call_order
-from zeroize_patches.specs import Head, Trampoline
+from zeroize_patches.specs import EntryPatch, Trampoline
 from zeroize_patches.x86_64.wiping import frames
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area
-from zeroize_patches.x86_64.wiping.partial import keeper_frame
+from zeroize_patches.x86_64.wiping.partial import saver_frame
 from zeroize_patches.x86_64.wiping.trampolines import LINKAGE, frame_size
 
 from .analysed import AnalysedLibrary
@@ -16,20 +16,23 @@ from .passing import import_arguments
 
 
 def with_nested_calls(
-    library: AnalysedLibrary, own: Mapping[int, int], trampolines: Sequence[Trampoline], heads: Sequence[Head]
+    library: AnalysedLibrary,
+    own: Mapping[int, int],
+    trampolines: Sequence[Trampoline],
+    entry_patches: Sequence[EntryPatch],
 ) -> Mapping[int, int]:
     """In a partial boundary. `own` is the extra stack of each entry point alone. A cycle is counted once."""
     if library.part is None:
         return own
-    keepers = {head.real: keeper_frame(head.keeper) + 8 for head in heads if head.keeper}
+    savers = {patch.real: saver_frame(patch.saver) + 8 for patch in entry_patches if patch.saver}
     sizes = {spec.real: LINKAGE + frame_size(spec) for spec in trampolines}
     below, total = dict[int, int](), dict(own)
     for address in call_order(library.program):
         calls = library.program.functions[address].calls
-        sources = ((call, total if call.address in library.part.crossing else below) for call in calls)
+        sources = ((call, total if call.address in library.part.entering_calls else below) for call in calls)
         below[address] = max((known.get(callee, 0) for call, known in sources for callee in call.functions), default=0)
         if address in own:
-            total[address] = keepers.get(address, 0) + max(own[address], sizes[address] + below[address])
+            total[address] = savers.get(address, 0) + max(own[address], sizes[address] + below[address])
     return total
 
 
@@ -44,10 +47,10 @@ def inner_frames_below(library: AnalysedLibrary, depths: Depths) -> Mapping[int,
         return below.get(callee, 0) + (frame if is_marked else 0)
 
     def added_by(call: CallSite, by_open_pointer: int) -> int:
-        is_cut = call.address in reserves.cut_calls
+        is_marked = call.address in reserves.marked_calls
         marking = reserves.marked_on_entry if call.route == "pointer" else ()
-        known = (through(callee, is_cut or callee in marking) for callee in call.functions)
-        frame = LINKAGE + frames.SIZE + copy_area(import_arguments(library, call) or 0) if is_cut else 0
+        known = (through(callee, is_marked or callee in marking) for callee in call.functions)
+        frame = LINKAGE + frames.SIZE + copy_area(import_arguments(library, call) or 0) if is_marked else 0
         return max([frame, by_open_pointer if call.is_open else 0, *known])
 
     order, by_open_pointer = call_order(program), 0

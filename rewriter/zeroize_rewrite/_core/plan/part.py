@@ -30,18 +30,18 @@ class BoundedCalls(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """All but the first three are settled by `crossings.py`, once the members have been analysed."""
+    """All but the first three are settled by `part_entries.py`, once the members have been analysed."""
 
     census: Census
     selection: Selection
     as_imports: Mapping[int, str]  # functions of the file that are not analysed
     entries: frozenset[int] | None = None
     inside: tuple[tuple[int, int], ...] = ()  # ranges of code
-    crossing: frozenset[int] = frozenset()  # calls and jumps that enter a trampoline, from code that was analysed
+    entering_calls: frozenset[int] = frozenset()  # calls and jumps that enter a trampoline, from code that was analysed
     jumped_to: frozenset[int] = frozenset()  # entry points that code outside may jump to
     expected: Mapping[int, Expected] = field(default_factory=dict)  # by entry point
     changed: Mapping[int, int] = field(default_factory=dict)  # the registers that each may write, as bits
-    # For an entry point that can have no frame, but whose direct callers need a keeper's.
+    # For an entry point that can have no frame, but whose direct callers need a saver's.
     bounded_calls: Mapping[int, BoundedCalls] = field(default_factory=dict)
     most_arguments: Mapping[int, int] = field(default_factory=dict)  # on the stack, where every call is known
     obstacles: Mapping[int, Problem] = field(default_factory=dict)
@@ -90,5 +90,7 @@ def fit_to_part(image: Image, program: Program, part: Part) -> tuple[Program, Ro
         leaders=program.leaders.union(targets, program.functions),
     )
     room = Room(image, program, members)
-    cramped = (at for at in sorted(members) if not room.fits_head(at, part.census.targets.frames.at(at)))
-    return replace(program, pinned={at: Problem("its first bytes have no room for a jump", at) for at in cramped}), room
+    unpatchable = (at for at in sorted(members) if not room.fits_head(at, part.census.targets.frames.at(at)))
+    return replace(
+        program, pinned={at: Problem("its first bytes have no room for a jump", at) for at in unpatchable}
+    ), room

@@ -4,7 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from zeroize_analysis.facts import ENDLESS
-from zeroize_patches.specs import Additions, Door, Head, Hooks, Keeper, PartialBoundary, Settings, Stub, Trampoline
+from zeroize_patches.specs import (
+    Additions,
+    Door,
+    EntryPatch,
+    Hooks,
+    PartialBoundary,
+    ScratchRegisterSaver,
+    Settings,
+    Stub,
+    Trampoline,
+)
 from zeroize_patches.x86_64.abi import ANYTHING
 
 from zeroize_rewrite._contract import kept_registers
@@ -12,12 +22,12 @@ from zeroize_rewrite._errors import InputError
 
 from .analysed import AnalysedLibrary
 from .budget import extra_stack
-from .callbacks import describe_staying, plan_ways_out
+from .callbacks import describe_staying, plan_caller_stack_calls
 from .depths import Depths, find_depths
 from .entries import SETTLE_RESULTS, EntryPoint, plan_entries, watch_obstacle
 from .exits import Exits, plan_cleanups, plan_exits
 from .heap import wiping_functions
-from .inner import InnerPlanner, function_mark
+from .internal_patches import InternalPatchPlanner, function_mark
 from .isolation import plan_isolation
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
 from .nesting import inner_frames_below, with_nested_calls
@@ -62,17 +72,19 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     wiping = wiping_functions(library, [entry.address for entry in entries if entry.wipes_heap])
     forwarding = [spec.real for spec in trampolines if spec.shape == "forwarding"]
     forwarding += [door.target for door in doors if door.mark and door.mark.forwards]
-    partial = _plan_heads(library, trampolines, doors)
-    headed = {head.real for head in partial.heads} if partial else set()
-    ways = plan_ways_out(library, trampolines)
-    inner = InnerPlanner(library, depths, exits, protected, wrapped, wiping, headed, ways).plan(forwarding)
+    partial = _plan_entry_patches(library, trampolines, doors)
+    entry_patched = {patch.real for patch in partial.entry_patches} if partial else set()
+    ways = plan_caller_stack_calls(library, trampolines)
+    inner = InternalPatchPlanner(library, depths, exits, protected, wrapped, wiping, entry_patched, ways).plan(
+        forwarding
+    )
     unwound = exits.functions | inner.sweeping if any(spec.unwinds for spec in trampolines) else ()
     cleanups, problems = plan_cleanups(library, depths, unwound, inner.after_calls)
     stubs = tuple(dict.fromkeys(way for way in inner.calls.values() if isinstance(way, Stub)))
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
     additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites)
-    if settings.isolation or additions.releases:
+    if settings.isolation or additions.heap_functions:
         if not can_import(image):
             raise InputError(
                 f"{library.path}: it has no relocation table to add to, which --isolate and --wipe-heap need"
@@ -93,7 +105,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
         calls=inner.calls,
         depths=depths,
         extra_stack=with_nested_calls(
-            library, {spec.real: extra(spec) for spec in trampolines}, trampolines, additions.heads
+            library, {spec.real: extra(spec) for spec in trampolines}, trampolines, additions.entry_patches
         ),
         usual_extra_stack=max((extra(spec, spare) for spec in trampolines), default=0),
         notes=tuple(
@@ -124,19 +136,19 @@ def _loads_in_place(library: AnalysedLibrary, additions: Additions) -> dict[int,
     return {function: tuple(end for end in ends if end not in moved) for function, ends in loads}
 
 
-def _plan_heads(
+def _plan_entry_patches(
     library: AnalysedLibrary, trampolines: Sequence[Trampoline], doors: Sequence[Door]
 ) -> PartialBoundary | None:
     part = library.part
     if part is None:
         return None
-    keepers: dict[int, Keeper | None] = dict.fromkeys(door.target for door in doors)
+    savers: dict[int, ScratchRegisterSaver | None] = dict.fromkeys(door.target for door in doors)
     for spec in trampolines:
         registers = kept_for_callers(part.expected[spec.real], part.changed[spec.real])
         callers, copied = part.bounded_calls.get(spec.real, ((), 0))
-        keepers[spec.real] = Keeper(registers, max(copied, spec.copied), callers) if registers else None
-    heads = (Head(at, library.room.head_site(at), keepers[at]) for at in sorted(keepers))
-    return PartialBoundary(tuple(heads), part.inside)
+        savers[spec.real] = ScratchRegisterSaver(registers, max(copied, spec.copied), callers) if registers else None
+    entry_patches = (EntryPatch(at, library.room.head_site(at), savers[at]) for at in sorted(savers))
+    return PartialBoundary(tuple(entry_patches), part.inside)
 
 
 def _plan_exits(

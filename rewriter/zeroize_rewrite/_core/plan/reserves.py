@@ -41,9 +41,9 @@ class Marking:
     unmarkable: Collection[int] = ()  # functions that cannot mark when a pointer leads to them
     required: Collection[int] = ()  # those that must
     frameless: Collection[int] = ()
-    bound_late: Collection[int] = ()  # frameless functions that the loader may enter after it has bound them
+    lazily_bound: Collection[int] = ()  # frameless functions that the loader may enter after it has bound them
     forwarding: Collection[int] = ()  # functions whose callers reserve for the callback that may take their place
-    crossing: Collection[int] = ()  # calls that enter a trampoline, which wipes or marks for itself
+    entering_calls: Collection[int] = ()  # calls that enter a trampoline, which wipes or marks for itself
     sweeping: Callable[["Reserves"], set[int]] = lambda reserves: set()
 
 
@@ -51,7 +51,7 @@ class Marking:
 class Reserves:
     unmarked: int  # what a call through an open pointer reserves
     functions: dict[int, Reserve] = field(default_factory=dict)
-    cut_calls: set[int] = field(default_factory=set)  # calls that go through a stub that marks
+    marked_calls: set[int] = field(default_factory=set)  # calls that go through a stub that marks
     marked_on_entry: set[int] = field(default_factory=set)  # functions that mark when a pointer leads to them
     sweeping: set[int] = field(default_factory=set)  # frameless functions that their callers reserve nothing for
     dying_calls: set[int] = field(default_factory=set)
@@ -75,8 +75,8 @@ def find_reserves(
     # A pointer to an import, or to a function that cannot mark, is covered where it is called.
     imports = (min(assumptions.imports(name), MOST_UNMARKED) for name in program.escaping_imports)
     first = plan(max([assumptions.callback, *imports]))
-    blind = (address for address in program.escaping if address in program.pinned or address in marking.unmarkable)
-    needed = min(max((first.functions[address].size for address in blind), default=0), MOST_UNMARKED)
+    unmarkable = (address for address in program.escaping if address in program.pinned or address in marking.unmarkable)
+    needed = min(max((first.functions[address].size for address in unmarkable), default=0), MOST_UNMARKED)
     return first if needed <= first.unmarked else plan(needed)
 
 
@@ -115,8 +115,8 @@ class _Planner:
         return result
 
     def note_marks(self, function: Function) -> None:
-        uncut = (call for call in function.calls if call.address not in self.result.cut_calls)
-        callees = {callee for call in uncut for callee in call.functions}
+        unmarked_calls = (call for call in function.calls if call.address not in self.result.marked_calls)
+        callees = {callee for call in unmarked_calls for callee in call.functions}
         if function.marked_writes or not self.computing.isdisjoint(callees):
             self.computing.add(function.address)
         if self.marks(function) or not self.marking_soon.isdisjoint(callees):
@@ -137,7 +137,7 @@ class _Planner:
         depth, names, unused = function.depth, set[str](), 0
         if function.marked_writes or any(call.is_tail and call.route != "direct" for call in function.calls):
             depth = depth.plus(MARK_STACK)  # a detour works below the red zone
-        if address in self.marking.bound_late:  # there may be no frame above it to wipe what the loader saved
+        if address in self.marking.lazily_bound:  # there may be no frame above it to wipe what the loader saved
             depth = depth.deepest(Depth(libc.LAZY_BINDING_ALLOWANCE, libc.LAZY_BINDING_ALLOWANCE, NOWHERE))
         for call in function.calls:
             if self.is_dying(call):
@@ -149,7 +149,7 @@ class _Planner:
             outside = self.outside(call)
             most = call.depth.fixed + COLD_SLACK if self.is_cold(call) else limit
             depth = depth.deepest(call.depth.plus(self.cost(function, call, outside, min(most, limit))))
-            if call.address in result.cut_calls:
+            if call.address in result.marked_calls:
                 unused = max(unused, outside)
         certain = min(certain, depth.fixed)
         spare, floating = depth.fixed - certain, max(depth.floating, 0)
@@ -173,7 +173,7 @@ class _Planner:
 
     def certain_depth(self, call: CallSite) -> int:
         done = self.result.functions
-        if call.address in self.marking.crossing:
+        if call.address in self.marking.entering_calls:
             return 0
         if not call.on_every_path or call.is_open or call.imports or not all(at in done for at in call.functions):
             return 0
@@ -194,7 +194,7 @@ class _Planner:
     def cost(self, caller: Function, call: CallSite, outside: int, limit: int) -> int:
         """The depth that the caller reserves for a call. Where that would pass the limit, the call gets a mark."""
         done, result = self.result.functions, self.result
-        if call.address in self.marking.crossing:
+        if call.address in self.marking.entering_calls:
             return MARK_STACK
         room = min(limit - call.depth.fixed, self.budget.slack - call.depth.floating)
         # A frameless caller may have no tracked frame above it. One mark then makes a frame for all that follows.
@@ -203,13 +203,13 @@ class _Planner:
             sizes = [done[callee].size if callee in done else None for callee in call.functions]
             size = max([outside, *filter(None, sizes)])
             if (None in sizes or wants_frame or size > max(room, MARK_STACK)) and self.marking.on_call(call):
-                result.cut_calls.add(call.address)
+                result.marked_calls.add(call.address)
                 return max(map(self.beside_mark, call.functions), default=MARK_STACK)
             if None in sizes:
                 result.unbounded[caller.address] = Problem("recursion with no room for a mark", call.address)
             return size
         if self.marks_jump(call):
-            result.cut_calls.add(call.address)
+            result.marked_calls.add(call.address)
             return MARK_STACK
         size = outside
         for callee in call.functions:
@@ -258,8 +258,8 @@ class _Planner:
             return True
         return any(
             call.is_open
-            or call.address in result.cut_calls
-            or (call.is_tail and call.address in self.marking.crossing)
+            or call.address in result.marked_calls
+            or (call.is_tail and call.address in self.marking.entering_calls)
             or (call.route == "pointer" and not result.marked_on_entry.isdisjoint(call.functions))
             for call in function.calls
             if call.address not in result.dying_calls

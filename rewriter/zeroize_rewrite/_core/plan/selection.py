@@ -86,7 +86,7 @@ class _Selector:
         self.reached: set[int] = set()  # all that must be analysed
         self._crypto: set[int] = set()  # the members whose callers are taken to hand them keys
         self._is_cut_off, self._is_dense = cache(self._find_cut_off), cache(self._find_dense)
-        self._brief: dict[int, bool] = {}
+        self._non_blocking: dict[int, bool] = {}
 
     def add_libraries(self, functions: set[int]) -> None:
         """A library's own calls count as inside, as they do when it is a file of its own."""
@@ -109,7 +109,9 @@ class _Selector:
             self._crypto |= new
             # A program's own code lies among it too, where the linker sorts start-up code and rare paths apart.
             callers = {caller for each in new for caller in self._census.callers[each] & among} - self.members
-            new = {at for at in callers if self._is_brief(at) or not self.inside.isdisjoint(self._census.callers[at])}
+            new = {
+                at for at in callers if self._cannot_block(at) or not self.inside.isdisjoint(self._census.callers[at])
+            }
 
     def add_signs(self, functions: Iterable[int]) -> None:
         """Nothing says where such a library ends, so its functions are looked for around those that have the signs."""
@@ -128,7 +130,7 @@ class _Selector:
             waiting = set[int]()
             while found:
                 above = self._add_as_callers(home.intersection(by for each in found for by in self._users(each)))
-                found = set(filter(self._is_brief, above))
+                found = set(filter(self._cannot_block, above))
                 waiting |= above - found
                 self.inside |= found
                 self.callers -= found
@@ -163,7 +165,7 @@ class _Selector:
     def _add(self, functions: set[int], code: set[int], is_library: bool = False) -> None:
         self.members |= functions
         self.reached |= code
-        self.inside |= {at for at in functions & self._census.returning if is_library or self._is_brief(at)}
+        self.inside |= {at for at in functions & self._census.returning if is_library or self._cannot_block(at)}
 
     def _admitted(self, functions: Iterable[int], is_library: bool = False) -> set[int]:
         """Adds those that do not bring too much with them."""
@@ -272,20 +274,20 @@ class _Selector:
             return False
         return census.looping.isdisjoint({function, *(census.callees[function] - census.returning)})
 
-    def _is_brief(self, function: int) -> bool:
+    def _cannot_block(self, function: int) -> bool:
         """Whether neither it nor anything that it calls can wait for the outside world."""
         census, seen, pending = self._census, {function}, [function]
         while pending:
             each = pending.pop()
-            if self._brief.get(each):
+            if self._non_blocking.get(each):
                 continue
-            if each in self._brief or self._may_wait(each):
-                self._brief[function] = False
+            if each in self._non_blocking or self._may_wait(each):
+                self._non_blocking[function] = False
                 return False
             callees = {callee for callee in census.callees[each] - seen if not self._is_ending(callee)}
             seen |= callees
             pending += callees
-        self._brief |= dict.fromkeys(seen, True)
+        self._non_blocking |= dict.fromkeys(seen, True)
         return True
 
     def _may_wait(self, function: int) -> bool:

@@ -36,14 +36,17 @@ Place = tuple[str, int]  # a register or an area of memory, and a byte offset
 class Bodies:
     def __init__(self, stock: Machine, hardened: Library, manifest: Manifest) -> None:
         self.stock, self.hardened, self._manifest = stock, Machine(hardened), manifest
-        self._stands_for = manifest.stand_ins
-        self._functions = {*self._stands_for.values(), *(symbol.value for _, symbol in stock.library.image.exports)}
+        self._wrapped_functions = manifest.wrapped_functions
+        self._functions = {
+            *self._wrapped_functions.values(),
+            *(symbol.value for _, symbol in stock.library.image.exports),
+        }
         self._disturbed: list[Machine] = []
         # A call that passes one of these may go deeper than its reserve.
         marks = [at for at, stub in manifest.stubs if stub.mark or stub.jump]
         marks += [at for at, _ in (*manifest.detours, *manifest.doors)]
         marks += [at for at, entry in manifest.entries if entry.from_inside != "jump"]
-        marks += [place.way_in for place in manifest.heads]  # a nested call that wipes for itself
+        marks += [place.destination for place in manifest.entry_patches]  # a nested call that wipes for itself
         self._marks = {self.hardened.base + manifest.code + at for at in marks}
         stop = self.hardened.unconstructed
         if stop and not stock.unconstructed and not isinstance(stop, UnmodelledError):
@@ -176,7 +179,10 @@ class Bodies:
         return call.memory | registers | {"the floating-point mode": struct.pack("<3Q", *after.modes)}
 
     def _same(self, stock: int, hardened: int) -> bool:
-        return stock == LEFT_BY_IMPORT or self._stands_for.get(hardened - self.hardened.base) == stock - self.stock.base
+        return (
+            stock == LEFT_BY_IMPORT
+            or self._wrapped_functions.get(hardened - self.hardened.base) == stock - self.stock.base
+        )
 
     def _unstable(self, wrapped: WrappedEntry, call: TrialCall, run: Run, stock: Aftermath) -> set[Place]:
         """Where the stock library's own output changes with its address, or with what was on the stack before."""

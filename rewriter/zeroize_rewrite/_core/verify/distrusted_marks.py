@@ -6,28 +6,28 @@ from zeroize_patches.specs import Mark
 from zeroize_patches.x86_64.abi import RED_ZONE
 
 from .breach import BreachError
-from .inner_paths import check_same, start_passage
-from .passages import Passage
-from .stand_in import Trial, expect
+from .call_paths import CallPath
+from .inner_paths import check_same, start_path
 from .trampoline_emulator import BASE
+from .trial import Trial, expect
 
 
-def as_call(trial: Trial, passage: Passage, mark: Mark, inside: int, returns: bool) -> None:
+def as_call(trial: Trial, path: CallPath, mark: Mark, inside: int, returns: bool) -> None:
     """The target returns to a clean stack. If a longjmp leaves it instead, the entry point wipes after it."""
     emulator, before, used = trial.emulator, list[int](), list[int]()
 
     def call() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK - 8
         emulator.memory.set_word(rsp, BASE + inside)
-        before.extend(start_passage(emulator, passage, rsp, arrive))
+        before.extend(start_path(emulator, path, rsp, arrive))
 
     def arrive(at: int) -> None:
-        expect(at, passage.target)
+        expect(at, path.target)
         general = emulator.general()
-        rsp = general[RSP] + passage.pushed
+        rsp = general[RSP] + path.pushed
         if rsp >= before[RSP]:
             raise BreachError("it makes no frame of its own")
-        check_same(passage, before, general, rsp, RBP)
+        check_same(path, before, general, rsp, RBP)
         used.extend([rsp + 8 - mark.reserve, rsp])
         trial.dirty(*used)
         if not returns:
@@ -44,16 +44,16 @@ def as_call(trial: Trial, passage: Passage, mark: Mark, inside: int, returns: bo
     trial.inside, trial.is_exact = call, False
 
 
-def as_jump(trial: Trial, passage: Passage, mark: Mark) -> None:
+def as_jump(trial: Trial, path: CallPath, mark: Mark) -> None:
     """The entry point's function jumps on. A second frame here would pile up in a loop of such jumps."""
     emulator, before = trial.emulator, list[int]()
 
     def jump() -> None:
-        before.extend(start_passage(emulator, passage, trial.body_rsp, arrive))
+        before.extend(start_path(emulator, path, trial.body_rsp, arrive))
 
     def arrive(at: int) -> None:
-        expect(at, passage.target)
-        check_same(passage, before, emulator.general(), before[RSP])
+        expect(at, path.target)
+        check_same(path, before, emulator.general(), before[RSP])
         trial.dirty(before[RSP] + 8 - mark.reserve, before[RSP])
         trial.leave_body()
 

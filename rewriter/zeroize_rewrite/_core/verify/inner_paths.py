@@ -8,8 +8,9 @@ from zeroize_patches.specs import Moved, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
 
 from .breach import BreachError
-from .passages import Passage, giving
-from .stand_in import (
+from .call_paths import CallPath, giving
+from .trampoline_emulator import BASE, CALLER, STACK_TOP, TrampolineEmulator
+from .trial import (
     BEFORE,
     CALLERS_FRAME,
     PAINT,
@@ -21,44 +22,43 @@ from .stand_in import (
     check_wiped,
     expect,
 )
-from .trampoline_emulator import BASE, CALLER, STACK_TOP, TrampolineEmulator
 
 GROWTH = 0x1400  # by which a computed write moves rsp here
 _TOP = STACK_TOP - 520
 
 
-def under_frame(trial: Trial, passage: Passage, inside: int) -> None:
+def under_frame(trial: Trial, path: CallPath, inside: int) -> None:
     """The library makes the call from near the bottom of its reserve. `inside` is an address in it to return to."""
     emulator, before = trial.emulator, list[int]()
 
     def call() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK - 8
         emulator.memory.set_word(rsp, BASE + inside)
-        before.extend(start_passage(emulator, passage, rsp, arrive))
+        before.extend(start_path(emulator, path, rsp, arrive))
 
     def arrive(at: int) -> None:
-        expect(at, passage.target)
-        check_same(passage, before, emulator.general(), before[RSP])
-        trial.dirty(before[RSP] + 8 - _reserve(passage), before[RSP])
+        expect(at, path.target)
+        check_same(path, before, emulator.general(), before[RSP])
+        trial.dirty(before[RSP] + 8 - _reserve(path), before[RSP])
         trial.leave_body()
 
     trial.inside, trial.is_exact = call, False
 
 
-def without_frame(emulator: TrampolineEmulator, settings: Settings, passage: Passage, inside: int) -> None:
-    """No enclosing call will wipe. The passage must make a frame if it can, and keep every register both ways."""
-    mark = passage.jump.onward if passage.jump and passage.jump.exit.sweeps else passage.mark
-    low = _paint(emulator, _reserve(passage), inside)
-    if passage.jump and passage.jump.exit.sweeps:
-        emulator.memory.fill(_TOP + 8 - passage.jump.exit.reserve, SECRET, passage.jump.exit.reserve - 8)
-    makes_frame = mark is not None and mark.copied is not None and not passage.hands_over
+def without_frame(emulator: TrampolineEmulator, settings: Settings, path: CallPath, inside: int) -> None:
+    """No enclosing call will wipe. The path must make a frame if it can, and keep every register both ways."""
+    mark = path.jump.onward if path.jump and path.jump.exit.sweeps else path.mark
+    low = _paint(emulator, _reserve(path), inside)
+    if path.jump and path.jump.exit.sweeps:
+        emulator.memory.fill(_TOP + 8 - path.jump.exit.reserve, SECRET, path.jump.exit.reserve - 8)
+    makes_frame = mark is not None and mark.copied is not None and not path.hands_over
     before, left = list[int](), list[int]()
 
     def arrive(at: int) -> None:
-        expect(at, passage.target)
+        expect(at, path.target)
         general = emulator.general()
-        rsp = general[RSP] + passage.pushed
-        check_same(passage, before, general, rsp if makes_frame else _TOP, RBP if makes_frame else RSP)
+        rsp = general[RSP] + path.pushed
+        check_same(path, before, general, rsp if makes_frame else _TOP, RBP if makes_frame else RSP)
         if mark is None or mark.copied is None or not makes_frame:
             return emulator.finish()
         if (rsp - _TOP) % ARGUMENT_ALIGNMENT:
@@ -77,33 +77,33 @@ def without_frame(emulator: TrampolineEmulator, settings: Settings, passage: Pas
         _unchanged(left, emulator.general())
         emulator.finish()
 
-    before.extend(start_passage(emulator, passage, _TOP, arrive))
-    emulator.run(passage.start)
-    if makes_frame or (passage.jump and passage.jump.exit.sweeps):
+    before.extend(start_path(emulator, path, _TOP, arrive))
+    emulator.run(path.start)
+    if makes_frame or (path.jump and path.jump.exit.sweeps):
         check_wiped(emulator, settings, low, _TOP - RED_ZONE - MARK_STACK if not makes_frame else _TOP + 8 - MARK_STACK)
 
 
-def as_last_jump(trial: Trial, passage: Passage) -> None:
+def as_last_jump(trial: Trial, path: CallPath) -> None:
     """The entry point's own function ends with it. Unless it hands over, its target returns in the function's place."""
     emulator, before = trial.emulator, list[int]()
     borrowed: dict[int, int] = {}
-    onward = passage.jump.onward if passage.jump else None
-    leaves_frame = passage.hands_over or (onward is not None and onward.copied is None)
+    onward = path.jump.onward if path.jump else None
+    leaves_frame = path.hands_over or (onward is not None and onward.copied is None)
 
     def jump() -> None:
         trial.restore_body()
         emulator.memory.write(trial.body_rsp + 8, trial.frame[: trial.entry.copied])
         restored = [*emulator.general()]
-        before.extend(start_passage(emulator, passage, trial.body_rsp, arrive))
+        before.extend(start_path(emulator, path, trial.body_rsp, arrive))
         # A retpoline may take its target in a callee-saved register. The trial put it there, and gives it back.
         borrowed.update({number: value for number, value in enumerate(restored) if value != before[number]})
         trial.frame = trial.frame if trial.entry.copied else emulator.memory.read(trial.top, len(trial.frame))
 
     def arrive(at: int) -> None:
-        expect(at, passage.target)
+        expect(at, path.target)
         general = emulator.general()
-        rsp = general[RSP] + passage.pushed
-        check_same(passage, before, general, trial.top - 8 if leaves_frame else rsp, RBP)
+        rsp = general[RSP] + path.pushed
+        check_same(path, before, general, trial.top - 8 if leaves_frame else rsp, RBP)
         if leaves_frame:
             if general[RBP] != (before[RBP] if onward else BEFORE[RBP]) or emulator.memory.word(rsp) != CALLER:
                 raise BreachError("the caller's frame is not as it was")
@@ -221,10 +221,10 @@ def _also_written(moved: Moved) -> list[int]:
     return [RBP] if op.name == "leave" else [number for number in op.writes if number != RSP]
 
 
-def _reserve(passage: Passage) -> int:
-    if passage.jump and passage.jump.exit.sweeps:
-        return max(passage.jump.exit.reserve, passage.jump.onward.reserve)
-    return passage.mark.reserve if passage.mark else 0
+def _reserve(path: CallPath) -> int:
+    if path.jump and path.jump.exit.sweeps:
+        return max(path.jump.exit.reserve, path.jump.onward.reserve)
+    return path.mark.reserve if path.mark else 0
 
 
 def _paint(emulator: TrampolineEmulator, depth: int, inside: int) -> int:
@@ -235,21 +235,21 @@ def _paint(emulator: TrampolineEmulator, depth: int, inside: int) -> int:
     return _TOP - span
 
 
-def start_passage(
-    emulator: TrampolineEmulator, passage: Passage, rsp: int, arrive: Callable[[int], None]
-) -> Sequence[int]:
+def start_path(emulator: TrampolineEmulator, path: CallPath, rsp: int, arrive: Callable[[int], None]) -> Sequence[int]:
     emulator.set_general({RSP: rsp})
-    passage.prepare(emulator)
+    path.prepare(emulator)
     emulator.on_arrival = arrive
-    emulator.go(BASE + passage.start)
+    emulator.go(BASE + path.start)
     return emulator.general()
 
 
-def check_same(passage: Passage, before: Sequence[int], after: Sequence[int], rsp: int, free: int = RSP) -> None:
-    if after[RSP] + passage.pushed != rsp:
+def check_same(path: CallPath, before: Sequence[int], after: Sequence[int], rsp: int, free: int = RSP) -> None:
+    if after[RSP] + path.pushed != rsp:
         raise BreachError("it changes rsp")
-    marks = [passage.mark, passage.jump and passage.jump.onward]
-    scratch = (R10, R11) if any(mark and mark.is_quick for mark in marks) else () if passage.keeps_r11 else (R11,)
+    marks = [path.mark, path.jump and path.jump.onward]
+    scratch = (
+        (R10, R11) if any(mark and mark.may_clobber_r10_r11 for mark in marks) else () if path.keeps_r11 else (R11,)
+    )
     _unchanged(before, after, RSP, free, *scratch)
 
 

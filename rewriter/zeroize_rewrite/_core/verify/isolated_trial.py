@@ -7,8 +7,8 @@ from zeroize_patches.x86_64.abi import ARGUMENTS, PAGE
 from zeroize_patches.x86_64.wiping.trampolines import LINKAGE
 
 from .breach import BreachError
-from .stand_in import SECRET, Trial
 from .trampoline_emulator import KEY_BITS, STACK_TOP, TrampolineEmulator
+from .trial import SECRET, Trial
 
 _LENGTH = 40  # of an output whose length is an argument
 _BUFFERS = STACK_TOP - (1 << 25)

@@ -1,4 +1,4 @@
-"""Runs the code that only a partial boundary has: the test of a return address, and the keepers."""
+"""Runs the code that only a partial boundary has: the test of a return address, and the savers."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -9,18 +9,18 @@ import unicorn
 from unicorn import x86_const as x86
 from zeroize_analysis.elf.image import Image, align_up
 from zeroize_analysis.x86_64.decode import NAMES, R11, RSP, Decoder, MemoryOperand, operation
-from zeroize_patches.specs import Keeper, Trampoline
+from zeroize_patches.specs import ScratchRegisterSaver, Trampoline
 from zeroize_patches.x86_64 import memory
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, PAGE
 from zeroize_patches.x86_64.processor import AVX, SSE2
 
 from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, stack_residue
 from zeroize_rewrite._core.emulate.cpu import FLAGS, GENERAL, RIP
-from zeroize_rewrite._core.manifest import HeadPlace, Manifest
+from zeroize_rewrite._core.manifest import EntryPatchPlace, Manifest
 
 from .breach import BreachError
-from .stand_in import BEFORE, CALLERS_FRAME, PAINT, SCRATCH_NUMBERS, SECRET, SECRET_WORD
 from .trampoline_emulator import BASE, CALLER, STACK_TOP
+from .trial import BEFORE, CALLERS_FRAME, PAINT, SCRATCH_NUMBERS, SECRET, SECRET_WORD
 
 _STACK, _TOP, _MOST_STEPS, _CARRY = 4 * PAGE, STACK_TOP - PAGE - 8, 4000, 1
 _FRAME = (CALLERS_FRAME * 8)[:3072]
@@ -33,12 +33,12 @@ def partial_runs(hardened: Image, manifest: Manifest) -> Iterator[tuple[str, Cal
     runner = cache(partial(_Runner, hardened, manifest))
     entries = {entry.real: (manifest.code + offset, entry) for offset, entry in manifest.entries}
 
-    def keeper(place: HeadPlace, level: int) -> None:
-        runner().keeper(place, *entries[place.head.real], level)
+    def saver(place: EntryPatchPlace, level: int) -> None:
+        runner().saver(place, *entries[place.patch.real], level)
 
     yield "the test of a return address", lambda: runner().inside_test()
-    for place in (place for place in manifest.heads if place.head.keeper):
-        yield from ((f"the keeper of {place.head.real:#x}", partial(keeper, place, level)) for level in (SSE2, AVX))
+    for place in (place for place in manifest.entry_patches if place.patch.saver):
+        yield from ((f"the saver of {place.patch.real:#x}", partial(saver, place, level)) for level in (SSE2, AVX))
 
 
 class _Runner:
@@ -52,9 +52,9 @@ class _Runner:
         cpu.mem_write(BASE + manifest.code, hardened.read(manifest.code, manifest.added.code_size))
         cpu.mem_map(STACK_TOP - _STACK, _STACK)
         cpu.mem_map(CALLER, PAGE)
-        keepers = BASE + manifest.code, BASE + manifest.code + self._partial.test - 1
+        savers = BASE + manifest.code, BASE + manifest.code + self._partial.test - 1
         if self._partial.test:
-            cpu.hook_add(unicorn.UC_HOOK_CODE, self._perform_wide_move, None, *keepers)
+            cpu.hook_add(unicorn.UC_HOOK_CODE, self._perform_wide_move, None, *savers)
 
     def inside_test(self) -> None:
         """The routine only compares with constants, so both sides of each that it or the manifest names show all."""
@@ -76,10 +76,10 @@ class _Runner:
                     raise BreachError(f"it is wrong about {place:#x}")
                 self._expect(BEFORE | {RSP: _TOP})
 
-    def keeper(self, place: HeadPlace, trampoline: int, entry: Trampoline, level: int) -> None:
-        cpu, start, self._level = self._cpu, BASE + self._manifest.code + place.way_in, level
+    def saver(self, place: EntryPatchPlace, trampoline: int, entry: Trampoline, level: int) -> None:
+        cpu, start, self._level = self._cpu, BASE + self._manifest.code + place.destination, level
         cpu.mem_write(BASE + memory.addresses(self._manifest.data)["level"], struct.pack("<I", level))
-        spec = place.head.keeper
+        spec = place.patch.saver
         assert spec is not None
         if spec.copied < entry.copied or (entry.shape == "frameless" and not spec.callers):
             raise BreachError("it may lose a stack argument")
@@ -90,7 +90,7 @@ class _Runner:
         for caller in [BASE + at for at in spec.callers] or [CALLER]:
             self._call(start, trampoline, spec, caller)
 
-    def _call(self, start: int, trampoline: int, spec: Keeper, caller: int) -> None:
+    def _call(self, start: int, trampoline: int, spec: ScratchRegisterSaver, caller: int) -> None:
         cpu, level = self._cpu, self._level
         self._start(caller)
         vectors = self._vectors()
@@ -157,7 +157,7 @@ class _Runner:
             except unicorn.UcError as error:
                 raise BreachError(f"it stops at {cpu.reg_read(RIP) - BASE:#x}: {error}") from None
         if cpu.reg_read(RIP) != end:
-            raise BreachError("it does not go its way")
+            raise BreachError("it does not reach its destination")
 
     def _perform_wide_move(self, cpu: Any, address: int, size: int, _: object) -> None:
         found = self._decoder.at(address - BASE)

@@ -9,7 +9,7 @@ from zeroize_patches.x86_64.wiping.trampolines import wipe_length
 
 from zeroize_rewrite._core.manifest import Manifest
 
-from .passages import Passage
+from .call_paths import CallPath
 from .proof.code import AddedCode
 from .proof.shapes import ShapeReader
 
@@ -35,15 +35,15 @@ class Representatives:
             chosen |= {by_reserve[0][0], by_reserve[-1][0], tightest[0]}
         return chosen
 
-    def passages(self, passages: Iterable[Passage]) -> list[Passage]:
+    def call_paths(self, paths: Iterable[CallPath]) -> list[CallPath]:
         """Of each shape, and each way through it, those that mark least and most. A detour stands for itself."""
-        groups, ways = defaultdict[Hashable, list[Passage]](list), Counter[int]()
-        for passage in passages:
-            ways[passage.start] += 1
-            shape = self._shapes[passage.start] if passage.site is None else ("detour", passage.start)
-            groups[shape, passage.shape, ways[passage.start]].append(passage)
+        groups, seen = defaultdict[Hashable, list[CallPath]](list), Counter[int]()
+        for path in paths:
+            seen[path.start] += 1
+            shape = self._shapes[path.start] if path.site is None else ("detour", path.start)
+            groups[shape, path.shape, seen[path.start]].append(path)
         chosen = []
         for group in groups.values():
-            least, *rest = sorted(group, key=lambda passage: passage.mark.reserve if passage.mark else 0)
+            least, *rest = sorted(group, key=lambda path: path.mark.reserve if path.mark else 0)
             chosen += [least, *rest[-1:]]
         return chosen

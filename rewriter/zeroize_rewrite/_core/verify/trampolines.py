@@ -22,13 +22,13 @@ from zeroize_rewrite._progress import SILENT, Progress
 from . import distrusted_marks, inner_paths
 from .accounts.whole_file import account_for_bytes
 from .breach import BreachError, blaming
+from .call_paths import CallPath, call_paths
 from .isolated_trial import trial_of
 from .partial_boundary import partial_runs
-from .passages import Passage, passages
 from .representatives import Representatives
 from .speculation import check_fences
-from .stand_in import Trial
 from .trampoline_emulator import TrampolineEmulator, added_code
+from .trial import Trial
 
 LEVELS = {SSE2: "SSE2", AVX: "AVX", AVX512: "AVX-512"}
 _DETOUR_DEPTH = 1 << 16
@@ -85,7 +85,7 @@ class _Schedule:
         self._entries = [(manifest.code + offset, entry) for offset, entry in manifest.entries]
         self._moved = {moved.address: moved for moved in manifest.additions.moved}
         self._starts = {place.address: manifest.code + place.start for place in manifest.moved}
-        self._passages = [*passages(manifest)]
+        self._paths = [*call_paths(manifest)]
         self._jumps = self._jumps_by_site(hardened)
         self._representatives = representatives
         self._chosen = self._representatives.entries(self._entries)
@@ -99,7 +99,7 @@ class _Schedule:
             yield "speculation", self._check_fences
         for level in LEVELS:
             yield from self._trampolines(level)
-        yield from self._passage_runs()
+        yield from self._path_runs()
         yield from self._hook_runs()
         yield from partial_runs(self._hardened, self._manifest)
 
@@ -120,11 +120,11 @@ class _Schedule:
                 emulator.stop_before(manifest.code + place.start, place.address)
         return emulator
 
-    def _jumps_by_site(self, hardened: Image) -> dict[int, list[Passage]]:
+    def _jumps_by_site(self, hardened: Image) -> dict[int, list[CallPath]]:
         """For the jumps of frameless functions. One that was retargeted leads to its stub."""
-        by_start, found = defaultdict[int, list[Passage]](list), defaultdict[int, list[Passage]](list)
-        for passage in (passage for passage in self._passages if passage.jump):
-            (by_start[passage.start] if passage.site is None else found[passage.site]).append(passage)
+        by_start, found = defaultdict[int, list[CallPath]](list), defaultdict[int, list[CallPath]](list)
+        for path in (path for path in self._paths if path.jump):
+            (by_start[path.start] if path.site is None else found[path.site]).append(path)
         decoder = Decoder(hardened)
         for site in (site for _, entry in self._entries for site in entry.exits if site not in self._moved):
             jump = decoder.at(site)
@@ -179,7 +179,7 @@ class _Schedule:
         trial = self._trial(level, entry, exit, skew)
         if exit:  # which another, deeper function may share
             trial.deepest -= exit.reserve
-        trial.way_out = None if site is None else self._starts[site]
+        trial.exit_detour = None if site is None else self._starts[site]
 
         def interrupt() -> None:
             trial.signal(trial.deepest + RED_ZONE if is_deep else trial.body_rsp)
@@ -189,10 +189,10 @@ class _Schedule:
             trial.inside = interrupt
         trial.run(address, exit.reserve if exit else 0)
 
-    def _last_jump(self, level: int, address: int, entry: Trampoline, passage: Passage) -> None:
-        trial = self._trial(level, entry, passage.jump.exit if passage.jump else None)
-        inner_paths.as_last_jump(trial, passage)
-        trial.run(address, passage.jump.onward.reserve + passage.jump.exit.reserve if passage.jump else 0)
+    def _last_jump(self, level: int, address: int, entry: Trampoline, path: CallPath) -> None:
+        trial = self._trial(level, entry, path.jump.exit if path.jump else None)
+        inner_paths.as_last_jump(trial, path)
+        trial.run(address, path.jump.onward.reserve + path.jump.exit.reserve if path.jump else 0)
 
     def _host(self, *shapes: str) -> tuple[int, Trampoline] | None:
         """An entry point to run the library's inner paths under, told of all the stack that its trampoline wipes."""
@@ -204,38 +204,38 @@ class _Schedule:
         )
         return address, replace(host, reserve=wipe_length(host) - frame_size(host))
 
-    def _passage_runs(self) -> Iterator[tuple[str, Run]]:
+    def _path_runs(self) -> Iterator[tuple[str, Run]]:
         """On one level only: these use no vector register."""
         host, forwarding = self._host("tracked", "forwarding"), self._host("forwarding")
 
-        def hosted(set_up: Callable[[Trial], None], passage: Passage, address: int, entry: Trampoline) -> None:
+        def hosted(set_up: Callable[[Trial], None], path: CallPath, address: int, entry: Trampoline) -> None:
             trial = self._trial(AVX, entry)
             set_up(trial)
-            reserves = [passage.mark.reserve] if passage.mark else []
-            reserves += [passage.jump.exit.reserve, passage.jump.onward.reserve] if passage.jump else []
+            reserves = [path.mark.reserve] if path.mark else []
+            reserves += [path.jump.exit.reserve, path.jump.onward.reserve] if path.jump else []
             trial.run(address, sum(reserves))
 
-        def alone(passage: Passage) -> None:
-            inner_paths.without_frame(self._emulator(AVX), self._settings, passage, self._inside)
+        def alone(path: CallPath) -> None:
+            inner_paths.without_frame(self._emulator(AVX), self._settings, path, self._inside)
 
-        for passage in self._representatives.passages(self._passages):
-            if host and host[1].reserve >= _ROOM and not passage.jump:
-                yield from ((passage.name, partial(hosted, each, passage, *host)) for each in self._uses(passage))
-            yield passage.name, partial(alone, passage)
-            may_be_last = (passage.hands_over or passage.site) and not passage.takes_rbp
-            if forwarding and may_be_last and not passage.jump and not passage.mark:
-                yield passage.name, partial(self._last_jump, AVX, *forwarding, passage)
+        for path in self._representatives.call_paths(self._paths):
+            if host and host[1].reserve >= _ROOM and not path.jump:
+                yield from ((path.name, partial(hosted, each, path, *host)) for each in self._uses(path))
+            yield path.name, partial(alone, path)
+            may_be_last = (path.hands_over or path.site) and not path.takes_rbp
+            if forwarding and may_be_last and not path.jump and not path.mark:
+                yield path.name, partial(self._last_jump, AVX, *forwarding, path)
 
-    def _uses(self, passage: Passage) -> Iterator[Callable[[Trial], None]]:
-        """The ways in which a function with a tracked frame above it may take the passage."""
-        mark, inside = passage.mark, self._inside
-        if not self._settings.distrusts_hints or mark is None or mark.copied is None or passage.hands_over:
-            yield partial(inner_paths.under_frame, passage=passage, inside=inside)
+    def _uses(self, path: CallPath) -> Iterator[Callable[[Trial], None]]:
+        """The ways in which a function with a tracked frame above it may take the path."""
+        mark, inside = path.mark, self._inside
+        if not self._settings.distrusts_hints or mark is None or mark.copied is None or path.hands_over:
+            yield partial(inner_paths.under_frame, path=path, inside=inside)
             return
         for returns in (True, False):
-            yield partial(distrusted_marks.as_call, passage=passage, mark=mark, inside=inside, returns=returns)
-        if not passage.takes_rbp:
-            yield partial(distrusted_marks.as_jump, passage=passage, mark=mark)
+            yield partial(distrusted_marks.as_call, path=path, mark=mark, inside=inside, returns=returns)
+        if not path.takes_rbp:
+            yield partial(distrusted_marks.as_jump, path=path, mark=mark)
 
     def _hook_runs(self) -> Iterator[tuple[str, Run]]:
         host, settings = self._host("tracked", "forwarding"), self._settings

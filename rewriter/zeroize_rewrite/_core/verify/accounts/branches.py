@@ -37,7 +37,7 @@ def check_branches(stock: Image, hardened: Image, manifest: Manifest, ledger: Le
 class _BranchReader:
     def __init__(self, stock: Image, hardened: Image, manifest: Manifest) -> None:
         self._stock, self._hardened, self._decoder = stock, hardened, Decoder(stock)
-        self._stand_ins, self._bodies = {} if manifest.partial else manifest.stand_ins, manifest.bodies
+        self._wrapped_functions, self._bodies = {} if manifest.partial else manifest.wrapped_functions, manifest.bodies
         self._stubs = {manifest.code + offset: stub for offset, stub in manifest.stubs}
         self._slot_behind = cache(self._find_slot_behind)
 
@@ -54,7 +54,7 @@ class _BranchReader:
             is_branch = _BRANCH_OPCODE.fullmatch(opcode)
             if is_branch or _LEA_FROM_RIP.fullmatch(opcode):
                 old, new = (end + _distance(each.rest(end - _FIELD, _FIELD)) for each in (self._stock, self._hardened))
-                if self._replaces(new, old) if is_branch else self._stand_ins.get(new) == old:
+                if self._replaces(new, old) if is_branch else self._wrapped_functions.get(new) == old:
                     return Change("branch", end, (new,))
         raise BreachError(f"the code at {address:#x} has changed, and does not lead to a stand-in for its old target")
 

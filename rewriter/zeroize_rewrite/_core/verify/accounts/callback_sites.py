@@ -19,7 +19,7 @@ _TAKEN_BRANCH = 8  # instructions
 
 def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
     old, new, bodies = Decoder(stock), Decoder(hardened), manifest.bodies
-    pointers = {} if manifest.partial else {real: place for place, real in manifest.stand_ins.items()}
+    pointers = {} if manifest.partial else {real: place for place, real in manifest.wrapped_functions.items()}
     for offset, site in manifest.callback_sites:
         start, room = manifest.code + offset, site.end - site.start - _CALL
         *before, call = (old.at(moved.address) for moved in site.instructions)

@@ -11,15 +11,15 @@ from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
 from zeroize_rewrite._core.manifest import Manifest
 from zeroize_rewrite._core.verify.breach import BreachError
 
-from .heads import check_heads
+from .entry_patches import check_entry_patches
 
 
 def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
     old, new = Decoder(stock), Decoder(hardened)
     places = {place.address: place for place in manifest.moved}
-    ways_in, bodies = check_heads(old, new, manifest), manifest.bodies
+    patched, bodies = check_entry_patches(old, new, manifest), manifest.bodies
 
-    pointers = {} if manifest.partial else {real: place for place, real in manifest.stand_ins.items()}
+    pointers = {} if manifest.partial else {real: place for place, real in manifest.wrapped_functions.items()}
 
     def meaning(instruction: Instruction | None) -> tuple[object, ...]:
         """A branch to where a function's first instructions now lie is a branch to that function."""
@@ -28,8 +28,8 @@ def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
         return (found[0], bodies.get(found[1], found[1])) if is_direct and isinstance(found[1], int) else found
 
     for offset, detour in manifest.detours:
-        way = [detour.start, *filter(None, [detour.island]), ways_in.get(detour.start, manifest.code + offset)]
-        if any(plain_meaning(new.at(source)) != ("jmp", target) for source, target in pairwise(way)):
+        hops = [detour.start, *filter(None, [detour.island]), patched.get(detour.start, manifest.code + offset)]
+        if any(plain_meaning(new.at(source)) != ("jmp", target) for source, target in pairwise(hops)):
             raise BreachError(f"the jump at {detour.start:#x} does not lead to its detour")
         following: int | None = manifest.code + offset
         for moved in detour.instructions:

@@ -49,12 +49,12 @@ class LoaderTables:
                 raise BreachError(f"the added symbol {name} is not a weak import that the manifest lists")
             name_at += len(name.encode()) + 1
         del new[self._first_inserted : self._first_inserted + self._inserted]
-        changes, stand_ins = [], self._manifest.stand_ins
+        changes, wrapped_functions = [], self._manifest.wrapped_functions
         for index, (before, after) in enumerate(zip(old, new, strict=False)):
             if before == after:
                 continue
             *_, section, address, size = after
-            if before[:3] != after[:3] or stand_ins.get(address) != before[4]:
+            if before[:3] != after[:3] or wrapped_functions.get(address) != before[4]:
                 raise BreachError(f"the export {self._stock.symbols[index].full_name} does not lead where it should")
             changes.append(Change("export", index, (section, address, size)))
         if len(old) != len(new):

@@ -59,28 +59,30 @@ def _account(stock: Image, hardened: Image, manifest: Manifest) -> None:
 
 
 def _redirected(manifest: Manifest) -> tuple[dict[int, int], set[int]]:
-    """What pointers may lead to instead, and the functions whose pointers must. With patched heads none changes."""
-    return ({}, set()) if manifest.partial else (manifest.stand_ins, {entry.real for _, entry in manifest.entries})
+    """What pointers may lead to instead, and the functions whose pointers must. A partial boundary changes none."""
+    return (
+        ({}, set()) if manifest.partial else (manifest.wrapped_functions, {entry.real for _, entry in manifest.entries})
+    )
 
 
-def _leads_right(old: int, new: int | None, stand_ins: dict[int, int], wrapped: set[int]) -> bool:
-    if new in stand_ins:
-        return stand_ins[new] == old and not new % FUNCTION_ALIGNMENT
+def _leads_right(old: int, new: int | None, wrapped_functions: dict[int, int], wrapped: set[int]) -> bool:
+    if new in wrapped_functions:
+        return wrapped_functions[new] == old and not new % FUNCTION_ALIGNMENT
     return new == old and old not in wrapped
 
 
 def _check_exports_moved(stock: Image, hardened: Image, manifest: Manifest) -> None:
-    stand_ins, wrapped = _redirected(manifest)
+    wrapped_functions, wrapped = _redirected(manifest)
     exports = {symbol.full_name: symbol.value for _, symbol in hardened.exports}
     for _, symbol in stock.exports:
         # An IFUNC's export names its resolver, and what that returns is a taken address.
         must_move = set() if symbol.type == IFUNC else wrapped
-        if not _leads_right(symbol.value, exports.get(symbol.full_name), stand_ins, must_move):
+        if not _leads_right(symbol.value, exports.get(symbol.full_name), wrapped_functions, must_move):
             raise BreachError(f"the export {symbol.full_name} does not lead where it should")
 
 
 def _pointers(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> list[Change]:
-    stand_ins, wrapped = _redirected(manifest)
+    wrapped_functions, wrapped = _redirected(manifest)
     hookable = {
         stock.tags.get(array) for single, array in (LOAD, UNLOAD) if not is_hooked_by_tag(stock, (single, array))
     }
@@ -90,7 +92,7 @@ def _pointers(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger)
             continue
         target = hardened.pointer_at(cell)
         is_hook = cell in hookable and target is not None and target >= manifest.code
-        if target is None or not (is_hook or _leads_right(relocation.addend, target, stand_ins, wrapped)):
+        if target is None or not (is_hook or _leads_right(relocation.addend, target, wrapped_functions, wrapped)):
             raise BreachError(f"the pointer at {cell:#x} does not lead where it should")
         if target != relocation.addend:
             changes.append(Change("pointer", cell, (target,)))

@@ -19,7 +19,7 @@ from .paths import Explorer
 from .semantics import Semantics
 from .shapes import LENGTH, RESERVE, Instance, Length, ShapeReader
 from .terms import TRUE, Sum, at_least, unknown
-from .theorems import Theorems, Way
+from .theorems import Destination, Theorems
 from .world import LINKAGE, World
 
 # The loop that copies stack arguments is followed round by round, and the time grows with the square.
@@ -68,7 +68,9 @@ class _Prover:
             self._prove_shape(group)
             progress.advance(done, len(shapes))
         self._left["landing pads for exceptions"] += sum(entry.unwinds for _, entry in self._manifest.entries)
-        self._left["routines that keep a caller's registers"] += sum(bool(p.head.keeper) for p in self._manifest.heads)
+        self._left["routines that keep a caller's registers"] += sum(
+            bool(p.patch.saver) for p in self._manifest.entry_patches
+        )
         proved = Counter(each.kind for each in obligations)
         return Proof(shapes=len(shapes), proved=dict(proved), not_proved=dict(+self._left))
 
@@ -126,20 +128,24 @@ class _Prover:
             if entry.from_inside == "mark" and entry.shape != "frameless" and self._distrusts:
                 self._left[f"ways in from inside {_ALWAYS_FRAMED}"] += 1
             elif entry.from_inside:
-                yield _Obligation("ways in from inside", name, instance, claims, partial(self._way_in, start, entry))
+                yield _Obligation(
+                    "ways in from inside", name, instance, claims, partial(self._from_inside, start, entry)
+                )
 
     def _trampoline(self, instance: Instance, entry: Trampoline, parameters: Parameters) -> int:
         return self._theorems.trampoline(instance.start, entry, parameters[LENGTH], _ending(instance, entry.real))
 
-    def _way_in(self, start: int, entry: Trampoline, parameters: Parameters) -> None:
+    def _from_inside(self, start: int, entry: Trampoline, parameters: Parameters) -> None:
         self._world.use(parameters, parameters[RESERVE])
         mark = (
-            Mark(entry.reserve, None if entry.shape == "frameless" else entry.copied, is_quick=entry.frees_r10)
+            Mark(
+                entry.reserve, None if entry.shape == "frameless" else entry.copied, may_clobber_r10_r11=entry.frees_r10
+            )
             if entry.from_inside == "mark"
             else None
         )
-        self._theorems.passage(
-            start, Way(entry.real, keeps_r11=False), mark, parameters[RESERVE], self._world.is_from_inside
+        self._theorems.call_path(
+            start, Destination(entry.real, keeps_r11=False), mark, parameters[RESERVE], self._world.is_from_inside
         )
 
     def _stubs(self) -> Iterator[_Obligation]:
@@ -148,10 +154,10 @@ class _Prover:
                 self._left[f"stubs {reason}"] += 1
                 continue
             start, trampoline = self._manifest.code + offset, self._reader.expected(stub)
-            way = Way(stub.target, stub.slot, stub.plt, trampoline, keeps_r11=trampoline is None)
+            destination = Destination(stub.target, stub.slot, stub.plt, trampoline, keeps_r11=trampoline is None)
             instance, claims = self._reader.stub(offset, stub), stub.mark and stub.mark[1:]
             yield _Obligation(
-                "stubs", f"the stub at {start:#x}", instance, claims, partial(self._stub, start, way, stub)
+                "stubs", f"the stub at {start:#x}", instance, claims, partial(self._stub, start, destination, stub)
             )
 
     def _why_not_mark(self, mark: Mark | None) -> str | None:
@@ -161,8 +167,8 @@ class _Prover:
             return _ALWAYS_FRAMED
         return _TOO_MANY_ARGUMENTS if mark.copied > MOST_COPIED else None
 
-    def _stub(self, start: int, way: Way, stub: Stub, parameters: Parameters) -> None:
-        self._theorems.passage(start, way, stub.mark, parameters[RESERVE])
+    def _stub(self, start: int, destination: Destination, stub: Stub, parameters: Parameters) -> None:
+        self._theorems.call_path(start, destination, stub.mark, parameters[RESERVE])
 
     def _doors(self) -> Iterator[_Obligation]:
         for offset, door in self._manifest.doors:
@@ -177,11 +183,13 @@ class _Prover:
             )
 
     def _door(self, start: int, door: Door, parameters: Parameters) -> None:
-        world, way, reserve = self._world, Way(door.target), parameters[RESERVE]
-        self._theorems.passage(start, way, door.mark, reserve, TRUE if door.forgets is None else world.is_from_inside)
+        world, destination, reserve = self._world, Destination(door.target), parameters[RESERVE]
+        self._theorems.call_path(
+            start, destination, door.mark, reserve, TRUE if door.forgets is None else world.is_from_inside
+        )
         if door.forgets is not None:
             world.use(parameters, reserve + door.forgets)
-            self._theorems.passage(start, way, None, reserve, world.is_from_outside)
+            self._theorems.call_path(start, destination, None, reserve, world.is_from_outside)
 
     def _detours(self) -> Iterator[_Obligation]:
         starts = {place.address: self._manifest.code + place.start for place in self._manifest.moved}
@@ -232,10 +240,10 @@ class _Prover:
     def _exit(self, instance: Instance, exit: Exit, parameters: Parameters) -> int | None:
         world, theorems = self._world, self._theorems
         if exit.clearing:
-            for way_in, entry in self._frameless:
-                self._explorer.instance = {**way_in.instructions, **instance.instructions}
+            for trampoline, entry in self._frameless:
+                self._explorer.instance = {**trampoline.instructions, **instance.instructions}
                 theorems.frameless_exit(
-                    way_in.start, entry, parameters[LENGTH], instance.start, exit.clearing, instance.shape
+                    trampoline.start, entry, parameters[LENGTH], instance.start, exit.clearing, instance.shape
                 )
         world.use(parameters, parameters[RESERVE])
         theorems.sweeping_return(

@@ -164,10 +164,10 @@ def _check(
             result.small[register] = most
     demoted = invariant.strides.keys() - result.strides.keys()
     result.limits = _kept(again, [limit for limit in invariant.limits if limit.register not in demoted], result.strides)
-    each_way = [_stores(head, rounds, state) for state in again]
-    for stores in dict.fromkeys(stores for way in each_way for stores in way):
+    each_path = [_stores(head, rounds, state) for state in again]
+    for stores in dict.fromkeys(stores for path in each_path for stores in path):
         # Where one round's stores may be undone by another kind of store, or left out, nothing is known to be zero.
-        is_zero = stores.is_zero and all(way == [stores] for way in each_way)
+        is_zero = stores.is_zero and all(path == [stores] for path in each_path)
         result.stores.append(stores._replace(is_zero=is_zero))
     return result
 

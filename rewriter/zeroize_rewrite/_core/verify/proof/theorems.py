@@ -40,7 +40,7 @@ _BETWEEN_RUNGS = 1024  # a ladder that is entered by direct branches rounds a le
 _WITHOUT_VECTORS = tuple(each for each in PROCESSORS if each.name in ("AVX", "Valgrind"))
 
 
-class Way(NamedTuple):
+class Destination(NamedTuple):
     """Where a stub may lead: to its target, unless there is a slot that does not hold the trampoline."""
 
     target: int
@@ -89,7 +89,9 @@ class Theorems:
             returned.state.assume(self._world.is_from_outside)
             self._once((shape, clearing), returned, clearing)
 
-    def passage(self, start: int, way: Way, mark: Mark | None, reserve: Sum, caller: Statement = TRUE) -> None:
+    def call_path(
+        self, start: int, destination: Destination, mark: Mark | None, reserve: Sum, caller: Statement = TRUE
+    ) -> None:
         """A call inside the library goes its way. With a mark, something will wipe the stack that it needs."""
         world, copied = self._world, mark.copied or 0 if mark else 0
         for state in self._starts(_WITHOUT_VECTORS, start, copied):
@@ -97,8 +99,8 @@ class Theorems:
             with _on(state.processor.name):
                 world.expect(state.processor, world.deepest, has_signals=False, in_use=OWN_WORDS)
                 for end in self._run(state):
-                    self._check_way(end, way)
-                    free = (R10, R11) if mark and mark.is_quick else () if way.keeps_r11 else (R11,)
+                    self._check_destination(end, destination)
+                    free = (R10, R11) if mark and mark.may_clobber_r10_r11 else () if destination.keeps_r11 else (R11,)
                     if mark and mark.copied is not None and end.general[RSP] != world.top - 8:
                         self._inner_frame(end, copied, reserve, free)
                         continue
@@ -129,7 +131,7 @@ class Theorems:
                 world.expect(state.processor, world.deepest - 8, has_signals=True, in_use=OWN_WORDS + 8)
                 for end in self._run(state):
                     if end.place != BASE + following:
-                        raise BreachError("it does not go its way")
+                        raise BreachError("it does not reach its destination")
                     check_kept(end, state.general, state.others, ())
                     check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, rsp))
                     has_joined = end.proves(negation(equal(_BELOW_RSP, BASE + return_address)))
@@ -169,7 +171,7 @@ class Theorems:
         world.expect(state.processor, world.deepest, has_signals=True, in_use=_DETOUR_WORDS)
         for end in self._run(state):
             if end.place != BASE + following:
-                raise BreachError("it does not go its way")
+                raise BreachError("it does not reach its destination")
             check_kept(end, expected.general, expected.others, ())
             if not is_raising:
                 own = within(ANY_BYTE, old - _DETOUR_WORDS, old - RED_ZONE)
@@ -274,16 +276,16 @@ class Theorems:
         returned.state.general[RSP] += 8
         self._once((back, copied), returned, None, copied)
 
-    def _check_way(self, state: SymbolicState, way: Way) -> None:
-        slot = None if way.slot is None else self._explorer.semantics.load(state, BASE + way.slot, 8)
+    def _check_destination(self, state: SymbolicState, destination: Destination) -> None:
+        slot = None if destination.slot is None else self._explorer.semantics.load(state, BASE + destination.slot, 8)
         if slot is None:
-            is_right = state.place == BASE + way.target
-        elif way.trampoline is not None and state.place == BASE + way.target:
-            is_right = state.proves(equal(slot, BASE + way.trampoline))
+            is_right = state.place == BASE + destination.target
+        elif destination.trampoline is not None and state.place == BASE + destination.target:
+            is_right = state.proves(equal(slot, BASE + destination.trampoline))
         else:
-            is_right = state.place == (slot if way.plt is None else BASE + way.plt)
+            is_right = state.place == (slot if destination.plt is None else BASE + destination.plt)
         if not is_right:
-            raise BreachError("it does not go its way")
+            raise BreachError("it does not reach its destination")
 
     def _may_skip_wipe(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
         return not self._settings.distrusts_hints and self._is_covered(state, lowest, above)

@@ -38,8 +38,8 @@ PROCESSORS = (
 SCRATCH = (0, 1, 2, 6, 7, 8, 9, 10, 11)
 LINKAGE = 16  # the return address and rbp
 # A tracked frame, in bytes below its address. docs/proof.md has a picture.
-FLOOR, SEAL, GUARD, FRAME_SIZE = 8, 16, 24, 48
-GUARD_VALUE = -0x3D71A94B
+FLOOR, SEAL, CANARY, FRAME_SIZE = 8, 16, 24, 48
+CANARY_VALUE = -0x3D71A94B
 FURTHEST_FLOOR = 1 << 30  # below its frame
 # The kernel aligns the register area to 64 bytes, always writes its first 416, and puts rt_sigframe below it.
 _AREA_ALIGNMENT, _ALWAYS_WRITTEN, _SIGFRAME = 64, 416, 456
@@ -57,11 +57,11 @@ class Sealed(NamedTuple):
     address: Sum
     floor: Sum
     seal: Sum
-    guard: Sum
+    canary: Sum
 
     @classmethod
     def at(cls, state: SymbolicState, address: Sum) -> "Sealed":
-        return cls(address, *(state.read(address - offset, 8) for offset in (FLOOR, SEAL, GUARD)))
+        return cls(address, *(state.read(address - offset, 8) for offset in (FLOOR, SEAL, CANARY)))
 
     @property
     def adds_up(self) -> Statement:
@@ -69,7 +69,7 @@ class Sealed(NamedTuple):
 
     @property
     def is_frame(self) -> Statement:
-        return every(self.adds_up, equal(remainder(self.guard, WORD), GUARD_VALUE % WORD))
+        return every(self.adds_up, equal(remainder(self.canary, WORD), CANARY_VALUE % WORD))
 
 
 class Returned(NamedTuple):
@@ -134,7 +134,7 @@ class World:
 
         def on_hint(state: SymbolicState, hint: Sum) -> None:
             frame = self.frames[hint] = Sealed(hint, state.fresh(False), state.fresh(False), state.fresh(False))
-            for offset, word in zip((FLOOR, SEAL, GUARD), frame[1:], strict=True):
+            for offset, word in zip((FLOOR, SEAL, CANARY), frame[1:], strict=True):
                 state.stack += (Write(hint - offset, hint - offset + 8, word, is_reading=True),)
             is_real = every(
                 at_least(frame.floor, lowest_floor),

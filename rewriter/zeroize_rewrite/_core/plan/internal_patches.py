@@ -9,7 +9,7 @@ from zeroize_analysis.facts import CallSite, Function
 from zeroize_patches.specs import AfterCall, Detour, Jump, Mark, Moved, PointerJump, RspWrite, Stub
 
 from .analysed import AnalysedLibrary
-from .callbacks import PointerCalls, WaysOut, place_pointer_calls
+from .callbacks import CallerStackCalls, PointerCalls, place_pointer_calls
 from .depths import Depths, needs_sweep_after
 from .exits import Exits
 from .heap import has_stand_in
@@ -18,7 +18,7 @@ from .passing import forwards, import_arguments, tail_calls
 
 
 @dataclass(frozen=True)
-class Inner:
+class InternalPatches:
     calls: Mapping[tuple[int, int], Stub | int]  # (site, size) -> a stub, or the function itself
     detours: tuple[Detour, ...]
     callbacks: PointerCalls
@@ -28,16 +28,18 @@ class Inner:
 
 def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
     passing, reserve = depths.passing[address], max(depths.reserves.functions[address].size, at_least)
-    is_quick = not passing.needs_r10 and not depths.reach[address].lost  # what a lost function writes is unknown
+    may_clobber_r10_r11 = (
+        not passing.needs_r10 and not depths.reach[address].lost
+    )  # what a lost function writes is unknown
     if passing.way == "frame":
-        return Mark(reserve, passing.size, bool(passing.forwards), is_quick)
-    return Mark(reserve, None, is_quick=is_quick)
+        return Mark(reserve, passing.size, bool(passing.forwards), may_clobber_r10_r11)
+    return Mark(reserve, None, may_clobber_r10_r11=may_clobber_r10_r11)
 
 
-class InnerPlanner:
+class InternalPatchPlanner:
     """`protected` are the functions that a call to a trampoline can reach; `wiping` those whose `free` wipes.
 
-    `headed` are those whose first bytes make way for a jump.
+    `entry_patched` are those whose first bytes make way for a jump.
     """
 
     def __init__(
@@ -48,19 +50,19 @@ class InnerPlanner:
         protected: Collection[int],
         wrapped: Collection[int],
         wiping: Collection[int],
-        headed: Collection[int],
-        ways: WaysOut,
+        entry_patched: Collection[int],
+        ways: CallerStackCalls,
     ) -> None:
-        self._headed = headed
+        self._entry_patched = entry_patched
         self._library, self._depths, self._exits = library, depths, exits
         self._protected, self._wrapped, self._wiping, self._ways = protected, wrapped, wiping, ways
 
-    def plan(self, forwarding: Iterable[int]) -> Inner:
+    def plan(self, forwarding: Iterable[int]) -> InternalPatches:
         """`forwarding` are the functions that a trampoline or a door may give a forwarding frame."""
         functions, reserves = self._library.program.functions, self._depths.reserves
         protected = [functions[address] for address in sorted(self._protected)]
         sites = {call.address: call for function in protected for call in function.calls}
-        marks = {at: self._mark(call) for at, call in sites.items() if at in reserves.cut_calls}
+        marks = {at: self._mark(call) for at, call in sites.items() if at in reserves.marked_calls}
         jumps = {at: Jump(exit, self._mark(sites[at])) for at, exit in self._exits.by_site.items() if at in sites}
         framed = [*marks.items(), *((at, jump.onward) for at, jump in jumps.items())]
         under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
@@ -75,8 +77,8 @@ class InnerPlanner:
                 if stub.mark or stub.jump or stub.hands_over or stub.release or stub.way_out or stub.saves_place:
                     calls[call.address, call.size] = stub
                 elif part := self._library.part:
-                    stays = call.address in part.crossing or self._library.room.moves_call(call.address)
-                    if stub.target in self._headed and stub.slot is None and not stays:
+                    stays = call.address in part.entering_calls or self._library.room.moves_call(call.address)
+                    if stub.target in self._entry_patched and stub.slot is None and not stays:
                         calls.setdefault((call.address, call.size), stub.target)
                 elif call.route == "slot" and stub.target in self._wrapped:
                     calls.setdefault((call.address, call.size), stub.target if stub.slot is None else stub)
@@ -100,7 +102,9 @@ class InnerPlanner:
             if not rsp_writes.keys().isdisjoint(function.marked_writes)
             or any(call.address + call.size in after_calls for call in function.calls)
         )
-        return Inner(calls, *self._detours(rsp_writes, pointer_jumps, after_calls, sites), after_calls, sweeping)
+        return InternalPatches(
+            calls, *self._detours(rsp_writes, pointer_jumps, after_calls, sites), after_calls, sweeping
+        )
 
     def _mark(self, call: CallSite) -> Mark:
         library, depths = self._library, self._depths
@@ -114,7 +118,7 @@ class InnerPlanner:
             return Mark(reserve, max([import_arguments(library, call) or 0, *sizes]), forwards=True)
         if call.functions:
             return function_mark(depths, call.functions[0], outside)
-        return Mark(outside, import_arguments(library, call), is_quick=all(map(libc.is_known, call.imports)))
+        return Mark(outside, import_arguments(library, call), may_clobber_r10_r11=all(map(libc.is_known, call.imports)))
 
     def _handing_over(self, roots: Iterable[int]) -> set[int]:
         """The tail jumps before which a forwarding frame must be taken down."""
@@ -182,7 +186,7 @@ class InnerPlanner:
         image, room = self._library.image, self._library.room
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
-        hooked = {*map(room.head_site, self._headed), *rsp_writes, *pointer_jumps, *after_calls, *returns}
+        hooked = {*map(room.head_site, self._entry_patched), *rsp_writes, *pointer_jumps, *after_calls, *returns}
         callbacks = place_pointer_calls(self._library, self._ways, hooked)
         for window in room.windows({*hooked, *callbacks.in_detours}):
             moved = (

@@ -37,7 +37,7 @@ class Trial:
         self.before, self.frame = dict(BEFORE), CALLERS_FRAME
         self.forwarded = len(self.frame) if entry.shape == "frameless" else min(entry.copied, len(self.frame))
         self.inside: Callable[[], None] = self.leave_body
-        self.way_out: int | None = None  # what stands in for the `ret` of a frameless function
+        self.exit_detour: int | None = None  # what stands in for the `ret` of a frameless function
         self.body_rsp = 0
         self.is_exact = True  # nothing but the trampoline decides how deep the wipe goes
         self._saved: dict[int, int] = {}
@@ -100,11 +100,11 @@ class Trial:
         emulator.set_general(dict.fromkeys(SCRATCH_NUMBERS, SECRET_WORD) | self._saved)
         emulator.unicorn.reg_write(FLAGS, _INTERRUPTS_ON | ARITHMETIC_FLAGS & ~CONSTANT_FLAGS)
         emulator.on_arrival = self._return
-        if self.way_out is None:
+        if self.exit_detour is None:
             emulator.set_general({RSP: self.body_rsp + 8})
             emulator.go(emulator.memory.word(self.body_rsp))
         else:
-            emulator.go(BASE + self.way_out)
+            emulator.go(BASE + self.exit_detour)
 
     def _return(self, address: int) -> None:
         expect(address, CALLER)

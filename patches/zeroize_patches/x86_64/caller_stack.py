@@ -1,17 +1,17 @@
 """How a stub or a detour leaves a private stack. isolation/callbacks.py has the routines that these lead to."""
 
-from zeroize_patches.specs import Moved, Stub, WayOut
+from zeroize_patches.specs import CallerStackCall, Moved, Stub
 
 # Unlike `image_start`, this takes in the stock file's code where the boundary is only a part of it.
 FILE_START = "file_start"
 
 
-def label(way: WayOut) -> str:
-    return f"way_out_{way.stack_bytes}_{way.allowance}_{way.attempt or way.kind}"
+def label(call: CallerStackCall) -> str:
+    return f"way_out_{call.stack_bytes}_{call.allowance}_{call.attempt or call.kind}"
 
 
-def operand(call: Moved) -> str:
-    return call.operands if call.refers_to is None else f"qword ptr [rip + @{call.refers_to:#x}]"
+def operand(moved: Moved) -> str:
+    return moved.operands if moved.refers_to is None else f"qword ptr [rip + @{moved.refers_to:#x}]"
 
 
 def returning_to(address: int) -> str:
@@ -19,9 +19,9 @@ def returning_to(address: int) -> str:
     return f"push r11\npush r11\nlea r11, [rip + @{address:#x}.exact]\nmov qword ptr [rsp + 8], r11\npop r11"
 
 
-def leaving(target: str, way: WayOut) -> str:
+def leaving(target: str, call: CallerStackCall) -> str:
     """In place of a jump to the operand `target`."""
-    return f"mov r11, {target}\njmp @{label(way)}"
+    return f"mov r11, {target}\njmp @{label(call)}"
 
 
 def to_import(spec: Stub, jump: str) -> str:

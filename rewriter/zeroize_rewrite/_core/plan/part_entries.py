@@ -23,11 +23,11 @@ _LARGEST_OBJECT = 512 << 10  # of code that one source file in assembly gives
 _MOST_COPIED = 3072  # of a caller's frame, which may hold arguments; less than a guard page
 
 
-def settle_crossings(library: AnalysedLibrary) -> AnalysedLibrary:
-    return _Crossings(library, library.part).settle() if library.part else library
+def settle_part_entries(library: AnalysedLibrary) -> AnalysedLibrary:
+    return _PartEntries(library, library.part).settle() if library.part else library
 
 
-class _Crossings:
+class _PartEntries:
     def __init__(self, library: AnalysedLibrary, part: Part) -> None:
         self._library, self._part, self._census = library, part, part.census
         self._members, self._program = part.selection.members, library.program
@@ -39,53 +39,57 @@ class _Crossings:
     def settle(self) -> AnalysedLibrary:
         census, selection = self._census, self._part.selection
         while True:
-            ways = {at: [*self._ways_from_outside(at)] for at in self._members}
-            needed = {at for at in self._members if ways[at] or census.is_taken(at) or at in selection.named}
+            branches = {at: [*self._branches_from_outside(at)] for at in self._members}
+            needed = {at for at in self._members if branches[at] or census.is_taken(at) or at in selection.named}
             expected = {
-                at: self._expectations.of_callers(ways[at], self._asked(at)) for at in needed if not self._reason(at)
+                at: self._expectations.of_callers(branches[at], self._asked(at))
+                for at in needed
+                if not self._reason(at)
             }
-            obstacles = {at: problem for at in expected if (problem := self._obstacle(at, expected[at], ways[at]))}
+            obstacles = {at: problem for at in expected if (problem := self._obstacle(at, expected[at], branches[at]))}
             unwrapped = {at for at in needed if self._reason(at) or at in obstacles}
             if unwrapped <= self._unwrapped:
                 break
             self._unwrapped |= unwrapped
-        wrapped, entries = needed - unwrapped, needed - (unwrapped - self._exposed(unwrapped, ways))
+        wrapped, entries = needed - unwrapped, needed - (unwrapped - self._exposed(unwrapped, branches))
         no_gaps = (at for at in (unwrapped - entries) | (unwrapped & selection.callers) if not self._is_trivial(at))
         dropped = {at: self._reason(at) or str(obstacles[at]) for at in no_gaps}
         bounded = (at for at in wrapped if self._needs_bound(at, expected[at]))
-        uncounted = (at for at in wrapped if ways[at] and not self._passing[at].is_counted and not census.is_taken(at))
+        uncounted = (
+            at for at in wrapped if branches[at] and not self._passing[at].is_counted and not census.is_taken(at)
+        )
         part = replace(
             self._part,
             entries=frozenset(entries - dropped.keys()),
             inside=self._ranges(selection.inside - unwrapped),
             expected={at: expected[at] for at in wrapped},
             changed={at: self._changed(at) for at in wrapped},
-            bounded_calls={at: found for at in bounded if (found := self._bounded(at, ways[at]))},
+            bounded_calls={at: found for at in bounded if (found := self._bounded(at, branches[at]))},
             most_arguments={
-                at: found.most_stack_arguments for at in uncounted if (found := self._bounded(at, ways[at]))
+                at: found.most_stack_arguments for at in uncounted if (found := self._bounded(at, branches[at]))
             },
             obstacles=obstacles,
             dropped=dropped,
         )
         # Code outside may be a callback, and its jump then arrives with a return address inside.
-        jumped_to = frozenset(at for at in wrapped if not all(way.is_call for way in ways[at]))
+        jumped_to = frozenset(at for at in wrapped if not all(branch.is_call for branch in branches[at]))
         part = self._with_calls(replace(part, jumped_to=jumped_to), wrapped)
         program = structs.replace(self._program, taken=self._program.taken.union(part.entries or ()))
         return replace(self._library, part=part, program=program)
 
-    def _ways_from_outside(self, function: int) -> Iterator[WayIn]:
+    def _branches_from_outside(self, function: int) -> Iterator[WayIn]:
         """After a jump from a member, the function returns to that one's trampoline, or to its caller inside."""
-        for way in self._census.ways_in.get(function, ()):
-            covering = self._part.selection.inside if way.is_call else self._members
-            if way.caller not in covering or way.caller in self._unwrapped:
-                yield way
+        for branch in self._census.ways_in.get(function, ()):
+            covering = self._part.selection.inside if branch.is_call else self._members
+            if branch.caller not in covering or branch.caller in self._unwrapped:
+                yield branch
 
-    def _exposed(self, unwrapped: set[int], ways: dict[int, list[WayIn]]) -> set[int]:
+    def _exposed(self, unwrapped: set[int], branches: dict[int, list[WayIn]]) -> set[int]:
         """Those that can run with no wrapped member above them. The others are covered as any inner call is."""
         census, named = self._census, self._part.selection.named
         exposed = {at for at in unwrapped if census.is_taken(at) or at in named}
-        exposed |= {at for at in unwrapped if any(way.caller not in self._members for way in ways[at])}
-        while more := {at for at in unwrapped - exposed if any(way.caller in exposed for way in ways[at])}:
+        exposed |= {at for at in unwrapped if any(branch.caller not in self._members for branch in branches[at])}
+        while more := {at for at in unwrapped - exposed if any(branch.caller in exposed for branch in branches[at])}:
             exposed |= more
         return exposed
 
@@ -103,13 +107,13 @@ class _Crossings:
             usage.EVERY & ~self._changed(function) | usage.RESULTS if self._census.is_taken(function) else usage.EVERY
         )
 
-    def _obstacle(self, function: int, expected: Expected, ways: list[WayIn]) -> Problem | None:
+    def _obstacle(self, function: int, expected: Expected, branches: list[WayIn]) -> Problem | None:
         """Only a function that some code calls directly can have a convention of its own."""
         changed = self._changed(function)
         # A vector register that holds nothing is often read. Only assembly returns in one, to a caller in its own
         # source file, and it has no stack protector.
         is_compiled = "__stack_chk_fail" in self._census.imports[function]
-        is_compiled |= any(abs(way.site - function) > _LARGEST_OBJECT for way in ways)
+        is_compiled |= any(abs(branch.site - function) > _LARGEST_OBJECT for branch in branches)
         if unusual := expected.needed & changed & ~usage.RESULTS & ~(usage.VECTORS if is_compiled else 0):
             return Problem(f"it leaves a result in {usage.names_of(unusual)[0]} for the call", expected.site)
         is_taken = self._census.is_taken(function)
@@ -119,7 +123,7 @@ class _Crossings:
         wide = (expected.needed | expected.possible & ~usage.ARGUMENTS) & (usage.VECTORS | usage.AVX512_ONLY)
         if expected.width == _AVX512_WIDTH and wide & ~changed:
             return Problem("a caller may keep an AVX-512 register across its call to the function", function)
-        if self._needs_bound(function, expected) and self._bounded(function, ways) is None:
+        if self._needs_bound(function, expected) and self._bounded(function, branches) is None:
             return Problem(
                 "a caller keeps registers across the call, whose stack arguments cannot be counted", function
             )
@@ -128,11 +132,15 @@ class _Crossings:
     def _needs_bound(self, function: int, expected: Expected) -> bool:
         return self._passing[function].way != "frame" and bool(kept_for_callers(expected, self._changed(function)))
 
-    def _bounded(self, function: int, ways: list[WayIn]) -> BoundedCalls | None:
-        sizes = [size for way in ways if (size := self._expectations.most_stack_arguments(way)) is not None]
-        if len(sizes) < len(ways) or max(sizes) > _MOST_COPIED or self._program.functions[function].writes_arguments:
+    def _bounded(self, function: int, branches: list[WayIn]) -> BoundedCalls | None:
+        sizes = [size for branch in branches if (size := self._expectations.most_stack_arguments(branch)) is not None]
+        if (
+            len(sizes) < len(branches)
+            or max(sizes) > _MOST_COPIED
+            or self._program.functions[function].writes_arguments
+        ):
             return None
-        return BoundedCalls(tuple(sorted({way.end for way in ways})), align_up(max(sizes), 8))
+        return BoundedCalls(tuple(sorted({branch.end for branch in branches})), align_up(max(sizes), 8))
 
     def _ranges(self, inside: Collection[int]) -> tuple[tuple[int, int], ...]:
         """The padding between two functions holds no call, so it joins them."""
@@ -146,7 +154,7 @@ class _Crossings:
         return tuple(ranges) or ((first, first + 1),)
 
     def _with_calls(self, part: Part, wrapped: set[int]) -> Part:
-        crossing, jumped_to = set[int](), set(part.jumped_to)
+        entering_calls, jumped_to = set[int](), set(part.jumped_to)
         room = self._library.room
         for address, function in self._program.functions.items():
             is_covered = address in self._members and address not in self._unwrapped
@@ -154,8 +162,8 @@ class _Crossings:
                 if call.route == "pointer" or wrapped.isdisjoint(call.functions) or room.moves_call(call.address):
                     continue
                 if call.is_tail and not is_covered:
-                    crossing.add(call.address)
+                    entering_calls.add(call.address)
                     jumped_to.update(call.functions)
                 elif not call.is_tail and not part.is_inside(call.address + call.size):
-                    crossing.add(call.address)
-        return replace(part, crossing=frozenset(crossing), jumped_to=frozenset(jumped_to))
+                    entering_calls.add(call.address)
+        return replace(part, entering_calls=frozenset(entering_calls), jumped_to=frozenset(jumped_to))

@@ -13,7 +13,7 @@ from zeroize_patches.x86_64.heap import stand_ins
 from zeroize_patches.x86_64.linkage import text
 from zeroize_patches.x86_64.system import FUTEX, MPROTECT, READ_WRITE, keeping, system_call
 
-HOOKED = (*stand_ins.RELEASES, "malloc_usable_size")
+HOOKED = (*stand_ins.DEALLOCATORS, "malloc_usable_size")
 _HOOK_BYTES = 64
 _BASE, _HEADERS, _HEADER_COUNT = 0, 16, 24  # struct dl_phdr_info
 _HEADER_BYTES, _VADDR, _PT_DYNAMIC = 56, 16, 2
@@ -207,7 +207,7 @@ def _write_slot() -> str:
         return f"mov rdi, r8\nand rdi, {-PAGE}\nmov esi, {PAGE}\nmov edx, {access}\n{system_call(MPROTECT)}"
 
     return f"""
-    .routine write_slot                 ; r15 to rdi. A slot that was sealed is sealed again.
+    .routine write_slot                 ; r15 to rdi. A slot that was read-only is made so again.
         mov r8, rdi
         mov esi, {_WAKE_OP}
         xor edx, edx
@@ -215,13 +215,13 @@ def _write_slot() -> str:
         mov r9d, {_OR_ZERO}
         {system_call(FUTEX)}
         cmp eax, {-errno.EFAULT}
-        je @write_slot.sealed
+        je @write_slot.read_only
         test eax, eax
         js @write_slot.done             ; a pointer that is not aligned
         mov qword ptr [r8], r15
     write_slot.done:
         ret
-    write_slot.sealed:
+    write_slot.read_only:
         {allow(READ_WRITE)}
         test eax, eax
         jne @write_slot.done

@@ -15,7 +15,7 @@ _CELL = STACK_TOP + 0x8000  # where a pointer in memory is put, clear of any fra
 
 
 @dataclass(frozen=True)
-class Passage:
+class CallPath:
     """For a call or a jump. It is entered with a return address at rsp, and must arrive at `target`."""
 
     name: str
@@ -36,28 +36,28 @@ class Passage:
         return self.mark and self.mark[1:], self.jump, self.hands_over, self.keeps_r11, self.pushed
 
 
-def passages(manifest: Manifest) -> Iterator[Passage]:
+def call_paths(manifest: Manifest) -> Iterator[CallPath]:
     code, trampolines = manifest.code, {entry.real: manifest.code + at for at, entry in manifest.entries}
     for offset, stub in manifest.stubs:
         name = f"the stub at {code + offset:#x}"
         if stub.release:  # native tests run the heap's stand-ins
             continue
         if stub.slot is None:
-            yield Passage(name, code + offset, BASE + stub.target, stub.mark, stub.jump)
+            yield CallPath(name, code + offset, BASE + stub.target, stub.mark, stub.jump)
             continue
         far = FOREIGN if stub.plt is None else BASE + stub.plt
         is_ours = stub.target in trampolines
         if is_ours:
             fill = _filling(stub.slot, BASE + trampolines[stub.target])
-            yield Passage(name, code + offset, BASE + stub.target, stub.mark, stub.jump, keeps_r11=False, prepare=fill)
+            yield CallPath(name, code + offset, BASE + stub.target, stub.mark, stub.jump, keeps_r11=False, prepare=fill)
         rest = stub.mark, stub.jump, None, stub.hands_over, not (is_ours or stub.way_out or stub.saves_place)
-        yield Passage(name, code + offset, far, *rest, prepare=_filling(stub.slot, FOREIGN))
+        yield CallPath(name, code + offset, far, *rest, prepare=_filling(stub.slot, FOREIGN))
     for offset, door in manifest.doors:
-        yield Passage(f"the door of {door.target:#x}", code + offset, BASE + door.target, door.mark)
+        yield CallPath(f"the door of {door.target:#x}", code + offset, BASE + door.target, door.mark)
     for offset, entry in manifest.entries:
         if entry.from_inside:
             mark = inner_mark(entry) if entry.from_inside == "mark" else None
-            yield Passage(f"the way in to {entry.real:#x}", code + offset, BASE + entry.real, mark, keeps_r11=False)
+            yield CallPath(f"the way in to {entry.real:#x}", code + offset, BASE + entry.real, mark, keeps_r11=False)
     starts = {place.address: code + place.start for place in manifest.moved}
     for moved in manifest.additions.moved:
         if moved.pointer_jump:
@@ -68,7 +68,7 @@ def _filling(slot: int, value: int) -> Callable[[TrampolineEmulator], None]:
     return lambda emulator: emulator.memory.set_word(BASE + slot, value)
 
 
-def _pointer_jumps(moved: Moved, start: int, is_partial: bool) -> Iterator[Passage]:
+def _pointer_jumps(moved: Moved, start: int, is_partial: bool) -> Iterator[CallPath]:
     """To a function in the library, and to one outside it."""
     assert moved.pointer_jump
     name, operand = f"the detour for {moved.address:#x}", operation(moved.mnemonic, moved.operands).operands[0]
@@ -83,7 +83,7 @@ def _pointer_jumps(moved: Moved, start: int, is_partial: bool) -> Iterator[Passa
             emulator.set_general(giving(emulator, moved, operand, target))
 
         jump, pushed = moved.pointer_jump.jump, 8 if thunk and moved.mnemonic == "call" else 0
-        yield Passage(
+        yield CallPath(
             name,
             start,
             thunk or target,
