@@ -86,7 +86,7 @@ def test_a_caller_finds_its_scratch_registers(build, harden, monkeypatch, tmp_pa
     stock = build(PIE)
     manifest = read_manifest(Image(harden(stock, entries=OWN).path.read_bytes()))
     assert {"r8", "r11", "xmm2"} <= {
-        name for place in manifest.heads if place.head.keeper for name in place.head.keeper.registers
+        name for place in manifest.entry_patches if place.patch.saver for name in place.patch.saver.registers
     }
     monkeypatch.setattr("zeroize_rewrite._core.plan.plan.kept_for_callers", lambda *_: ())
     rewrite(stock, tmp_path / "without", Options(entries=["own_leaf"]))
@@ -98,7 +98,10 @@ def test_a_caller_finds_all_of_a_wide_register(build, harden):
     hardened = harden(build(f"{PIE} -mavx2 -mno-vzeroupper"), entries=["own_leaf"])
     manifest = read_manifest(Image(hardened.path.read_bytes()))
     assert any(
-        name.startswith("ymm") for place in manifest.heads if place.head.keeper for name in place.head.keeper.registers
+        name.startswith("ymm")
+        for place in manifest.entry_patches
+        if place.patch.saver
+        for name in place.patch.saver.registers
     )
     assert left_by(hardened.path, ["registers"]) == []
 
@@ -181,10 +184,10 @@ def test_verify_sees_a_wrong_test_of_the_return_address(build, monkeypatch):
         rewrite(build(PIE), dry_run=True)
 
 
-def test_verify_sees_a_keeper_that_loses_a_register(build, monkeypatch):
-    right = partial.keeper
-    monkeypatch.setattr(partial, "keeper", lambda real, spec: right(real, spec._replace(registers=spec.registers[1:])))
-    with pytest.raises(VerificationError, match="the keeper of"):
+def test_verify_sees_a_saver_that_loses_a_register(build, monkeypatch):
+    right = partial.saver
+    monkeypatch.setattr(partial, "saver", lambda real, spec: right(real, spec._replace(registers=spec.registers[1:])))
+    with pytest.raises(VerificationError, match="the saver of"):
         rewrite(build(PIE), options=Options(entries=["own_leaf"]), dry_run=True)
 
 
