@@ -1,24 +1,44 @@
-"""What the added code is asked to do. docs/how-it-works.md defines the words."""
+"""Describes the code that a library is to gain. docs/how-it-works.md defines the words.
+
+A hardened file's manifest stores most of these types as they stand, so their fields are part of its format.
+"""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from .x86_64.abi import Results
 
 Signals = Literal["detect", "always", "ignore"]
-Strategy = Literal["auto", "unrolled", "loop", "loop-fenced"]
+Strategy = Literal["auto", "unrolled", "loop", "loop-fenced"]  # of the stores in a wipe
 Keys = Literal["use", "require", "off"]
-# Through a pointer, by a call or a jump; to an import that may wait; to any other function.
+# A call or a jump through a pointer, a call to an import that may wait, or a call to any other function.
 CallerStackKind = Literal["call", "jump", "wait", "import"]
 Part = Literal["stack", "general", "vector", "flags"]
 ALL_PARTS: tuple[Part, ...] = ("stack", "general", "vector", "flags")
 # What a signal handler may use below the kernel's frame; it pushes some of the interrupted registers again.
 HANDLER_ALLOWANCE = 1024
 
-# fixed: a frame, and a wipe of one length. tracked: a frame that holds a floor, which marks can lower.
-# forwarding: tracked, and the frame is taken down before a jump to code whose arguments were not copied.
-# frameless: the function runs on its caller's own frame, and wipes at its own exits.
-Shape = Literal["fixed", "tracked", "forwarding", "frameless"]
+
+class WrapStrategy(Enum):
+    """How a wipe is put around a function."""
+
+    FIXED_FRAME = auto()  # Added code calls the function, then wipes a constant length.
+    TRACKED_FRAME = auto()  # The frame also holds a floor, which marks can lower.
+    FORWARDING_FRAME = auto()  # A tracked frame, which is taken down before a jump to code with uncounted arguments.
+    PATCH_EXITS = auto()  # The function is frameless: it returns straight to its caller, and each of its exits wipes.
+
+    @property
+    def has_tracked_frame(self) -> bool:
+        return self in (WrapStrategy.TRACKED_FRAME, WrapStrategy.FORWARDING_FRAME)
+
+
+class InsideCall(Enum):
+    """What a trampoline does when the call comes from inside the boundary."""
+
+    WIPE = auto()  # It does not test the return address, and treats the call like any other.
+    JUMP = auto()  # It jumps to the function, for which the caller has reserved.
+    MARK = auto()  # It passes a mark, then jumps to the function.
 
 
 @dataclass(frozen=True)
@@ -77,7 +97,7 @@ class SecretOutput(NamedTuple):
 
 
 class CallerStackCall(NamedTuple):
-    """How an isolated call runs code outside the file on its caller's stack."""
+    """A call that leaves the private stack, and runs on the stack that the isolated call came from."""
 
     stack_bytes: int
     allowance: int
@@ -87,31 +107,36 @@ class CallerStackCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Isolated:
+    """How an entry point moves to a private stack."""
+
     stack_arguments: int
     outputs: tuple[SecretOutput, ...] = ()
-    is_generous: bool = False  # a call may pass fewer bytes, and the stack may end right above them
+    copy_size_is_upper_bound: bool = False  # a call may pass fewer bytes, and the stack may end right above them
     protects_heap: bool = False
-    way_out: CallerStackCall | None = None  # it only opens the key, and runs on its caller's stack
+    caller_stack_call: CallerStackCall | None = None  # set if it only opens the key, and runs on its caller's stack
 
 
 @dataclass(frozen=True)
 class Trampoline:
-    real: int
+    real: int  # the address of the function
     reserve: int  # stack that the function may use without passing a mark
-    shape: Shape
-    copied: int  # bytes of stack arguments that its frame takes along
+    strategy: WrapStrategy
+    copied: int  # bytes of stack arguments that are copied across the frame
     clearing: Clearing
-    unwinds: bool = False
-    # What a call from the library itself does here: "jump" to the function, or "mark" first.
-    from_inside: Literal["jump", "mark"] | None = None
+    unwinds: bool = False  # an exception may leave the call
+    inside_call: InsideCall = InsideCall.WIPE
     isolated: Isolated | None = None
     headroom: int = 0  # reserved as well, so that the first marks need not lower the floor
-    frees_r10: bool = False  # the function takes nothing in it
-    exits: tuple[int, ...] = ()  # where a frameless function returns or jumps on
+    frees_r10: bool = False  # the function takes nothing in r10
+    exits: tuple[int, ...] = ()  # where a frameless function returns or makes a tail jump
+
+    @property
+    def is_frameless(self) -> bool:
+        return self.strategy is WrapStrategy.PATCH_EXITS
 
     @property
     def reads_stack_arguments(self) -> bool:
-        return bool(self.copied) or self.shape == "frameless"
+        return bool(self.copied) or self.is_frameless
 
 
 class Mark(NamedTuple):
@@ -138,27 +163,59 @@ class Jump(NamedTuple):
     onward: Mark
 
 
-class Stub(NamedTuple):
-    """Stands between a call in the library and its target."""
+@dataclass(frozen=True)
+class ToFunction:
+    """A call that goes straight to an address in the library."""
 
     target: int
+
+
+@dataclass(frozen=True)
+class ThroughSlot:
+    """A call through a GOT slot. While the slot holds the trampoline of `target`, the stub goes to `target` itself."""
+
+    target: int  # 0 for an import
+    slot: int
+    plt: int | None  # the PLT entry, unless the call read the slot itself
+
+
+@dataclass(frozen=True)
+class ToSetjmp(ThroughSlot):
+    """An isolated call to setjmp, after which callbacks must stay on the private stack."""
+
+
+@dataclass(frozen=True)
+class ToCallerStack(ThroughSlot):
+    """An isolated call to an import that must run on the caller's stack."""
+
+    call: CallerStackCall
+
+
+@dataclass(frozen=True)
+class ToStandIn:
+    """A call to an import that frees or allocates a block, which goes to our stand-in for that import."""
+
+    function: str
+
+
+Route = ToFunction | ThroughSlot | ToStandIn
+
+
+class Stub(NamedTuple):
+    """Added code between one of the library's own calls or tail jumps and its target."""
+
+    route: Route
     mark: Mark | None = None
-    # The call went through this slot. It takes the short way only while the slot holds our trampoline.
-    slot: int | None = None
-    plt: int | None = None  # the long way, where it is not the slot itself
-    release: str | None = None  # an import that frees or allocates a block, to be reached through its stand-in
     hands_over: bool = False  # the target may read stack arguments that a forwarding frame did not copy
     jump: Jump | None = None
-    way_out: CallerStackCall | None = None
-    saves_place: bool = False  # it leads to setjmp, in an isolated call
 
 
 class Door(NamedTuple):
-    """Where pointers to a function without a trampoline lead."""
+    """Added code that pointers lead to in place of a function that has no trampoline."""
 
     target: int
-    mark: Mark | None  # for the library's own calls
-    forgets: int | None  # for anyone else's: over this much stack, no earlier call's hint may be believed
+    mark: Mark | None  # for calls from inside the boundary
+    forgets: int | None  # for calls from outside: over this much stack, the hints of earlier calls are cleared
     reads_stack_arguments: bool
 
 
@@ -180,7 +237,7 @@ class PointerJump(NamedTuple):
     function: tuple[int, int]  # a jump to a place strictly between these stays in the function
     jump: Jump | None
     mark: Mark | None = None
-    way_out: CallerStackCall | None = None
+    caller_stack_call: CallerStackCall | None = None
     cold_parts: tuple[tuple[int, int], ...] = ()  # so does one to these, from the first byte of each
 
 
@@ -192,24 +249,37 @@ class FrameLayout(NamedTuple):
     saved: tuple[tuple[str, int], ...]
 
 
-class Moved(NamedTuple):
+@dataclass(frozen=True)
+class Moved:
+    """One of the library's instructions, which runs in the added code instead."""
+
     address: int
     code: bytes
     mnemonic: str
     operands: str
-    refers_to: int | None = None  # by a displacement from rip
-    rsp_write: RspWrite | None = None
-    exit: Exit | None = None  # at a `ret`
-    pointer_jump: PointerJump | None = None
-    after_call: AfterCall | None = None
+    refers_to: int | None  # the address that a displacement from rip leads to
+
+
+# What a detour does around its instruction. An Exit is at a `ret`, and a CallerStackCall at a call through a pointer.
+Action = RspWrite | Exit | PointerJump | CallerStackCall
+
+
+@dataclass(frozen=True)
+class DetourStep(Moved):
+    action: Action | None = None  # None if the instruction only makes room for the jump
+    after_call: AfterCall | None = None  # runs first
     layout: FrameLayout | None = None  # None where the library's unwind rules are missing or unusual
-    way_out: CallerStackCall | None = None  # at a call through a pointer
+
+    @property
+    def runs_plain_copy(self) -> bool:
+        """Whether the step can be checked as a copy of the instruction that goes on to the next step."""
+        return not isinstance(self.action, RspWrite | Exit | PointerJump)
 
 
 class Detour(NamedTuple):
-    """Whole instructions that make way for a jump, and run in the added code instead."""
+    """Whole instructions that a jump has replaced, and that run in the added code instead."""
 
-    instructions: tuple[Moved, ...]
+    instructions: tuple[DetourStep, ...]
     padding: int = 0  # unused bytes behind them that the jump takes too
     island: int | None = None  # where they are too short even so: a jump nearby, in bytes that another detour frees
     layout_after: FrameLayout | None = None
@@ -300,17 +370,23 @@ class Additions:
         return self.partial.entry_patches if self.partial else ()
 
     @property
-    def moved(self) -> list[Moved]:
-        return [moved for detour in self.detours for moved in detour.instructions]
+    def steps(self) -> list[DetourStep]:
+        return [step for detour in self.detours for step in detour.instructions]
+
+    @property
+    def pointer_jumps(self) -> list[PointerJump]:
+        return [step.action for step in self.steps if isinstance(step.action, PointerJump)]
 
     @property
     def caller_stack_calls(self) -> set[CallerStackCall]:
-        jumps = (moved.pointer_jump for moved in self.moved if moved.pointer_jump)
-        ways = (*(stub.way_out for stub in self.stubs), *(jump.way_out for jump in jumps))
-        ways += tuple(moved.way_out for moved in self.moved)
-        ways += tuple(entry.isolated.way_out for entry in self.trampolines if entry.isolated)
-        return {*filter(None, ways), *(site.call for site in self.callback_sites)}
+        calls = [jump.caller_stack_call for jump in self.pointer_jumps]
+        calls += [stub.route.call for stub in self.stubs if isinstance(stub.route, ToCallerStack)]
+        calls += [step.action for step in self.steps if isinstance(step.action, CallerStackCall)]
+        calls += [entry.isolated.caller_stack_call for entry in self.trampolines if entry.isolated]
+        calls += [site.call for site in self.callback_sites]
+        return set(filter(None, calls))
 
     @property
     def heap_functions(self) -> set[str]:
-        return {stub.release for stub in self.stubs if stub.release}
+        """The imports that the library calls through a stand-in."""
+        return {stub.route.function for stub in self.stubs if isinstance(stub.route, ToStandIn)}

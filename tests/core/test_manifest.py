@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support.installed import INSTALLED
 from zeroize_analysis.elf.image import Image
 from zeroize_rewrite import InputError
-from zeroize_rewrite._core.columns import by_columns, by_rows
 from zeroize_rewrite._core.manifest import manifest_note, read_manifest
+from zeroize_rewrite._core.manifest.columns import by_columns, by_rows
 
 LEAVES = st.none() | st.booleans() | st.integers(-3, 3) | st.sampled_from(["", "mark"])
 NAMES = st.sampled_from(["real", "shape"])

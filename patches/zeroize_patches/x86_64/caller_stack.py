@@ -1,6 +1,6 @@
 """How a stub or a detour leaves a private stack. isolation/callbacks.py has the routines that these lead to."""
 
-from zeroize_patches.specs import CallerStackCall, Moved, Stub
+from zeroize_patches.specs import CallerStackCall, Moved, ToCallerStack
 
 # Unlike `image_start`, this takes in the stock file's code where the boundary is only a part of it.
 FILE_START = "file_start"
@@ -24,10 +24,8 @@ def leaving(target: str, call: CallerStackCall) -> str:
     return f"mov r11, {target}\njmp @{label(call)}"
 
 
-def to_import(spec: Stub, jump: str) -> str:
-    """In place of a stub's `jump`."""
-    if spec.way_out is None:
-        return f"call @keep_callbacks\n{jump}"
-    if spec.plt is None:
-        return leaving(f"qword ptr [rip + @{spec.slot:#x}]", spec.way_out)
-    return f"lea r11, [rip + @{spec.plt:#x}]\njmp @{label(spec.way_out)}"
+def to_import(route: ToCallerStack) -> str:
+    """Goes in place of a stub's last jump."""
+    if route.plt is None:
+        return leaving(f"qword ptr [rip + @{route.slot:#x}]", route.call)
+    return f"lea r11, [rip + @{route.plt:#x}]\njmp @{label(route.call)}"

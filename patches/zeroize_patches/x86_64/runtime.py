@@ -3,7 +3,18 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from zeroize_patches.specs import Additions, Detour, Jump, Mark, Settings, Trampoline
+from zeroize_patches.specs import (
+    Additions,
+    Detour,
+    Exit,
+    InsideCall,
+    Jump,
+    Mark,
+    Settings,
+    Stub,
+    ThroughSlot,
+    Trampoline,
+)
 
 from . import processor
 from .assembler import Assembly
@@ -68,22 +79,28 @@ def _in_order(additions: Additions) -> Iterator[str]:
 
     def entries(has_tracked_frame: bool, reads_stack_arguments: bool) -> Iterator[str]:
         for entry in additions.trampolines:
-            if (_is_tracked(entry), entry.reads_stack_arguments) == (has_tracked_frame, reads_stack_arguments):
+            if (entry.strategy.has_tracked_frame, entry.reads_stack_arguments) == (
+                has_tracked_frame,
+                reads_stack_arguments,
+            ):
                 yield trampoline(entry, settings)
 
     def doors(reads_stack_arguments: bool) -> Iterator[str]:
         chosen = (door for door in additions.doors if door.reads_stack_arguments == reads_stack_arguments)
         return _batched(f"doors_{reads_stack_arguments:d}", (stubs.door(door, settings) for door in chosen))
 
-    def expected(target: int) -> str | None:
-        return trampolines.entry_label(target) if target in wrapped else None
+    def stub(spec: Stub) -> str:
+        route = spec.route
+        if isinstance(route, ThroughSlot) and route.target in wrapped:
+            return stubs.stub(spec, trampolines.entry_label(route.target), settings)
+        return stubs.stub(spec, None, settings)
 
     bodies = {patch.site: partial.body(patch.real) for patch in additions.entry_patches}
 
     def detour(spec: Detour) -> str:
         return bodies.get(spec.start, "") + detours.detour(spec, settings, bool(additions.bare_targets))
 
-    yield from _batched("stubs", (stubs.stub(stub, expected(stub.target), settings) for stub in additions.stubs))
+    yield from _batched("stubs", map(stub, additions.stubs))
     yield from _batched("detours", map(detour, additions.detours))
     yield from _batched("callbacks", map(callbacks.site, additions.callback_sites))
     yield from doors(False)
@@ -122,10 +139,6 @@ def _batched(name: str, sources: Iterable[str]) -> Iterator[str]:
         number += 1
 
 
-def _is_tracked(entry: Trampoline) -> bool:
-    return entry.shape in ("tracked", "forwarding")
-
-
 def _unwinds(additions: Additions) -> bool:
     return any(entry.unwinds for entry in additions.trampolines)
 
@@ -133,8 +146,8 @@ def _unwinds(additions: Additions) -> bool:
 def _inner_frames(additions: Additions) -> list[inner_frames.InnerFrame]:
     branches: list[tuple[Mark | None, Jump | None]] = [(stub.mark, stub.jump) for stub in additions.stubs]
     branches += [(door.mark, None) for door in additions.doors]
-    branches += [(trampolines.inner_mark(e), None) for e in additions.trampolines if e.from_inside == "mark"]
-    branches += [(hook.mark, hook.jump) for moved in additions.moved if (hook := moved.pointer_jump)]
+    branches += [(trampolines.inner_mark(e), None) for e in additions.trampolines if e.inside_call is InsideCall.MARK]
+    branches += [(each.mark, each.jump) for each in additions.pointer_jumps]
     by_label = {frame.label: frame for branch in branches for frame in stubs.frames_of(*branch)}
     return [by_label[label] for label in sorted(by_label)]
 
@@ -163,7 +176,8 @@ def _shared(additions: Additions) -> Iterator[str]:
     settings, entries = additions.settings, additions.trampolines
     clearings = [entry.clearing for entry in entries]
     clearings += [frame.clearing for frame in _inner_frames(additions) if frame.clearing]
-    clearings += [moved.exit.clearing for moved in additions.moved if moved.exit and moved.exit.clearing]
+    exits = (step.action for step in additions.steps if isinstance(step.action, Exit))
+    clearings += [exit.clearing for exit in exits if exit.clearing]
     yield from (processor.detect(settings), signal_frames.below_signals(settings), registers.clear_apx())
     if _unwinds(additions):
         yield exceptions.routines(settings)
@@ -173,7 +187,7 @@ def _shared(additions: Additions) -> Iterator[str]:
     yield frames.claim() + tripwire.arm(settings) + marks.mark(settings) + marks.reserved()
     if settings.distrusts_hints:
         yield distrust.routines()
-    tracked = {registers.finish_label(entry.clearing) for entry in entries if _is_tracked(entry)}
+    tracked = {registers.finish_label(entry.clearing) for entry in entries if entry.strategy.has_tracked_frame}
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
     yield from (registers.finish(finishes[name], settings, name in tracked) for name in sorted(finishes))
     yield wipe.wipes(settings, {trampolines.wipe_length(entry) for entry in entries})

@@ -1,5 +1,7 @@
 """Verification rejects added code that is broken on purpose, and files that were changed afterwards."""
 
+from dataclasses import replace
+
 import pytest
 from support.breaks import BREAKS, break_emitter, sample_for
 from support.building import compile_library
@@ -47,8 +49,11 @@ def test_a_detour_that_reserves_too_little_is_rejected(workshop, monkeypatch):
     emit = detours.detour
 
     def shallow(detour, *rest):
-        moved = (each._replace(rsp_write=each.rsp_write and RspWrite(8, True)) for each in detour.instructions)
-        return emit(detour._replace(instructions=tuple(moved)), *rest)
+        steps = (
+            replace(step, action=RspWrite(8, True)) if isinstance(step.action, RspWrite) else step
+            for step in detour.instructions
+        )
+        return emit(detour._replace(instructions=tuple(steps)), *rest)
 
     monkeypatch.setattr(detours, "detour", shallow)
     with pytest.raises(VerificationError, match="the detour for"):

@@ -4,6 +4,7 @@ import pytest
 from support import control_flow
 from support.building import DRIVERS, GCC, Toolchain, compile_library
 from support.running import run_both, uncovered
+from zeroize_patches.specs import WrapStrategy
 from zeroize_rewrite._core.manifest import read_manifest
 from zeroize_rewrite._system.locate import read_library
 
@@ -27,8 +28,8 @@ def generated(workshop, seed):
 
 def test_the_libraries_need_every_kind_of_trampoline(workshop, harden):
     paths = (harden(generated(workshop, seed), returns="scalar").path for seed in range(4))
-    shapes = {entry.shape for path in paths for _, entry in read_manifest(read_library(path)).entries}
-    assert shapes >= {"tracked", "forwarding", "frameless"}
+    strategies = {entry.strategy for path in paths for _, entry in read_manifest(read_library(path)).entries}
+    assert strategies >= {WrapStrategy.TRACKED_FRAME, WrapStrategy.FORWARDING_FRAME, WrapStrategy.PATCH_EXITS}
 
 
 def test_the_report_names_the_callbacks_that_can_mislead_a_mark(workshop, harden):

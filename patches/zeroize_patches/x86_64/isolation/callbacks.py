@@ -192,7 +192,7 @@ _KEEP_CALLBACKS = f"""
 def caller_stack_routines(calls: Iterable[CallerStackCall], settings: Settings, resume: str) -> str:
     """They come last, past `image_end`: a callback that ends by jumping to an entry point is a caller from outside."""
     routines = "".join(_caller_stack_routine(call, settings, resume) for call in sorted(calls))
-    return f"{_personality(settings)}\nimage_end:\n.data cc\n{routines}\nways_out_end:\n.data cc"
+    return f"{_personality(settings)}\nimage_end:\n.data cc\n{routines}\ncaller_stack_routines_end:\n.data cc"
 
 
 def _personality(settings: Settings) -> str:

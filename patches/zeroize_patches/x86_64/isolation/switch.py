@@ -29,15 +29,15 @@ def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: s
     notes = f"mov rbx, rsp\nsub rsp, {_aligned(_NOTE * len(outputs) + 24)}"
     wipe = _wipe_up_to_rbx(name) if outputs else _wipe_arguments(isolated.stack_arguments, name)
     forward = copy_arguments(f"{name}.forward", isolated.stack_arguments, ("rbp", 16), ("rsp", 0))
-    if isolated.is_generous:
+    if isolated.copy_size_is_upper_bound:
         forward = f"mov r11d, {isolated.stack_arguments}\ncall @copy_generously"
     is_nested, protect, call = f"call @find_own_stack\njne @{inner}", "", f"call @{inner}"
     if isolated.protects_heap:
         protect = f"mov byte ptr [rbx + {PROTECTS_HEAP}], 1"
         is_nested = f"call @find_own_stack\nje @{name}.own\ncmp byte ptr [r11 + {PROTECTS_HEAP}], 0\njne @{inner}"
         is_nested += f"\n{name}.own:"
-    if isolated.way_out:
-        call = f"lea r11, [rip + @{inner}]\ncall @{caller_stack.label(isolated.way_out)}"
+    if isolated.caller_stack_call:
+        call = f"lea r11, [rip + @{inner}]\ncall @{caller_stack.label(isolated.caller_stack_call)}"
         wipe += f"\n{erase(_CALLER_STACK_CALL_WORDS)}"
     pad = f"""
         .landing {name}.back

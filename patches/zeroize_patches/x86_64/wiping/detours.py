@@ -6,6 +6,7 @@ from zeroize_patches.specs import (
     AfterCall,
     CallerStackCall,
     Detour,
+    DetourStep,
     Exit,
     FrameLayout,
     Moved,
@@ -31,43 +32,44 @@ def detour_label(detour: Detour) -> str:
     return f"detour_{detour.start:x}"
 
 
-def moved_label(moved: Moved) -> str:
-    return f"moved_{moved.address:x}"
+def moved_label(step: Moved) -> str:
+    return f"moved_{step.address:x}"
 
 
 def detour(spec: Detour, settings: Settings, has_bare_targets: bool) -> str:
     """Starts and ends with the unwind rules of a function's first instruction, so that several can share a record."""
     lines = [f"{detour_label(spec)}:"]
     layout: FrameLayout | None = _AT_ENTRY
-    for moved in spec.instructions:
-        name, here = moved_label(moved), _layout_at(moved)
+    for step in spec.instructions:
+        name, here = moved_label(step), _layout_at(step)
         lines += [_describe(layout, here), f"{name}:"]
         layout = here
-        if moved.after_call:
-            lines.append(_after_call(name, moved, moved.after_call))
-        if moved.rsp_write:
-            lines.append(_rsp_write(name, moved, moved.rsp_write))
-        elif moved.exit:
-            lines.append(_return(name, moved.exit, settings))
-        elif moved.pointer_jump:
-            lines.append(_pointer_jump(name, moved, moved.pointer_jump, settings, has_bare_targets))
-        elif moved.way_out:
-            lines.append(_pointer_call(name, moved, moved.way_out))
-        else:
-            lines.append(_copy(moved))
+        if step.after_call:
+            lines.append(_after_call(name, step, step.after_call))
+        match step.action:
+            case RspWrite() as write:
+                lines.append(_rsp_write(name, step, write))
+            case Exit() as exit:
+                lines.append(_return(name, exit, settings))
+            case PointerJump() as jump:
+                lines.append(_pointer_jump(name, step, jump, settings, has_bare_targets))
+            case CallerStackCall() as call:
+                lines.append(_pointer_call(name, step, call))
+            case None:
+                lines.append(_copy(step))
     if spec.instructions[-1].mnemonic.split()[-1] not in ("jmp", "ret"):
         lines += [_describe(layout, spec.layout_after), f"jmp @{spec.end:#x}"]
         layout = spec.layout_after
     return "\n".join([*lines, _describe(layout, _AT_ENTRY)])
 
 
-def _layout_at(moved: Moved) -> FrameLayout | None:
+def _layout_at(step: DetourStep) -> FrameLayout | None:
     """At an exit the saved registers are back, though the library's rules may still point at their old places."""
-    if moved.exit:
+    if isinstance(step.action, Exit):
         return _AT_ENTRY
-    if moved.pointer_jump:
-        return _AT_ENTRY if moved.layout and moved.layout[:2] == _AT_ENTRY[:2] else None
-    return moved.layout
+    if isinstance(step.action, PointerJump):
+        return _AT_ENTRY if step.layout and step.layout[:2] == _AT_ENTRY[:2] else None
+    return step.layout
 
 
 def _describe(old: FrameLayout | None, new: FrameLayout | None) -> str:
@@ -80,100 +82,104 @@ def _describe(old: FrameLayout | None, new: FrameLayout | None) -> str:
     return "\n".join(lines if old and old[:2] == new[:2] else [*lines, f".cfa {new.base}, {new.offset}"])
 
 
-def _pushed(moved: Moved, size: int) -> str:
+def _pushed(step: DetourStep, size: int) -> str:
     """The unwind rule once the detour has put that much on the stack."""
-    layout = _layout_at(moved)
+    layout = _layout_at(step)
     return f".cfa rsp, {layout.offset + size}" if layout and layout.base == "rsp" else ""
 
 
-def _copy(moved: Moved) -> str:
-    return f"{moved_label(moved)}.copy:\n{relocated(moved)}"
+def _copy(step: DetourStep) -> str:
+    copy = relocated(step)
+    is_retpoline = isinstance(step.action, PointerJump) and copy.startswith("call")
+    return f"{moved_label(step)}.copy:\n{copy}" + ("\nint3" if is_retpoline else "")
 
 
-def _after_call(name: str, moved: Moved, hook: AfterCall) -> str:
+def _after_call(name: str, step: DetourStep, action: AfterCall) -> str:
     """Other paths may join here. The return address, still in the red zone, shows that the call was made."""
     return f"""
         cmp byte ptr [rip + @tripwire_enabled], 1  ; Valgrind objects to reading it
         jne @{name}.sweep
         mov qword ptr [rsp - 16], r11
-        lea r11, [rip + @{moved.address:#x}.exact]
+        lea r11, [rip + @{step.address:#x}.exact]
         cmp r11, qword ptr [rsp - 8]
         mov r11, qword ptr [rsp - 16]
         jne @{name}.joined
     {name}.sweep:
-        push {hook.reserve}
-        {_pushed(moved, 8)}
+        push {action.reserve}
+        {_pushed(step, 8)}
         call @sweep
-        {_pushed(moved, 0)}
+        {_pushed(step, 0)}
     {name}.joined:
     """
 
 
-def _return(name: str, hook: Exit, settings: Settings) -> str:
-    inside = f"{with_size('sweep', hook.reserve) if hook.sweeps else ''}\n{name}.copy:\nret"
-    if hook.clearing is None:
+def _return(name: str, action: Exit, settings: Settings) -> str:
+    inside = f"{with_size('sweep', action.reserve) if action.sweeps else ''}\n{name}.copy:\nret"
+    if action.clearing is None:
         return inside
     return f"""
         {inner_frames.from_outside(settings, keeps_r11=True)}
         jae @{name}.outside
         {inside}
     {name}.outside:
-        {trim_integers(hook.clearing.results, settings)}
-        {with_size("unhide", hook.reserve)}
-        mov ecx, {frameless_length(hook.reserve)}
+        {trim_integers(action.clearing.results, settings)}
+        {with_size("unhide", action.reserve)}
+        mov ecx, {frameless_length(action.reserve)}
         push rbp
         .cfa rsp, 16
         mov rbp, rsp
         {FRAME}
-        jmp @{finish_label(hook.clearing)}
+        jmp @{finish_label(action.clearing)}
         .cfa rsp, 8
         .same rbp
     """
 
 
-def _pointer_jump(name: str, moved: Moved, hook: PointerJump, settings: Settings, has_bare_targets: bool) -> str:
-    hand_over = inner_frames.before_jump(_from_below(hook.target, RED_ZONE))
-    if hook.way_out:
-        hand_over += _if_between(f"{name}.out", hook.target, caller_stack.FILE_START, "image_end", f"jmp @{name}.copy")
-        hand_over += caller_stack.leaving(hook.target, hook.way_out)
+def _pointer_jump(name: str, step: DetourStep, action: PointerJump, settings: Settings, has_bare_targets: bool) -> str:
+    hand_over = inner_frames.before_jump(_from_below(action.target, RED_ZONE))
+    if action.caller_stack_call:
+        hand_over += _if_between(
+            f"{name}.out", action.target, caller_stack.FILE_START, "image_end", f"jmp @{name}.copy"
+        )
+        hand_over += caller_stack.leaving(action.target, action.caller_stack_call)
     # In a partial boundary pointers lead to the functions themselves, so any may read arguments.
-    if hook.jump is None and hook.mark is None and not settings.is_partial:
+    if action.jump is None and action.mark is None and not settings.is_partial:
         if has_bare_targets:
-            return f"{hand_over}\n{_copy(moved)}"
+            return f"{hand_over}\n{_copy(step)}"
         # What `hand_over` would look at first, without the call.
-        stays = _if_between(name, hook.target, "image_start", "reading_arguments", _copy(moved))
+        stays = _if_between(name, action.target, "image_start", "reading_arguments", _copy(step))
         return f"{stays}\n{hand_over}\njmp @{name}.copy"
-    own = {name: hook.function} | {f"{name}.cold_{start:x}": (start - 1, end) for start, end in hook.cold_parts}
+    own = {name: action.function} | {f"{name}.cold_{start:x}": (start - 1, end) for start, end in action.cold_parts}
     stays = "".join(
-        _if_between(label, hook.target, f"{low:#x}.exact", f"{high:#x}.exact", f"jmp @{name}.copy")
+        _if_between(label, action.target, f"{low:#x}.exact", f"{high:#x}.exact", f"jmp @{name}.copy")
         for label, (low, high) in own.items()
     )
     return f"""
         {stays}
-        {before_branch(name, hook.mark, hook.jump, f"{name}.onward", settings)}
+        {before_branch(name, action.mark, action.jump, f"{name}.onward", settings)}
     {name}.onward:
         {hand_over}
-        {_copy(moved)}
+        {_copy(step)}
     """
 
 
-def _pointer_call(name: str, moved: Moved, way: CallerStackCall) -> str:
+def _pointer_call(name: str, step: DetourStep, call: CallerStackCall) -> str:
     """It pushes the library's own return address. A shadow stack would not accept that, so there it calls as before."""
     return f"""
         push rax
-        {_pushed(moved, 8)}
+        {_pushed(step, 8)}
         xor eax, eax
         {inner_frames.READ_SHADOW_POINTER}
         test rax, rax
         pop rax
-        {_pushed(moved, 0)}
+        {_pushed(step, 0)}
         jne @{name}.copy
-        mov r11, {caller_stack.operand(moved)}
-        {caller_stack.returning_to(moved.address + len(moved.code))}
-        {_pushed(moved, 8)}
-        jmp @{caller_stack.label(way)}
-        {_pushed(moved, 0)}
-        {_copy(moved)}
+        mov r11, {caller_stack.operand(step)}
+        {caller_stack.returning_to(step.address + len(step.code))}
+        {_pushed(step, 8)}
+        jmp @{caller_stack.label(call)}
+        {_pushed(step, 0)}
+        {_copy(step)}
     """
 
 
@@ -211,41 +217,41 @@ def _spare_register(operands: str) -> str:
     return next(name for name in ("rcx", "rdx", "rsi") if name[1:] not in operands)
 
 
-def _rsp_write(name: str, moved: Moved, hook: RspWrite) -> str:
+def _rsp_write(name: str, step: DetourStep, action: RspWrite) -> str:
     """Runs the instruction on a copy of rsp first, which leaves no moment at which rsp is below the floor."""
-    copy = _spare_register(moved.operands)
-    mnemonic, operands = moved.mnemonic, re.sub(r"\brsp\b", copy, moved.operands)
+    copy = _spare_register(step.operands)
+    mnemonic, operands = step.mnemonic, re.sub(r"\brsp\b", copy, step.operands)
     rest = ""  # of the instruction, where `move_rsp` has set rsp in its place
     if mnemonic == "leave":
         mnemonic, operands, rest = "mov", f"{copy}, rbp", "pop rbp"
     preview, undo = f"{mnemonic} {operands}", ""
     if mnemonic == "xchg":  # the other register is set now, and set back if the instruction itself is to run
-        other = moved.operands.replace("rsp", "").strip(", ")
+        other = step.operands.replace("rsp", "").strip(", ")
         preview, undo = f"xchg {copy}, {other}", f"mov {other}, {copy}"
-    save, restore = ("pushfq", "popfq") if hook.keeps_flags else (f"push {copy}", "lea rsp, [rsp + 8]")
+    save, restore = ("pushfq", "popfq") if action.keeps_flags else (f"push {copy}", "lea rsp, [rsp + 8]")
     back = f"""
-        {_pushed(moved, RED_ZONE + 16)}
+        {_pushed(step, RED_ZONE + 16)}
         pop {copy}
-        {_pushed(moved, RED_ZONE + 8)}
+        {_pushed(step, RED_ZONE + 8)}
         {restore}
-        {_pushed(moved, RED_ZONE)}
+        {_pushed(step, RED_ZONE)}
         lea rsp, [rsp + {RED_ZONE}]
-        {_pushed(moved, 0)}
+        {_pushed(step, 0)}
     """
-    layout = _layout_at(moved)
+    layout = _layout_at(step)
     return f"""
         lea rsp, [rsp - {RED_ZONE}]
-        {_pushed(moved, RED_ZONE)}
+        {_pushed(step, RED_ZONE)}
         {save}
-        {_pushed(moved, RED_ZONE + 8)}
+        {_pushed(step, RED_ZONE + 8)}
         push {copy}
-        {_pushed(moved, RED_ZONE + 16)}
+        {_pushed(step, RED_ZONE + 16)}
         lea {copy}, [rsp + {RED_ZONE + 16}]
         {preview}
         push {copy}
-        {_pushed(moved, RED_ZONE + 24)}
-        push {hook.reserve}
-        {_pushed(moved, RED_ZONE + 32)}
+        {_pushed(step, RED_ZONE + 24)}
+        push {action.reserve}
+        {_pushed(step, RED_ZONE + 32)}
         call @move_rsp
         {_describe(layout, None)}
         jae @{name}.itself
@@ -254,9 +260,9 @@ def _rsp_write(name: str, moved: Moved, hook: RspWrite) -> str:
         jmp @{name}.done
     {name}.itself:
         {_describe(None, layout)}
-        {_pushed(moved, RED_ZONE + 16)}
+        {_pushed(step, RED_ZONE + 16)}
         {undo}
         {back}
-        {_copy(moved)}
+        {_copy(step)}
     {name}.done:
     """

@@ -3,7 +3,19 @@
 import hashlib
 from collections.abc import Iterator
 
-from zeroize_patches.specs import Door, Jump, Mark, Settings, Stub
+from zeroize_patches.specs import (
+    Door,
+    Jump,
+    Mark,
+    Route,
+    Settings,
+    Stub,
+    ThroughSlot,
+    ToCallerStack,
+    ToFunction,
+    ToSetjmp,
+    ToStandIn,
+)
 from zeroize_patches.x86_64 import caller_stack
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 from zeroize_patches.x86_64.heap import stand_ins
@@ -14,7 +26,7 @@ from .marks import with_size
 
 
 def stub_label(stub: Stub) -> str:
-    return f"stub_{stub.target:x}_{hashlib.sha256(repr(stub).encode()).hexdigest()[:16]}"
+    return f"stub_{hashlib.sha256(repr(stub).encode()).hexdigest()[:16]}"
 
 
 def door_label(target: int) -> str:
@@ -74,33 +86,49 @@ def before_branch(name: str, mark: Mark | None, jump: Jump | None, then: str, se
 
 
 def stub(spec: Stub, trampoline: str | None, settings: Settings) -> str:
-    """`trampoline` is the label that the slot holds unless the function is interposed."""
-    name = stub_label(spec)
-    if spec.release:
-        direct: str | None = stand_ins.label(spec.release)
-    elif spec.slot is None:
-        direct = hex(spec.target)
-    else:
-        direct = None if spec.plt is None else hex(spec.plt)
-    then = f"jmp @{direct}" if direct else f"jmp qword ptr [rip + @{spec.slot:#x}]"
-    if spec.way_out or spec.saves_place:
-        then, direct = caller_stack.to_import(spec, then), None
-    if spec.slot is not None and trampoline:
-        is_ours = f"lea r11, [rip + @{trampoline}]\ncmp r11, qword ptr [rip + @{spec.slot:#x}]"
-        interposed = inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]") if spec.hands_over else ""
-        then = f"{is_ours}\nje @{spec.target:#x}\n{interposed}\n{then}"
-    elif spec.hands_over:
-        then = (
-            inner_frames.before_jump(f"qword ptr [rip + @{spec.slot:#x}]" if spec.target and spec.slot else "0") + then
-        )
-    elif direct and (spec.mark or spec.jump):
-        return f"{name}:\n{before_branch(name, spec.mark, spec.jump, direct, settings)}"
-    if (
-        spec.mark and spec.mark.may_clobber_r10_r11 and not spec.jump and not settings.distrusts_hints
-    ):  # usually it falls through
-        slow = _lowering(spec.mark, f"{name}.onward")
-        return f"{name}:\n{_is_reserved(spec.mark)}\njl @{name}.lower\n{name}.onward:\n{then}\n{name}.lower:\n{slow}"
-    return f"{name}:\n{before_branch(name, spec.mark, spec.jump, f'{name}.onward', settings)}\n{name}.onward:\n{then}"
+    """`trampoline` is the label that the stub's slot holds unless the function is interposed."""
+    name, route, mark = stub_label(spec), spec.route, spec.mark
+    onward, slot = _last_jump(route), "0"
+    if isinstance(route, ThroughSlot) and route.target:
+        slot = _slot(route)
+    hand_over = inner_frames.before_jump(slot) if spec.hands_over else ""
+    if isinstance(route, ThroughSlot) and trampoline:
+        onward = f"lea r11, [rip + @{trampoline}]\ncmp r11, {slot}\nje @{route.target:#x}\n{hand_over}\n{onward}"
+    elif hand_over:
+        onward = hand_over + onward
+    elif (direct := _direct_label(route)) and (mark or spec.jump):
+        return f"{name}:\n{before_branch(name, mark, spec.jump, direct, settings)}"
+    then = f"{name}.onward"
+    if mark and mark.may_clobber_r10_r11 and not spec.jump and not settings.distrusts_hints:
+        # The floor is usually low enough, so that case takes no branch.
+        rare = f"{name}.lower:\n{_lowering(mark, then)}"
+        return f"{name}:\n{_is_reserved(mark)}\njl @{name}.lower\n{then}:\n{onward}\n{rare}"
+    return f"{name}:\n{before_branch(name, mark, spec.jump, then, settings)}\n{then}:\n{onward}"
+
+
+def _slot(route: ThroughSlot) -> str:
+    return f"qword ptr [rip + @{route.slot:#x}]"
+
+
+def _direct_label(route: Route) -> str | None:
+    """Where the route leads, if it is no more than a direct jump."""
+    match route:
+        case ToFunction(target):
+            return hex(target)
+        case ToStandIn(function):
+            return stand_ins.label(function)
+        case ToCallerStack() | ToSetjmp():
+            return None
+    return None if route.plt is None else hex(route.plt)
+
+
+def _last_jump(route: Route) -> str:
+    if isinstance(route, ToCallerStack):
+        return caller_stack.to_import(route)
+    if not isinstance(route, ThroughSlot):
+        return f"jmp @{_direct_label(route)}"
+    jump = f"jmp {_slot(route)}" if route.plt is None else f"jmp @{route.plt:#x}"
+    return f"call @keep_callbacks\n{jump}" if isinstance(route, ToSetjmp) else jump
 
 
 def door(spec: Door, settings: Settings) -> str:

@@ -1,6 +1,6 @@
 """The code that stands in for an entry point."""
 
-from zeroize_patches.specs import Mark, Settings, Trampoline
+from zeroize_patches.specs import InsideCall, Mark, Settings, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, FUNCTION_ALIGNMENT, PAGE
 
 from . import frames, inner_frames, tripwire
@@ -29,31 +29,31 @@ def frameless_length(reserve: int) -> int:
 
 def frame_size(entry: Trampoline) -> int:
     """Below the saved rbp. It moves rsp by a multiple of the alignment that an argument may have."""
-    if entry.shape != "fixed":
+    if entry.strategy is not WrapStrategy.FIXED_FRAME:
         return frames.SIZE + inner_frames.copy_area(entry.copied)
     return -(-(entry.copied + LINKAGE) // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT - LINKAGE if entry.copied else 0
 
 
 def wipe_length(entry: Trampoline) -> int:
     """Bytes below the saved rbp, unless a mark lowers the floor."""
-    if entry.shape == "frameless":
+    if entry.is_frameless:
         return frameless_length(entry.reserve)
     return _rounded(entry.reserve + entry.headroom + frame_size(entry))
 
 
 def inner_mark(entry: Trampoline) -> Mark:
-    copied = None if entry.shape == "frameless" else entry.copied
-    return Mark(entry.reserve, copied, entry.shape == "forwarding", entry.frees_r10)
+    copied = None if entry.is_frameless else entry.copied
+    return Mark(entry.reserve, copied, entry.strategy is WrapStrategy.FORWARDING_FRAME, entry.frees_r10)
 
 
 def prologue(entry: Trampoline, settings: Settings) -> str:
     """The library's own call through a pointer ends here: the entry point that it came in by will wipe."""
     name, real = entry_label(entry.real), hex(entry.real)
     start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n.shares_record\n{settings.branch_target}\n"
-    if entry.from_inside is None:
+    if entry.inside_call is InsideCall.WIPE:
         return start
     test = inner_frames.from_outside(settings)
-    if entry.from_inside == "jump":
+    if entry.inside_call is InsideCall.JUMP:
         return f"{start}{test}\njb @{real}\n"
     return f"{start}{test}\njae @{name}.outside\n{marking(inner_mark(entry), real, settings)}\n{name}.outside:\n"
 
@@ -61,7 +61,7 @@ def prologue(entry: Trampoline, settings: Settings) -> str:
 def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
     length = wipe_length(entry)
     touch_pages = "call @probe" if length + tripwire.SPACING > PAGE else ""
-    if entry.shape == "frameless":
+    if entry.is_frameless:
         return f"""
         {with_size("hide", entry.reserve)}
         lea r11, [rsp - {length + 8}]
@@ -70,12 +70,12 @@ def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
         jmp @{entry.real:#x}
         """
     size, finish = frame_size(entry), finish_label(entry.clearing)
-    if entry.shape == "fixed":
+    if entry.strategy is WrapStrategy.FIXED_FRAME:
         begin, end = "call @arm", f"mov ecx, {length}\njmp @{finish}"
         pad = f".landing {name}.back\n{settings.branch_target}\nmov ecx, {length}\njmp @unwind"
     else:
         begin, end, pad = "call @claim", f"jmp @{leave_label(entry.clearing)}", f".landing {name}.back, shared"
-    if entry.shape == "forwarding":
+    if entry.strategy is WrapStrategy.FORWARDING_FRAME:
         begin += f"\nmov qword ptr [rbp - {frames.FORWARDS}], {entry.copied + 1}"
     return f"""
         push rbp

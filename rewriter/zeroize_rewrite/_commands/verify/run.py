@@ -1,4 +1,4 @@
-"""Checks a library that was hardened earlier: the added code around stand-ins, then around the real functions."""
+"""Checks a library that was hardened earlier: the added code around dummy functions, then around the real ones."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -13,11 +13,11 @@ from zeroize_patches.x86_64.wiping.trampolines import wipe_length
 from zeroize_rewrite._core.describe.rewrite import describe_file
 from zeroize_rewrite._core.emulate.machine import Machine
 from zeroize_rewrite._core.knowledge.library import Knowledge
-from zeroize_rewrite._core.manifest import HARDEN_AGAIN, read_manifest
+from zeroize_rewrite._core.manifest import read_manifest
 from zeroize_rewrite._core.options import Options
-from zeroize_rewrite._core.verify.accounts.whole_file import check_origin
+from zeroize_rewrite._core.verify.accounts.whole_file import account_for_bytes, check_origin
 from zeroize_rewrite._core.verify.bodies import OUT_OF_TIME, Bodies
-from zeroize_rewrite._core.verify.breach import BreachError
+from zeroize_rewrite._core.verify.breach import BreachError, blaming
 from zeroize_rewrite._core.verify.entry_points import WrappedEntry, find_wrapped_entries, libraries
 from zeroize_rewrite._core.verify.proof.library import prove_library
 from zeroize_rewrite._core.verify.trampolines import check_hardened
@@ -50,12 +50,17 @@ def verify_files(
         if manifest is None:
             raise InputError(f"{path}: it is not hardened; give the stock library first and the hardened one second")
         check_origin(stock, manifest)
-        runs = check_hardened(stock, hardened, manifest, progress)
+        runs = 0
+        if manifest.outdated:
+            with blaming("the file"):
+                account_for_bytes(stock, hardened, manifest)
+        else:
+            runs = check_hardened(stock, hardened, manifest, progress)
         knowledge = Knowledge(stock_path, stock, UnwindTables(stock), options)
         stock_library, hardened_library = libraries(stock, hardened, manifest)
         machine = Machine(stock_library)
         entry_points = find_wrapped_entries(machine, manifest, knowledge, options.only)
-        proof = None if manifest.version == 1 else prove_library(hardened, manifest, wipe_length, progress)
+        proof = None if manifest.outdated else prove_library(hardened, manifest, wipe_length, progress)
         timings = None
         try:
             progress.begin(f"running the real code of {len(entry_points)} entry points")
@@ -81,8 +86,8 @@ def verify_files(
         except BreachError as breach:
             raise VerificationError(str(breach)) from None
     notes = [*knowledge.notes]
-    if manifest.version == 1:
-        notes.append(f"its added code was neither proved nor run on its own: {HARDEN_AGAIN}")
+    if manifest.outdated:
+        notes.append(f"its added code was neither proved nor run on its own: {manifest.outdated}")
     if stop := machine.unconstructed or runner.hardened.unconstructed:
         notes.append(f"a constructor {stop}, so the calls ran on a library that was half initialised")
     stock_file = describe_file(stock_path, stock.data)
@@ -107,7 +112,7 @@ def _each(
     time_limit: float,
     advance: Callable[[int], None],
 ) -> dict[int, _Result]:
-    """By address. A wrapped that comes twice keeps its later result."""
+    """Gives the results by address. If an entry point is checked twice, keep the last result."""
     deadline, results, breaches = time.monotonic() + time_limit, {}, {}
     for wrapped in takewhile(lambda _: time.monotonic() < deadline, entry_points):
         try:

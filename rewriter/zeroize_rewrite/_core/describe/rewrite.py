@@ -148,7 +148,7 @@ def _entry(checked: CheckedPlan, outside: OutsideCode, entry: EntryPoint, trampo
         allowances={name: plan.depths.reserves.allowances[name] for name in sorted(reserve.allowances)}
         if entry.spec
         else {},
-        isolated=bool(entry.spec and entry.spec.isolated and not entry.spec.isolated.way_out),
+        isolated=bool(entry.spec and entry.spec.isolated and not entry.spec.isolated.caller_stack_call),
         protects_heap=bool(entry.spec and entry.spec.isolated and entry.spec.isolated.protects_heap),
         not_isolated=entry.not_isolated,
         wipes_heap=entry.wipes_heap,
@@ -231,7 +231,7 @@ def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
 
 def _is_landing_without_frame(library: AnalysedLibrary, plan: Plan, entry: EntryPoint) -> bool:
     """Its marks make frames of their own, and a longjmp passes those by."""
-    if entry.spec is None or entry.spec.shape != "frameless":
+    if entry.spec is None or not entry.spec.is_frameless:
         return False
     has_setjmp = any(libc.SETJMPS.intersection(call.imports) for call in library.program.functions[entry.address].calls)
     return has_setjmp and plan.depths.reserves.functions[entry.address].is_tracked

@@ -42,10 +42,10 @@ _SYSTEM_CALLS = {
 
 
 class Imports:
-    def __init__(self, system: System, observe: Callable[..., None], spares_room: bool) -> None:
+    def __init__(self, system: System, observe: Callable[..., None], realloc_over_allocates: bool) -> None:
         """`observe` is told the values on which the real function's branches and addresses would depend."""
         self._system, self._memory, self._observe = system, system.memory, observe
-        self._spares_room = spares_room
+        self._realloc_over_allocates = realloc_over_allocates
         groups: dict[str, Model] = {
             _DO_NOTHING: lambda *_: 0,
             _ABORT: _abort,
@@ -155,7 +155,7 @@ class Imports:
         usable = self._size(old)
         if old and usable // 2 <= size <= usable:
             return self._resize_in_place(old, size, usable)
-        over_allocates = self._spares_room and size > usable > SMALL_BLOCK
+        over_allocates = self._realloc_over_allocates and size > usable > SMALL_BLOCK
         if new := self._allocate(max(size, usable + usable // 2) if over_allocates else size):
             self._copy(new, old, min(size, usable))
             self._free(old)
@@ -163,7 +163,7 @@ class Imports:
 
     def _resize_in_place(self, block: int, size: int, usable: int) -> int:
         end = usable
-        if self._spares_room and usable > SMALL_BLOCK and usable - size > SMALL_SPARE:
+        if self._realloc_over_allocates and usable > SMALL_BLOCK and usable - size > SMALL_SPARE:
             note = block + usable - NOTE_BYTES
             noted, check = struct.unpack("<Qq", self._memory.read(note, NOTE_BYTES))
             end = min(noted if check == ~(noted ^ block) else usable, usable - NOTE_BYTES)

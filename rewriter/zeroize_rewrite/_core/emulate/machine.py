@@ -69,10 +69,10 @@ class Library:
     stack_size: int
     trampolines: Mapping[int, int]  # by the function's address in the stock library
     added_code: int  # where it starts
-    spares_room: bool = True  # as `realloc` does under --wipe-heap, but for format 1
+    realloc_over_allocates: bool = True  # as the copy's stand-in does, so that both heaps have the same addresses
     constructor_budget: int = GIVEN_BUDGET  # for all of them together
     most_constructors: int | None = None
-    added_imports: Collection[str] | None = None  # None where they are not known
+    added_imports: Collection[str] = ()
 
 
 class Machine:
@@ -89,7 +89,7 @@ class Machine:
         self.arguments_used = ArgumentUse()  # the furthest since this was last reset
         self.names_accesses = False  # each access in a trace is then preceded by ~address of its instruction
         self._painted = bytes([setting.paint]) * len(self.stack.pages)
-        self._models = Imports(self.system, self._observe, library.spares_room).models
+        self._models = Imports(self.system, self._observe, library.realloc_over_allocates).models
         self._import_addresses = {name: _IMPORTS + _CELL * n for n, name in enumerate([CALLBACK, *library.imports])}
         self._import_names = {address: name for name, address in self._import_addresses.items()}
         self._return_address = _RETURNS + _CELL if setting.shift else _RETURNS
@@ -331,8 +331,7 @@ class Machine:
     def _call_import(self, name: str) -> None:
         *arguments, rsp = self._cpu.reg_read_batch([GENERAL[number] for number in (*_ARGUMENTS, RSP)])
         # The added code also calls imports on the library's behalf.
-        may_be_own = self.library.added_imports is None or name in self.library.added_imports
-        self.system.for_added_code = may_be_own and self._is_added(self.memory.word(rsp))
+        self.system.for_added_code = name in self.library.added_imports and self._is_added(self.memory.word(rsp))
         result = 0
         if name == "pthread_once":
             if not any(self.memory.read(arguments[0], 4)):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
@@ -16,15 +16,8 @@ from zeroize_patches.x86_64.wiping.partial import body_label, saver_label
 from zeroize_patches.x86_64.wiping.stubs import door_label, stub_label
 from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
-from zeroize_rewrite._core.manifest import (
-    AddedBytes,
-    EntryPatchPlace,
-    Manifest,
-    MovedPlace,
-    PartialPlaces,
-    code_digest,
-    encode_manifest,
-)
+from zeroize_rewrite._core.manifest import Manifest, code_digest, encode_manifest
+from zeroize_rewrite._core.manifest.model import AddedBytes, EntryPatchPlace, MovedPlace, PartialPlaces
 from zeroize_rewrite._core.plan.loading import LOAD, UNLOAD
 from zeroize_rewrite._core.plan.plan import Plan
 
@@ -53,15 +46,16 @@ def apply_plan(plan: Plan, image: Image, frames: UnwindTables) -> Hardened:
     for cleanup in additions.cleanups:
         own = editor.address(cleanup_label(cleanup)), cleanup.lsda
         editor.replace_unwind_record(cfi.Description(cleanup.start, cleanup.size, cleanup.program, (), own))
-    manifest = _manifest(plan, image, editor, assembly.labels)
+    manifest: Manifest | None = None
 
-    def completed(added: AddedBytes) -> bytes:
+    def packed_manifest(added: AddedBytes) -> bytes:
         nonlocal manifest
-        manifest = replace(manifest, added=added)
+        manifest = _manifest(plan, image, editor, assembly.labels, added)
         return encode_manifest(manifest)
 
     variables, names = memory.addresses(editor.data_address), _names(plan, editor, assembly)
-    data = editor.write(variables, completed, names, ".zeroize")
+    data = editor.write(variables, packed_manifest, names, ".zeroize")
+    assert manifest is not None
     return Hardened(data, manifest, editor.edits.queued, assembly, tuple(editor.notes))
 
 
@@ -106,7 +100,7 @@ def _partial_places(additions: Additions, places: Mapping[str, int]) -> PartialP
     return PartialPlaces(tuple(entry_patches), additions.partial.inside, places["is_inside"])
 
 
-def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int]) -> Manifest:
+def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int], added: AddedBytes) -> Manifest:
     additions = plan.additions
     doors = {door.target: editor.address(door_label(door.target)) for door in additions.doors}
     changed = {at: edit.content for at, edit in editor.edits.queued.items()}
@@ -116,6 +110,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         settings=additions.settings,
         code=editor.code_address,
         data=editor.data_address,
+        added=added,
         entries=tuple((places[entry_label(entry.real)], entry) for entry in additions.trampolines),
         stubs=tuple((places[stub_label(stub)], stub) for stub in additions.stubs),
         detours=tuple((places[detour_label(detour)], detour) for detour in additions.detours),
@@ -123,14 +118,14 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         doors=tuple((places[door_label(door.target)], door) for door in additions.doors),
         moved=tuple(
             MovedPlace(moved.address, places[moved_label(moved)], places[f"{moved_label(moved)}.copy"])
-            for moved in additions.moved
+            for moved in additions.steps
         ),
         hand_over=places["hand_over"],
         cleanups=additions.cleanups,
         bare_targets=additions.bare_targets,
         hooks=additions.hooks,
         partial=_partial_places(additions, places),
-        ways_out=places.get("image_end"),
+        outside_code=places.get("image_end"),
         callback_sites=tuple((places[callbacks.site_label(site)], site) for site in additions.callback_sites),
     )
 

@@ -30,7 +30,8 @@ from zeroize_patches.x86_64 import cfi
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.assembler import Assembly
 
-from zeroize_rewrite._core.manifest import AddedBytes, Change, changes_digest, encode_note
+from zeroize_rewrite._core.manifest import changes_digest, encode_note
+from zeroize_rewrite._core.manifest.model import AddedBytes, Change
 
 from .edits import Edits
 from .relro import SECTION_TABLE_AT, make_sealed_room

@@ -4,7 +4,7 @@ import struct
 
 from zeroize_analysis.elf.image import DT, DYNAMIC, PT
 
-from zeroize_rewrite._core.manifest import Change
+from zeroize_rewrite._core.manifest.model import Change
 from zeroize_rewrite._core.plan.loading import is_hooked_by_tag
 
 from .editor import Editor

@@ -7,7 +7,7 @@ from zeroize_analysis.elf.image import IFUNC, RELA, R
 from zeroize_patches.specs import Detour
 from zeroize_patches.x86_64.assembler import branch
 
-from zeroize_rewrite._core.manifest import Change
+from zeroize_rewrite._core.manifest.model import Change
 
 from .editor import Editor
 

@@ -73,7 +73,7 @@ def extra_stack(entry: Trampoline, unused: int, is_tracked: bool, settings: Sett
     has_inner_wipes = is_tracked and settings.distrusts_hints  # these pass through the tripwires above them
     if settings.signals == "ignore":
         below = 0
-    elif settings.signals == "always" or settings.most_below or entry.shape == "frameless" or has_inner_wipes:
+    elif settings.signals == "always" or settings.most_below or entry.is_frameless or has_inner_wipes:
         below = _margin(settings.handler_allowance) + (0 if settings.most_below else signal_frames.READS_BEYOND_MARGIN)
     else:
         below = max(tripwire.OFFSETS[-1], tripwire.overhang(settings))

@@ -8,10 +8,11 @@ from zeroize_analysis.facts import CallSite
 from zeroize_analysis.program.bounds import Bound, find_bounds
 from zeroize_analysis.program.graph import callees_first
 from zeroize_analysis.program.reach import Reach, find_reach
+from zeroize_patches.specs import WrapStrategy
 
 from .analysed import AnalysedLibrary
-from .passing import Passing, find_passing, import_arguments, tail_calls
 from .reserves import Marking, Reserves, find_reserves
+from .strategy import Passing, find_passing, import_arguments, tail_calls
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,15 @@ class Depths:
 def find_depths(library: AnalysedLibrary) -> Depths:
     program, assumptions, passing = library.program, library.assumptions, find_passing(library)
     # These may be entered in place of a forwarding frame, for which the caller reserved nothing.
-    reading = {address for address in program.escaping if passing[address].size or passing[address].way == "exits"}
+    reading = {
+        address
+        for address in program.escaping
+        if passing[address].size or passing[address].strategy is WrapStrategy.PATCH_EXITS
+    }
     required = reading | handed_over(library, passing) if any(each.forwards for each in passing.values()) else set()
     marking = Marking(
         on_call=lambda call: _can_mark(library, call, passing),
-        unmarkable={address for address in program.taken if passing[address].way is None},
+        unmarkable={address for address in program.taken if passing[address].strategy is None},
         required=required | library.part.jumped_to if library.part else required,
         forwarding={at for at, each in passing.items() if each.forwards and library.options.distrust_hints},
         entering_calls=library.part.entering_calls if library.part else (),
@@ -54,14 +59,14 @@ def handed_over(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> set
 
 def needs_sweep_after(library: AnalysedLibrary, call: CallSite, passing: Mapping[int, Passing]) -> bool:
     """Whether a mark on this call leaves it to the caller to wipe, when no enclosing call will."""
-    return passing[call.functions[0]].way is None if call.functions else import_arguments(library, call) is None
+    return passing[call.functions[0]].strategy is None if call.functions else import_arguments(library, call) is None
 
 
 def _can_mark(library: AnalysedLibrary, call: CallSite, passing: Mapping[int, Passing]) -> bool:
     room = library.room
     distrusts = library.options.distrust_hints
     if call.route == "pointer":
-        has_frames = all(passing[at].way == "frame" for at in call.functions)
+        has_frames = all(passing[at].gets_frame for at in call.functions)
         return has_frames and room.jump_target(call.address) is not None and not distrusts
     if room.moves_call(call.address):
         return False
@@ -76,9 +81,13 @@ def frameless_chain(library: AnalysedLibrary, passing: Mapping[int, Passing], st
     """Those of `starts` that are frameless, and the frameless functions that they can end by jumping to."""
 
     def following(address: int) -> Iterator[int]:
-        return (at for at in _jumped_to(library, address) if passing[at].way == "exits")
+        return (at for at in _jumped_to(library, address) if passing[at].strategy is WrapStrategy.PATCH_EXITS)
 
-    return set(callees_first((address for address in starts if passing[address].way == "exits"), following))
+    return set(
+        callees_first(
+            (address for address in starts if passing[address].strategy is WrapStrategy.PATCH_EXITS), following
+        )
+    )
 
 
 def _jumped_to(library: AnalysedLibrary, address: int) -> Iterator[int]:
@@ -88,7 +97,9 @@ def _jumped_to(library: AnalysedLibrary, address: int) -> Iterator[int]:
 
 def _lazily_bound(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> set[int]:
     calls = (call for function in library.program.functions.values() for call in function.calls if call.is_lazy)
-    return {callee for call in calls for callee in call.functions if passing[callee].way == "exits"}
+    return {
+        callee for call in calls for callee in call.functions if passing[callee].strategy is WrapStrategy.PATCH_EXITS
+    }
 
 
 def _sweeping(library: AnalysedLibrary, passing: Mapping[int, Passing], reserves: Reserves) -> set[int]:
@@ -98,4 +109,4 @@ def _sweeping(library: AnalysedLibrary, passing: Mapping[int, Passing], reserves
     found.update(address for address in library.public if reserves.functions[address].size > reserves.unmarked)
     for address in frameless_chain(library, passing, found | library.public):
         found.update(_jumped_to(library, address))
-    return {address for address in found if passing[address].way == "exits"}
+    return {address for address in found if passing[address].strategy is WrapStrategy.PATCH_EXITS}

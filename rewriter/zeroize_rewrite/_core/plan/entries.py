@@ -1,13 +1,12 @@
 """One verdict for each entry point: its grade, and the trampoline that earns it."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from zeroize_analysis.elf.image import IFUNC
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import Reach
-from zeroize_patches.specs import Shape, Trampoline
+from zeroize_patches.specs import Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import ANYTHING, VOID, Results
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area
 
@@ -18,8 +17,8 @@ from .depths import Depths, handed_over
 from .heap import wants_wiped_heap
 from .isolation import plan_isolated
 from .part import Part
-from .passing import Passing
 from .results import decide_results, fit_to_callers
+from .strategy import Passing, inside_call, trampoline_strategy
 
 _WAIVE = "a `waive` in a --policy"
 _ENTER_HIGHER = f"--entry for the function that calls it, or {_WAIVE}"
@@ -83,8 +82,10 @@ def _obstacle(library: AnalysedLibrary, passing: Passing, reach: Reach, address:
         return found
     if lost := reach.lost:
         return lost, f"a `depth` in a --policy, or {_WAIVE}"
-    if no_way := passing.obstacle:
-        problem = Problem(f"its stack arguments cannot be counted, and there is {no_way.reason}", no_way.address)
+    if no_strategy := passing.obstacle:
+        problem = Problem(
+            f"its stack arguments cannot be counted, and there is {no_strategy.reason}", no_strategy.address
+        )
         return problem, f"--header FILE, `stack_bytes` in a --policy, or {_WAIVE}"
     return None
 
@@ -93,7 +94,7 @@ def _limit_obstacle(library: AnalysedLibrary, depths: Depths, address: int) -> t
     passing, room = depths.passing[address], library.budget.room
     if (
         room is not None
-        and passing.way == "frame"
+        and passing.gets_frame
         and depths.reserves.functions[address].unused + copy_area(passing.size) > room
     ):
         return Problem(
@@ -149,18 +150,21 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
         )
     clearing, kept, source = decision
     isolated, not_isolated = plan_isolated(library, address, passing, reserve)
-    shape: Shape = "tracked" if reserve.is_tracked else "fixed"
+    strategy = trampoline_strategy(passing, reserve, isolated is not None)
     copied = isolated.stack_arguments if isolated else passing.size
-    if passing.way == "exits" and not isolated:
-        shape, copied = "frameless", 0
-    elif passing.forwards and not isolated:
-        shape = "forwarding"
-    from_inside = _from_inside(library, depths, address, shape)
     unwinds = (reach.unwinds or isolated is not None) and can_unwind  # a thread may be cancelled in any import
-    is_dispatcher = shape in ("tracked", "forwarding") and any(call.is_open for call in function.calls)
-    headroom = library.budget.headroom if is_dispatcher else 0
+    is_dispatcher = strategy.has_tracked_frame and any(call.is_open for call in function.calls)
     spec = Trampoline(
-        address, reserve.size, shape, copied, clearing, unwinds, from_inside, isolated, headroom, not passing.needs_r10
+        real=address,
+        reserve=reserve.size,
+        strategy=strategy,
+        copied=0 if strategy is WrapStrategy.PATCH_EXITS else copied,
+        clearing=clearing,
+        unwinds=unwinds,
+        inside_call=inside_call(library, address, strategy, passing, depths.reserves),
+        isolated=isolated,
+        headroom=library.budget.headroom if is_dispatcher else 0,
+        frees_r10=not passing.needs_r10,
     )
     grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"
     return EntryPoint(
@@ -185,20 +189,6 @@ def _by_pointer(library: AnalysedLibrary, part: Part, address: int) -> Results:
         return VOID
     is_plain = address in part.selection.of_libraries and library.prototype(address) is None
     return library.knowledge.embedded_results if is_plain else ANYTHING
-
-
-def _from_inside(
-    library: AnalysedLibrary, depths: Depths, address: int, shape: Shape
-) -> Literal["jump", "mark"] | None:
-    reserves = depths.reserves
-    if address in reserves.marked_on_entry:
-        return "mark"
-    if address in library.program.taken:
-        return "jump"
-    if shape == "frameless":
-        return "mark" if address in reserves.sweeping else "jump"
-    # The library and a callback may jump to each other for ever, which must take no more stack than before.
-    return "mark" if shape == "tracked" and depths.passing[address].ends_outside else None
 
 
 def _reason(depths: Depths, address: int) -> str:

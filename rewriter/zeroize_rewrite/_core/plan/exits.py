@@ -14,7 +14,7 @@ from zeroize_rewrite._core.knowledge.prototype import widest
 from .analysed import AnalysedLibrary
 from .depths import Depths, frameless_chain
 from .layouts import Layouts
-from .passing import tail_calls
+from .strategy import tail_calls
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,23 @@ from dataclasses import dataclass
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import R
 from zeroize_analysis.facts import CallSite, Function
-from zeroize_patches.specs import AfterCall, Detour, Jump, Mark, Moved, PointerJump, RspWrite, Stub
+from zeroize_patches.specs import (
+    Action,
+    AfterCall,
+    Detour,
+    DetourStep,
+    Jump,
+    Mark,
+    PointerJump,
+    Route,
+    RspWrite,
+    Stub,
+    ThroughSlot,
+    ToCallerStack,
+    ToFunction,
+    ToSetjmp,
+    ToStandIn,
+)
 
 from .analysed import AnalysedLibrary
 from .callbacks import CallerStackCalls, PointerCalls, place_pointer_calls
@@ -14,7 +30,7 @@ from .depths import Depths, needs_sweep_after
 from .exits import Exits
 from .heap import has_stand_in
 from .layouts import Layouts
-from .passing import forwards, import_arguments, tail_calls
+from .strategy import forwards, import_arguments, tail_calls
 
 
 @dataclass(frozen=True)
@@ -31,7 +47,7 @@ def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
     may_clobber_r10_r11 = (
         not passing.needs_r10 and not depths.reach[address].lost
     )  # what a lost function writes is unknown
-    if passing.way == "frame":
+    if passing.gets_frame:
         return Mark(reserve, passing.size, bool(passing.forwards), may_clobber_r10_r11)
     return Mark(reserve, None, may_clobber_r10_r11=may_clobber_r10_r11)
 
@@ -39,7 +55,7 @@ def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
 class InternalPatchPlanner:
     """`protected` are the functions that a call to a trampoline can reach; `wiping` those whose `free` wipes.
 
-    `entry_patched` are those whose first bytes make way for a jump.
+    `entry_patched` are those whose first bytes make each for a jump.
     """
 
     def __init__(
@@ -51,11 +67,11 @@ class InternalPatchPlanner:
         wrapped: Collection[int],
         wiping: Collection[int],
         entry_patched: Collection[int],
-        ways: CallerStackCalls,
+        leaving_calls: CallerStackCalls,
     ) -> None:
         self._entry_patched = entry_patched
         self._library, self._depths, self._exits = library, depths, exits
-        self._protected, self._wrapped, self._wiping, self._ways = protected, wrapped, wiping, ways
+        self._protected, self._wrapped, self._wiping, self._leaving_calls = protected, wrapped, wiping, leaving_calls
 
     def plan(self, forwarding: Iterable[int]) -> InternalPatches:
         """`forwarding` are the functions that a trampoline or a door may give a forwarding frame."""
@@ -71,18 +87,13 @@ class InternalPatchPlanner:
         calls: dict[tuple[int, int], Stub | int] = {}
         for address, function in functions.items():
             for call in (call for call in function.calls if call.route != "pointer"):
-                stub = self._stub(call, address in self._wiping)._replace(
-                    mark=marks.get(call.address), jump=jumps.get(call.address), hands_over=call.address in handing_over
-                )
-                if stub.mark or stub.jump or stub.hands_over or stub.release or stub.way_out or stub.saves_place:
-                    calls[call.address, call.size] = stub
-                elif part := self._library.part:
-                    stays = call.address in part.entering_calls or self._library.room.moves_call(call.address)
-                    if stub.target in self._entry_patched and stub.slot is None and not stays:
-                        calls.setdefault((call.address, call.size), stub.target)
-                elif call.route == "slot" and stub.target in self._wrapped:
-                    calls.setdefault((call.address, call.size), stub.target if stub.slot is None else stub)
-        leaving = {at for at, way in self._ways.by_site.items() if way.kind == "jump"}
+                route, site = self._route(call, address in self._wiping), call.address
+                stub = Stub(route, marks.get(site), site in handing_over, jumps.get(site))
+                if stub != Stub(route) or isinstance(route, ToStandIn | ToCallerStack | ToSetjmp):
+                    calls[site, call.size] = stub
+                elif shortcut := self._past_trampoline(call, route):
+                    calls.setdefault((site, call.size), shortcut)
+        leaving = {at for at, each in self._leaving_calls.by_site.items() if each.kind == "jump"}
         pointer_jumps = {
             at: self._pointer_jump(sites[at], jumps.get(at), marks.get(at))
             for at in handing_over | jumps.keys() | marks.keys() | leaving
@@ -139,22 +150,28 @@ class InternalPatchPlanner:
     def _is_symbolic(self, call: CallSite) -> bool:
         return call.slot is not None and self._library.image.relocations[call.slot].type != R.RELATIVE
 
-    def _stub(self, call: CallSite, wipes_heap: bool) -> Stub:
-        target = next(iter(call.functions), 0)
-        if call.imports and not self._is_symbolic(call):  # it is linked into the file
-            image, room = self._library.image, self._library.room
-            target = (room.direct_target(call.address) if call.slot is None else image.pointer_at(call.slot)) or 0
-        if wipes_heap and self._is_symbolic(call) and call.imports and has_stand_in(self._library, call.imports[0]):
-            return Stub(0, release=call.imports[0])
-        if not self._is_symbolic(call):
-            return Stub(target)
-        return Stub(
-            target,
-            slot=call.slot,
-            plt=self._library.room.direct_target(call.address),
-            way_out=self._ways.by_site.get(call.address),
-            saves_place=call.address in self._ways.setjmps,
-        )
+    def _route(self, call: CallSite, wipes_heap: bool) -> Route:
+        image, room, target = self._library.image, self._library.room, next(iter(call.functions), 0)
+        if call.slot is None or not self._is_symbolic(call):
+            if call.imports:  # the import is linked into the file
+                target = (room.direct_target(call.address) if call.slot is None else image.pointer_at(call.slot)) or 0
+            return ToFunction(target)
+        if wipes_heap and call.imports and has_stand_in(self._library, call.imports[0]):
+            return ToStandIn(call.imports[0])
+        plt = room.direct_target(call.address)
+        if leaving := self._leaving_calls.by_site.get(call.address):
+            return ToCallerStack(target, call.slot, plt, leaving)
+        return (ToSetjmp if call.address in self._leaving_calls.setjmps else ThroughSlot)(target, call.slot, plt)
+
+    def _past_trampoline(self, call: CallSite, route: ToFunction | ThroughSlot) -> Stub | int | None:
+        """Where to lead a call that needs no added work, if it would otherwise enter a trampoline in vain."""
+        if part := self._library.part:
+            stays = call.address in part.entering_calls or self._library.room.moves_call(call.address)
+            is_patched = isinstance(route, ToFunction) and route.target in self._entry_patched
+            return route.target if is_patched and not stays else None
+        if call.route != "slot" or route.target not in self._wrapped:
+            return None
+        return route.target if isinstance(route, ToFunction) else Stub(route)
 
     def _pointer_jump(self, call: CallSite, jump: Jump | None, mark: Mark | None) -> PointerJump:
         site = call.address
@@ -163,7 +180,7 @@ class InternalPatchPlanner:
         function = (frame.start, frame.end) if frame else (site, site)
         if frame is None and (part := self._library.part):
             function = part.census.targets.extent(site)
-        return PointerJump(target, function, jump, mark, self._ways.by_site.get(site), call.cold_parts)
+        return PointerJump(target, function, jump, mark, self._leaving_calls.by_site.get(site), call.cold_parts)
 
     def _rsp_writes(self, protected: Iterable[Function]) -> dict[int, RspWrite]:
         room, found = self._library.room, dict[int, RspWrite]()
@@ -187,23 +204,21 @@ class InternalPatchPlanner:
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
         hooked = {*map(room.head_site, self._entry_patched), *rsp_writes, *pointer_jumps, *after_calls, *returns}
-        callbacks = place_pointer_calls(self._library, self._ways, hooked)
+        callbacks = place_pointer_calls(self._library, self._leaving_calls, hooked)
+        actions: dict[int, Action] = {**callbacks.in_detours, **pointer_jumps, **returns, **rsp_writes}
         for window in room.windows({*hooked, *callbacks.in_detours}):
-            moved = (
-                Moved(
+            steps = (
+                DetourStep(
                     address=each.address,
                     code=image.read(each.address, each.size),
                     mnemonic=each.mnemonic,
                     operands=each.text,
                     refers_to=room.refers_to(each),
-                    rsp_write=rsp_writes.get(each.address),
-                    exit=returns.get(each.address),
-                    pointer_jump=pointer_jumps.get(each.address),
+                    action=actions.get(each.address),
                     after_call=after_calls.get(each.address),
                     layout=layouts.at(each.address),
-                    way_out=callbacks.in_detours.get(each.address),
                 )
                 for each in window.instructions
             )
-            detours.append(Detour(tuple(moved), window.padding, window.island, layouts.at(window.end)))
+            detours.append(Detour(tuple(steps), window.padding, window.island, layouts.at(window.end)))
         return tuple(detours), callbacks

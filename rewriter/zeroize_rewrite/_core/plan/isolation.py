@@ -17,8 +17,8 @@ from .analysed import AnalysedLibrary
 from .callbacks import is_kept
 from .depths import Depths
 from .heap import protects_heap
-from .passing import Passing
 from .reserves import Reserve
+from .strategy import Passing
 
 # Address space only: a page counts once it is touched. Signal handlers and imports past their allowance run here too.
 _SPARE = 256 << 10
@@ -65,9 +65,11 @@ def plan_isolated(
         why = "it is variadic" if prototype and prototype.variadic else passing.hidden or passing.forwards
         remedy = "give --header FILE, or `most_stack_bytes` in a --policy"
         return None, f"{why}, so its stack arguments cannot be counted; {remedy}"
-    is_generous = not passing.is_counted and 0 < arguments <= PAGE
+    copy_size_is_upper_bound = not passing.is_counted and 0 < arguments <= PAGE
     if stays:  # it must still be able to reach the protected heap
-        return Isolated(arguments, (), is_generous, way_out=CallerStackCall(arguments, 0, "import")), why_not
+        return Isolated(
+            arguments, (), copy_size_is_upper_bound, caller_stack_call=CallerStackCall(arguments, 0, "import")
+        ), why_not
     integers = [p for p in prototype.parameters if p.kind in ("integer", "pointer", "callback")] if prototype else []
     outputs = []
     for output in rule.secret_outputs:
@@ -78,7 +80,7 @@ def plan_isolated(
             raise InputError(f"argument {output.argument} of {names[0]} is not a pointer, so it cannot be an output")
         is_narrow = bool(integers and output.length_argument and integers[output.length_argument - 1].size < 8)
         outputs.append(SecretOutput(output.argument, output.length, output.length_argument, is_narrow))
-    return Isolated(arguments, tuple(outputs), is_generous, protects_heap(library, address)), None
+    return Isolated(arguments, tuple(outputs), copy_size_is_upper_bound, protects_heap(library, address)), None
 
 
 def plan_isolation(library: AnalysedLibrary, depths: Depths, entries: Sequence[Trampoline]) -> Isolation | None:

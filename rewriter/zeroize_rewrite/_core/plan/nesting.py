@@ -12,7 +12,7 @@ from zeroize_patches.x86_64.wiping.trampolines import LINKAGE, frame_size
 
 from .analysed import AnalysedLibrary
 from .depths import Depths
-from .passing import import_arguments
+from .strategy import import_arguments
 
 
 def with_nested_calls(

@@ -15,8 +15,8 @@ from zeroize_analysis.x86_64 import usage
 from .analysed import AnalysedLibrary
 from .entries import reason_not_to_wrap
 from .part import BoundedCalls, Part
-from .passing import find_passing
 from .results import kept_for_callers
+from .strategy import find_passing
 
 _AVX512_WIDTH = 64
 _LARGEST_OBJECT = 512 << 10  # of code that one source file in assembly gives
@@ -130,7 +130,7 @@ class _PartEntries:
         return None
 
     def _needs_bound(self, function: int, expected: Expected) -> bool:
-        return self._passing[function].way != "frame" and bool(kept_for_callers(expected, self._changed(function)))
+        return not self._passing[function].gets_frame and bool(kept_for_callers(expected, self._changed(function)))
 
     def _bounded(self, function: int, branches: list[WayIn]) -> BoundedCalls | None:
         sizes = [size for branch in branches if (size := self._expectations.most_stack_arguments(branch)) is not None]

@@ -14,6 +14,7 @@ from zeroize_patches.specs import (
     Settings,
     Stub,
     Trampoline,
+    WrapStrategy,
 )
 from zeroize_patches.x86_64.abi import ANYTHING
 
@@ -37,7 +38,7 @@ from .results import decide_results, kept_for_callers
 
 @dataclass(frozen=True)
 class Boundary:
-    """The protected functions, and the ways in to them."""
+    """The protected functions, and the leaving_calls in to them."""
 
     entries: tuple[EntryPoint, ...]
     protected: frozenset[int]
@@ -70,17 +71,17 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     if library.options.isolate_heap and not any(spec.isolated for spec in trampolines):
         raise InputError(f"{library.path}: --isolate-heap needs an entry point that can be isolated, and it has none")
     wiping = wiping_functions(library, [entry.address for entry in entries if entry.wipes_heap])
-    forwarding = [spec.real for spec in trampolines if spec.shape == "forwarding"]
+    forwarding = [spec.real for spec in trampolines if spec.strategy is WrapStrategy.FORWARDING_FRAME]
     forwarding += [door.target for door in doors if door.mark and door.mark.forwards]
     partial = _plan_entry_patches(library, trampolines, doors)
     entry_patched = {patch.real for patch in partial.entry_patches} if partial else set()
-    ways = plan_caller_stack_calls(library, trampolines)
-    inner = InternalPatchPlanner(library, depths, exits, protected, wrapped, wiping, entry_patched, ways).plan(
+    leaving_calls = plan_caller_stack_calls(library, trampolines)
+    inner = InternalPatchPlanner(library, depths, exits, protected, wrapped, wiping, entry_patched, leaving_calls).plan(
         forwarding
     )
     unwound = exits.functions | inner.sweeping if any(spec.unwinds for spec in trampolines) else ()
     cleanups, problems = plan_cleanups(library, depths, unwound, inner.after_calls)
-    stubs = tuple(dict.fromkeys(way for way in inner.calls.values() if isinstance(way, Stub)))
+    stubs = tuple(dict.fromkeys(each for each in inner.calls.values() if isinstance(each, Stub)))
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
     additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites)
@@ -131,7 +132,7 @@ def _extra_stack(spec: Trampoline, reserve: Reserve, exits: Exits, settings: Set
 def _loads_in_place(library: AnalysedLibrary, additions: Additions) -> dict[int, tuple[int, ...]]:
     """One that moves into a detour is changed there."""
     before_calls = (each for site in additions.callback_sites for each in site.instructions)
-    moved = {each.address + len(each.code) for each in (*additions.moved, *before_calls)}
+    moved = {each.address + len(each.code) for each in (*additions.steps, *before_calls)}
     loads = library.program.address_loads.items()
     return {function: tuple(end for end in ends if end not in moved) for function, ends in loads}
 
@@ -154,7 +155,7 @@ def _plan_entry_patches(
 def _plan_exits(
     library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryPoint], protected: frozenset[int]
 ) -> Exits:
-    frameless = {e.address: e.spec.clearing for e in entries if e.spec and e.spec.shape == "frameless"}
+    frameless = {e.address: e.spec.clearing for e in entries if e.spec and e.spec.is_frameless}
     unwrapped = {}
     for address in (entry.address for entry in entries if not entry.spec):
         clearing = decide_results(library.program.functions[address], True, None).clearing

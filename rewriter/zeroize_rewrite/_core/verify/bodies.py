@@ -8,7 +8,7 @@ from itertools import chain, pairwise, zip_longest
 
 from zeroize_analysis.elf.image import WRITE, align_up
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_patches.specs import Trampoline
+from zeroize_patches.specs import InsideCall, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, returned_bytes
@@ -29,6 +29,8 @@ _DIRECTION_FLAG = 0x400
 _HEADROOM = 16 * PAGE
 # Each mark in a hardened library takes a dozen blocks, and may stand in a loop of one.
 _HARDENED_BUDGET = 30
+# Under these a function may read more stack arguments than were counted, and may jump out of the file.
+_UNCOUNTED = (WrapStrategy.FORWARDING_FRAME, WrapStrategy.PATCH_EXITS)
 
 Place = tuple[str, int]  # a register or an area of memory, and a byte offset
 
@@ -45,7 +47,7 @@ class Bodies:
         # A call that passes one of these may go deeper than its reserve.
         marks = [at for at, stub in manifest.stubs if stub.mark or stub.jump]
         marks += [at for at, _ in (*manifest.detours, *manifest.doors)]
-        marks += [at for at, entry in manifest.entries if entry.from_inside != "jump"]
+        marks += [at for at, entry in manifest.entries if entry.inside_call is not InsideCall.JUMP]
         marks += [place.destination for place in manifest.entry_patches]  # a nested call that wipes for itself
         self._marks = {self.hardened.base + manifest.code + at for at in marks}
         stop = self.hardened.unconstructed
@@ -99,7 +101,7 @@ class Bodies:
     def _check_arguments(self, wrapped: WrappedEntry) -> None:
         """This needs no call that returns."""
         (size, trace), entry = self.stock.arguments_used, wrapped.entry
-        if entry.shape in ("fixed", "tracked") and size > entry.copied and not self._goes_astray(trace):
+        if entry.strategy not in _UNCOUNTED and size > entry.copied and not self._goes_astray(trace):
             where = f"the code at {trace[-1] - self.stock.base:#x}"
             raise BreachError(f"{wrapped.name}: {where} uses {size} bytes of stack arguments, not {entry.copied}")
 
@@ -164,7 +166,7 @@ class Bodies:
 
     def _hands_over(self, entry: Trampoline, run: Run) -> bool:
         """Whether the call ended in code outside the file that it jumped to without a frame of ours."""
-        return entry.shape in ("forwarding", "frameless") and self.stock.ended_outside(run)
+        return entry.strategy in _UNCOUNTED and self.stock.ended_outside(run)
 
     def _visible(self, wrapped: WrappedEntry, call: Aftermath) -> dict[str, bytes]:
         """All that point 3 of the contract says is as with the stock library."""

@@ -4,7 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from zeroize_analysis.x86_64.decode import RBP, RIP, RSP, MemoryOperand, Operand, Register, operation
-from zeroize_patches.specs import Jump, Mark, Moved
+from zeroize_patches.specs import (
+    InsideCall,
+    Jump,
+    Mark,
+    Moved,
+    PointerJump,
+    ThroughSlot,
+    ToCallerStack,
+    ToFunction,
+    ToSetjmp,
+)
 from zeroize_patches.x86_64.wiping.trampolines import inner_mark
 
 from zeroize_rewrite._core.manifest import Manifest
@@ -38,60 +48,60 @@ class CallPath:
 
 def call_paths(manifest: Manifest) -> Iterator[CallPath]:
     code, trampolines = manifest.code, {entry.real: manifest.code + at for at, entry in manifest.entries}
-    for offset, stub in manifest.stubs:
-        name = f"the stub at {code + offset:#x}"
-        if stub.release:  # native tests run the heap's stand-ins
-            continue
-        if stub.slot is None:
-            yield CallPath(name, code + offset, BASE + stub.target, stub.mark, stub.jump)
-            continue
-        far = FOREIGN if stub.plt is None else BASE + stub.plt
-        is_ours = stub.target in trampolines
-        if is_ours:
-            fill = _filling(stub.slot, BASE + trampolines[stub.target])
-            yield CallPath(name, code + offset, BASE + stub.target, stub.mark, stub.jump, keeps_r11=False, prepare=fill)
-        rest = stub.mark, stub.jump, None, stub.hands_over, not (is_ours or stub.way_out or stub.saves_place)
-        yield CallPath(name, code + offset, far, *rest, prepare=_filling(stub.slot, FOREIGN))
+    for offset, stub in manifest.stubs:  # native tests run those that lead to the heap's stand-ins
+        name, route = f"the stub at {code + offset:#x}", stub.route
+        if isinstance(route, ToFunction):
+            yield CallPath(name, code + offset, BASE + route.target, stub.mark, stub.jump)
+        elif isinstance(route, ThroughSlot):
+            is_ours = route.target in trampolines
+            if is_ours:
+                fill, target = _filling(route.slot, BASE + trampolines[route.target]), BASE + route.target
+                yield CallPath(name, code + offset, target, stub.mark, stub.jump, keeps_r11=False, prepare=fill)
+            far = FOREIGN if route.plt is None else BASE + route.plt
+            keeps_r11 = not is_ours and not isinstance(route, ToCallerStack | ToSetjmp)
+            rest = stub.mark, stub.jump, None, stub.hands_over, keeps_r11
+            yield CallPath(name, code + offset, far, *rest, prepare=_filling(route.slot, FOREIGN))
     for offset, door in manifest.doors:
         yield CallPath(f"the door of {door.target:#x}", code + offset, BASE + door.target, door.mark)
     for offset, entry in manifest.entries:
-        if entry.from_inside:
-            mark = inner_mark(entry) if entry.from_inside == "mark" else None
-            yield CallPath(f"the way in to {entry.real:#x}", code + offset, BASE + entry.real, mark, keeps_r11=False)
+        if entry.inside_call is not InsideCall.WIPE:
+            mark = inner_mark(entry) if entry.inside_call is InsideCall.MARK else None
+            yield CallPath(
+                f"a call from inside to {entry.real:#x}", code + offset, BASE + entry.real, mark, keeps_r11=False
+            )
     starts = {place.address: code + place.start for place in manifest.moved}
-    for moved in manifest.additions.moved:
-        if moved.pointer_jump:
-            yield from _pointer_jumps(moved, starts[moved.address], manifest.settings.is_partial)
+    for moved in manifest.additions.steps:
+        if isinstance(moved.action, PointerJump):
+            yield from _pointer_jumps(moved, moved.action, starts[moved.address], manifest.settings.is_partial)
 
 
 def _filling(slot: int, value: int) -> Callable[[TrampolineEmulator], None]:
     return lambda emulator: emulator.memory.set_word(BASE + slot, value)
 
 
-def _pointer_jumps(moved: Moved, start: int, is_partial: bool) -> Iterator[CallPath]:
+def _pointer_jumps(moved: Moved, action: PointerJump, start: int, is_partial: bool) -> Iterator[CallPath]:
     """To a function in the library, and to one outside it."""
-    assert moved.pointer_jump
     name, operand = f"the detour for {moved.address:#x}", operation(moved.mnemonic, moved.operands).operands[0]
     thunk = BASE + operand if isinstance(operand, int) else None
     if thunk:
-        operand = operation("jmp", moved.pointer_jump.target).operands[0]
-    start_of_function, parts = moved.pointer_jump.function[0], moved.pointer_jump.cold_parts
-    elsewhere = max(end for _, end in (moved.pointer_jump.function, *parts)) if parts else start_of_function
+        operand = operation("jmp", action.target).operands[0]
+    start_of_function, parts = action.function[0], action.cold_parts
+    elsewhere = max(end for _, end in (action.function, *parts)) if parts else start_of_function
     for target in (BASE + elsewhere, FOREIGN):
 
         def aim(emulator: TrampolineEmulator, target: int = target, operand: Operand = operand) -> None:
             emulator.set_general(giving(emulator, moved, operand, target))
 
-        jump, pushed = moved.pointer_jump.jump, 8 if thunk and moved.mnemonic == "call" else 0
+        jump, pushed = action.jump, 8 if thunk and moved.mnemonic == "call" else 0
         yield CallPath(
             name,
             start,
             thunk or target,
-            moved.pointer_jump.mark,
+            action.mark,
             jump,
             moved.address,
             target == FOREIGN or is_partial,
-            target != FOREIGN or moved.pointer_jump.way_out is None,
+            target != FOREIGN or action.caller_stack_call is None,
             pushed,
             aim,
             takes_rbp=thunk is not None and operand == Register(RBP, 8),

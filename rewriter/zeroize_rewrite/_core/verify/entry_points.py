@@ -50,8 +50,8 @@ def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Librar
     trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
     if manifest.partial:  # callers go to the function's own address
         trampolines = {}
-    before = Library(stock, imports, stack, {}, stock.end, spares_room=manifest.version > 1)
-    added = manifest.added.imports if manifest.added else None
+    before = Library(stock, imports, stack, {}, stock.end, realloc_over_allocates=manifest.realloc_over_allocates)
+    added = manifest.added.imports
     after = replace(before, image=hardened, trampolines=trampolines, added_code=manifest.code, added_imports=added)
     return before, after
 

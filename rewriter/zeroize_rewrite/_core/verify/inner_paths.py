@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from zeroize_analysis.facts import MARK_STACK
 from zeroize_analysis.x86_64.decode import NAMES, R10, R11, RBP, RSP, Register, operation
-from zeroize_patches.specs import Moved, Settings
+from zeroize_patches.specs import DetourStep, Exit, Moved, RspWrite, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
 
 from .breach import BreachError
@@ -118,21 +118,22 @@ def as_last_jump(trial: Trial, path: CallPath) -> None:
     trial.inside, trial.is_exact = jump, False
 
 
-def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: Moved, start: int, inside: int) -> None:
+def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: DetourStep, start: int, inside: int) -> None:
     """A frameless function returns into the library, or a call returns that had no frame."""
-    hook = moved.after_call or moved.exit
-    assert hook is not None
-    low = _paint(emulator, hook.reserve, inside)
-    must_wipe = moved.after_call is not None or (moved.exit is not None and moved.exit.sweeps)
-    emulator.memory.fill(_TOP + 8 - hook.reserve, SECRET, hook.reserve - 8)
+    exit = moved.action if isinstance(moved.action, Exit) else None
+    sweep = moved.after_call or exit
+    assert sweep is not None
+    low = _paint(emulator, sweep.reserve, inside)
+    must_wipe = moved.after_call is not None or (exit is not None and exit.sweeps)
+    emulator.memory.fill(_TOP + 8 - sweep.reserve, SECRET, sweep.reserve - 8)
     emulator.memory.set_word(_TOP - 8, BASE + moved.address)
     emulator.set_general(BEFORE | {RSP: _TOP})
     expected = [*emulator.general()]
 
     def arrive(at: int) -> None:
-        if moved.exit:
+        if exit:
             expected[RSP] += 8
-        expect(at, BASE + (inside if moved.exit else moved.address))
+        expect(at, BASE + (inside if exit else moved.address))
         _unchanged(expected, emulator.general())
         emulator.finish()
 
@@ -142,10 +143,10 @@ def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: Moved, sta
         check_wiped(emulator, settings, low, _TOP - MARK_STACK)
 
 
-def moving_rsp_under_frame(trial: Trial, moved: Moved, start: int) -> None:
+def moving_rsp_under_frame(trial: Trial, moved: DetourStep, start: int) -> None:
     emulator, before = trial.emulator, list[int]()
-    assert moved.rsp_write
-    reserve = moved.rsp_write.reserve
+    assert isinstance(moved.action, RspWrite)
+    reserve = moved.action.reserve
 
     def jump() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK
@@ -172,10 +173,10 @@ def raises_by_a_constant(moved: Moved) -> bool:
     return isinstance(step, int) and (step > 0) == (op.name == "add")
 
 
-def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: Moved, start: int, inside: int) -> None:
+def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: DetourStep, start: int, inside: int) -> None:
     """With no enclosing call, what a write to rsp gives back must be wiped there and then."""
-    assert moved.rsp_write
-    op, reserve = operation(moved.mnemonic, moved.operands), moved.rsp_write.reserve
+    assert isinstance(moved.action, RspWrite)
+    op, reserve = operation(moved.mnemonic, moved.operands), moved.action.reserve
     if op.name in ("sub", "and") or (op.memory and op.name == "lea" and op.memory.base == RSP):
         return
     step = op.operands[-1] if op.name == "add" else None

@@ -94,4 +94,4 @@ class StayingTrial(IsolatedTrial):
 def trial_of(emulator: TrampolineEmulator, settings: Settings, entry: Trampoline, skew: int = 0) -> Trial:
     if entry.isolated is None:
         return Trial(emulator, settings, entry, skew)
-    return (StayingTrial if entry.isolated.way_out else IsolatedTrial)(emulator, settings, entry, skew)
+    return (StayingTrial if entry.isolated.caller_stack_call else IsolatedTrial)(emulator, settings, entry, skew)

@@ -16,7 +16,8 @@ from zeroize_patches.x86_64.processor import AVX, SSE2
 
 from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, stack_residue
 from zeroize_rewrite._core.emulate.cpu import FLAGS, GENERAL, RIP
-from zeroize_rewrite._core.manifest import EntryPatchPlace, Manifest
+from zeroize_rewrite._core.manifest import Manifest
+from zeroize_rewrite._core.manifest.model import EntryPatchPlace
 
 from .breach import BreachError
 from .trampoline_emulator import BASE, CALLER, STACK_TOP
@@ -43,9 +44,9 @@ def partial_runs(hardened: Image, manifest: Manifest) -> Iterator[tuple[str, Cal
 
 class _Runner:
     def __init__(self, hardened: Image, manifest: Manifest) -> None:
-        assert manifest.partial and manifest.added
+        assert manifest.partial
         self._manifest, self._partial, self._decoder = manifest, manifest.partial, Decoder(hardened)
-        self._end, self._level = manifest.code + (manifest.ways_out or manifest.added.code_size), SSE2
+        self._end, self._level = manifest.code + (manifest.outside_code or manifest.added.code_size), SSE2
         self._upper = [bytes(_HALF)] * 16  # Unicorn has no AVX
         self._cpu = cpu = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
         cpu.mem_map(BASE + hardened.start, align_up(hardened.end, PAGE) - hardened.start)
@@ -81,7 +82,7 @@ class _Runner:
         cpu.mem_write(BASE + memory.addresses(self._manifest.data)["level"], struct.pack("<I", level))
         spec = place.patch.saver
         assert spec is not None
-        if spec.copied < entry.copied or (entry.shape == "frameless" and not spec.callers):
+        if spec.copied < entry.copied or (entry.is_frameless and not spec.callers):
             raise BreachError("it may lose a stack argument")
         for other in (BASE + self._partial.inside[-1][1], *([CALLER] if spec.callers else [])):
             self._start(other)

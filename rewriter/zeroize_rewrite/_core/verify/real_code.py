@@ -86,7 +86,7 @@ def _is_inferred(library: AnalysedLibrary, entry: EntryPoint) -> bool:
 
 def _rank(library: AnalysedLibrary, entry: EntryPoint) -> tuple[bool, bool, bool, int]:
     """Hand-written code first, then what takes stack arguments. The rest are a sample from all over the file."""
-    is_counted = entry.spec is not None and entry.spec.shape != "frameless"
+    is_counted = entry.spec is not None and not entry.spec.is_frameless
     copies = entry.spec is not None and entry.spec.copied > 0
     shuffled = zlib.crc32(entry.address.to_bytes(8, "little"))
     return not _looks_hand_written(library, entry.address), not copies, not is_counted, shuffled

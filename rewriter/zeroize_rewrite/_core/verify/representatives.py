@@ -26,7 +26,7 @@ class Representatives:
         """Of each shape the shortest, the longest, and the one whose wipe has the least to spare."""
         groups = defaultdict[Hashable, list[tuple[int, Trampoline]]](list)
         for start, entry in entries:
-            claims = entry.shape, entry.copied, entry.clearing, entry.from_inside, entry.frees_r10, entry.isolated
+            claims = entry.strategy, entry.copied, entry.clearing, entry.inside_call, entry.frees_r10, entry.isolated
             groups[self._shapes[start], claims].append((start, entry))
         chosen = set()
         for group in groups.values():

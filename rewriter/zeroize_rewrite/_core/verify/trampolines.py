@@ -10,7 +10,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import MARK_STACK
 from zeroize_analysis.workers import Workers, ahead
 from zeroize_analysis.x86_64.decode import Decoder, operation
-from zeroize_patches.specs import Exit, Trampoline
+from zeroize_patches.specs import Exit, PointerJump, RspWrite, Trampoline, WrapStrategy
 from zeroize_patches.x86_64 import memory
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.processor import AVX, AVX512, SSE2
@@ -35,6 +35,7 @@ _DETOUR_DEPTH = 1 << 16
 _ROOM = RED_ZONE + MARK_STACK + 8  # that a function has reserved wherever a stub or a detour runs
 _RUNS_A_JOB = 500
 _WORTH_FORKING = 200
+_TRACKED = (WrapStrategy.TRACKED_FRAME, WrapStrategy.FORWARDING_FRAME)
 
 Run = Callable[[], None]
 
@@ -48,8 +49,6 @@ def check_hardened(
     with ahead(partial(Representatives, hardened, manifest), forks=processes > 1) as representatives:
         with blaming("the file"):
             account_for_bytes(stock, hardened, manifest)
-        if manifest.version == 1:
-            return 0
         progress.begin(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
         runs = [*_Schedule(stock, hardened, manifest, representatives()).runs()]
     jobs = [partial(_run_all, runs[start : start + _RUNS_A_JOB]) for start in range(0, len(runs), _RUNS_A_JOB)]
@@ -83,7 +82,8 @@ class _Schedule:
         self._code = added_code(hardened, manifest.code)
         self._names = {symbol.value: symbol.full_name for _, symbol in stock.exports}
         self._entries = [(manifest.code + offset, entry) for offset, entry in manifest.entries]
-        self._moved = {moved.address: moved for moved in manifest.additions.moved}
+        self._moved = {moved.address: moved for moved in manifest.additions.steps}
+        self._exits = {at: step.action for at, step in self._moved.items() if isinstance(step.action, Exit)}
         self._starts = {place.address: manifest.code + place.start for place in manifest.moved}
         self._paths = [*call_paths(manifest)]
         self._jumps = self._jumps_by_site(hardened)
@@ -100,7 +100,7 @@ class _Schedule:
         for level in LEVELS:
             yield from self._trampolines(level)
         yield from self._path_runs()
-        yield from self._hook_runs()
+        yield from self._detour_runs()
         yield from partial_runs(self._hardened, self._manifest)
 
     def _make_emulator(self, level: int) -> TrampolineEmulator:
@@ -113,10 +113,9 @@ class _Schedule:
         for previous, place in pairwise([None, *manifest.moved]):
             assert place is not None
             moved = self._moved[place.address]
-            has_hook = moved.rsp_write or moved.exit or moved.pointer_jump
-            if not has_hook:  # it would fault on made-up operands, and `check_copies` has seen it
+            if moved.runs_plain_copy:  # it would fault on made-up operands, and `check_copies` has seen it
                 emulator.stop_at(manifest.code + place.copy, place.address)
-            elif previous and self._moved[previous.address].rsp_write:
+            elif previous and isinstance(self._moved[previous.address].action, RspWrite):
                 emulator.stop_before(manifest.code + place.start, place.address)
         return emulator
 
@@ -140,20 +139,20 @@ class _Schedule:
         shapes, lengths = set(), set()
         for number, (address, entry) in enumerate(self._entries):
             # Each length enters the ladder at a rung of its own, and each frameless function has its own exits.
-            is_chosen, is_new = address in self._chosen, wipe_length(entry) not in lengths or entry.shape == "frameless"
+            is_chosen, is_new = address in self._chosen, wipe_length(entry) not in lengths or entry.is_frameless
             lengths.add(wipe_length(entry))
             if not is_chosen and not (is_new and level == AVX):
                 continue
             what = f"{self._names.get(entry.real, f'sub_{entry.real:x}')} on {LEVELS[level]}"
-            for site in entry.exits if entry.shape == "frameless" else (None,):
-                if site is not None and not (site in self._moved and self._moved[site].exit):
+            for site in entry.exits if entry.is_frameless else (None,):
+                if site is not None and site not in self._exits:
                     yield from ((what, partial(self._last_jump, level, address, entry, p)) for p in self._jumps[site])
                     yield from (
                         [] if self._jumps[site] else [(what, partial(_fail, f"its exit at {site:#x} is missing"))]
                     )
                     continue
                 yield what, partial(self._call, level, address, entry, site, number % 4 * 16)
-                shape = wipe_length(entry), entry.shape, entry.copied, entry.isolated
+                shape = wipe_length(entry), entry.strategy, entry.copied, entry.isolated
                 if not is_chosen or shape in shapes:
                     continue
                 shapes.add(shape)
@@ -175,7 +174,7 @@ class _Schedule:
         self, level: int, address: int, entry: Trampoline, site: int | None, skew: int, is_deep: bool | None = None
     ) -> None:
         """With `is_deep`, a signal comes at the bottom or the top of the function's reserve."""
-        exit = None if site is None else self._moved[site].exit
+        exit = None if site is None else self._exits[site]
         trial = self._trial(level, entry, exit, skew)
         if exit:  # which another, deeper function may share
             trial.deepest -= exit.reserve
@@ -194,9 +193,9 @@ class _Schedule:
         inner_paths.as_last_jump(trial, path)
         trial.run(address, path.jump.onward.reserve + path.jump.exit.reserve if path.jump else 0)
 
-    def _host(self, *shapes: str) -> tuple[int, Trampoline] | None:
+    def _host(self, *strategies: WrapStrategy) -> tuple[int, Trampoline] | None:
         """An entry point to run the library's inner paths under, told of all the stack that its trampoline wipes."""
-        hosts = [(at, entry) for at, entry in self._entries if entry.shape in shapes]
+        hosts = [(at, entry) for at, entry in self._entries if entry.strategy in strategies]
         if not hosts:
             return None
         address, host = min(
@@ -206,7 +205,7 @@ class _Schedule:
 
     def _path_runs(self) -> Iterator[tuple[str, Run]]:
         """On one level only: these use no vector register."""
-        host, forwarding = self._host("tracked", "forwarding"), self._host("forwarding")
+        host, forwarding = self._host(*_TRACKED), self._host(WrapStrategy.FORWARDING_FRAME)
 
         def hosted(set_up: Callable[[Trial], None], path: CallPath, address: int, entry: Trampoline) -> None:
             trial = self._trial(AVX, entry)
@@ -237,29 +236,27 @@ class _Schedule:
         if not path.takes_rbp:
             yield partial(distrusted_marks.as_jump, path=path, mark=mark)
 
-    def _hook_runs(self) -> Iterator[tuple[str, Run]]:
-        host, settings = self._host("tracked", "forwarding"), self._settings
+    def _detour_runs(self) -> Iterator[tuple[str, Run]]:
+        host, settings = self._host(*_TRACKED), self._settings
 
-        def hosted(at: int, address: int, entry: Trampoline) -> None:
+        def hosted(at: int, reserve: int, address: int, entry: Trampoline) -> None:
             trial, moved = self._trial(AVX, entry), self._moved[at]
             inner_paths.moving_rsp_under_frame(trial, moved, self._starts[at])
             steps = [abs(each) for each in operation(moved.mnemonic, moved.operands).operands if isinstance(each, int)]
-            trial.run(
-                address, _DETOUR_DEPTH + (moved.rsp_write.reserve if moved.rsp_write else 0) + sum(steps) % (1 << 25)
-            )
+            trial.run(address, _DETOUR_DEPTH + reserve + sum(steps) % (1 << 25))
 
         def alone(check: Callable[..., None], at: int) -> None:
             check(self._emulator(AVX), settings, self._moved[at], self._starts[at], self._inside)
 
         for at, moved in self._moved.items():
             what = f"the detour for {at:#x}"
-            # Such a step would wipe the host, whose reserve it does not fit.
-            always_wipes = settings.distrusts_hints and inner_paths.raises_by_a_constant(moved)
-            if moved.rsp_write and host and host[1].reserve >= _ROOM and not always_wipes:
-                yield what, partial(hosted, at, *host)
-            if moved.rsp_write:
+            if isinstance(moved.action, RspWrite):
+                # Such a step would wipe the host, whose reserve it does not fit.
+                always_wipes = settings.distrusts_hints and inner_paths.raises_by_a_constant(moved)
+                if host and host[1].reserve >= _ROOM and not always_wipes:
+                    yield what, partial(hosted, at, moved.action.reserve, *host)
                 yield what, partial(alone, inner_paths.raising_rsp, at)
-            elif (moved.exit or moved.after_call) and not moved.pointer_jump:
+            elif (at in self._exits or moved.after_call) and not isinstance(moved.action, PointerJump):
                 yield what, partial(alone, inner_paths.sweeping, at)
 
 

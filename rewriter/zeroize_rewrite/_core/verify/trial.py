@@ -35,7 +35,7 @@ class Trial:
         self.top = STACK_TOP - 512 - skew  # the caller's rsp
         self.deepest = self.top
         self.before, self.frame = dict(BEFORE), CALLERS_FRAME
-        self.forwarded = len(self.frame) if entry.shape == "frameless" else min(entry.copied, len(self.frame))
+        self.forwarded = len(self.frame) if entry.is_frameless else min(entry.copied, len(self.frame))
         self.inside: Callable[[], None] = self.leave_body
         self.exit_detour: int | None = None  # what stands in for the `ret` of a frameless function
         self.body_rsp = 0

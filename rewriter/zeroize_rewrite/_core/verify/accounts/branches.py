@@ -5,8 +5,10 @@ from functools import cache
 
 from zeroize_analysis.elf.image import Image, R
 from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
+from zeroize_patches.specs import ThroughSlot, ToFunction, ToStandIn
 
-from zeroize_rewrite._core.manifest import Change, Manifest
+from zeroize_rewrite._core.manifest import Manifest
+from zeroize_rewrite._core.manifest.model import Change
 from zeroize_rewrite._core.verify.breach import BreachError
 
 from .ledger import Ledger
@@ -38,7 +40,7 @@ class _BranchReader:
     def __init__(self, stock: Image, hardened: Image, manifest: Manifest) -> None:
         self._stock, self._hardened, self._decoder = stock, hardened, Decoder(stock)
         self._wrapped_functions, self._bodies = {} if manifest.partial else manifest.wrapped_functions, manifest.bodies
-        self._stubs = {manifest.code + offset: stub for offset, stub in manifest.stubs}
+        self._routes = {manifest.code + offset: stub.route for offset, stub in manifest.stubs}
         self._slot_behind = cache(self._find_slot_behind)
 
     def change_at(self, address: int) -> Change:
@@ -59,25 +61,24 @@ class _BranchReader:
         raise BreachError(f"the code at {address:#x} has changed, and does not lead to a stand-in for its old target")
 
     def _replaces(self, new: int, old: int) -> bool:
-        stub = self._stubs.get(new)
-        if (stub and stub.slot is None and stub.target == old) or self._bodies.get(new) == old:
+        if self._routes.get(new) == ToFunction(old) or self._bodies.get(new) == old:
             return True
         slot = self._slot_behind(old)
         return slot is not None and self._replaces_slot(new, slot, old)
 
     def _replaces_slot(self, new: int, slot: int, plt: int | None) -> bool:
         """Only a slot that nobody can interpose may be passed by."""
-        stub, relocation = self._stubs.get(new), self._stock.relocations.get(slot)
+        relocation = self._stock.relocations.get(slot)
         if relocation is None:
             return False
-        if stub and stub.release:
-            return self._stock.symbols[relocation.symbol].name == stub.release
-        if stub and stub.slot is not None:
-            is_same_function = not stub.target or self._stock.pointer_at(slot) in (None, stub.target)
-            return (stub.slot, stub.plt) == (slot, plt) and is_same_function
-        return relocation.type == R.RELATIVE and relocation.addend == (
-            stub.target if stub else self._bodies.get(new, new)
-        )
+        match self._routes.get(new) or ToFunction(self._bodies.get(new, new)):
+            case ToStandIn(function):
+                return self._stock.symbols[relocation.symbol].name == function
+            case ThroughSlot() as route:
+                is_same_function = not route.target or self._stock.pointer_at(slot) in (None, route.target)
+                return (route.slot, route.plt) == (slot, plt) and is_same_function
+            case ToFunction(target):
+                return relocation.type == R.RELATIVE and relocation.addend == target
 
     def _find_slot_behind(self, address: int) -> int | None:
         """The slot that the PLT entry at `address` reads."""

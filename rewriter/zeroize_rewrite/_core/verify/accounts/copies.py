@@ -38,8 +38,7 @@ def check_copies(stock: Image, hardened: Image, manifest: Manifest) -> None:
             is_in_place = following in (None, manifest.code + place.start)
             if copy is None or not is_in_place or meaning(copy) != plain_meaning(old.at(moved.address), pointers):
                 raise BreachError(f"the moved `{moved.mnemonic} {moved.operands}` at {moved.address:#x} is missing")
-            has_hook = moved.rsp_write or moved.exit or moved.pointer_jump
-            following = None if has_hook else copy.address + copy.size
+            following = copy.address + copy.size if moved.runs_plain_copy else None
         goes_on = operation(moved.mnemonic, moved.operands).name not in ("jmp", "ret")
         if following and goes_on and meaning(new.at(following)) != ("jmp", detour.end):
             raise BreachError(f"the detour for {detour.start:#x} does not lead back")

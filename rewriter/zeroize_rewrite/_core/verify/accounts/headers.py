@@ -63,12 +63,8 @@ def _check_loads(stock: Image, hardened: Image, manifest: Manifest) -> None:
         and data.address + data.file_size == manifest.data
         and constants.file_size == constants.size
         and code.offset + code.file_size <= data.offset <= constants.offset - data.file_size
+        and (code.size, data.size - data.file_size) == (manifest.added.code_size, manifest.added.data_size)
     )
-    if manifest.added:
-        is_sound = is_sound and (code.size, data.size - data.file_size) == (
-            manifest.added.code_size,
-            manifest.added.data_size,
-        )
     if not is_sound:
         raise BreachError("an added segment is not what the manifest says")
 
@@ -84,9 +80,9 @@ def _stripped(load: Segment, stock: Image) -> Segment:
 
 
 def _with_slots(segment: Segment, stock: Image, manifest: Manifest) -> Segment:
-    """The sealed range and its segment may start lower, to hold the slots of the added imports."""
+    """The RELRO range and its segment may start lower, to hold the slots of the added imports."""
     relro = stock.segment(PT.RELRO)
-    if not manifest.added or not relro or segment.address != relro.address:
+    if not relro or segment.address != relro.address:
         return segment
     growth = segment.address - manifest.added.first_slot
     if not 0 < growth < 8 * len(manifest.added.imports) + 8:
@@ -112,8 +108,7 @@ def _check_others(stock: Image, hardened: Image, manifest: Manifest, table: tupl
         if before.type == PT.PHDR:
             expected = _placed(before, *table)._replace(align=8)
         elif before.type == PT.EH_FRAME:
-            index = manifest.added.unwind_index if manifest.added else (after.address, after.size)
-            expected = _placed(before, *index)._replace(flags=READ, align=4)
+            expected = _placed(before, *manifest.added.unwind_index)._replace(flags=READ, align=4)
         elif before is old[-1] or (before.type in _MAY_MOVE and before.address != after.address):
             expected = _placed(before, after.address, before.size)
         if after._replace(offset=0) != expected._replace(offset=0) or not _is_at_its_offset(before, after, hardened):

@@ -4,7 +4,8 @@ import struct
 
 from zeroize_analysis.elf.image import DT, DYNAMIC, PT, RELA, SYMBOL, Image, R
 
-from zeroize_rewrite._core.manifest import Change, Manifest
+from zeroize_rewrite._core.manifest import Manifest
+from zeroize_rewrite._core.manifest.model import Change
 from zeroize_rewrite._core.patch.tables import Tables
 from zeroize_rewrite._core.verify.breach import BreachError
 
@@ -45,7 +46,7 @@ class LoaderTables:
         old, new = ([*SYMBOL.iter_unpack(tables.by_tag[DT.SYMTAB].content)] for tables in (self.old, self.new))
         name_at = len(self._stock.strings)
         for name, row in zip(self._new_names(), new[self._first_inserted :], strict=False):
-            if row != (name_at, *_WEAK_IMPORT) or (self._manifest.added and name not in self._manifest.added.imports):
+            if row != (name_at, *_WEAK_IMPORT) or name not in self._manifest.added.imports:
                 raise BreachError(f"the added symbol {name} is not a weak import that the manifest lists")
             name_at += len(name.encode()) + 1
         del new[self._first_inserted : self._first_inserted + self._inserted]
@@ -85,7 +86,7 @@ class LoaderTables:
             case DT.VERSYM:
                 return content[: 2 * at] + _UNVERSIONED * count + content[2 * at :]
             case DT.RELA:
-                return self._relocations(content) + self._slots(len(content))
+                return self._relocations(content) + self._slots()
             case DT.JMPREL:
                 return self._relocations(content)
             case DT.GNU_HASH:
@@ -113,11 +114,8 @@ class LoaderTables:
             rows.append(RELA.pack(cell, kind, self._renumbered(symbol), addend))
         return b"".join(rows) + content[len(rows) * RELA.size :]
 
-    def _slots(self, start: int) -> bytes:
-        added, records = self._manifest.added, self.new.by_tag[DT.RELA].content[start:]
-        if added is None:  # format 1 does not list its imports, but kept their slots in its own data
-            rows = RELA.iter_unpack(records[: len(records) // RELA.size * RELA.size])
-            return b"".join(RELA.pack(*row) for row in rows if self._manifest.code < row[0] < self._manifest.data)
+    def _slots(self) -> bytes:
+        added = self._manifest.added
         indexes = {symbol.name: n for n, symbol in enumerate(self._hardened.symbols) if not symbol.version}
         return b"".join(
             RELA.pack(added.first_slot + 8 * n, R.JUMP_SLOT, indexes.get(name, 0), 0)

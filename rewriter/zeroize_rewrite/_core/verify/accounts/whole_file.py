@@ -8,7 +8,8 @@ from zeroize_analysis.elf.image import IFUNC, PT, SEGMENT, SHT, Image, R
 from zeroize_analysis.errors import CorruptError
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 
-from zeroize_rewrite._core.manifest import Change, Manifest, changes_digest, code_digest, manifest_note
+from zeroize_rewrite._core.manifest import Manifest, changes_digest, code_digest, manifest_note
+from zeroize_rewrite._core.manifest.model import Change
 from zeroize_rewrite._core.patch.sections import ALLOCATED
 from zeroize_rewrite._core.plan.loading import LOAD, UNLOAD, is_hooked_by_tag
 from zeroize_rewrite._core.verify.breach import BreachError
@@ -41,7 +42,7 @@ def _account(stock: Image, hardened: Image, manifest: Manifest) -> None:
     tables = LoaderTables(stock, hardened, manifest)
     changes = [*tables.check(ledger), *_pointers(stock, hardened, manifest, ledger)]
     _check_exports_moved(stock, hardened, manifest)
-    if manifest.added is None:  # format 1 has a digest of the library's code, and none of its own
+    if manifest.outdated:  # only the digest of the library's own code can be checked
         for start, end in (*stock.code_ranges, (manifest.code, hardened.end)):
             ledger.explain(start, end - start)
     else:
@@ -103,7 +104,6 @@ def _pointers(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger)
 
 def _check_added(hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
     added, note, constants = manifest.added, manifest_note(hardened), hardened.loads[-1]
-    assert added is not None
     if hashlib.sha256(hardened.read(manifest.code, added.code_size)).hexdigest() != added.code_sha256:
         raise BreachError("the added code has changed since the library was hardened")
     start = constants.address

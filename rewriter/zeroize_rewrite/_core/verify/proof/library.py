@@ -7,7 +7,23 @@ from functools import partial
 from typing import NamedTuple
 
 from zeroize_analysis.elf.image import Image
-from zeroize_patches.specs import Door, Exit, Mark, Stub, Trampoline
+from zeroize_patches.specs import (
+    CallerStackCall,
+    Door,
+    Exit,
+    InsideCall,
+    Mark,
+    PointerJump,
+    RspWrite,
+    Stub,
+    ThroughSlot,
+    ToCallerStack,
+    ToFunction,
+    ToSetjmp,
+    ToStandIn,
+    Trampoline,
+    WrapStrategy,
+)
 
 from zeroize_rewrite._core.manifest import Manifest
 from zeroize_rewrite._core.verify.breach import BreachError, blaming
@@ -113,7 +129,7 @@ class _Prover:
                 continue
             start, name = self._manifest.code + offset, f"the trampoline of {entry.real:#x}"
             instance = self._reader.entry(offset, entry, self._length)
-            claims = entry.shape, entry.copied, entry.clearing, entry.from_inside, entry.frees_r10
+            claims = entry.strategy, entry.copied, entry.clearing, entry.inside_call, entry.frees_r10
             yield _Obligation(
                 "trampolines",
                 name,
@@ -123,11 +139,11 @@ class _Prover:
                 entry.reserve,
                 entry.copied,
             )
-            if entry.shape == "frameless" and not any(instance.shape == known.shape for known, _ in self._frameless):
+            if entry.is_frameless and not any(instance.shape == known.shape for known, _ in self._frameless):
                 self._frameless.append((instance, entry))
-            if entry.from_inside == "mark" and entry.shape != "frameless" and self._distrusts:
+            if entry.inside_call is InsideCall.MARK and not entry.is_frameless and self._distrusts:
                 self._left[f"ways in from inside {_ALWAYS_FRAMED}"] += 1
-            elif entry.from_inside:
+            elif entry.inside_call is not InsideCall.WIPE:
                 yield _Obligation(
                     "ways in from inside", name, instance, claims, partial(self._from_inside, start, entry)
                 )
@@ -138,10 +154,8 @@ class _Prover:
     def _from_inside(self, start: int, entry: Trampoline, parameters: Parameters) -> None:
         self._world.use(parameters, parameters[RESERVE])
         mark = (
-            Mark(
-                entry.reserve, None if entry.shape == "frameless" else entry.copied, may_clobber_r10_r11=entry.frees_r10
-            )
-            if entry.from_inside == "mark"
+            Mark(entry.reserve, None if entry.is_frameless else entry.copied, may_clobber_r10_r11=entry.frees_r10)
+            if entry.inside_call is InsideCall.MARK
             else None
         )
         self._theorems.call_path(
@@ -153,12 +167,19 @@ class _Prover:
             if reason := _why_not(stub) or self._why_not_mark(stub.mark):
                 self._left[f"stubs {reason}"] += 1
                 continue
-            start, trampoline = self._manifest.code + offset, self._reader.expected(stub)
-            destination = Destination(stub.target, stub.slot, stub.plt, trampoline, keeps_r11=trampoline is None)
+            start, destination = self._manifest.code + offset, self._destination(stub)
             instance, claims = self._reader.stub(offset, stub), stub.mark and stub.mark[1:]
             yield _Obligation(
                 "stubs", f"the stub at {start:#x}", instance, claims, partial(self._stub, start, destination, stub)
             )
+
+    def _destination(self, stub: Stub) -> Destination:
+        route = stub.route
+        if isinstance(route, ToFunction):
+            return Destination(route.target)
+        assert isinstance(route, ThroughSlot)
+        trampoline = self._reader.expected(route)
+        return Destination(route.target, route.slot, route.plt, trampoline, keeps_r11=trampoline is None)
 
     def _why_not_mark(self, mark: Mark | None) -> str | None:
         if mark is None or mark.copied is None:
@@ -195,34 +216,37 @@ class _Prover:
         starts = {place.address: self._manifest.code + place.start for place in self._manifest.moved}
         copies = {place.address: self._manifest.code + place.copy for place in self._manifest.moved}
         last = {detour.instructions[-1].address for _, detour in self._manifest.detours}
-        for moved in self._manifest.additions.moved:
+        for moved in self._manifest.additions.steps:
             start, name, after = (
                 starts[moved.address],
                 f"the detour for {moved.address:#x}",
                 moved.address + len(moved.code),
             )
-            if moved.way_out:
+            action = moved.action
+            if isinstance(action, CallerStackCall):
                 self._left["detours that leave a private stack"] += 1
-            elif moved.pointer_jump:
+            elif isinstance(action, PointerJump):
                 self._left["detours that jump through a pointer"] += 1
-            elif moved.after_call and (moved.rsp_write or moved.exit):
+            elif moved.after_call and action:
                 self._left["detours with two tasks at one instruction"] += 1
             elif moved.after_call:
                 places = {"return address": moved.address, "copy": copies[moved.address]}
                 instance = self._reader.read(start, places, {RESERVE: moved.after_call.reserve}, copies[moved.address])
                 prove = partial(self._after_call, start, moved.address, copies[moved.address])
                 yield _Obligation("sweeps after a call", name, instance, None, prove)
-            elif moved.rsp_write and not _is_arithmetic(self._explorer.code.at(copies[moved.address])):
+            elif isinstance(action, RspWrite) and not _is_arithmetic(self._explorer.code.at(copies[moved.address])):
                 self._left["detours that set rsp from memory or by `leave`"] += 1
-            elif moved.rsp_write:
+            elif isinstance(action, RspWrite):
                 following = after if moved.address in last else starts[after]
-                instance = self._reader.read(start, {"next": following}, {RESERVE: moved.rsp_write.reserve})
+                instance = self._reader.read(start, {"next": following}, {RESERVE: action.reserve})
                 prove = partial(self._rsp_write, start, copies[moved.address], following)
                 yield _Obligation("writes to rsp", name, instance, copies[moved.address] - start, prove)
-            elif exit := moved.exit:
+            elif isinstance(exit := action, Exit):
                 parameters = {RESERVE: exit.reserve}
                 if exit.clearing:
-                    parameters[LENGTH] = self._length(Trampoline(0, exit.reserve, "frameless", 0, exit.clearing))
+                    parameters[LENGTH] = self._length(
+                        Trampoline(0, exit.reserve, WrapStrategy.PATCH_EXITS, 0, exit.clearing)
+                    )
                 instance = self._reader.read(start, {}, parameters)
                 leave = partial(self._exit, instance, exit)
                 yield _Obligation("returns of frameless functions", name, instance, exit[1:], leave, exit.reserve)
@@ -269,9 +293,9 @@ def _is_arithmetic(moved: Decoded) -> bool:
 
 
 def _why_not(stub: Stub) -> str | None:
-    if stub.release:
+    if isinstance(stub.route, ToStandIn):
         return "that wipe the heap"
-    if stub.way_out or stub.saves_place:
+    if isinstance(stub.route, ToCallerStack | ToSetjmp):
         return "that leave a private stack"
     if stub.hands_over:
         return "that hand over"

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from zeroize_patches.specs import Door, Stub, Trampoline
+from zeroize_patches.specs import Door, Stub, ThroughSlot, ToFunction, Trampoline
 
 from zeroize_rewrite._core.manifest import Manifest
 
@@ -45,12 +45,15 @@ class ShapeReader:
         return self.read(self._manifest.code + offset, {"function": entry.real}, parameters)
 
     def stub(self, offset: int, stub: Stub) -> Instance:
-        places = {"target": stub.target, "slot": stub.slot, "plt": stub.plt, "trampoline": self.expected(stub)}
+        route = stub.route
+        places: dict[str, int | None] = {"target": route.target} if isinstance(route, ToFunction) else {}
+        if isinstance(route, ThroughSlot):
+            places = {"target": route.target, "slot": route.slot, "plt": route.plt, "trampoline": self.expected(route)}
         return self.read(self._manifest.code + offset, places, {RESERVE: stub.mark.reserve} if stub.mark else {})
 
-    def expected(self, stub: Stub) -> int | None:
+    def expected(self, route: ThroughSlot) -> int | None:
         """The trampoline that a stub's slot holds unless the function is interposed."""
-        return None if stub.slot is None else self._trampolines.get(stub.target)
+        return self._trampolines.get(route.target)
 
     def door(self, offset: int, door: Door) -> Instance:
         parameters = {RESERVE: door.mark.reserve} if door.mark else {}

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from zeroize_patches.specs import Clearing, Mark, Trampoline
+from zeroize_patches.specs import Clearing, InsideCall, Mark, Trampoline
 
 from zeroize_rewrite._core.verify.breach import BreachError
 
@@ -74,7 +74,7 @@ class Theorems:
         top, depths = self._world.top, set()
         for entered, returned in self._entries(start, entry, length):
             depths.add((top - entered.general[RSP]).constant - 8)
-            if entry.shape != "frameless":
+            if not entry.is_frameless:
                 returned.state.place = entered.read(entered.general[RSP], 8)
                 returned.state.general[RSP] += 8
                 self._once((ending, entry.clearing), returned, entry.clearing)
@@ -202,10 +202,10 @@ class Theorems:
     def _entries(self, start: int, entry: Trampoline, length: Sum) -> Iterator[tuple[SymbolicState, Returned]]:
         """Proves the way from the caller to the function."""
         world, top = self._world, self._world.top
-        floor, is_frameless = top - LINKAGE - length, entry.shape == "frameless"
+        floor, is_frameless = top - LINKAGE - length, entry.is_frameless
         copied = 0 if is_frameless else entry.copied
         for state in self._starts(PROCESSORS, start, copied):
-            if entry.from_inside:
+            if entry.inside_call is not InsideCall.WIPE:
                 state.assume(world.is_from_outside)
             with _on(state.processor.name):
                 world.expect(state.processor, world.deepest, has_signals=False)
@@ -216,7 +216,7 @@ class Theorems:
                     lower = check_arguments(end, top, copied, (R11,) if is_frameless else (R11, RBP))
                     if is_frameless and lower:
                         raise BreachError("it changes rsp")
-                    frame = None if entry.shape in ("fixed", "frameless") else self._frame(end, floor).address
+                    frame = self._frame(end, floor).address if entry.strategy.has_tracked_frame else None
                     arguments_end = top - 8 if is_frameless else top - lower + copied
                     results.append((end, world.after_function(end, floor, arguments_end, frame)))
             yield from results

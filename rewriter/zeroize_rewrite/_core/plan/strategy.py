@@ -1,14 +1,21 @@
-"""What each function takes from its caller's frame, and so how a wipe can be put around it."""
+"""Decides how each function is wrapped.
+
+A frame can be put above a function only if its stack arguments can be copied across that frame. So the choice follows
+from how the function takes its arguments, which `Passing` holds. `Passing.strategy` is the choice for the marks that
+lead to a function, and `trampoline_strategy` narrows it for an entry point once the reserves are known.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import CallSite, Function, Problem
+from zeroize_patches.specs import InsideCall, WrapStrategy
 
 from .analysed import AnalysedLibrary
+from .reserves import Reserve, Reserves
 
 # These return values in, or preserve, registers that the psABI leaves free, and their code need not show it.
 _OTHER_CONVENTION = re.compile(r"^__regcall\d__|@@\d+$")
@@ -32,16 +39,41 @@ class Passing(NamedTuple):
         return not self.hidden and not self.forwards
 
     @property
-    def way(self) -> Literal["frame", "exits"] | None:
-        """Whether a frame of ours can stand above it, or else it can wipe at its own exits."""
+    def strategy(self) -> WrapStrategy | None:
+        """None if the function cannot be wrapped at all."""
         fits_a_frame = not (self.hidden or self.unusual or self.cannot_forward)
         if fits_a_frame and (not self.is_bulky or self.cannot_exit):
-            return "frame"
-        return None if self.cannot_exit else "exits"
+            return WrapStrategy.FORWARDING_FRAME if self.forwards else WrapStrategy.TRACKED_FRAME
+        return None if self.cannot_exit else WrapStrategy.PATCH_EXITS
+
+    @property
+    def gets_frame(self) -> bool:
+        return self.strategy not in (WrapStrategy.PATCH_EXITS, None)
 
     @property
     def obstacle(self) -> Problem | None:
-        return None if self.way else self.cannot_forward or self.cannot_exit
+        """Why the function has no strategy."""
+        return None if self.strategy else self.cannot_forward or self.cannot_exit
+
+
+def trampoline_strategy(passing: Passing, reserve: Reserve, is_isolated: bool) -> WrapStrategy:
+    """An isolated call has had all its arguments copied to the private stack, so a plain frame always serves it."""
+    if not is_isolated and passing.strategy in (WrapStrategy.PATCH_EXITS, WrapStrategy.FORWARDING_FRAME):
+        return passing.strategy
+    return WrapStrategy.TRACKED_FRAME if reserve.is_tracked else WrapStrategy.FIXED_FRAME
+
+
+def inside_call(
+    library: AnalysedLibrary, address: int, strategy: WrapStrategy, passing: Passing, reserves: Reserves
+) -> InsideCall:
+    if address in reserves.marked_on_entry:
+        return InsideCall.MARK
+    if address in library.program.taken:
+        return InsideCall.JUMP
+    if strategy is WrapStrategy.PATCH_EXITS:
+        return InsideCall.MARK if address in reserves.sweeping else InsideCall.JUMP
+    # The library and a callback may jump to each other for ever, which must take no more stack than before.
+    return InsideCall.MARK if strategy is WrapStrategy.TRACKED_FRAME and passing.ends_outside else InsideCall.WIPE
 
 
 def tail_calls(function: Function) -> Iterator[CallSite]:
