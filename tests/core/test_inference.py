@@ -5,6 +5,7 @@ import re
 import pytest
 from support.building import tool
 from support.installed import INSTALLED
+from zeroize_patches.specs import WrapStrategy
 from zeroize_rewrite import Options
 from zeroize_rewrite._core.knowledge import library as knowledge
 from zeroize_rewrite._core.plan.analysed import analyse_library
@@ -49,13 +50,13 @@ def test_no_result_is_cleared_and_no_argument_lost(name, monkeypatch):
     for entry in (entry for entry in exports if entry.spec):
         for declared in filter(None, map(prototypes.get, entry.names)):
             scored += 1
-            kept, copied = entry.spec.clearing.results, None if entry.spec.shape == "frameless" else entry.spec.copied
+            kept, copied = entry.spec.clearing.results, None if entry.spec.is_frameless else entry.spec.copied
             if any(getattr(kept, at) < getattr(declared.results, at) for at in ("rax", "rdx", "xmm0", "xmm1", "x87")):
                 cleared.append(entry.names[0])
             # A forwarding frame is taken down before a jump to code that might read more.
             if (
                 copied is not None
-                and entry.spec.shape != "forwarding"
+                and entry.spec.strategy is not WrapStrategy.FORWARDING_FRAME
                 and (declared.variadic or copied < (declared.stack_bytes or 0))
             ):
                 lost.append((entry.names[0], copied))

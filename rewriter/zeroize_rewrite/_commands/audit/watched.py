@@ -10,13 +10,13 @@ from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.schedule import function_names
 from zeroize_analysis.x86_64.scan import scan_address_loads
-from zeroize_patches.specs import Settings, Trampoline
+from zeroize_patches.specs import Settings, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import ANYTHING, Results
 from zeroize_patches.x86_64.wiping import tripwire
 from zeroize_patches.x86_64.wiping.trampolines import LINKAGE, wipe_length
 
 from zeroize_rewrite._core.knowledge.library import Knowledge
-from zeroize_rewrite._core.manifest import HARDEN_AGAIN, Manifest, read_manifest
+from zeroize_rewrite._core.manifest import Manifest, read_manifest
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.plan.analysed import analyse_library, check_user_names
 from zeroize_rewrite._core.plan.depths import find_depths
@@ -101,8 +101,8 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
     places = [(spec.real, manifest.code + offset, None) for offset, spec in manifest.entries]
     watched, notes, local_names = [], list(knowledge.notes), function_names(image)
     unwatchable = {}
-    if manifest.version == 1:
-        notes.append(HARDEN_AGAIN)
+    if manifest.outdated:
+        notes.append(manifest.outdated)
     if manifest.settings.isolation:
         notes.append("isolated calls run on private stacks, which were not looked at; the caller's stack was")
     unwrapped = [(at, to, why or (_NO_TRAMPOLINE if manifest.partial else None)) for at, to, why in manifest.unwrapped]
@@ -136,7 +136,7 @@ def _results(knowledge: Knowledge, address: int, names: list[str]) -> tuple[Resu
 
 def _wiped(spec: Trampoline, settings: Settings) -> int | None:
     """How deep the trampoline writes when no signal comes, where the manifest settles that."""
-    if spec.shape != "fixed" or spec.isolated or settings.signals == "always":
+    if spec.strategy is not WrapStrategy.FIXED_FRAME or spec.isolated or settings.signals == "always":
         return None
     below = max(tripwire.SPAN, tripwire.overhang(settings) + tripwire.SPACING) if settings.uses_tripwire else 0
     return LINKAGE + wipe_length(spec) + below
