@@ -2,7 +2,7 @@
 
 import re
 
-from zeroize_patches.x86_64 import runtime
+from zeroize_patches.x86_64 import assembler, runtime
 from zeroize_patches.x86_64.isolation import private_stacks
 from zeroize_patches.x86_64.wiping import (
     detours,
@@ -78,6 +78,9 @@ BREAKS = {
 
 
 def break_emitter(monkeypatch, module, emitter, old, new):
+    """The assembler's own checks are switched off, since these breaks are for the checkers that come after it."""
+    monkeypatch.setattr(assembler, "_check_declared", lambda *arguments: None)
+    monkeypatch.setattr(assembler, "_check_order", lambda *arguments: None)
     emit = getattr(module, emitter)
     monkeypatch.setattr(module, emitter, lambda *arguments: re.sub(old, new, emit(*arguments)))
 

@@ -4,13 +4,21 @@ Beyond Intel syntax a line may hold `label:`, a reference `@label` or `@0x1234` 
 after `;`, an unwind rule (see cfi.py), or one of these:
 
     .routine NAME                  starts a function
+    .clobbers REG, ...             the only general registers that a call to it may change; or `nothing`, `caller_saved`
+    .falls_into NAME               it runs on into that routine, which must come next
     .shares_record                 lets it share an unwind record with the like ones around it
     .landing BACK[, shared]        an exception from the call that returns to BACK lands here, or at the shared pad
     .personality NAME              gives it a personality routine other than the usual one
     .align N                       pads
     .bytes HEX[, OFFSET, ADDRESS]  an instruction, whose displacement at OFFSET must lead to ADDRESS
-    .data HEX                      no instruction
+    .constant HEX                  data that belongs to the routine, behind its last instruction
+    .data HEX                      data outside any routine
     .offsets BASE, A, B            two places, as 32-bit offsets from a third
+    .scratch REG, ...              the only general registers that the instructions up to `.end_scratch` may write
+    .moves_stack                   the next instruction moves rsp to a copy of the words that the routine has in use
+
+`link` checks `.clobbers` and `.falls_into` against the decoded instructions, and a routine that runs past its end
+without the second is an error.
 
 An address that is in `Assembly.redirects` leads to that label instead, unless it is written `@0x1234.exact`.
 Every reference takes 32 bits, so the layout is known before the addresses are.
@@ -28,7 +36,7 @@ import keystone
 
 from zeroize_patches.errors import EncodingError
 
-from . import cfi
+from . import cfi, clobbers
 
 _PLACEHOLDER = 0x11223344
 _REFERENCE = re.compile(r"@([\w.]+)")
@@ -61,6 +69,9 @@ class Routine:
     landing: cfi.Landing | None = None
     shares_record: bool = False
     personality: str | None = None
+    clobbers: frozenset[str] | None = None  # None where it does not say
+    falls_into: str | None = None
+    last: bytes = b""  # its last instruction, unless a constant follows that
 
 
 @cache
@@ -114,6 +125,8 @@ class Assembly:
         self.redirects: dict[str, str] = {}
         self._references: list[tuple[int, int, str]] = []  # field, end of instruction, label
         self._offsets: list[tuple[int, int, str]] = []  # field, the address that it counts from, label
+        self._scratch: list[tuple[int, frozenset[str]]] = []  # the start of each open `.scratch`, and its registers
+        self._stack_moves: set[int] = set()
 
     def add(self, source: str) -> None:
         for line in source.splitlines():
@@ -126,12 +139,25 @@ class Assembly:
                 self._instruction(line)
 
     def link(self, base: int, outside: Mapping[str, int]) -> bytes:
+        self.check()
         code = bytearray(self.code)
         for at, origin, label in [*((at, base + end, label) for at, end, label in self._references), *self._offsets]:
             inside = self.labels.get(label)
             target = base + inside if inside is not None else _address(label) if label[0] == "0" else outside[label]
             code[at : at + 4] = (target - origin).to_bytes(4, "little", signed=True)
         return bytes(code)
+
+    def check(self) -> None:
+        """Raises EncodingError if a routine does not do what it declares."""
+        for routine, following in pairwise([*self.routines, None]):
+            assert routine is not None
+            _check_order(routine, following)
+        targets = {end: self.labels[label] for _, end, label in self._references if label in self.labels}
+        declared = {routine.start: routine.clobbers for routine in self.routines if routine.clobbers is not None}
+        finder = clobbers.ClobberFinder(bytes(self.code), targets, declared, self._stack_moves)
+        for routine in self.routines:
+            if routine.clobbers is not None:
+                _check_declared(f"the routine {routine.name}", finder.clobbers(routine.start), routine.clobbers)
 
     def descriptions(self, base: int) -> list[cfi.Description]:
         """The unwind records, for code at `base`."""
@@ -154,9 +180,23 @@ class Assembly:
         elif directive == ".routine":
             self._define(operands[0])
             self.routines.append(Routine(operands[0], here))
+        elif directive == ".clobbers":
+            self.routines[-1].clobbers = clobbers.registers_named(operands)
+        elif directive == ".falls_into":
+            self.routines[-1].falls_into = operands[0]
+        elif directive == ".scratch":
+            self._scratch.append((here, clobbers.registers_named(operands)))
+        elif directive == ".end_scratch":
+            start, allowed = self._scratch.pop()
+            written = clobbers.written_by(bytes(self.code[start:]))
+            _check_declared(f"a piece of {self.routines[-1].name}", written, allowed)
+        elif directive == ".moves_stack":
+            self._stack_moves.add(here)
+        elif directive == ".constant":
+            self._append(bytes.fromhex(operands[0]))
+            self.routines[-1].last = b""
         elif directive == ".bytes":
-            self.code += bytes.fromhex(operands[0])
-            self.routines[-1].end = len(self.code)
+            self._append(bytes.fromhex(operands[0]))
             if len(operands) > 1:
                 self._references.append((here + int(operands[1]), len(self.code), operands[2]))
         elif directive == ".data":
@@ -179,8 +219,33 @@ class Assembly:
         if reference:
             label = self.redirects.get(reference[1], reference[1])
             self._references.append((len(self.code) + at, len(self.code) + len(code), label))
+        self._append(code)
+
+    def _append(self, code: bytes) -> None:
         self.code += code
-        self.routines[-1].end = len(self.code)
+        routine = self.routines[-1]
+        routine.end, routine.last = len(self.code), code
+
+
+def scratch(registers: str, source: str) -> str:
+    """Declares the registers that a piece of assembly writes, for a piece that is pasted into other routines."""
+    return f".scratch {registers}\n{source}\n.end_scratch"
+
+
+def _check_declared(what: str, changed: frozenset[str], declared: frozenset[str]) -> None:
+    if undeclared := changed - declared:
+        raise EncodingError(f"{what} clobbers {', '.join(sorted(undeclared))} without declaring it")
+
+
+def _check_order(routine: Routine, following: Routine | None) -> None:
+    runs_on = clobbers.falls_through(routine.last)
+    if routine.falls_into is None:
+        if runs_on:
+            raise EncodingError(f"the routine {routine.name} runs past its end without declaring it")
+    elif not runs_on:
+        raise EncodingError(f"the routine {routine.name} does not fall into {routine.falls_into}, as it declares")
+    elif following is None or (following.name, following.start) != (routine.falls_into, routine.end):
+        raise EncodingError(f"the routine {routine.falls_into} must come straight after {routine.name}")
 
 
 def _address(label: str) -> int:

@@ -8,10 +8,11 @@ POOL_BYTES = 16384 * CELL  # past this, each cell takes a page from the kernel
 
 
 def allocate() -> str:
-    """A zeroed cell in rax. Preserves every other register."""
+    """A zeroed cell in rax."""
     push, pop = saving("rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11")
     return f"""
     .routine allocate
+        .clobbers rax
         mov eax, {CELL}
         lock xadd qword ptr [rip + @pool_used], rax
         cmp rax, {POOL_BYTES}

@@ -6,6 +6,7 @@ as zeros, and serves calls before any constructor has run.
 """
 
 from .abi import PAGE
+from .assembler import scratch
 
 GRANULE_BITS, CELL_BITS, CELL_COUNT = 24, 6, 16384
 GRANULE, CELL_BYTES = 1 << GRANULE_BITS, 1 << CELL_BITS
@@ -68,20 +69,21 @@ def cell_of(cell: str, address: str, base: str) -> str:
 
 
 def unless_within(address: str, cell: str, kind: int, otherwise: str) -> str:
-    """Jumps unless the address, which it destroys, lies in the cell's region and that is of this kind."""
+    """Jumps unless the address lies in the cell's region and that is of this kind."""
     return f"""
+        .scratch {address}
         sub {address}, qword ptr [{cell} + {LOW}]
         cmp {address}, qword ptr [{cell} + {SIZE}]
         jae @{otherwise}
         cmp byte ptr [{cell} + {KIND}], {kind}
         jne @{otherwise}
+        .end_scratch
     """
 
 
 def open_key(bits: str) -> str:
-    """Destroys rax, rcx and rdx."""
-    return f"xor ecx, ecx\nrdpkru\nor eax, {bits}\nxor eax, {bits}\nwrpkru"
+    return scratch("rax, rcx, rdx", f"xor ecx, ecx\nrdpkru\nor eax, {bits}\nxor eax, {bits}\nwrpkru")
 
 
 def shut_key(bits: str) -> str:
-    return f"xor ecx, ecx\nrdpkru\nor eax, {bits}\nwrpkru"
+    return scratch("rax, rcx, rdx", f"xor ecx, ecx\nrdpkru\nor eax, {bits}\nwrpkru")

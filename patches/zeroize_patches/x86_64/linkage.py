@@ -29,4 +29,4 @@ def gnu_hash(name: str) -> int:
 
 def text(label: str, content: bytes) -> str:
     """A C string, to follow the last instruction of a routine."""
-    return f"\n{label}:\n.bytes {content.hex()}00\n"
+    return f"\n{label}:\n.constant {content.hex()}00\n"

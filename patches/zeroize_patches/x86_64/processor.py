@@ -24,11 +24,12 @@ def margin(register_area: int, settings: Settings) -> int:
 
 
 def detect(settings: Settings) -> str:
-    """Preserves every register. Threads may race here: they store the same values."""
+    """Threads may race here: they store the same values."""
     push, pop = saving("rax", "rbx", "rcx", "rdx", "rsi", "rdi", "r11")
     limit = "" if settings.most_below is None else f"mov edx, {settings.most_below}\ncmp eax, edx\ncmova eax, edx"
     return f"""
     .routine detect
+        .clobbers nothing
         {push}
         .saved rbx, -24
         mov esi, {SSE2}
@@ -86,5 +87,5 @@ def detect(settings: Settings) -> str:
         {pop}
         ret
     detect.request:
-        .bytes {_RUNNING_ON_VALGRIND.to_bytes(48, "little").hex()}
+        .constant {_RUNNING_ON_VALGRIND.to_bytes(48, "little").hex()}
     """

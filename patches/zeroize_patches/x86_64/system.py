@@ -2,6 +2,8 @@
 
 import errno
 
+from .assembler import scratch
+
 WRITE, MMAP, MPROTECT, MUNMAP, MADVISE, GETPID, KILL, MLOCK2 = 1, 9, 10, 11, 28, 39, 62, 325
 OPEN, CLOSE, STAT, PREAD, ACCESS, EXECVE, READLINK = 2, 3, 4, 17, 21, 59, 89
 SIGPROCMASK, PKEY_MPROTECT, PKEY_ALLOC, PKEY_FREE = 14, 329, 330, 331
@@ -14,8 +16,7 @@ _STDERR, _SIGABRT, _UNBLOCK = 2, 6, 1
 
 
 def system_call(number: int) -> str:
-    """Destroys rcx and r11."""
-    return f"mov eax, {number}\nsyscall"
+    return scratch("rax, rcx, r11", f"mov eax, {number}\nsyscall")
 
 
 def test_readable() -> str:
@@ -55,13 +56,14 @@ def die(name: str, reason: str) -> str:
         syscall
         ud2
     {name}.message:
-        .bytes {message.hex()}
+        .constant {message.hex()}
     """
 
 
 def map_zeros(size: int) -> str:
-    """New memory in rax, or a jump to `out_of_memory`. Destroys the registers of a system call."""
+    """New memory in rax, or a jump to `out_of_memory`."""
     return f"""
+        .scratch rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
         xor edi, edi
         mov esi, {size}
         mov edx, {READ_WRITE}
@@ -72,6 +74,7 @@ def map_zeros(size: int) -> str:
         syscall
         cmp rax, {SYSCALL_FAILED}
         jae @out_of_memory
+        .end_scratch
     """
 
 

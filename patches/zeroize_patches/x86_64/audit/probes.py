@@ -102,7 +102,7 @@ def _probe(target: int, row: int) -> str:
         jmp @watch
     {name}.way:
         jmp @{target:#x}
-        .bytes {row.to_bytes(4, "little").hex()}
+        .constant {row.to_bytes(4, "little").hex()}
     """
 
 
@@ -117,7 +117,7 @@ def _probe_in_trampoline(call: int, row: int) -> str:
         jmp @watch
     {name}.way:
         jmp @{name}.outside
-        .bytes {row.to_bytes(4, "little").hex()}
+        .constant {row.to_bytes(4, "little").hex()}
     {name}.outside:
         clc
         jmp @{after}
@@ -130,7 +130,7 @@ def _spare(number: int, row: int) -> str:
     return f"""
     {name}:
         jmp @{name}.on
-        .bytes {row.to_bytes(4, "little").hex()}
+        .constant {row.to_bytes(4, "little").hex()}
     {name}.on:
         jmp qword ptr [rip + @spare_target{number}]
     """

@@ -63,9 +63,9 @@ def attach(tally_path: bytes, tally_size: int) -> str:
         xor eax, eax
         ret
     {TALLY_PATH}:
-        .bytes {tally_path.hex()}00
+        .constant {tally_path.hex()}00
     attach.message:
-        .bytes {_UNREACHABLE.hex()}
+        .constant {_UNREACHABLE.hex()}
     """
 
 

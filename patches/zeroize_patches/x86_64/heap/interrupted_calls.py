@@ -118,7 +118,8 @@ def _adopting() -> str:
         {leave}
         ret
 
-    .routine watched_handler            ; what to install for the handler in rax. Destroys rcx, rdx and rsi.
+    .routine watched_handler            ; what to install for the handler in rax
+        .clobbers rax, rcx, rdx, rsi
         cmp dword ptr [rip + @watched_bits], 0
         je @watched_handler.done
         cmp rax, {_SIG_HOLD}
@@ -177,8 +178,9 @@ def _cancel() -> str:
 
 
 def _find_stack(name: str, address: str, otherwise: str) -> str:
-    """The cell of the private stack that holds the address, in r9. It uses no stack, and destroys rax, rcx and r8."""
+    """The cell of the private stack that holds the address, in r9. It uses no stack."""
     return f"""
+        .scratch rax, rcx, r8, r9
         mov ecx, {_KEYS}
     {name}:
         sub ecx, 1
@@ -191,6 +193,7 @@ def _find_stack(name: str, address: str, otherwise: str) -> str:
         mov rax, {address}
         {unless_within("rax", "r9", STACK, name)}
         mov r9, qword ptr [r9 + {FIRST_CELL}]
+        .end_scratch
     """
 
 

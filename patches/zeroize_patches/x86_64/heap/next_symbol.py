@@ -26,6 +26,7 @@ def find_anywhere() -> str:
 def _find(name: str, is_past_us: bool) -> str:
     return f"""
     .routine {name}                     ; the name at rdi, whose GNU hash is esi: its address or 0, and its file in rdx
+        .clobbers caller_saved
         push 0
         push 0
         push {is_past_us:d}
@@ -163,6 +164,7 @@ def _search_file(base: str) -> str:
         ret
 
     .routine is_wanted                  ; ZF if symbol r12, which it leaves in rdx, defines the name
+        .clobbers rax, rdx, rsi, rdi
         lea rdx, [r12 + r12*2]
         lea rdx, [r9 + rdx*8]
         cmp word ptr [rdx + {_SECTION}], 0

@@ -144,11 +144,13 @@ def _thunks() -> str:
 
 
 def _is_on_signal_stack(address: str, context: str) -> str:
-    """Sets CF if it is. Destroys rax."""
+    """Sets CF if the address lies on the signal stack that the context names."""
     return f"""
+        .scratch rax
         mov rax, {address}
         sub rax, qword ptr [{context} + {_STACK}]
         cmp rax, qword ptr [{context} + {_STACK_BYTES}]
+        .end_scratch
     """
 
 

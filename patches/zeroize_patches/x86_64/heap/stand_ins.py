@@ -144,6 +144,7 @@ def _reallocate(name: str) -> str:
 
 _RESIZE_IN_PLACE = f"""
     .routine resize_in_place            ; the block at rdi, of rdx bytes, to rsi. It wipes what is given up.
+        .clobbers rax, rcx, rdi, r8, r9, r10, r11
         mov rcx, rdx
         sub rcx, rsi
         cmp rdx, {SMALL_BLOCK}
@@ -177,6 +178,7 @@ _RESIZE_IN_PLACE = f"""
 
 _MOVE = f"""
     .routine move_block                 ; the block at rdi, of rdx bytes, to a new one of rsi or more; or 0
+        .clobbers caller_saved
         {saving("rdi", "rsi", "rdx", "rax", "rax")[0]}
         call qword ptr [rip + @slot.__errno_location]
         mov qword ptr [rsp + 8], rax
@@ -240,6 +242,7 @@ def _start(deletes: list[str], may_be_hooked: bool) -> str:
     cxx_library = f"{file_of(_IN_CXX_LIBRARY)}\nmov qword ptr [rsp], rax" if deletes else ""
     return f"""
     .routine start_heap
+        .clobbers caller_saved
         push rbx
         .cfa rsp, 16
         .saved rbx, -16
@@ -273,9 +276,10 @@ def _start(deletes: list[str], may_be_hooked: bool) -> str:
         syscall
         jmp @start_heap.done
     start_heap.warning:
-        .bytes {_WARNING.hex()}
+        .constant {_WARNING.hex()}
 
     .routine file_of                    ; the load address of the file that holds rdi, or 0
+        .clobbers caller_saved
         {"call @unhook" if may_be_hooked else ""}
         push 0
         push 0

@@ -21,7 +21,8 @@ def zero_block() -> str:
         f"or rax, qword ptr [rdi + r10 - {at}]\nor r11, qword ptr [rdi + r10 - {at - 8}]" for at in range(_LINE, 0, -16)
     )
     return f"""
-    .routine zero_block                 ; rcx bytes at rdi. It keeps rdi, rsi and rdx.
+    .routine zero_block                 ; rcx bytes at rdi
+        .clobbers rax, rcx, r8, r9, r10, r11
         lea rax, [rcx - 16]
         cmp rax, {_SHORT - 16}
         ja @zero_block.other
@@ -75,6 +76,7 @@ def zero_block() -> str:
         ret
 
     .routine holds_something            ; ZF is clear if any of the rcx bytes at rdi is set. It zeroes rax and r11.
+        .clobbers rax, r10, r11
         mov r10, rcx
         xor eax, eax
         xor r11d, r11d
@@ -97,6 +99,7 @@ def zero_block() -> str:
         ret
 
     .routine discard                    ; the whole pages from rdi, a page's start, to rsi. If ZF, rsi bytes are gone.
+        .clobbers rax, rcx, rdx, rsi, r11
         and rsi, {-PAGE}
         sub rsi, rdi
         cmp rsi, {_WORTH_A_SYSTEM_CALL}
@@ -113,6 +116,7 @@ def zero_block() -> str:
 def copy_block() -> str:
     return f"""
     .routine copy_block                 ; rcx bytes from rsi to rdi
+        .clobbers rax, rcx, rsi, rdi, r8, r10, r11
         cmp rcx, {PAGE}
         ja @copy_block.pages
         rep movsb byte ptr [rdi], byte ptr [rsi]

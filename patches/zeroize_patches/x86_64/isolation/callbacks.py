@@ -94,6 +94,7 @@ def _sort_target(kept: Mapping[str, str | None]) -> str:
     return f"""
     .align 16
     .routine is_ours                    ; CF if the function in r11, which it may replace, is to run where we are
+        .clobbers r11
         {push}
         lea rax, [rip + @{FILE_START}]
         cmp r11, rax
@@ -118,6 +119,7 @@ def _step_out_and_back() -> str:
     push, pop = saving("rax", "rcx", "rdx", "r15")
     return f"""
     .routine step_out                   ; of the stack in rbx, whose rsp is in r13. Gives a ticket in r12.
+        .clobbers r11, r12
         {push}
         {domain("r15")}
         movzx r12d, word ptr [r15 + {AGE}]
@@ -134,6 +136,7 @@ def _step_out_and_back() -> str:
         ret
 
     .routine step_back                  ; perhaps on another thread
+        .clobbers r11
         {push}
         {domain("r15")}
     step_back.claim:
@@ -172,6 +175,7 @@ def _step_out_and_back() -> str:
 _LOW_VECTORS = "\n".join(f"xorps xmm{n}, xmm{n}" for n in range(8))
 _CLEAR_VECTORS = f"""
     .routine clear_vectors              ; a signal that interrupts a waiting import finds nothing in them
+        .clobbers nothing
         cmp dword ptr [rip + @level], {AVX}
         jb @clear_vectors.low
         vzeroupper
@@ -181,6 +185,7 @@ _CLEAR_VECTORS = f"""
 """
 _KEEP_CALLBACKS = f"""
     .routine keep_callbacks             ; after a setjmp, any callback may jump straight back to this stack
+        .clobbers r11
         call @find_own_stack
         je @keep_callbacks.done
         mov byte ptr [r11 + {KEEPS_CALLBACKS}], 1
@@ -258,6 +263,7 @@ def _caller_stack_routine(call: CallerStackCall, settings: Settings, resume: str
     """
     return f"""
     .routine {name}
+        .clobbers caller_saved
         .personality opening_personality
         {sort if call.kind in ("call", "jump") else ""}
         push rbp

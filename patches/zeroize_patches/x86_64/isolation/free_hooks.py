@@ -46,7 +46,8 @@ def _hooks() -> str:
     .routine hooks
         {"".join(each)}
 
-    .routine unhook                     ; the function in rdi: what it stands for. Destroys rax and rcx.
+    .routine unhook                     ; the function in rdi: what it stands for
+        .clobbers rax, rcx, rdi
         {domain("rcx")}
         mov rax, rdi
         sub rax, qword ptr [rcx + {HOOKS}]
@@ -66,6 +67,7 @@ def _start() -> str:
     )
     return f"""
     .routine offer_hooks                ; to the domain in r15, which this file founds
+        .clobbers rax
         {"".join(originals)}
         lea rax, [rip + @hooks]
         mov qword ptr [r15 + {HOOKS}], rax
@@ -74,6 +76,7 @@ def _start() -> str:
         ret
 
     .routine redirect_files             ; all that are loaded by now
+        .clobbers caller_saved
         mov rdi, qword ptr [r15 + {REDIRECT}]
         jmp qword ptr [rip + @slot.dl_iterate_phdr]
     hooked_names:
@@ -137,6 +140,7 @@ def _redirect_file() -> str:
 def _redirect_table() -> str:
     return f"""
     .routine redirect_table             ; from rbx to r14, in the file at rbp, with the symbols in r12 and names in r13
+        .clobbers caller_saved, rbx, r15
         sub rbx, {_RELA_BYTES}
     redirect_table.next:
         add rbx, {_RELA_BYTES}
@@ -208,6 +212,7 @@ def _write_slot() -> str:
 
     return f"""
     .routine write_slot                 ; r15 to rdi. A slot that was read-only is made so again.
+        .clobbers caller_saved
         mov r8, rdi
         mov esi, {_WAKE_OP}
         xor edx, edx

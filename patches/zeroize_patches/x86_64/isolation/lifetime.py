@@ -38,6 +38,7 @@ def routines(isolation: Isolation) -> str:
     require = f"cmp dword ptr [r15 + {KEY}], 0\nje @no_protection_keys"
     return f"""
     .routine start_isolation
+        .clobbers caller_saved
         {enter}
         {domain("r15")}
         call @retire_stacks             ; those of calls made before now have no key
@@ -55,6 +56,7 @@ def routines(isolation: Isolation) -> str:
     {die("no_protection_keys", "this library was hardened to require a memory protection key, and none is available")}
 
     .routine tell_watcher
+        .clobbers caller_saved
         cmp qword ptr [rip + @slot.{WATCH}], 0
         je @tell_watcher.none
         jmp qword ptr [rip + @slot.{WATCH}]
@@ -62,6 +64,7 @@ def routines(isolation: Isolation) -> str:
         ret
 
     .routine end_isolation              ; at dlclose, or at exit, when other threads may still be making calls
+        .clobbers caller_saved
         {enter}
         {domain("r15")}
         call @retire_stacks

@@ -63,6 +63,7 @@ def _find_own_stack() -> str:
     return f"""
     .align 16
     .routine find_own_stack             ; the cell of the private stack that rsp is on in r11, or 0; ZF for 0
+        .clobbers r11
         {push}
         {domain("rax")}
         {cell_of("r11", "rsp", "rax")}
@@ -104,6 +105,7 @@ def _take(isolation: Isolation) -> str:
     return f"""
     .align 16
     .routine take_stack                 ; for the outer frame on rbp: its cell in rbx, and the rsp to run on in r11
+        .clobbers r11, rbx
         {push}
         {keep}
         {domain("rsi")}
@@ -144,12 +146,13 @@ def _take(isolation: Isolation) -> str:
 
 
 def _masking() -> str:
-    """Each takes the place of the caller's mask in r11, and preserves every other register."""
+    """Each takes the place of the caller's mask in r11."""
     names = ("rax", "rcx", "rdx", "rsi", "rdi", "r10")
     push, pop = saving(*names)
     call = f"mov r10d, 8\n{system_call(SIGPROCMASK)}\nxor r11d, r11d"
     return f"""
     .routine block_signals
+        .clobbers r11
         {push}
         mov edi, {_BLOCK}
         lea rsi, [rip + @deferred_signals]
@@ -161,6 +164,7 @@ def _masking() -> str:
         ret
 
     .routine restore_signals
+        .clobbers r11
         {push}
         mov edi, {_SET_MASK}
         mov rsi, r11

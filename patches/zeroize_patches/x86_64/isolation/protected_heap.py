@@ -41,7 +41,8 @@ def routines() -> str:
 def _tests() -> str:
     return f"""
     .align 16
-    .routine is_protected               ; CF if the block at rdi is. Destroys rax and r11.
+    .routine is_protected               ; CF if the block at rdi is
+        .clobbers rax, r11
         {domain("rax")}
         {cell_of("r11", "rdi", "rax")}
         mov rax, rdi
@@ -53,10 +54,13 @@ def _tests() -> str:
         ret
 
     .routine stays_protected            ; the same for a block to resize, which may be none
+        .clobbers rax, r11
+        .falls_into is_protecting
         test rdi, rdi
         jne @is_protected
 
-    .routine is_protecting              ; CF in a call whose blocks are to be protected. Destroys r11.
+    .routine is_protecting              ; CF in a call whose blocks are to be protected
+        .clobbers r11
         call @find_own_stack
         je @is_protected.no
         cmp byte ptr [r11 + {PROTECTS_HEAP}], 0
@@ -70,7 +74,8 @@ def _tests() -> str:
 
 def _locking() -> str:
     return f"""
-    .routine lock_class                 ; the size class in rdx. Destroys rax, rcx and r11.
+    .routine lock_class                 ; the size class in rdx
+        .clobbers rax, rcx, r11
         mov eax, 1
         xchg dword ptr [r15 + rdx*4 + {HEAP_LOCKS}], eax
         test eax, eax
@@ -90,6 +95,7 @@ def _allocate() -> str:
     enter, leave = keeping("rbx", "rbp", "r12", "r13", "r14", "r15")
     return f"""
     .routine allocate_protected         ; rdi bytes of zeros, aligned to rsi, a power of two; or 0. The key is open.
+        .clobbers caller_saved
         {enter}
         {domain("r15")}
         mov r12d, {_HEADER}
@@ -185,6 +191,7 @@ def _with_key_open(name: str, body: str) -> str:
     enter, leave = keeping("rbx", "rbp", "r12", "r13", "r14", "r15")
     return f"""
     .routine {name}
+        .clobbers caller_saved
         {enter}
         mov rbx, rdi
         mov rbp, rsi
@@ -295,6 +302,7 @@ def _reallocate() -> str:
     {_with_key_open("resize_protected", body)}
 
     .routine no_memory
+        .clobbers caller_saved
         push rax
         .cfa rsp, 16
         call qword ptr [rip + @slot.__errno_location]
@@ -305,17 +313,21 @@ def _reallocate() -> str:
         ret
 
     .routine resize_array_protected
+        .falls_into reallocate_protected
         mov rax, rsi
         mul rdx
         jo @no_memory
         mov rsi, rax
 
     .routine reallocate_protected       ; as realloc
+        .clobbers caller_saved
+        .falls_into allocate_or_fail
         test rdi, rdi
         jne @resize_protected
         mov rdi, rsi
 
     .routine allocate_or_fail           ; as malloc
+        .clobbers caller_saved
         xor esi, esi
         push rax
         .cfa rsp, 16

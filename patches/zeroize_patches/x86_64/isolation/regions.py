@@ -55,7 +55,8 @@ def routines() -> str:
 def _reserve() -> str:
     push, pop = saving("rsi", "rdi")
     return f"""
-    .routine reserve_at                 ; rsi bytes of address space at rdi, and nowhere else. ZF if it has. Keeps both.
+    .routine reserve_at                 ; rsi bytes of address space at rdi, and nowhere else. ZF if it has
+        .clobbers rax, rcx, rdx, r8, r9, r10, r11
         {push}
         {_MAP_NOTHING}
         cmp rax, {-errno.EAGAIN}        ; after mlockall a new mapping counts as locked, and this one is past the limit
@@ -89,7 +90,9 @@ def _reserve() -> str:
 
 def _furnish() -> str:
     return f"""
-    .routine furnish                    ; makes rsi reserved bytes at rdi usable. ZF if it has. Keeps both.
+    .routine furnish                    ; makes rsi reserved bytes at rdi usable. ZF if it has
+        .clobbers rax, rcx, rdx, r10, r11
+        .falls_into protect
         mov edx, {_DONT_NEED}
         {system_call(MADVISE)}
         test eax, eax
@@ -100,6 +103,7 @@ def _furnish() -> str:
         mov edx, {READ_WRITE}
 
     .routine protect                    ; the same with the access in edx
+        .clobbers rax, rcx, rdx, r10, r11
         mov r10d, dword ptr [r15 + {KEY}]
         mov eax, {PKEY_MPROTECT}
         mov ecx, {MPROTECT}
@@ -122,6 +126,7 @@ def _map_region() -> str:
     push, pop = saving("rdi", "rsi")
     return f"""
     .routine map_region                 ; of rsi bytes, a multiple of a page, and the kind in edi: its cell in rbx, or 0
+        .clobbers caller_saved, rbx
         {enter}
         mov dword ptr [rsp], edi
         mov dword ptr [rsp + 4], {_MOST_REFUSALS}
@@ -199,6 +204,7 @@ def _map_region() -> str:
         jmp @map_region.done
 
     .routine unmap_region               ; of the cell in rbx
+        .clobbers rax, rcx, rdx, rsi, rdi, r11
         mov rdi, qword ptr [rbx + {LOW}]
         mov rsi, qword ptr [rbx + {SIZE}]
         sub rdi, {GUARD}
@@ -214,6 +220,7 @@ def _map_region() -> str:
 def _cells() -> str:
     return f"""
     .routine claim_cells                ; r13 of them, from the address in rbp: the first in rbx. ZF if all were free.
+        .clobbers rax, rcx, rdx, rsi, rbx
         {cell_of("rbx", "rbp", "r15")}
         lea rdx, [r15 + {CELLS + CELL_COUNT * CELL_BYTES}]
         mov rcx, rbx
@@ -237,6 +244,7 @@ def _cells() -> str:
         ret
 
     .routine free_cells                 ; those whose head is rbx, that one last
+        .clobbers rcx, rdx
         lea rdx, [r15 + {CELLS + CELL_COUNT * CELL_BYTES}]
         mov rcx, rbx
     free_cells.count:
@@ -258,6 +266,7 @@ def _cells() -> str:
 def _locking() -> str:
     return f"""
     .routine lock_region                ; of the cell in rbx. It may fail: the limit is the user's.
+        .clobbers rax, rcx, rdx, rsi, rdi, r11
         cmp dword ptr [rip + @level], 0
         jne @lock_region.detected
         call @detect
@@ -276,7 +285,8 @@ def _locking() -> str:
     lock_region.done:
         ret
 
-    .routine lock_again                 ; a child inherits no lock. Destroys rbx.
+    .routine lock_again                 ; a child inherits no lock
+        .clobbers rax, rcx, rdx, rsi, rdi, r11, rbx
         cmp dword ptr [r15 + {IS_LOCKED}], 0
         jne @lock_again.done
         mov dword ptr [r15 + {IS_LOCKED}], 1

@@ -23,6 +23,7 @@ def routines(isolation: Isolation) -> str:
     start, end = keeping("rbx", "r15")
     return f"""
     .routine watch_forks                ; a child holds the keys even if it never makes a call
+        .clobbers caller_saved
         mov rax, qword ptr [rip + @slot.__register_atfork]
         test rax, rax
         cmove rax, qword ptr [rip + @slot.pthread_atfork]
@@ -41,6 +42,7 @@ def routines(isolation: Isolation) -> str:
         ret
 
     .routine join_domain                ; gives the domain to use in r15, and clears ZF if the loader lists this file
+        .clobbers caller_saved, r15
         {enter}
         lea rax, [rip + @domain]
         mov qword ptr [rsp + {_FOUND}], rax

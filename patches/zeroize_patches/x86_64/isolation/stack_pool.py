@@ -62,14 +62,15 @@ def routines(isolation: Isolation) -> str:
     )
 
 
-def _preserving(name: str) -> str:
-    """Starts a routine whose body has the domain in r15, and is free to use all registers. Only rbx comes back."""
+def _preserving(name: str, gives_cell: bool = False) -> str:
+    """Starts a routine whose body has the domain in r15 and many registers to use. It may give a cell in rbx."""
     push, pop = saving(*_PRESERVED)
     same = "\n".join(f".same r{n}" for n in range(12, 16))
     zeros = "\n".join(f"push 0\n.cfa rsp, {16 + 8 * n}" for n in range(_DEEPEST_WORDS))
     saved = "\n".join(f".saved r{n}, {-16 - 8 * _PRESERVED.index(f'r{n}')}" for n in range(12, 16))
     return f"""
     .routine {name}
+        .clobbers {"rbx" if gives_cell else "nothing"}
         {push}
         {saved}
         {domain("r15")}
@@ -82,6 +83,7 @@ def _preserving(name: str) -> str:
         ret
 
     .routine {name}_body
+        .clobbers caller_saved, {"rbx, " if gives_cell else ""}r12, r13, r14
     """
 
 
@@ -115,7 +117,7 @@ def _take_away(least_age: int) -> str:
 
 def _find_stack(size: int) -> str:
     return f"""
-    {_preserving("find_stack")}         ; for the outer frame on rbp
+    {_preserving("find_stack", gives_cell=True)} ; for the outer frame on rbp
         call @lock_again
         {_each_stack("find_stack.idle", "find_stack.all_busy")}
         cmp qword ptr [rbx + {CALLER}], 0
@@ -177,6 +179,7 @@ def _find_stack(size: int) -> str:
 def _taking_away(size: int) -> str:
     return f"""
     .routine take_away                  ; a stack from an abandoned call, among the next r13. ZF if it has, in rbx.
+        .clobbers caller_saved, rbx, r12, r13, r14
         mov rbx, qword ptr [r15 + {NEXT_SUSPECT}]
         test rbx, rbx
         cmove rbx, qword ptr [r15 + {FIRST_STACK}]
@@ -237,6 +240,7 @@ def _taking_away(size: int) -> str:
         ret
 
     .routine end_absence                ; of the call in rbx, if it is still counted for the thread in rax
+        .clobbers rax, rcx
         xor ecx, ecx
         test rax, rax
         je @end_absence.done
@@ -257,6 +261,7 @@ def _lowest_kept(register: str) -> str:
 def _resizing() -> str:
     return f"""
     .routine shrink                     ; the suspended stack in rbx
+        .clobbers rax, rcx, rsi, rdi, r11, r14
         {_hold_suspended("shrink.done")}
         cmp byte ptr [rbx + {IS_SHRUNK}], 0
         jne @shrink.shrunk
@@ -272,10 +277,12 @@ def _resizing() -> str:
         ret
 
     {_preserving("grow_again")}         ; the stack in rbx, which was suspended with its rsp in r13
+        .falls_into map_below
         mov r14, r13
         {_lowest_kept("rsi")}
 
     .routine map_below                  ; the stack in rbx, up to rsi
+        .clobbers caller_saved
         mov rdi, qword ptr [rbx + {LOW}]
         sub rdi, {GUARD}
         sub rsi, rdi
@@ -296,7 +303,7 @@ def _resizing() -> str:
 
 def _find_suspended() -> str:
     return f"""
-    {_preserving("find_suspended")}     ; a call that this thread has suspended and not abandoned, or 0
+    {_preserving("find_suspended", gives_cell=True)} ; a call that this thread has suspended and not abandoned, or 0
         {_each_stack("find_suspended.next", "find_suspended.done")}
         {OWN_THREAD}
         cmp rax, qword ptr [rbx + {THREAD}]
@@ -319,6 +326,7 @@ def _is_gone() -> str:
     restore = "\n".join(f"movups {name}, xmmword ptr [rsp + {16 * n}]" for n, name in vectors)
     return f"""
     .routine is_gone                    ; ZF if the outer frame of the call in rbx no longer names its cell
+        .clobbers caller_saved
         mov rsi, qword ptr [rbx + {CALLER}]
         cmp rsi, {_RETIRED}
         jbe @is_gone.no
@@ -376,7 +384,8 @@ def _is_gone() -> str:
 
 def _retire() -> str:
     return f"""
-    .routine retire_stacks              ; unmaps the idle ones, for good. Destroys rbx.
+    .routine retire_stacks              ; unmaps the idle ones, for good
+        .clobbers rax, rcx, rsi, rdi, r11, rbx
         {_each_stack("retire_stacks.next", "retire_stacks.done")}
         xor eax, eax
         mov ecx, {_RETIRED}

@@ -160,6 +160,7 @@ def routines() -> str:
     push, pop = saving(*names)
     return f"""
     .routine copy_generously            ; r11 bytes of arguments, at most a page, or up to the end of the caller's stack
+        .clobbers r11
         {push}
         mov r8, r11
         lea rsi, [rbp + r8 + 15]

@@ -1,4 +1,4 @@
-"""Notes the call stack of each allocation and each release, and leaves the program's residue where it is.
+"""Notes the call stack of each allocation and each free, and leaves the program's residue where it is.
 
 The allocator's functions jump here first. So that no residue is hidden or moved, this code uses no stack, no vector
 register and no heap, and restores every register but rcx and r11, which any system call overwrites too. For a call
@@ -47,10 +47,10 @@ def assemble() -> Assembly:
     assembly = Assembly()
     for role in _ARGUMENTS:
         assembly.add(_entry(role))
-    assembly.add(_walk() + _intern() + _release() + _returned() + _stamp())
+    assembly.add(_walk() + _intern() + _record_free() + _returned() + _stamp())
     assembly.add(f"""
     multiplier:
-        .bytes {layout.MULTIPLIER.to_bytes(8, "little").hex()}
+        .constant {layout.MULTIPLIER.to_bytes(8, "little").hex()}
         .align {layout.RETURN_STUB_SIZE}
     .routine return_stubs
     """)
@@ -81,7 +81,7 @@ def thunk(entry: int) -> bytes:
         lea rcx, [rip + @resume]
         jmp qword ptr [rip + @entry]
     entry:
-        .bytes {entry.to_bytes(8, "little").hex()}
+        .constant {entry.to_bytes(8, "little").hex()}
     resume:
     """)
     return assembly.link(0, {})
@@ -135,7 +135,7 @@ def _walk() -> str:
         mov rdx, rax
         imul rdx, {_MULTIPLIER}
         shr rdx, {64 - layout.RULE_BITS}
-    walk.probe:
+    walk.slot:
         imul rcx, rdx, {layout.RULE.size}
         lea r10, [rip + @rules]
         add r10, rcx
@@ -144,7 +144,7 @@ def _walk() -> str:
         inc edx
         and edx, {(1 << layout.RULE_BITS) - 1}
         cmp qword ptr [r10], 0
-        jne @walk.probe
+        jne @walk.slot
     walk.ask:
         int3                            ; the tracer adds the rule for rax, and goes back to walk.look_up
         jmp @intern
@@ -172,23 +172,23 @@ def _intern() -> str:
         mov rdx, r9
         shr rdx, {64 - layout.STACK_BITS}
         mov r10d, {layout.STACK_PROBES}
-    intern.probe:
+    intern.slot:
         inc edx
         imul rcx, rdx, {layout.STACK.size}
         lea rdi, [rip + @stacks]
         add rdi, rcx
         cmp qword ptr [rdi], r9
-        je @release
+        je @record_free
         xor eax, eax
         lock cmpxchg qword ptr [rdi], r9
         je @intern.copy
         dec r10d
-        jne @intern.probe
+        jne @intern.slot
         xor edx, edx
-        jmp @release
+        jmp @record_free
     intern.copy:
         test r8, r8
-        je @release
+        je @record_free
         mov rax, qword ptr [r11 + r8*8 + {RecorderField.FRAMES - 8}]
         mov qword ptr [rdi + r8*8], rax
         dec r8
@@ -197,8 +197,9 @@ def _intern() -> str:
 
 
 def _row(address: str, table: str, bits: int, unit_bits: int, row_size: int) -> str:
-    """The table's row for an address, in r10. Destroys rcx."""
+    """The table's row for an address, in r10."""
     return f"""
+        .scratch rcx, r10
         mov r10, {address}
         shr r10, {layout.REGION_BITS}
         imul r10, {_MULTIPLIER}
@@ -210,6 +211,7 @@ def _row(address: str, table: str, bits: int, unit_bits: int, row_size: int) -> 
         imul rcx, rcx, {row_size}
         lea r10, [rip + @{table}]
         add r10, rcx
+        .end_scratch
     """
 
 
@@ -217,20 +219,20 @@ def _block_row(address: str) -> str:
     return _row(address, "blocks", layout.BLOCK_BITS, _BLOCK_ALIGNMENT_BITS, layout.BLOCK.size)
 
 
-def _release() -> str:
+def _record_free() -> str:
     """Marks the old block as freed before the allocator can give it to another thread."""
     return f"""
-    .routine release
+    .routine record_free
         mov {_field(RecorderField.STACK_ID)}, rdx
         mov {_field(RecorderField.OLD_END)}, 0
         mov rsi, {_field(RecorderField.OLD_BLOCK)}
         test rsi, rsi
-        je @release.done
+        je @record_free.done
         {_block_row("rsi")}
         cmp qword ptr [r10], rsi
-        jne @release.done
+        jne @record_free.done
         cmp dword ptr [r10 + {_BLOCK_FREED}], 0
-        jne @release.done               ; the allocator has called itself, and the outer call counts
+        jne @record_free.done           ; the allocator has called itself, and the outer call counts
         mov eax, dword ptr [r10 + {_BLOCK_ALLOCATED}]
         shl rax, {layout.ID_BITS}
         or rax, rdx
@@ -242,7 +244,7 @@ def _release() -> str:
         cmova rax, qword ptr [r10 + {_BLOCK_SIZE}]
         add rax, rsi
         mov {_field(RecorderField.OLD_END)}, rax
-    release.done:
+    record_free.done:
         cmp {_field(RecorderField.RETURN)}, 0
         je @stamp
         lea rax, [rip + @workspace.0]

@@ -24,6 +24,7 @@ def mark_or_refuse(name: str, frame_bytes: int, settings: Settings) -> str:
     """
     return f"""
     .routine {name}
+        .clobbers nothing
         push qword ptr [rsp + 8]
         .cfa rsp, 16
         add qword ptr [rsp], {frame_bytes + below_inner_frame(settings) - 16}
@@ -50,6 +51,7 @@ def routines() -> str:
         jmp @mark.judge
 
     .routine claim_inner
+        .clobbers nothing
         push rax
         .cfa rsp, 16
         mov rax, rsp

@@ -48,6 +48,7 @@ def routines(settings: Settings) -> str:
     {_personality(settings)}
 
     .routine unwind_tracked             ; the landing pad of every tracked frame
+        .falls_into unwind
         {FRAME}
         {settings.branch_target}
         call @release

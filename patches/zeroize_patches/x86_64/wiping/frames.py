@@ -34,34 +34,35 @@ def index(target: str, address: str) -> str:
 
 
 def _if_of_another_stack(hint: str, label: str) -> str:
-    """rcx is the last address of the granule. Destroys the hint, which may be hidden."""
+    """Jumps if the hint, which may be hidden, was not written for the granule whose last address is in rcx."""
     return f"""
+        .scratch {hint}
         sub {hint}, rcx
         add {hint}, {GRANULE - 1}
         shl {hint}, {_HIDING_BITS}
         shr {hint}, {_HIDING_BITS}
         cmp {hint}, {REACH}
         jae @{label}
+        .end_scratch
     """
 
 
 def seal() -> str:
-    """Fills the frame on rbp for the floor in r11, but for the words that belong to its hints. Destroys rax."""
+    """Fills the frame on rbp for the floor in r11, but for the words that belong to its hints."""
     return f"""
+        .scratch rax
         lea rax, [rbp + r11]
         neg rax
         mov qword ptr [rbp - {FLOOR}], r11
         mov qword ptr [rbp - {SEAL}], rax
         mov qword ptr [rbp - {CANARY}], {CANARY_VALUE}
         mov qword ptr [rbp - {FORWARDS}], 0
+        .end_scratch
     """
 
 
 def claim() -> str:
-    """Fills the frame on rbp for the floor in r11 and writes its hints. Preserves every register.
-
-    It runs on into `arm`, which must come next.
-    """
+    """Fills the frame on rbp for the floor in r11 and writes its hints."""
     push, pop = saving("rax", "rcx", "rdx", "rsi")
     return f"""
     .routine claim.displacing           ; another stack may have moved on by the time that its hint would be put back
@@ -75,6 +76,8 @@ def claim() -> str:
 
     .align 64
     .routine claim
+        .clobbers nothing
+        .falls_into arm
         {push}
         {seal()}
         lea rdx, [rip + @hints]
@@ -103,12 +106,13 @@ def claim() -> str:
 
 
 def release(name: str) -> tuple[str, str]:
-    """Takes the hints of the frame on rbp back, and leaves the length to wipe in rcx. Destroys r8 to r11.
+    """Takes the hints of the frame on rbp back, and leaves the length to wipe in rcx.
 
     The second part is the rare path, to be placed out of line. Another frame's hint means that a call inside this
     one never returned, or that the stack was copied away meanwhile. Marks may have lowered that frame's floor.
     """
     usual = f"""
+        .scratch rcx, r8, r9, r10, r11
         mov r11, qword ptr [rbp - {FLOOR}]
         lea r8, [rip + @hints]
         mov rcx, rbp
@@ -128,8 +132,10 @@ def release(name: str) -> tuple[str, str]:
         jae @{name}.granule
         mov rcx, rbp
         sub rcx, r11
+        .end_scratch
     """
     rare = f"""
+        .scratch r9, r10, r11
     {name}.other:
         mov r10, qword ptr [r8 + r9*8]
         lea r9, [r10 + {GRANULE - 1}]
@@ -153,15 +159,17 @@ def release(name: str) -> tuple[str, str]:
         cmp r10, rbp
         jb @{name}.restore
         jmp @{name}.next
+        .end_scratch
     """
     return usual, rare
 
 
 def over_hints(name: str, change: str) -> str:
-    """`push N; call name` does `change` to each hint at [rdx + rax*8] for N bytes below. Preserves every register."""
+    """`push N; call name` does `change` to each hint at [rdx + rax*8] for N bytes below."""
     push, pop = saving("rax", "rcx", "rdx")
     return f"""
     .routine {name}
+        .clobbers nothing
         {push}
         lea rdx, [rip + @hints]
         lea rcx, [rsp + 40]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from zeroize_patches.specs import Clearing, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
+from zeroize_patches.x86_64.assembler import scratch
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.system import saving
 
@@ -49,19 +50,22 @@ def copy_area(copied: int) -> int:
 
 
 def copy_arguments(name: str, size: int, source: tuple[str, int], target: tuple[str, int]) -> str:
-    """Each place is a register and an offset. Destroys r11."""
+    """Each place is a register and an offset."""
     if size <= _UNROLLED:
-        return "\n".join(
+        moves = (
             f"mov r11, qword ptr [{source[0]} + {source[1] + at}]\nmov qword ptr [{target[0]} + {target[1] + at}], r11"
             for at in range(0, size, 8)
         )
+        return scratch("r11", "\n".join(moves))
     return f"""
+        .scratch r11
         mov r11d, {size - 8}
     {name}:
         push qword ptr [{source[0]} + r11 + {source[1]}]
         pop qword ptr [{target[0]} + r11 + {target[1]}]
         sub r11, 8
         jae @{name}
+        .end_scratch
     """
 
 
@@ -76,8 +80,8 @@ def enter(target: str, reserve: int, frame: InnerFrame) -> str:
 
 
 def mark_or_enter(target: str, reserve: int, frame: InnerFrame) -> str:
-    """Marks and goes on, or else calls `target` in a frame. It destroys r10 and r11, and so can be short."""
-    return f"mov r11d, {reserve}\nlea r10, [rip + @{target}]\njmp @{frame.label}.marking"
+    """Marks and goes on, or else calls `target` in a frame. This form is the shortest, but needs two registers."""
+    return scratch("r10, r11", f"mov r11d, {reserve}\nlea r10, [rip + @{target}]\njmp @{frame.label}.marking")
 
 
 def _frame_bytes(frame: InnerFrame) -> int:
@@ -91,6 +95,7 @@ def _marking(frame: InnerFrame, settings: Settings) -> str:
         return distrust.mark_or_refuse(f"{name}.mark", 8 + _frame_bytes(frame), settings)
     return f"""
     .routine {name}.marking
+        .falls_into {name}
         {with_size("mark", "r11")}
         jb @{name}.unmarked
         {_JUMP_TO_R10}
@@ -160,6 +165,7 @@ def leaving(settings: Settings) -> str:
     check, check_paths = signal_check("leave_inner_frame", settings)
     return f"""
     .routine release
+        .clobbers rcx, r8, r9, r10, r11
         {distrust.release_without_hints("release.hints") if settings.distrusts_hints else ""}
         {usual}
         ret
@@ -225,6 +231,7 @@ def hand_over(settings: Settings, bare_targets: Sequence[int]) -> str:
     return f"""
     .align 16
     .routine hand_over
+        .clobbers rbp
         {_FIVE_BYTE_NOP}
         {push}
         lea rax, [rip + @reading_arguments]
@@ -295,8 +302,9 @@ def _pop_shadow_stack(done: str) -> str:
 
 
 def outside(return_address: str = "qword ptr [rsp]") -> str:
-    """Sets the carry flag if the return address lies in this library. Destroys r11."""
-    return f"lea r11, [rip + @image_end]\nsub r11, {return_address}\ncmp r11, qword ptr [rip + @image_size]"
+    """Sets the carry flag if the return address lies in this library."""
+    test = f"lea r11, [rip + @image_end]\nsub r11, {return_address}\ncmp r11, qword ptr [rip + @image_size]"
+    return scratch("r11", test)
 
 
 def from_outside(settings: Settings, keeps_r11: bool = False) -> str:
@@ -309,11 +317,12 @@ def from_outside(settings: Settings, keeps_r11: bool = False) -> str:
 def _clear_spare(settings: Settings) -> str:
     """The vector registers that can hold no argument."""
     if "vector" not in settings.clear:
-        return ".routine clear_spare\nret"
+        return ".routine clear_spare\n.clobbers nothing\nret"
     numbers = range(8, 16)
     return "\n".join(
         [
-            f".routine clear_spare\ncmp dword ptr [rip + @level], {AVX}\njb @clear_spare.sse\nje @clear_spare.avx",
+            ".routine clear_spare\n.clobbers nothing",
+            f"cmp dword ptr [rip + @level], {AVX}\njb @clear_spare.sse\nje @clear_spare.avx",
             high_vectors(),
             "clear_spare.avx:",
             *(f"vpxor xmm{n}, xmm{n}, xmm{n}" for n in numbers),

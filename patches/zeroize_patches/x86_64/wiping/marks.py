@@ -1,7 +1,6 @@
 """Marks, which tell the enclosing call how deep the library goes, and sweeps, which wipe where there is no such call.
 
-Each routine takes a size pushed before the call, counted from where rsp was before that push, and preserves every
-register but the flags.
+Each routine takes a size pushed before the call, counted from where rsp was before that push.
 """
 
 from zeroize_patches.specs import Settings
@@ -44,11 +43,12 @@ def _find_frame(name: str) -> str:
 def reserved() -> str:
     """The part of `mark` that most calls need. Gives in r11 how far below its caller's rsp the floor lies, or zero.
 
-    It destroys r10, and takes no size.
+    It takes no size.
     """
     return f"""
     .align 64
     .routine reserved
+        .clobbers r10, r11
         {index("r11d", "esp")}
         lea r10, [rip + @hints]
         mov r10, qword ptr [r10 + r11*8]
@@ -76,6 +76,7 @@ def mark(settings: Settings) -> str:
     return f"""
     .align 64
     .routine mark
+        .clobbers nothing
         {push}
         {_find_frame("mark")}
         cmp rax, qword ptr [rdx - {FLOOR}]
@@ -160,6 +161,7 @@ def sweep(settings: Settings) -> str:
     return f"""
     .align 64
     .routine covered
+        .clobbers nothing
         {push}
         {_find_frame("covered")}
         cmp rax, qword ptr [rdx - {FLOOR}]
@@ -172,6 +174,7 @@ def sweep(settings: Settings) -> str:
         jmp @covered.done
 
     .routine sweep
+        .clobbers nothing
         {"jmp @sweep_now" if settings.distrusts_hints else ""}
         push qword ptr [rsp + 8]
         .cfa rsp, 16
@@ -182,6 +185,7 @@ def sweep(settings: Settings) -> str:
         ret 8
 
     .routine sweep_now
+        .clobbers nothing
         push rax
         .cfa rsp, 16
         lea rax, [rsp + 24]
@@ -196,7 +200,7 @@ def sweep(settings: Settings) -> str:
 
 
 def _erase(settings: Settings) -> str:
-    """Zeroes the stack from rsp down to rax, which it destroys.
+    """Zeroes the stack from rsp down to rax.
 
     The registers may still hold secrets, so rsp stays where it is: a signal then lands where the enclosing call looks
     for one, and not below all that is wiped. Only Valgrind needs rsp lowered.
@@ -204,11 +208,14 @@ def _erase(settings: Settings) -> str:
     stores = "\n".join(f"mov qword ptr [rcx + {8 * word}], 0" for word in reversed(range(_WORDS_A_ROUND)))
     return f"""
     .routine erase_with_margin
+        .clobbers rax
+        .falls_into erase
         xchg r11, rax
         call @below_signals
         xchg r11, rax
 
     .routine erase
+        .clobbers nothing
         {"" if "stack" in settings.clear else "ret"}
         push rbp
         .cfa rsp, 16
@@ -237,8 +244,9 @@ def _erase(settings: Settings) -> str:
 
 
 def raise_words(name: str, count: int) -> str:
-    """Moves the `count` words at rsp up by rdx bytes, and rsp with them. Destroys rax and rcx."""
+    """Moves the `count` words at rsp up by rdx bytes, and rsp with them."""
     return f"""
+        .scratch rax, rcx
         lea rcx, [rsp + {8 * count}]
     {name}.raise:
         sub rcx, 8
@@ -246,7 +254,9 @@ def raise_words(name: str, count: int) -> str:
         mov qword ptr [rcx + rdx], rax
         cmp rcx, rsp
         ja @{name}.raise
+        .moves_stack
         add rsp, rdx
+        .end_scratch
     """
 
 
@@ -262,6 +272,7 @@ def move_rsp(settings: Settings) -> str:
     return f"""
     .align 64
     .routine move_rsp
+        .clobbers nothing
         push rax
         .cfa rsp, 16
         lea rax, [{old}]

@@ -24,7 +24,7 @@ def body(real: int) -> str:
 
 
 def is_inside(ranges: Sequence[tuple[int, int]]) -> str:
-    """Sets the carry flag if its caller's return address lies inside. Preserves every register.
+    """Sets the carry flag if its caller's return address lies inside.
 
     It is a binary search, as a tree of comparisons. The added code from here on is inside, too.
     """
@@ -47,6 +47,7 @@ def is_inside(ranges: Sequence[tuple[int, int]]) -> str:
     return f"""
     .align 16
     .routine is_inside
+        .clobbers nothing
         push r11
         .cfa rsp, 16
         {tree}

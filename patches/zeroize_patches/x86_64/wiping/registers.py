@@ -74,7 +74,7 @@ def finish(clearing: Clearing, settings: Settings, is_tracked: bool) -> str:
     with_avx = f"{_low_vectors(clearing, settings, has_avx=True)}\n{rest}\njmp @{wipe}"
     apx = f"cmp byte ptr [rip + @has_apx], 0\njne @{name}.apx" if "general" in settings.clear else ""
     usual, rare = release(leave_label(clearing))
-    leave = f".routine {leave_label(clearing)}\n{FRAME}\n{usual}"
+    leave = f".routine {leave_label(clearing)}\n.falls_into {name}\n{FRAME}\n{usual}"
     # A taken branch costs as much as clearing several registers, so each kind of processor runs straight through.
     return f"""
     .align 64

@@ -21,12 +21,13 @@ READS_BEYOND_MARGIN = LOOKAHEAD + 4
 
 
 def below_signals(settings: Settings) -> str:
-    """Lowers the floor in r11 past all that signals may have left. Preserves every other register."""
+    """Lowers the floor in r11 past all that signals may have left."""
     if settings.signals == "ignore":
-        return ".routine below_signals\ncmp dword ptr [rip + @level], 0\nje @detect\nret"
+        return ".routine below_signals\n.clobbers nothing\ncmp dword ptr [rip + @level], 0\nje @detect\nret"
     push, pop = saving("rax", "rcx", "rdx")
     return f"""
     .routine below_signals
+        .clobbers r11
         cmp dword ptr [rip + @level], 0
         jne @below_signals.known
         call @detect

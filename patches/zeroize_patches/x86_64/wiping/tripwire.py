@@ -22,10 +22,11 @@ def overhang(settings: Settings) -> int:
 
 
 def arm(settings: Settings) -> str:
-    """r11 is the floor. Preserves every other register."""
+    """`arm` writes the tripwire below the floor in r11."""
     stores = "\n".join(f"mov qword ptr [r11 - {offset}], {PAINT}" for offset in OFFSETS)
     return f"""
     .routine arm
+        .clobbers nothing
         cmp byte ptr [rip + @tripwire_enabled], 1
         jne @arm.disabled
         {stores if settings.uses_tripwire else ""}
@@ -38,6 +39,7 @@ def arm(settings: Settings) -> str:
         jmp @arm
 
     .routine probe                      ; touches each page on the way down, so that `arm` does not jump a guard page
+        .clobbers nothing
         cmp byte ptr [rip + @tripwire_enabled], 1
         je @probe.enabled
         cmp dword ptr [rip + @level], 0

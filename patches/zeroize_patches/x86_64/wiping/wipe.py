@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from zeroize_patches.specs import Settings
 from zeroize_patches.x86_64.abi import RED_ZONE
-from zeroize_patches.x86_64.assembler import size_of
+from zeroize_patches.x86_64.assembler import scratch, size_of
 from zeroize_patches.x86_64.processor import AVX512
 
 from . import tripwire
@@ -133,14 +133,15 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
 
 
 def signal_check(name: str, settings: Settings) -> tuple[str, str]:
-    """Adds to the length in rcx what a signal may have left, and goes on at `name.sized`. Destroys r8, r10 and r11.
+    """Adds to the length in rcx what a signal may have left, and goes on at `name.sized`.
 
     The second part holds the rare paths, to be placed out of line.
     """
     margin = "mov r11, rbp\nsub r11, rcx\ncall @below_signals\nmov rcx, rbp\nsub rcx, r11"
     if not settings.uses_tripwire:
-        return margin if settings.signals == "always" else "", ""
+        return scratch("rcx, r11", margin) if settings.signals == "always" else "", ""
     usual = f"""
+        .scratch rcx, r8, r10, r11
         mov r11, rbp
         sub r11, rcx
         xor r10d, r10d
@@ -152,14 +153,17 @@ def signal_check(name: str, settings: Settings) -> tuple[str, str]:
         lea r8, [rcx - {RED_ZONE - 16}]
         cmp r8d, dword ptr [rip + @shallow]
         jg @{name}.deep
+        .end_scratch
     """
     rare = f"""
+        .scratch rcx, r11
     {name}.deep:
         add rcx, {_overhang(settings)}
         jmp @{name}.sized
     {name}.signalled:
         {margin}
         jmp @{name}.sized
+        .end_scratch
     """
     return usual, rare
 
