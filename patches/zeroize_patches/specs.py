@@ -60,7 +60,7 @@ class Settings:
     speculative: bool = False
     branch_tracking: bool = False  # the library is marked for CET, so indirect branches need `endbr64`
     isolation: Isolation | None = None
-    most_below: int | None = None  # a limit on what a signal or an exception adds to a wipe
+    most_below: int | None = None  # the most bytes that a signal or an exception may add to a wipe
     is_partial: bool = False  # the boundary is a part of the file, so some of the file's own calls come from outside
     distrusts_hints: bool = False  # every mark wipes for itself, whatever frame its hint leads to
 
@@ -140,16 +140,16 @@ class Trampoline:
 
 
 class Mark(NamedTuple):
-    """Stack that a call inside the library needs, and the frame that it makes if no enclosing call will wipe that."""
+    """The stack that a call inside the library needs, and the inner frame to make if no enclosing call is found."""
 
     reserve: int
-    copied: int | None  # None where no frame can be made; a sweep then follows the call
-    forwards: bool = False
-    may_clobber_r10_r11: bool = False  # r10 and r11 hold nothing, so the usual case needs no stack
+    copied: int | None  # bytes of stack arguments; None where no frame can be made, and a sweep follows the call
+    forwards: bool = False  # the inner frame is a forwarding one
+    may_clobber_r10_r11: bool = False  # they hold nothing, so the usual case needs no stack
 
 
 class Exit(NamedTuple):
-    """What a frameless function does as it returns or jumps on."""
+    """What a frameless function does as it returns or makes a tail jump."""
 
     reserve: int
     clearing: Clearing | None  # for a caller outside the library; None if there can be none
@@ -220,12 +220,14 @@ class Door(NamedTuple):
 
 
 class RspWrite(NamedTuple):
+    """A write to rsp that passes a mark if it lowers rsp, and sweeps if it raises it."""
+
     reserve: int  # needed below the new rsp
     keeps_flags: bool
 
 
 class AfterCall(NamedTuple):
-    """At a return address: sweep what the call used."""
+    """A sweep at a return address, for a marked call that could not be given an inner frame."""
 
     reserve: int
 
@@ -238,7 +240,7 @@ class PointerJump(NamedTuple):
     jump: Jump | None
     mark: Mark | None = None
     caller_stack_call: CallerStackCall | None = None
-    cold_parts: tuple[tuple[int, int], ...] = ()  # so does one to these, from the first byte of each
+    cold_parts: tuple[tuple[int, int], ...] = ()  # a jump into one of these stays in the function too
 
 
 class FrameLayout(NamedTuple):
@@ -322,22 +324,22 @@ class Cleanup(NamedTuple):
 
 
 class Hooks(NamedTuple):
-    """The library's first constructor and last destructor, which ours stand in for."""
+    """The library's first constructor and last destructor, which ours replace and then run."""
 
     on_load: int
     on_unload: int
 
 
 class ScratchRegisterSaver(NamedTuple):
-    """Stands before a trampoline, and gives callers back the scratch registers that they expect to survive."""
+    """Calls a trampoline, and gives callers back the scratch registers that they expect to survive."""
 
     registers: tuple[str, ...]
-    copied: int  # bytes of stack arguments that its frame takes along
-    callers: tuple[int, ...] = ()  # if any, it acts only for these return addresses
+    copied: int  # bytes of stack arguments that are copied across its frame
+    callers: tuple[int, ...] = ()  # if there are any, it acts only for these return addresses
 
 
 class EntryPatch(NamedTuple):
-    """A function whose first instructions make way for a jump to its trampoline or door."""
+    """The jump that replaces a function's first instructions in a partial boundary, and leads to its added code."""
 
     real: int
     site: int  # of the jump, which is behind `endbr64` if there is one; a detour starts there

@@ -41,7 +41,14 @@ BREAKS = {
     "unsealed mark": (frames, "claim", "neg rax", "", {}, "the stub at"),
     "mark whose frame clobbers": (inner_frames, "leaving", "pop r9", "pop r8", {}, "changes r9"),
     "mark whose frame stays dirty": (inner_frames, "leaving", "call @erase", "", {}, "left dirty"),
-    "release that leaves its mark": (marks, "move_rsp", "call @erase_with_margin", "", {}, "detour for .* left dirty"),
+    "raised rsp without the wipe for its mark": (
+        marks,
+        "move_rsp",
+        "call @erase_with_margin",
+        "",
+        {},
+        "detour for .* left dirty",
+    ),
     "exit that misses its mark": (
         detours,
         "detour",

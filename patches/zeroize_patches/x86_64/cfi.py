@@ -120,9 +120,9 @@ def eh_frame(descriptions: Sequence[Description], base: int, personality: int) -
             table += _common(routine, base + len(table))
         here = len(table)
         index.append((each.start, base + here))
-        head = struct.pack("<Iii", here + 4 - commons[routine], each.start - base - here - 8, each.size)
+        header = struct.pack("<Iii", here + 4 - commons[routine], each.start - base - here - 8, each.size)
         extra = b"\0" if routine is None else b"\x04" + struct.pack("<i", data - base - here - 17 if data else 0)
-        table += _record(head + extra + each.program)
+        table += _record(header + extra + each.program)
     return bytes(table + bytes(4)), index
 
 
@@ -137,8 +137,8 @@ def _common(personality: int | None, address: int) -> bytes:
     """A CIE that is to lie at `address`."""
     if personality is None:
         return _record(b"\0\0\0\0\x01zR\0" + _FACTORS + b"\x01" + _PC_RELATIVE + _AT_ENTRY)
-    head = b"\0\0\0\0\x01zPLR\0" + _FACTORS + b"\x07" + _PC_RELATIVE
-    return _record(head + struct.pack("<i", personality - (address + 4 + len(head))) + _PC_RELATIVE * 2 + _AT_ENTRY)
+    header = b"\0\0\0\0\x01zPLR\0" + _FACTORS + b"\x07" + _PC_RELATIVE
+    return _record(header + struct.pack("<i", personality - (address + 4 + len(header))) + _PC_RELATIVE * 2 + _AT_ENTRY)
 
 
 def eh_frame_header(index: Iterable[tuple[int, int]], base: int, section: int) -> bytes:

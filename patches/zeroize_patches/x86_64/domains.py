@@ -10,7 +10,7 @@ from .assembler import scratch
 
 GRANULE_BITS, CELL_BITS, CELL_COUNT = 24, 6, 16384
 GRANULE, CELL_BYTES = 1 << GRANULE_BITS, 1 << CELL_BITS
-GUARD = 16 * PAGE  # below each region
+GUARD_PAGES = 16 * PAGE  # below each region
 THREAD_BITS = 10
 SIZE_CLASSES = 64
 
@@ -42,7 +42,7 @@ BEING_CHANGED = 1
 CELL_AT, MASK_AT, OUTER_FRAME = 8, 56, 64
 SAVED_AT = {register: 16 + 8 * n for n, register in enumerate(("rbx", "r12", "r13", "r14", "r15"))}
 
-# The end of a file's added data, where others look for it: a mark, then the domain that it shares.
+# The end of a file's added data, where others look for it: a magic number, then the domain that it shares.
 BADGE_BYTES = 16
 VARIABLES = {"domain_offset": 8}
 # Exported by the library that `run` preloads, which sets IS_WATCHED once it has wrapped every signal handler.

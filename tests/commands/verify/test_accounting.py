@@ -91,7 +91,7 @@ def test_a_rewrite_notices_a_call_that_it_led_astray(workshop, monkeypatch):
         put(self, address, content, purpose)
 
     monkeypatch.setattr(edits.Edits, "put", astray)
-    with pytest.raises(VerificationError, match="does not lead to a stand-in for its old target"):
+    with pytest.raises(VerificationError, match="does not lead to added code for its old target"):
         rewrite(workshop.library("depth"), dry_run=True)
 
 
@@ -110,5 +110,5 @@ def test_a_rewrite_notices_a_call_to_the_stub_of_another_function(workshop, monk
         redirect.retarget(editor, site, size, first[0])
 
     monkeypatch.setattr(apply, "retarget", all_to_one)
-    with pytest.raises(VerificationError, match="does not lead to a stand-in for its old target"):
+    with pytest.raises(VerificationError, match="does not lead to added code for its old target"):
         rewrite(workshop.library("depth"), options=Options(), dry_run=True)

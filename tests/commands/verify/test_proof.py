@@ -103,7 +103,7 @@ SUBTLE = {
     "margin left out": (signal_frames, "below_signals", "sub r11, rcx", "sub r11, 2800", {}, "after a signal"),
     "missed r31": (registers, "clear_apx", "d55531ff", "", {}, "r16 to r31"),
     "hint outside its table": (frames, "claim", "movzx eax, ax", "", {}, "outside the table"),
-    "mark that ignores the guard": (marks, "mark", r"cmp qword ptr \[rdx - 24\].*\n.*", "", {}, "the proof fails"),
+    "mark that ignores the canary": (marks, "mark", r"cmp qword ptr \[rdx - 24\].*\n.*", "", {}, "the proof fails"),
     "mark that lowers too little": (
         marks,
         "mark",
@@ -219,7 +219,7 @@ def test_the_proof_loads_no_emitter():
 
 
 class OneInstruction:
-    """Stands in for an image."""
+    """Takes the place of an image."""
 
     def __init__(self, content):
         self.content, self.address, self.file_size, self.size = content, 0, len(content), len(content)

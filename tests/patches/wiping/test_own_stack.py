@@ -168,16 +168,16 @@ def test_an_impossible_limit_is_refused(limit):
 
 
 @pytest.mark.parametrize("linker", ["bfd", "gold", "lld", "mold"])
-def test_new_function_slots_are_sealed(workshop, harden, linker):
+def test_new_function_slots_are_read_only(workshop, harden, linker):
     stock = workshop.library("events", Toolchain(linker=linker, flags="-O2 -Wl,-z,relro,-z,now"))
     with harden(stock, wipe_heap=True, isolate=True).path.open("rb") as file:
         elf = ELFFile(file)
         (relro,), (dynamic,) = elf.iter_segments("PT_GNU_RELRO"), elf.iter_segments("PT_DYNAMIC")
         tables = dynamic.get_relocation_tables().values()
         slots = [each["r_offset"] for table in tables for each in table.iter_relocations() if each["r_info_type"] == 7]
-        sealed = range(relro["p_vaddr"], (relro["p_vaddr"] + relro["p_memsz"]) // 4096 * 4096)
+        read_only = range(relro["p_vaddr"], (relro["p_vaddr"] + relro["p_memsz"]) // 4096 * 4096)
     assert len(slots) >= 8
-    assert [slot for slot in slots if slot not in sealed] == []
+    assert [slot for slot in slots if slot not in read_only] == []
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ def test_a_strategy_leaves_nothing(measure, strategy, step):
 
 
 @pytest.mark.parametrize("strategy", ["auto", "unrolled", "loop-fenced"])
-def test_the_fenced_way_out_leaves_nothing(measure, strategy):
+def test_the_fenced_return_leaves_nothing(measure, strategy):
     assert_clean(*measure("conventions", strategy=strategy, attacker="speculative")[1:])
 
 

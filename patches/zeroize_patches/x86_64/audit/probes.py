@@ -33,7 +33,7 @@ def probe_label(target: int) -> str:
 
 
 def way_label(probe: str) -> str:
-    return f"{probe}.way"
+    return f"{probe}.onward"
 
 
 def spare_label(number: int) -> str:
@@ -56,11 +56,11 @@ def assemble(
     hand_over: int | None,
     boundary_test: int | None,
 ) -> Assembly:
-    """Each target is counted in the row of its index. `AT_LOAD` can stand in for the library's `initialiser`.
+    """Each target is counted in the row of its index. `AT_LOAD` can replace the library's `initialiser`.
 
     The guard's routines are still to be added.
     `saved_bytes` is zero, or else the largest window, and each probe then puts back the stack that it painted.
-    With a `boundary_test`, each target is a trampoline's call to that routine, and its probe stands in for that call.
+    With a `boundary_test`, each target is a trampoline's call to that routine, and its probe replaces that call.
     """
     assembly, probe = Assembly(), _probe if boundary_test is None else _probe_in_trampoline
     for source in (
@@ -97,10 +97,10 @@ def _probe(target: int, row: int) -> str:
         lea r11, [rip + @image_end]
         sub r11, qword ptr [rsp]
         cmp r11, qword ptr [rip + @image_size]
-        jb @{name}.way                  ; the library's own call
-        lea r11, [rip + @{name}.way]
+        jb @{name}.onward               ; the library's own call
+        lea r11, [rip + @{name}.onward]
         jmp @watch
-    {name}.way:
+    {name}.onward:
         jmp @{target:#x}
         .constant {row.to_bytes(4, "little").hex()}
     """
@@ -113,9 +113,9 @@ def _probe_in_trampoline(call: int, row: int) -> str:
     .routine {name}
         call @is_inside
         jb @{after}
-        lea r11, [rip + @{name}.way]
+        lea r11, [rip + @{name}.onward]
         jmp @watch
-    {name}.way:
+    {name}.onward:
         jmp @{name}.outside
         .constant {row.to_bytes(4, "little").hex()}
     {name}.outside:
@@ -125,7 +125,7 @@ def _probe_in_trampoline(call: int, row: int) -> str:
 
 
 def _spare(number: int, row: int) -> str:
-    """A way like a probe's, to the function that the tracer has put in its cell."""
+    """A jump like a probe's, to the function that the tracer has put in its cell."""
     name = spare_label(number)
     return f"""
     {name}:
@@ -159,7 +159,7 @@ def _see_through(hand_over: int) -> str:
 
 
 def _watch(puts_back: bool) -> str:
-    """r11 leads to the function. A slot holds the way back; its RECORD is the thread, or zero once it is given up."""
+    """r11 leads to the function. A slot holds the return address; its RECORD is the thread, or zero once free."""
     save, put_back = ("call @save_stack", "call @put_back_stack") if puts_back else ("", "")
     repaint = "\n".join(f"mov dword ptr [rsp - {at}], {compare.PAINTED_WORD}" for at in range(4, _FOOTPRINT + 4, 4))
     return f"""

@@ -23,8 +23,8 @@ _READ_ONLY = 1
 _CACHE_KEY, _SMALLEST_BLOCK = 8, 24  # where glibc marks a block that is in a thread's cache
 _SMALLEST_CHUNK, _SMALL_CHUNK = 32, 512  # a block with its header; one that has a mapping to itself is larger
 
-_RELEASES = {name: stand_ins.label(name) for name in stand_ins.DEALLOCATORS}
-_RELEASES |= dict.fromkeys(_OWN_SIZED_FREES, stand_ins.label("free"))
+_DEALLOCATORS = {name: stand_ins.label(name) for name in stand_ins.DEALLOCATORS}
+_DEALLOCATORS |= dict.fromkeys(_OWN_SIZED_FREES, stand_ins.label("free"))
 _WATCHED = {name: ended_threads.label(name) for name in ended_threads.CREATORS}
 _WATCHED |= {name: signal_stacks.label(name) for name in (*signal_stacks.WRAPPED, *interrupted_calls.WRAPPED)}
 _WATCHED["__sigaction"] = signal_stacks.label("sigaction")
@@ -34,7 +34,7 @@ def assemble(addition: Module | None = None, wrappers: Mapping[str, str] | None 
     """`addition` brings code of its own, and `wrappers` name those of its routines that stand in for a function."""
     addition = addition or Module(Assembly(), ())
     watched = {**_WATCHED, **(wrappers or {})}
-    exports = [*_RELEASES, *watched]
+    exports = [*_DEALLOCATORS, *watched]
     hidden = list(dict.fromkeys([*ALLOCATOR, _ONLY_IN_GLIBC, *exports]))
     for source in (
         stand_ins.deallocators(stand_ins.DEALLOCATORS),
@@ -129,10 +129,10 @@ def _choose_routes(hidden: list[str], watched: Mapping[str, str]) -> str:
         mov rax, qword ptr [rip + @first.malloc]
         cmp rax, qword ptr [rip + @slot.malloc]
         cmove rbp, rbx                  ; and so is rbp, unless the program has a malloc of its own
-        ; A release from any other file, such as the C++ library's delete, is left to call `free`.
+        ; A deallocator from any other file, such as the C++ library's delete, is left to call `free`.
         ; An export that hides nothing is withdrawn, or it would hide a plugin's own delete. A weak reference to a
         ; sized free can have found it already, and gets `free`.
-        {"".join(route(name, stand_in) for name, stand_in in {**_RELEASES, **watched}.items())}
+        {"".join(route(name, stand_in) for name, stand_in in {**_DEALLOCATORS, **watched}.items())}
         {leave}
         ret
         {"".join(text(f"name.{name}", name.encode()) for name in hidden)}

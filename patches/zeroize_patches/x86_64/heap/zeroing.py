@@ -81,7 +81,7 @@ def zero_block() -> str:
         xor eax, eax
         xor r11d, r11d
         jmp @holds_something.lines
-    holds_something.line:               ; no early way out, so the time does not tell where the first such byte is
+    holds_something.line:               ; no early exit, so the time does not tell where the first such byte is
         {line}
         sub r10, {_LINE}
     holds_something.lines:

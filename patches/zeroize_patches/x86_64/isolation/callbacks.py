@@ -1,4 +1,4 @@
-"""The way out of an isolated call: runs a callback, or an import that may wait, on the stack that the call came from.
+"""Runs an isolated call's callback, or an import that may wait, on the stack that the isolated call came from.
 
 There it has the caller's signal mask, and run-times that check or copy their stack find it where they expect it. The
 key stays open: the callback may be given pointers to the library's frames, and an unwinder must read them.
@@ -61,7 +61,7 @@ def site_label(site: CallbackSite) -> str:
 def site(spec: CallbackSite) -> str:
     """Called from the last bytes of the site, so that the library's own return address is on the stack."""
     name, lines = site_label(spec), [*spec.instructions[:-1]]
-    head = f"{name}:\nlea rsp, [rsp + 8]\n.cfa rsp, 0"
+    prologue = f"{name}:\nlea rsp, [rsp + 8]\n.cfa rsp, 0"
     body, taken = [], []
     for moved in lines:
         if moved.mnemonic.startswith("j"):
@@ -71,10 +71,10 @@ def site(spec: CallbackSite) -> str:
             body.append(relocated(moved))
     back = "lea rsp, [rsp - 8]\n.cfa rsp, 8"
     if any(map(_moves_rsp, lines)):
-        head += "\n.outermost"
+        prologue += "\n.outermost"
         back = returning_to(spec.end)
     ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{label(spec.call)}"]
-    return "\n".join([head, *body, *ending, ".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"])
+    return "\n".join([prologue, *body, *ending, ".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"])
 
 
 def _moves_rsp(moved: Moved) -> bool:
@@ -255,7 +255,7 @@ def _caller_stack_routine(call: CallerStackCall, settings: Settings, resume: str
         lea r12, [rip + @caller_stack_routines_end]
         cmp r12, qword ptr [r11 + 8]
         jbe @{name}.leave
-        mov r11, qword ptr [r11 - {SAVED_AT["r15"]}] ; as the way out before left it
+        mov r11, qword ptr [r11 - {SAVED_AT["r15"]}] ; as the previous such routine left it
         add r11, {OUTER_FRAME}
         dec r13d
         jne @{name}.link

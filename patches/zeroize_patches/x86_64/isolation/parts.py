@@ -1,4 +1,4 @@
-"""All that a file gains under --isolate and --isolate-heap, apart from its trampolines and its ways out."""
+"""Puts together the shared routines that a file gains under --isolate and --isolate-heap."""
 
 from collections.abc import Iterator
 

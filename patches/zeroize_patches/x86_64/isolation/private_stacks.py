@@ -41,7 +41,7 @@ from zeroize_patches.x86_64.wiping.wipe import ZERO, wipe_label
 _BLOCK, _SET_MASK = 0, 2
 # SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV and SIGSYS cannot wait.
 _DEFERRED = ~sum(1 << number - 1 for number in (4, 5, 7, 8, 11, 31))
-# Unused at the top of a stack, for a generous copy of stack arguments to read.
+# Unused at the top of a stack, for an oversized copy of stack arguments to read.
 TOP_SPARE = PAGE
 SAVED_RBX = f".saved rbx, {-16 - SAVED_AT['rbx']}"
 # Valgrind must see a change of stacks apart from the next change of rsp. The word is an unused one.

@@ -13,7 +13,7 @@ from zeroize_patches.x86_64.domains import (
     FIRST_CELL,
     FREE_LISTS,
     GRANULE,
-    GUARD,
+    GUARD_PAGES,
     HAS_HEAP,
     HEAP,
     HEAP_LOCKS,
@@ -152,7 +152,7 @@ def _allocate() -> str:
         mov eax, ebp
         and eax, {GRANULE - 1}
         add eax, r13d
-        cmp eax, {GUARD + ARENA}
+        cmp eax, {GUARD_PAGES + ARENA}
         jbe @allocate_protected.cut
     allocate_protected.arena:
         mov edi, {HEAP}

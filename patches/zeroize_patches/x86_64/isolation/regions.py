@@ -11,7 +11,7 @@ from zeroize_patches.x86_64.domains import (
     FIRST_CELL,
     GRANULE,
     GRANULE_BITS,
-    GUARD,
+    GUARD_PAGES,
     IS_LOCKED,
     KEY,
     KIND,
@@ -131,7 +131,7 @@ def _map_region() -> str:
         mov dword ptr [rsp], edi
         mov dword ptr [rsp + 4], {_MOST_REFUSALS}
         mov r12, rsi
-        lea r13, [rsi + {GUARD + GRANULE - 1}]
+        lea r13, [rsi + {GUARD_PAGES + GRANULE - 1}]
         shr r13, {GRANULE_BITS}
         mov r14d, {2 * CELL_COUNT}
         cmp r13, {CELL_COUNT}
@@ -157,7 +157,7 @@ def _map_region() -> str:
         call @claim_cells
         jne @map_region.next
         mov rdi, rbp
-        lea rsi, [r12 + {GUARD}]
+        lea rsi, [r12 + {GUARD_PAGES}]
         call @reserve_at
         je @map_region.reserved
         call @free_cells
@@ -166,7 +166,7 @@ def _map_region() -> str:
         cmp dword ptr [rsp + 4], {_MOST_REFUSALS // 2}
         ja @map_region.next
         xor edi, edi                    ; a sanitizer or an emulator may own that stretch, so ask where there is room
-        lea rsi, [r12 + {GUARD + GRANULE}]
+        lea rsi, [r12 + {GUARD_PAGES + GRANULE}]
         {_MAP_NOTHING}
         cmp rax, {SYSCALL_FAILED}
         jae @map_region.failed
@@ -175,7 +175,7 @@ def _map_region() -> str:
         {system_call(MUNMAP)}
         jmp @map_region.try
     map_region.reserved:
-        lea rdi, [rbp + {GUARD}]
+        lea rdi, [rbp + {GUARD_PAGES}]
         mov rsi, r12
         call @furnish
         jne @map_region.unusable
@@ -196,7 +196,7 @@ def _map_region() -> str:
         {frame_rule(enter)}
     map_region.unusable:
         mov rdi, rbp
-        lea rsi, [r12 + {GUARD}]
+        lea rsi, [r12 + {GUARD_PAGES}]
         {system_call(MUNMAP)}
         call @free_cells
     map_region.failed:
@@ -207,8 +207,8 @@ def _map_region() -> str:
         .clobbers rax, rcx, rdx, rsi, rdi, r11
         mov rdi, qword ptr [rbx + {LOW}]
         mov rsi, qword ptr [rbx + {SIZE}]
-        sub rdi, {GUARD}
-        add rsi, {GUARD}
+        sub rdi, {GUARD_PAGES}
+        add rsi, {GUARD_PAGES}
         {push}
         call @free_cells                ; first, or another thread's new mapping there would be taken for ours
         {pop}
@@ -243,7 +243,7 @@ def _cells() -> str:
         or eax, 1
         ret
 
-    .routine free_cells                 ; those whose head is rbx, that one last
+    .routine free_cells                 ; those whose first cell is rbx, that one last
         .clobbers rcx, rdx
         lea rdx, [r15 + {CELLS + CELL_COUNT * CELL_BYTES}]
         mov rcx, rbx

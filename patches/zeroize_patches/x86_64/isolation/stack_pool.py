@@ -17,7 +17,7 @@ from zeroize_patches.x86_64.domains import (
     CELL_AT,
     COPIES_STACKS,
     FIRST_STACK,
-    GUARD,
+    GUARD_PAGES,
     HASH,
     IS_SHRUNK,
     LAST_USED,
@@ -223,7 +223,7 @@ def _taking_away(size: int) -> str:
         mov qword ptr [rbp - {CELL_AT}], rbx
         mov qword ptr [rbx + {CALLER}], rbp
         mov rdi, qword ptr [rbx + {LOW}]
-        sub rdi, {GUARD}
+        sub rdi, {GUARD_PAGES}
         mov r12, qword ptr [rbx + {LOW}]
         add r12, qword ptr [rbx + {SIZE}]
         cmp byte ptr [rbx + {IS_SHRUNK}], 0
@@ -267,7 +267,7 @@ def _resizing() -> str:
         jne @shrink.shrunk
         mov byte ptr [rbx + {IS_SHRUNK}], 1
         mov rdi, qword ptr [rbx + {LOW}]
-        sub rdi, {GUARD}
+        sub rdi, {GUARD_PAGES}
         {_lowest_kept("rsi")}
         sub rsi, rdi
         {system_call(MUNMAP)}
@@ -284,12 +284,12 @@ def _resizing() -> str:
     .routine map_below                  ; the stack in rbx, up to rsi
         .clobbers caller_saved
         mov rdi, qword ptr [rbx + {LOW}]
-        sub rdi, {GUARD}
+        sub rdi, {GUARD_PAGES}
         sub rsi, rdi
         call @reserve_at
         jne @no_private_stack
-        add rdi, {GUARD}
-        sub rsi, {GUARD}
+        add rdi, {GUARD_PAGES}
+        sub rsi, {GUARD_PAGES}
         call @furnish
         jne @no_private_stack
         mov byte ptr [rbx + {IS_SHRUNK}], 0
@@ -394,8 +394,8 @@ def _retire() -> str:
         mov rdi, qword ptr [rbx + {LOW}]
         mov rsi, qword ptr [rbx + {SIZE}]
         mov qword ptr [rbx + {SIZE}], 0
-        sub rdi, {GUARD}
-        add rsi, {GUARD}
+        sub rdi, {GUARD_PAGES}
+        add rsi, {GUARD_PAGES}
         {system_call(MUNMAP)}
         jmp @retire_stacks.next
     retire_stacks.done:

@@ -28,5 +28,5 @@ def hook(code: bytes, function: int, detour: int, entry: int) -> AllocatorHook |
         return None
     encoder = iced_x86.BlockEncoder(64)
     encoder.add_many([*moved, iced_x86.Instruction.create_branch(iced_x86.Code.JMP_REL32_64, moved[-1].next_ip)])
-    head = thunk(entry)
-    return AllocatorHook(branch("jmp", function, detour), head + encoder.encode(detour + len(head)))
+    prologue = thunk(entry)
+    return AllocatorHook(branch("jmp", function, detour), prologue + encoder.encode(detour + len(prologue)))

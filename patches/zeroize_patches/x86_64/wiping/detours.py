@@ -1,4 +1,4 @@
-"""Instructions that were moved out of the library, with what must happen around them."""
+"""Emits detours: copies of the library's instructions, with the mark, sweep or wipe that must run beside them."""
 
 import re
 
@@ -37,7 +37,7 @@ def moved_label(step: Moved) -> str:
 
 
 def detour(spec: Detour, settings: Settings, has_bare_targets: bool) -> str:
-    """Starts and ends with the unwind rules of a function's first instruction, so that several can share a record."""
+    """A detour starts and ends with the unwind rules of a function's entry, so that detours can share a record."""
     lines = [f"{detour_label(spec)}:"]
     layout: FrameLayout | None = _AT_ENTRY
     for step in spec.instructions:
@@ -164,7 +164,7 @@ def _pointer_jump(name: str, step: DetourStep, action: PointerJump, settings: Se
 
 
 def _pointer_call(name: str, step: DetourStep, call: CallerStackCall) -> str:
-    """It pushes the library's own return address. A shadow stack would not accept that, so there it calls as before."""
+    """Pushes the library's own return address. A shadow stack would not accept that, so under one the copy runs."""
     return f"""
         push rax
         {_pushed(step, 8)}

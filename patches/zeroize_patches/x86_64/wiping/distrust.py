@@ -36,7 +36,7 @@ def mark_or_refuse(name: str, frame_bytes: int, settings: Settings) -> str:
 
 
 def routines() -> str:
-    """A function that jumps on has given rbp back. If a tracked frame called it, that is the frame."""
+    """A function has restored rbp before a tail jump. So if a tracked frame called it, rbp is that frame."""
     push, _ = saving("rax", "rdx")
     return f"""
     .routine mark_own
@@ -72,7 +72,7 @@ def routines() -> str:
 
 
 def release_without_hints(otherwise: str) -> str:
-    """The start of `release`."""
+    """Goes at the start of `release`, for an inner frame that wrote no hints."""
     return f"""
         cmp qword ptr [rbp - {SHARED}], 0
         jne @{otherwise}

@@ -27,7 +27,7 @@ _CLEANUP_PHASE, _INSTALL_CONTEXT, _CONTINUE_UNWIND = 2, 7, 8
 
 
 def resume() -> str:
-    """With rsp at the caller's return address, and the exception in rax."""
+    """Lets the exception in rax go on. rsp must be at the caller's return address."""
     return f"push rdx\n.cfa rsp, 16\nmov rdi, rax\n{_call(_RESUME)}\nud2"
 
 
@@ -36,7 +36,7 @@ def _call(name: str) -> str:
 
 
 def _extra(settings: Settings) -> int:
-    """To add to a wipe. With the length changed the tripwire is not found, so the signal margin is wiped as well."""
+    """The bytes that an exception adds to a wipe. The tripwire is then missed, so the signal margin is wiped too."""
     depth = UNWINDER if settings.most_below is None else min(UNWINDER, settings.most_below)
     if settings.signals == "ignore":
         return depth
@@ -165,7 +165,7 @@ def cleanup_label(cleanup: Cleanup) -> str:
 
 
 def cleanup(spec: Cleanup, settings: Settings) -> str:
-    """A frameless function's personality: its own first, and where that has nothing to do, a pad that leaves it."""
+    """A frameless function's personality routine. It asks the function's own first, then lands at a pad that wipes."""
     name = cleanup_label(spec)
     pads = {layout: f"{name}.pad{n}" for n, layout in enumerate(dict.fromkeys(layout for _, layout in spec.calls))}
     rows = "\n".join(f".offsets {spec.start:#x}, {at:#x}, {pads[layout]}" for at, layout in spec.calls)
@@ -190,7 +190,7 @@ def cleanup(spec: Cleanup, settings: Settings) -> str:
 
 
 def _pad(name: str, layout: FrameLayout, spec: Cleanup, settings: Settings) -> str:
-    """Does what the unwinder would do with the function's frame."""
+    """Pops the function's frame as the unwinder would, then goes on to wipe it."""
     restore = "\n".join(f"mov {register}, qword ptr [rcx - {-offset}]" for register, offset in layout.saved)
     return f"""
     {name}:

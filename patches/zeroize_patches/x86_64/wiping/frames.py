@@ -3,7 +3,7 @@
     rbp + 8    return address
     rbp        the caller's rbp
     rbp - 8    FLOOR      the lowest address that the call will wipe
-    rbp - 16   SEAL       minus the sum of FLOOR and rbp; other data all but never adds up so
+    rbp - 16   SEAL       minus the sum of FLOOR and rbp; other data almost never has that sum
     rbp - 24   CANARY      a constant, which data that grows from below must cross to reach the other two
     rbp - 32   PREVIOUS   the hint that this call replaced
     rbp - 40   SHARED     the lowest address for which it did
@@ -106,7 +106,7 @@ def claim() -> str:
 
 
 def release(name: str) -> tuple[str, str]:
-    """Takes the hints of the frame on rbp back, and leaves the length to wipe in rcx.
+    """Puts back the hints that the frame on rbp replaced, and leaves the length to wipe in rcx.
 
     The second part is the rare path, to be placed out of line. Another frame's hint means that a call inside this
     one never returned, or that the stack was copied away meanwhile. Marks may have lowered that frame's floor.
@@ -190,12 +190,15 @@ def over_hints(name: str, change: str) -> str:
 
 
 def forgetting() -> str:
-    """For code that runs without a tracked frame of its own. The hints on its stack may be left from any time."""
+    """Routines for code without a tracked frame, which must not follow the hints that earlier calls left on its stack.
+
+    `forget` clears those hints. `hide` makes them unusable until `unhide`.
+    """
     clear = "mov qword ptr [rdx + rax*8], 0"
     count = "word ptr [rdx + rax*8 + 6]"
 
     def if_ours(name: str) -> str:
-        """Or else one stack could bring out a hint that another has hidden."""
+        """Skips another stack's hint, or one stack could reveal a hint that the other has hidden."""
         return f"mov rax, qword ptr [rdx + rax*8]\n{_if_of_another_stack('rax', f'{name}.next')}\n{index('eax', 'ecx')}"
 
     return "".join(

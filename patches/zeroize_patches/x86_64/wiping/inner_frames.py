@@ -1,4 +1,8 @@
-"""The tracked frame that a call inside the library makes when a mark finds none, and taking a forwarding one down."""
+"""Emits inner frames, and the routine that hands over.
+
+An inner frame is the tracked frame that a mark makes when it finds none above it. Handing over wipes a forwarding frame
+and takes it down, so that the target of a tail jump finds its stack arguments where the caller put them.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +25,7 @@ LEAST_LENGTH = 256
 HAND_OVER_PADDING = 5
 # Beyond this the arguments are copied in a loop.
 _UNROLLED = 256
-# Keystone has none of these.
+# Keystone cannot encode these.
 _FIVE_BYTE_NOP = ".bytes 0f1f440000"
 _CALL_BELOW_RSP = ".bytes 3eff5424f8 ; notrack call qword ptr [rsp - 8]"
 _JUMP_TO_R10 = ".bytes 3e41ffe2 ; notrack jmp r10"
@@ -33,7 +37,7 @@ _POP_SHADOW_STACK = ".bytes f3480faee8 ; incsspq rax"
 class InnerFrame(NamedTuple):
     copied: int
     forwards: bool
-    clearing: Clearing | None = None  # set where it stands in for a frameless entry point that has jumped on
+    clearing: Clearing | None = None  # set if it wipes for a frameless entry point that has made a tail jump
 
     @property
     def label(self) -> str:
@@ -70,7 +74,7 @@ def copy_arguments(name: str, size: int, source: tuple[str, int], target: tuple[
 
 
 def enter(target: str, reserve: int, frame: InnerFrame) -> str:
-    """Calls `target` in a frame, and returns for it."""
+    """Calls `target` in an inner frame, which then returns to the caller."""
     return f"""
         mov dword ptr [rsp - 8], {reserve}
         mov qword ptr [rsp - 16], r11
@@ -80,7 +84,7 @@ def enter(target: str, reserve: int, frame: InnerFrame) -> str:
 
 
 def mark_or_enter(target: str, reserve: int, frame: InnerFrame) -> str:
-    """Marks and goes on, or else calls `target` in a frame. This form is the shortest, but needs two registers."""
+    """Marks and jumps to `target`, or else calls it in a frame. This form is the shortest, but needs two registers."""
     return scratch("r10, r11", f"mov r11d, {reserve}\nlea r10, [rip + @{target}]\njmp @{frame.label}.marking")
 
 
@@ -159,7 +163,7 @@ def _lower_two_words(area: int) -> str:
 
 
 def leaving(settings: Settings) -> str:
-    """`release` as a routine, and the way out of an inner frame."""
+    """The routines `release` and `leave_inner_frame`, which wipes as an inner frame returns."""
     usual, rare = frames.release("release")
     names = ("rcx", "r8", "r9", "r10", "r11")
     check, check_paths = signal_check("leave_inner_frame", settings)
@@ -199,7 +203,7 @@ def _each(mnemonic: str, names: Sequence[str]) -> str:
 
 
 def before_jump(target: str) -> str:
-    """Before a jump to code that may read stack arguments. It may stay in its function, so the red zone stays."""
+    """Goes before a jump to code that may read stack arguments. It keeps the red zone, which may still be live."""
     return f"""
         lea rsp, [rsp - {RED_ZONE}]
         .cfa rsp, {RED_ZONE + 8}
@@ -225,8 +229,8 @@ def hand_over(settings: Settings, bare_targets: Sequence[int]) -> str:
     names = ("rcx", "rdx", "r8", "r9", "r10", "r11")
     words = len(names) + 3
     back = 8 * words + RED_ZONE  # the function's return address, from rsp
-    # All but the way back, and below them what `erase` pushed.
-    scratch = "\n".join(f"mov qword ptr [rsp - {8 * n}], 0" for n in range(1, words + 5) if n != 2)
+    # Zeroes the saved words apart from the return address, and below them what `erase` pushed.
+    zeros = "\n".join(f"mov qword ptr [rsp - {8 * n}], 0" for n in range(1, words + 5) if n != 2)
     gap = "\n".join(f"mov qword ptr [rsp + {at}], 0" for at in range(8 * words, back, 8))
     return f"""
     .align 16
@@ -277,7 +281,7 @@ def hand_over(settings: Settings, bare_targets: Sequence[int]) -> str:
         {_each("pop", names[::-1])}
         pop rax
         add rsp, 16
-        {scratch}
+        {zeros}
         {"lfence" if settings.is_fenced else ""}
         {_JUMP_BELOW_RSP}
     {_clear_spare(settings)}
@@ -315,7 +319,7 @@ def from_outside(settings: Settings, keeps_r11: bool = False) -> str:
 
 
 def _clear_spare(settings: Settings) -> str:
-    """The vector registers that can hold no argument."""
+    """Clears the vector registers that can hold no argument."""
     if "vector" not in settings.clear:
         return ".routine clear_spare\n.clobbers nothing\nret"
     numbers = range(8, 16)

@@ -21,7 +21,7 @@ def with_size(routine: str, size: int | str, depth: int = 8) -> str:
 
 
 def _find_frame(name: str) -> str:
-    """After two pushes: the enclosing frame in rdx, and the floor asked for in rax. Else it goes to `name.none`."""
+    """Gives the enclosing frame in rdx and the wanted floor in rax, or goes to `name.none`. Follows two pushes."""
     return f"""
         {index("eax", "esp")}
         lea rdx, [rip + @hints]
@@ -135,12 +135,12 @@ def mark(settings: Settings) -> str:
 
 
 def _move_tripwire() -> str:
-    """From the frame's floor to the one in rcx or a little below. Leaves the new floor in rax."""
+    """Moves the tripwire from the frame's floor to that in rcx or a little below, and gives the new floor in rax."""
     return f"""
         cmp byte ptr [rip + @tripwire_enabled], 1
         jne @mark.store
         mov rax, qword ptr [rdx - {FLOOR}]
-    mark.stride:                        ; a long way down only the pages need touching, for the sake of a guard page
+    mark.stride:                        ; far below, only the pages need touching, for the sake of a guard page
         lea rsi, [rax - {2 * tripwire.SPAN}]
         cmp rcx, rsi
         jae @mark.step

@@ -1,4 +1,8 @@
-"""What a boundary needs when it is only a part of its file. docs/executables.md has a picture."""
+"""Emits what a boundary needs when it is only a part of its file.
+
+`is_inside` tells the part's own calls from all others. A saver gives a caller back the scratch registers that it may
+rely on: a compiler that sees both functions knows which ones the callee leaves alone.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +23,7 @@ def saver_label(real: int) -> str:
 
 
 def body(real: int) -> str:
-    """Goes before the detour with a function's first instructions. It has a byte of its own, for the checkers."""
+    """Goes before the detour with a function's first instructions. The `nop` gives the checkers an address."""
     return f"{body_label(real)}:\nnop\n"
 
 

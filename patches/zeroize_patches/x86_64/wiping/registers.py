@@ -21,7 +21,7 @@ def trim_integers(results: Results, settings: Settings) -> str:
 
 
 def finish_label(clearing: Clearing) -> str:
-    """Entry points share all but `trim_integers`."""
+    """Entry points that differ only in their integer results share a routine, and trim those results themselves."""
     results = clearing.results
     x87 = f"_st{results.x87}" if clearing.x87 else ""
     return f"finish_{results.xmm0}_{results.xmm1}{x87}{'_ms' if clearing.microsoft else ''}"
@@ -50,19 +50,20 @@ def _low_vectors(clearing: Clearing, settings: Settings, has_avx: bool) -> str:
 
 
 def high_vectors() -> str:
-    """What only AVX-512 has."""
+    """Clears the registers that only AVX-512 has."""
     vectors = [f"vpxord zmm{n}, zmm{n}, zmm{n}" for n in range(16, 32)]
     return "\n".join(vectors + [f"kxorw k{n}, k{n}, k{n}" for n in range(8)])
 
 
 def clear_apx() -> str:
-    """r16 to r31, which no call preserves. Every processor that has them has AVX-512. Keystone knows none of this."""
+    """Clears r16 to r31, which Keystone cannot encode. Every processor that has them has AVX-512."""
     xors = (bytes([0xD5, 0x55 if n >= 24 else 0x50, 0x31, 0xC0 + 9 * (n % 8)]) for n in range(16, 32))
     return f".routine clear_apx\n.bytes {b''.join(xors).hex()}\nret"
 
 
 def finish(clearing: Clearing, settings: Settings, is_tracked: bool) -> str:
-    """Entered by a jump, in a frame on rbp, with the bytes to wipe below it in rcx.
+    """Clears the registers and goes on to the wipe. It is entered by a jump, in a frame on rbp,
+    with the bytes to wipe below that frame in rcx.
 
     With `is_tracked`, a tracked frame can enter at `leave_label`, which finds that length.
     """

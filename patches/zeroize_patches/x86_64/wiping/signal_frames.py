@@ -1,7 +1,7 @@
 """Works out how far below a floor signals may have left registers.
 
 One frame and its handler fit in the margin. Frames stack when signals come together or interrupt a handler, and each
-holds the general registers again, so the kernel's mark in a frame's header is followed down from one to the next.
+holds the general registers again, so the kernel's magic number is followed from one frame's header to the next.
 """
 
 from zeroize_patches.specs import Settings

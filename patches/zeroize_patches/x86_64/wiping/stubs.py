@@ -1,4 +1,4 @@
-"""The code that the library's own calls and jumps are led through."""
+"""Emits stubs, which the library's own direct calls are led through, and doors, which pointers are led to."""
 
 import hashlib
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def door_label(target: int) -> str:
 
 
 def frames_of(mark: Mark | None, jump: Jump | None) -> Iterator[InnerFrame]:
-    """Those that `before_branch` may enter."""
+    """The inner frames that `before_branch` may enter."""
     if mark and mark.copied is not None:
         yield InnerFrame(mark.copied, mark.forwards)
     if jump and jump.onward.copied is not None:
@@ -67,7 +67,7 @@ def _lowering(mark: Mark, then: str) -> str:
 
 
 def before_branch(name: str, mark: Mark | None, jump: Jump | None, then: str, settings: Settings) -> str:
-    """All that comes before a call or a jump goes its way. Falls through where there is nothing to do."""
+    """What runs before a call or a tail jump goes on at `then`. It is empty where there is nothing to do."""
     usual = marking(mark, then, settings) if mark else f"jmp @{then}"
     if jump is None:
         return usual if mark else ""
@@ -133,12 +133,12 @@ def _last_jump(route: Route) -> str:
 
 def door(spec: Door, settings: Settings) -> str:
     name, target = door_label(spec.target), hex(spec.target)
-    head = f".align {FUNCTION_ALIGNMENT}\n{name}:\n{settings.branch_target}"
+    prologue = f".align {FUNCTION_ALIGNMENT}\n{name}:\n{settings.branch_target}"
     inside = marking(spec.mark, target, settings) if spec.mark else f"jmp @{target}"
     if spec.forgets is None:
-        return f"{head}\n{inside}"
+        return f"{prologue}\n{inside}"
     return f"""
-        {head}
+        {prologue}
         {inner_frames.from_outside(settings, keeps_r11=True)}
         jae @{name}.outside
         {inside}

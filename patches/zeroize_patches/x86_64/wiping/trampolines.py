@@ -1,4 +1,4 @@
-"""The code that stands in for an entry point."""
+"""Emits the trampoline of an entry point, which calls the real function and then goes on to clear and wipe."""
 
 from zeroize_patches.specs import InsideCall, Mark, Settings, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, FUNCTION_ALIGNMENT, PAGE
@@ -28,14 +28,14 @@ def frameless_length(reserve: int) -> int:
 
 
 def frame_size(entry: Trampoline) -> int:
-    """Below the saved rbp. It moves rsp by a multiple of the alignment that an argument may have."""
+    """The frame's bytes below the saved rbp. In all, rsp moves by a multiple of the alignment of any argument."""
     if entry.strategy is not WrapStrategy.FIXED_FRAME:
         return frames.SIZE + inner_frames.copy_area(entry.copied)
     return -(-(entry.copied + LINKAGE) // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT - LINKAGE if entry.copied else 0
 
 
 def wipe_length(entry: Trampoline) -> int:
-    """Bytes below the saved rbp, unless a mark lowers the floor."""
+    """The bytes to wipe below the saved rbp, unless a mark lowers the floor."""
     if entry.is_frameless:
         return frameless_length(entry.reserve)
     return _rounded(entry.reserve + entry.headroom + frame_size(entry))
@@ -47,7 +47,7 @@ def inner_mark(entry: Trampoline) -> Mark:
 
 
 def prologue(entry: Trampoline, settings: Settings) -> str:
-    """The library's own call through a pointer ends here: the entry point that it came in by will wipe."""
+    """Sends the library's own calls on to the function, since the entry point that is already running will wipe."""
     name, real = entry_label(entry.real), hex(entry.real)
     start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n.shares_record\n{settings.branch_target}\n"
     if entry.inside_call is InsideCall.WIPE:

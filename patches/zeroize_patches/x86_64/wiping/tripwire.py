@@ -62,11 +62,11 @@ def arm(settings: Settings) -> str:
 
 
 def check() -> str:
-    """r11 is the floor. Sets ZF if every word is as it was armed."""
+    """Sets ZF if every word below the floor in r11 is as `arm` wrote it."""
     adds = "\n".join(f"add r10, qword ptr [r11 - {offset}]" for offset in OFFSETS)
     return f"mov r10, {-PAINT * WORDS}\n{adds}"
 
 
 def erase() -> str:
-    """After a check that passed, which leaves r10 zero."""
+    """Zeroes the tripwire. It must follow a check that passed, which leaves r10 zero."""
     return "\n".join(f"mov qword ptr [r11 - {offset}], r10" for offset in OFFSETS)

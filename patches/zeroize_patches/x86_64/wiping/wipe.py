@@ -1,4 +1,7 @@
-"""Zeroes the stack below a frame, then returns from it. The registers are clear by now: a signal spills nothing."""
+"""Zeroes the stack below a frame, then returns from it. The registers are clear by now, so a signal spills nothing.
+
+A short wipe jumps into the ladder, which is an unrolled run of stores with a rung for each length. A long one loops.
+"""
 
 from collections.abc import Collection
 
@@ -92,9 +95,9 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
         ret
         {FRAME}
     """
-    head = f"\n.align 64\n.routine {name}\n{FRAME}\n"
+    prologue = f"\n.align 64\n.routine {name}\n{FRAME}\n"
     if "stack" not in settings.clear:
-        return f"{head}xor r10d, r10d\n{leave}"
+        return f"{prologue}xor r10d, r10d\n{leave}"
     narrow = min(step, 16)
     unaligned_top = "\n".join(_store(narrow, has_avx, f"rbp - {n}", False) for n in range(narrow, step + 1, narrow))
     check, check_paths = signal_check(name, settings)
@@ -103,7 +106,7 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
         _store(step, has_avx, f"rcx + {_BIAS + round_size - n}") for n in range(step, round_size + 1, step)
     )
     return f"""
-        {head}
+        {prologue}
         xor r8d, r8d
         xor r9d, r9d
         {"" if settings.signals == "detect" else "xor r11d, r11d"}
@@ -177,10 +180,10 @@ def _ladder(name: str, step: int, has_avx: bool, settings: Settings, rungs: list
         lines.append(_store(step, has_avx, f"rcx + {_BIAS + height - step}"))
     if settings.speculative:  # an indirect jump could be steered anywhere
         choice = "\n".join(f"cmp r9d, {height}\njbe @{name}.to{height}" for height in rungs)
-        ways = "\n".join(
+        entries = "\n".join(
             f"{name}.to{height}:\nsub r8, {height}\n{_lower()}\njmp @{name}.rung{height}" for height in rungs
         )
-        enter = f"mov r9, rcx\n{choice}\n{ways}"
+        enter = f"mov r9, rcx\n{choice}\n{entries}"
     else:
         enter = f"""
         add ecx, {step - 1}

@@ -1,6 +1,6 @@
 """Where two traces of one function differ.
 
-After a branch that went different ways, the comparison goes on where the two ways must meet again: at the branch's
+After a branch that the two runs took differently, the comparison goes on where they must meet again: at the branch's
 post-dominator in the graph of all that either trace did. What lies between is not compared.
 """
 

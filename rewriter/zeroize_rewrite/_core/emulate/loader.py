@@ -23,8 +23,8 @@ def map_segments(memory: Memory, image: Image, base: int) -> None:
         for page in range(load.address // PAGE, align_up(load.address + load.size, PAGE) // PAGE):
             access[page] = access.get(page, 0) | wanted
     if relro := image.segment(PT.RELRO):
-        sealed = range(relro.address // PAGE, (relro.address + relro.size) // PAGE)
-        access = {page: wanted & ~WRITE if page in sealed else wanted for page, wanted in access.items()}
+        read_only = range(relro.address // PAGE, (relro.address + relro.size) // PAGE)
+        access = {page: wanted & ~WRITE if page in read_only else wanted for page, wanted in access.items()}
     for (_, wanted), run in groupby(enumerate(sorted(access)), lambda pair: (pair[1] - pair[0], access[pair[1]])):
         pages = [page for _, page in run]
         region = memory.map(base + pages[0] * PAGE, len(pages) * PAGE, wanted)

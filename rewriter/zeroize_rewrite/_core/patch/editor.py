@@ -34,7 +34,7 @@ from zeroize_rewrite._core.manifest import changes_digest, encode_note
 from zeroize_rewrite._core.manifest.model import AddedBytes, Change
 
 from .edits import Edits
-from .relro import SECTION_TABLE_AT, make_sealed_room
+from .relro import SECTION_TABLE_AT, make_relro_room
 from .sections import ALLOCATED, EXECUTABLE, WRITABLE, Name, Sections
 from .tables import Table, Tables
 
@@ -58,9 +58,9 @@ class Editor:
         self, stock: Image, frames: UnwindTables, assembly: Assembly, data_size: int, imports: Sequence[str]
     ) -> None:
         self.notes: list[str] = []
-        self._sealed = make_sealed_room(stock, 8 * len(imports)) if imports else None
-        image = self._sealed.image if self._sealed else stock
-        if imports and not self._sealed and image.segment(PT.RELRO):
+        self._relro_room = make_relro_room(stock, 8 * len(imports)) if imports else None
+        image = self._relro_room.image if self._relro_room else stock
+        if imports and not self._relro_room and image.segment(PT.RELRO):
             self.notes.append(
                 f"its RELRO range has no room to grow, so {len(imports)} new function slots stay writable"
             )
@@ -74,7 +74,7 @@ class Editor:
             del self._data[table_at:]
         self._end = image.end
         self._code = self._new_segment(READ | EXECUTE, len(assembly.code), len(assembly.code))
-        slots_size = _CACHE_LINE if self._sealed else align_up(8 * len(imports) + 1, _CACHE_LINE)
+        slots_size = _CACHE_LINE if self._relro_room else align_up(8 * len(imports) + 1, _CACHE_LINE)
         self._variables = self._new_segment(READ | WRITE, slots_size, slots_size + data_size)
         self._tables = Tables(image)
         # Three segments, the manifest's note, and an index of the unwind records.
@@ -82,14 +82,14 @@ class Editor:
         self._room = self._room_for_headers(headers_size)
         if self._room is None:
             old = slice(image.segment_table, image.segment_table + len(image.segments) * SEGMENT.size)
-            self._data[old] = stock.data[old]  # they stay behind unused, so the sealed room is no change to them
+            self._data[old] = stock.data[old]  # they stay behind unused, so the room in RELRO is no change to them
             self._line_up()
         self._constants = self._new_segment(READ, 0, 0)
         if self._room is None:
             self._constant(bytes(headers_size), 8)
         self._first_constant = self._next_constant(1)
         self.code_address, self.data_address = self._code.address, self._variables.address + slots_size
-        first_slot = self._sealed.address if self._sealed else self._variables.address
+        first_slot = self._relro_room.address if self._relro_room else self._variables.address
         self._slots = {f"slot.{name}": first_slot + 8 * n for n, name in enumerate(imports)}
         self._imports, self._first_slot, self._data_size = tuple(imports), first_slot, data_size
         if imports:
@@ -120,8 +120,8 @@ class Editor:
         code_end = code.address + code.size
         text_index = sections.add(f"{prefix}.text", SHT.PROGBITS, EXECUTABLE, *_place(code), _CACHE_LINE)
         address, offset, size = _place(self._variables)
-        if self._sealed and self._sealed.is_new:
-            slots = self._sealed.address, self.image.offset(self._sealed.address), 8 * len(self._slots)
+        if self._relro_room and self._relro_room.is_new:
+            slots = self._relro_room.address, self.image.offset(self._relro_room.address), 8 * len(self._slots)
             sections.add(f"{prefix}.got", SHT.PROGBITS, WRITABLE, *slots, 8)
         sections.add(f"{prefix}.data", SHT.PROGBITS, WRITABLE, address, offset, size, 8)
         rest = self._variables.size - size

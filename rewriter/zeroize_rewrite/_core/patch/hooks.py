@@ -1,4 +1,4 @@
-"""Runs added code as the library loads and unloads, by standing in for one of its own constructors and destructors."""
+"""Runs added code as the library loads and unloads, in place of one of its own constructors and destructors."""
 
 import struct
 

@@ -83,14 +83,14 @@ def shared_library(module: Module | Assembly) -> bytes:
     ]
     if variables:
         segments.insert(2, (PT.LOAD, READ | WRITE, 0, variables_at, 0, variables_end - variables_at, PAGE))
-    head = HEADER.pack(
+    headers = HEADER.pack(
         _IDENTITY, _SHARED_OBJECT, _X86_64, 1, 0, HEADER.size, 0, 0, HEADER.size, SEGMENT.size, len(segments), 0, 0, 0
     )
     for kind, flags, offset, address, file_size, size, align in segments:
-        head += SEGMENT.pack(kind, flags, offset, address, address, file_size, size, align)
+        headers += SEGMENT.pack(kind, flags, offset, address, address, file_size, size, align)
     return _place(
         {
-            0: head,
+            0: headers,
             at["symbols"]: symbols,
             at["hashes"]: hashes,
             at["strings"]: strings,
@@ -106,11 +106,11 @@ def static_program(assembly: Assembly) -> bytes:
     """It starts at its first routine, and needs no loader."""
     code_at = HEADER.size + 2 * SEGMENT.size
     size = code_at + len(assembly.code)
-    head = HEADER.pack(
+    headers = HEADER.pack(
         _IDENTITY, _SHARED_OBJECT, _X86_64, 1, code_at, HEADER.size, 0, 0, HEADER.size, SEGMENT.size, 2, 0, 0, 0
     )
-    head += SEGMENT.pack(PT.LOAD, READ | EXECUTE, 0, 0, 0, size, size, PAGE)
-    return head + SEGMENT.pack(PT.STACK, READ | WRITE, 0, 0, 0, 0, 0, 16) + assembly.link(code_at, {})
+    headers += SEGMENT.pack(PT.LOAD, READ | EXECUTE, 0, 0, 0, size, size, PAGE)
+    return headers + SEGMENT.pack(PT.STACK, READ | WRITE, 0, 0, 0, 0, 0, 16) + assembly.link(code_at, {})
 
 
 def idle_library_32() -> bytes:
@@ -125,13 +125,13 @@ def idle_library_32() -> bytes:
         (PT.STACK, READ | WRITE, 0, 0, 16),
     ]
     header, segment = struct.Struct("<16sHHIIIIIHHHHHH"), struct.Struct("<8I")
-    head = header.pack(
+    headers = header.pack(
         _IDENTITY_32, _SHARED_OBJECT, _I386, 1, 0, header.size, 0, 0, header.size, segment.size, len(segments), 0, 0, 0
     )
-    head += b"".join(segment.pack(kind, at, at, at, size, size, flags, to) for kind, flags, at, size, to in segments)
+    headers += b"".join(segment.pack(kind, at, at, at, size, size, flags, to) for kind, flags, at, size, to in segments)
     return _place(
         {
-            0: head,
+            0: headers,
             symbols_at: bytes(16) + struct.pack("<IIIBBH", 1, PAGE, 0, _GLOBAL | FUNC, 0, 1),
             hashes_at: struct.pack("<5I", 1, 2, 1, 0, 0),  # one bucket, which holds symbol 1 of 2
             strings_at: strings,

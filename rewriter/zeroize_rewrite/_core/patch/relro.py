@@ -1,4 +1,4 @@
-"""Makes room for function slots in the part of a library that the loader seals once it has filled them.
+"""Makes room for function slots in the part of a library that the loader makes read-only once it has filled them.
 
 A loader honours one RELRO range, so the stock one must grow. Nothing may move in memory, which leaves the unused
 addresses just below it, or else the spare rows at the end of the dynamic section.
@@ -15,23 +15,23 @@ SECTION_TABLE_AT = 40
 _MOST_INSERTED = 1 << 16
 
 
-class SealedRoom(NamedTuple):
+class RelroRoom(NamedTuple):
     image: Image
     address: int
     is_new: bool  # no section of the stock file holds it
 
 
-def make_sealed_room(image: Image, size: int) -> SealedRoom | None:
+def make_relro_room(image: Image, size: int) -> RelroRoom | None:
     relro = image.segment(PT.RELRO)
     if relro is None:
         return None
     if grown := _grown_downwards(image, relro, size):
-        return SealedRoom(grown, relro.address - size - relro.address % 8, True)
+        return RelroRoom(grown, relro.address - size - relro.address % 8, True)
     dynamic = image.segment(PT.DYNAMIC)
     assert dynamic is not None
     spare, end = dynamic.address + DYNAMIC.size * (len(image.dynamic) + 1), dynamic.address + dynamic.file_size
-    is_sealed = relro.address <= spare and end <= (relro.address + relro.size) // PAGE * PAGE
-    return SealedRoom(image, end - size, False) if is_sealed and end - size >= spare else None
+    becomes_read_only = relro.address <= spare and end <= (relro.address + relro.size) // PAGE * PAGE
+    return RelroRoom(image, end - size, False) if becomes_read_only and end - size >= spare else None
 
 
 def _grown_downwards(image: Image, relro: Segment, size: int) -> Image | None:

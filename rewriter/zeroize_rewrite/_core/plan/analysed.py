@@ -61,7 +61,7 @@ class AnalysedLibrary:
 
     @cached_property
     def destructors(self) -> frozenset[int]:
-        """But for one whose place the added code may take."""
+        """The functions in DT_FINI_ARRAY, unless the added code may have to replace one of them."""
         image = self.image
         start = image.tags.get(DT.FINI_ARRAY, 0)
         is_free = DT.FINI in image.tags or self.options.isolate_heap
@@ -164,7 +164,7 @@ def analyse_library(
 
 
 def inferring_nothing(library: AnalysedLibrary, entry_points: Collection[int]) -> AnalysedLibrary:
-    """These may then return, read any stack argument, and leave a result in any register that can hold one."""
+    """Takes it that these entry points may return, read any stack argument, and use any result register."""
     functions = dict(library.program.functions)
     for address in entry_points:
         hidden = Problem("its real code ran otherwise behind a frame", address)

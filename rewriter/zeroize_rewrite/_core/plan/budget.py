@@ -1,4 +1,4 @@
-"""How much more stack than the stock call a hardened one may touch, and what that is spent on."""
+"""Works out how much more stack than the stock call a hardened one may touch, and what that is spent on."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from zeroize_patches.x86_64.wiping.wipe import WIDEST_GAP, overshoot
 
 from zeroize_rewrite._core.options import SLACK, Options
 
-# Where no mark can be put, so that the caller reserves for whatever a pointer leads to.
+# The most that a call through a pointer reserves for a target that cannot be given a mark.
 MOST_UNMARKED = 4608
 # Below this, marks would go on most calls, so signals are given up instead.
 _LEAST_SLACK_WITH_SIGNALS = 512
@@ -40,7 +40,7 @@ class Budget:
 
     @property
     def headroom(self) -> int:
-        """For an entry point that calls through a pointer, whose target often does the same."""
+        """What an entry point that calls through a pointer reserves in addition, since its target often marks."""
         return _HEADROOM if self.room is None else 0
 
     def allow(self, size: int) -> int:

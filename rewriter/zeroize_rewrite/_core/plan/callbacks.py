@@ -1,4 +1,4 @@
-"""Which calls leave the private stack for the caller's: those that may reach a callback, and imports that may wait."""
+"""Finds the calls that leave a private stack for the caller's: those that may reach a callback, or may wait."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ _ATTEMPTS = {
 WAITING = frozenset([*_WAITING_NAMES.split(), *_ATTEMPTS])
 _MOST_COPIED = 8192
 _MOST_NAMED = 20
-_OWN_USE = 512  # of the caller's stack by a way out, beside the allowance
+_OWN_USE = 512  # bytes of the caller's stack that the added code uses, beside the allowance
 _UNVERSIONED = 1
 
 
@@ -122,7 +122,7 @@ def _stack_bytes(function: Function, call: CallSite, copied: Mapping[int, int], 
 
 
 def place_pointer_calls(library: AnalysedLibrary, planned: CallerStackCalls, hooked: Collection[int]) -> PointerCalls:
-    """Such a call is mostly too short to be led elsewhere, so the instructions before it make room.
+    """A call through a pointer is mostly too short for a direct call, so the instructions before it move.
 
     Where they cannot, or a detour for one of the `hooked` instructions needs them, the call moves into a detour too.
     """

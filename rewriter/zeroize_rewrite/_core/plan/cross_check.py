@@ -1,4 +1,4 @@
-"""Holds the analysis against angr's call graph: takes over what it lacks, and stops where its depths are too low."""
+"""Compares the analysis with angr's call graph. It adopts missing calls, and stops if our depths are too low."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

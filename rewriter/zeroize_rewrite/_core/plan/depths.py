@@ -25,7 +25,7 @@ class Depths:
 
 def find_depths(library: AnalysedLibrary) -> Depths:
     program, assumptions, passing = library.program, library.assumptions, find_passing(library)
-    # These may be entered in place of a forwarding frame, for which the caller reserved nothing.
+    # A hand-over may jump to these once the forwarding frame has gone, so each must mark for itself.
     reading = {
         address
         for address in program.escaping
@@ -51,7 +51,7 @@ def find_depths(library: AnalysedLibrary) -> Depths:
 
 
 def handed_over(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> set[int]:
-    """Frameless functions that a forwarding one may jump to. They then return to the caller, as entry points do."""
+    """The frameless functions that a forwarding one may jump to. They then return to the caller, as entry points do."""
     forwarding = (function for at, function in library.program.functions.items() if passing[at].forwards)
     jumps = (call for function in forwarding for call in tail_calls(function) if call.route == "pointer")
     return {callee for call in jumps for callee in call.functions if passing[callee].hidden}

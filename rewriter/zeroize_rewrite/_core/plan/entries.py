@@ -1,4 +1,4 @@
-"""One verdict for each entry point: its grade, and the trampoline that earns it."""
+"""Gives each entry point its grade, and describes the trampoline that earns that grade."""
 
 from dataclasses import dataclass
 
@@ -47,7 +47,7 @@ def plan_entries(library: AnalysedLibrary, depths: Depths, can_unwind: bool) -> 
 
 
 def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
-    """Whether an IFUNC export stands here for lack of its choices. gcc also exports resolvers as plain functions."""
+    """Whether this is an IFUNC resolver whose choices are unknown. gcc also exports resolvers as plain functions."""
     if library.program.implementations.get(address) != ():
         return False
     return any(symbol.value == address and symbol.type == IFUNC for _, symbol in library.image.exports)
@@ -56,7 +56,7 @@ def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
 def _interception_obstacle(
     library: AnalysedLibrary, passing: Passing, reach: Reach, address: int
 ) -> tuple[Problem, str] | None:
-    """Why nothing can stand between this function and its caller, and the remedy."""
+    """Why no added code can run between this function and its caller, and the remedy."""
     if _is_unresolved(library, address):
         return Problem(
             "what this IFUNC resolver chooses is not known", address
@@ -104,13 +104,13 @@ def _limit_obstacle(library: AnalysedLibrary, depths: Depths, address: int) -> t
 
 
 def watch_obstacle(library: AnalysedLibrary, depths: Depths, address: int) -> str | None:
-    """Why an audit cannot stand between this entry point and its caller. It needs no depth for that."""
+    """Why an audit cannot intercept this entry point. Unlike a trampoline, it needs no depth."""
     found = _interception_obstacle(library, depths.passing[address], depths.reach[address], address)
     return str(found[0]) if found else None
 
 
 def reason_not_to_wrap(library: AnalysedLibrary, passing: Passing, reach: Reach, address: int) -> str | None:
-    """As far as that is known before the reserves are."""
+    """Why the function gets no trampoline, as far as that is known before the reserves are."""
     found = _without_trampoline(library, passing, reach, address)
     return found.reason if found else None
 

@@ -1,4 +1,4 @@
-"""What happens where a frameless function returns, jumps on, or is left by an exception."""
+"""Decides what is wiped where a frameless function returns, makes a tail jump, or is left by an exception."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -20,8 +20,8 @@ from .strategy import tail_calls
 @dataclass(frozen=True)
 class Exits:
     by_site: Mapping[int, Exit]  # at each `ret` and tail jump
-    functions: frozenset[int]  # that these belong to
-    sites: Mapping[int, tuple[int, ...]]  # by entry point: its own
+    functions: frozenset[int]  # the functions that those sites lie in
+    sites: Mapping[int, tuple[int, ...]]  # by entry point: the sites in the function itself
     clearings: Mapping[int, Clearing]  # by entry point: the least that its exits clear, since they may be shared
 
 
@@ -78,7 +78,7 @@ def _merged(first: Exit, second: Exit) -> Exit:
 def plan_cleanups(
     library: AnalysedLibrary, depths: Depths, functions: Collection[int], sweeps: Mapping[int, AfterCall]
 ) -> tuple[list[Cleanup], list[Problem]]:
-    """For the functions that wipe on their own way out, and for the `sweeps` after calls, by return address.
+    """Plans the wipes for exceptions that pass these functions. `sweeps` are those after calls, by return address.
 
     Also gives the calls at which the unwind rules are not plain enough to wipe for an exception.
     """

@@ -1,4 +1,4 @@
-"""Where --wipe-heap and --isolate-heap apply."""
+"""Decides which functions --wipe-heap and --isolate-heap apply to."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ def wants_wiped_heap(library: AnalysedLibrary, names: Sequence[str]) -> bool:
 
 
 def protects_heap(library: AnalysedLibrary, address: int) -> bool:
-    """In a part of a file, only the functions that the user names do so unasked."""
+    """Whether its calls allocate from the protected heap. In a partial boundary, by default only named ones do."""
     readable = library.knowledge.rule(library.names(address)).readable_results
     if readable is None:
         readable = library.part is not None and address not in library.part.selection.named
@@ -35,7 +35,7 @@ def wiping_functions(library: AnalysedLibrary, roots: Sequence[int]) -> frozense
 
 
 def unwiped_frees(library: AnalysedLibrary) -> list[str]:
-    """Those that a pointer can lead to. It must still compare equal to the real function, so it is left alone."""
+    """The deallocators that a pointer can lead to. Such a pointer must compare as before, so it is left alone."""
     functions = library.program.functions.values()
     calls = (call for function in functions for call in function.calls if call.route == "pointer")
     reached = library.program.escaping_imports.union(*(call.imports for call in calls))

@@ -1,4 +1,4 @@
-"""What changes inside the library: the calls that go through a stub, and the instructions that make a detour."""
+"""Lists the changes inside the library: calls that go through a stub, and instructions that move to a detour."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class InternalPatches:
     detours: tuple[Detour, ...]
     callbacks: PointerCalls
     after_calls: Mapping[int, AfterCall]  # by return address
-    sweeping: frozenset[int]  # functions that sweep after a call or as they raise rsp
+    sweeping: frozenset[int]  # the functions that sweep after a call or as they raise rsp
 
 
 def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:

@@ -1,4 +1,4 @@
-"""Where --isolate applies."""
+"""Decides which entry points run on a private stack under --isolate, and how large that stack is."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Where the library's own unwind rules say that a function's caller is."""
+"""Reads from the library's unwind rules where a function's return address and saved registers are."""
 
 from functools import cache, partial
 

@@ -1,4 +1,4 @@
-"""What the way in which a library is loaded allows the plan to add."""
+"""Reads from a library's dynamic section and notes whether it can gain imports and a constructor, and needs CET."""
 
 import struct
 

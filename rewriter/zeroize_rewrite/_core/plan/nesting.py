@@ -1,4 +1,4 @@
-"""Where one added frame may run below another, the stack that they add sums up."""
+"""Adds up the extra stack where one added frame may run below another."""
 
 from collections.abc import Mapping, Sequence
 
@@ -21,7 +21,7 @@ def with_nested_calls(
     trampolines: Sequence[Trampoline],
     entry_patches: Sequence[EntryPatch],
 ) -> Mapping[int, int]:
-    """In a partial boundary. `own` is the extra stack of each entry point alone. A cycle is counted once."""
+    """Adds to each entry point's `own` extra stack that of the trampolines below it. A cycle is counted once."""
     if library.part is None:
         return own
     savers = {patch.real: saver_frame(patch.saver) + 8 for patch in entry_patches if patch.saver}
@@ -37,7 +37,7 @@ def with_nested_calls(
 
 
 def inner_frames_below(library: AnalysedLibrary, depths: Depths) -> Mapping[int, int]:
-    """Under --distrust-hints, by function: what the marked calls on one path add. A cycle is counted once."""
+    """By function, the stack that inner frames add on one path under --distrust-hints. A cycle is counted once."""
     program, reserves, below = library.program, depths.reserves, dict[int, int]()
     if not library.options.distrust_hints:
         return below

@@ -1,4 +1,4 @@
-"""How many bytes of stack arguments the library's own calls pass."""
+"""Counts the bytes of stack arguments that the library's own calls pass."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -18,7 +18,7 @@ class Outgoing:
         self._written = cache(self._walk)
 
     def at_call(self, function: Function, call: CallSite) -> int | None:
-        """None where that cannot be told."""
+        """The bytes of stack arguments that the call passes, or None where that cannot be told."""
         frame, written = call.depth.total - RETURN_ADDRESS, self._written(function.address).get(call.address)
         copies = any(name.endswith("memcpy") for each in function.calls for name in each.imports)
         if written is None or (copies and frame > COPIED_INLINE):

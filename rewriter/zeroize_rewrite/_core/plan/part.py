@@ -1,4 +1,4 @@
-"""A boundary that is only a part of its file: a program's crypto, or that of a very large library."""
+"""Describes a boundary that is only a part of its file: a program's crypto, or that of a very large library."""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ class BoundedCalls(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """All but the first three are settled by `part_entries.py`, once the members have been analysed."""
+    """The fields after the first three are filled in by `part_entries.py`, once the members have been analysed."""
 
     census: Census
     selection: Selection
@@ -78,7 +78,7 @@ def choose_part(path: Path, image: Image, frames: UnwindTables, knowledge: Knowl
 
 
 def fit_to_part(image: Image, program: Program, part: Part) -> tuple[Program, Room]:
-    """No pointer is redirected, so a function can be intercepted just if its first bytes can make way for a jump."""
+    """No pointer is redirected, so a function can be intercepted only if a jump fits in its first bytes."""
     members, targets = part.selection.members, part.census.branch_targets
     taken = frozenset(filter(part.census.is_taken, members))
     program = replace(

@@ -1,4 +1,4 @@
-"""Which members of a partial boundary are entry points, and which calls enter them through their trampolines."""
+"""Decides which members of a partial boundary are entry points, and which calls enter their trampolines."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -78,14 +78,14 @@ class _PartEntries:
         return replace(self._library, part=part, program=program)
 
     def _branches_from_outside(self, function: int) -> Iterator[WayIn]:
-        """After a jump from a member, the function returns to that one's trampoline, or to its caller inside."""
+        """A jump from a wrapped member is not one: the function then returns to that member's trampoline or caller."""
         for branch in self._census.ways_in.get(function, ()):
             covering = self._part.selection.inside if branch.is_call else self._members
             if branch.caller not in covering or branch.caller in self._unwrapped:
                 yield branch
 
     def _exposed(self, unwrapped: set[int], branches: dict[int, list[WayIn]]) -> set[int]:
-        """Those that can run with no wrapped member above them. The others are covered as any inner call is."""
+        """The unwrapped members that can run with no wrapped one above them. Callers cover the others."""
         census, named = self._census, self._part.selection.named
         exposed = {at for at in unwrapped if census.is_taken(at) or at in named}
         exposed |= {at for at in unwrapped if any(branch.caller not in self._members for branch in branches[at])}

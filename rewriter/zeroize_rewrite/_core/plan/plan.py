@@ -117,20 +117,20 @@ def make_plan(library: AnalysedLibrary) -> Plan:
 
 
 def _usual_spare(library: AnalysedLibrary, depths: Depths, protected: frozenset[int]) -> int:
-    """The most that is reserved in vain, but for the functions that call an import with a large allowance."""
+    """The most that is reserved and not used, leaving out the functions that call an import with a large allowance."""
     slack, functions, outside = library.budget.slack, library.program.functions, library.assumptions.outside
     plain = (at for at in protected if all(n <= slack for call in functions[at].calls for n in outside(call).values()))
     return max([slack, depths.reserves.unmarked, *(depths.reserves.functions[at].spare for at in plain)])
 
 
 def _extra_stack(spec: Trampoline, reserve: Reserve, exits: Exits, settings: Settings, most_unused: int) -> int:
-    """An exit that a deeper function shares wipes for that one."""
+    """An exit that is shared with a deeper function wipes that function's reserve."""
     deepest = max([reserve.size, *(exits.by_site[site].reserve for site in spec.exits)])
     return extra_stack(spec, min(reserve.unused, most_unused) + deepest - reserve.size, reserve.is_tracked, settings)
 
 
 def _loads_in_place(library: AnalysedLibrary, additions: Additions) -> dict[int, tuple[int, ...]]:
-    """One that moves into a detour is changed there."""
+    """The instructions that take a function's address and stay in place. One that moves is changed in its detour."""
     before_calls = (each for site in additions.callback_sites for each in site.instructions)
     moved = {each.address + len(each.code) for each in (*additions.steps, *before_calls)}
     loads = library.program.address_loads.items()
@@ -180,7 +180,7 @@ def _with_exits(entry: EntryPoint, exits: Exits) -> EntryPoint:
 def _plan_doors(
     library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryPoint], protected: frozenset[int]
 ) -> tuple[tuple[Door, ...], tuple[int, ...]]:
-    """For the functions without a trampoline that need one, and those that need one and cannot have it."""
+    """Gives the doors for functions without a trampoline, and the functions that need a door and cannot have one."""
     program, reserves = library.program, depths.reserves
     wrapped = {entry.address for entry in entries if entry.spec}
     public = set() if library.part else {entry.address for entry in entries} | library.destructors

@@ -1,4 +1,9 @@
-"""How much stack each function reserves on entry, and which calls pass a mark instead."""
+"""Decides how much stack each function reserves on entry, and which calls pass a mark instead.
+
+Functions are planned callees first. A function reserves the depth of all that it can reach without passing a mark. A
+call gets a mark if it closes a cycle, or if reserving for it would waste more than the budget's slack on other paths.
+An open pointer is one whose targets the analysis could not list, so it may lead to any function or to a callback.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -22,14 +27,14 @@ class Reserve:
     size: int
     below_marks: int  # needed below each marked write to rsp
     certain: int  # used on every path that returns
-    # The rest takes in all that the function can call.
+    # The fields below cover all that the function can call.
     is_tracked: bool  # a mark or a sweep may run
     allowances: frozenset[str]
     unused: int  # the most that is reserved and may not be used
 
     @property
     def spare(self) -> int:
-        """The same for the function's own reserve, apart from what the marks below it add."""
+        """The most of the function's own reserve that may go unused, apart from what the marks below it add."""
         return max(self.size - self.certain, self.below_marks)
 
 
@@ -39,7 +44,7 @@ class Marking:
 
     on_call: Callable[[CallSite], bool] = lambda call: True
     unmarkable: Collection[int] = ()  # functions that cannot mark when a pointer leads to them
-    required: Collection[int] = ()  # those that must
+    required: Collection[int] = ()  # functions that must mark when a pointer leads to them
     frameless: Collection[int] = ()
     lazily_bound: Collection[int] = ()  # frameless functions that the loader may enter after it has bound them
     forwarding: Collection[int] = ()  # functions whose callers reserve for the callback that may take their place
@@ -54,7 +59,7 @@ class Reserves:
     marked_calls: set[int] = field(default_factory=set)  # calls that go through a stub that marks
     marked_on_entry: set[int] = field(default_factory=set)  # functions that mark when a pointer leads to them
     sweeping: set[int] = field(default_factory=set)  # frameless functions that their callers reserve nothing for
-    dying_calls: set[int] = field(default_factory=set)
+    dying_calls: set[int] = field(default_factory=set)  # calls that never come back, so nothing is reserved for them
     allowances: dict[str, int] = field(default_factory=dict)
     unbounded: dict[int, Problem] = field(default_factory=dict)  # by function: a cycle that no mark can go on
     clamped: set[int] = field(default_factory=set)  # functions that reserve less than they need, for a hard limit
@@ -96,7 +101,7 @@ class _Planner:
         self.call_counts = Counter(
             at for each in program.functions.values() for call in each.calls for at in call.functions
         )
-        # Those that can reach a mark, or a marked write to rsp, without passing a mark on a call.
+        # The functions that can reach a mark, and those that can reach a marked write to rsp, by unmarked calls.
         self.marking_soon: set[int] = set()
         self.computing: set[int] = set()
 
@@ -228,7 +233,7 @@ class _Planner:
         return self.result.unmarked if callee in self.marking.forwarding else MARK_STACK
 
     def spread(self, order: list[int]) -> None:
-        """From callees to callers, until nothing changes."""
+        """Spreads allowances, unused stack and the need for tracking from callees to callers, until nothing changes."""
         result, functions, shared = self.result, self.program.functions, dict[frozenset[str], frozenset[str]]()
         done, changed = result.functions, True
         calls = {at: [call for call in functions[at].calls if call.address not in result.dying_calls] for at in order}

@@ -1,4 +1,4 @@
-"""Which result registers an entry point keeps, and which of those are kept for lack of knowledge."""
+"""Decides which result registers an entry point keeps, and which of those it keeps only for lack of knowledge."""
 
 from dataclasses import replace
 from typing import NamedTuple

@@ -125,7 +125,7 @@ class _Selector:
             pending += sorted(dense)
         self._add_dependents(found, home.__contains__)
         self._crypto |= found
-        # Upwards through all that is soon over, and through a few levels of callers that are not.
+        # Goes up through all callers that cannot block, and through a few levels of those that can.
         for _ in range(_CALLER_LEVELS):
             waiting = set[int]()
             while found:
@@ -147,7 +147,7 @@ class _Selector:
         self._add(set(functions), (self._new_code(set(functions)) or set()) | earlier)
 
     def add_jump_targets(self) -> None:
-        """A function that is no more than a jump has no room for a head, so what it leads to stands in for it."""
+        """A function that is no more than a jump has no room for an entry patch, so its target is wrapped instead."""
         census, new = self._census, set(self.members)
         while new := {to for at in new if census.is_thunk(at) for to in census.callees[at]} - self.members:
             new = self._add_as_callers(new & self.beside) | self._admitted(new - self.beside)
@@ -168,7 +168,7 @@ class _Selector:
         self.inside |= {at for at in functions & self._census.returning if is_library or self._cannot_block(at)}
 
     def _admitted(self, functions: Iterable[int], is_library: bool = False) -> set[int]:
-        """Adds those that do not bring too much with them."""
+        """Adds the functions that do not bring too much other code with them."""
         admitted = set()
         for function in sorted(set(functions) - self.left_out):
             code = self._new_code({function}, _MOST_FOR_CRYPTO)
@@ -180,7 +180,7 @@ class _Selector:
         return admitted
 
     def _add_as_callers(self, functions: set[int]) -> set[int]:
-        """Such a function wipes its own frame. What else it calls is analysed only if that is little."""
+        """Adds functions that only hand keys on. Each wipes its own frame. Only its small callees are analysed."""
         census = self._census
         added = (functions & census.functions & census.returning) - self.members - self.left_out
         if census.is_described:  # among compiled code, a function without an FDE is a JIT's or an interpreter's
@@ -249,7 +249,7 @@ class _Selector:
         return found
 
     def _below(self, function: int) -> Iterator[int]:
-        """It and all that it calls, nearest first."""
+        """The function and all that it calls, nearest first."""
         found, order = {function}, [function]
         for each in order:
             yield each

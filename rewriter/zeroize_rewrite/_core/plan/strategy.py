@@ -22,15 +22,15 @@ _OTHER_CONVENTION = re.compile(r"^__regcall\d__|@@\d+$")
 
 
 class Passing(NamedTuple):
-    """Each field takes in the functions that this one ends by jumping to."""
+    """How a function takes its arguments. Each field also covers the functions that it reaches by tail jumps."""
 
     size: int = 0  # bytes of stack arguments that are known
     hidden: Problem | None = None  # why it may read more than that
-    forwards: Problem | None = None  # where it jumps on to code that may
+    forwards: Problem | None = None  # where it jumps to code that may read more
     ends_outside: bool = False  # it may jump to code outside the file, with whatever arguments
     unusual: Problem | None = None  # why it must have no frame between itself and its caller
     cannot_forward: Problem | None = None  # where such a jump has no room for a detour
-    cannot_exit: Problem | None = None  # where any way out has none
+    cannot_exit: Problem | None = None  # where a return or a tail jump has no room for a detour
     needs_r10: bool = False  # it takes something in r10 or r11, or its callers may count on it to keep them
     is_bulky: bool = False  # a copy of its arguments would take more stack than the budget allows
 
@@ -81,7 +81,7 @@ def tail_calls(function: Function) -> Iterator[CallSite]:
 
 
 def import_arguments(library: AnalysedLibrary, call: CallSite) -> int | None:
-    """Of the imports that a call can reach. None also where one of them must see its real caller."""
+    """The most bytes of stack arguments that the call's imports read. None if unknown, or if one needs its caller."""
     sizes = [library.allowances.stack_arguments(name) for name in call.imports]
     if None in sizes or any(libc.describe(name).needs_caller for name in call.imports):
         return None

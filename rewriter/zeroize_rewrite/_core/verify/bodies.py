@@ -160,7 +160,7 @@ class Bodies:
         return stock
 
     def _past_entry(self, entry: Trampoline, run: Run) -> Sequence[int]:
-        """The blocks after the way in, which ends where the function's moved first instructions are."""
+        """The blocks that ran after the trampoline reached the function, or its moved first instructions."""
         body = next((self.hardened.base + at for at, real in self._manifest.bodies.items() if real == entry.real), 0)
         return run.trace[run.trace.index(body) + 1 :] if body in run.trace else run.trace[1:]
 

@@ -46,7 +46,9 @@ class IsolatedTrial(Trial):
         must_block = self.settings.isolation is not None and self.settings.isolation.blocks_signals
         if self.emulator.has_key and (kernel.pkru & KEY_BITS or (must_block and not kernel.blocked_signals)):
             raise BreachError("the private stack is shut, or a signal could come to it")
-        if self.inside != self.leave_body:  # a stub or a detour is on trial, and native tests run the ways out
+        if (
+            self.inside != self.leave_body
+        ):  # a stub or a detour is on trial, and native tests run the calls on the caller's stack
             self.emulator.memory.write(self._cell() + domains.KEEPS_CALLBACKS, b"\1")
         self.deepest = rsp
         for position, buffer in self._buffers.items():  # check each pointer, then put the caller's back
@@ -80,7 +82,7 @@ class StayingTrial(IsolatedTrial):
         kernel = self.emulator.system.state
         if rsp in kernel.last_mapping or kernel.blocked_signals or (self.emulator.has_key and kernel.pkru & KEY_BITS):
             raise BreachError("the function does not run on its caller's stack, with the key and the signals open")
-        for name in ("r12", "r13", "r14", "r15"):  # the way out has saved them
+        for name in ("r12", "r13", "r14", "r15"):  # the routine that changes stacks has saved them
             general[NAMES.index(name)] = self.before[NAMES.index(name)]
         if general[RAX] == self.before[RAX] & 0xFF:
             general[RAX] = self.before[RAX]

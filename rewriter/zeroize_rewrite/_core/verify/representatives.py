@@ -36,7 +36,7 @@ class Representatives:
         return chosen
 
     def call_paths(self, paths: Iterable[CallPath]) -> list[CallPath]:
-        """Of each shape, and each way through it, those that mark least and most. A detour stands for itself."""
+        """Of each shape, and each path through it, those that mark least and most. A detour stands for itself."""
         groups, seen = defaultdict[Hashable, list[CallPath]](list), Counter[int]()
         for path in paths:
             seen[path.start] += 1

@@ -1,4 +1,4 @@
-"""No branch on the way out, taken either way, may reach the caller without a fence."""
+"""No branch on the return path, taken or not, may reach the caller without a fence."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ def check_fences(code: dict[int, Instruction], starts: Iterable[int]) -> None:
         address, fenced = pending.pop()
         found = code.get(address)
         if found is None:
-            raise BreachError(f"the way out leaves the added code at {address:#x}")
+            raise BreachError(f"the return path leaves the added code at {address:#x}")
         op, following = operation(found.mnemonic, found.text), []
         if op.name == "ret":
             if not fenced:

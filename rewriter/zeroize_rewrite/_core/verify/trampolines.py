@@ -226,7 +226,7 @@ class _Schedule:
                 yield path.name, partial(self._last_jump, AVX, *forwarding, path)
 
     def _uses(self, path: CallPath) -> Iterator[Callable[[Trial], None]]:
-        """The ways in which a function with a tracked frame above it may take the path."""
+        """Gives a set-up for each use that a function below a tracked frame can make of the path."""
         mark, inside = path.mark, self._inside
         if not self._settings.distrusts_hints or mark is None or mark.copied is None or path.hands_over:
             yield partial(inner_paths.under_frame, path=path, inside=inside)

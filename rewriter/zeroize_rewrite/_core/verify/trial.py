@@ -37,7 +37,7 @@ class Trial:
         self.before, self.frame = dict(BEFORE), CALLERS_FRAME
         self.forwarded = len(self.frame) if entry.is_frameless else min(entry.copied, len(self.frame))
         self.inside: Callable[[], None] = self.leave_body
-        self.exit_detour: int | None = None  # what stands in for the `ret` of a frameless function
+        self.exit_detour: int | None = None  # the code that replaces the `ret` of a frameless function
         self.body_rsp = 0
         self.is_exact = True  # nothing but the trampoline decides how deep the wipe goes
         self._saved: dict[int, int] = {}

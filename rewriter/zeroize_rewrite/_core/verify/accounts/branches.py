@@ -1,4 +1,4 @@
-"""Each change to the library's code is a branch or a taken address, and leads to a stand-in for what it led to."""
+"""Each change to the library's code is a branch or a taken address, and leads to added code for what it led to."""
 
 import re
 from functools import cache
@@ -58,7 +58,7 @@ class _BranchReader:
                 old, new = (end + _distance(each.rest(end - _FIELD, _FIELD)) for each in (self._stock, self._hardened))
                 if self._replaces(new, old) if is_branch else self._wrapped_functions.get(new) == old:
                     return Change("branch", end, (new,))
-        raise BreachError(f"the code at {address:#x} has changed, and does not lead to a stand-in for its old target")
+        raise BreachError(f"the code at {address:#x} has changed, and does not lead to added code for its old target")
 
     def _replaces(self, new: int, old: int) -> bool:
         if self._routes.get(new) == ToFunction(old) or self._bodies.get(new) == old:

@@ -25,7 +25,7 @@ def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledg
         *before, call = (old.at(moved.address) for moved in site.instructions)
         is_led = hardened.read(site.start, room) == b"\x90" * room
         if not is_led or meaning(new.at(site.end - _CALL)) != ("call", start) or call is None:
-            raise BreachError(f"the call that ends at {site.end:#x} does not lead to its way out")
+            raise BreachError(f"the call that ends at {site.end:#x} does not lead to its added code")
         _, *copies, load = _run(new, start, len(before) + 2)
         is_same = all(
             meaning(original, pointers) == meaning(copy) or _is_same_branch(original, copy, new, bodies)

@@ -1,4 +1,4 @@
-"""Each function of a partial boundary starts with a jump to its own stand-in, and goes on where its body now is."""
+"""Each function of a partial boundary starts with a jump to its own added code, and goes on where its body now is."""
 
 from zeroize_analysis.x86_64.decode import Decoder
 

@@ -92,13 +92,13 @@ class LoaderTables:
             case DT.GNU_HASH:
                 bucket_count, first, bloom_words, shift = struct.unpack_from("<4I", content)
                 start, end = 16 + 8 * bloom_words, 16 + 8 * bloom_words + 4 * bucket_count
-                head = struct.pack("<4I", bucket_count, first + count, bloom_words, shift)
-                return head + content[16:start] + self._indexes(content[start:end]) + content[end:]
+                header = struct.pack("<4I", bucket_count, first + count, bloom_words, shift)
+                return header + content[16:start] + self._indexes(content[start:end]) + content[end:]
             case DT.HASH:
                 bucket_count, symbol_count = struct.unpack_from("<II", content)
                 cut = 8 + 4 * (bucket_count + at)
-                head = struct.pack("<II", bucket_count, symbol_count + count)
-                return head + self._indexes(content[8:cut]) + bytes(4 * count) + self._indexes(content[cut:])
+                header = struct.pack("<II", bucket_count, symbol_count + count)
+                return header + self._indexes(content[8:cut]) + bytes(4 * count) + self._indexes(content[cut:])
         return content
 
     def _indexes(self, content: bytes) -> bytes:

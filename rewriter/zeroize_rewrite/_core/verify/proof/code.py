@@ -71,7 +71,7 @@ class Decoded(NamedTuple):
 class Cycle(NamedTuple):
     """A loop, known by an instruction through which each of its rounds passes."""
 
-    head: int
+    header: int
     body: frozenset[int]
 
 
@@ -182,7 +182,7 @@ class AddedCode:
         return self._cycles.get(address)
 
     def _search(self, start: int) -> None:
-        """A loop within a loop gets no head, so a path that goes round it runs into the limit on steps."""
+        """A loop within a loop gets no header, so a path that goes round it runs into the limit on steps."""
         import networkx  # a rewrite needs only the decoder
 
         graph, pending = networkx.DiGraph(), [start]
@@ -193,7 +193,7 @@ class AddedCode:
                 graph.add_edges_from((address, each) for each in following)
                 pending += following
         for body in (body for body in networkx.strongly_connected_components(graph) if len(body) > 1):
-            for head in sorted(body):
-                if networkx.is_directed_acyclic_graph(graph.subgraph(body - {head})):
-                    self._cycles[head] = Cycle(head, frozenset(body))
+            for header in sorted(body):
+                if networkx.is_directed_acyclic_graph(graph.subgraph(body - {header})):
+                    self._cycles[header] = Cycle(header, frozenset(body))
                     break

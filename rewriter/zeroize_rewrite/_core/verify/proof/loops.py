@@ -14,7 +14,7 @@ from zeroize_rewrite._core.verify.breach import BreachError
 from .state import Flags, SymbolicState, Write
 from .terms import WORD, ZERO, Statement, Sum, at_least, either, equal, every
 
-# From a state at the loop's head: the states that come back to it, and those that leave the loop.
+# From a state at the loop's header: the states that come back to it, and those that leave the loop.
 Round = Callable[[SymbolicState], tuple[list[SymbolicState], list[SymbolicState]]]
 _MOST_GUESSES = 12
 _SMALL = 1 << 32
@@ -60,13 +60,13 @@ def summarise(
     """`first` are the states after one round. `landmarks` are lower bounds that the caller has reason to try."""
     invariant = _guess(start, first, landmarks)
     for _ in range(_MOST_GUESSES):
-        head, rounds = _assuming(start, invariant)
-        again, ends = go_round(head.fork())
-        borne_out = _check(start, invariant, head, rounds, again)
+        header, rounds = _assuming(start, invariant)
+        again, ends = go_round(header.fork())
+        borne_out = _check(start, invariant, header, rounds, again)
         if borne_out == invariant:
             if not any(limit.register in invariant.strides for limit in invariant.limits):
                 raise BreachError("a loop may not end")
-            return _joined(start, head, ends, landmarks)
+            return _joined(start, header, ends, landmarks)
         invariant = borne_out
     raise BreachError("no invariant is found for a loop")
 
@@ -123,37 +123,37 @@ def _kept(states: Sequence[SymbolicState], limits: list[_Limit], strides: Collec
 
 
 def _assuming(start: SymbolicState, invariant: _Invariant) -> tuple[SymbolicState, Sum]:
-    head = start.fork()
-    rounds = head.fresh(False, _MOST_ROUNDS)
-    head.flags = Flags("unknown")
+    header = start.fork()
+    rounds = header.fresh(False, _MOST_ROUNDS)
+    header.flags = Flags("unknown")
     for register, stride in invariant.strides.items():
-        head.general[register] += rounds * stride
+        header.general[register] += rounds * stride
     for register, is_secret in invariant.loose.items():
-        head.general[register] = head.fresh(is_secret, invariant.small.get(register, WORD - 1))
+        header.general[register] = header.fresh(is_secret, invariant.small.get(register, WORD - 1))
         if any(limit.register == register for limit in invariant.limits):
-            head.assume(
-                either(at_least(rounds, 1), equal(head.general[register], start.unsigned(start.general[register])))
+            header.assume(
+                either(at_least(rounds, 1), equal(header.general[register], start.unsigned(start.general[register])))
             )
-    head.assume(
-        *(either(at_least(ZERO, rounds), limit.holds(head.general[limit.register])) for limit in invariant.limits)
+    header.assume(
+        *(either(at_least(ZERO, rounds), limit.holds(header.general[limit.register])) for limit in invariant.limits)
     )
     for stores in sorted(invariant.stores, key=lambda each: abs(each.stride)):
         if not stores.stride:  # a word that the loop may not have written yet
-            is_secret = stores.is_secret or head.read(stores.low, stores.size).is_secret
-            head.write(stores.low, stores.size, head.fresh(is_secret))
+            is_secret = stores.is_secret or header.read(stores.low, stores.size).is_secret
+            header.write(stores.low, stores.size, header.fresh(is_secret))
         else:
-            head.stack += (stores.after(rounds),)
-    return head, rounds
+            header.stack += (stores.after(rounds),)
+    return header, rounds
 
 
 def _check(
-    start: SymbolicState, invariant: _Invariant, head: SymbolicState, rounds: Sum, again: list[SymbolicState]
+    start: SymbolicState, invariant: _Invariant, header: SymbolicState, rounds: Sum, again: list[SymbolicState]
 ) -> _Invariant:
     """As much of the invariant as holds again after one more round."""
     result = _Invariant(loose=dict(invariant.loose))
     if any((state.others, state.variables) != (start.others, start.variables) for state in again):
         raise BreachError("a loop changes more than general registers and the stack")
-    for register, old in enumerate(head.general):
+    for register, old in enumerate(header.general):
         stride, values = invariant.strides.get(register, 0), [state.general[register] for state in again]
         if register in invariant.loose or any(value != old + stride for value in values):
             result.loose[register] = old.is_secret or any(value.is_secret for value in values)
@@ -164,7 +164,7 @@ def _check(
             result.small[register] = most
     demoted = invariant.strides.keys() - result.strides.keys()
     result.limits = _kept(again, [limit for limit in invariant.limits if limit.register not in demoted], result.strides)
-    each_path = [_stores(head, rounds, state) for state in again]
+    each_path = [_stores(header, rounds, state) for state in again]
     for stores in dict.fromkeys(stores for path in each_path for stores in path):
         # Where one round's stores may be undone by another kind of store, or left out, nothing is known to be zero.
         is_zero = stores.is_zero and all(path == [stores] for path in each_path)
@@ -172,10 +172,10 @@ def _check(
     return result
 
 
-def _stores(head: SymbolicState, rounds: Sum, state: SymbolicState) -> list[_Stores]:
+def _stores(header: SymbolicState, rounds: Sum, state: SymbolicState) -> list[_Stores]:
     (counter,) = rounds.terms
     writes: list[Write] = []
-    for write in (write for write in state.stack[len(head.stack) :] if not write.is_reading):
+    for write in (write for write in state.stack[len(header.stack) :] if not write.is_reading):
         if writes and write.value == writes[-1].value == ZERO and write.high == writes[-1].low:
             write = write._replace(high=writes.pop().high)
         elif writes and write.value == writes[-1].value == ZERO and write.low == writes[-1].high:
@@ -194,15 +194,15 @@ def _stores(head: SymbolicState, rounds: Sum, state: SymbolicState) -> list[_Sto
 
 
 def _joined(
-    start: SymbolicState, head: SymbolicState, ends: list[SymbolicState], landmarks: Sequence[Sum]
+    start: SymbolicState, header: SymbolicState, ends: list[SymbolicState], landmarks: Sequence[Sum]
 ) -> list[SymbolicState]:
-    """One state for all the ways through the last round, where they end at one place and wrote the same."""
-    written = {tuple(write for write in end.stack[len(head.stack) :] if not write.is_reading) for end in ends}
+    """One state for all the paths through the last round, where they end at one place and wrote the same."""
+    written = {tuple(write for write in end.stack[len(header.stack) :] if not write.is_reading) for end in ends}
     if len(ends) < 2 or len(written) > 1 or len({(end.place, end.others, end.variables) for end in ends}) > 1:
         return ends
     joined = ends[0].fork()
-    joined.facts, joined.hints, joined.flags = head.facts, head.hints, Flags("unknown")
-    joined.stack, joined.unknowns = head.stack + written.pop(), max(end.unknowns for end in ends)
+    joined.facts, joined.hints, joined.flags = header.facts, header.hints, Flags("unknown")
+    joined.stack, joined.unknowns = header.stack + written.pop(), max(end.unknowns for end in ends)
     for register in range(len(joined.general)):
         values = {end.general[register] for end in ends}
         if len(values) > 1:

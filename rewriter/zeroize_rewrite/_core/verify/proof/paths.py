@@ -30,9 +30,9 @@ class Explorer:
         return self._follow(start.fork(), None)[1]
 
     def _follow(self, start: SymbolicState, cycle: Cycle | None) -> tuple[list[SymbolicState], list[SymbolicState]]:
-        """Within a cycle, one round of it. Gives the states that are back at its head, and all others."""
+        """Within a cycle, one round of it. Gives the states that are back at its header, and all others."""
         again, ends, calls = [], [], start.calls
-        pending = self._step(start, cycle.head) if cycle else [start]
+        pending = self._step(start, cycle.header) if cycle else [start]
         while pending:
             state = pending.pop()
             offset = in_library(state.place)
@@ -40,7 +40,7 @@ class Explorer:
             has_left = cycle is not None and state.calls <= calls and address not in cycle.body
             if address not in self.code or address == self.stop or has_left:
                 ends.append(state)
-            elif cycle and state.calls == calls and address == cycle.head:
+            elif cycle and state.calls == calls and address == cycle.header:
                 again.append(state)
             elif inner := self.code.cycle_at(address):
                 pending += self._loop(state, inner)
@@ -55,9 +55,9 @@ class Explorer:
         ):
             return again + ends
         try:
-            return summarise(state, lambda head: self._follow(head, cycle), again, self.landmarks)
+            return summarise(state, lambda header: self._follow(header, cycle), again, self.landmarks)
         except BreachError as breach:
-            raise BreachError(f"{breach}, in the loop at {cycle.head:#x}") from None
+            raise BreachError(f"{breach}, in the loop at {cycle.header:#x}") from None
 
     @staticmethod
     def _is_counted(after: SymbolicState, before: SymbolicState) -> bool:

@@ -25,7 +25,7 @@ from .state import (
     secret_registers,
 )
 from .terms import TRUE, WORD, ZERO, Statement, Sum, at_least, either, equal, every, negation, unknown, within
-from .world import FRAME_SIZE, FURTHEST_FLOOR, LINKAGE, PROCESSORS, Returned, Sealed, World
+from .world import FRAME_SIZE, FURTHEST_FLOOR, LINKAGE, PROCESSORS, Returned, TrackedFrame, World
 
 # What the code between two of the library's instructions may leave below their rsp. The library reserves it there.
 OWN_WORDS = 96
@@ -92,7 +92,7 @@ class Theorems:
     def call_path(
         self, start: int, destination: Destination, mark: Mark | None, reserve: Sum, caller: Statement = TRUE
     ) -> None:
-        """A call inside the library goes its way. With a mark, something will wipe the stack that it needs."""
+        """A call inside the library reaches its destination. With a mark, the stack that it needs will be wiped."""
         world, copied = self._world, mark.copied or 0 if mark else 0
         for state in self._starts(_WITHOUT_VECTORS, start, copied):
             state.assume(caller)
@@ -200,7 +200,7 @@ class Theorems:
         return ends
 
     def _entries(self, start: int, entry: Trampoline, length: Sum) -> Iterator[tuple[SymbolicState, Returned]]:
-        """Proves the way from the caller to the function."""
+        """Proves the path from the caller to the function."""
         world, top = self._world, self._world.top
         floor, is_frameless = top - LINKAGE - length, entry.is_frameless
         copied = 0 if is_frameless else entry.copied
@@ -221,14 +221,14 @@ class Theorems:
                     results.append((end, world.after_function(end, floor, arguments_end, frame)))
             yield from results
 
-    def _frame(self, state: SymbolicState, floor: Sum) -> Sealed:
-        frame = Sealed.at(state, state.general[RBP])
+    def _frame(self, state: SymbolicState, floor: Sum) -> TrackedFrame:
+        frame = TrackedFrame.at(state, state.general[RBP])
         is_sound = every(frame.is_frame, equal(frame.floor, floor), equal(frame.address, self._world.top - LINKAGE))
         state.require(is_sound, "its frame is not sealed with its floor")
         return frame
 
     def _once(self, code: Hashable, returned: Returned, clearing: Clearing | None, copied_back: int = 0) -> None:
-        """Proves the way from the function back to the caller.
+        """Proves the path from the function back to the caller.
 
         Without a clearing it keeps every register, and may copy stack arguments back, since they can hold results.
         """
@@ -268,7 +268,7 @@ class Theorems:
     def _inner_frame(self, entered: SymbolicState, copied: int, reserve: Sum, free: Sequence[int]) -> None:
         world, top = self._world, self._world.top
         lower = check_arguments(entered, top, copied, (RBP, *free))
-        floor = Sealed.at(entered, entered.general[RBP]).floor
+        floor = TrackedFrame.at(entered, entered.general[RBP]).floor
         frame = self._frame(entered, floor)
         entered.require(at_least(top - lower - reserve, floor), "its frame reserves too little")
         returned = world.after_function(entered, floor, top - lower + copied, frame.address)
@@ -293,7 +293,7 @@ class Theorems:
     def _is_covered(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
         """A frame that a hint led to has a seal that adds up, and a floor as low as this."""
         for hint in state.hints[:_LOOKUPS]:
-            frame = Sealed.at(state, hint)
+            frame = TrackedFrame.at(state, hint)
             is_low = either(at_least(lowest, frame.floor), at_least(frame.floor, WORD // 2))  # as a signed number
             if state.proves(every(frame.adds_up, is_low, at_least(hint, above or state.general[RSP] - OWN_WORDS))):
                 return True
@@ -311,7 +311,7 @@ class Theorems:
         if hint is None:
             return []
         old = self._world.frames[hint]
-        new = Sealed.at(state, old.address)
+        new = TrackedFrame.at(state, old.address)
         is_lower = within(new.floor, old.address - FURTHEST_FLOOR, old.floor + 1)
         state.require(every(old.is_frame, new.is_frame, is_lower), "it may raise a floor, or lower an unsealed one")
         return [

@@ -51,7 +51,7 @@ _FLOOR_DEPTH = unknown("how far a floor lies below its frame", 0, FURTHEST_FLOOR
 RETURN_ADDRESS = unknown("the return address", 0, HIGHEST_ADDRESS)
 
 
-class Sealed(NamedTuple):
+class TrackedFrame(NamedTuple):
     """The words of what may be a tracked frame."""
 
     address: Sum
@@ -60,7 +60,7 @@ class Sealed(NamedTuple):
     canary: Sum
 
     @classmethod
-    def at(cls, state: SymbolicState, address: Sum) -> "Sealed":
+    def at(cls, state: SymbolicState, address: Sum) -> "TrackedFrame":
         return cls(address, *(state.read(address - offset, 8) for offset in (FLOOR, SEAL, CANARY)))
 
     @property
@@ -94,7 +94,7 @@ class World:
         self.deepest = unknown("the deepest", _LOWEST_STACK + settings.handler_allowance, HIGHEST_ADDRESS)
         self.top = self.deepest  # the caller's rsp before its call
         self.given = TRUE  # of the parameters
-        self.frames: dict[Sum, Sealed] = {}  # as each hint's was when the hint was read
+        self.frames: dict[Sum, TrackedFrame] = {}  # as each hint's was when the hint was read
 
     def use(self, parameters: Mapping[str, Sum], depth: Sum, given: Statement = TRUE) -> None:
         self.given = given
@@ -133,7 +133,7 @@ class World:
         """In the next runs, words that pass for a frame are one, and lie clear of `in_use` bytes below the top."""
 
         def on_hint(state: SymbolicState, hint: Sum) -> None:
-            frame = self.frames[hint] = Sealed(hint, state.fresh(False), state.fresh(False), state.fresh(False))
+            frame = self.frames[hint] = TrackedFrame(hint, state.fresh(False), state.fresh(False), state.fresh(False))
             for offset, word in zip((FLOOR, SEAL, CANARY), frame[1:], strict=True):
                 state.stack += (Write(hint - offset, hint - offset + 8, word, is_reading=True),)
             is_real = every(
