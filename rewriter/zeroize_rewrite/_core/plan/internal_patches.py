@@ -55,7 +55,7 @@ def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
 class InternalPatchPlanner:
     """`protected` are the functions that a call to a trampoline can reach; `wiping` those whose `free` wipes.
 
-    `entry_patched` are those whose first bytes make each for a jump.
+    `entry_patched` are those whose first bytes are replaced by a jump.
     """
 
     def __init__(

@@ -38,7 +38,7 @@ from .results import decide_results, kept_for_callers
 
 @dataclass(frozen=True)
 class Boundary:
-    """The protected functions, and the leaving_calls in to them."""
+    """The protected functions and their entry points."""
 
     entries: tuple[EntryPoint, ...]
     protected: frozenset[int]
