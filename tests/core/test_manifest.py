@@ -1,14 +1,16 @@
 """The form in which a hardened file stores its manifest, and what all that is added costs in size."""
 
 import lzma
+import tarfile
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.building import ROOT
 from support.installed import INSTALLED
 from zeroize_analysis.elf.image import Image
 from zeroize_rewrite import InputError
-from zeroize_rewrite._core.manifest import manifest_note, read_manifest
+from zeroize_rewrite._core.manifest import format_2, manifest_note, read_manifest
 from zeroize_rewrite._core.manifest.columns import by_columns, by_rows
 
 LEAVES = st.none() | st.booleans() | st.integers(-3, 3) | st.sampled_from(["", "mark"])
@@ -41,6 +43,14 @@ def test_damaged_columns_are_named(workshop, harden, content):
     start, packed = Image(data).offset(manifest_note(Image(data)).address), lzma.compress(content.encode())
     with pytest.raises(InputError, match="note is damaged"):
         read_manifest(Image(data[:start] + packed + data[start + len(packed) :]))
+
+
+@pytest.mark.parametrize("name", ["libdepth.so", "libresizes.so", "libunwinding.so"])
+def test_a_released_manifest_opens_and_is_stored_as_it_was(name):
+    """The first sample was hardened with no options, and the others with --isolate and --wipe-heap."""
+    with tarfile.open(ROOT / "tests/released/format-2.tar.xz") as archive:
+        image = Image(archive.extractfile(name).read())
+    assert format_2.encode(read_manifest(image)) == manifest_note(image).content
 
 
 @pytest.mark.parametrize(
