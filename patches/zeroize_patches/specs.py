@@ -261,6 +261,10 @@ class Moved:
     operands: str
     refers_to: int | None  # the address that a displacement from rip leads to
 
+    @property
+    def end(self) -> int:
+        return self.address + len(self.code)
+
 
 # What a detour does around its instruction. An Exit is at a `ret`, and a CallerStackCall at a call through a pointer.
 Action = RspWrite | Exit | PointerJump | CallerStackCall
@@ -292,7 +296,7 @@ class Detour(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.instructions[-1].address + len(self.instructions[-1].code)
+        return self.instructions[-1].end
 
 
 class CallbackSite(NamedTuple):
@@ -307,7 +311,7 @@ class CallbackSite(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.instructions[-1].address + len(self.instructions[-1].code)
+        return self.instructions[-1].end
 
 
 class Cleanup(NamedTuple):

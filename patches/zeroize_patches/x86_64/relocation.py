@@ -14,7 +14,7 @@ def relocated(moved: Moved) -> str:
     if re.fullmatch(r"0x[0-9a-f]+", moved.operands) and (name := moved.mnemonic.split()[-1]).startswith(("j", "call")):
         return f"{name} @{moved.operands}"
     if moved.refers_to is not None:
-        distance = (moved.refers_to - moved.address - len(moved.code)).to_bytes(4, "little", signed=True)
+        distance = (moved.refers_to - moved.end).to_bytes(4, "little", signed=True)
         place = pointer_label(moved.refers_to) if moved.mnemonic == "lea" else hex(moved.refers_to)
         return f".bytes {moved.code.hex()}, {_displacement_at(moved.code, distance)}, {place}"
     return f".bytes {moved.code.hex()}"

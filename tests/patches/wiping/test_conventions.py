@@ -46,8 +46,9 @@ def test_one_output_serves_older_processors(workshop, harden, sample, cpu):
 @pytest.mark.parametrize("sample", SAMPLES_WITH_HEADERS)
 def test_every_function_is_covered(workshop, harden, sample):
     stock = workshop.library(sample)
+    expected = {"table_in_text"} if sample == "handwritten" else set()  # data, but its symbol does not say so
     for hardened in (harden(stock), harden(stock, headers=(header(sample),))):
-        assert uncovered(hardened.report).keys() <= {"table_in_text"}  # data, but its symbol does not say so
+        assert uncovered(hardened.report).keys() == expected
 
 
 def test_every_register_left_with_a_secret_is_reported_as_kept(workshop, harden):

@@ -6,7 +6,7 @@ from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, PAGE
 from zeroize_patches.x86_64.domains import OUTER_FRAME, PROTECTS_HEAP, SAVED_AT
 from zeroize_patches.x86_64.system import die, saving, test_readable
 from zeroize_patches.x86_64.wiping.frames import FRAME
-from zeroize_patches.x86_64.wiping.inner_frames import copy_arguments
+from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
 
 from .private_stacks import SAVED_RBX, SWITCHED, erase
 
@@ -18,15 +18,11 @@ _UNROLLED = 256
 _CALLER_STACK_CALL_WORDS = 10  # that it pushes on the private stack
 
 
-def _aligned(size: int) -> int:
-    return -(-size // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT
-
-
 def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: str) -> str:
-    area = _aligned(isolated.stack_arguments)
+    area = copy_area(isolated.stack_arguments)
     outputs = list(enumerate(isolated.outputs))
     # With outputs, rbx holds the top of what is ours on the private stack.
-    notes = f"mov rbx, rsp\nsub rsp, {_aligned(_NOTE * len(outputs) + 24)}"
+    notes = f"mov rbx, rsp\nsub rsp, {copy_area(_NOTE * len(outputs) + 24)}"
     wipe = _wipe_up_to_rbx(name) if outputs else _wipe_arguments(isolated.stack_arguments, name)
     forward = copy_arguments(f"{name}.forward", isolated.stack_arguments, ("rbp", 16), ("rsp", 0))
     if isolated.copy_size_is_upper_bound:

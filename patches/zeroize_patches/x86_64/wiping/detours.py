@@ -175,7 +175,7 @@ def _pointer_call(name: str, step: DetourStep, call: CallerStackCall) -> str:
         {_pushed(step, 0)}
         jne @{name}.copy
         mov r11, {caller_stack.operand(step)}
-        {caller_stack.returning_to(step.address + len(step.code))}
+        {caller_stack.returning_to(step.end)}
         {_pushed(step, 8)}
         jmp @{caller_stack.label(call)}
         {_pushed(step, 0)}

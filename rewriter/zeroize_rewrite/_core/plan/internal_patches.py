@@ -22,6 +22,7 @@ from zeroize_patches.specs import (
     ToFunction,
     ToSetjmp,
     ToStandIn,
+    WrapStrategy,
 )
 
 from .analysed import AnalysedLibrary
@@ -48,7 +49,7 @@ def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
         not passing.needs_r10 and not depths.reach[address].lost
     )  # what a lost function writes is unknown
     if passing.gets_frame:
-        return Mark(reserve, passing.size, bool(passing.forwards), may_clobber_r10_r11)
+        return Mark(reserve, passing.size, passing.strategy is WrapStrategy.FORWARDING_FRAME, may_clobber_r10_r11)
     return Mark(reserve, None, may_clobber_r10_r11=may_clobber_r10_r11)
 
 

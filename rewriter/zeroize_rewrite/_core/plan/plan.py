@@ -132,7 +132,7 @@ def _extra_stack(spec: Trampoline, reserve: Reserve, exits: Exits, settings: Set
 def _loads_in_place(library: AnalysedLibrary, additions: Additions) -> dict[int, tuple[int, ...]]:
     """The instructions that take a function's address and stay in place. One that moves is changed in its detour."""
     before_calls = (each for site in additions.callback_sites for each in site.instructions)
-    moved = {each.address + len(each.code) for each in (*additions.steps, *before_calls)}
+    moved = {each.end for each in (*additions.steps, *before_calls)}
     loads = library.program.address_loads.items()
     return {function: tuple(end for end in ends if end not in moved) for function, ends in loads}
 

@@ -156,7 +156,7 @@ def moving_rsp_under_frame(trial: Trial, moved: DetourStep, start: int) -> None:
 
     def arrive(at: int) -> None:
         after = emulator.general()
-        expect(at, BASE + moved.address + len(moved.code))
+        expect(at, BASE + moved.end)
         _unchanged(before, after, RSP, *_also_written(moved))
         if after[RSP] < before[RSP]:
             trial.dirty(after[RSP] - reserve + 8, before[RSP])
@@ -194,7 +194,7 @@ def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: DetourS
     red_zone = emulator.memory.read(_TOP - RED_ZONE, RED_ZONE)
 
     def arrive(at: int) -> None:
-        expect(at, BASE + moved.address + len(moved.code))
+        expect(at, BASE + moved.end)
         _unchanged(expected, emulator.general())
         emulator.finish()
 

@@ -217,11 +217,7 @@ class _Prover:
         copies = {place.address: self._manifest.code + place.copy for place in self._manifest.moved}
         last = {detour.instructions[-1].address for _, detour in self._manifest.detours}
         for moved in self._manifest.additions.steps:
-            start, name, after = (
-                starts[moved.address],
-                f"the detour for {moved.address:#x}",
-                moved.address + len(moved.code),
-            )
+            start, name = starts[moved.address], f"the detour for {moved.address:#x}"
             action = moved.action
             if isinstance(action, CallerStackCall):
                 self._left["detours that leave a private stack"] += 1
@@ -237,7 +233,7 @@ class _Prover:
             elif isinstance(action, RspWrite) and not _is_arithmetic(self._explorer.code.at(copies[moved.address])):
                 self._left["detours that set rsp from memory or by `leave`"] += 1
             elif isinstance(action, RspWrite):
-                following = after if moved.address in last else starts[after]
+                following = moved.end if moved.address in last else starts[moved.end]
                 instance = self._reader.read(start, {"next": following}, {RESERVE: action.reserve})
                 prove = partial(self._rsp_write, start, copies[moved.address], following)
                 yield _Obligation("writes to rsp", name, instance, copies[moved.address] - start, prove)
