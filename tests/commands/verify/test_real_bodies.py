@@ -166,12 +166,18 @@ def test_mistakes_are_named(stock, harden, workshop, tmp_path):
         verify(workshop.library("timing"), hardened)
 
 
-def test_most_of_libsodium_runs(harden):
+def test_libsodium_runs_but_for_the_exports_that_made_up_arguments_stop(harden):
     exports = [body for body in verify(SODIUM, harden(SODIUM).path, time_limit=3600).bodies if body.kind == "export"]
-    assert len(exports) > 300
-    assert sum(body.calls > 0 for body in exports) >= 0.8 * len(exports)
-    assert sum(body.stock_left_residue for body in exports) >= 0.8 * len(exports)
-    assert all(body.calls or body.not_checked for body in exports)
+    assert len(exports) == 313
+    too_long = [f"crypto_pwhash_scryptsalsa208sha256{ending}" for ending in ("", "_ll", "_str")]
+    aborting = ["sodium_bin2base64", "sodium_bin2hex", "sodium_misuse"]
+    aborting += [f"sodium_mprotect_{access}" for access in ("noaccess", "readonly", "readwrite")]
+    expected = dict.fromkeys(too_long, "runs too long") | dict.fromkeys(aborting, "aborts")
+    assert {body.name: body.not_checked for body in exports if not body.calls} == expected
+    features = ("aesni", "avx", "avx2", "avx512f", "neon", "pclmul", "rdrand", "sse2", "sse3", "sse41", "ssse3")
+    clean = {"randombytes_set_implementation", "sodium_base64_encoded_len", "sodium_free"}
+    clean |= {f"sodium_runtime_has_{feature}" for feature in features}
+    assert {body.name for body in exports if body.calls and not body.stock_left_residue} == clean
 
 
 @pytest.mark.parametrize(
