@@ -2,7 +2,7 @@
 
 import re
 
-from zeroize_patches.x86_64 import runtime
+from zeroize_patches.x86_64 import assembler, runtime
 from zeroize_patches.x86_64.isolation import private_stacks
 from zeroize_patches.x86_64.wiping import (
     detours,
@@ -35,13 +35,20 @@ BREAKS = {
     "misaligned store": (wipe, "wipes", "and r8, -32", "and r8, -16", {}, "misaligned"),
     "AVX on SSE2": (registers, "finish", "xorps xmm9, xmm9", "vpxor xmm9, xmm9, xmm9", {}, "does not exist"),
     "store below rsp": (wipe, "wipes", "mov rsp, r8", "", {}, "below the red zone"),
-    "blind tripwire": (wipe, "wipes", r"(r11 - 2696\]\n\s*)jne \S+", r"\1xor r10d, r10d", {}, "after a signal"),
+    "unmarkable tripwire": (wipe, "wipes", r"(r11 - 2696\]\n\s*)jne \S+", r"\1xor r10d, r10d", {}, "after a signal"),
     "mark that does nothing": (marks, "mark", r"jb @mark.lower\b", "clc", {}, "the stub at .* left dirty"),
     "mark that trusts no frame": (marks, "mark", "stc", "clc", {}, "the stub at"),
     "unsealed mark": (frames, "claim", "neg rax", "", {}, "the stub at"),
     "mark whose frame clobbers": (inner_frames, "leaving", "pop r9", "pop r8", {}, "changes r9"),
     "mark whose frame stays dirty": (inner_frames, "leaving", "call @erase", "", {}, "left dirty"),
-    "release that leaves its mark": (marks, "move_rsp", "call @erase_with_margin", "", {}, "detour for .* left dirty"),
+    "raised rsp without the wipe for its mark": (
+        marks,
+        "move_rsp",
+        "call @erase_with_margin",
+        "",
+        {},
+        "detour for .* left dirty",
+    ),
     "exit that misses its mark": (
         detours,
         "detour",
@@ -78,6 +85,9 @@ BREAKS = {
 
 
 def break_emitter(monkeypatch, module, emitter, old, new):
+    """The assembler's own checks are switched off, since these breaks are for the checkers that come after it."""
+    monkeypatch.setattr(assembler, "_check_declared", lambda *arguments: None)
+    monkeypatch.setattr(assembler, "_check_order", lambda *arguments: None)
     emit = getattr(module, emitter)
     monkeypatch.setattr(module, emitter, lambda *arguments: re.sub(old, new, emit(*arguments)))
 

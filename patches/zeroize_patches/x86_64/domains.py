@@ -6,10 +6,11 @@ as zeros, and serves calls before any constructor has run.
 """
 
 from .abi import PAGE
+from .assembler import scratch
 
 GRANULE_BITS, CELL_BITS, CELL_COUNT = 24, 6, 16384
 GRANULE, CELL_BYTES = 1 << GRANULE_BITS, 1 << CELL_BITS
-GUARD = 16 * PAGE  # below each region
+GUARD_PAGES = 16 * PAGE  # below each region
 THREAD_BITS = 10
 SIZE_CLASSES = 64
 
@@ -27,8 +28,8 @@ AWAY = RESET_BY_FORK + PAGE  # by a hash of the thread: how many of its calls ar
 CELLS = AWAY + (4 << THREAD_BITS)
 DOMAIN_BYTES = CELLS + CELL_COUNT * CELL_BYTES
 
-# A cell. Those of one region all hold LOW, SIZE, KIND and HEAD, which is the first of them and holds the rest.
-LOW, SIZE, HEAD, NEXT = 0, 8, 16, 24
+# A cell. Those of one region all hold LOW, SIZE, KIND and FIRST_CELL, which is the first of them and holds the rest.
+LOW, SIZE, FIRST_CELL, NEXT = 0, 8, 16, 24
 CALLER = 32  # the outer frame of the call that has this stack, or 0
 SUSPENDED = 40  # that call's rsp on this stack while it runs a callback, or 0, or BEING_CHANGED
 THREAD = 48
@@ -41,7 +42,7 @@ BEING_CHANGED = 1
 CELL_AT, MASK_AT, OUTER_FRAME = 8, 56, 64
 SAVED_AT = {register: 16 + 8 * n for n, register in enumerate(("rbx", "r12", "r13", "r14", "r15"))}
 
-# The end of a file's added data, where others look for it: a mark, then the domain that it shares.
+# The end of a file's added data, where others look for it: a magic number, then the domain that it shares.
 BADGE_BYTES = 16
 VARIABLES = {"domain_offset": 8}
 # Exported by the library that `run` preloads, which sets IS_WATCHED once it has wrapped every signal handler.
@@ -68,20 +69,21 @@ def cell_of(cell: str, address: str, base: str) -> str:
 
 
 def unless_within(address: str, cell: str, kind: int, otherwise: str) -> str:
-    """Jumps unless the address, which it destroys, lies in the cell's region and that is of this kind."""
+    """Jumps unless the address lies in the cell's region and that is of this kind."""
     return f"""
+        .scratch {address}
         sub {address}, qword ptr [{cell} + {LOW}]
         cmp {address}, qword ptr [{cell} + {SIZE}]
         jae @{otherwise}
         cmp byte ptr [{cell} + {KIND}], {kind}
         jne @{otherwise}
+        .end_scratch
     """
 
 
 def open_key(bits: str) -> str:
-    """Destroys rax, rcx and rdx."""
-    return f"xor ecx, ecx\nrdpkru\nor eax, {bits}\nxor eax, {bits}\nwrpkru"
+    return scratch("rax, rcx, rdx", f"xor ecx, ecx\nrdpkru\nor eax, {bits}\nxor eax, {bits}\nwrpkru")
 
 
 def shut_key(bits: str) -> str:
-    return f"xor ecx, ecx\nrdpkru\nor eax, {bits}\nwrpkru"
+    return scratch("rax, rcx, rdx", f"xor ecx, ecx\nrdpkru\nor eax, {bits}\nwrpkru")

@@ -24,11 +24,12 @@ def margin(register_area: int, settings: Settings) -> int:
 
 
 def detect(settings: Settings) -> str:
-    """Preserves every register. Threads may race here: they store the same values."""
+    """Threads may race here: they store the same values."""
     push, pop = saving("rax", "rbx", "rcx", "rdx", "rsi", "rdi", "r11")
     limit = "" if settings.most_below is None else f"mov edx, {settings.most_below}\ncmp eax, edx\ncmova eax, edx"
     return f"""
     .routine detect
+        .clobbers nothing
         {push}
         .saved rbx, -24
         mov esi, {SSE2}
@@ -82,9 +83,9 @@ def detect(settings: Settings) -> str:
         test edx, edx
         sete al                         ; Valgrind objects to the tripwire, so the margin is always wiped there
         mov dword ptr [rip + @level], esi
-        mov byte ptr [rip + @wired], al
+        mov byte ptr [rip + @tripwire_enabled], al
         {pop}
         ret
     detect.request:
-        .bytes {_RUNNING_ON_VALGRIND.to_bytes(48, "little").hex()}
+        .constant {_RUNNING_ON_VALGRIND.to_bytes(48, "little").hex()}
     """

@@ -3,7 +3,18 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from zeroize_patches.specs import Additions, Detour, Jump, Mark, Settings, Trampoline
+from zeroize_patches.specs import (
+    Additions,
+    Detour,
+    Exit,
+    InsideCall,
+    Jump,
+    Mark,
+    Settings,
+    Stub,
+    ThroughSlot,
+    Trampoline,
+)
 
 from . import processor
 from .assembler import Assembly
@@ -35,13 +46,13 @@ _STUBS_A_ROUTINE = 32
 
 def assemble(additions: Additions) -> Assembly:
     assembly = Assembly()
-    assembly.stand_ins = {hex(head.real): partial.body_label(head.real) for head in additions.heads}
+    assembly.redirects = {hex(patch.real): partial.body_label(patch.real) for patch in additions.entry_patches}
     for source in (*_outside_the_boundary(additions), *_shared(additions), *_options(additions), *_in_order(additions)):
         assembly.add(source)
     if not additions.partial:
-        ways_in = {entry.real: trampolines.entry_label(entry.real) for entry in additions.trampolines}
-        ways_in |= {door.target: stubs.door_label(door.target) for door in additions.doors}
-        assembly.labels |= {pointer_label(at): assembly.labels[name] for at, name in ways_in.items()}
+        entries = {entry.real: trampolines.entry_label(entry.real) for entry in additions.trampolines}
+        entries |= {door.target: stubs.door_label(door.target) for door in additions.doors}
+        assembly.labels |= {pointer_label(at): assembly.labels[name] for at, name in entries.items()}
     return assembly
 
 
@@ -50,15 +61,15 @@ def imports(additions: Additions) -> list[str]:
     names = [*exceptions.IMPORTS] if _unwinds(additions) else []
     if isolation := additions.settings.isolation:
         names += isolation_parts.imports(additions, isolation)
-    if releases := additions.releases:
-        names += stand_ins.imports(releases)
+    if heap_functions := additions.heap_functions:
+        names += stand_ins.imports(heap_functions)
     return list(dict.fromkeys(names))
 
 
 def _outside_the_boundary(additions: Additions) -> Iterator[str]:
     """First, since `is_inside` takes all the added code behind itself to be inside."""
     if additions.partial:
-        yield from (partial.keeper(head.real, head.keeper) for head in additions.heads if head.keeper)
+        yield from (partial.saver(patch.real, patch.saver) for patch in additions.entry_patches if patch.saver)
         yield partial.is_inside(additions.partial.inside)
 
 
@@ -68,22 +79,28 @@ def _in_order(additions: Additions) -> Iterator[str]:
 
     def entries(has_tracked_frame: bool, reads_stack_arguments: bool) -> Iterator[str]:
         for entry in additions.trampolines:
-            if (_is_tracked(entry), entry.reads_stack_arguments) == (has_tracked_frame, reads_stack_arguments):
+            if (entry.strategy.has_tracked_frame, entry.reads_stack_arguments) == (
+                has_tracked_frame,
+                reads_stack_arguments,
+            ):
                 yield trampoline(entry, settings)
 
     def doors(reads_stack_arguments: bool) -> Iterator[str]:
         chosen = (door for door in additions.doors if door.reads_stack_arguments == reads_stack_arguments)
         return _batched(f"doors_{reads_stack_arguments:d}", (stubs.door(door, settings) for door in chosen))
 
-    def expected(target: int) -> str | None:
-        return trampolines.entry_label(target) if target in wrapped else None
+    def stub(spec: Stub) -> str:
+        route = spec.route
+        if isinstance(route, ThroughSlot) and route.target in wrapped:
+            return stubs.stub(spec, trampolines.entry_label(route.target), settings)
+        return stubs.stub(spec, None, settings)
 
-    bodies = {head.site: partial.body(head.real) for head in additions.heads}
+    bodies = {patch.site: partial.body(patch.real) for patch in additions.entry_patches}
 
     def detour(spec: Detour) -> str:
         return bodies.get(spec.start, "") + detours.detour(spec, settings, bool(additions.bare_targets))
 
-    yield from _batched("stubs", (stubs.stub(stub, expected(stub.target), settings) for stub in additions.stubs))
+    yield from _batched("stubs", map(stub, additions.stubs))
     yield from _batched("detours", map(detour, additions.detours))
     yield from _batched("callbacks", map(callbacks.site, additions.callback_sites))
     yield from doors(False)
@@ -98,7 +115,7 @@ def _in_order(additions: Additions) -> Iterator[str]:
     yield from doors(True)
     yield from (exceptions.cleanup(cleanup, settings) for cleanup in additions.cleanups)
     if settings.isolation:
-        yield callbacks.ways_out(additions.ways_out, settings, exceptions.resume())
+        yield callbacks.caller_stack_routines(additions.caller_stack_calls, settings, exceptions.resume())
 
 
 def _border(label: str) -> str:
@@ -107,12 +124,12 @@ def _border(label: str) -> str:
 
 
 def trampoline(entry: Trampoline, settings: Settings) -> str:
-    name, head = trampolines.entry_label(entry.real), trampolines.head(entry, settings)
+    name, prologue = trampolines.entry_label(entry.real), trampolines.prologue(entry, settings)
     if entry.isolated is None:
-        return head + trampolines.wiping(name, entry, settings)
+        return prologue + trampolines.wiping(name, entry, settings)
     inner = f"isolated_{entry.real:x}"
     outer = switch.outer(name, inner, entry, entry.isolated, settings.branch_target)
-    return f"{head}{outer}\n.routine {inner}\n{trampolines.wiping(inner, entry, settings)}"
+    return f"{prologue}{outer}\n.routine {inner}\n{trampolines.wiping(inner, entry, settings)}"
 
 
 def _batched(name: str, sources: Iterable[str]) -> Iterator[str]:
@@ -122,20 +139,16 @@ def _batched(name: str, sources: Iterable[str]) -> Iterator[str]:
         number += 1
 
 
-def _is_tracked(entry: Trampoline) -> bool:
-    return entry.shape in ("tracked", "forwarding")
-
-
 def _unwinds(additions: Additions) -> bool:
     return any(entry.unwinds for entry in additions.trampolines)
 
 
 def _inner_frames(additions: Additions) -> list[inner_frames.InnerFrame]:
-    passages: list[tuple[Mark | None, Jump | None]] = [(stub.mark, stub.jump) for stub in additions.stubs]
-    passages += [(door.mark, None) for door in additions.doors]
-    passages += [(trampolines.inner_mark(e), None) for e in additions.trampolines if e.from_inside == "mark"]
-    passages += [(hook.mark, hook.jump) for moved in additions.moved if (hook := moved.pointer_jump)]
-    by_label = {frame.label: frame for passage in passages for frame in stubs.frames_of(*passage)}
+    branches: list[tuple[Mark | None, Jump | None]] = [(stub.mark, stub.jump) for stub in additions.stubs]
+    branches += [(door.mark, None) for door in additions.doors]
+    branches += [(trampolines.inner_mark(e), None) for e in additions.trampolines if e.inside_call is InsideCall.MARK]
+    branches += [(each.mark, each.jump) for each in additions.pointer_jumps]
+    by_label = {frame.label: frame for branch in branches for frame in stubs.frames_of(*branch)}
     return [by_label[label] for label in sorted(by_label)]
 
 
@@ -146,8 +159,8 @@ def _options(additions: Additions) -> Iterator[str]:
         return
     isolation = settings.isolation
     has_heap = isolation is not None and isolation.has_heap  # it then has stand-ins of its own, and is never unloaded
-    if additions.releases and not has_heap:
-        yield stand_ins.routines(additions.releases)
+    if additions.heap_functions and not has_heap:
+        yield stand_ins.routines(additions.heap_functions)
         starts.append("call @start_heap")
     if isolation:
         yield from isolation_parts.routines(additions, isolation)
@@ -163,7 +176,8 @@ def _shared(additions: Additions) -> Iterator[str]:
     settings, entries = additions.settings, additions.trampolines
     clearings = [entry.clearing for entry in entries]
     clearings += [frame.clearing for frame in _inner_frames(additions) if frame.clearing]
-    clearings += [moved.exit.clearing for moved in additions.moved if moved.exit and moved.exit.clearing]
+    exits = (step.action for step in additions.steps if isinstance(step.action, Exit))
+    clearings += [exit.clearing for exit in exits if exit.clearing]
     yield from (processor.detect(settings), signal_frames.below_signals(settings), registers.clear_apx())
     if _unwinds(additions):
         yield exceptions.routines(settings)
@@ -173,7 +187,7 @@ def _shared(additions: Additions) -> Iterator[str]:
     yield frames.claim() + tripwire.arm(settings) + marks.mark(settings) + marks.reserved()
     if settings.distrusts_hints:
         yield distrust.routines()
-    tracked = {registers.finish_label(entry.clearing) for entry in entries if _is_tracked(entry)}
+    tracked = {registers.finish_label(entry.clearing) for entry in entries if entry.strategy.has_tracked_frame}
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
     yield from (registers.finish(finishes[name], settings, name in tracked) for name in sorted(finishes))
     yield wipe.wipes(settings, {trampolines.wipe_length(entry) for entry in entries})

@@ -17,7 +17,7 @@ _ALIGNED = "St11align_val_t"
 _SIZED_DELETES = tuple(f"_Zd{kind}Pvm{aligned}" for kind in "la" for aligned in ("", _ALIGNED))
 _BASE_DELETES = tuple(f"_Zd{kind}Pv{aligned}" for kind in "la" for aligned in ("", _ALIGNED))
 _DELETES = (*_BASE_DELETES, *(f"{name}RKSt9nothrow_t" for name in _BASE_DELETES))
-RELEASES = (*FREES, *SIZED_FREES, *REALLOCS, *_DELETES, *_SIZED_DELETES)
+DEALLOCATORS = (*FREES, *SIZED_FREES, *REALLOCS, *_DELETES, *_SIZED_DELETES)
 # Exported by the library that wipes the whole process's heap.
 PROCESS_WIDE = "zeroize_rewrite_wipes_heap"
 # Where this is defined, so is the C++ library's own operator delete, which calls free.
@@ -59,20 +59,20 @@ def imports(used: Collection[str]) -> list[str]:
 def routines(used: Collection[str], has_protected_heap: bool = False) -> str:
     """For a hardened library, which runs `start_heap` as it loads."""
     deletes = [name for name in imports(used) if name in _DELETES]
-    return _start(deletes, has_protected_heap) + releases(used, has_protected_heap)
+    return _start(deletes, has_protected_heap) + deallocators(used, has_protected_heap)
 
 
-def releases(used: Collection[str], has_protected_heap: bool = False) -> str:
+def deallocators(used: Collection[str], has_protected_heap: bool = False) -> str:
     """Each reaches the real function through `slot.NAME`."""
     parts = [zeroing.zero_block()]
     if set(used) & set(REALLOCS):
         parts += [zeroing.copy_block(), _RESIZE_IN_PLACE, _MOVE]
     for name in sorted(used):
-        parts += [_start_of(name, has_protected_heap), _reallocate(name) if name in REALLOCS else _release(name)]
+        parts += [_start_of(name, has_protected_heap), _reallocate(name) if name in REALLOCS else _free(name)]
     return "".join(parts)
 
 
-def _release(name: str) -> str:
+def _free(name: str) -> str:
     here = label(name)
     push, pop = saving("rdi", "rsi", "rdx")
     measure = f"""
@@ -144,6 +144,7 @@ def _reallocate(name: str) -> str:
 
 _RESIZE_IN_PLACE = f"""
     .routine resize_in_place            ; the block at rdi, of rdx bytes, to rsi. It wipes what is given up.
+        .clobbers rax, rcx, rdi, r8, r9, r10, r11
         mov rcx, rdx
         sub rcx, rsi
         cmp rdx, {SMALL_BLOCK}
@@ -177,6 +178,7 @@ _RESIZE_IN_PLACE = f"""
 
 _MOVE = f"""
     .routine move_block                 ; the block at rdi, of rdx bytes, to a new one of rsi or more; or 0
+        .clobbers caller_saved
         {saving("rdi", "rsi", "rdx", "rax", "rax")[0]}
         call qword ptr [rip + @slot.__errno_location]
         mov qword ptr [rsp + 8], rax
@@ -240,6 +242,7 @@ def _start(deletes: list[str], may_be_hooked: bool) -> str:
     cxx_library = f"{file_of(_IN_CXX_LIBRARY)}\nmov qword ptr [rsp], rax" if deletes else ""
     return f"""
     .routine start_heap
+        .clobbers caller_saved
         push rbx
         .cfa rsp, 16
         .saved rbx, -16
@@ -273,9 +276,10 @@ def _start(deletes: list[str], may_be_hooked: bool) -> str:
         syscall
         jmp @start_heap.done
     start_heap.warning:
-        .bytes {_WARNING.hex()}
+        .constant {_WARNING.hex()}
 
     .routine file_of                    ; the load address of the file that holds rdi, or 0
+        .clobbers caller_saved
         {"call @unhook" if may_be_hooked else ""}
         push 0
         push 0

@@ -1,4 +1,4 @@
-"""The way out of an isolated call: runs a callback, or an import that may wait, on the stack that the call came from.
+"""Runs an isolated call's callback, or an import that may wait, on the stack that the isolated call came from.
 
 There it has the caller's signal mask, and run-times that check or copy their stack find it where they expect it. The
 key stays open: the callback may be given pointers to the library's frames, and an unwinder must read them.
@@ -8,8 +8,9 @@ import errno
 import re
 from collections.abc import Iterable, Mapping
 
-from zeroize_patches.specs import CallbackSite, Moved, Settings, WayOut
+from zeroize_patches.specs import CallbackSite, CallerStackCall, Moved, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT
+from zeroize_patches.x86_64.caller_stack import FILE_START, label, operand, returning_to
 from zeroize_patches.x86_64.domains import (
     AGE,
     AWAY,
@@ -32,7 +33,6 @@ from zeroize_patches.x86_64.domains import (
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.relocation import relocated
 from zeroize_patches.x86_64.system import die, saving
-from zeroize_patches.x86_64.ways_out import FILE_START, label, operand, returning_to
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
 
@@ -61,7 +61,7 @@ def site_label(site: CallbackSite) -> str:
 def site(spec: CallbackSite) -> str:
     """Called from the last bytes of the site, so that the library's own return address is on the stack."""
     name, lines = site_label(spec), [*spec.instructions[:-1]]
-    head = f"{name}:\nlea rsp, [rsp + 8]\n.cfa rsp, 0"
+    prologue = f"{name}:\nlea rsp, [rsp + 8]\n.cfa rsp, 0"
     body, taken = [], []
     for moved in lines:
         if moved.mnemonic.startswith("j"):
@@ -71,10 +71,10 @@ def site(spec: CallbackSite) -> str:
             body.append(relocated(moved))
     back = "lea rsp, [rsp - 8]\n.cfa rsp, 8"
     if any(map(_moves_rsp, lines)):
-        head += "\n.outermost"
+        prologue += "\n.outermost"
         back = returning_to(spec.end)
-    ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{label(spec.way)}"]
-    return "\n".join([head, *body, *ending, ".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"])
+    ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{label(spec.call)}"]
+    return "\n".join([prologue, *body, *ending, ".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"])
 
 
 def _moves_rsp(moved: Moved) -> bool:
@@ -94,6 +94,7 @@ def _sort_target(kept: Mapping[str, str | None]) -> str:
     return f"""
     .align 16
     .routine is_ours                    ; CF if the function in r11, which it may replace, is to run where we are
+        .clobbers r11
         {push}
         lea rax, [rip + @{FILE_START}]
         cmp r11, rax
@@ -118,6 +119,7 @@ def _step_out_and_back() -> str:
     push, pop = saving("rax", "rcx", "rdx", "r15")
     return f"""
     .routine step_out                   ; of the stack in rbx, whose rsp is in r13. Gives a ticket in r12.
+        .clobbers r11, r12
         {push}
         {domain("r15")}
         movzx r12d, word ptr [r15 + {AGE}]
@@ -134,6 +136,7 @@ def _step_out_and_back() -> str:
         ret
 
     .routine step_back                  ; perhaps on another thread
+        .clobbers r11
         {push}
         {domain("r15")}
     step_back.claim:
@@ -172,6 +175,7 @@ def _step_out_and_back() -> str:
 _LOW_VECTORS = "\n".join(f"xorps xmm{n}, xmm{n}" for n in range(8))
 _CLEAR_VECTORS = f"""
     .routine clear_vectors              ; a signal that interrupts a waiting import finds nothing in them
+        .clobbers nothing
         cmp dword ptr [rip + @level], {AVX}
         jb @clear_vectors.low
         vzeroupper
@@ -181,6 +185,7 @@ _CLEAR_VECTORS = f"""
 """
 _KEEP_CALLBACKS = f"""
     .routine keep_callbacks             ; after a setjmp, any callback may jump straight back to this stack
+        .clobbers r11
         call @find_own_stack
         je @keep_callbacks.done
         mov byte ptr [r11 + {KEEPS_CALLBACKS}], 1
@@ -189,10 +194,10 @@ _KEEP_CALLBACKS = f"""
 """
 
 
-def ways_out(ways: Iterable[WayOut], settings: Settings, resume: str) -> str:
+def caller_stack_routines(calls: Iterable[CallerStackCall], settings: Settings, resume: str) -> str:
     """They come last, past `image_end`: a callback that ends by jumping to an entry point is a caller from outside."""
-    routines = "".join(_way_out(way, settings, resume) for way in sorted(ways))
-    return f"{_personality(settings)}\nimage_end:\n.data cc\n{routines}\nways_out_end:\n.data cc"
+    routines = "".join(_caller_stack_routine(call, settings, resume) for call in sorted(calls))
+    return f"{_personality(settings)}\nimage_end:\n.data cc\n{routines}\ncaller_stack_routines_end:\n.data cc"
 
 
 def _personality(settings: Settings) -> str:
@@ -226,9 +231,9 @@ def _attempt(name: str, function: str, done: str) -> str:
     """
 
 
-def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
+def _caller_stack_routine(call: CallerStackCall, settings: Settings, resume: str) -> str:
     """Takes the function in r11. Every argument register reaches it, and every result comes back."""
-    name, area = label(way), copy_area(way.stack_bytes) + _HOME_SPACE
+    name, area = label(call), copy_area(call.stack_bytes) + _HOME_SPACE
     push = "\n".join(f"push {register}\n.saved {register}, {-24 - 8 * n}" for n, register in enumerate(_SAVED))
     pop = "\n".join([*(f"pop {each}\n.same {each}" for each in reversed(_SAVED)), "pop rbp\n.cfa rsp, 8\n.same rbp"])
     rules = "\n".join([FRAME, *(f".saved {register}, {-24 - 8 * n}" for n, register in enumerate(_SAVED))])
@@ -247,10 +252,10 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         lea r12, [rip + @image_end]
         cmp r12, qword ptr [r11 + 8]
         jae @{name}.leave
-        lea r12, [rip + @ways_out_end]
+        lea r12, [rip + @caller_stack_routines_end]
         cmp r12, qword ptr [r11 + 8]
         jbe @{name}.leave
-        mov r11, qword ptr [r11 - {SAVED_AT["r15"]}] ; as the way out before left it
+        mov r11, qword ptr [r11 - {SAVED_AT["r15"]}] ; as the previous such routine left it
         add r11, {OUTER_FRAME}
         dec r13d
         jne @{name}.link
@@ -258,8 +263,9 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
     """
     return f"""
     .routine {name}
+        .clobbers caller_saved
         .personality opening_personality
-        {sort if way.kind in ("call", "jump") else ""}
+        {sort if call.kind in ("call", "jump") else ""}
         push rbp
         .cfa rsp, 16
         mov rbp, rsp
@@ -272,10 +278,10 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         cmp byte ptr [rbx + {KEEPS_CALLBACKS}], 0
         jne @{name}.stay
         mov r15, qword ptr [rbx + {CALLER}]
-        {is_chained if way.kind == "jump" else ""}
+        {is_chained if call.kind == "jump" else ""}
     {name}.leave:
-        {_attempt(name, way.attempt, done) if way.attempt else ""}
-        {"call @clear_vectors" if way.kind == "wait" else ""}
+        {_attempt(name, call.attempt, done) if call.attempt else ""}
+        {"call @clear_vectors" if call.kind == "wait" else ""}
         movzx eax, al                   ; at most a count of vector arguments
         xor r12d, r12d
         mov r13, rsp
@@ -284,12 +290,12 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         {SWITCHED}
         sub rsp, {area}
         and rsp, {-ARGUMENT_ALIGNMENT}
-        {copy_arguments(f"{name}.copy", way.stack_bytes, ("rbp", 16), ("rsp", 0))}
+        {copy_arguments(f"{name}.copy", call.stack_bytes, ("rbp", 16), ("rsp", 0))}
         call @step_out
         {erase(8)}
         {_CALL}
     {name}.back:
-        {back(way.allowance)}
+        {back(call.allowance)}
         ret
         {rules}
     {name}.stay:
@@ -300,6 +306,6 @@ def _way_out(way: WayOut, settings: Settings, resume: str) -> str:
         {rules}
         .landing {name}.back
         {settings.branch_target}
-        {back(way.allowance + _UNWINDER)}
+        {back(call.allowance + _UNWINDER)}
         {resume}
     """

@@ -11,8 +11,8 @@ from zeroize_patches.x86_64.domains import (
     BLOCKS_SIGNALS,
     CALLER,
     CELL_AT,
+    FIRST_CELL,
     HASH,
-    HEAD,
     IS_WATCHED,
     KEEPS_KEY,
     KEY_BITS,
@@ -41,7 +41,7 @@ from zeroize_patches.x86_64.wiping.wipe import ZERO, wipe_label
 _BLOCK, _SET_MASK = 0, 2
 # SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV and SIGSYS cannot wait.
 _DEFERRED = ~sum(1 << number - 1 for number in (4, 5, 7, 8, 11, 31))
-# Unused at the top of a stack, for a generous copy of stack arguments to read.
+# Unused at the top of a stack, for an oversized copy of stack arguments to read.
 TOP_SPARE = PAGE
 SAVED_RBX = f".saved rbx, {-16 - SAVED_AT['rbx']}"
 # Valgrind must see a change of stacks apart from the next change of rsp. The word is an unused one.
@@ -63,12 +63,13 @@ def _find_own_stack() -> str:
     return f"""
     .align 16
     .routine find_own_stack             ; the cell of the private stack that rsp is on in r11, or 0; ZF for 0
+        .clobbers r11
         {push}
         {domain("rax")}
         {cell_of("r11", "rsp", "rax")}
         mov rax, rsp
         {unless_within("rax", "r11", STACK, "find_own_stack.none")}
-        mov r11, qword ptr [r11 + {HEAD}]
+        mov r11, qword ptr [r11 + {FIRST_CELL}]
         test r11, r11
         {pop}
         ret
@@ -104,6 +105,7 @@ def _take(isolation: Isolation) -> str:
     return f"""
     .align 16
     .routine take_stack                 ; for the outer frame on rbp: its cell in rbx, and the rsp to run on in r11
+        .clobbers r11, rbx
         {push}
         {keep}
         {domain("rsi")}
@@ -144,12 +146,13 @@ def _take(isolation: Isolation) -> str:
 
 
 def _masking() -> str:
-    """Each takes the place of the caller's mask in r11, and preserves every other register."""
+    """Each takes the place of the caller's mask in r11."""
     names = ("rax", "rcx", "rdx", "rsi", "rdi", "r10")
     push, pop = saving(*names)
     call = f"mov r10d, 8\n{system_call(SIGPROCMASK)}\nxor r11d, r11d"
     return f"""
     .routine block_signals
+        .clobbers r11
         {push}
         mov edi, {_BLOCK}
         lea rsi, [rip + @deferred_signals]
@@ -161,6 +164,7 @@ def _masking() -> str:
         ret
 
     .routine restore_signals
+        .clobbers r11
         {push}
         mov edi, {_SET_MASK}
         mov rsi, r11
@@ -173,7 +177,7 @@ def _masking() -> str:
     """
 
 
-def _release(name: str) -> tuple[str, str]:
+def _free_stack(name: str) -> tuple[str, str]:
     """Frees the stack and shuts the key, unless the thread is in another call's callback. Sets ZF if no signal waits.
 
     The second part is the rare path, to be placed out of line.
@@ -231,7 +235,7 @@ def _leave() -> str:
 
 def give_back(settings: Settings) -> str:
     """Entered in the outer frame, with only results in the registers. It returns to the caller."""
-    usual, rare = _release("give_back")
+    usual, rare = _free_stack("give_back")
     return f"""
     .align 16
     .routine give_back
@@ -254,7 +258,7 @@ def give_back(settings: Settings) -> str:
 
 def give_back_and_resume(resume: str) -> str:
     """The same as an exception leaves the call."""
-    usual, rare = _release("give_back_and_resume")
+    usual, rare = _free_stack("give_back_and_resume")
     return f"""
     .routine give_back_and_resume
         {usual}

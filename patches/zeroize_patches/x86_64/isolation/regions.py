@@ -8,10 +8,10 @@ from zeroize_patches.x86_64.domains import (
     CELL_COUNT,
     CELLS,
     CURSOR,
+    FIRST_CELL,
     GRANULE,
     GRANULE_BITS,
-    GUARD,
-    HEAD,
+    GUARD_PAGES,
     IS_LOCKED,
     KEY,
     KIND,
@@ -55,7 +55,8 @@ def routines() -> str:
 def _reserve() -> str:
     push, pop = saving("rsi", "rdi")
     return f"""
-    .routine reserve_at                 ; rsi bytes of address space at rdi, and nowhere else. ZF if it has. Keeps both.
+    .routine reserve_at                 ; rsi bytes of address space at rdi, and nowhere else. ZF if it has
+        .clobbers rax, rcx, rdx, r8, r9, r10, r11
         {push}
         {_MAP_NOTHING}
         cmp rax, {-errno.EAGAIN}        ; after mlockall a new mapping counts as locked, and this one is past the limit
@@ -89,7 +90,9 @@ def _reserve() -> str:
 
 def _furnish() -> str:
     return f"""
-    .routine furnish                    ; makes rsi reserved bytes at rdi usable. ZF if it has. Keeps both.
+    .routine furnish                    ; makes rsi reserved bytes at rdi usable. ZF if it has
+        .clobbers rax, rcx, rdx, r10, r11
+        .falls_into protect
         mov edx, {_DONT_NEED}
         {system_call(MADVISE)}
         test eax, eax
@@ -100,6 +103,7 @@ def _furnish() -> str:
         mov edx, {READ_WRITE}
 
     .routine protect                    ; the same with the access in edx
+        .clobbers rax, rcx, rdx, r10, r11
         mov r10d, dword ptr [r15 + {KEY}]
         mov eax, {PKEY_MPROTECT}
         mov ecx, {MPROTECT}
@@ -122,11 +126,12 @@ def _map_region() -> str:
     push, pop = saving("rdi", "rsi")
     return f"""
     .routine map_region                 ; of rsi bytes, a multiple of a page, and the kind in edi: its cell in rbx, or 0
+        .clobbers caller_saved, rbx
         {enter}
         mov dword ptr [rsp], edi
         mov dword ptr [rsp + 4], {_MOST_REFUSALS}
         mov r12, rsi
-        lea r13, [rsi + {GUARD + GRANULE - 1}]
+        lea r13, [rsi + {GUARD_PAGES + GRANULE - 1}]
         shr r13, {GRANULE_BITS}
         mov r14d, {2 * CELL_COUNT}
         cmp r13, {CELL_COUNT}
@@ -152,7 +157,7 @@ def _map_region() -> str:
         call @claim_cells
         jne @map_region.next
         mov rdi, rbp
-        lea rsi, [r12 + {GUARD}]
+        lea rsi, [r12 + {GUARD_PAGES}]
         call @reserve_at
         je @map_region.reserved
         call @free_cells
@@ -161,7 +166,7 @@ def _map_region() -> str:
         cmp dword ptr [rsp + 4], {_MOST_REFUSALS // 2}
         ja @map_region.next
         xor edi, edi                    ; a sanitizer or an emulator may own that stretch, so ask where there is room
-        lea rsi, [r12 + {GUARD + GRANULE}]
+        lea rsi, [r12 + {GUARD_PAGES + GRANULE}]
         {_MAP_NOTHING}
         cmp rax, {SYSCALL_FAILED}
         jae @map_region.failed
@@ -170,7 +175,7 @@ def _map_region() -> str:
         {system_call(MUNMAP)}
         jmp @map_region.try
     map_region.reserved:
-        lea rdi, [rbp + {GUARD}]
+        lea rdi, [rbp + {GUARD_PAGES}]
         mov rsi, r12
         call @furnish
         jne @map_region.unusable
@@ -191,7 +196,7 @@ def _map_region() -> str:
         {frame_rule(enter)}
     map_region.unusable:
         mov rdi, rbp
-        lea rsi, [r12 + {GUARD}]
+        lea rsi, [r12 + {GUARD_PAGES}]
         {system_call(MUNMAP)}
         call @free_cells
     map_region.failed:
@@ -199,10 +204,11 @@ def _map_region() -> str:
         jmp @map_region.done
 
     .routine unmap_region               ; of the cell in rbx
+        .clobbers rax, rcx, rdx, rsi, rdi, r11
         mov rdi, qword ptr [rbx + {LOW}]
         mov rsi, qword ptr [rbx + {SIZE}]
-        sub rdi, {GUARD}
-        add rsi, {GUARD}
+        sub rdi, {GUARD_PAGES}
+        add rsi, {GUARD_PAGES}
         {push}
         call @free_cells                ; first, or another thread's new mapping there would be taken for ours
         {pop}
@@ -214,6 +220,7 @@ def _map_region() -> str:
 def _cells() -> str:
     return f"""
     .routine claim_cells                ; r13 of them, from the address in rbp: the first in rbx. ZF if all were free.
+        .clobbers rax, rcx, rdx, rsi, rbx
         {cell_of("rbx", "rbp", "r15")}
         lea rdx, [r15 + {CELLS + CELL_COUNT * CELL_BYTES}]
         mov rcx, rbx
@@ -222,7 +229,7 @@ def _cells() -> str:
         cmp rcx, rdx
         jae @claim_cells.taken
         xor eax, eax
-        lock cmpxchg qword ptr [rcx + {HEAD}], rbx
+        lock cmpxchg qword ptr [rcx + {FIRST_CELL}], rbx
         jne @claim_cells.taken
         add rcx, {CELL_BYTES}
         dec rsi
@@ -236,19 +243,20 @@ def _cells() -> str:
         or eax, 1
         ret
 
-    .routine free_cells                 ; those whose head is rbx, that one last
+    .routine free_cells                 ; those whose first cell is rbx, that one last
+        .clobbers rcx, rdx
         lea rdx, [r15 + {CELLS + CELL_COUNT * CELL_BYTES}]
         mov rcx, rbx
     free_cells.count:
         add rcx, {CELL_BYTES}
         cmp rcx, rdx
         jae @free_cells.next
-        cmp rbx, qword ptr [rcx + {HEAD}]
+        cmp rbx, qword ptr [rcx + {FIRST_CELL}]
         je @free_cells.count
     free_cells.next:
         sub rcx, {CELL_BYTES}
         mov qword ptr [rcx + {SIZE}], 0
-        mov qword ptr [rcx + {HEAD}], 0
+        mov qword ptr [rcx + {FIRST_CELL}], 0
         cmp rcx, rbx
         jne @free_cells.next
         ret
@@ -258,11 +266,12 @@ def _cells() -> str:
 def _locking() -> str:
     return f"""
     .routine lock_region                ; of the cell in rbx. It may fail: the limit is the user's.
+        .clobbers rax, rcx, rdx, rsi, rdi, r11
         cmp dword ptr [rip + @level], 0
         jne @lock_region.detected
         call @detect
     lock_region.detected:
-        cmp byte ptr [rip + @wired], 1  ; Valgrind complains of the system call
+        cmp byte ptr [rip + @tripwire_enabled], 1  ; Valgrind complains of the system call
         jne @lock_region.done
         mov rdi, qword ptr [rbx + {LOW}]
         mov rsi, qword ptr [rbx + {SIZE}]
@@ -276,7 +285,8 @@ def _locking() -> str:
     lock_region.done:
         ret
 
-    .routine lock_again                 ; a child inherits no lock. Destroys rbx.
+    .routine lock_again                 ; a child inherits no lock
+        .clobbers rax, rcx, rdx, rsi, rdi, r11, rbx
         cmp dword ptr [r15 + {IS_LOCKED}], 0
         jne @lock_again.done
         mov dword ptr [r15 + {IS_LOCKED}], 1
@@ -285,7 +295,7 @@ def _locking() -> str:
         lea rbx, [r15 + {CELLS + CELL_COUNT * CELL_BYTES}]
     lock_again.next:
         sub rbx, {CELL_BYTES}
-        cmp rbx, qword ptr [rbx + {HEAD}]
+        cmp rbx, qword ptr [rbx + {FIRST_CELL}]
         jne @lock_again.passed
         call @lock_region
     lock_again.passed:

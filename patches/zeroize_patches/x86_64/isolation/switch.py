@@ -1,12 +1,12 @@
 """The outer trampoline of an isolated entry point: it moves to a private stack and calls the ordinary one there."""
 
 from zeroize_patches.specs import Isolated, SecretOutput, Trampoline
-from zeroize_patches.x86_64 import ways_out
+from zeroize_patches.x86_64 import caller_stack
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, ARGUMENTS, PAGE
 from zeroize_patches.x86_64.domains import OUTER_FRAME, PROTECTS_HEAP, SAVED_AT
-from zeroize_patches.x86_64.system import die, probe, saving
+from zeroize_patches.x86_64.system import die, saving, test_readable
 from zeroize_patches.x86_64.wiping.frames import FRAME
-from zeroize_patches.x86_64.wiping.inner_frames import copy_arguments
+from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
 
 from .private_stacks import SAVED_RBX, SWITCHED, erase
 
@@ -15,30 +15,26 @@ LONGEST_OUTPUT = 16 << 20
 # For each output, on the private stack: the caller's pointer, ours, the length.
 _NOTE = 24
 _UNROLLED = 256
-_WAY_OUT_WORDS = 10  # that it pushes on the private stack
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ARGUMENT_ALIGNMENT) * ARGUMENT_ALIGNMENT
+_CALLER_STACK_CALL_WORDS = 10  # that it pushes on the private stack
 
 
 def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: str) -> str:
-    area = _aligned(isolated.stack_arguments)
+    area = copy_area(isolated.stack_arguments)
     outputs = list(enumerate(isolated.outputs))
     # With outputs, rbx holds the top of what is ours on the private stack.
-    notes = f"mov rbx, rsp\nsub rsp, {_aligned(_NOTE * len(outputs) + 24)}"
+    notes = f"mov rbx, rsp\nsub rsp, {copy_area(_NOTE * len(outputs) + 24)}"
     wipe = _wipe_up_to_rbx(name) if outputs else _wipe_arguments(isolated.stack_arguments, name)
     forward = copy_arguments(f"{name}.forward", isolated.stack_arguments, ("rbp", 16), ("rsp", 0))
-    if isolated.is_generous:
+    if isolated.copy_size_is_upper_bound:
         forward = f"mov r11d, {isolated.stack_arguments}\ncall @copy_generously"
     is_nested, protect, call = f"call @find_own_stack\njne @{inner}", "", f"call @{inner}"
     if isolated.protects_heap:
         protect = f"mov byte ptr [rbx + {PROTECTS_HEAP}], 1"
         is_nested = f"call @find_own_stack\nje @{name}.own\ncmp byte ptr [r11 + {PROTECTS_HEAP}], 0\njne @{inner}"
         is_nested += f"\n{name}.own:"
-    if isolated.way_out:
-        call = f"lea r11, [rip + @{inner}]\ncall @{ways_out.label(isolated.way_out)}"
-        wipe += f"\n{erase(_WAY_OUT_WORDS)}"
+    if isolated.caller_stack_call:
+        call = f"lea r11, [rip + @{inner}]\ncall @{caller_stack.label(isolated.caller_stack_call)}"
+        wipe += f"\n{erase(_CALLER_STACK_CALL_WORDS)}"
     pad = f"""
         .landing {name}.back
         {endbr}
@@ -160,6 +156,7 @@ def routines() -> str:
     push, pop = saving(*names)
     return f"""
     .routine copy_generously            ; r11 bytes of arguments, at most a page, or up to the end of the caller's stack
+        .clobbers r11
         {push}
         mov r8, r11
         lea rsi, [rbp + r8 + 15]
@@ -167,7 +164,7 @@ def routines() -> str:
         lea rax, [rbp + 8]
         cmp rsi, rax
         jbe @copy_generously.copy
-        {probe()}
+        {test_readable()}
         jne @copy_generously.copy
         lea r8, [rsi - 16]
         sub r8, rbp

@@ -3,8 +3,8 @@
     rbp + 8    return address
     rbp        the caller's rbp
     rbp - 8    FLOOR      the lowest address that the call will wipe
-    rbp - 16   SEAL       minus the sum of FLOOR and rbp; other data all but never adds up so
-    rbp - 24   GUARD      a constant, which data that grows from below must cross to reach the other two
+    rbp - 16   SEAL       minus the sum of FLOOR and rbp; other data almost never has that sum
+    rbp - 24   CANARY      a constant, which data that grows from below must cross to reach the other two
     rbp - 32   PREVIOUS   the hint that this call replaced
     rbp - 40   SHARED     the lowest address for which it did
     rbp - 48   FORWARDS   for a forwarding frame, one more than the bytes of arguments that it copied; else zero
@@ -18,9 +18,9 @@ from zeroize_patches.x86_64.memory import HINT_BITS
 from zeroize_patches.x86_64.system import saving
 
 FRAME = ".cfa rbp, 16\n.saved rbp, -16"
-FLOOR, SEAL, GUARD, PREVIOUS, SHARED, FORWARDS = 8, 16, 24, 32, 40, 48
+FLOOR, SEAL, CANARY, PREVIOUS, SHARED, FORWARDS = 8, 16, 24, 32, 40, 48
 SIZE = 48
-GUARD_VALUE = -0x3D71A94B
+CANARY_VALUE = -0x3D71A94B
 # Smaller than the tripwire, so the granule that holds a floor holds nothing of the stack below.
 GRANULE = 2048
 REACH = GRANULE << HINT_BITS - 1
@@ -34,34 +34,35 @@ def index(target: str, address: str) -> str:
 
 
 def _if_of_another_stack(hint: str, label: str) -> str:
-    """rcx is the last address of the granule. Destroys the hint, which may be hidden."""
+    """Jumps if the hint, which may be hidden, was not written for the granule whose last address is in rcx."""
     return f"""
+        .scratch {hint}
         sub {hint}, rcx
         add {hint}, {GRANULE - 1}
         shl {hint}, {_HIDING_BITS}
         shr {hint}, {_HIDING_BITS}
         cmp {hint}, {REACH}
         jae @{label}
+        .end_scratch
     """
 
 
 def seal() -> str:
-    """Fills the frame on rbp for the floor in r11, but for the words that belong to its hints. Destroys rax."""
+    """Fills the frame on rbp for the floor in r11, but for the words that belong to its hints."""
     return f"""
+        .scratch rax
         lea rax, [rbp + r11]
         neg rax
         mov qword ptr [rbp - {FLOOR}], r11
         mov qword ptr [rbp - {SEAL}], rax
-        mov qword ptr [rbp - {GUARD}], {GUARD_VALUE}
+        mov qword ptr [rbp - {CANARY}], {CANARY_VALUE}
         mov qword ptr [rbp - {FORWARDS}], 0
+        .end_scratch
     """
 
 
 def claim() -> str:
-    """Fills the frame on rbp for the floor in r11 and writes its hints. Preserves every register.
-
-    It runs on into `arm`, which must come next.
-    """
+    """Fills the frame on rbp for the floor in r11 and writes its hints."""
     push, pop = saving("rax", "rcx", "rdx", "rsi")
     return f"""
     .routine claim.displacing           ; another stack may have moved on by the time that its hint would be put back
@@ -75,6 +76,8 @@ def claim() -> str:
 
     .align 64
     .routine claim
+        .clobbers nothing
+        .falls_into arm
         {push}
         {seal()}
         lea rdx, [rip + @hints]
@@ -103,12 +106,13 @@ def claim() -> str:
 
 
 def release(name: str) -> tuple[str, str]:
-    """Takes the hints of the frame on rbp back, and leaves the length to wipe in rcx. Destroys r8 to r11.
+    """Puts back the hints that the frame on rbp replaced, and leaves the length to wipe in rcx.
 
     The second part is the rare path, to be placed out of line. Another frame's hint means that a call inside this
     one never returned, or that the stack was copied away meanwhile. Marks may have lowered that frame's floor.
     """
     usual = f"""
+        .scratch rcx, r8, r9, r10, r11
         mov r11, qword ptr [rbp - {FLOOR}]
         lea r8, [rip + @hints]
         mov rcx, rbp
@@ -128,8 +132,10 @@ def release(name: str) -> tuple[str, str]:
         jae @{name}.granule
         mov rcx, rbp
         sub rcx, r11
+        .end_scratch
     """
     rare = f"""
+        .scratch r9, r10, r11
     {name}.other:
         mov r10, qword ptr [r8 + r9*8]
         lea r9, [r10 + {GRANULE - 1}]
@@ -142,7 +148,7 @@ def release(name: str) -> tuple[str, str]:
         add r9, qword ptr [r10 - {SEAL}]
         add r9, r10
         jne @{name}.judged
-        cmp qword ptr [r10 - {GUARD}], {GUARD_VALUE}
+        cmp qword ptr [r10 - {CANARY}], {CANARY_VALUE}
         jne @{name}.judged
         cmp r11, qword ptr [r10 - {FLOOR}]
         jbe @{name}.judged
@@ -153,15 +159,17 @@ def release(name: str) -> tuple[str, str]:
         cmp r10, rbp
         jb @{name}.restore
         jmp @{name}.next
+        .end_scratch
     """
     return usual, rare
 
 
 def over_hints(name: str, change: str) -> str:
-    """`push N; call name` does `change` to each hint at [rdx + rax*8] for N bytes below. Preserves every register."""
+    """`push N; call name` does `change` to each hint at [rdx + rax*8] for N bytes below."""
     push, pop = saving("rax", "rcx", "rdx")
     return f"""
     .routine {name}
+        .clobbers nothing
         {push}
         lea rdx, [rip + @hints]
         lea rcx, [rsp + 40]
@@ -182,12 +190,15 @@ def over_hints(name: str, change: str) -> str:
 
 
 def forgetting() -> str:
-    """For code that runs without a tracked frame of its own. The hints on its stack may be left from any time."""
+    """Routines for code without a tracked frame, which must not follow the hints that earlier calls left on its stack.
+
+    `forget` clears those hints. `hide` makes them unusable until `unhide`.
+    """
     clear = "mov qword ptr [rdx + rax*8], 0"
     count = "word ptr [rdx + rax*8 + 6]"
 
     def if_ours(name: str) -> str:
-        """Or else one stack could bring out a hint that another has hidden."""
+        """Skips another stack's hint, or one stack could reveal a hint that the other has hidden."""
         return f"mov rax, qword ptr [rdx + rax*8]\n{_if_of_another_stack('rax', f'{name}.next')}\n{index('eax', 'ecx')}"
 
     return "".join(

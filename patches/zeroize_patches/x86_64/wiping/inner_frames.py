@@ -1,10 +1,15 @@
-"""The tracked frame that a call inside the library makes when a mark finds none, and taking a forwarding one down."""
+"""Emits inner frames, and the routine that hands over.
+
+An inner frame is the tracked frame that a mark makes when it finds none above it. Handing over wipes a forwarding frame
+and takes it down, so that the target of a tail jump finds its stack arguments where the caller put them.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from zeroize_patches.specs import Clearing, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
+from zeroize_patches.x86_64.assembler import scratch
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.system import saving
 
@@ -20,7 +25,7 @@ LEAST_LENGTH = 256
 HAND_OVER_PADDING = 5
 # Beyond this the arguments are copied in a loop.
 _UNROLLED = 256
-# Keystone has none of these.
+# Keystone cannot encode these.
 _FIVE_BYTE_NOP = ".bytes 0f1f440000"
 _CALL_BELOW_RSP = ".bytes 3eff5424f8 ; notrack call qword ptr [rsp - 8]"
 _JUMP_TO_R10 = ".bytes 3e41ffe2 ; notrack jmp r10"
@@ -32,7 +37,7 @@ _POP_SHADOW_STACK = ".bytes f3480faee8 ; incsspq rax"
 class InnerFrame(NamedTuple):
     copied: int
     forwards: bool
-    clearing: Clearing | None = None  # set where it stands in for a frameless entry point that has jumped on
+    clearing: Clearing | None = None  # set if it wipes for a frameless entry point that has made a tail jump
 
     @property
     def label(self) -> str:
@@ -49,24 +54,27 @@ def copy_area(copied: int) -> int:
 
 
 def copy_arguments(name: str, size: int, source: tuple[str, int], target: tuple[str, int]) -> str:
-    """Each place is a register and an offset. Destroys r11."""
+    """Each place is a register and an offset."""
     if size <= _UNROLLED:
-        return "\n".join(
+        moves = (
             f"mov r11, qword ptr [{source[0]} + {source[1] + at}]\nmov qword ptr [{target[0]} + {target[1] + at}], r11"
             for at in range(0, size, 8)
         )
+        return scratch("r11", "\n".join(moves))
     return f"""
+        .scratch r11
         mov r11d, {size - 8}
     {name}:
         push qword ptr [{source[0]} + r11 + {source[1]}]
         pop qword ptr [{target[0]} + r11 + {target[1]}]
         sub r11, 8
         jae @{name}
+        .end_scratch
     """
 
 
 def enter(target: str, reserve: int, frame: InnerFrame) -> str:
-    """Calls `target` in a frame, and returns for it."""
+    """Calls `target` in an inner frame, which then returns to the caller."""
     return f"""
         mov dword ptr [rsp - 8], {reserve}
         mov qword ptr [rsp - 16], r11
@@ -76,8 +84,8 @@ def enter(target: str, reserve: int, frame: InnerFrame) -> str:
 
 
 def mark_or_enter(target: str, reserve: int, frame: InnerFrame) -> str:
-    """Marks and goes on, or else calls `target` in a frame. It destroys r10 and r11, and so can be short."""
-    return f"mov r11d, {reserve}\nlea r10, [rip + @{target}]\njmp @{frame.label}.marking"
+    """Marks and jumps to `target`, or else calls it in a frame. This form is the shortest, but needs two registers."""
+    return scratch("r10, r11", f"mov r11d, {reserve}\nlea r10, [rip + @{target}]\njmp @{frame.label}.marking")
 
 
 def _frame_bytes(frame: InnerFrame) -> int:
@@ -91,6 +99,7 @@ def _marking(frame: InnerFrame, settings: Settings) -> str:
         return distrust.mark_or_refuse(f"{name}.mark", 8 + _frame_bytes(frame), settings)
     return f"""
     .routine {name}.marking
+        .falls_into {name}
         {with_size("mark", "r11")}
         jb @{name}.unmarked
         {_JUMP_TO_R10}
@@ -154,12 +163,13 @@ def _lower_two_words(area: int) -> str:
 
 
 def leaving(settings: Settings) -> str:
-    """`release` as a routine, and the way out of an inner frame."""
+    """The routines `release` and `leave_inner_frame`, which wipes as an inner frame returns."""
     usual, rare = frames.release("release")
     names = ("rcx", "r8", "r9", "r10", "r11")
     check, check_paths = signal_check("leave_inner_frame", settings)
     return f"""
     .routine release
+        .clobbers rcx, r8, r9, r10, r11
         {distrust.release_without_hints("release.hints") if settings.distrusts_hints else ""}
         {usual}
         ret
@@ -193,7 +203,7 @@ def _each(mnemonic: str, names: Sequence[str]) -> str:
 
 
 def before_jump(target: str) -> str:
-    """Before a jump to code that may read stack arguments. It may stay in its function, so the red zone stays."""
+    """Goes before a jump to code that may read stack arguments. It keeps the red zone, which may still be live."""
     return f"""
         lea rsp, [rsp - {RED_ZONE}]
         .cfa rsp, {RED_ZONE + 8}
@@ -219,12 +229,13 @@ def hand_over(settings: Settings, bare_targets: Sequence[int]) -> str:
     names = ("rcx", "rdx", "r8", "r9", "r10", "r11")
     words = len(names) + 3
     back = 8 * words + RED_ZONE  # the function's return address, from rsp
-    # All but the way back, and below them what `erase` pushed.
-    scratch = "\n".join(f"mov qword ptr [rsp - {8 * n}], 0" for n in range(1, words + 5) if n != 2)
+    # Zeroes the saved words apart from the return address, and below them what `erase` pushed.
+    zeros = "\n".join(f"mov qword ptr [rsp - {8 * n}], 0" for n in range(1, words + 5) if n != 2)
     gap = "\n".join(f"mov qword ptr [rsp + {at}], 0" for at in range(8 * words, back, 8))
     return f"""
     .align 16
     .routine hand_over
+        .clobbers rbp
         {_FIVE_BYTE_NOP}
         {push}
         lea rax, [rip + @reading_arguments]
@@ -270,7 +281,7 @@ def hand_over(settings: Settings, bare_targets: Sequence[int]) -> str:
         {_each("pop", names[::-1])}
         pop rax
         add rsp, 16
-        {scratch}
+        {zeros}
         {"lfence" if settings.is_fenced else ""}
         {_JUMP_BELOW_RSP}
     {_clear_spare(settings)}
@@ -295,8 +306,9 @@ def _pop_shadow_stack(done: str) -> str:
 
 
 def outside(return_address: str = "qword ptr [rsp]") -> str:
-    """Sets the carry flag if the return address lies in this library. Destroys r11."""
-    return f"lea r11, [rip + @image_end]\nsub r11, {return_address}\ncmp r11, qword ptr [rip + @image_size]"
+    """Sets the carry flag if the return address lies in this library."""
+    test = f"lea r11, [rip + @image_end]\nsub r11, {return_address}\ncmp r11, qword ptr [rip + @image_size]"
+    return scratch("r11", test)
 
 
 def from_outside(settings: Settings, keeps_r11: bool = False) -> str:
@@ -307,13 +319,14 @@ def from_outside(settings: Settings, keeps_r11: bool = False) -> str:
 
 
 def _clear_spare(settings: Settings) -> str:
-    """The vector registers that can hold no argument."""
+    """Clears the vector registers that can hold no argument."""
     if "vector" not in settings.clear:
-        return ".routine clear_spare\nret"
+        return ".routine clear_spare\n.clobbers nothing\nret"
     numbers = range(8, 16)
     return "\n".join(
         [
-            f".routine clear_spare\ncmp dword ptr [rip + @level], {AVX}\njb @clear_spare.sse\nje @clear_spare.avx",
+            ".routine clear_spare\n.clobbers nothing",
+            f"cmp dword ptr [rip + @level], {AVX}\njb @clear_spare.sse\nje @clear_spare.avx",
             high_vectors(),
             "clear_spare.avx:",
             *(f"vpxor xmm{n}, xmm{n}, xmm{n}" for n in numbers),

@@ -1,7 +1,7 @@
 """Works out how far below a floor signals may have left registers.
 
 One frame and its handler fit in the margin. Frames stack when signals come together or interrupt a handler, and each
-holds the general registers again, so the kernel's mark in a frame's header is followed down from one to the next.
+holds the general registers again, so the kernel's magic number is followed from one frame's header to the next.
 """
 
 from zeroize_patches.specs import Settings
@@ -21,12 +21,13 @@ READS_BEYOND_MARGIN = LOOKAHEAD + 4
 
 
 def below_signals(settings: Settings) -> str:
-    """Lowers the floor in r11 past all that signals may have left. Preserves every other register."""
+    """Lowers the floor in r11 past all that signals may have left."""
     if settings.signals == "ignore":
-        return ".routine below_signals\ncmp dword ptr [rip + @level], 0\nje @detect\nret"
+        return ".routine below_signals\n.clobbers nothing\ncmp dword ptr [rip + @level], 0\nje @detect\nret"
     push, pop = saving("rax", "rcx", "rdx")
     return f"""
     .routine below_signals
+        .clobbers r11
         cmp dword ptr [rip + @level], 0
         jne @below_signals.known
         call @detect
@@ -57,7 +58,7 @@ def _following_frames(settings: Settings) -> str:
         lea rax, [r11 - {_MAGIC_END - ALIGNMENT}]
         and rax, {-ALIGNMENT}
         sub r11, rcx
-        cmp byte ptr [rip + @wired], 1
+        cmp byte ptr [rip + @tripwire_enabled], 1
         jne @below_signals.done
         lea rdx, [r11 - {_MAGIC_END + LOOKAHEAD}]
     below_signals.look:

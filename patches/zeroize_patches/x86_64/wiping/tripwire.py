@@ -22,29 +22,31 @@ def overhang(settings: Settings) -> int:
 
 
 def arm(settings: Settings) -> str:
-    """r11 is the floor. Preserves every other register."""
+    """`arm` writes the tripwire below the floor in r11."""
     stores = "\n".join(f"mov qword ptr [r11 - {offset}], {PAINT}" for offset in OFFSETS)
     return f"""
     .routine arm
-        cmp byte ptr [rip + @wired], 1
-        jne @arm.unwired
+        .clobbers nothing
+        cmp byte ptr [rip + @tripwire_enabled], 1
+        jne @arm.disabled
         {stores if settings.uses_tripwire else ""}
     arm.done:
         ret
-    arm.unwired:
+    arm.disabled:
         cmp dword ptr [rip + @level], 0
         jne @arm.done
         call @detect
         jmp @arm
 
     .routine probe                      ; touches each page on the way down, so that `arm` does not jump a guard page
-        cmp byte ptr [rip + @wired], 1
-        je @probe.wired
+        .clobbers nothing
+        cmp byte ptr [rip + @tripwire_enabled], 1
+        je @probe.enabled
         cmp dword ptr [rip + @level], 0
         jne @arm.done
         call @detect
         jmp @probe
-    probe.wired:
+    probe.enabled:
         push rax
         .cfa rsp, 16
         mov rax, rsp
@@ -60,11 +62,11 @@ def arm(settings: Settings) -> str:
 
 
 def check() -> str:
-    """r11 is the floor. Sets ZF if every word is as it was armed."""
+    """Sets ZF if every word below the floor in r11 is as `arm` wrote it."""
     adds = "\n".join(f"add r10, qword ptr [r11 - {offset}]" for offset in OFFSETS)
     return f"mov r10, {-PAINT * WORDS}\n{adds}"
 
 
 def erase() -> str:
-    """After a check that passed, which leaves r10 zero."""
+    """Zeroes the tripwire. It must follow a check that passed, which leaves r10 zero."""
     return "\n".join(f"mov qword ptr [r11 - {offset}], r10" for offset in OFFSETS)

@@ -2,29 +2,22 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_patches.specs import Additions, Head, Stub
+from zeroize_patches.specs import Additions, EntryPatch, Stub
 from zeroize_patches.x86_64 import cfi, memory, runtime
 from zeroize_patches.x86_64.assembler import Assembly
 from zeroize_patches.x86_64.isolation import callbacks
 from zeroize_patches.x86_64.wiping.detours import detour_label, moved_label
 from zeroize_patches.x86_64.wiping.exceptions import cleanup_label
-from zeroize_patches.x86_64.wiping.partial import body_label, keeper_label
+from zeroize_patches.x86_64.wiping.partial import body_label, saver_label
 from zeroize_patches.x86_64.wiping.stubs import door_label, stub_label
 from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
-from zeroize_rewrite._core.manifest import (
-    AddedBytes,
-    HeadPlace,
-    Manifest,
-    MovedPlace,
-    PartialPlaces,
-    code_digest,
-    encode_manifest,
-)
+from zeroize_rewrite._core.manifest import Manifest, code_digest, encode_manifest
+from zeroize_rewrite._core.manifest.model import AddedBytes, EntryPatchPlace, MovedPlace, PartialPlaces
 from zeroize_rewrite._core.plan.loading import LOAD, UNLOAD
 from zeroize_rewrite._core.plan.plan import Plan
 
@@ -53,15 +46,16 @@ def apply_plan(plan: Plan, image: Image, frames: UnwindTables) -> Hardened:
     for cleanup in additions.cleanups:
         own = editor.address(cleanup_label(cleanup)), cleanup.lsda
         editor.replace_unwind_record(cfi.Description(cleanup.start, cleanup.size, cleanup.program, (), own))
-    manifest = _manifest(plan, image, editor, assembly.labels)
+    manifest: Manifest | None = None
 
-    def completed(added: AddedBytes) -> bytes:
+    def packed_manifest(added: AddedBytes) -> bytes:
         nonlocal manifest
-        manifest = replace(manifest, added=added)
+        manifest = _manifest(plan, image, editor, assembly.labels, added)
         return encode_manifest(manifest)
 
     variables, names = memory.addresses(editor.data_address), _names(plan, editor, assembly)
-    data = editor.write(variables, completed, names, ".zeroize")
+    data = editor.write(variables, packed_manifest, names, ".zeroize")
+    assert manifest is not None
     return Hardened(data, manifest, editor.edits.queued, assembly, tuple(editor.notes))
 
 
@@ -76,29 +70,37 @@ def _lead_to_added_code(plan: Plan, editor: Editor, assembly: Assembly) -> None:
     destinations = {at: (editor.address(label), sizes.get(label, 0)) for at, label in labels.items()}
     if additions.partial is None:
         redirect_functions(editor, plan.boundary.address_loads, destinations)
-    bodies = {head.real: editor.address(body_label(head.real)) for head in additions.heads}
-    for (site, size), way in plan.calls.items():
-        retarget(editor, site, size, editor.address(stub_label(way)) if isinstance(way, Stub) else bodies.get(way, way))
-    ways_in = {head.site: _way_in(head, assembly.labels) for head in additions.heads}
+    bodies = {patch.real: editor.address(body_label(patch.real)) for patch in additions.entry_patches}
+    for (site, size), target in plan.calls.items():
+        retarget(
+            editor,
+            site,
+            size,
+            editor.address(stub_label(target)) if isinstance(target, Stub) else bodies.get(target, target),
+        )
+    patch_labels = {patch.site: _jump_label(patch, assembly.labels) for patch in additions.entry_patches}
     lead_to_detours(
-        editor, {each: editor.address(ways_in.get(each.start) or detour_label(each)) for each in additions.detours}
+        editor, {each: editor.address(patch_labels.get(each.start) or detour_label(each)) for each in additions.detours}
     )
     for callback in additions.callback_sites:
         call_at_end(editor, callback.start, callback.end, editor.address(callbacks.site_label(callback)))
 
 
-def _way_in(head: Head, labels: Mapping[str, int]) -> str:
-    return next(label for name in (keeper_label, entry_label, door_label) if (label := name(head.real)) in labels)
+def _jump_label(patch: EntryPatch, labels: Mapping[str, int]) -> str:
+    return next(label for name in (saver_label, entry_label, door_label) if (label := name(patch.real)) in labels)
 
 
 def _partial_places(additions: Additions, places: Mapping[str, int]) -> PartialPlaces | None:
     if additions.partial is None:
         return None
-    heads = (HeadPlace(head, places[_way_in(head, places)], places[body_label(head.real)]) for head in additions.heads)
-    return PartialPlaces(tuple(heads), additions.partial.inside, places["is_inside"])
+    entry_patches = (
+        EntryPatchPlace(patch, places[_jump_label(patch, places)], places[body_label(patch.real)])
+        for patch in additions.entry_patches
+    )
+    return PartialPlaces(tuple(entry_patches), additions.partial.inside, places["is_inside"])
 
 
-def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int]) -> Manifest:
+def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int], added: AddedBytes) -> Manifest:
     additions = plan.additions
     doors = {door.target: editor.address(door_label(door.target)) for door in additions.doors}
     changed = {at: edit.content for at, edit in editor.edits.queued.items()}
@@ -108,6 +110,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         settings=additions.settings,
         code=editor.code_address,
         data=editor.data_address,
+        added=added,
         entries=tuple((places[entry_label(entry.real)], entry) for entry in additions.trampolines),
         stubs=tuple((places[stub_label(stub)], stub) for stub in additions.stubs),
         detours=tuple((places[detour_label(detour)], detour) for detour in additions.detours),
@@ -115,14 +118,14 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         doors=tuple((places[door_label(door.target)], door) for door in additions.doors),
         moved=tuple(
             MovedPlace(moved.address, places[moved_label(moved)], places[f"{moved_label(moved)}.copy"])
-            for moved in additions.moved
+            for moved in additions.steps
         ),
         hand_over=places["hand_over"],
         cleanups=additions.cleanups,
         bare_targets=additions.bare_targets,
         hooks=additions.hooks,
         partial=_partial_places(additions, places),
-        ways_out=places.get("image_end"),
+        outside_code=places.get("image_end"),
         callback_sites=tuple((places[callbacks.site_label(site)], site) for site in additions.callback_sites),
     )
 

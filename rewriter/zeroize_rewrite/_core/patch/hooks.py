@@ -1,10 +1,10 @@
-"""Runs added code as the library loads and unloads, by standing in for one of its own constructors and destructors."""
+"""Runs added code as the library loads and unloads, in place of one of its own constructors and destructors."""
 
 import struct
 
 from zeroize_analysis.elf.image import DT, DYNAMIC, PT
 
-from zeroize_rewrite._core.manifest import Change
+from zeroize_rewrite._core.manifest.model import Change
 from zeroize_rewrite._core.plan.loading import is_hooked_by_tag
 
 from .editor import Editor

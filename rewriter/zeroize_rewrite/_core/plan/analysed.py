@@ -61,7 +61,7 @@ class AnalysedLibrary:
 
     @cached_property
     def destructors(self) -> frozenset[int]:
-        """But for one whose place the added code may take."""
+        """The functions in DT_FINI_ARRAY, unless the added code may have to replace one of them."""
         image = self.image
         start = image.tags.get(DT.FINI_ARRAY, 0)
         is_free = DT.FINI in image.tags or self.options.isolate_heap
@@ -164,7 +164,7 @@ def analyse_library(
 
 
 def inferring_nothing(library: AnalysedLibrary, entry_points: Collection[int]) -> AnalysedLibrary:
-    """These may then return, read any stack argument, and leave a result in any register that can hold one."""
+    """Takes it that these entry points may return, read any stack argument, and use any result register."""
     functions = dict(library.program.functions)
     for address in entry_points:
         hidden = Problem("its real code ran otherwise behind a frame", address)
@@ -176,10 +176,10 @@ def inferring_nothing(library: AnalysedLibrary, entry_points: Collection[int]) -
 
 def with_room(image: Image, program: Program, part: Part | None, declared: Collection[int]) -> tuple[Program, Room]:
     program, room = fit_to_part(image, program, part) if part else (program, Room(image, program))
-    return _losing_the_cramped(program, room, declared), room
+    return _mark_unpatchable_rsp_writes(program, room, declared), room
 
 
-def _losing_the_cramped(program: Program, room: Room, declared: Collection[int]) -> Program:
+def _mark_unpatchable_rsp_writes(program: Program, room: Room, declared: Collection[int]) -> Program:
     """A function's depth is unknown if one of its computed writes to rsp cannot be led through a detour."""
     lost = {
         address: replace(function, lost=function.lost or Problem("a write to rsp with no room for a detour", site))

@@ -4,7 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from zeroize_analysis.facts import ENDLESS
-from zeroize_patches.specs import Additions, Door, Head, Hooks, Keeper, PartialBoundary, Settings, Stub, Trampoline
+from zeroize_patches.specs import (
+    Additions,
+    Door,
+    EntryPatch,
+    Hooks,
+    PartialBoundary,
+    ScratchRegisterSaver,
+    Settings,
+    Stub,
+    Trampoline,
+    WrapStrategy,
+)
 from zeroize_patches.x86_64.abi import ANYTHING
 
 from zeroize_rewrite._contract import kept_registers
@@ -12,12 +23,12 @@ from zeroize_rewrite._errors import InputError
 
 from .analysed import AnalysedLibrary
 from .budget import extra_stack
-from .callbacks import describe_staying, plan_ways_out
+from .callbacks import describe_staying, plan_caller_stack_calls
 from .depths import Depths, find_depths
 from .entries import SETTLE_RESULTS, EntryPoint, plan_entries, watch_obstacle
 from .exits import Exits, plan_cleanups, plan_exits
 from .heap import wiping_functions
-from .inner import InnerPlanner, function_mark
+from .internal_patches import InternalPatchPlanner, function_mark
 from .isolation import plan_isolation
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
 from .nesting import inner_frames_below, with_nested_calls
@@ -27,7 +38,7 @@ from .results import decide_results, kept_for_callers
 
 @dataclass(frozen=True)
 class Boundary:
-    """The protected functions, and the ways in to them."""
+    """The protected functions and their entry points."""
 
     entries: tuple[EntryPoint, ...]
     protected: frozenset[int]
@@ -60,19 +71,21 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     if library.options.isolate_heap and not any(spec.isolated for spec in trampolines):
         raise InputError(f"{library.path}: --isolate-heap needs an entry point that can be isolated, and it has none")
     wiping = wiping_functions(library, [entry.address for entry in entries if entry.wipes_heap])
-    forwarding = [spec.real for spec in trampolines if spec.shape == "forwarding"]
+    forwarding = [spec.real for spec in trampolines if spec.strategy is WrapStrategy.FORWARDING_FRAME]
     forwarding += [door.target for door in doors if door.mark and door.mark.forwards]
-    partial = _plan_heads(library, trampolines, doors)
-    headed = {head.real for head in partial.heads} if partial else set()
-    ways = plan_ways_out(library, trampolines)
-    inner = InnerPlanner(library, depths, exits, protected, wrapped, wiping, headed, ways).plan(forwarding)
+    partial = _plan_entry_patches(library, trampolines, doors)
+    entry_patched = {patch.real for patch in partial.entry_patches} if partial else set()
+    leaving_calls = plan_caller_stack_calls(library, trampolines)
+    inner = InternalPatchPlanner(library, depths, exits, protected, wrapped, wiping, entry_patched, leaving_calls).plan(
+        forwarding
+    )
     unwound = exits.functions | inner.sweeping if any(spec.unwinds for spec in trampolines) else ()
     cleanups, problems = plan_cleanups(library, depths, unwound, inner.after_calls)
-    stubs = tuple(dict.fromkeys(way for way in inner.calls.values() if isinstance(way, Stub)))
+    stubs = tuple(dict.fromkeys(each for each in inner.calls.values() if isinstance(each, Stub)))
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
     additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites)
-    if settings.isolation or additions.releases:
+    if settings.isolation or additions.heap_functions:
         if not can_import(image):
             raise InputError(
                 f"{library.path}: it has no relocation table to add to, which --isolate and --wipe-heap need"
@@ -93,7 +106,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
         calls=inner.calls,
         depths=depths,
         extra_stack=with_nested_calls(
-            library, {spec.real: extra(spec) for spec in trampolines}, trampolines, additions.heads
+            library, {spec.real: extra(spec) for spec in trampolines}, trampolines, additions.entry_patches
         ),
         usual_extra_stack=max((extra(spec, spare) for spec in trampolines), default=0),
         notes=tuple(
@@ -104,45 +117,45 @@ def make_plan(library: AnalysedLibrary) -> Plan:
 
 
 def _usual_spare(library: AnalysedLibrary, depths: Depths, protected: frozenset[int]) -> int:
-    """The most that is reserved in vain, but for the functions that call an import with a large allowance."""
+    """The most that is reserved and not used, leaving out the functions that call an import with a large allowance."""
     slack, functions, outside = library.budget.slack, library.program.functions, library.assumptions.outside
     plain = (at for at in protected if all(n <= slack for call in functions[at].calls for n in outside(call).values()))
     return max([slack, depths.reserves.unmarked, *(depths.reserves.functions[at].spare for at in plain)])
 
 
 def _extra_stack(spec: Trampoline, reserve: Reserve, exits: Exits, settings: Settings, most_unused: int) -> int:
-    """An exit that a deeper function shares wipes for that one."""
+    """An exit that is shared with a deeper function wipes that function's reserve."""
     deepest = max([reserve.size, *(exits.by_site[site].reserve for site in spec.exits)])
     return extra_stack(spec, min(reserve.unused, most_unused) + deepest - reserve.size, reserve.is_tracked, settings)
 
 
 def _loads_in_place(library: AnalysedLibrary, additions: Additions) -> dict[int, tuple[int, ...]]:
-    """One that moves into a detour is changed there."""
+    """The instructions that take a function's address and stay in place. One that moves is changed in its detour."""
     before_calls = (each for site in additions.callback_sites for each in site.instructions)
-    moved = {each.address + len(each.code) for each in (*additions.moved, *before_calls)}
+    moved = {each.end for each in (*additions.steps, *before_calls)}
     loads = library.program.address_loads.items()
     return {function: tuple(end for end in ends if end not in moved) for function, ends in loads}
 
 
-def _plan_heads(
+def _plan_entry_patches(
     library: AnalysedLibrary, trampolines: Sequence[Trampoline], doors: Sequence[Door]
 ) -> PartialBoundary | None:
     part = library.part
     if part is None:
         return None
-    keepers: dict[int, Keeper | None] = dict.fromkeys(door.target for door in doors)
+    savers: dict[int, ScratchRegisterSaver | None] = dict.fromkeys(door.target for door in doors)
     for spec in trampolines:
         registers = kept_for_callers(part.expected[spec.real], part.changed[spec.real])
         callers, copied = part.bounded_calls.get(spec.real, ((), 0))
-        keepers[spec.real] = Keeper(registers, max(copied, spec.copied), callers) if registers else None
-    heads = (Head(at, library.room.head_site(at), keepers[at]) for at in sorted(keepers))
-    return PartialBoundary(tuple(heads), part.inside)
+        savers[spec.real] = ScratchRegisterSaver(registers, max(copied, spec.copied), callers) if registers else None
+    entry_patches = (EntryPatch(at, library.room.head_site(at), savers[at]) for at in sorted(savers))
+    return PartialBoundary(tuple(entry_patches), part.inside)
 
 
 def _plan_exits(
     library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryPoint], protected: frozenset[int]
 ) -> Exits:
-    frameless = {e.address: e.spec.clearing for e in entries if e.spec and e.spec.shape == "frameless"}
+    frameless = {e.address: e.spec.clearing for e in entries if e.spec and e.spec.is_frameless}
     unwrapped = {}
     for address in (entry.address for entry in entries if not entry.spec):
         clearing = decide_results(library.program.functions[address], True, None).clearing
@@ -167,7 +180,7 @@ def _with_exits(entry: EntryPoint, exits: Exits) -> EntryPoint:
 def _plan_doors(
     library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryPoint], protected: frozenset[int]
 ) -> tuple[tuple[Door, ...], tuple[int, ...]]:
-    """For the functions without a trampoline that need one, and those that need one and cannot have it."""
+    """Gives the doors for functions without a trampoline, and the functions that need a door and cannot have one."""
     program, reserves = library.program, depths.reserves
     wrapped = {entry.address for entry in entries if entry.spec}
     public = set() if library.part else {entry.address for entry in entries} | library.destructors

@@ -86,7 +86,7 @@ class _Selector:
         self.reached: set[int] = set()  # all that must be analysed
         self._crypto: set[int] = set()  # the members whose callers are taken to hand them keys
         self._is_cut_off, self._is_dense = cache(self._find_cut_off), cache(self._find_dense)
-        self._brief: dict[int, bool] = {}
+        self._non_blocking: dict[int, bool] = {}
 
     def add_libraries(self, functions: set[int]) -> None:
         """A library's own calls count as inside, as they do when it is a file of its own."""
@@ -109,7 +109,9 @@ class _Selector:
             self._crypto |= new
             # A program's own code lies among it too, where the linker sorts start-up code and rare paths apart.
             callers = {caller for each in new for caller in self._census.callers[each] & among} - self.members
-            new = {at for at in callers if self._is_brief(at) or not self.inside.isdisjoint(self._census.callers[at])}
+            new = {
+                at for at in callers if self._cannot_block(at) or not self.inside.isdisjoint(self._census.callers[at])
+            }
 
     def add_signs(self, functions: Iterable[int]) -> None:
         """Nothing says where such a library ends, so its functions are looked for around those that have the signs."""
@@ -123,12 +125,12 @@ class _Selector:
             pending += sorted(dense)
         self._add_dependents(found, home.__contains__)
         self._crypto |= found
-        # Upwards through all that is soon over, and through a few levels of callers that are not.
+        # Goes up through all callers that cannot block, and through a few levels of those that can.
         for _ in range(_CALLER_LEVELS):
             waiting = set[int]()
             while found:
                 above = self._add_as_callers(home.intersection(by for each in found for by in self._users(each)))
-                found = set(filter(self._is_brief, above))
+                found = set(filter(self._cannot_block, above))
                 waiting |= above - found
                 self.inside |= found
                 self.callers -= found
@@ -145,7 +147,7 @@ class _Selector:
         self._add(set(functions), (self._new_code(set(functions)) or set()) | earlier)
 
     def add_jump_targets(self) -> None:
-        """A function that is no more than a jump has no room for a head, so what it leads to stands in for it."""
+        """A function that is no more than a jump has no room for an entry patch, so its target is wrapped instead."""
         census, new = self._census, set(self.members)
         while new := {to for at in new if census.is_thunk(at) for to in census.callees[at]} - self.members:
             new = self._add_as_callers(new & self.beside) | self._admitted(new - self.beside)
@@ -163,10 +165,10 @@ class _Selector:
     def _add(self, functions: set[int], code: set[int], is_library: bool = False) -> None:
         self.members |= functions
         self.reached |= code
-        self.inside |= {at for at in functions & self._census.returning if is_library or self._is_brief(at)}
+        self.inside |= {at for at in functions & self._census.returning if is_library or self._cannot_block(at)}
 
     def _admitted(self, functions: Iterable[int], is_library: bool = False) -> set[int]:
-        """Adds those that do not bring too much with them."""
+        """Adds the functions that do not bring too much other code with them."""
         admitted = set()
         for function in sorted(set(functions) - self.left_out):
             code = self._new_code({function}, _MOST_FOR_CRYPTO)
@@ -178,7 +180,7 @@ class _Selector:
         return admitted
 
     def _add_as_callers(self, functions: set[int]) -> set[int]:
-        """Such a function wipes its own frame. What else it calls is analysed only if that is little."""
+        """Adds functions that only hand keys on. Each wipes its own frame. Only its small callees are analysed."""
         census = self._census
         added = (functions & census.functions & census.returning) - self.members - self.left_out
         if census.is_described:  # among compiled code, a function without an FDE is a JIT's or an interpreter's
@@ -247,7 +249,7 @@ class _Selector:
         return found
 
     def _below(self, function: int) -> Iterator[int]:
-        """It and all that it calls, nearest first."""
+        """The function and all that it calls, nearest first."""
         found, order = {function}, [function]
         for each in order:
             yield each
@@ -272,20 +274,20 @@ class _Selector:
             return False
         return census.looping.isdisjoint({function, *(census.callees[function] - census.returning)})
 
-    def _is_brief(self, function: int) -> bool:
+    def _cannot_block(self, function: int) -> bool:
         """Whether neither it nor anything that it calls can wait for the outside world."""
         census, seen, pending = self._census, {function}, [function]
         while pending:
             each = pending.pop()
-            if self._brief.get(each):
+            if self._non_blocking.get(each):
                 continue
-            if each in self._brief or self._may_wait(each):
-                self._brief[function] = False
+            if each in self._non_blocking or self._may_wait(each):
+                self._non_blocking[function] = False
                 return False
             callees = {callee for callee in census.callees[each] - seen if not self._is_ending(callee)}
             seen |= callees
             pending += callees
-        self._brief |= dict.fromkeys(seen, True)
+        self._non_blocking |= dict.fromkeys(seen, True)
         return True
 
     def _may_wait(self, function: int) -> bool:

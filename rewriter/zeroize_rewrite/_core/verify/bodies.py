@@ -8,7 +8,7 @@ from itertools import chain, pairwise, zip_longest
 
 from zeroize_analysis.elf.image import WRITE, align_up
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_patches.specs import Trampoline
+from zeroize_patches.specs import InsideCall, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, returned_bytes
@@ -29,6 +29,8 @@ _DIRECTION_FLAG = 0x400
 _HEADROOM = 16 * PAGE
 # Each mark in a hardened library takes a dozen blocks, and may stand in a loop of one.
 _HARDENED_BUDGET = 30
+# Under these a function may read more stack arguments than were counted, and may jump out of the file.
+_UNCOUNTED = (WrapStrategy.FORWARDING_FRAME, WrapStrategy.PATCH_EXITS)
 
 Place = tuple[str, int]  # a register or an area of memory, and a byte offset
 
@@ -36,14 +38,17 @@ Place = tuple[str, int]  # a register or an area of memory, and a byte offset
 class Bodies:
     def __init__(self, stock: Machine, hardened: Library, manifest: Manifest) -> None:
         self.stock, self.hardened, self._manifest = stock, Machine(hardened), manifest
-        self._stands_for = manifest.stand_ins
-        self._functions = {*self._stands_for.values(), *(symbol.value for _, symbol in stock.library.image.exports)}
+        self._wrapped_functions = manifest.wrapped_functions
+        self._functions = {
+            *self._wrapped_functions.values(),
+            *(symbol.value for _, symbol in stock.library.image.exports),
+        }
         self._disturbed: list[Machine] = []
         # A call that passes one of these may go deeper than its reserve.
         marks = [at for at, stub in manifest.stubs if stub.mark or stub.jump]
         marks += [at for at, _ in (*manifest.detours, *manifest.doors)]
-        marks += [at for at, entry in manifest.entries if entry.from_inside != "jump"]
-        marks += [place.way_in for place in manifest.heads]  # a nested call that wipes for itself
+        marks += [at for at, entry in manifest.entries if entry.inside_call is not InsideCall.JUMP]
+        marks += [place.destination for place in manifest.entry_patches]  # a nested call that wipes for itself
         self._marks = {self.hardened.base + manifest.code + at for at in marks}
         stop = self.hardened.unconstructed
         if stop and not stock.unconstructed and not isinstance(stop, UnmodelledError):
@@ -96,7 +101,7 @@ class Bodies:
     def _check_arguments(self, wrapped: WrappedEntry) -> None:
         """This needs no call that returns."""
         (size, trace), entry = self.stock.arguments_used, wrapped.entry
-        if entry.shape in ("fixed", "tracked") and size > entry.copied and not self._goes_astray(trace):
+        if entry.strategy not in _UNCOUNTED and size > entry.copied and not self._goes_astray(trace):
             where = f"the code at {trace[-1] - self.stock.base:#x}"
             raise BreachError(f"{wrapped.name}: {where} uses {size} bytes of stack arguments, not {entry.copied}")
 
@@ -155,13 +160,13 @@ class Bodies:
         return stock
 
     def _past_entry(self, entry: Trampoline, run: Run) -> Sequence[int]:
-        """The blocks after the way in, which ends where the function's moved first instructions are."""
+        """The blocks that ran after the trampoline reached the function, or its moved first instructions."""
         body = next((self.hardened.base + at for at, real in self._manifest.bodies.items() if real == entry.real), 0)
         return run.trace[run.trace.index(body) + 1 :] if body in run.trace else run.trace[1:]
 
     def _hands_over(self, entry: Trampoline, stock: Run, hardened: Run) -> bool:
         """Whether the call jumped, without a frame of ours, to code outside the file or to an uncovered function."""
-        if entry.shape not in ("forwarding", "frameless"):
+        if entry.strategy not in _UNCOUNTED:
             return False
         base, manifest = self.hardened.base, self._manifest
         steps = ((source - base, target - base) for source, target in pairwise(hardened.trace))
@@ -182,7 +187,10 @@ class Bodies:
         return call.memory | registers | {"the floating-point mode": struct.pack("<3Q", *after.modes)}
 
     def _same(self, stock: int, hardened: int) -> bool:
-        return stock == LEFT_BY_IMPORT or self._stands_for.get(hardened - self.hardened.base) == stock - self.stock.base
+        return (
+            stock == LEFT_BY_IMPORT
+            or self._wrapped_functions.get(hardened - self.hardened.base) == stock - self.stock.base
+        )
 
     def _unstable(self, wrapped: WrappedEntry, call: TrialCall, run: Run, stock: Aftermath) -> set[Place]:
         """Where the stock library's own output changes with its address, or with what was on the stack before."""

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 from zeroize_analysis.facts import MARK_STACK
 from zeroize_analysis.x86_64.decode import NAMES, R10, R11, RBP, RSP, Register, operation
-from zeroize_patches.specs import Moved, Settings
+from zeroize_patches.specs import DetourStep, Exit, Moved, RspWrite, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
 
 from .breach import BreachError
-from .passages import Passage, giving
-from .stand_in import (
+from .call_paths import CallPath, giving
+from .trampoline_emulator import BASE, CALLER, STACK_TOP, TrampolineEmulator
+from .trial import (
     BEFORE,
     CALLERS_FRAME,
     PAINT,
@@ -21,44 +22,43 @@ from .stand_in import (
     check_wiped,
     expect,
 )
-from .trampoline_emulator import BASE, CALLER, STACK_TOP, TrampolineEmulator
 
 GROWTH = 0x1400  # by which a computed write moves rsp here
 _TOP = STACK_TOP - 520
 
 
-def under_frame(trial: Trial, passage: Passage, inside: int) -> None:
+def under_frame(trial: Trial, path: CallPath, inside: int) -> None:
     """The library makes the call from near the bottom of its reserve. `inside` is an address in it to return to."""
     emulator, before = trial.emulator, list[int]()
 
     def call() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK - 8
         emulator.memory.set_word(rsp, BASE + inside)
-        before.extend(start_passage(emulator, passage, rsp, arrive))
+        before.extend(start_path(emulator, path, rsp, arrive))
 
     def arrive(at: int) -> None:
-        expect(at, passage.target)
-        check_same(passage, before, emulator.general(), before[RSP])
-        trial.dirty(before[RSP] + 8 - _reserve(passage), before[RSP])
+        expect(at, path.target)
+        check_same(path, before, emulator.general(), before[RSP])
+        trial.dirty(before[RSP] + 8 - _reserve(path), before[RSP])
         trial.leave_body()
 
     trial.inside, trial.is_exact = call, False
 
 
-def without_frame(emulator: TrampolineEmulator, settings: Settings, passage: Passage, inside: int) -> None:
-    """No enclosing call will wipe. The passage must make a frame if it can, and keep every register both ways."""
-    mark = passage.jump.onward if passage.jump and passage.jump.exit.sweeps else passage.mark
-    low = _paint(emulator, _reserve(passage), inside)
-    if passage.jump and passage.jump.exit.sweeps:
-        emulator.memory.fill(_TOP + 8 - passage.jump.exit.reserve, SECRET, passage.jump.exit.reserve - 8)
-    makes_frame = mark is not None and mark.copied is not None and not passage.hands_over
+def without_frame(emulator: TrampolineEmulator, settings: Settings, path: CallPath, inside: int) -> None:
+    """No enclosing call will wipe. The path must make a frame if it can, and keep every register both ways."""
+    mark = path.jump.onward if path.jump and path.jump.exit.sweeps else path.mark
+    low = _paint(emulator, _reserve(path), inside)
+    if path.jump and path.jump.exit.sweeps:
+        emulator.memory.fill(_TOP + 8 - path.jump.exit.reserve, SECRET, path.jump.exit.reserve - 8)
+    makes_frame = mark is not None and mark.copied is not None and not path.hands_over
     before, left = list[int](), list[int]()
 
     def arrive(at: int) -> None:
-        expect(at, passage.target)
+        expect(at, path.target)
         general = emulator.general()
-        rsp = general[RSP] + passage.pushed
-        check_same(passage, before, general, rsp if makes_frame else _TOP, RBP if makes_frame else RSP)
+        rsp = general[RSP] + path.pushed
+        check_same(path, before, general, rsp if makes_frame else _TOP, RBP if makes_frame else RSP)
         if mark is None or mark.copied is None or not makes_frame:
             return emulator.finish()
         if (rsp - _TOP) % ARGUMENT_ALIGNMENT:
@@ -77,33 +77,33 @@ def without_frame(emulator: TrampolineEmulator, settings: Settings, passage: Pas
         _unchanged(left, emulator.general())
         emulator.finish()
 
-    before.extend(start_passage(emulator, passage, _TOP, arrive))
-    emulator.run(passage.start)
-    if makes_frame or (passage.jump and passage.jump.exit.sweeps):
+    before.extend(start_path(emulator, path, _TOP, arrive))
+    emulator.run(path.start)
+    if makes_frame or (path.jump and path.jump.exit.sweeps):
         check_wiped(emulator, settings, low, _TOP - RED_ZONE - MARK_STACK if not makes_frame else _TOP + 8 - MARK_STACK)
 
 
-def as_last_jump(trial: Trial, passage: Passage) -> None:
+def as_last_jump(trial: Trial, path: CallPath) -> None:
     """The entry point's own function ends with it. Unless it hands over, its target returns in the function's place."""
     emulator, before = trial.emulator, list[int]()
     borrowed: dict[int, int] = {}
-    onward = passage.jump.onward if passage.jump else None
-    leaves_frame = passage.hands_over or (onward is not None and onward.copied is None)
+    onward = path.jump.onward if path.jump else None
+    leaves_frame = path.hands_over or (onward is not None and onward.copied is None)
 
     def jump() -> None:
         trial.restore_body()
         emulator.memory.write(trial.body_rsp + 8, trial.frame[: trial.entry.copied])
         restored = [*emulator.general()]
-        before.extend(start_passage(emulator, passage, trial.body_rsp, arrive))
+        before.extend(start_path(emulator, path, trial.body_rsp, arrive))
         # A retpoline may take its target in a callee-saved register. The trial put it there, and gives it back.
         borrowed.update({number: value for number, value in enumerate(restored) if value != before[number]})
         trial.frame = trial.frame if trial.entry.copied else emulator.memory.read(trial.top, len(trial.frame))
 
     def arrive(at: int) -> None:
-        expect(at, passage.target)
+        expect(at, path.target)
         general = emulator.general()
-        rsp = general[RSP] + passage.pushed
-        check_same(passage, before, general, trial.top - 8 if leaves_frame else rsp, RBP)
+        rsp = general[RSP] + path.pushed
+        check_same(path, before, general, trial.top - 8 if leaves_frame else rsp, RBP)
         if leaves_frame:
             if general[RBP] != (before[RBP] if onward else BEFORE[RBP]) or emulator.memory.word(rsp) != CALLER:
                 raise BreachError("the caller's frame is not as it was")
@@ -118,21 +118,22 @@ def as_last_jump(trial: Trial, passage: Passage) -> None:
     trial.inside, trial.is_exact = jump, False
 
 
-def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: Moved, start: int, inside: int) -> None:
+def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: DetourStep, start: int, inside: int) -> None:
     """A frameless function returns into the library, or a call returns that had no frame."""
-    hook = moved.after_call or moved.exit
-    assert hook is not None
-    low = _paint(emulator, hook.reserve, inside)
-    must_wipe = moved.after_call is not None or (moved.exit is not None and moved.exit.sweeps)
-    emulator.memory.fill(_TOP + 8 - hook.reserve, SECRET, hook.reserve - 8)
+    exit = moved.action if isinstance(moved.action, Exit) else None
+    sweep = moved.after_call or exit
+    assert sweep is not None
+    low = _paint(emulator, sweep.reserve, inside)
+    must_wipe = moved.after_call is not None or (exit is not None and exit.sweeps)
+    emulator.memory.fill(_TOP + 8 - sweep.reserve, SECRET, sweep.reserve - 8)
     emulator.memory.set_word(_TOP - 8, BASE + moved.address)
     emulator.set_general(BEFORE | {RSP: _TOP})
     expected = [*emulator.general()]
 
     def arrive(at: int) -> None:
-        if moved.exit:
+        if exit:
             expected[RSP] += 8
-        expect(at, BASE + (inside if moved.exit else moved.address))
+        expect(at, BASE + (inside if exit else moved.address))
         _unchanged(expected, emulator.general())
         emulator.finish()
 
@@ -142,10 +143,10 @@ def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: Moved, sta
         check_wiped(emulator, settings, low, _TOP - MARK_STACK)
 
 
-def moving_rsp_under_frame(trial: Trial, moved: Moved, start: int) -> None:
+def moving_rsp_under_frame(trial: Trial, moved: DetourStep, start: int) -> None:
     emulator, before = trial.emulator, list[int]()
-    assert moved.rsp_write
-    reserve = moved.rsp_write.reserve
+    assert isinstance(moved.action, RspWrite)
+    reserve = moved.action.reserve
 
     def jump() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK
@@ -155,7 +156,7 @@ def moving_rsp_under_frame(trial: Trial, moved: Moved, start: int) -> None:
 
     def arrive(at: int) -> None:
         after = emulator.general()
-        expect(at, BASE + moved.address + len(moved.code))
+        expect(at, BASE + moved.end)
         _unchanged(before, after, RSP, *_also_written(moved))
         if after[RSP] < before[RSP]:
             trial.dirty(after[RSP] - reserve + 8, before[RSP])
@@ -172,10 +173,10 @@ def raises_by_a_constant(moved: Moved) -> bool:
     return isinstance(step, int) and (step > 0) == (op.name == "add")
 
 
-def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: Moved, start: int, inside: int) -> None:
+def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: DetourStep, start: int, inside: int) -> None:
     """With no enclosing call, what a write to rsp gives back must be wiped there and then."""
-    assert moved.rsp_write
-    op, reserve = operation(moved.mnemonic, moved.operands), moved.rsp_write.reserve
+    assert isinstance(moved.action, RspWrite)
+    op, reserve = operation(moved.mnemonic, moved.operands), moved.action.reserve
     if op.name in ("sub", "and") or (op.memory and op.name == "lea" and op.memory.base == RSP):
         return
     step = op.operands[-1] if op.name == "add" else None
@@ -193,7 +194,7 @@ def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: Moved, 
     red_zone = emulator.memory.read(_TOP - RED_ZONE, RED_ZONE)
 
     def arrive(at: int) -> None:
-        expect(at, BASE + moved.address + len(moved.code))
+        expect(at, BASE + moved.end)
         _unchanged(expected, emulator.general())
         emulator.finish()
 
@@ -221,10 +222,10 @@ def _also_written(moved: Moved) -> list[int]:
     return [RBP] if op.name == "leave" else [number for number in op.writes if number != RSP]
 
 
-def _reserve(passage: Passage) -> int:
-    if passage.jump and passage.jump.exit.sweeps:
-        return max(passage.jump.exit.reserve, passage.jump.onward.reserve)
-    return passage.mark.reserve if passage.mark else 0
+def _reserve(path: CallPath) -> int:
+    if path.jump and path.jump.exit.sweeps:
+        return max(path.jump.exit.reserve, path.jump.onward.reserve)
+    return path.mark.reserve if path.mark else 0
 
 
 def _paint(emulator: TrampolineEmulator, depth: int, inside: int) -> int:
@@ -235,21 +236,21 @@ def _paint(emulator: TrampolineEmulator, depth: int, inside: int) -> int:
     return _TOP - span
 
 
-def start_passage(
-    emulator: TrampolineEmulator, passage: Passage, rsp: int, arrive: Callable[[int], None]
-) -> Sequence[int]:
+def start_path(emulator: TrampolineEmulator, path: CallPath, rsp: int, arrive: Callable[[int], None]) -> Sequence[int]:
     emulator.set_general({RSP: rsp})
-    passage.prepare(emulator)
+    path.prepare(emulator)
     emulator.on_arrival = arrive
-    emulator.go(BASE + passage.start)
+    emulator.go(BASE + path.start)
     return emulator.general()
 
 
-def check_same(passage: Passage, before: Sequence[int], after: Sequence[int], rsp: int, free: int = RSP) -> None:
-    if after[RSP] + passage.pushed != rsp:
+def check_same(path: CallPath, before: Sequence[int], after: Sequence[int], rsp: int, free: int = RSP) -> None:
+    if after[RSP] + path.pushed != rsp:
         raise BreachError("it changes rsp")
-    marks = [passage.mark, passage.jump and passage.jump.onward]
-    scratch = (R10, R11) if any(mark and mark.is_quick for mark in marks) else () if passage.keeps_r11 else (R11,)
+    marks = [path.mark, path.jump and path.jump.onward]
+    scratch = (
+        (R10, R11) if any(mark and mark.may_clobber_r10_r11 for mark in marks) else () if path.keeps_r11 else (R11,)
+    )
     _unchanged(before, after, RSP, free, *scratch)
 
 

@@ -10,7 +10,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import MARK_STACK
 from zeroize_analysis.workers import Workers, ahead
 from zeroize_analysis.x86_64.decode import Decoder, operation
-from zeroize_patches.specs import Exit, Trampoline
+from zeroize_patches.specs import Exit, PointerJump, RspWrite, Trampoline, WrapStrategy
 from zeroize_patches.x86_64 import memory
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.processor import AVX, AVX512, SSE2
@@ -22,19 +22,20 @@ from zeroize_rewrite._progress import SILENT, Progress
 from . import distrusted_marks, inner_paths
 from .accounts.whole_file import account_for_bytes
 from .breach import BreachError, blaming
+from .call_paths import CallPath, call_paths
 from .isolated_trial import trial_of
 from .partial_boundary import partial_runs
-from .passages import Passage, passages
 from .representatives import Representatives
 from .speculation import check_fences
-from .stand_in import Trial
 from .trampoline_emulator import TrampolineEmulator, added_code
+from .trial import Trial
 
 LEVELS = {SSE2: "SSE2", AVX: "AVX", AVX512: "AVX-512"}
 _DETOUR_DEPTH = 1 << 16
 _ROOM = RED_ZONE + MARK_STACK + 8  # that a function has reserved wherever a stub or a detour runs
 _RUNS_A_JOB = 500
 _WORTH_FORKING = 200
+_TRACKED = (WrapStrategy.TRACKED_FRAME, WrapStrategy.FORWARDING_FRAME)
 
 Run = Callable[[], None]
 
@@ -48,8 +49,6 @@ def check_hardened(
     with ahead(partial(Representatives, hardened, manifest), forks=processes > 1) as representatives:
         with blaming("the file"):
             account_for_bytes(stock, hardened, manifest)
-        if manifest.version == 1:
-            return 0
         progress.begin(f"verifying {len(manifest.entries)} trampolines on SSE2, AVX and AVX-512")
         runs = [*_Schedule(stock, hardened, manifest, representatives()).runs()]
     jobs = [partial(_run_all, runs[start : start + _RUNS_A_JOB]) for start in range(0, len(runs), _RUNS_A_JOB)]
@@ -83,9 +82,10 @@ class _Schedule:
         self._code = added_code(hardened, manifest.code)
         self._names = {symbol.value: symbol.full_name for _, symbol in stock.exports}
         self._entries = [(manifest.code + offset, entry) for offset, entry in manifest.entries]
-        self._moved = {moved.address: moved for moved in manifest.additions.moved}
+        self._moved = {moved.address: moved for moved in manifest.additions.steps}
+        self._exits = {at: step.action for at, step in self._moved.items() if isinstance(step.action, Exit)}
         self._starts = {place.address: manifest.code + place.start for place in manifest.moved}
-        self._passages = [*passages(manifest)]
+        self._paths = [*call_paths(manifest)]
         self._jumps = self._jumps_by_site(hardened)
         self._representatives = representatives
         self._chosen = self._representatives.entries(self._entries)
@@ -99,8 +99,8 @@ class _Schedule:
             yield "speculation", self._check_fences
         for level in LEVELS:
             yield from self._trampolines(level)
-        yield from self._passage_runs()
-        yield from self._hook_runs()
+        yield from self._path_runs()
+        yield from self._detour_runs()
         yield from partial_runs(self._hardened, self._manifest)
 
     def _make_emulator(self, level: int) -> TrampolineEmulator:
@@ -113,18 +113,17 @@ class _Schedule:
         for previous, place in pairwise([None, *manifest.moved]):
             assert place is not None
             moved = self._moved[place.address]
-            has_hook = moved.rsp_write or moved.exit or moved.pointer_jump
-            if not has_hook:  # it would fault on made-up operands, and `check_copies` has seen it
+            if moved.runs_plain_copy:  # it would fault on made-up operands, and `check_copies` has seen it
                 emulator.stop_at(manifest.code + place.copy, place.address)
-            elif previous and self._moved[previous.address].rsp_write:
+            elif previous and isinstance(self._moved[previous.address].action, RspWrite):
                 emulator.stop_before(manifest.code + place.start, place.address)
         return emulator
 
-    def _jumps_by_site(self, hardened: Image) -> dict[int, list[Passage]]:
+    def _jumps_by_site(self, hardened: Image) -> dict[int, list[CallPath]]:
         """For the jumps of frameless functions. One that was retargeted leads to its stub."""
-        by_start, found = defaultdict[int, list[Passage]](list), defaultdict[int, list[Passage]](list)
-        for passage in (passage for passage in self._passages if passage.jump):
-            (by_start[passage.start] if passage.site is None else found[passage.site]).append(passage)
+        by_start, found = defaultdict[int, list[CallPath]](list), defaultdict[int, list[CallPath]](list)
+        for path in (path for path in self._paths if path.jump):
+            (by_start[path.start] if path.site is None else found[path.site]).append(path)
         decoder = Decoder(hardened)
         for site in (site for _, entry in self._entries for site in entry.exits if site not in self._moved):
             jump = decoder.at(site)
@@ -140,20 +139,20 @@ class _Schedule:
         shapes, lengths = set(), set()
         for number, (address, entry) in enumerate(self._entries):
             # Each length enters the ladder at a rung of its own, and each frameless function has its own exits.
-            is_chosen, is_new = address in self._chosen, wipe_length(entry) not in lengths or entry.shape == "frameless"
+            is_chosen, is_new = address in self._chosen, wipe_length(entry) not in lengths or entry.is_frameless
             lengths.add(wipe_length(entry))
             if not is_chosen and not (is_new and level == AVX):
                 continue
             what = f"{self._names.get(entry.real, f'sub_{entry.real:x}')} on {LEVELS[level]}"
-            for site in entry.exits if entry.shape == "frameless" else (None,):
-                if site is not None and not (site in self._moved and self._moved[site].exit):
+            for site in entry.exits if entry.is_frameless else (None,):
+                if site is not None and site not in self._exits:
                     yield from ((what, partial(self._last_jump, level, address, entry, p)) for p in self._jumps[site])
                     yield from (
                         [] if self._jumps[site] else [(what, partial(_fail, f"its exit at {site:#x} is missing"))]
                     )
                     continue
                 yield what, partial(self._call, level, address, entry, site, number % 4 * 16)
-                shape = wipe_length(entry), entry.shape, entry.copied, entry.isolated
+                shape = wipe_length(entry), entry.strategy, entry.copied, entry.isolated
                 if not is_chosen or shape in shapes:
                     continue
                 shapes.add(shape)
@@ -175,11 +174,11 @@ class _Schedule:
         self, level: int, address: int, entry: Trampoline, site: int | None, skew: int, is_deep: bool | None = None
     ) -> None:
         """With `is_deep`, a signal comes at the bottom or the top of the function's reserve."""
-        exit = None if site is None else self._moved[site].exit
+        exit = None if site is None else self._exits[site]
         trial = self._trial(level, entry, exit, skew)
         if exit:  # which another, deeper function may share
             trial.deepest -= exit.reserve
-        trial.way_out = None if site is None else self._starts[site]
+        trial.exit_detour = None if site is None else self._starts[site]
 
         def interrupt() -> None:
             trial.signal(trial.deepest + RED_ZONE if is_deep else trial.body_rsp)
@@ -189,14 +188,14 @@ class _Schedule:
             trial.inside = interrupt
         trial.run(address, exit.reserve if exit else 0)
 
-    def _last_jump(self, level: int, address: int, entry: Trampoline, passage: Passage) -> None:
-        trial = self._trial(level, entry, passage.jump.exit if passage.jump else None)
-        inner_paths.as_last_jump(trial, passage)
-        trial.run(address, passage.jump.onward.reserve + passage.jump.exit.reserve if passage.jump else 0)
+    def _last_jump(self, level: int, address: int, entry: Trampoline, path: CallPath) -> None:
+        trial = self._trial(level, entry, path.jump.exit if path.jump else None)
+        inner_paths.as_last_jump(trial, path)
+        trial.run(address, path.jump.onward.reserve + path.jump.exit.reserve if path.jump else 0)
 
-    def _host(self, *shapes: str) -> tuple[int, Trampoline] | None:
+    def _host(self, *strategies: WrapStrategy) -> tuple[int, Trampoline] | None:
         """An entry point to run the library's inner paths under, told of all the stack that its trampoline wipes."""
-        hosts = [(at, entry) for at, entry in self._entries if entry.shape in shapes]
+        hosts = [(at, entry) for at, entry in self._entries if entry.strategy in strategies]
         if not hosts:
             return None
         address, host = min(
@@ -204,62 +203,60 @@ class _Schedule:
         )
         return address, replace(host, reserve=wipe_length(host) - frame_size(host))
 
-    def _passage_runs(self) -> Iterator[tuple[str, Run]]:
+    def _path_runs(self) -> Iterator[tuple[str, Run]]:
         """On one level only: these use no vector register."""
-        host, forwarding = self._host("tracked", "forwarding"), self._host("forwarding")
+        host, forwarding = self._host(*_TRACKED), self._host(WrapStrategy.FORWARDING_FRAME)
 
-        def hosted(set_up: Callable[[Trial], None], passage: Passage, address: int, entry: Trampoline) -> None:
+        def hosted(set_up: Callable[[Trial], None], path: CallPath, address: int, entry: Trampoline) -> None:
             trial = self._trial(AVX, entry)
             set_up(trial)
-            reserves = [passage.mark.reserve] if passage.mark else []
-            reserves += [passage.jump.exit.reserve, passage.jump.onward.reserve] if passage.jump else []
+            reserves = [path.mark.reserve] if path.mark else []
+            reserves += [path.jump.exit.reserve, path.jump.onward.reserve] if path.jump else []
             trial.run(address, sum(reserves))
 
-        def alone(passage: Passage) -> None:
-            inner_paths.without_frame(self._emulator(AVX), self._settings, passage, self._inside)
+        def alone(path: CallPath) -> None:
+            inner_paths.without_frame(self._emulator(AVX), self._settings, path, self._inside)
 
-        for passage in self._representatives.passages(self._passages):
-            if host and host[1].reserve >= _ROOM and not passage.jump:
-                yield from ((passage.name, partial(hosted, each, passage, *host)) for each in self._uses(passage))
-            yield passage.name, partial(alone, passage)
-            may_be_last = (passage.hands_over or passage.site) and not passage.takes_rbp
-            if forwarding and may_be_last and not passage.jump and not passage.mark:
-                yield passage.name, partial(self._last_jump, AVX, *forwarding, passage)
+        for path in self._representatives.call_paths(self._paths):
+            if host and host[1].reserve >= _ROOM and not path.jump:
+                yield from ((path.name, partial(hosted, each, path, *host)) for each in self._uses(path))
+            yield path.name, partial(alone, path)
+            may_be_last = (path.hands_over or path.site) and not path.takes_rbp
+            if forwarding and may_be_last and not path.jump and not path.mark:
+                yield path.name, partial(self._last_jump, AVX, *forwarding, path)
 
-    def _uses(self, passage: Passage) -> Iterator[Callable[[Trial], None]]:
-        """The ways in which a function with a tracked frame above it may take the passage."""
-        mark, inside = passage.mark, self._inside
-        if not self._settings.distrusts_hints or mark is None or mark.copied is None or passage.hands_over:
-            yield partial(inner_paths.under_frame, passage=passage, inside=inside)
+    def _uses(self, path: CallPath) -> Iterator[Callable[[Trial], None]]:
+        """Gives a set-up for each use that a function below a tracked frame can make of the path."""
+        mark, inside = path.mark, self._inside
+        if not self._settings.distrusts_hints or mark is None or mark.copied is None or path.hands_over:
+            yield partial(inner_paths.under_frame, path=path, inside=inside)
             return
         for returns in (True, False):
-            yield partial(distrusted_marks.as_call, passage=passage, mark=mark, inside=inside, returns=returns)
-        if not passage.takes_rbp:
-            yield partial(distrusted_marks.as_jump, passage=passage, mark=mark)
+            yield partial(distrusted_marks.as_call, path=path, mark=mark, inside=inside, returns=returns)
+        if not path.takes_rbp:
+            yield partial(distrusted_marks.as_jump, path=path, mark=mark)
 
-    def _hook_runs(self) -> Iterator[tuple[str, Run]]:
-        host, settings = self._host("tracked", "forwarding"), self._settings
+    def _detour_runs(self) -> Iterator[tuple[str, Run]]:
+        host, settings = self._host(*_TRACKED), self._settings
 
-        def hosted(at: int, address: int, entry: Trampoline) -> None:
+        def hosted(at: int, reserve: int, address: int, entry: Trampoline) -> None:
             trial, moved = self._trial(AVX, entry), self._moved[at]
             inner_paths.moving_rsp_under_frame(trial, moved, self._starts[at])
             steps = [abs(each) for each in operation(moved.mnemonic, moved.operands).operands if isinstance(each, int)]
-            trial.run(
-                address, _DETOUR_DEPTH + (moved.rsp_write.reserve if moved.rsp_write else 0) + sum(steps) % (1 << 25)
-            )
+            trial.run(address, _DETOUR_DEPTH + reserve + sum(steps) % (1 << 25))
 
         def alone(check: Callable[..., None], at: int) -> None:
             check(self._emulator(AVX), settings, self._moved[at], self._starts[at], self._inside)
 
         for at, moved in self._moved.items():
             what = f"the detour for {at:#x}"
-            # Such a step would wipe the host, whose reserve it does not fit.
-            always_wipes = settings.distrusts_hints and inner_paths.raises_by_a_constant(moved)
-            if moved.rsp_write and host and host[1].reserve >= _ROOM and not always_wipes:
-                yield what, partial(hosted, at, *host)
-            if moved.rsp_write:
+            if isinstance(moved.action, RspWrite):
+                # Such a step would wipe the host, whose reserve it does not fit.
+                always_wipes = settings.distrusts_hints and inner_paths.raises_by_a_constant(moved)
+                if host and host[1].reserve >= _ROOM and not always_wipes:
+                    yield what, partial(hosted, at, moved.action.reserve, *host)
                 yield what, partial(alone, inner_paths.raising_rsp, at)
-            elif (moved.exit or moved.after_call) and not moved.pointer_jump:
+            elif (at in self._exits or moved.after_call) and not isinstance(moved.action, PointerJump):
                 yield what, partial(alone, inner_paths.sweeping, at)
 
 

@@ -1,12 +1,14 @@
-"""Each change to the library's code is a branch or a taken address, and leads to a stand-in for what it led to."""
+"""Each change to the library's code is a branch or a taken address, and leads to added code for what it led to."""
 
 import re
 from functools import cache
 
 from zeroize_analysis.elf.image import Image, R
 from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
+from zeroize_patches.specs import ThroughSlot, ToFunction, ToStandIn
 
-from zeroize_rewrite._core.manifest import Change, Manifest
+from zeroize_rewrite._core.manifest import Manifest
+from zeroize_rewrite._core.manifest.model import Change
 from zeroize_rewrite._core.verify.breach import BreachError
 
 from .ledger import Ledger
@@ -37,8 +39,8 @@ def check_branches(stock: Image, hardened: Image, manifest: Manifest, ledger: Le
 class _BranchReader:
     def __init__(self, stock: Image, hardened: Image, manifest: Manifest) -> None:
         self._stock, self._hardened, self._decoder = stock, hardened, Decoder(stock)
-        self._stand_ins, self._bodies = {} if manifest.partial else manifest.stand_ins, manifest.bodies
-        self._stubs = {manifest.code + offset: stub for offset, stub in manifest.stubs}
+        self._wrapped_functions, self._bodies = {} if manifest.partial else manifest.wrapped_functions, manifest.bodies
+        self._routes = {manifest.code + offset: stub.route for offset, stub in manifest.stubs}
         self._slot_behind = cache(self._find_slot_behind)
 
     def change_at(self, address: int) -> Change:
@@ -54,30 +56,29 @@ class _BranchReader:
             is_branch = _BRANCH_OPCODE.fullmatch(opcode)
             if is_branch or _LEA_FROM_RIP.fullmatch(opcode):
                 old, new = (end + _distance(each.rest(end - _FIELD, _FIELD)) for each in (self._stock, self._hardened))
-                if self._replaces(new, old) if is_branch else self._stand_ins.get(new) == old:
+                if self._replaces(new, old) if is_branch else self._wrapped_functions.get(new) == old:
                     return Change("branch", end, (new,))
-        raise BreachError(f"the code at {address:#x} has changed, and does not lead to a stand-in for its old target")
+        raise BreachError(f"the code at {address:#x} has changed, and does not lead to added code for its old target")
 
     def _replaces(self, new: int, old: int) -> bool:
-        stub = self._stubs.get(new)
-        if (stub and stub.slot is None and stub.target == old) or self._bodies.get(new) == old:
+        if self._routes.get(new) == ToFunction(old) or self._bodies.get(new) == old:
             return True
         slot = self._slot_behind(old)
         return slot is not None and self._replaces_slot(new, slot, old)
 
     def _replaces_slot(self, new: int, slot: int, plt: int | None) -> bool:
         """Only a slot that nobody can interpose may be passed by."""
-        stub, relocation = self._stubs.get(new), self._stock.relocations.get(slot)
+        relocation = self._stock.relocations.get(slot)
         if relocation is None:
             return False
-        if stub and stub.release:
-            return self._stock.symbols[relocation.symbol].name == stub.release
-        if stub and stub.slot is not None:
-            is_same_function = not stub.target or self._stock.pointer_at(slot) in (None, stub.target)
-            return (stub.slot, stub.plt) == (slot, plt) and is_same_function
-        return relocation.type == R.RELATIVE and relocation.addend == (
-            stub.target if stub else self._bodies.get(new, new)
-        )
+        match self._routes.get(new) or ToFunction(self._bodies.get(new, new)):
+            case ToStandIn(function):
+                return self._stock.symbols[relocation.symbol].name == function
+            case ThroughSlot() as route:
+                is_same_function = not route.target or self._stock.pointer_at(slot) in (None, route.target)
+                return (route.slot, route.plt) == (slot, plt) and is_same_function
+            case ToFunction(target):
+                return relocation.type == R.RELATIVE and relocation.addend == target
 
     def _find_slot_behind(self, address: int) -> int | None:
         """The slot that the PLT entry at `address` reads."""

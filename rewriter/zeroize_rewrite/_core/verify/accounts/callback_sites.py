@@ -19,13 +19,13 @@ _TAKEN_BRANCH = 8  # instructions
 
 def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
     old, new, bodies = Decoder(stock), Decoder(hardened), manifest.bodies
-    pointers = {} if manifest.partial else {real: place for place, real in manifest.stand_ins.items()}
+    pointers = {} if manifest.partial else {real: place for place, real in manifest.wrapped_functions.items()}
     for offset, site in manifest.callback_sites:
         start, room = manifest.code + offset, site.end - site.start - _CALL
         *before, call = (old.at(moved.address) for moved in site.instructions)
         is_led = hardened.read(site.start, room) == b"\x90" * room
         if not is_led or meaning(new.at(site.end - _CALL)) != ("call", start) or call is None:
-            raise BreachError(f"the call that ends at {site.end:#x} does not lead to its way out")
+            raise BreachError(f"the call that ends at {site.end:#x} does not lead to its added code")
         _, *copies, load = _run(new, start, len(before) + 2)
         is_same = all(
             meaning(original, pointers) == meaning(copy) or _is_same_branch(original, copy, new, bodies)

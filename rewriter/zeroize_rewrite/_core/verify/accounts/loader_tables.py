@@ -4,7 +4,8 @@ import struct
 
 from zeroize_analysis.elf.image import DT, DYNAMIC, PT, RELA, SYMBOL, Image, R
 
-from zeroize_rewrite._core.manifest import Change, Manifest
+from zeroize_rewrite._core.manifest import Manifest
+from zeroize_rewrite._core.manifest.model import Change
 from zeroize_rewrite._core.patch.tables import Tables
 from zeroize_rewrite._core.verify.breach import BreachError
 
@@ -45,16 +46,16 @@ class LoaderTables:
         old, new = ([*SYMBOL.iter_unpack(tables.by_tag[DT.SYMTAB].content)] for tables in (self.old, self.new))
         name_at = len(self._stock.strings)
         for name, row in zip(self._new_names(), new[self._first_inserted :], strict=False):
-            if row != (name_at, *_WEAK_IMPORT) or (self._manifest.added and name not in self._manifest.added.imports):
+            if row != (name_at, *_WEAK_IMPORT) or name not in self._manifest.added.imports:
                 raise BreachError(f"the added symbol {name} is not a weak import that the manifest lists")
             name_at += len(name.encode()) + 1
         del new[self._first_inserted : self._first_inserted + self._inserted]
-        changes, stand_ins = [], self._manifest.stand_ins
+        changes, wrapped_functions = [], self._manifest.wrapped_functions
         for index, (before, after) in enumerate(zip(old, new, strict=False)):
             if before == after:
                 continue
             *_, section, address, size = after
-            if before[:3] != after[:3] or stand_ins.get(address) != before[4]:
+            if before[:3] != after[:3] or wrapped_functions.get(address) != before[4]:
                 raise BreachError(f"the export {self._stock.symbols[index].full_name} does not lead where it should")
             changes.append(Change("export", index, (section, address, size)))
         if len(old) != len(new):
@@ -85,19 +86,19 @@ class LoaderTables:
             case DT.VERSYM:
                 return content[: 2 * at] + _UNVERSIONED * count + content[2 * at :]
             case DT.RELA:
-                return self._relocations(content) + self._slots(len(content))
+                return self._relocations(content) + self._slots()
             case DT.JMPREL:
                 return self._relocations(content)
             case DT.GNU_HASH:
                 bucket_count, first, bloom_words, shift = struct.unpack_from("<4I", content)
                 start, end = 16 + 8 * bloom_words, 16 + 8 * bloom_words + 4 * bucket_count
-                head = struct.pack("<4I", bucket_count, first + count, bloom_words, shift)
-                return head + content[16:start] + self._indexes(content[start:end]) + content[end:]
+                header = struct.pack("<4I", bucket_count, first + count, bloom_words, shift)
+                return header + content[16:start] + self._indexes(content[start:end]) + content[end:]
             case DT.HASH:
                 bucket_count, symbol_count = struct.unpack_from("<II", content)
                 cut = 8 + 4 * (bucket_count + at)
-                head = struct.pack("<II", bucket_count, symbol_count + count)
-                return head + self._indexes(content[8:cut]) + bytes(4 * count) + self._indexes(content[cut:])
+                header = struct.pack("<II", bucket_count, symbol_count + count)
+                return header + self._indexes(content[8:cut]) + bytes(4 * count) + self._indexes(content[cut:])
         return content
 
     def _indexes(self, content: bytes) -> bytes:
@@ -113,11 +114,8 @@ class LoaderTables:
             rows.append(RELA.pack(cell, kind, self._renumbered(symbol), addend))
         return b"".join(rows) + content[len(rows) * RELA.size :]
 
-    def _slots(self, start: int) -> bytes:
-        added, records = self._manifest.added, self.new.by_tag[DT.RELA].content[start:]
-        if added is None:  # format 1 does not list its imports, but kept their slots in its own data
-            rows = RELA.iter_unpack(records[: len(records) // RELA.size * RELA.size])
-            return b"".join(RELA.pack(*row) for row in rows if self._manifest.code < row[0] < self._manifest.data)
+    def _slots(self) -> bytes:
+        added = self._manifest.added
         indexes = {symbol.name: n for n, symbol in enumerate(self._hardened.symbols) if not symbol.version}
         return b"".join(
             RELA.pack(added.first_slot + 8 * n, R.JUMP_SLOT, indexes.get(name, 0), 0)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from zeroize_patches.specs import Clearing, Mark, Trampoline
+from zeroize_patches.specs import Clearing, InsideCall, Mark, Trampoline
 
 from zeroize_rewrite._core.verify.breach import BreachError
 
@@ -25,7 +25,7 @@ from .state import (
     secret_registers,
 )
 from .terms import TRUE, WORD, ZERO, Statement, Sum, at_least, either, equal, every, negation, unknown, within
-from .world import FRAME_SIZE, FURTHEST_FLOOR, LINKAGE, PROCESSORS, Returned, Sealed, World
+from .world import FRAME_SIZE, FURTHEST_FLOOR, LINKAGE, PROCESSORS, Returned, TrackedFrame, World
 
 # What the code between two of the library's instructions may leave below their rsp. The library reserves it there.
 OWN_WORDS = 96
@@ -40,7 +40,7 @@ _BETWEEN_RUNGS = 1024  # a ladder that is entered by direct branches rounds a le
 _WITHOUT_VECTORS = tuple(each for each in PROCESSORS if each.name in ("AVX", "Valgrind"))
 
 
-class Way(NamedTuple):
+class Destination(NamedTuple):
     """Where a stub may lead: to its target, unless there is a slot that does not hold the trampoline."""
 
     target: int
@@ -74,7 +74,7 @@ class Theorems:
         top, depths = self._world.top, set()
         for entered, returned in self._entries(start, entry, length):
             depths.add((top - entered.general[RSP]).constant - 8)
-            if entry.shape != "frameless":
+            if not entry.is_frameless:
                 returned.state.place = entered.read(entered.general[RSP], 8)
                 returned.state.general[RSP] += 8
                 self._once((ending, entry.clearing), returned, entry.clearing)
@@ -89,16 +89,18 @@ class Theorems:
             returned.state.assume(self._world.is_from_outside)
             self._once((shape, clearing), returned, clearing)
 
-    def passage(self, start: int, way: Way, mark: Mark | None, reserve: Sum, caller: Statement = TRUE) -> None:
-        """A call inside the library goes its way. With a mark, something will wipe the stack that it needs."""
+    def call_path(
+        self, start: int, destination: Destination, mark: Mark | None, reserve: Sum, caller: Statement = TRUE
+    ) -> None:
+        """A call inside the library reaches its destination. With a mark, the stack that it needs will be wiped."""
         world, copied = self._world, mark.copied or 0 if mark else 0
         for state in self._starts(_WITHOUT_VECTORS, start, copied):
             state.assume(caller)
             with _on(state.processor.name):
                 world.expect(state.processor, world.deepest, has_signals=False, in_use=OWN_WORDS)
                 for end in self._run(state):
-                    self._check_way(end, way)
-                    free = (R10, R11) if mark and mark.is_quick else () if way.keeps_r11 else (R11,)
+                    self._check_destination(end, destination)
+                    free = (R10, R11) if mark and mark.may_clobber_r10_r11 else () if destination.keeps_r11 else (R11,)
                     if mark and mark.copied is not None and end.general[RSP] != world.top - 8:
                         self._inner_frame(end, copied, reserve, free)
                         continue
@@ -129,7 +131,7 @@ class Theorems:
                 world.expect(state.processor, world.deepest - 8, has_signals=True, in_use=OWN_WORDS + 8)
                 for end in self._run(state):
                     if end.place != BASE + following:
-                        raise BreachError("it does not go its way")
+                        raise BreachError("it does not reach its destination")
                     check_kept(end, state.general, state.others, ())
                     check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, rsp))
                     has_joined = end.proves(negation(equal(_BELOW_RSP, BASE + return_address)))
@@ -169,7 +171,7 @@ class Theorems:
         world.expect(state.processor, world.deepest, has_signals=True, in_use=_DETOUR_WORDS)
         for end in self._run(state):
             if end.place != BASE + following:
-                raise BreachError("it does not go its way")
+                raise BreachError("it does not reach its destination")
             check_kept(end, expected.general, expected.others, ())
             if not is_raising:
                 own = within(ANY_BYTE, old - _DETOUR_WORDS, old - RED_ZONE)
@@ -198,12 +200,12 @@ class Theorems:
         return ends
 
     def _entries(self, start: int, entry: Trampoline, length: Sum) -> Iterator[tuple[SymbolicState, Returned]]:
-        """Proves the way from the caller to the function."""
+        """Proves the path from the caller to the function."""
         world, top = self._world, self._world.top
-        floor, is_frameless = top - LINKAGE - length, entry.shape == "frameless"
+        floor, is_frameless = top - LINKAGE - length, entry.is_frameless
         copied = 0 if is_frameless else entry.copied
         for state in self._starts(PROCESSORS, start, copied):
-            if entry.from_inside:
+            if entry.inside_call is not InsideCall.WIPE:
                 state.assume(world.is_from_outside)
             with _on(state.processor.name):
                 world.expect(state.processor, world.deepest, has_signals=False)
@@ -214,19 +216,19 @@ class Theorems:
                     lower = check_arguments(end, top, copied, (R11,) if is_frameless else (R11, RBP))
                     if is_frameless and lower:
                         raise BreachError("it changes rsp")
-                    frame = None if entry.shape in ("fixed", "frameless") else self._frame(end, floor).address
+                    frame = self._frame(end, floor).address if entry.strategy.has_tracked_frame else None
                     arguments_end = top - 8 if is_frameless else top - lower + copied
                     results.append((end, world.after_function(end, floor, arguments_end, frame)))
             yield from results
 
-    def _frame(self, state: SymbolicState, floor: Sum) -> Sealed:
-        frame = Sealed.at(state, state.general[RBP])
+    def _frame(self, state: SymbolicState, floor: Sum) -> TrackedFrame:
+        frame = TrackedFrame.at(state, state.general[RBP])
         is_sound = every(frame.is_frame, equal(frame.floor, floor), equal(frame.address, self._world.top - LINKAGE))
         state.require(is_sound, "its frame is not sealed with its floor")
         return frame
 
     def _once(self, code: Hashable, returned: Returned, clearing: Clearing | None, copied_back: int = 0) -> None:
-        """Proves the way from the function back to the caller.
+        """Proves the path from the function back to the caller.
 
         Without a clearing it keeps every register, and may copy stack arguments back, since they can hold results.
         """
@@ -266,7 +268,7 @@ class Theorems:
     def _inner_frame(self, entered: SymbolicState, copied: int, reserve: Sum, free: Sequence[int]) -> None:
         world, top = self._world, self._world.top
         lower = check_arguments(entered, top, copied, (RBP, *free))
-        floor = Sealed.at(entered, entered.general[RBP]).floor
+        floor = TrackedFrame.at(entered, entered.general[RBP]).floor
         frame = self._frame(entered, floor)
         entered.require(at_least(top - lower - reserve, floor), "its frame reserves too little")
         returned = world.after_function(entered, floor, top - lower + copied, frame.address)
@@ -274,16 +276,16 @@ class Theorems:
         returned.state.general[RSP] += 8
         self._once((back, copied), returned, None, copied)
 
-    def _check_way(self, state: SymbolicState, way: Way) -> None:
-        slot = None if way.slot is None else self._explorer.semantics.load(state, BASE + way.slot, 8)
+    def _check_destination(self, state: SymbolicState, destination: Destination) -> None:
+        slot = None if destination.slot is None else self._explorer.semantics.load(state, BASE + destination.slot, 8)
         if slot is None:
-            is_right = state.place == BASE + way.target
-        elif way.trampoline is not None and state.place == BASE + way.target:
-            is_right = state.proves(equal(slot, BASE + way.trampoline))
+            is_right = state.place == BASE + destination.target
+        elif destination.trampoline is not None and state.place == BASE + destination.target:
+            is_right = state.proves(equal(slot, BASE + destination.trampoline))
         else:
-            is_right = state.place == (slot if way.plt is None else BASE + way.plt)
+            is_right = state.place == (slot if destination.plt is None else BASE + destination.plt)
         if not is_right:
-            raise BreachError("it does not go its way")
+            raise BreachError("it does not reach its destination")
 
     def _may_skip_wipe(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
         return not self._settings.distrusts_hints and self._is_covered(state, lowest, above)
@@ -291,7 +293,7 @@ class Theorems:
     def _is_covered(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
         """A frame that a hint led to has a seal that adds up, and a floor as low as this."""
         for hint in state.hints[:_LOOKUPS]:
-            frame = Sealed.at(state, hint)
+            frame = TrackedFrame.at(state, hint)
             is_low = either(at_least(lowest, frame.floor), at_least(frame.floor, WORD // 2))  # as a signed number
             if state.proves(every(frame.adds_up, is_low, at_least(hint, above or state.general[RSP] - OWN_WORDS))):
                 return True
@@ -309,7 +311,7 @@ class Theorems:
         if hint is None:
             return []
         old = self._world.frames[hint]
-        new = Sealed.at(state, old.address)
+        new = TrackedFrame.at(state, old.address)
         is_lower = within(new.floor, old.address - FURTHEST_FLOOR, old.floor + 1)
         state.require(every(old.is_frame, new.is_frame, is_lower), "it may raise a floor, or lower an unsealed one")
         return [

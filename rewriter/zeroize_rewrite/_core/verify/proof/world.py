@@ -38,8 +38,8 @@ PROCESSORS = (
 SCRATCH = (0, 1, 2, 6, 7, 8, 9, 10, 11)
 LINKAGE = 16  # the return address and rbp
 # A tracked frame, in bytes below its address. docs/proof.md has a picture.
-FLOOR, SEAL, GUARD, FRAME_SIZE = 8, 16, 24, 48
-GUARD_VALUE = -0x3D71A94B
+FLOOR, SEAL, CANARY, FRAME_SIZE = 8, 16, 24, 48
+CANARY_VALUE = -0x3D71A94B
 FURTHEST_FLOOR = 1 << 30  # below its frame
 # The kernel aligns the register area to 64 bytes, always writes its first 416, and puts rt_sigframe below it.
 _AREA_ALIGNMENT, _ALWAYS_WRITTEN, _SIGFRAME = 64, 416, 456
@@ -51,17 +51,17 @@ _FLOOR_DEPTH = unknown("how far a floor lies below its frame", 0, FURTHEST_FLOOR
 RETURN_ADDRESS = unknown("the return address", 0, HIGHEST_ADDRESS)
 
 
-class Sealed(NamedTuple):
+class TrackedFrame(NamedTuple):
     """The words of what may be a tracked frame."""
 
     address: Sum
     floor: Sum
     seal: Sum
-    guard: Sum
+    canary: Sum
 
     @classmethod
-    def at(cls, state: SymbolicState, address: Sum) -> "Sealed":
-        return cls(address, *(state.read(address - offset, 8) for offset in (FLOOR, SEAL, GUARD)))
+    def at(cls, state: SymbolicState, address: Sum) -> "TrackedFrame":
+        return cls(address, *(state.read(address - offset, 8) for offset in (FLOOR, SEAL, CANARY)))
 
     @property
     def adds_up(self) -> Statement:
@@ -69,7 +69,7 @@ class Sealed(NamedTuple):
 
     @property
     def is_frame(self) -> Statement:
-        return every(self.adds_up, equal(remainder(self.guard, WORD), GUARD_VALUE % WORD))
+        return every(self.adds_up, equal(remainder(self.canary, WORD), CANARY_VALUE % WORD))
 
 
 class Returned(NamedTuple):
@@ -94,7 +94,7 @@ class World:
         self.deepest = unknown("the deepest", _LOWEST_STACK + settings.handler_allowance, HIGHEST_ADDRESS)
         self.top = self.deepest  # the caller's rsp before its call
         self.given = TRUE  # of the parameters
-        self.frames: dict[Sum, Sealed] = {}  # as each hint's was when the hint was read
+        self.frames: dict[Sum, TrackedFrame] = {}  # as each hint's was when the hint was read
 
     def use(self, parameters: Mapping[str, Sum], depth: Sum, given: Statement = TRUE) -> None:
         self.given = given
@@ -133,8 +133,8 @@ class World:
         """In the next runs, words that pass for a frame are one, and lie clear of `in_use` bytes below the top."""
 
         def on_hint(state: SymbolicState, hint: Sum) -> None:
-            frame = self.frames[hint] = Sealed(hint, state.fresh(False), state.fresh(False), state.fresh(False))
-            for offset, word in zip((FLOOR, SEAL, GUARD), frame[1:], strict=True):
+            frame = self.frames[hint] = TrackedFrame(hint, state.fresh(False), state.fresh(False), state.fresh(False))
+            for offset, word in zip((FLOOR, SEAL, CANARY), frame[1:], strict=True):
                 state.stack += (Write(hint - offset, hint - offset + 8, word, is_reading=True),)
             is_real = every(
                 at_least(frame.floor, lowest_floor),

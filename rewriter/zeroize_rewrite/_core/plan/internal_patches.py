@@ -1,4 +1,4 @@
-"""What changes inside the library: the calls that go through a stub, and the instructions that make a detour."""
+"""Lists the changes inside the library: calls that go through a stub, and instructions that move to a detour."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -6,38 +6,57 @@ from dataclasses import dataclass
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import R
 from zeroize_analysis.facts import CallSite, Function
-from zeroize_patches.specs import AfterCall, Detour, Jump, Mark, Moved, PointerJump, RspWrite, Stub
+from zeroize_patches.specs import (
+    Action,
+    AfterCall,
+    Detour,
+    DetourStep,
+    Jump,
+    Mark,
+    PointerJump,
+    Route,
+    RspWrite,
+    Stub,
+    ThroughSlot,
+    ToCallerStack,
+    ToFunction,
+    ToSetjmp,
+    ToStandIn,
+    WrapStrategy,
+)
 
 from .analysed import AnalysedLibrary
-from .callbacks import PointerCalls, WaysOut, place_pointer_calls
+from .callbacks import CallerStackCalls, PointerCalls, place_pointer_calls
 from .depths import Depths, needs_sweep_after
 from .exits import Exits
 from .heap import has_stand_in
 from .layouts import Layouts
-from .passing import forwards, import_arguments, tail_calls
+from .strategy import forwards, import_arguments, tail_calls
 
 
 @dataclass(frozen=True)
-class Inner:
+class InternalPatches:
     calls: Mapping[tuple[int, int], Stub | int]  # (site, size) -> a stub, or the function itself
     detours: tuple[Detour, ...]
     callbacks: PointerCalls
     after_calls: Mapping[int, AfterCall]  # by return address
-    sweeping: frozenset[int]  # functions that sweep after a call or as they raise rsp
+    sweeping: frozenset[int]  # the functions that sweep after a call or as they raise rsp
 
 
 def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
     passing, reserve = depths.passing[address], max(depths.reserves.functions[address].size, at_least)
-    is_quick = not passing.needs_r10 and not depths.reach[address].lost  # what a lost function writes is unknown
-    if passing.way == "frame":
-        return Mark(reserve, passing.size, bool(passing.forwards), is_quick)
-    return Mark(reserve, None, is_quick=is_quick)
+    may_clobber_r10_r11 = (
+        not passing.needs_r10 and not depths.reach[address].lost
+    )  # what a lost function writes is unknown
+    if passing.gets_frame:
+        return Mark(reserve, passing.size, passing.strategy is WrapStrategy.FORWARDING_FRAME, may_clobber_r10_r11)
+    return Mark(reserve, None, may_clobber_r10_r11=may_clobber_r10_r11)
 
 
-class InnerPlanner:
+class InternalPatchPlanner:
     """`protected` are the functions that a call to a trampoline can reach; `wiping` those whose `free` wipes.
 
-    `headed` are those whose first bytes make way for a jump.
+    `entry_patched` are those whose first bytes are replaced by a jump.
     """
 
     def __init__(
@@ -48,19 +67,19 @@ class InnerPlanner:
         protected: Collection[int],
         wrapped: Collection[int],
         wiping: Collection[int],
-        headed: Collection[int],
-        ways: WaysOut,
+        entry_patched: Collection[int],
+        leaving_calls: CallerStackCalls,
     ) -> None:
-        self._headed = headed
+        self._entry_patched = entry_patched
         self._library, self._depths, self._exits = library, depths, exits
-        self._protected, self._wrapped, self._wiping, self._ways = protected, wrapped, wiping, ways
+        self._protected, self._wrapped, self._wiping, self._leaving_calls = protected, wrapped, wiping, leaving_calls
 
-    def plan(self, forwarding: Iterable[int]) -> Inner:
+    def plan(self, forwarding: Iterable[int]) -> InternalPatches:
         """`forwarding` are the functions that a trampoline or a door may give a forwarding frame."""
         functions, reserves = self._library.program.functions, self._depths.reserves
         protected = [functions[address] for address in sorted(self._protected)]
         sites = {call.address: call for function in protected for call in function.calls}
-        marks = {at: self._mark(call) for at, call in sites.items() if at in reserves.cut_calls}
+        marks = {at: self._mark(call) for at, call in sites.items() if at in reserves.marked_calls}
         jumps = {at: Jump(exit, self._mark(sites[at])) for at, exit in self._exits.by_site.items() if at in sites}
         framed = [*marks.items(), *((at, jump.onward) for at, jump in jumps.items())]
         under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
@@ -69,18 +88,13 @@ class InnerPlanner:
         calls: dict[tuple[int, int], Stub | int] = {}
         for address, function in functions.items():
             for call in (call for call in function.calls if call.route != "pointer"):
-                stub = self._stub(call, address in self._wiping)._replace(
-                    mark=marks.get(call.address), jump=jumps.get(call.address), hands_over=call.address in handing_over
-                )
-                if stub.mark or stub.jump or stub.hands_over or stub.release or stub.way_out or stub.saves_place:
-                    calls[call.address, call.size] = stub
-                elif part := self._library.part:
-                    stays = call.address in part.crossing or self._library.room.moves_call(call.address)
-                    if stub.target in self._headed and stub.slot is None and not stays:
-                        calls.setdefault((call.address, call.size), stub.target)
-                elif call.route == "slot" and stub.target in self._wrapped:
-                    calls.setdefault((call.address, call.size), stub.target if stub.slot is None else stub)
-        leaving = {at for at, way in self._ways.by_site.items() if way.kind == "jump"}
+                route, site = self._route(call, address in self._wiping), call.address
+                stub = Stub(route, marks.get(site), site in handing_over, jumps.get(site))
+                if stub != Stub(route) or isinstance(route, ToStandIn | ToCallerStack | ToSetjmp):
+                    calls[site, call.size] = stub
+                elif shortcut := self._past_trampoline(call, route):
+                    calls.setdefault((site, call.size), shortcut)
+        leaving = {at for at, each in self._leaving_calls.by_site.items() if each.kind == "jump"}
         pointer_jumps = {
             at: self._pointer_jump(sites[at], jumps.get(at), marks.get(at))
             for at in handing_over | jumps.keys() | marks.keys() | leaving
@@ -100,7 +114,9 @@ class InnerPlanner:
             if not rsp_writes.keys().isdisjoint(function.marked_writes)
             or any(call.address + call.size in after_calls for call in function.calls)
         )
-        return Inner(calls, *self._detours(rsp_writes, pointer_jumps, after_calls, sites), after_calls, sweeping)
+        return InternalPatches(
+            calls, *self._detours(rsp_writes, pointer_jumps, after_calls, sites), after_calls, sweeping
+        )
 
     def _mark(self, call: CallSite) -> Mark:
         library, depths = self._library, self._depths
@@ -114,7 +130,7 @@ class InnerPlanner:
             return Mark(reserve, max([import_arguments(library, call) or 0, *sizes]), forwards=True)
         if call.functions:
             return function_mark(depths, call.functions[0], outside)
-        return Mark(outside, import_arguments(library, call), is_quick=all(map(libc.is_known, call.imports)))
+        return Mark(outside, import_arguments(library, call), may_clobber_r10_r11=all(map(libc.is_known, call.imports)))
 
     def _handing_over(self, roots: Iterable[int]) -> set[int]:
         """The tail jumps before which a forwarding frame must be taken down."""
@@ -135,22 +151,28 @@ class InnerPlanner:
     def _is_symbolic(self, call: CallSite) -> bool:
         return call.slot is not None and self._library.image.relocations[call.slot].type != R.RELATIVE
 
-    def _stub(self, call: CallSite, wipes_heap: bool) -> Stub:
-        target = next(iter(call.functions), 0)
-        if call.imports and not self._is_symbolic(call):  # it is linked into the file
-            image, room = self._library.image, self._library.room
-            target = (room.direct_target(call.address) if call.slot is None else image.pointer_at(call.slot)) or 0
-        if wipes_heap and self._is_symbolic(call) and call.imports and has_stand_in(self._library, call.imports[0]):
-            return Stub(0, release=call.imports[0])
-        if not self._is_symbolic(call):
-            return Stub(target)
-        return Stub(
-            target,
-            slot=call.slot,
-            plt=self._library.room.direct_target(call.address),
-            way_out=self._ways.by_site.get(call.address),
-            saves_place=call.address in self._ways.setjmps,
-        )
+    def _route(self, call: CallSite, wipes_heap: bool) -> Route:
+        image, room, target = self._library.image, self._library.room, next(iter(call.functions), 0)
+        if call.slot is None or not self._is_symbolic(call):
+            if call.imports:  # the import is linked into the file
+                target = (room.direct_target(call.address) if call.slot is None else image.pointer_at(call.slot)) or 0
+            return ToFunction(target)
+        if wipes_heap and call.imports and has_stand_in(self._library, call.imports[0]):
+            return ToStandIn(call.imports[0])
+        plt = room.direct_target(call.address)
+        if leaving := self._leaving_calls.by_site.get(call.address):
+            return ToCallerStack(target, call.slot, plt, leaving)
+        return (ToSetjmp if call.address in self._leaving_calls.setjmps else ThroughSlot)(target, call.slot, plt)
+
+    def _past_trampoline(self, call: CallSite, route: ToFunction | ThroughSlot) -> Stub | int | None:
+        """Where to lead a call that needs no added work, if it would otherwise enter a trampoline in vain."""
+        if part := self._library.part:
+            stays = call.address in part.entering_calls or self._library.room.moves_call(call.address)
+            is_patched = isinstance(route, ToFunction) and route.target in self._entry_patched
+            return route.target if is_patched and not stays else None
+        if call.route != "slot" or route.target not in self._wrapped:
+            return None
+        return route.target if isinstance(route, ToFunction) else Stub(route)
 
     def _pointer_jump(self, call: CallSite, jump: Jump | None, mark: Mark | None) -> PointerJump:
         site = call.address
@@ -159,7 +181,7 @@ class InnerPlanner:
         function = (frame.start, frame.end) if frame else (site, site)
         if frame is None and (part := self._library.part):
             function = part.census.targets.extent(site)
-        return PointerJump(target, function, jump, mark, self._ways.by_site.get(site), call.cold_parts)
+        return PointerJump(target, function, jump, mark, self._leaving_calls.by_site.get(site), call.cold_parts)
 
     def _rsp_writes(self, protected: Iterable[Function]) -> dict[int, RspWrite]:
         room, found = self._library.room, dict[int, RspWrite]()
@@ -182,24 +204,22 @@ class InnerPlanner:
         image, room = self._library.image, self._library.room
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
-        hooked = {*map(room.head_site, self._headed), *rsp_writes, *pointer_jumps, *after_calls, *returns}
-        callbacks = place_pointer_calls(self._library, self._ways, hooked)
+        hooked = {*map(room.head_site, self._entry_patched), *rsp_writes, *pointer_jumps, *after_calls, *returns}
+        callbacks = place_pointer_calls(self._library, self._leaving_calls, hooked)
+        actions: dict[int, Action] = {**callbacks.in_detours, **pointer_jumps, **returns, **rsp_writes}
         for window in room.windows({*hooked, *callbacks.in_detours}):
-            moved = (
-                Moved(
+            steps = (
+                DetourStep(
                     address=each.address,
                     code=image.read(each.address, each.size),
                     mnemonic=each.mnemonic,
                     operands=each.text,
                     refers_to=room.refers_to(each),
-                    rsp_write=rsp_writes.get(each.address),
-                    exit=returns.get(each.address),
-                    pointer_jump=pointer_jumps.get(each.address),
+                    action=actions.get(each.address),
                     after_call=after_calls.get(each.address),
                     layout=layouts.at(each.address),
-                    way_out=callbacks.in_detours.get(each.address),
                 )
                 for each in window.instructions
             )
-            detours.append(Detour(tuple(moved), window.padding, window.island, layouts.at(window.end)))
+            detours.append(Detour(tuple(steps), window.padding, window.island, layouts.at(window.end)))
         return tuple(detours), callbacks

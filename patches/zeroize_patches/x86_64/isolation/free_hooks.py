@@ -13,7 +13,7 @@ from zeroize_patches.x86_64.heap import stand_ins
 from zeroize_patches.x86_64.linkage import text
 from zeroize_patches.x86_64.system import FUTEX, MPROTECT, READ_WRITE, keeping, system_call
 
-HOOKED = (*stand_ins.RELEASES, "malloc_usable_size")
+HOOKED = (*stand_ins.DEALLOCATORS, "malloc_usable_size")
 _HOOK_BYTES = 64
 _BASE, _HEADERS, _HEADER_COUNT = 0, 16, 24  # struct dl_phdr_info
 _HEADER_BYTES, _VADDR, _PT_DYNAMIC = 56, 16, 2
@@ -46,7 +46,8 @@ def _hooks() -> str:
     .routine hooks
         {"".join(each)}
 
-    .routine unhook                     ; the function in rdi: what it stands for. Destroys rax and rcx.
+    .routine unhook                     ; the function in rdi: what it stands for
+        .clobbers rax, rcx, rdi
         {domain("rcx")}
         mov rax, rdi
         sub rax, qword ptr [rcx + {HOOKS}]
@@ -66,6 +67,7 @@ def _start() -> str:
     )
     return f"""
     .routine offer_hooks                ; to the domain in r15, which this file founds
+        .clobbers rax
         {"".join(originals)}
         lea rax, [rip + @hooks]
         mov qword ptr [r15 + {HOOKS}], rax
@@ -74,6 +76,7 @@ def _start() -> str:
         ret
 
     .routine redirect_files             ; all that are loaded by now
+        .clobbers caller_saved
         mov rdi, qword ptr [r15 + {REDIRECT}]
         jmp qword ptr [rip + @slot.dl_iterate_phdr]
     hooked_names:
@@ -137,6 +140,7 @@ def _redirect_file() -> str:
 def _redirect_table() -> str:
     return f"""
     .routine redirect_table             ; from rbx to r14, in the file at rbp, with the symbols in r12 and names in r13
+        .clobbers caller_saved, rbx, r15
         sub rbx, {_RELA_BYTES}
     redirect_table.next:
         add rbx, {_RELA_BYTES}
@@ -207,7 +211,8 @@ def _write_slot() -> str:
         return f"mov rdi, r8\nand rdi, {-PAGE}\nmov esi, {PAGE}\nmov edx, {access}\n{system_call(MPROTECT)}"
 
     return f"""
-    .routine write_slot                 ; r15 to rdi. A slot that was sealed is sealed again.
+    .routine write_slot                 ; r15 to rdi. A slot that was read-only is made so again.
+        .clobbers caller_saved
         mov r8, rdi
         mov esi, {_WAKE_OP}
         xor edx, edx
@@ -215,13 +220,13 @@ def _write_slot() -> str:
         mov r9d, {_OR_ZERO}
         {system_call(FUTEX)}
         cmp eax, {-errno.EFAULT}
-        je @write_slot.sealed
+        je @write_slot.read_only
         test eax, eax
         js @write_slot.done             ; a pointer that is not aligned
         mov qword ptr [r8], r15
     write_slot.done:
         ret
-    write_slot.sealed:
+    write_slot.read_only:
         {allow(READ_WRITE)}
         test eax, eax
         jne @write_slot.done
