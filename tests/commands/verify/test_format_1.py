@@ -47,12 +47,13 @@ def test_verify_still_notices_changed_code(pair):
         verify(*pair)
 
 
-def test_audit_watches_it(workshop, pair, monkeypatch):
+def test_audit_watches_it_and_advises_hardening_again(workshop, pair, monkeypatch):
     monkeypatch.setenv("UNMEASURED", "1")
     command, options = [workshop.driver("depth"), "recursion", "alloca", "variadic"], Options(returns="scalar")
     before, after = (audit(library, command, options, window=1 << 20) for library in pair)
     assert (before.entry("variadic").verdict, after.entry("variadic").verdict) == ("residue", "clean")
     assert (after.hardened, after.entry("recursive").verdict) == (True, "clean")
+    assert any("harden the stock file again" in note for note in after.notes)
 
 
 def test_it_is_not_hardened_twice(pair):
