@@ -6,11 +6,14 @@ import hashlib
 import io
 import json
 import os
+import signal
 import stat
 import subprocess
+import sys
 import tarfile
 import zipfile
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -18,6 +21,7 @@ from zeroize_rewrite._cli import main
 
 from .building import INCLUDES, tool
 
+WRITING_EVENTS = ("os.link", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.chmod", "os.chown", "os.utime")
 SONAME = "libvendor.so.1"
 LOADER = "lib64/ld-linux-x86-64.so.2"
 SYSTEM = "usr/lib/x86_64-linux-gnu"
@@ -320,3 +324,25 @@ class Layout:
     @property
     def index(self):
         return json.loads((self.path / "index.json").read_text())["manifests"]
+
+
+def is_killed(action, step):
+    """Runs the action in a child, which gets SIGKILL just before its nth change to a file."""
+    child = os.fork()
+    if child:
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert code in (0, -signal.SIGKILL)
+        return code != 0
+    steps = count()
+
+    def watch(event, arguments):
+        is_change = event in WRITING_EVENTS or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+        if is_change and next(steps) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        sys.addaudithook(watch)
+        action()
+        os._exit(0)
+    finally:
+        os._exit(1)

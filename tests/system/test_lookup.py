@@ -65,6 +65,12 @@ def found(program, library_path=""):
     return [file.path.resolve() for file in order.files[1:] if not LOADER.samefile(file.path)]
 
 
+def search_in(name, *folders):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LD_LIBRARY_PATH", ":".join(folders))
+        return search(name)
+
+
 def leaf_folder(paths, root):
     return next((str(path.parent.relative_to(root)) for path in paths if path.name == "libleaf.so.1"), None)
 
@@ -97,10 +103,10 @@ def test_subfolders_for_this_processor(tree, monkeypatch, tunables):
     program, seen = tree.program(), []
     while folder := leaf_folder(loaded(program, "middle:a"), tree.root):
         assert leaf_folder(found(program, "middle:a"), tree.root) == folder
-        assert search("libleaf.so", ["a"]) == Path(folder, "libleaf.so.1")
+        assert search_in("libleaf.so", "a") == Path(folder, "libleaf.so.1")
         seen.append(folder)
         Path(folder, "libleaf.so.1").unlink()
-    assert search("libleaf.so", ["a"]) is None
+    assert search_in("libleaf.so", "a") is None
     assert {"a/glibc-hwcaps/x86-64-v2", "a"} <= set(seen)
 
 
@@ -119,7 +125,7 @@ def test_a_copy_for_another_processor_is_passed_over(tree, offset, content):
         foreign.write(content)
     program = tree.program()
     assert found(program, "middle:a:b") == loaded(program, "middle:a:b")
-    assert search("libleaf.so.1", ["a", "b"]) == Path("b/libleaf.so.1")
+    assert search_in("libleaf.so.1", "a", "b") == Path("b/libleaf.so.1")
 
 
 def test_origin_follows_a_link_to_the_program(tree):
@@ -191,14 +197,14 @@ def test_a_name_without_a_version_finds_the_highest(tree):
     for name in ("libleaf.so.2", "libleaf.so.10", "libleaf.so.10.1", "libleaf.so.11.bak"):
         tree.place("a", name=name)
     tree.place("b", name="libleaf.so")
-    assert search("libleaf.so", ["a", "b"]) == Path("a/libleaf.so.10")
+    assert search_in("libleaf.so", "a", "b") == Path("a/libleaf.so.10")
     assert search("libsodium.so").resolve() == search("libsodium.so.23").resolve()
 
 
 def test_a_name_with_a_version_is_taken_as_it_is(tree):
     tree.place("a", name="libleaf.so.1.2")
     tree.place("b")
-    assert search("libleaf.so.1", ["a", "b"]) == Path("b/libleaf.so.1")
+    assert search_in("libleaf.so.1", "a", "b") == Path("b/libleaf.so.1")
 
 
 def test_neither_the_program_nor_its_interpreter_is_run(tree):
@@ -212,5 +218,16 @@ def test_neither_the_program_nor_its_interpreter_is_run(tree):
 @pytest.mark.parametrize("length", [0, 3, 20, 64, 700, 5000])
 def test_a_truncated_file_is_named(tree, length):
     Path("cut").write_bytes(tree.leaf.read_bytes()[:length])
-    with pytest.raises(InputError, match=r"^cut: it is"):
+    with pytest.raises(InputError, match=r"^cut: (it is not an ELF file|truncated or inconsistent)"):
         read_linking(Path("cut"))
+
+
+@pytest.mark.parametrize("flag", ["-Wl,--hash-style=gnu", "-Wl,--hash-style=sysv", "-fvisibility=hidden"])
+def test_the_symbols_are_those_that_readelf_lists(tree, flag):
+    source = "int puts(); __attribute__((weak)) int maybe(); int own(void) { return puts() + maybe(); }"
+    for path in (tree._link("a.so", source, "-shared", "-fno-builtin", flag), search("libsodium.so")):
+        rows = [line.split() for line in tool("readelf", "--dyn-syms", "-W", path).splitlines()[3:]]
+        symbols = [(row[4], row[6], row[7].partition("@")[0]) for row in rows if len(row) > 7]
+        file = read_linking(path)
+        assert file.defines == {name for _, section, name in symbols if section != "UND"}
+        assert file.imports == {name for binding, section, name in symbols if (binding, section) == ("GLOBAL", "UND")}

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -21,9 +21,9 @@ from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.refusals import integrity_sign
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.model import Report
-from zeroize_rewrite._system.linking import LinkedFile
-from zeroize_rewrite._system.locate import read_library, search
+from zeroize_rewrite._system.locate import read_library
 from zeroize_rewrite._system.outputs import write_all
+from zeroize_rewrite._system.root import Needs
 
 _FORMAT = 1
 _KEPT_SECONDS = 30 * 24 * 3600  # since its last use
@@ -60,20 +60,17 @@ def _engine_versions() -> Iterator[str]:
             yield f"{name} {version(name)}"
 
 
-def cache_key(library: LinkedFile, needs: Iterable[LinkedFile], options: Options) -> str | None:
-    """None where the inputs cannot all be named, as a header can include any file."""
+def cache_key(path: Path, needs: Needs, options: Options) -> str | None:
+    """Returns None if the inputs cannot all be named, since a header can include any file."""
     if options.headers:
         return None
-    path = library.path
-    # A library's allowances come from those that it needs, which are looked for beside it too.
-    beside = (search(os.path.basename(name), [str(path.resolve().parent)]) for name in library.needed)
     inputs = (
         tool_digest(),
         path.name,
         file_digest(path),
         replace(options, policies=[str(policy) for policy in options.policies]),
         [file_digest(policy) for policy in options.policies],
-        [file_digest(other) for other in (*(file.path for file in needs), *filter(None, beside))],
+        {name: other and file_digest(other) for name, other in needs.items()},
         _debug_digest(path),
         integrity_sign(path, read_library(path)),
     )
@@ -90,15 +87,7 @@ def _debug_digest(path: Path) -> str | None:
 
 
 def load(key: str) -> Rewritten | None:
-    """Only if the files that it was analysed with are still the same."""
-    found = load_intact(key)
-    if found and all(file_digest(path) == digest for path, digest in found.report.dependencies.items()):
-        return found
-    return None
-
-
-def load_intact(key: str) -> Rewritten | None:
-    """An entry that is damaged counts as none."""
+    """A damaged entry is treated as missing."""
     entry = _folder() / key
     try:
         with entry.open("rb") as file:

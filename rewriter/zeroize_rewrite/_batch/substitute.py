@@ -24,7 +24,7 @@ def substitute(library: Path, soname: str | None, content: bytes, folder: Path) 
     if len(bytes(folder)) > LONGEST_FOLDER:
         raise InputError(f"{folder}: the loader takes no module from so long a path; set TMPDIR to a shorter one")
     stock, name = library.parent.resolve() / library.name, output_path(None, library, soname, is_folder=True).name
-    copy = among_neighbours(stock, folder / "root", len(stock.parents))
+    copy = mirror_parent_folders(stock, folder / "root", len(stock.parents))
     copy.write_bytes(content)
     substitution = Substitution(known_file(stock), bytes(copy.relative_to(folder)), name=os.fsencode(name))
     for path, module in loader_files([substitution]).items():
@@ -43,7 +43,7 @@ def substitute_program(
 ) -> tuple[list[str], dict[str, str]]:
     """Puts the copy in `folder`. Gives the command with the copy in it, and a PATH on which it comes first."""
     stock = program.parent.resolve() / program.name
-    copy = among_neighbours(stock, folder / "root", len(stock.parents))
+    copy = mirror_parent_folders(stock, folder / "root", len(stock.parents))
     copy.write_bytes(content)
     copy.chmod(0o755)
     (folder / "by-name").mkdir()
@@ -80,8 +80,8 @@ def for_each_platform(name: str, module: bytes) -> dict[Path, bytes]:
     return {Path(loader.PLACE).with_name(platform) / name: content for platform, content in files.items()}
 
 
-def among_neighbours(path: Path, root: Path, height: int) -> Path:
-    """A free place for `path` under `root`, which stands for the folder `height` steps above it.
+def mirror_parent_folders(path: Path, root: Path, height: int) -> Path:
+    """Gives a free place for `path` under `root`, which mirrors the folder `height` steps above it.
 
     Links lead to all else in those folders, so that $ORIGIN/../lib leads where it did.
     """

@@ -13,7 +13,7 @@ from zeroize_rewrite._errors import InputError, VerificationError, collector_res
 
 from .interrupts import Interrupts
 
-_REWRITE = "_commands.rewrite.cli"
+_DEFAULT_COMMAND = "_cli.harden"
 _COMMANDS = {
     **{name: f"_commands.{name}.cli" for name in ("verify", "audit", "explain", "search", "app", "evidence")},
     "demo": "_commands.audit.demo_cli",
@@ -73,7 +73,7 @@ def _run(words: list[str]) -> tuple[int, str]:
 
 
 def _dispatch(words: list[str]) -> int:
-    module = _COMMANDS[words.pop(0)] if words and words[0] in _COMMANDS else _REWRITE
+    module = _COMMANDS[words.pop(0)] if words and words[0] in _COMMANDS else _DEFAULT_COMMAND
     command = importlib.import_module(f"zeroize_rewrite.{module}")
     parser = command.parser()
     parse = parser.parse_args if "--" in words else parser.parse_intermixed_args

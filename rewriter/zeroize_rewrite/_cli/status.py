@@ -1,14 +1,43 @@
-"""zeroize-rewrite status PATH"""
+"""zeroize-rewrite status PATH, for a folder from `app` or for what --in-place hardened."""
 
 import argparse
 from pathlib import Path
+from typing import NamedTuple
 
+from zeroize_rewrite._batch.status import Status
 from zeroize_rewrite._console.shorten import counted, some_lines
 from zeroize_rewrite._console.terminal import ExitCode, Parser, show
 
 _PROBLEMS_SHOWN = 8
 _OR_FROM_APP = ", or a folder with the app.json that `zeroize-rewrite app` writes"
 _AGAIN = "mend these and ask again"
+
+
+class _Wording(NamedTuple):
+    interrupted: str
+    stale: str
+    unprotected: str
+    current: str
+    loaded: str
+    gaps: str
+
+
+_FOR_APP = _Wording(
+    interrupted="run `zeroize-rewrite app` again",
+    stale="run `zeroize-rewrite app` again, then restart the program",
+    unprotected="start it again through {path}/run",
+    current="it has {copies}, made from what is installed now",
+    loaded="the heap wipe and {loaded} of {copies}",
+    gaps="it was written with {gaps}, listed in {path}/app.json",
+)
+_FOR_IN_PLACE = _Wording(
+    interrupted="run --in-place again to harden it, or `restore` to undo it",
+    stale="harden it again with --in-place, then restart what uses it",
+    unprotected="start it again",
+    current="{files} hardened in place, with the originals kept",
+    loaded="{loaded} of {files} hardened in place",
+    gaps="it was hardened with {gaps}; --in-place --dry-run lists them",
+)
 
 
 def parser() -> Parser:
@@ -26,58 +55,34 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zeroize_rewrite._commands.packages.in_place import InPlace
-    from zeroize_rewrite._reports.app import RECORD
-
-    path = arguments.folder
-    if InPlace(path).exists or not (path / RECORD).exists():
-        return _show_in_place(path, arguments.pid)
-    return _show_folder(path, arguments.pid)
-
-
-def _show_in_place(path: Path, pid: int | None) -> int:
-    from zeroize_rewrite._commands.packages.in_place import hardened_in_place
-    from zeroize_rewrite._commands.packages.status import in_place_status
-
-    status = in_place_status(hardened_in_place(path, _OR_FROM_APP), pid)
-    files = counted(status.files, "file")
-    if status.is_interrupted:
-        show(f"Work on {path} was interrupted (exit 1): run --in-place again to harden it, or `restore` to undo it.")
-    elif status.stale:
-        show(f"{path} is out of date (exit 1): harden it again with --in-place, then restart what uses it.")
-    elif status.unprotected:
-        show(f"Process {pid} is not protected (exit 1): start it again.")
-    elif pid is None:
-        show(f"{path} is current: {files} hardened in place, with the originals kept.")
-    else:
-        show(f"{path} is current, and process {pid} has loaded {status.loaded} of {files} hardened in place.")
-    _show_problems(status.stale, status.unprotected, pid)
-    if status.gaps:
-        show(f"note: it was hardened with {counted(status.gaps, 'gap')}; --in-place --dry-run lists them")
-    return ExitCode.GAPS if status.is_interrupted or status.stale or status.unprotected else ExitCode.CLEAN
-
-
-def _show_problems(stale: list[str], unprotected: list[str], pid: int | None) -> None:
-    show(*some_lines([f"stale: {text}" for text in stale], _PROBLEMS_SHOWN, _AGAIN))
-    show(*some_lines([f"process {pid}: {text}" for text in unprotected], _PROBLEMS_SHOWN, _AGAIN))
-
-
-def _show_folder(folder: Path, pid: int | None) -> int:
     from zeroize_rewrite._commands.app.status import folder_status
+    from zeroize_rewrite._commands.packages.in_place import InPlace, hardened_in_place
+    from zeroize_rewrite._commands.packages.status import in_place_status
     from zeroize_rewrite._reports.app import RECORD
 
-    status = folder_status(folder, pid)
-    copies = counted(len(status.record.copies), "hardened file")
-    if status.stale:
-        show(f"{folder} is out of date (exit 1): run `zeroize-rewrite app` again, then restart the program.")
+    path, pid = arguments.folder, arguments.pid
+    if InPlace(path).exists or not (path / RECORD).exists():
+        return _show(in_place_status(hardened_in_place(path, _OR_FROM_APP), pid), _FOR_IN_PLACE, path, pid)
+    return _show(folder_status(path, pid), _FOR_APP, path, pid)
+
+
+def _show(status: Status, templates: _Wording, path: Path, pid: int | None) -> int:
+    files, copies = counted(status.files, "file"), counted(status.files, "hardened file")
+    values = {"path": path, "files": files, "copies": copies, "loaded": status.loaded}
+    words = _Wording(*(text.format(**values, gaps=counted(status.gaps, "gap")) for text in templates))
+    if status.is_interrupted:
+        show(f"Work on {path} was interrupted (exit 1): {words.interrupted}.")
+    elif status.stale:
+        show(f"{path} is out of date (exit 1): {words.stale}.")
     elif status.unprotected:
-        show(f"Process {pid} is not protected (exit 1): start it again through {folder}/run.")
+        show(f"Process {pid} is not protected (exit 1): {words.unprotected}.")
     elif pid is None:
-        show(f"{folder} is current: it has {copies}, made from what is installed now.")
+        show(f"{path} is current: {words.current}.")
     else:
-        show(f"{folder} is current, and process {pid} has loaded the heap wipe and {len(status.loaded)} of {copies}.")
-    _show_problems(status.stale, status.unprotected, pid)
+        show(f"{path} is current, and process {pid} has loaded {words.loaded}.")
+    show(*some_lines([f"stale: {text}" for text in status.stale], _PROBLEMS_SHOWN, _AGAIN))
+    show(*some_lines([f"process {pid}: {text}" for text in status.unprotected], _PROBLEMS_SHOWN, _AGAIN))
     show(*(f"note: {text}" for text in status.notes))
-    if status.record.gaps:
-        show(f"note: it was written with {counted(len(status.record.gaps), 'gap')}, listed in {folder / RECORD}")
-    return ExitCode.GAPS if status.stale or status.unprotected else ExitCode.CLEAN
+    if status.gaps:
+        show(f"note: {words.gaps}")
+    return ExitCode.GAPS if status.is_interrupted or status.stale or status.unprotected else ExitCode.CLEAN

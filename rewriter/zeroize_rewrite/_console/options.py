@@ -57,7 +57,7 @@ def report_paths(given: Sequence[Path], libraries: Sequence[str]) -> list[list[P
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    """Every field of Options."""
+    """Adds a flag for every field of Options. The groups that most users need come first."""
     cover = parser.add_argument_group("what to cover")
     add_repeatable(cover, "--only", "--skip", "--entry")
     cover.add_argument(
@@ -70,28 +70,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_repeatable(known, *HEADER_FLAGS, "--policy")
     add_returns(known)
     known.add_argument("--ignore-integrity", action="store_true", help="rewrite a library that checks its own bytes")
-    known.add_argument("--cross-check", action="store_true", help="check the depths with angr, however large the code")
 
-    how = parser.add_argument_group("how to wipe")
-    how.add_argument("--signals", choices=get_args(Signals), help="when to wipe a signal's frame (default: detect)")
-    how.add_argument("--strategy", choices=get_args(Strategy), help="default: auto, which picks per entry point")
-    how.add_argument("--step", type=int, choices=STEPS, help="bytes in the widest store (default: 32)")
-    how.add_argument(
-        "--extra-stack", type=int, metavar="BYTES", help="touch at most this much more stack than the stock call"
-    )
-    how.add_argument(
-        "--distrust-hints", action="store_true", help="for callbacks that longjmp or switch greenlets; slower"
-    )
-    how.add_argument(
-        "--clear",
-        type=lambda text: text.replace(",", " ").split(),
-        action="extend",
-        metavar="PART,...",
-        help=f"only these of {', '.join(ALL_PARTS)}",
-    )
-
-    stronger = parser.add_argument_group("stronger attackers")
-    stronger.add_argument("--attacker", choices=get_args(Attacker), help="speculative: fence the way out")
+    stronger = parser.add_argument_group("more protection")
+    stronger.add_argument("--wipe-heap", action="store_true", help="zero each block that the library frees")
     stronger.add_argument("--isolate", action="store_true", help="run each call on a private, protected stack")
     stronger.add_argument(
         "--protection-keys",
@@ -106,7 +87,26 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     stronger.add_argument(
         "--isolate-heap", action="store_true", help="also keep what the library allocates under its protection key"
     )
-    stronger.add_argument("--wipe-heap", action="store_true", help="zero each block that the library frees")
+    stronger.add_argument("--attacker", choices=get_args(Attacker), help="speculative: put a fence before each return")
+
+    tuning = parser.add_argument_group("tuning, which is seldom needed")
+    tuning.add_argument("--signals", choices=get_args(Signals), help="when to wipe a signal's frame (default: detect)")
+    tuning.add_argument("--strategy", choices=get_args(Strategy), help="default: auto, which picks per entry point")
+    tuning.add_argument("--step", type=int, choices=STEPS, help="bytes in the widest store (default: 32)")
+    tuning.add_argument(
+        "--extra-stack", type=int, metavar="BYTES", help="touch at most this much more stack than the stock call"
+    )
+    tuning.add_argument(
+        "--distrust-hints", action="store_true", help="for callbacks that longjmp or switch greenlets; slower"
+    )
+    tuning.add_argument(
+        "--clear",
+        type=lambda text: text.replace(",", " ").split(),
+        action="extend",
+        metavar="PART,...",
+        help=f"only these of {', '.join(ALL_PARTS)}",
+    )
+    tuning.add_argument("--cross-check", action="store_true", help="check the depths with angr, however large the code")
 
 
 def read_options(arguments: argparse.Namespace) -> Options:

@@ -3,17 +3,15 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
 
 from .linking import LinkedFile, read_linking
-from .search_path import candidates, expand, is_loadable, places, split_folders
-from .system_loader import MUSL_FOLDERS, MUSL_LOADER, PART_OF_MUSL, system_loader
-
-_SYSTEM_PRELOADS = Path("/etc/ld.so.preload")
+from .root import THIS_MACHINE, Needs, Root, given_root
+from .search_path import LibrarySearch, Requester, requester
 
 
 @dataclass(frozen=True)
@@ -29,39 +27,41 @@ class LoadOrder:
     def __init__(self, first: LinkedFile, library_path: str = "", preloads: str = "") -> None:
         self.first = first
         self.files: list[LinkedFile] = []
-        self.needs: dict[LinkedFile, list[LinkedFile]] = {}
+        self._needs: dict[LinkedFile, dict[str, LinkedFile | None]] = {}
         self.missing: list[MissingLibrary] = []
-        self._system = system_loader()
-        self._cached = self._system.cached()
-        self._library_path = library_path
+        self._search = LibrarySearch(library_path=library_path)
         self._by_name: dict[str, LinkedFile] = {}
         self._loaded_by: dict[LinkedFile, LinkedFile | None] = {}
         self._waiting: deque[LinkedFile] = deque()
         self._add(first, None)
-        if not first.is_for_musl and os.access(_SYSTEM_PRELOADS, os.R_OK):
-            preloads += " " + re.sub("#.*", "", os.fsdecode(_SYSTEM_PRELOADS.read_bytes()))
+        if not first.is_for_musl:
+            preloads += " " + re.sub("#.*", "", THIS_MACHINE.text("/etc/ld.so.preload"))
         if first.interpreter:
-            self.needs[first] += filter(None, (self._load(name, first) for name in re.findall(r"[^\s:]+", preloads)))
+            self._needs[first] |= {name: self._load(name, first) for name in re.findall(r"[^\s:]+", preloads)}
             self.missing.clear()  # the loader goes on without a preload that it cannot find
         self._load_needed()
         self.at_start = list(self.files)
 
     def open(self, module: LinkedFile) -> LinkedFile:
-        """As `dlopen` in the first file would."""
+        """Loads a module as a call of `dlopen` in the first file would."""
         opened = self._already_loaded(module.path) or self._add(module, self.first)
         self._load_needed()
         return opened
+
+    def needs(self, file: LinkedFile) -> Needs:
+        """The files that this process takes for the libraries that `file` names."""
+        return {name: other.path if (other := self._needs[file][name]) else None for name in file.needed}
 
     def scope(self, file: LinkedFile) -> list[LinkedFile]:
         """The file and all that it needs, whichever process it is loaded in."""
         found = [file]
         for each in found:
-            found += [other for other in dict.fromkeys(self.needs[each]) if other not in found]
+            found += [other for other in dict.fromkeys(self._needs[each].values()) if other and other not in found]
         return found
 
     def _add(self, file: LinkedFile, loaded_by: LinkedFile | None) -> LinkedFile:
         self.files.append(file)
-        self.needs[file], self._loaded_by[file] = [], loaded_by
+        self._needs[file], self._loaded_by[file] = {}, loaded_by
         self._waiting.append(file)
         if file.soname and not self.first.is_for_musl:
             self._by_name.setdefault(file.soname, file)
@@ -70,13 +70,13 @@ class LoadOrder:
     def _load_needed(self) -> None:
         while self._waiting:
             file = self._waiting.popleft()
-            self.needs[file] += filter(None, [self._load(name, file) for name in file.needed])
+            self._needs[file] |= {name: self._load(name, file) for name in file.needed}
 
     def _load(self, name: str, needed_by: LinkedFile) -> LinkedFile | None:
         if name in self._by_name:
             return self._by_name[name]
         try:
-            path = next(filter(is_loadable, self._candidates(name, needed_by)), None)
+            path = self._search.find(name, list(self._chain(needed_by)))
             if path is None:
                 raise InputError("it was not found")
             file = self._already_loaded(path) or self._add(read_linking(path.absolute()), needed_by)
@@ -90,48 +90,10 @@ class LoadOrder:
     def _already_loaded(self, path: Path) -> LinkedFile | None:
         return next((file for file in self.files if file.path.samefile(path)), None)
 
-    def _candidates(self, name: str, needed_by: LinkedFile) -> Iterator[Path]:
-        if self.first.is_for_musl:
-            yield from self._musl_candidates(name, needed_by)
-            return
-        name, interpreter = expand(name, _origin(needed_by), self._system), self.first.interpreter
-        if interpreter and name == os.path.basename(interpreter):
-            yield Path(interpreter)
-        if "/" in name:
-            yield Path(name)
-            return
-        folders = []
-        if needed_by.runpath is None:
-            for file in self._chain(needed_by):
-                if file.runpath is None:
-                    folders += split_folders(file.rpath, _origin(file), self._system)
-        folders += split_folders(self._library_path, _origin(self.first), self._system, ":;")
-        folders += split_folders(needed_by.runpath, _origin(needed_by), self._system)
-        yield from candidates(name, places(folders, self._system, self._cached, not needed_by.skips_default_folders))
-
-    def _musl_candidates(self, name: str, needed_by: LinkedFile) -> Iterator[Path]:
-        """musl has no cache and no subfolders, and treats RUNPATH and RPATH alike."""
-        loader = Path(self.first.interpreter or MUSL_LOADER)
-        if PART_OF_MUSL.match(name):
-            yield loader
-        if "/" in name:
-            yield Path(name)
-            return
-        paths = [self._library_path]
-        paths += [expand(f.runpath or f.rpath or "", _origin(f), self._system) for f in self._chain(needed_by)]
-        configured = loader.parent.parent / "etc/ld-musl-x86_64.path"
-        paths.append(os.fsdecode(configured.read_bytes()) if os.access(configured, os.R_OK) else MUSL_FOLDERS)
-        yield from (Path(folder, name) for path in paths for folder in re.findall(r"[^:\n]+", path))
-
-    def _chain(self, file: LinkedFile | None) -> Iterator[LinkedFile]:
+    def _chain(self, file: LinkedFile | None) -> Iterator[Requester]:
         while file:
-            yield file
+            yield requester(file)
             file = self._loaded_by[file]
-
-
-def _origin(file: LinkedFile) -> Path:
-    """A program's links are followed, since the kernel tells the loader where it is. A library's are not."""
-    return (file.path.resolve() if file.is_program else file.path.absolute()).parent
 
 
 def load_orders(files: Sequence[LinkedFile], library_path: str, preloads: str) -> list[LoadOrder]:
@@ -143,3 +105,41 @@ def load_orders(files: Sequence[LinkedFile], library_path: str, preloads: str) -
             for module in (file for file in files if not file.is_program):
                 order.open(module)
     return orders
+
+
+def possible_libraries(name: str, file: LinkedFile, others: Sequence[Path] = ()) -> list[Path]:
+    """The files that may be loaded for one name that `file` needs, when its program is not known.
+
+    The loader's own choice comes first. The program may instead be started with one of `others`, which are hardened
+    in the same command. If no search path has the name, it may also be started with a library from beside these files.
+    """
+    search, chain, last = LibrarySearch(), [requester(file)], os.path.basename(name)
+    found = [search.find_by_paths(name, chain)]
+    if found == [None]:
+        folders = [str(path.parent) for path in (file.path.absolute(), file.path.resolve(), *others)]
+        by_real_path = search.find_by_paths(name, [Requester(file, file.path.resolve().parent)])
+        found = [search.find_in_system(name, chain), by_real_path or search.first_in(last, folders)]
+    found += [other for other in others if last in (other.name, read_linking(other).soname)]
+    distinct: dict[Path, Path] = {}
+    for path in filter(None, found):
+        distinct.setdefault(path.resolve(), path)
+    return list(distinct.values())
+
+
+def needs_in(folder: Path | str | None) -> Callable[[Path], Needs | None]:
+    """Gives the dependencies of a library that is in no package, under --root."""
+    root = None if folder is None else given_root(folder)
+    return lambda path: _needs_under(root, read_linking(path)) if root else None
+
+
+def _needs_under(root: Root, file: LinkedFile) -> Needs:
+    """A file that is not in the root is yet to be installed there, together with the libraries beside it."""
+    search, folder = LibrarySearch(root), file.path.resolve().parent
+    if folder.is_relative_to(root.folder):
+        chain = [Requester(file, "/" / folder.relative_to(root.folder))]
+        return {name: search.find(name, chain) for name in file.needed}
+    chain, beside = [Requester(file, Path("/"))], Root(folder)
+    return {
+        name: search.find_by_paths(name, chain) or beside.first_library([name]) or search.find_in_system(name, chain)
+        for name in file.needed
+    }

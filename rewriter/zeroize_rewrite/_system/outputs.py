@@ -1,8 +1,13 @@
 """Where results go, and writing them whole or not at all."""
 
+import fcntl
+import hashlib
 import os
-import tempfile
-from collections.abc import Iterable, Mapping
+import secrets
+import shutil
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
@@ -20,7 +25,7 @@ def output_path(output: Path | str | None, library: Path, soname: str | None, is
 
 
 def check_writable(paths: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Before the work, so that a mistake costs no time."""
+    """Call this before the work, so that a mistake costs no time."""
     taken = {os.path.realpath(path): "an input" for path in inputs}
     for path in paths:
         real = os.path.realpath(path)
@@ -40,25 +45,77 @@ def check_writable(paths: Iterable[Path], inputs: Iterable[Path]) -> None:
             raise InputError(f"{path}: it cannot be written; choose another place with -o or --report")
 
 
-def write_all(files: Mapping[Path, bytes], executable: Iterable[Path] = ()) -> None:
-    """Every file is complete beside its place before any takes that place."""
-    staged: dict[Path, str] = {}
-    mask = os.umask(0)
-    os.umask(mask)
+def write_all(files: Mapping[Path, bytes], executable: Container[Path] = ()) -> None:
+    modes = {path: 0o777 if path in executable else 0o666 for path in files}
+    write_atomically({path: partial(_write_file, content, modes[path]) for path, content in files.items()})
+
+
+def _write_file(content: bytes, mode: int, path: Path) -> None:
+    with open(path, "xb", opener=partial(os.open, mode=mode)) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_atomically(writers: Mapping[Path, Callable[[Path], None]]) -> None:
+    """Each writer makes a file or a folder beside its place. Once all are complete, they are renamed in order."""
+    staged = {path: temporary_beside(path) for path in writers}
     try:
-        for path, content in files.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor, staged[path] = tempfile.mkstemp(dir=path.parent, prefix=".zeroize-")
-            with open(descriptor, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(descriptor)
-            os.chmod(staged[path], (0o777 if path in executable else 0o666) & ~mask)
-        for path in files:
-            os.replace(staged[path], path)
-            del staged[path]
-    except OSError as error:
-        raise InputError(f"{path}: it cannot be written ({error.strerror}); choose another place") from None
+        for path, write in writers.items():
+            with write_errors(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write(staged[path])
+        for path, temporary in staged.items():
+            with write_errors(path):
+                os.replace(temporary, path)
     finally:
         for temporary in staged.values():
-            os.unlink(temporary)
+            remove(temporary)
+
+
+def temporary_beside(path: Path) -> Path:
+    return path.with_name(_temporary_prefix(path) + secrets.token_hex(8))
+
+
+def remove_temporaries(paths: Iterable[Path]) -> None:
+    """Removes what a killed run left beside these outputs. The caller must hold a lock that their writers take."""
+    for path in paths:
+        for temporary in list(path.parent.glob(f"{_temporary_prefix(path)}*")):
+            remove(temporary)
+
+
+def _temporary_prefix(path: Path) -> str:
+    return f".zeroize-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:8]}-"
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a folder as far as it can, since what stays costs only space."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
+@contextmanager
+def locked(*folders: Path) -> Iterator[None]:
+    """Makes the folders, and waits until no other run writes to them.
+
+    Do not fork workers meanwhile: one that outlived a killed run would hold the lock.
+    """
+    with ExitStack() as descriptors:
+        for folder in sorted({folder.resolve() for folder in folders}):  # a fixed order rules out a deadlock
+            with write_errors(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                descriptor = os.open(folder, os.O_RDONLY)
+                descriptors.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: it cannot be written ({error.strerror}); choose another place") from None

@@ -12,7 +12,18 @@ from pathlib import Path
 import pytest
 from support import packing
 from support.building import need
-from support.packing import SONAME, Item, binaries, command, differences, is_hardened, outcomes, saved, snapshot
+from support.packing import (
+    SONAME,
+    Item,
+    binaries,
+    command,
+    differences,
+    is_hardened,
+    is_killed,
+    outcomes,
+    saved,
+    snapshot,
+)
 from support.process_memory import secrets_left, waiting
 from zeroize_rewrite import InputError, restore, rewrite_package
 from zeroize_rewrite._commands.packages import job
@@ -22,7 +33,6 @@ __all__ = ["binaries", "command"]
 STORE = ".zeroize-rewrite"
 RECORD = "acme-1.2.dist-info/RECORD"
 CHANGED = "acme/v.so", "lib/twin.so", f"lib/{SONAME}", RECORD
-WRITING_EVENTS = ("os.link", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.chmod", "os.chown", "os.utime")
 
 
 @pytest.fixture
@@ -177,28 +187,6 @@ def test_a_journal_cannot_reach_outside_its_folder(command, site):
     path.write_text(json.dumps(journal))
     command("restore", site)
     assert is_hardened(victim.read_bytes())
-
-
-def is_killed(action, step):
-    """Runs it in a child, which gets SIGKILL just before its nth change to a file once it holds the folder's lock."""
-    child = os.fork()
-    if child:
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert code in (0, -signal.SIGKILL)
-        return code != 0
-    steps = count()
-
-    def watch(event, arguments):
-        is_change = event in WRITING_EVENTS or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
-        if is_change and next(steps) == step:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    try:
-        sys.addaudithook(watch)
-        action()
-        os._exit(0)
-    finally:
-        os._exit(1)
 
 
 class Crashes:

@@ -21,6 +21,7 @@ exit codes: 0 written; 1 written, but with gaps; 2 bad usage or input"""
 def parser() -> Parser:
     parser = Parser(
         prog="zeroize-rewrite app",
+        usage="%(prog)s [FILE...] [--pid PID] -o DIR [OPTION...]",
         description="Harden all the crypto of a program, and write DIR/run, which starts it with those copies\n"
         "and wipes all the memory that it frees.",
         epilog=_EPILOG,

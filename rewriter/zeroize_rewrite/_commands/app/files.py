@@ -5,9 +5,8 @@ import shutil
 from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._system.linking import LinkedFile, read_linking
+from zeroize_rewrite._system.linking import LinkedFile, read_head, read_linking
 from zeroize_rewrite._system.locate import search
-from zeroize_rewrite._system.search_path import read_head
 
 _MOST_INTERPRETERS = 5  # as Linux allows
 

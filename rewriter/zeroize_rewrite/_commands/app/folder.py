@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,26 +11,30 @@ from zeroize_patches.x86_64.audit import loader, starter
 from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, tuning
 from zeroize_patches.x86_64.heap import whole_process
 
+from zeroize_rewrite._batch.heap_wipe import WIPE
 from zeroize_rewrite._batch.substitute import (
     AUDIT_MODULE,
     LONGEST_FOLDER,
-    among_neighbours,
     for_each_platform,
     known_file,
     loader_files,
     marker,
+    mirror_parent_folders,
 )
 from zeroize_rewrite._core.patch.module import shared_library, static_program
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import RECORD, AppRecord, LibraryCopy, read_record
 from zeroize_rewrite._system.linking import LinkedFile
-from zeroize_rewrite._system.outputs import check_writable, write_all
+from zeroize_rewrite._system.outputs import check_writable, locked, remove, remove_temporaries, write_all, write_errors
 
 from .launch import Launch
 
-RUN, SYSTEMD, WIPE = "run", "systemd.conf", "zeroize-wipe.so"
+RUN, SYSTEMD = "run", "systemd.conf"
 COPIES, REPORTS, MODULES = "copies", "reports", "loader"
 STARTER = f"{MODULES}/start"
+# This empty file is there until the first run has finished, and while a later one renames its files into place.
+UNFINISHED = ".unfinished"
+_REQUIRED = " ".join(f"{MODULES}/x86_64/{name}" for name in (WIPE, loader.FILE_NAME))
 # A program may look for its files in ../lib or ../share, from where the kernel says that it is.
 _PROGRAM_HEIGHT = 2
 _SCRIPT = Path(__file__).with_name("run.sh")
@@ -39,7 +42,7 @@ _NOT_FOR_THE_LOADER = re.compile(r"[:;\0-\x1f\x7f]|\$(ORIGIN|LIB|PLATFORM|\{)")
 
 
 def check_folder(folder: Path) -> None:
-    """Before the work. Only a folder of ours may have anything in it, since old copies are removed."""
+    """Refuses a folder in which `app` would overwrite or remove something that it did not write."""
     place = os.path.realpath(folder)
     if found := _NOT_FOR_THE_LOADER.search(place):
         raise InputError(f"{place}: the loader cannot take a path with {found[0]!r} in it; choose another with -o")
@@ -48,7 +51,10 @@ def check_folder(folder: Path) -> None:
     check_writable([folder / RUN], [])
     if os.path.lexists(folder / RECORD):
         read_record(folder)
-    elif taken := [name for name in (RUN, SYSTEMD, COPIES, REPORTS, MODULES) if os.path.lexists(folder / name)]:
+        return
+    taken = [name for name in (RUN, SYSTEMD, COPIES, REPORTS, MODULES) if os.path.lexists(folder / name)]
+    # Another run may be at work here. It writes the record before it removes UNFINISHED, so the order matters.
+    if taken and not os.path.lexists(folder / UNFINISHED) and not os.path.lexists(folder / RECORD):
         raise InputError(f"{folder}: it holds {taken[0]}, which `app` did not write; choose another folder with -o")
 
 
@@ -75,29 +81,31 @@ def copy_path(stock: Path, digest: str, height: int) -> Path:
 def write_folder(
     folder: Path, record: AppRecord, launch: Launch, contents: Mapping[Path, bytes], heights: Mapping[str, int]
 ) -> None:
-    """`contents` are the copies, the kept stock files and the reports, by their paths in the folder."""
-    copies = {Path(RECORD): record.to_json(), **contents}
-    starters = {**_modules(folder, record.copies, launch, contents), Path(RUN): _script(record.copies, launch)}
+    """`contents` are the copies, the kept stock files and the reports, by their paths in the folder.
+
+    No file is replaced until all are on disk, so a full disk leaves the old folder as it was. They are then renamed in
+    an order that never sends a program to a copy that is not there.
+    """
+    files = {Path(UNFINISHED): b"", **contents, **_modules(folder, record.copies, launch, contents)}
     if any(each.is_program for each in record.copies):
-        starters[Path(STARTER)] = static_program(starter.assemble())
+        files[Path(STARTER)] = static_program(starter.assemble())
     programs = [folder / RUN, folder / STARTER, *(folder / each.copy for each in record.copies)]
-    try:
-        # In this order, so that a program that starts meanwhile is never sent to a copy that is not all there.
-        write_all({folder / path: content for path, content in copies.items()}, executable=programs)
+    with locked(folder), write_errors(folder):
+        files[Path(RUN)] = _script(record.copies, launch)
+        files[Path(SYSTEMD)] = _systemd_settings(folder, record.copies, launch)
+        files[Path(RECORD)] = record.to_json()
+        if not os.path.lexists(folder / RECORD):
+            (folder / UNFINISHED).touch()
+        remove_temporaries(folder / path for path in files)
         for each in record.copies:
-            among_neighbours(Path(each.stock), folder / _tree(each) / "root", heights[each.stock])
+            mirror_parent_folders(Path(each.stock), folder / _tree(each) / "root", heights[each.stock])
             link = folder / _by_name(each, launch)
             if launch.route == "musl" and not each.is_program and not link.is_symlink():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(Path("../..", each.copy).parent)
-        write_all({folder / path: content for path, content in starters.items()}, executable=programs)
-        settings = subprocess.run(["/bin/sh", folder.absolute() / RUN, "--systemd"], capture_output=True, env={})
-        if settings.returncode:
-            raise InputError(f"{folder / RUN}: it does not run: {os.fsdecode(settings.stderr).strip()}")
-        write_all({folder / SYSTEMD: settings.stdout})
-        _remove_old(folder, [*copies, *starters, *(_by_name(each, launch) for each in record.copies)])
-    except OSError as error:
-        raise InputError(f"{error.filename}: it cannot be written ({error.strerror}); choose another place") from None
+        write_all({folder / path: content for path, content in files.items()}, executable=programs)
+        (folder / UNFINISHED).unlink()
+        _remove_old(folder, [*files, *(_by_name(each, launch) for each in record.copies)])
 
 
 def _modules(
@@ -134,7 +142,16 @@ def _by_name(copy: LibraryCopy, launch: Launch) -> Path:
     return Path(loader.PLACE, _tree(copy).name) if launch.route == "musl" else Path(copy.copy).parent
 
 
-def _script(copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
+def _systemd_settings(folder: Path, copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
+    """Gives what `run --systemd` will print, before the script and its modules are in place."""
+    command = ["/bin/sh", "-c", 'eval "$(command -p cat)"', str(folder.absolute() / RUN), "--systemd"]
+    done = subprocess.run(command, input=_script(copies, launch, required=""), capture_output=True, env={})
+    if done.returncode:
+        raise InputError(f"{folder / RUN}: it does not run: {os.fsdecode(done.stderr).strip()}")
+    return done.stdout
+
+
+def _script(copies: Sequence[LibraryCopy], launch: Launch, required: str = _REQUIRED) -> bytes:
     checks, settings = [], []
     for each in copies:
         shown = each.stock if each.stock.isprintable() else ascii(each.stock)
@@ -150,7 +167,7 @@ def _script(copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
     settings += [f"zeroize_default {name} {value}" for name, value in launch.defaults.items()]
     values = {
         "LONGEST_FOLDER": str(LONGEST_FOLDER),
-        "REQUIRED": " ".join(f"{MODULES}/x86_64/{name}" for name in (WIPE, loader.FILE_NAME)),
+        "REQUIRED": required,
         "COPIES": "\n".join(checks),
         "SETTINGS": "\n".join(settings),
         "PLACE": shlex.quote(loader.PLACE),
@@ -166,7 +183,4 @@ def _remove_old(folder: Path, written: Sequence[Path]) -> None:
     for parent in (COPIES, REPORTS, MODULES, loader.PLACE):
         for old in (folder / parent).glob("*"):
             if old.relative_to(folder) not in current and re.fullmatch(r"(.*-)?[0-9a-f]{16}(\.json)?", old.name):
-                if old.is_dir() and not old.is_symlink():
-                    shutil.rmtree(old)
-                else:
-                    old.unlink()
+                remove(old)

@@ -8,12 +8,12 @@ from typing import Literal
 
 from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, TLS_ALIGNMENT, TLS_TUNABLE, UNTUNED_TLS_RESERVE
 
+from zeroize_rewrite._batch.heap_wipe import FREE_THREADED_GAP, IN_CPYTHON, is_for_free_threaded_python, is_for_python
+from zeroize_rewrite._batch.survey import can_be_replaced
 from zeroize_rewrite._core.knowledge.signs import some_of
 from zeroize_rewrite._system.dependencies import LoadOrder
 from zeroize_rewrite._system.linking import LinkedFile
 from zeroize_rewrite._system.system_loader import LOADER
-
-from .survey import can_be_replaced
 
 # Under an audit module, the libraries' thread-local storage must fit in a reserve. The least that we add to it leaves
 # room for jemalloc's 2.6 KB in a child that we have not seen. More would be taken from every thread's stack.
@@ -21,8 +21,6 @@ _LEAST_ADDED_TLS = 2048
 # Before this function came in glibc 2.35, an audit module made every call through a PLT slow and deep, unless
 # LD_BIND_NOW was set.
 _IN_NEWER_LOADER = b"_dl_audit_preinit"
-_IN_CPYTHON, _IN_FREE_THREADED_CPYTHON = {"Py_Initialize", "_Py_Dealloc"}, "_Py_MergeZeroLocalRefcount"
-FREE_THREADED_GAP = "a free-threaded Python cannot be made to use malloc, so its objects are freed unwiped"
 
 
 @dataclass
@@ -70,7 +68,7 @@ def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
     elif not unbindable:
         launch.defaults["LD_BIND_NOW"] = "1"
     # Python opens its modules with RTLD_NOW.
-    if names := sorted({file.path.name for file in unbindable if file.imports.isdisjoint(_IN_CPYTHON)}):
+    if names := sorted({file.path.name for file in unbindable if file.imports.isdisjoint(IN_CPYTHON)}):
         launch.notes.append(f"lazy binding stays on for {some_of(names)}, whose imports may not all be there at load")
     return launch
 
@@ -100,11 +98,3 @@ def _choose_python_allocator(launch: Launch, files: Sequence[LinkedFile]) -> Non
         launch.gaps.append(FREE_THREADED_GAP)
     elif any(map(is_for_python, files)):
         launch.defaults["PYTHONMALLOC"] = "malloc"
-
-
-def is_for_python(file: LinkedFile) -> bool:
-    return bool(_IN_CPYTHON & file.defines or _IN_CPYTHON & file.imports)
-
-
-def is_for_free_threaded_python(file: LinkedFile) -> bool:
-    return _IN_FREE_THREADED_CPYTHON in file.defines or _IN_FREE_THREADED_CPYTHON in file.imports

@@ -1,49 +1,20 @@
 """What a running process has loaded."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
+from zeroize_rewrite._batch.status import process_code
+from zeroize_rewrite._batch.survey import can_be_replaced
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import RECORD, read_record
 from zeroize_rewrite._system.linking import LinkedFile
 
 from .files import read_named
 from .folder import COPIES, MODULES
-from .survey import can_be_replaced
-
-_DELETED = " (deleted)"
-
-
-@dataclass(frozen=True)
-class MappedCode:
-    path: Path
-    is_replaced: bool  # the file that we find at that path is not the one that the process has
-
-
-def process_code(pid: int) -> list[MappedCode]:
-    """The files whose code the process has mapped, with its program first."""
-    process = Path(f"/proc/{pid}")
-    try:
-        rows = [line.split(None, 5) for line in os.fsdecode((process / "maps").read_bytes()).split("\n") if line]
-        names = [os.readlink(process / "exe"), *(row[5] for row in rows if "x" in row[1] and len(row) > 5)]
-    except FileNotFoundError:
-        raise InputError(f"process {pid}: no such process is running a program") from None
-    except OSError as error:
-        raise InputError(f"process {pid}: cannot read it: {error.strerror}; run as its user or as root") from None
-    return [
-        MappedCode(Path(name.removesuffix(_DELETED)), not _is_same(f"{process}/root{name}", name))
-        for name in dict.fromkeys(names)
-        if name.startswith("/") and not name.startswith(("/dev/", "/memfd:", "/SYSV"))  # not files, but a JIT's code
-    ]
-
-
-def _is_same(first: str, second: str) -> bool:
-    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
 
 
 def process_variable(pid: int, name: str) -> str:
-    """As the process was started with it."""
+    """Gives the value that the variable had when the process was started."""
     try:
         entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
     except OSError as error:
@@ -52,7 +23,7 @@ def process_variable(pid: int, name: str) -> str:
 
 
 def files_of_process(pid: int) -> tuple[list[LinkedFile], list[str]]:
-    """Its program and libraries, as its next start will find them; and those that could not be examined."""
+    """Gives the program and libraries that the next start will find, and a gap for each that cannot be examined."""
     program, *others = process_code(pid)
     if not os.path.exists(program.path):
         raise InputError(f"process {pid}: its program {program.path} is not here; run this in its container, if any")

@@ -3,50 +3,43 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from zeroize_patches.x86_64.audit.loader import FILE_NAME
 
 from zeroize_rewrite._batch.cache import file_digest
-from zeroize_rewrite._batch.crypto import crypto_in
-from zeroize_rewrite._core.manifest import find_note
+from zeroize_rewrite._batch.heap_wipe import WIPE
+from zeroize_rewrite._batch.status import MappedCode, Status, process_code
+from zeroize_rewrite._batch.survey import can_be_replaced, crypto_in, is_hardened
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import AppRecord, LibraryCopy, read_record
 from zeroize_rewrite._system.dependencies import load_orders
 from zeroize_rewrite._system.linking import LinkedFile, read_linking
-from zeroize_rewrite._system.locate import read_library
 
-from .folder import COPIES, MODULES, RUN, WIPE
-from .running import MappedCode, folder_of, process_code
-from .survey import can_be_replaced, candidates, heap_gap
-
-
-@dataclass(frozen=True)
-class FolderStatus:
-    record: AppRecord
-    stale: list[str]  # mended by running `app` again
-    unprotected: list[str]  # mended by starting the process again
-    loaded: list[LibraryCopy]
-    notes: list[str]
+from .folder import COPIES, MODULES, RUN, UNFINISHED
+from .running import folder_of
+from .survey import candidates, heap_gap
 
 
-def folder_status(folder: Path, pid: int | None) -> FolderStatus:
+def folder_status(folder: Path, pid: int | None) -> Status:
     record = read_record(folder)
-    folder = folder.resolve()
+    folder, files, gaps = folder.resolve(), len(record.copies), len(record.gaps)
+    if os.path.lexists(folder / UNFINISHED):
+        return Status(files=files, is_interrupted=True)
     mapped = [] if pid is None else process_code(pid)
     stale = [problem for each in record.copies if (problem := _copy_problem(folder, each))]
     needed = (RUN, *(f"{MODULES}/x86_64/{name}" for name in (WIPE, FILE_NAME)))
     stale += [f"{name} is missing from the folder" for name in needed if not os.path.isfile(folder / name)]
     in_process = _read_all([code.path for code in mapped if not code.is_replaced and not folder_of(code.path)])
     orders = load_orders(_read_all([*map(Path, record.files)]), record.library_path, "")
-    stale += _newcomers(record, [*candidates(orders), *filter(can_be_replaced, in_process)])
+    stale += _new_crypto(record, [*candidates(orders), *filter(can_be_replaced, in_process)])
     if pid is None:
-        return FolderStatus(record, stale, [], [], [])
+        return Status(files=files, gaps=gaps, stale=stale)
     loaded = [each for each in record.copies if _has_same_copy(each, mapped)]
     # The order of the maps is not the loader's, so the C library is put last, where the loader has it.
     gap = heap_gap(sorted(in_process, key=lambda file: not (file.is_program or can_be_replaced(file))))
-    return FolderStatus(record, stale, list(_process_problems(record, mapped, loaded)), loaded, [gap] if gap else [])
+    problems, notes = list(_process_problems(record, mapped, loaded)), [gap] if gap else []
+    return Status(files=files, gaps=gaps, stale=stale, unprotected=problems, loaded=len(loaded), notes=notes)
 
 
 def _copy_problem(folder: Path, copy: LibraryCopy) -> str | None:
@@ -68,19 +61,12 @@ def _read_all(paths: list[Path]) -> list[LinkedFile]:
     return files
 
 
-def _newcomers(record: AppRecord, files: list[LinkedFile]) -> Iterator[str]:
+def _new_crypto(record: AppRecord, files: list[LinkedFile]) -> Iterator[str]:
     """An update can bring a library under a new name, or in a place that the loader searches earlier."""
     known = [path for path in (*(each.stock for each in record.copies), *record.left_stock) if os.path.exists(path)]
     for path, file in {file.path.resolve(): file for file in files}.items():
-        if not any(map(path.samefile, known)) and (reason := crypto_in(file)) and not _is_hardened(path):
+        if not any(map(path.samefile, known)) and (reason := crypto_in(file)) and not is_hardened(path):
             yield f"{path} has {reason}, and has no copy"
-
-
-def _is_hardened(path: Path) -> bool:
-    try:
-        return find_note(read_library(path)) is not None
-    except InputError:
-        return False
 
 
 def _has_same_copy(copy: LibraryCopy, mapped: list[MappedCode]) -> bool:

@@ -1,6 +1,5 @@
 """Everything that a program loads, which of it is to be hardened, and what no copy can mend."""
 
-import fnmatch
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,21 +9,20 @@ from pathlib import Path
 from zeroize_patches.x86_64.heap.stand_ins import PROCESS_WIDE
 from zeroize_patches.x86_64.heap.whole_process import ALLOCATOR
 
-from zeroize_rewrite._batch.crypto import crypto_in
+from zeroize_rewrite._batch.survey import ADDED, can_be_replaced, crypto_in, matches
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._system.dependencies import LoadOrder, load_orders
 from zeroize_rewrite._system.linking import LinkedFile
+from zeroize_rewrite._system.root import Needs
 
 from .files import find_file
 
-ADDED = "been named with --add"
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Choice:
     library: LinkedFile
-    needs: list[LinkedFile]
+    needs: Needs
     reason: str  # completes "it has ..."
     is_named: bool  # by the user, and not only needed by another file
 
@@ -64,7 +62,7 @@ def survey(
     for done, file in enumerate(found):
         progress.advance(done, len(found))
         if file not in dropped and (reason := crypto_in(file) or (ADDED if file in added else None)):
-            needs = next(order.needs[file] for order in orders if file in order.needs)
+            needs = next(order.needs(file) for order in orders if file in order.files)
             # A program is always named, so that says nothing about whom an option is meant for.
             is_named = file in added or (not file.is_program and any(file.path.samefile(each.path) for each in named))
             chosen.append(Choice(file, needs, reason, is_named))
@@ -73,17 +71,12 @@ def survey(
 
 
 def candidates(orders: Iterable[LoadOrder]) -> list[LinkedFile]:
-    """The programs and libraries that a copy can stand for. Each once, however many paths lead to it."""
+    """The programs and libraries that can have a copy. Each is given once, however many paths lead to it."""
     found: dict[tuple[int, int], LinkedFile] = {}
     for file in (file for order in orders for file in order.files if can_be_replaced(file) or _can_be_started(file)):
         status = file.path.stat()
         found.setdefault((status.st_dev, status.st_ino), file)
     return list(found.values())
-
-
-def can_be_replaced(file: LinkedFile) -> bool:
-    """Not a program, the C library, the loader or our own heap wipe."""
-    return not file.is_program and file.defines.isdisjoint(("__libc_start_main", "_rtld_global", PROCESS_WIDE))
 
 
 def _can_be_started(file: LinkedFile) -> bool:
@@ -92,26 +85,20 @@ def _can_be_started(file: LinkedFile) -> bool:
 
 
 def _matching(name: str, files: Iterable[LinkedFile]) -> list[LinkedFile]:
-    """A path, or a file's name or SONAME. A name can have wildcards, and can stop before .so or before a version."""
+    """`name` is a path, or a glob for a file's name or SONAME."""
     if "/" in name:
         return [file for file in files if os.path.exists(name) and file.path.samefile(name)]
-    return [
-        file
-        for file in files
-        if any(
-            fnmatch.fnmatchcase(f"{known}.", f"{name}.*") or known == name
-            for known in (file.path.name, file.path.resolve().name, file.soname or "")
-        )
-    ]
+    names = {file: (file.path.name, file.path.resolve().name, file.soname or "") for file in files}
+    return [file for file in names if any(matches(known, name) for known in names[file])]
 
 
 def _required(option: str, name: str, module: LinkedFile | None, files: Sequence[LinkedFile]) -> list[LinkedFile]:
-    matches = _matching(str(module.path) if module else name, files)
-    if not matches and module:
+    found = _matching(str(module.path) if module else name, files)
+    if not found and module:
         raise InputError(f"{option} {name}: the C library and a program that gains privileges can have no copy")
-    if not matches:
+    if not found:
         raise InputError(f"{option} {name}: the program loads no such library that could be hardened")
-    return matches
+    return found
 
 
 def _gaps(order: LoadOrder) -> Iterator[str]:

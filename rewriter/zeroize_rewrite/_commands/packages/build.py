@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from zeroize_rewrite._commands.app.build import check_user_files, options_for_each
+from zeroize_rewrite._batch.survey import check_user_files, options_for_each
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.package import PackageReport

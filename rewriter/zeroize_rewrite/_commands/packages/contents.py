@@ -14,7 +14,7 @@ from .formats.oci import AddedLayer, ImageLayout
 from .harden import TreeHardener, TreeResult
 from .heap_wipe import HeapWipe, plan_heap_wipe
 from .listings import Identity
-from .needs import Surroundings
+from .needs import LibrarySources
 from .survey import Surveyor, TreeSurvey
 from .tree import Tree
 from .workspace import Workspace
@@ -37,7 +37,7 @@ class FileContents(Contents):
     def harden(self, hardener: TreeHardener, identity: Identity | None, root: Root | None) -> TreeResult:
         (survey,) = self.surveys
         system = root or (survey.tree if is_root(survey.tree) else None)
-        return hardener.harden(Surroundings((survey,), system), identity)
+        return hardener.harden(LibrarySources((survey,), system), identity)
 
 
 def is_root(tree: Tree) -> bool:
@@ -77,8 +77,8 @@ class ImageContents(Contents):
     def harden(self, hardener: TreeHardener, identity: Identity | None, root: Root | None) -> TreeResult:
         result, layers = TreeResult(), dict[str, AddedLayer]()
         for image, survey, wipe in zip(self._images, self.surveys, self._wipes, strict=True):
-            library_path = [part for part in image.environment.get("LD_LIBRARY_PATH", "").split(":") if part]
-            own = hardener.harden(Surroundings((survey,), root or image.tree, library_path), None)
+            library_path = image.environment.get("LD_LIBRARY_PATH", "")
+            own = hardener.harden(LibrarySources((survey,), root or image.tree, library_path), None)
             own.members = [structs.replace(member, image=image.stock.id) for member in own.members]
             result.include(own)
             if own.changes or wipe.changes or wipe.variables:

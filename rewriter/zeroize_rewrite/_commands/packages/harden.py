@@ -2,19 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from msgspec import structs
 
+from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused
 from zeroize_rewrite._core.options import Options
-from zeroize_rewrite._errors import InputError, ZeroizeError
+from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.package import Member
 from zeroize_rewrite._reports.text import printable_path
+from zeroize_rewrite._system.linking import read_linking
 
 from .checksums import renew_lists
 from .identity import installers, printable_identity
 from .listings import Identity
-from .members import MemberRewriter
-from .needs import Surroundings
+from .needs import LibrarySources
 from .survey import Finding, InnerArchive, TreeSurvey
 from .tree import Changes
 from .workspace import Workspace
@@ -29,7 +31,7 @@ class TreeResult:
     notes: list[str] = field(default_factory=list)
 
     def include(self, inner: "TreeResult") -> None:
-        """All but its changes, which are to another tree."""
+        """Takes over all but the changes of `inner`, which are to another tree."""
         self.members += inner.members
         self.renewed += inner.renewed
         self.dropped_signatures += inner.dropped_signatures
@@ -38,55 +40,52 @@ class TreeResult:
 
 @dataclass(frozen=True)
 class TreeHardener:
-    rewriter: MemberRewriter
+    rewriter: BatchRewriter[Path]
     options: Mapping[Finding, Options]
     workspace: Workspace
     drops_signatures: bool
 
-    def harden(self, around: Surroundings, identity: Identity | None, obstacle: str | None = None) -> TreeResult:
+    def harden(self, sources: LibrarySources, identity: Identity | None, obstacle: str | None = None) -> TreeResult:
         """`obstacle` says why nothing in this tree may change."""
-        survey, result = around.surveys[0], TreeResult()
+        survey, result = sources.surveys[0], TreeResult()
         named = [finding.file for finding in survey.findings if finding.outcome != "foreign"]
         named += [archive.file for archive in survey.inner]
         packages = installers(survey.tree, {name for file in named for name in file.names})
-        if obstacle is None:
-            chosen = (finding for finding in survey.findings if finding.outcome == "hardened")
-            self.rewriter.harden_ahead({finding: self.options[finding] for finding in chosen}, around)
+        chosen = [finding for finding in survey.findings if finding.outcome == "hardened"]
+        outcomes = dict.fromkeys(chosen, Refused(obstacle)) if obstacle else self._harden_members(chosen, sources)
         for finding in survey.findings:
             package = next((packages[name] for name in finding.file.names if name in packages), identity)
             member = _describe(finding, survey, package)
-            if finding.outcome == "hardened":
-                member = self._harden_member(finding, member, around, obstacle, result.changes)
+            match outcomes.get(finding):
+                case Hardened(content, report):
+                    result.changes |= dict.fromkeys(finding.file.names, content)
+                    member = structs.replace(member, report=report)
+                case Refused(why):
+                    why = printable_path(why.replace(f"{survey.tree.folder}/", ""))
+                    member = structs.replace(member, outcome="refused", why_not=why)
             result.members.append(member)
         for archive in survey.inner:
             package = archive.package.identity or packages.get(archive.file.name, identity)
-            self._harden_archive(archive, around, package, obstacle, result)
+            self._harden_archive(archive, sources, package, obstacle, result)
         renewal = renew_lists(survey.tree, result.changes, self.workspace)
         result.changes |= renewal.changes
         result.renewed += [survey.prefix + name for name in renewal.changes]
         result.notes += [survey.prefix + note for note in renewal.notes]
         return result
 
-    def _harden_member(
-        self, finding: Finding, member: Member, around: Surroundings, obstacle: str | None, changes: Changes
-    ) -> Member:
-        if obstacle:
-            return structs.replace(member, outcome="refused", why_not=obstacle)
-        try:
-            hardened = self.rewriter.harden(finding, around, self.options[finding])
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:  # an image can hold hundreds of files, and an hour's work on the others
-            why = str(error) if isinstance(error, ZeroizeError) else f"internal error ({type(error).__name__})"
-            why = why.removeprefix(f"{finding.file.source}: ").replace(f"{around.surveys[0].tree.folder}/", "")
-            return structs.replace(member, outcome="refused", why_not=printable_path(why))
-        changes |= dict.fromkeys(finding.file.names, hardened.content)
-        return structs.replace(member, report=hardened.report)
+    def _harden_members(
+        self, chosen: list[Finding], sources: LibrarySources
+    ) -> Mapping[Finding, Hardened[Path] | Refused]:
+        jobs = []
+        for finding in chosen:
+            needs = sources.needs(finding.file.name, read_linking(finding.file.source))
+            jobs.append(Job(finding.file.source, finding.sha256, needs, self.options[finding], sources.shown))
+        return dict(zip(chosen, self.rewriter.harden(jobs), strict=True))
 
     def _harden_archive(
         self,
         archive: InnerArchive,
-        around: Surroundings,
+        sources: LibrarySources,
         identity: Identity | None,
         obstacle: str | None,
         result: TreeResult,
@@ -94,13 +93,13 @@ class TreeHardener:
         container = archive.package.container
         if container.signatures and not self.drops_signatures:
             obstacle = obstacle or "its archive is signed; pass --drop-signatures to remove the signature"
-        inner = self.harden(replace(around, surveys=(archive.survey, *around.surveys)), identity, obstacle)
+        inner = self.harden(replace(sources, surveys=(archive.survey, *sources.surveys)), identity, obstacle)
         if inner.changes:
             content = self.workspace.new_path()
             try:
                 container.write(inner.changes, content)
             except InputError as error:
-                return self._harden_archive(archive, around, identity, f"of its archive: {error}", result)
+                return self._harden_archive(archive, sources, identity, f"of its archive: {error}", result)
             result.changes |= dict.fromkeys(archive.file.names, content)
             inner.dropped_signatures += [archive.survey.prefix + name for name in container.signatures]
         return result.include(inner)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from zeroize_patches.x86_64.audit.loader import PLACE
 from zeroize_patches.x86_64.heap import whole_process
 
+from zeroize_rewrite._batch.heap_wipe import FREE_THREADED_GAP, WIPE, is_for_free_threaded_python, is_for_python
 from zeroize_rewrite._batch.substitute import for_each_platform
-from zeroize_rewrite._commands.app.folder import WIPE
-from zeroize_rewrite._commands.app.launch import FREE_THREADED_GAP, is_for_free_threaded_python, is_for_python
-from zeroize_rewrite._commands.app.survey import can_be_replaced
+from zeroize_rewrite._batch.survey import can_be_replaced
 from zeroize_rewrite._core.knowledge.signs import some_of
 from zeroize_rewrite._core.patch.module import shared_library
 from zeroize_rewrite._system.linking import LinkedFile, read_linking
+from zeroize_rewrite._system.search_path import LibrarySearch
 
 from .tree import Changes, Tree
 from .workspace import Workspace
@@ -57,8 +57,9 @@ class HeapWipe:
 
 def plan_heap_wipe(tree: Tree, users: HeapUsers, environment: dict[str, str], workspace: Workspace) -> HeapWipe:
     """Where the wipe could stop a program from starting, it is left out."""
-    glibc = tree.find_library("libc.so.6", (), is_for_musl=False) if tree.has_glibc else None
-    has_threads = not glibc or tree.find_library(_THREADS, (), is_for_musl=False) is not None
+    search = LibrarySearch(tree)
+    glibc = search.find_in_system("libc.so.6", ()) if tree.has_glibc else None
+    has_threads = not glibc or search.find_in_system(_THREADS, ()) is not None
     obstacle = None
     if not glibc and not tree.has_musl:
         obstacle = "it has neither glibc's loader nor musl's in the usual place"

@@ -5,7 +5,7 @@ then is any file replaced, each by one rename. So a name always leads to a whole
 finishes the work. Restoring is the same work, with each original as the file that is wanted.
 """
 
-import fcntl
+import errno
 import hashlib
 import json
 import os
@@ -20,6 +20,7 @@ from msgspec import structs
 
 from zeroize_rewrite._batch.cache import file_digest
 from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._system.outputs import locked
 from zeroize_rewrite._system.root import Root
 
 from .formats.folder import copy_attributes
@@ -50,7 +51,7 @@ class Journal(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class InPlace:
-    """For a folder, or for one file."""
+    """The store and the journal of one folder, or of one file."""
 
     def __init__(self, path: Path) -> None:
         self.path, place = path, path.resolve()
@@ -64,11 +65,11 @@ class InPlace:
         return os.path.lexists(self.store)
 
     def tree(self, shown: str) -> Tree:
-        """As it was before any run."""
+        """Gives the files as they were before any run."""
         originals = {
             name: None if each.stock == _ABSENT else self.original(each)
             for each in self.journal.replacements
-            for name in self.still_ours(each)
+            for name in self.names_still_hardened(each)
         }
         return Tree(self.folder, shown, is_installed=True, originals=originals, only=self.only)
 
@@ -76,7 +77,7 @@ class InPlace:
         return self.store / _ORIGINALS / replacement.id / replacement.kept_as
 
     def digest(self, name: str) -> str | None:
-        """None for what is not a plain file in the folder, which is therefore never touched."""
+        """Returns None for what is not a plain file in the folder, which is therefore never touched."""
         path = self.folder / name
         if Root(self.folder).resolve(name) != name or (self.only or name) != name:
             return None
@@ -84,7 +85,7 @@ class InPlace:
             return _ABSENT
         return file_digest(path) if path.is_file() else None
 
-    def still_ours(self, replacement: Replacement) -> list[str]:
+    def names_still_hardened(self, replacement: Replacement) -> list[str]:
         ours = {replacement.wanted, replacement.earlier} - {replacement.stock, None}
         return [name for name in replacement.names if self.digest(name) in ours]
 
@@ -93,7 +94,7 @@ class InPlace:
 
     def check_originals(self) -> None:
         for each in self.journal.replacements:
-            if (names := self.still_ours(each)) and self.is_original_damaged(each):
+            if (names := self.names_still_hardened(each)) and self.is_original_damaged(each):
                 raise InputError(
                     f"the original of {names[0]} is missing from {self.store}, damaged or unreadable;"
                     " run as the user who hardened it, or install that file again"
@@ -116,9 +117,9 @@ class InPlace:
             moved = [name for name, stamp in stamps.items() if stamp_of((self.folder / name).lstat()) != stamp]
             if moved or self.journal != planned_from:
                 raise InputError(f"{moved[0] if moved else 'it'} changed while it was being hardened; run this again")
-            self._sweep()
+            self._remove_unused()
             try:
-                earlier = {name: each for each in self.journal.replacements for name in self.still_ours(each)}
+                earlier = {name: each for each in self.journal.replacements for name in self.names_still_hardened(each)}
                 replacements = [
                     self._prepare(names, content, earlier, names[0] in lists)
                     for names, content in tree.grouped(changes)
@@ -127,10 +128,13 @@ class InPlace:
                 if replacements:
                     self._check_folders(replacements)
                     _sync(self.store / _ORIGINALS, *self.store.glob(_NEW), self.store, self.folder)
+                self._write_journal(Journal(state="hardening", replacements=replacements, seen=seen, gaps=gaps))
             except BaseException:
-                self._sweep()
+                self.journal = self._read_journal()
+                if self.journal.state == "done":  # the new journal is not on disk, so nothing names the new files
+                    self._remove_unused()
                 raise
-            self._carry_out(Journal(state="hardening", replacements=replacements, seen=seen, gaps=gaps))
+            self._replay()
 
     def restore(self) -> tuple[list[str], list[str]]:
         """The names that were restored, and those that something else has changed since, which stay as they are."""
@@ -145,7 +149,8 @@ class InPlace:
                 for name in each.names
                 if name not in restored and self.digest(name) != each.stock
             ]
-            self._carry_out(Journal(state="restoring", replacements=undoing))
+            self._write_journal(Journal(state="restoring", replacements=undoing))
+            self._replay()
         return restored, changed
 
     def _new(self, replacement: Replacement) -> Path:
@@ -155,7 +160,7 @@ class InPlace:
         """An interrupted run can leave some names of one file with the last run's content, and some with its own."""
         undoing = []
         for each in self.journal.replacements:
-            names = [name for name in self.still_ours(each) if name not in but]
+            names = [name for name in self.names_still_hardened(each) if name not in but]
             for written in dict.fromkeys(map(self.digest, names)):
                 same = [name for name in names if self.digest(name) == written]
                 undoing.append(structs.replace(each, names=same, wanted=each.stock, earlier=written))
@@ -192,6 +197,8 @@ class InPlace:
                     copy_attributes(path, new)
                 _sync(new)
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise InputError(f"{error.strerror}; nothing was changed. Make room, and run this again") from None
             raise InputError(
                 f"{names[0]} cannot be kept by a hard link and replaced with the same owner ({error.strerror});"
                 " nothing was changed. Run as its owner, or write a copy with -o"
@@ -201,10 +208,6 @@ class InPlace:
     def _check_folders(self, replacements: Sequence[Replacement]) -> None:
         for name in (name for each in replacements for name in each.names):
             _check_writable(next(parent for parent in (self.folder / name).parents if parent.exists()))
-
-    def _carry_out(self, journal: Journal) -> None:
-        self._write_journal(journal)
-        self._replay()
 
     def _replay(self) -> None:
         for each in self.journal.replacements:
@@ -220,7 +223,7 @@ class InPlace:
             structs.replace(each, earlier=None) for each in self.journal.replacements if each.wanted != each.stock
         ]
         self._write_journal(structs.replace(self.journal, state="done", replacements=lasting))
-        self._sweep()
+        self._remove_unused()
 
     def _put(self, source: Path | None, target: Path) -> None:
         if source is None:
@@ -232,7 +235,7 @@ class InPlace:
             os.replace(self.store / _SCRATCH, target)
         _sync(target.parent)
 
-    def _sweep(self) -> None:
+    def _remove_unused(self) -> None:
         """Removes what the finished journal does not name."""
         if not self.exists:
             return
@@ -257,7 +260,7 @@ class InPlace:
         _sync(self.store)
 
     def _read_journal(self) -> Journal:
-        """Without one, no file has been replaced."""
+        """If there is no journal, no file has been replaced."""
         path = self.store / _JOURNAL
         inner = [self.store, path, self.store / _NEW, self.store / _ORIGINALS]
         try:
@@ -265,7 +268,7 @@ class InPlace:
                 raise ValueError("its folder holds a symbolic link")
             if not path.exists():
                 return Journal()
-            document = json.loads(path.read_bytes()) if path.is_file() else None
+            document = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else None
             match document:
                 case {"format": str(form), "version": int(version)} if form == _FORMAT and version > _VERSION:
                     raise InputError(f"{path}: it has format {version}; install a newer zeroize-rewrite")
@@ -280,14 +283,9 @@ class InPlace:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Never while workers are forked: one that outlived a killed run would hold the lock."""
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with locked(self.folder):
             self.journal = self._read_journal()
             yield
-        finally:
-            os.close(descriptor)
 
 
 def _check_writable(folder: Path) -> None:

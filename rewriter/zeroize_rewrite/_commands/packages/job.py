@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from zeroize_rewrite._batch.cache import file_digest
-from zeroize_rewrite._commands.app.build import gaps_in
+from zeroize_rewrite._batch.rewriter import BatchRewriter, gaps_in, notes_on
 from zeroize_rewrite._core.knowledge.signs import some_of
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError
@@ -23,7 +23,6 @@ from .formats.oci import is_image
 from .harden import TreeHardener, TreeResult
 from .identity import printable_identity
 from .in_place import InPlace
-from .members import MemberRewriter
 from .opening import OpenPackage, is_package, open_archive
 from .outputs import copy_file
 from .request import PackageRequest
@@ -66,7 +65,7 @@ class PackageJob:
         self._result, self._content = TreeResult(), self._stock
 
     def harden(self, options: Mapping[Finding, Options], root: Root | None, progress: Progress) -> PackageReport:
-        rewriter = MemberRewriter(self._workspace, self._request.uses_cache, progress)
+        rewriter = BatchRewriter(self._workspace.keep, self._request.uses_cache, progress)
         hardener = TreeHardener(rewriter, options, self._workspace, self._request.drops_signatures)
         self._result = result = self.contents.harden(hardener, self._package.identity, root)
         container = self._package.container
@@ -131,7 +130,8 @@ class PackageJob:
             *contents.gaps,
             *(gap for each in surveys for gap in each.gaps),
         ]
-        notes = [*_weak_points(result.members), *contents.notes, *result.notes, *self._notes(), *self._package.notes]
+        reports = {member.path: member.report for member in result.members if member.report}
+        notes = [*notes_on(reports), *contents.notes, *result.notes, *self._notes(), *self._package.notes]
         return PackageReport(
             tool_version=version("zeroize-rewrite"),
             kind=kind,
@@ -192,15 +192,6 @@ def _member_gaps(members: list[Member], examined: int) -> Iterator[str]:
             yield f"{member.path} was not examined: {member.why_not}"
     if not examined and (foreign := [member for member in members if member.outcome == "foreign"]):
         yield f"none of its native code is for x86-64 Linux, as with {foreign[0].path}: {foreign[0].why_not}"
-
-
-def _weak_points(members: list[Member]) -> Iterator[str]:
-    reports = {member.path: member.report for member in members if member.report}
-    yield from (f"weakened: {text}" for report in reports.values() for text in report.weakened)
-    keeping = [os.path.basename(path) for path, each in reports.items() if any(entry.kept for entry in each.entries)]
-    if keeping:
-        names = some_of(dict.fromkeys(keeping))
-        yield f"result registers are kept in {names}; name each with --add, and give --header or --returns scalar"
 
 
 def _describe(path: Path, content: Path) -> PackageFile:

@@ -1,28 +1,57 @@
 """Where a member's libraries come from: the package, the packages around it, and then the system that it runs on."""
 
-import os
 import posixpath
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from zeroize_rewrite._system.linking import LinkedFile
-from zeroize_rewrite._system.locate import search
-from zeroize_rewrite._system.root import Needs, Root, own_folders
-from zeroize_rewrite._system.search_path import split_folders
-from zeroize_rewrite._system.system_loader import MUSL_LOADER, PART_OF_MUSL, PLAIN_LOADER
+from zeroize_rewrite._system.root import Needs, Root, ThisMachine
+from zeroize_rewrite._system.search_path import LibrarySearch, Requester
 
 from .survey import TreeSurvey
+from .tree import Tree
+
+
+class _MachineWithPackage(ThisMachine):
+    """This machine, as it is once the package is installed."""
+
+    def __init__(self, tree: Tree) -> None:
+        super().__init__()
+        self._tree = tree
+
+    def file(self, name: str) -> Path | None:
+        inside = name.removeprefix(f"{self._tree.folder}/")
+        if inside != name and not self._tree.is_installed:  # an archive's temporary folder has no neighbours
+            return self._tree.file(inside)
+        return self._tree.file(inside) or super().file(name)
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class LibrarySources:
     surveys: tuple[TreeSurvey, ...]  # the member's own tree first
     system: Root | None  # None for this machine
-    library_path: Sequence[str] = ()  # an image's LD_LIBRARY_PATH
+    library_path: str = ""  # an image's LD_LIBRARY_PATH
 
     def needs(self, name: str, file: LinkedFile) -> Needs:
-        return {needed: self._find(needed, name, file) for needed in file.needed}
+        tree, folder = self.surveys[0].tree, Path("/", name).parent
+        if self.system:
+            chain = [Requester(file, folder)]
+            own, system = LibrarySearch(tree, self.library_path), LibrarySearch(self.system, self.library_path)
+        else:
+            chain = [Requester(file, (tree.folder / name).parent)]
+            own, system = LibrarySearch(_MachineWithPackage(tree)), LibrarySearch()
+
+        def find(needed: str) -> Path | None:
+            if tree is self.system:
+                return own.find(needed, chain) or self._by_name(needed, name, file)
+            return (
+                own.find_by_paths(needed, chain)
+                or self._by_name(needed, name, file)
+                or tree.first_library([f"{folder}/{needed}"])
+                or (system.find(needed, chain) if self.system else system.find_in_system(needed, chain))
+            )
+
+        return {needed: find(needed) for needed in file.needed}
 
     def shown(self, path: Path) -> str:
         for survey in self.surveys:
@@ -30,25 +59,8 @@ class Surroundings:
                 return survey.tree.shown + name
         return str(path)
 
-    def _find(self, needed: str, name: str, file: LinkedFile) -> Path | None:
-        tree, folders = self.surveys[0].tree, own_folders(file, name, self.library_path)
-        if file.is_for_musl and PART_OF_MUSL.match(needed):
-            return (self.system or Root(Path("/"))).file(MUSL_LOADER)
-        if found := tree.first_library(f"{folder}/{needed}" for folder in folders):
-            return found
-        if tree is self.system:
-            return tree.find_library(needed, folders, file.is_for_musl) or self._by_name(needed, name, file)
-        if found := self._by_name(needed, name, file):
-            return found
-        if self.system:
-            return self.system.find_library(needed, folders, file.is_for_musl)
-        # An archive's $ORIGIN is a temporary folder, which has no neighbours.
-        origin = (tree.folder / name).parent if tree.is_installed else Path(os.devnull)
-        here = split_folders(file.runpath or file.rpath, origin, PLAIN_LOADER)
-        return search(Path(needed).name, [*here, str(origin)]) if Path(needed).name else None
-
     def _by_name(self, needed: str, name: str, file: LinkedFile) -> Path | None:
-        """As for a JNI library, whose neighbours Java loads first. The nearest one for the same C library wins."""
+        """A host such as Java may load any member first. The nearest one for the same C library is taken."""
         for survey in self.surveys:
             fitting = [each.name for each in survey.providers.get(needed, ()) if each.is_for_musl == file.is_for_musl]
             if fitting and (survey is self.surveys[0] or survey.tree is not self.system):

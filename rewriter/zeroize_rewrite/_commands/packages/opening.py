@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from zeroize_analysis.elf.dynamic import ELF_MAGIC
+
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.package import PackageKind
-from zeroize_rewrite._system.search_path import ELF_MAGIC, read_head
+from zeroize_rewrite._system.linking import read_head
 
 from .formats.compression import PLAIN, compression_of, damage_refused
 from .formats.container import Container

@@ -1,13 +1,19 @@
 """Where a package's copy goes, and putting it there whole or not at all."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._system.outputs import DEFAULT_FOLDER, check_writable
+from zeroize_rewrite._system.outputs import (
+    DEFAULT_FOLDER,
+    check_writable,
+    locked,
+    remove_temporaries,
+    temporary_beside,
+    write_atomically,
+)
 
 
 def copy_path(output: Path | str | None, package: Path, is_one_of_several: bool) -> Path:
@@ -31,30 +37,17 @@ def check_copies(copies: Sequence[tuple[Path, Path]], others: Sequence[Path], in
             raise InputError(f"{output}: it is within the input {package}; choose another place with -o, or --in-place")
         if os.path.lexists(output) and not (output.is_dir() and not os.listdir(output)):
             raise InputError(f"{output}: it exists and is not an empty folder; remove it, or choose another with -o")
-        check_writable([output.resolve().with_name(_temporary_name())], [])
+        check_writable([temporary_beside(output.resolve())], [])
         if inside := [path for path in others if path.resolve() == output.resolve()]:
             raise InputError(f"{inside[0]}: it is another output of this command; choose another name")
     check_writable([*(output for package, output in copies if not package.is_dir()), *others], inputs)
 
 
 def write_copies(writers: Mapping[Path, Callable[[Path], None]]) -> None:
-    """Each is complete beside its place before any takes that place."""
-    places = {output: output.resolve() if output.is_dir() else output for output in writers}
-    staged = {output: place.with_name(_temporary_name()) for output, place in places.items()}
-    try:
-        for output, write in writers.items():
-            staged[output].parent.mkdir(parents=True, exist_ok=True)
-            write(staged[output])
-        for output, place in places.items():
-            os.replace(staged[output], place)
-    except OSError as error:
-        raise InputError(f"{output}: it cannot be written ({error.strerror}); choose another place") from None
-    finally:
-        for temporary in staged.values():
-            if os.path.isdir(temporary):
-                shutil.rmtree(temporary, ignore_errors=True)
-            elif os.path.lexists(temporary):
-                temporary.unlink()
+    places = {output.resolve() if output.is_dir() else output: write for output, write in writers.items()}
+    with locked(*(place.parent for place in places)):
+        remove_temporaries(places)
+        write_atomically(places)
 
 
 def copy_file(content: Path, like: Path, target: Path) -> None:
@@ -63,7 +56,3 @@ def copy_file(content: Path, like: Path, target: Path) -> None:
         shutil.copyfileobj(source, output)
         output.flush()
         os.fsync(output.fileno())
-
-
-def _temporary_name() -> str:
-    return f".zeroize-{secrets.token_hex(6)}"

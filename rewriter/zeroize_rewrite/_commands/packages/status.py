@@ -3,10 +3,9 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from zeroize_rewrite._commands.app.running import process_code
+from zeroize_rewrite._batch.status import Status, process_code
 from zeroize_rewrite._progress import SILENT
 
 from .in_place import InPlace
@@ -16,24 +15,14 @@ from .tree import Tree
 from .workspace import Workspace
 
 
-@dataclass(frozen=True)
-class InPlaceStatus:
-    files: int
-    gaps: int  # that the run reported
-    is_interrupted: bool
-    stale: list[str]  # mended by hardening in place again
-    unprotected: list[str]  # mended by starting the process again
-    loaded: int
-
-
-def in_place_status(place: InPlace, pid: int | None) -> InPlaceStatus:
+def in_place_status(place: InPlace, pid: int | None) -> Status:
     journal = place.journal
     hardened = [each for each in journal.replacements if not each.is_list]
     if journal.state != "done" or not journal.replacements:
-        return InPlaceStatus(len(hardened), 0, True, [], [], 0)
+        return Status(files=len(hardened), is_interrupted=True)
     stale = []
     for each in hardened:
-        ours = place.still_ours(each)
+        ours = place.names_still_hardened(each)
         for name in (name for name in each.names if name not in ours):
             is_there = os.path.lexists(place.folder / name)
             stale.append(f"{name} {'has changed since it was hardened' if is_there else 'is gone'}")
@@ -41,17 +30,17 @@ def in_place_status(place: InPlace, pid: int | None) -> InPlaceStatus:
         if ours and os.access(place.original(each).parents[1], os.X_OK) and place.is_original_damaged(each):
             stale.append(f"the original of {ours[0]} is missing or damaged, so install that file again")
     names = {name for each in hardened for name in each.names}
-    stale += _newcomers(place, names)
+    stale += _new_crypto(place, names)
     if pid is None:
-        return InPlaceStatus(len(hardened), journal.gaps, False, stale, [], 0)
+        return Status(files=len(hardened), gaps=journal.gaps, stale=stale)
     mapped = [code for code in process_code(pid) if code.path in {place.folder / name for name in names}]
     unprotected = [f"it has loaded an earlier {code.path}" for code in mapped if code.is_replaced]
     if not mapped:
         unprotected.append("it has loaded none of the hardened files")
-    return InPlaceStatus(len(hardened), journal.gaps, False, stale, unprotected, len(mapped))
+    return Status(files=len(hardened), gaps=journal.gaps, stale=stale, unprotected=unprotected, loaded=len(mapped))
 
 
-def _newcomers(place: InPlace, known: set[str]) -> Iterator[str]:
+def _new_crypto(place: InPlace, known: set[str]) -> Iterator[str]:
     """An update can bring a library under a new name."""
     if place.journal.seen is None:
         return

@@ -1,26 +1,25 @@
 """Goes through a tree and the archives inside it, and chooses what to harden."""
 
-import fnmatch
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from zeroize_analysis.elf.dynamic import IDENTITY_BYTES
+
 from zeroize_rewrite._batch.cache import file_digest
-from zeroize_rewrite._batch.crypto import crypto_in
-from zeroize_rewrite._commands.app.survey import ADDED, can_be_replaced
-from zeroize_rewrite._core.manifest import find_note
+from zeroize_rewrite._batch.survey import ADDED, can_be_replaced, crypto_in, is_hardened, matches
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.package import MemberOutcome
-from zeroize_rewrite._system.linking import LinkedFile, read_linking
-from zeroize_rewrite._system.locate import MAX_BYTES, read_library
+from zeroize_rewrite._system.linking import read_linking
+from zeroize_rewrite._system.locate import MAX_BYTES
 
 from .formats.zips import is_inner_archive, may_hold_elf
 from .heap_wipe import HeapUsers
 from .limits import MOST_ARCHIVES_DEEP, UnsafeArchiveError
 from .opening import OpenPackage, open_zip
-from .platforms import HEAD_BYTES, is_elf_code, platform_by_header, platform_by_linking
+from .platforms import is_elf_code, platform_by_header, platform_by_linking
 from .tree import Tree, TreeFile
 from .workspace import Workspace
 
@@ -86,13 +85,13 @@ class Surveyor:
                 self._progress.advance(done, len(tree.files))
             try:
                 with file.source.open("rb") as content:
-                    head = content.read(HEAD_BYTES)
+                    head = content.read(IDENTITY_BYTES)
             except OSError as error:
                 found.gaps.append(f"{prefix}{file.name} was not examined: {error.strerror}")
                 continue
             if platform := platform_by_header(file.name, head):
                 found.findings.append(_finding(file, "foreign", why_not=f"it is built for {platform}"))
-            elif is_elf_code(head):
+            elif is_elf_code(head) and not file.name.endswith(".debug"):
                 found.findings += filter(None, [self._examine(file, found, takes_all)])
             elif head and any(map(is_inner_archive, file.names)):
                 self._enter(file, found, workspace)
@@ -118,7 +117,7 @@ class Surveyor:
             return _finding(file, "refused", why_not=str(error).removeprefix(f"{file.source}: "))
         if platform := platform_by_linking(linked):
             return _finding(file, "foreign", why_not=f"it is built for {platform}")
-        if not _has_code(linked):
+        if all(start == end for start, end in linked.code):  # as in a separate debug file
             return None
         found.examined += 1
         found.heap_users.observe(paths[0], linked)
@@ -134,7 +133,7 @@ class Surveyor:
         is_left_out = is_dropped and not is_added
         if linked.is_program and linked.interpreter is None and not is_left_out:
             found.heap_users.static_with_crypto.append(paths[0])
-        if _is_hardened(file):
+        if is_hardened(file.source):
             return _finding(file, "already hardened", reason)
         if is_left_out:
             return _finding(file, "dropped", reason)
@@ -157,13 +156,13 @@ class Surveyor:
         found.inner.append(InnerArchive(file, package, self.survey(package.container.tree, workspace, f"{path}!/")))
 
     def _matches(self, globs: Sequence[str], paths: Sequence[str], soname: str | None = None) -> bool:
-        """A glob with a slash is for the whole path. A name can stop before .so or before a version."""
+        """A glob with a slash is for the whole path. Any other is for a name or a SONAME."""
         names = [*map(posixpath.basename, paths), *filter(None, [soname])]
         matching = {
             glob
             for glob in globs
             for known in (paths if "/" in glob else names)
-            if fnmatch.fnmatchcase(f"{known}.", f"{glob.removeprefix('./').lstrip('/')}.*") or known == glob
+            if matches(known, glob.removeprefix("./").lstrip("/"))
         }
         self._matched |= matching
         return bool(matching)
@@ -171,15 +170,3 @@ class Surveyor:
 
 def _finding(file: TreeFile, outcome: MemberOutcome, reason: str | None = None, why_not: str | None = None) -> Finding:
     return Finding(file, file_digest(file.source) or "", outcome, reason, why_not)
-
-
-def _has_code(file: LinkedFile) -> bool:
-    """A separate debug file has none."""
-    return any(start < end for start, end in file.code) and not file.path.name.endswith(".debug")
-
-
-def _is_hardened(file: TreeFile) -> bool:
-    try:
-        return find_note(read_library(file.source)) is not None
-    except InputError:
-        return False

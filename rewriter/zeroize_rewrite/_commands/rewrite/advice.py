@@ -14,7 +14,7 @@ _PACKED_IN_A_WHEEL = re.compile(r"-[0-9a-f]{8}\.so")
 
 
 def how_to_load(stock: Path, output: Path, image: Image) -> Iterator[str]:
-    """The ways that work for this file. A library may be a plug-in too, as libp11-kit is."""
+    """Gives each method that works for this file. A library may be a plug-in too, as libp11-kit is."""
     if image.is_program:
         yield "run it in the stock program's place; `zeroize-rewrite app` also covers its libraries and its heap"
         return

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.image import DT, FUNC, Image
+from zeroize_analysis.elf.image import FUNC, Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.errors import BinaryError
 from zeroize_analysis.facts import Floats
@@ -18,9 +18,12 @@ from zeroize_patches.specs import HANDLER_ALLOWANCE
 
 from zeroize_rewrite._core.knowledge.policy import Policy
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._system.locate import read_library, search
+from zeroize_rewrite._reports.text import printable_path
+from zeroize_rewrite._system.dependencies import possible_libraries
+from zeroize_rewrite._system.linking import read_linking
+from zeroize_rewrite._system.locate import read_library
 from zeroize_rewrite._system.root import Needs
-from zeroize_rewrite._system.system_loader import MUSL_LOADER
+from zeroize_rewrite._system.search_path import LibrarySearch, requester
 
 from .c_library import Paths, c_library, is_worth_analysing
 from .reserves import find_reserves
@@ -48,24 +51,25 @@ class Allowances:
         linked_in: Iterable[str] = (),
         processes: int = 1,
     ) -> None:
-        """`beside` are other libraries of the same command; their folders are searched first.
+        """`beside` are the other libraries of the same command. `needs` are the dependencies, if they are known.
 
         `linked_in` are functions of the file itself that count as imports.
         """
-        self._needs, self._processes = needs, processes
+        self._processes = processes
         given = [policy.allowances for policy in reversed(policies)]
         self.callback = next((a.callback for a in given if a.callback is not None), libc.CALLBACK_ALLOWANCE)
         self._unknown = next((a.unknown_import for a in given if a.unknown_import is not None), libc.UNKNOWN_ALLOWANCE)
         self.dependencies: dict[str, str] = {}  # path -> SHA-256
         self.notes: list[str] = []
         self.found: dict[str, tuple[int, str]] = {}  # import -> bytes, and where the figure comes from
-        self._stack_arguments: dict[str, int] = {}  # of the functions in analysed dependencies
+        self._stack_arguments: dict[str, int | None] = {}  # of the functions in analysed dependencies
         self._c_depths: dict[Path, dict[str, Paths]] = {}
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
         imports += [libc.TLS_DESCRIPTOR, *linked_in]
         formatted = [name for name in imports if format_position(name) is not None]
         imports += [libc.converting(name, floats) for name in formatted for floats in Floats if floats]
-        is_musl = any(name == "libc.so" or "musl" in name for name in image.tag_strings(DT.NEEDED))
+        file = read_linking(path, image.data)
+        is_musl = file.is_for_musl
         is_musl |= image.is_static and any(symbol.name == "__init_libc" for symbol in image.local_symbols)
         raisable = set()
         for name in imports:
@@ -86,24 +90,15 @@ class Allowances:
                 self.found[name] = libc.allowance(name, is_musl), f"table of the C library{caveat}"
             if is_worth_analysing(name) and name != libc.TLS_DESCRIPTOR:
                 raisable.add(name)
-        origin = str(path.resolve().parent)
-        paths = image.tag_strings(DT.RUNPATH) or image.tag_strings(DT.RPATH)
-        folders = [str(other.parent) for other in beside]
-        folders += [f.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for p in paths for f in p.split(":") if f]
-        for needed in image.tag_strings(DT.NEEDED):
-            if not any(fnmatch.fnmatchcase(needed, glob) for glob in SYSTEM_LIBRARIES):
-                self._analyse(needed, [*folders, origin], set(imports) - self.found.keys())
+        for needed in file.needed:
+            if not _is_one_of(needed, SYSTEM_LIBRARIES):
+                paths = possible_libraries(needed, file, beside) if needs is None else filter(None, [needs.get(needed)])
+                self._analyse_each(printable_path(needed), list(paths), set(imports) - self.found.keys())
         raisable = {name for name in raisable if libc.is_known(name) or name not in self.found}
-        for needed in image.tag_strings(DT.NEEDED):
-            if any(fnmatch.fnmatchcase(needed, glob) for glob in _C_LIBRARY):
-                self._raise_floors(needed, self._find(needed, folders, is_musl), raisable)
-
-    def _find(self, needed: str, folders: Sequence[str], is_musl: bool = False) -> Path | None:
-        if self._needs is not None:
-            return self._needs.get(needed)
-        if is_musl:
-            return Path(MUSL_LOADER)
-        return search(Path(needed).name, folders) if Path(needed).name else None
+        for needed in file.needed:
+            if _is_one_of(needed, _C_LIBRARY):
+                found = LibrarySearch().find(needed, [requester(file)]) if needs is None else needs.get(needed)
+                self._raise_floors(printable_path(needed), found, raisable)
 
     def share_c_depths(self) -> None:
         """Spares the next library that analysis, where these allowances come from another process."""
@@ -124,7 +119,7 @@ class Allowances:
 
     def _raise_floors(self, needed: str, path: Path | None, names: set[str]) -> None:
         try:
-            if path is None or not path.exists():
+            if path is None:
                 raise InputError("it was not found")
             installed = c_library(path)
             depths = self._c_depths[path] = installed.depths(names)
@@ -144,11 +139,17 @@ class Allowances:
                 self.found[name] = size, source
                 self.dependencies[str(path)] = installed.digest
 
-    def _analyse(self, needed: str, folders: list[str], wanted: set[str]) -> None:
+    def _analyse_each(self, needed: str, paths: Sequence[Path], wanted: set[str]) -> None:
+        """If several files may be loaded under the name, each import gets the most that any of them takes."""
+        if not paths:
+            self.notes.append(
+                f"{needed} was not analysed, so its functions get the default allowance: it was not found"
+            )
+        for path in paths:
+            self._analyse(needed, path, wanted)
+
+    def _analyse(self, needed: str, path: Path, wanted: set[str]) -> None:
         try:
-            path = self._find(needed, folders)
-            if path is None:
-                raise InputError("it was not found")
             image = read_library(path)
             exports = {
                 s.name: s.value for _, s in image.exports if s.name in wanted and s.type == FUNC and not s.version
@@ -165,11 +166,18 @@ class Allowances:
         reserves = find_reserves(program, assumptions, reach)
         bounds = find_bounds(program, assumptions, reach, reserves.dying_calls)
         for name, address in exports.items():
-            if not (reach[address].hidden_arguments or reach[address].indexes_frame):
-                self._stack_arguments[name] = reach[address].stack_arguments
+            is_counted = not (reach[address].hidden_arguments or reach[address].indexes_frame)
+            earlier = self._stack_arguments.get(name, 0)
+            arguments = max(earlier, reach[address].stack_arguments) if is_counted and earlier is not None else None
+            self._stack_arguments[name] = arguments
             bound, most = bounds[address], reserves.functions[address].certain + _BEYOND_CERTAIN
             if isinstance(bound, Bounded) and bound.size <= most:
-                self.found[name] = bound.size, f"analysis of {needed}"
+                found = bound.size, f"analysis of {needed}"
             else:
                 why = f"a rare path takes {bound.size} bytes" if isinstance(bound, Bounded) else str(bound)
-                self.found[name] = most, f"usual path in {needed}, which may go deeper ({why}); harden it too"
+                found = most, f"usual path in {needed}, which may go deeper ({why}); harden it too"
+            self.found[name] = max(found, self.found.get(name, found))
+
+
+def _is_one_of(needed: str, globs: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(Path(needed).name, glob) for glob in globs)

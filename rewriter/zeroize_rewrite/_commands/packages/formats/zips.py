@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from zeroize_analysis.elf.dynamic import ELF_MAGIC
+
 from zeroize_rewrite._commands.packages.tree import Changes, Tree
 from zeroize_rewrite._commands.packages.workspace import Workspace
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._system.search_path import ELF_MAGIC
 
 from .compression import damage_refused
 from .container import Container

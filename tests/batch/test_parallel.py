@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import packing
 from support.packing import binaries, command, outcomes
-from zeroize_rewrite._batch import side_by_side
+from zeroize_rewrite._batch import parallel
 from zeroize_rewrite._core import pipeline as _pipeline
 
 __all__ = ["binaries", "command"]
@@ -26,7 +26,7 @@ def libraries(binaries, monkeypatch):
 def both_ways(command, monkeypatch, stock, outputs, code=0):
     alone, together = outputs
     assert "at a time" not in command(*stock, "--no-cache", *alone, code=code)
-    monkeypatch.setattr(side_by_side, "LEAST_SIZE", 0)
+    monkeypatch.setattr(parallel, "LEAST_SIZE", 0)
     return command(*stock, "--no-cache", *together, code=code)
 
 
@@ -58,7 +58,7 @@ def test_what_a_worker_fails_at_is_done_again_alone(command, libraries, monkeypa
         return apply_plan(plan, image, frames)
 
     monkeypatch.setattr(_pipeline, "apply_plan", failing)
-    monkeypatch.setattr(side_by_side, "LEAST_SIZE", 0)
+    monkeypatch.setattr(parallel, "LEAST_SIZE", 0)
     is_refused = fault == "raises"
     printed = command(packing.wheel(libraries), "--no-cache", "--report", "report.json", code=1 if is_refused else 0)
     assert outcomes() == dict.fromkeys(NAMES, "hardened") | ({NAMES[1]: "refused"} if is_refused else {})

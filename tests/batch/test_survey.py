@@ -4,7 +4,7 @@ import struct
 
 import pytest
 from support.building import tool
-from zeroize_rewrite._batch.crypto import crypto_in
+from zeroize_rewrite._batch.survey import crypto_in
 from zeroize_rewrite._commands.app.files import find_file
 from zeroize_rewrite._core.knowledge.signs import SearchedBytes, signs
 
@@ -54,7 +54,7 @@ def test_ordinary_libraries_hold_none(name):
 def test_a_profile_or_an_export_is_enough(monkeypatch):
     assert crypto_in(find_file("libsodium.so")) == "the exports of the libsodium profile"
     assert crypto_in(find_file("libgmp.so")) == "the exports of the gmp profile"
-    monkeypatch.setattr("zeroize_rewrite._batch.crypto.find_profile", lambda *_: None)
+    monkeypatch.setattr("zeroize_rewrite._batch.survey.find_profile", lambda *_: None)
     assert crypto_in(find_file("libgmp.so")) == "modular exponentiation"
 
 

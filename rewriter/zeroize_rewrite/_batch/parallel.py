@@ -13,7 +13,7 @@ from .cache import Rewritten
 
 # A smaller file is done sooner than another process has imported angr.
 LEAST_SIZE = 100_000
-# Each may take a gigabyte or more.
+# Each rewrite may take a gigabyte or more.
 _MOST_AT_ONCE = 4
 _Key = TypeVar("_Key")
 
@@ -21,10 +21,10 @@ _Key = TypeVar("_Key")
 class PendingFile(NamedTuple):
     shown: str
     size: int
-    rewrite: Callable[[], Rewritten]  # silent, and on one core
+    rewrite: Callable[[], Rewritten]  # shows no progress, and uses one core
 
 
-def side_by_side(files: Mapping[_Key, PendingFile], progress: Progress) -> Iterator[tuple[_Key, Rewritten]]:
+def in_parallel(files: Mapping[_Key, PendingFile], progress: Progress) -> Iterator[tuple[_Key, Rewritten]]:
     """Gives results in any order. The caller does the other files itself, and so meets any error."""
     large = sorted((key for key, file in files.items() if file.size >= LEAST_SIZE), key=lambda key: -files[key].size)
     processes = min(len(large), len(os.sched_getaffinity(0)), _MOST_AT_ONCE)
