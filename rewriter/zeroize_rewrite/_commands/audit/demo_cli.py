@@ -6,8 +6,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from zeroize_rewrite import Options, rewrite
 from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display, show
+from zeroize_rewrite._core.options import Options
 
 from .limits import words_of
 
@@ -22,6 +22,8 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from zeroize_rewrite._core.pipeline import prepare
+
     from . import demo
 
     key = os.urandom(demo.KEY_BYTES)
@@ -31,7 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
         hardened = replace(stock, library=folder / "hardened.so")
         options = Options(only=[stock.function], returns="scalar")
         with progress_display() as progress:
-            rewrite(stock.library, hardened.library, options, progress=progress.begin)
+            (outcome,) = prepare([stock.library], hardened.library, options, False, progress)
+        hardened.library.write_bytes(outcome.hardened.data)
         before, after = demo.steal(stock, key, folder), demo.steal(hardened, key, folder)
 
     show(

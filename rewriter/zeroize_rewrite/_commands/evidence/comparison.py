@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from zeroize_rewrite._commands.app.folder import WIPE
+from zeroize_rewrite._batch.heap_wipe import WIPE
 from zeroize_rewrite._reports.evidence import Claim, Copies, SearchRun, SecretRow, SecretTally, Side, TestOutcome
 from zeroize_rewrite._reports.search import Caller, Search, SecretFind
 
