@@ -46,7 +46,7 @@ class AppRecord(msgspec.Struct, frozen=True, kw_only=True):
 def read_record(folder: Path) -> AppRecord:
     path = folder / RECORD
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_text(encoding="utf-8"))
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise ValueError("it is another program's file")
         if isinstance(document.get("version"), int) and document["version"] > _VERSION:

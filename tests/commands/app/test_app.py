@@ -234,11 +234,9 @@ def test_status_of_something_else(command, content):
     assert "app.json" in command("status", ".", code=2)
 
 
-def test_a_record_saved_by_an_editor_reads_the_same(vendor, command):
-    text = Path("out/app.json").read_text().replace("\n", "\r\n")
-    for encoding in ("utf-8-sig", "utf-16"):
-        Path("out/app.json").write_text(text, encoding)
-        command("status", "out")
+def test_a_record_that_is_not_utf_8_is_refused(vendor, command):
+    Path("out/app.json").write_text(Path("out/app.json").read_text(), "utf-16")
+    assert "app.json: it cannot be read" in command("status", "out", code=2)
 
 
 def test_the_settings_for_systemd(vendor, command):
