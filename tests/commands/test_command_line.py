@@ -136,3 +136,26 @@ def test_it_runs_installed_outside_the_checkout(source, tmp_path):
     environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{dependencies}"}
     tool(sys.executable, "-S", tmp_path / "site/bin/zeroize-rewrite", "libsodium.so", cwd=tmp_path, env=environment)
     assert (tmp_path / "hardened/libsodium.so.23").exists()
+
+
+def test_an_emulator_that_finds_no_address_space_raises_an_error():
+    """Unicorn itself would end the process with exit code 1, which reads as "written, with gaps"."""
+    code = """if True:
+        import mmap, resource
+        from zeroize_rewrite._core.emulate.cpu import Cpu
+        used = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
+        for spare in range(8, 200, 8):
+            resource.setrlimit(resource.RLIMIT_AS, (used + (spare << 20), resource.RLIM_INFINITY))
+            try:
+                Cpu()
+            except (OSError, MemoryError):
+                print("refused")"""
+    assert "refused" in tool(sys.executable, "-c", code)
+
+
+@pytest.mark.parametrize("words", [[], ["app"]])
+def test_help_has_the_everyday_options_first(words, capsys):
+    assert main([*words, "--help"]) == 0
+    printed = capsys.readouterr().out
+    places = [printed.index(f"\n  {flag} ") for flag in ("-o", "--add", "--skip", "--header", "--wipe-heap", "--step")]
+    assert places == sorted(places)

@@ -1,5 +1,6 @@
 """The one Unicorn processor, with its memory and kernel, and the system instructions that it leaves to a model."""
 
+import mmap
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -36,13 +37,21 @@ _CPUID = {
 }
 
 
+def new_unicorn() -> Any:
+    """Unicorn ends the process with exit code 1 if it cannot map its buffer, so the room is tested first."""
+    engine: Any = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
+    engine.ctl_set_tcg_buffer_size(_TRANSLATIONS)
+    mmap.mmap(-1, 2 * _TRANSLATIONS, flags=mmap.MAP_PRIVATE).close()  # twice, for the tables that come with it
+    engine.reg_read(RIP)  # the first use maps the buffer
+    return engine
+
+
 class Cpu:
     """Unicorn has no AVX. Above SSE2 the processor only says that it has, and the caller must model the rest."""
 
     def __init__(self, level: int = SSE2) -> None:
         self.level = level
-        self.unicorn: Any = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
-        self.unicorn.ctl_set_tcg_buffer_size(_TRANSLATIONS)
+        self.unicorn: Any = new_unicorn()
         self.memory = Memory(self.unicorn)
         self.system = System(self.memory)
         for register, value in (

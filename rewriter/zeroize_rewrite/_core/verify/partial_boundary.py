@@ -15,7 +15,7 @@ from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, PAGE
 from zeroize_patches.x86_64.processor import AVX, SSE2
 
 from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, stack_residue
-from zeroize_rewrite._core.emulate.cpu import FLAGS, GENERAL, RIP
+from zeroize_rewrite._core.emulate.cpu import FLAGS, GENERAL, RIP, new_unicorn
 from zeroize_rewrite._core.manifest import HeadPlace, Manifest
 
 from .breach import BreachError
@@ -47,7 +47,7 @@ class _Runner:
         self._manifest, self._partial, self._decoder = manifest, manifest.partial, Decoder(hardened)
         self._end, self._level = manifest.code + (manifest.ways_out or manifest.added.code_size), SSE2
         self._upper = [bytes(_HALF)] * 16  # Unicorn has no AVX
-        self._cpu = cpu = unicorn.Uc(unicorn.UC_ARCH_X86, unicorn.UC_MODE_64)
+        self._cpu = cpu = new_unicorn()
         cpu.mem_map(BASE + hardened.start, align_up(hardened.end, PAGE) - hardened.start)
         cpu.mem_write(BASE + manifest.code, hardened.read(manifest.code, manifest.added.code_size))
         cpu.mem_map(STACK_TOP - _STACK, _STACK)
