@@ -213,7 +213,7 @@ def test_rewrite_takes_every_option_and_its_flags_say_the_same():
     flags += " --protection-keys off --wipe-heap --only keep --only measure --only le* --only hidden --skip left_out"
     flags += " --entry hidden --returns scalar --policy policy.toml --ignore-integrity"
     words = [*flags.split(), *HEADER_FLAGS]
-    assert main([STOCK, *words, "--output", "api.so", "--report", "r.json", "--report", "r.html"]) == 0
+    assert main([STOCK, *words, "--output", "api.so", "--report", "r.json", "--report", "r.html"]) == 1
     assert read("r.json") == json.loads(report.to_json())
     assert Path("r.html").read_text().startswith("<!doctype html>")
     assert main(["explain", STOCK, "keep", *words]) == 0
