@@ -69,7 +69,7 @@ def marker(substitutions: Sequence[Substitution], bound_now: Sequence[KnownFile]
 
 
 def loader_files(substitutions: Sequence[Substitution], bound_now: Sequence[KnownFile] = ()) -> dict[Path, bytes]:
-    """What `AUDIT_MODULE` needs in its folder."""
+    """Gives the files that `AUDIT_MODULE` needs in its folder."""
     own = marker(substitutions, bound_now)
     module = shared_library(loader.assemble(substitutions, bytes(own), bound_now))
     return {own: b""} | for_each_platform(loader.FILE_NAME, module)

@@ -24,7 +24,7 @@ class Interrupts:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        """For the life of the process. After the block there is nothing left to stop, so Ctrl-C is ignored."""
+        """The handler is never restored. After the block there is nothing left to stop, so Ctrl-C is ignored."""
         try:
             if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is for a shell's background job
                 signal.signal(signal.SIGINT, self._interrupt)
@@ -34,7 +34,7 @@ class Interrupts:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._owner:  # a forked worker; its parent does the talking
+        if os.getpid() != self._owner:  # a forked worker; its parent prints the message
             os._exit(ExitCode.INTERRUPTED)
         self.came = True
         sys.unraisablehook = self._dropped

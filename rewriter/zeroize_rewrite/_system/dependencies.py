@@ -97,7 +97,7 @@ class LoadOrder:
 
 
 def load_orders(files: Sequence[LinkedFile], library_path: str, preloads: str) -> list[LoadOrder]:
-    """A process for each program, which opens all the other files. With no program, each file stands alone."""
+    """Gives a process for each program, which opens all the other files. With no program, each file stands alone."""
     programs = [file for file in files if file.is_program]
     orders = [LoadOrder(first, library_path, preloads) for first in programs or files]
     if programs:

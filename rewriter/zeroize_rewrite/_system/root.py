@@ -25,7 +25,7 @@ class Root:
         self.folder = folder
 
     def resolve(self, name: str, *, may_leave: bool = True) -> str:
-        """With every link followed. The parts need not exist."""
+        """Gives the name with every link followed. Its parts need not exist."""
         found: list[str] = []
         ahead, links = name.split("/")[::-1], 0
         while ahead:

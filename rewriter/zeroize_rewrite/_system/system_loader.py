@@ -79,7 +79,7 @@ def _ask_loader(tunables: str) -> SystemLoader:
 
 
 def _cache_entries(file: Path) -> Iterator[tuple[str, str, int]]:
-    """Like the loader, it takes a cache that is missing or damaged for an empty one."""
+    """A missing or damaged cache is treated as empty, as the loader treats it."""
     try:
         content = file.read_bytes()
         table = content[content.index(_CACHE_MAGIC) :]  # up to glibc 2.31, a table in an older format comes first

@@ -12,7 +12,7 @@ _MOST_INTERPRETERS = 5  # as Linux allows
 
 
 def find_file(name: str) -> LinkedFile:
-    """A path, a command or a library's name. A script stands for its interpreter."""
+    """`name` is a path, a command or a library's name. For a script, the result is its interpreter."""
     found = name if "/" in name or os.path.isfile(name) else shutil.which(name) or search(name)
     if found is None:
         raise InputError(f"{name}: no such file here, on PATH or in the loader's folders; give its path")

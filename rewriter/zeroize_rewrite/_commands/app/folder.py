@@ -138,7 +138,7 @@ def _tree(copy: LibraryCopy) -> Path:
 
 
 def _by_name(copy: LibraryCopy, launch: Launch) -> Path:
-    """The folder for LD_LIBRARY_PATH. glibc reads $PLATFORM as another, so its programs never see musl's libraries."""
+    """Gives the folder for LD_LIBRARY_PATH. Only musl takes $PLATFORM literally, so glibc never sees its copies."""
     return Path(loader.PLACE, _tree(copy).name) if launch.route == "musl" else Path(copy.copy).parent
 
 

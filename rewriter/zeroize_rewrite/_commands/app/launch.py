@@ -47,7 +47,7 @@ def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
     is_newer = all(_IN_NEWER_LOADER in loader for loader in loaders)
     is_tunable = all(TLS_TUNABLE.encode() in loader for loader in loaders)
     tls = max(sum(file.tls_bytes + file.tls_alignment for file in order.at_start[1:]) for order in orders)
-    unbindable = [file for order in orders for file in order.files if _has_open_imports(file, order)]
+    unbindable = [file for order in orders for file in order.files if _has_undefined_imports(file, order)]
 
     obstacle = _tls_obstacle(orders)
     if not is_tunable and tls > UNTUNED_TLS_RESERVE + DEFAULT_TLS_TUNING:
@@ -73,8 +73,8 @@ def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
     return launch
 
 
-def _has_open_imports(file: LinkedFile, order: LoadOrder) -> bool:
-    """Whether it imports a symbol that the libraries it needs do not define, and so might fail if bound at once."""
+def _has_undefined_imports(file: LinkedFile, order: LoadOrder) -> bool:
+    """A file may fail to load under immediate binding if its own dependencies do not define all its imports."""
     return file.binds_lazily and bool(file.imports.difference(*(other.defines for other in order.scope(file))))
 
 

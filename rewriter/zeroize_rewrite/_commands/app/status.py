@@ -70,7 +70,7 @@ def _new_crypto(record: AppRecord, files: list[LinkedFile]) -> Iterator[str]:
 
 
 def _has_same_copy(copy: LibraryCopy, mapped: list[MappedCode]) -> bool:
-    """A copy's tree is named after its bytes, so this also knows one that `app` has since written again."""
+    """A copy's tree is named after its bytes, so the path fits even if `app` has written it again since."""
     return any(str(code.path).endswith(f"/{copy.copy}") for code in mapped)
 
 

@@ -59,7 +59,7 @@ def renewed_text(text: str, listings: Iterable[Listing], tree: Tree, changes: Ch
 
 
 def _replace(old: str, new: str, text: str) -> tuple[str, int]:
-    """Both have the same length, so each fold can stay where it is."""
+    """The old and the new sum have the same length, so each line break in a sum stays where it is."""
 
     def with_same_folds(found: re.Match[str]) -> str:
         characters = iter(new)

@@ -30,7 +30,7 @@ class Contents(ABC):
 
     @abstractmethod
     def harden(self, hardener: TreeHardener, identity: Identity | None, root: Root | None) -> TreeResult:
-        """Its changes are to the package's own tree."""
+        """The changes in the result are to the package's own tree."""
 
 
 class FileContents(Contents):

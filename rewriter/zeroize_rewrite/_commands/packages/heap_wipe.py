@@ -56,7 +56,7 @@ class HeapWipe:
 
 
 def plan_heap_wipe(tree: Tree, users: HeapUsers, environment: dict[str, str], workspace: Workspace) -> HeapWipe:
-    """Where the wipe could stop a program from starting, it is left out."""
+    """The heap wipe is left out if it could stop a program from starting."""
     search = LibrarySearch(tree)
     glibc = search.find_in_system("libc.so.6", ()) if tree.has_glibc else None
     has_threads = not glibc or search.find_in_system(_THREADS, ()) is not None

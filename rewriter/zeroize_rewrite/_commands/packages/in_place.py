@@ -101,7 +101,7 @@ class InPlace:
                 )
 
     def begin(self) -> None:
-        """Before the long work: refuses a folder that cannot take the store, and finishes an interrupted run."""
+        """Refuses a folder that cannot take the store, and finishes an interrupted run. Call it before the work."""
         _check_writable(self.folder)
         with self._locked():
             if self.journal.state != "done":
@@ -137,7 +137,7 @@ class InPlace:
             self._replay()
 
     def restore(self) -> tuple[list[str], list[str]]:
-        """The names that were restored, and those that something else has changed since, which stay as they are."""
+        """Returns the names that were restored, and those that were left because something has changed them."""
         with self._locked():
             self.check_originals()
             undoing = self._undoing()

@@ -1,4 +1,4 @@
-"""One package on its way: opened and surveyed, then hardened, then written."""
+"""One package, which is opened and surveyed, then hardened, then written."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -107,7 +107,7 @@ class PackageJob:
         return self._place.tree(shown)
 
     def _hardened_file(self) -> Path:
-        """A file that is named on its own is no batch, so its refusal is the command's."""
+        """If a file that is named on its own is refused, the whole command fails."""
         for content in filter(None, self._result.changes.values()):
             return content
         for member in self._result.members:

@@ -9,11 +9,11 @@ MOST_ARCHIVES_DEEP = 4
 
 
 class UnsafeArchiveError(InputError):
-    """It ends the command even if the archive is only one member of a package."""
+    """This error ends the command even if the archive is only one member of a package."""
 
 
 class Quota:
-    """One for a package with all its layers and inner archives. Each member is counted before it is read."""
+    """A package shares one quota with its layers and inner archives. Each member is counted before it is read."""
 
     def __init__(self, max_gib: float) -> None:
         self._max_gib = max_gib

@@ -39,7 +39,7 @@ def python_identity(tree: Tree, dist_info: str) -> Identity | None:
 
 
 def sum_listings(text: str, folder: str, package: Identity | None = None) -> Iterator[Listing]:
-    """As md5sum and sha256sum print them."""
+    """Parses checksums as md5sum and sha256sum print them."""
     for line in re.finditer(r"(?m)^[0-9a-f]{32,} [ *]?(.+?)\r?$", text):
         yield Listing(posixpath.join(folder, line[1]), *line.span(), package=package)
 
@@ -105,7 +105,7 @@ LIST_FORMATS = tuple(
 
 
 def lists_that_mention(tree: Tree, form: ListFormat, members: set[str]) -> Iterator[tuple[str, str, list[Listing]]]:
-    """The name, the text and the listings of each. Most lists need no parsing for that."""
+    """Gives the name, text and listings of each such list. Most lists are ruled out without parsing."""
     last_parts = {posixpath.basename(member) for member in members}
     for name in filter(form.name.fullmatch, tree.by_name if members else ()):
         text = tree.text(name)

@@ -1,4 +1,4 @@
-"""Where a package's copy goes, and putting it there whole or not at all."""
+"""Chooses where a package's copy goes, and writes it there whole or not at all."""
 
 import os
 import shutil

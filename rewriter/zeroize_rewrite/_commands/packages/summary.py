@@ -17,7 +17,7 @@ _INSTALL = {"wheel": "pip install --force-reinstall --no-deps", "npm": "npm inst
 
 
 def package_failures(reports: Sequence[PackageReport], strict: bool) -> list[str]:
-    """Each reason for exit code 1."""
+    """Gives each reason for exit code 1."""
     gaps = sum(len(report.gaps) for report in reports)
     reasons = [counted(gaps, "gap")] if gaps else []
     if strict:

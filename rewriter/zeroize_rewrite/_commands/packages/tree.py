@@ -31,7 +31,7 @@ def stamp_of(status: os.stat_result) -> tuple[int, int, int]:
 
 
 class Tree(Root):
-    """It is seen as it was before any --in-place: `originals` give the stock file of each name, or None for none."""
+    """The files as they were before any --in-place. `originals` has the stock file of each name, if it had one."""
 
     def __init__(
         self,
@@ -64,13 +64,13 @@ class Tree(Root):
         return self.by_name[found].source if found in self.by_name else self._originals.get(found, path)
 
     def name_of(self, path: Path) -> str | None:
-        """The reverse of `file`."""
+        """Gives the name for which `file` returns this path."""
         if path.is_relative_to(self.folder) and (name := str(path.relative_to(self.folder))) in self.by_name:
             return name
         return next((name for name, original in self._originals.items() if original == path), None)
 
     def grouped(self, changes: Changes) -> Iterator[tuple[tuple[str, ...], Path | None]]:
-        """Each changed file once, with all its names. New names with the very same content are one file."""
+        """Gives each changed file once, with all its names. New names with the very same content are one file."""
         groups: defaultdict[object, list[str]] = defaultdict(list)
         for name, content in sorted(changes.items()):
             groups[self.by_name.get(name, content)].append(name)

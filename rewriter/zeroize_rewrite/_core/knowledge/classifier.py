@@ -1,4 +1,4 @@
-"""The psABI's classification of arguments and results (section 3.2.3, "Parameter Passing").
+"""The psABI's classes of arguments and results (section 3.2.3, "Parameter Passing").
 
 Compilers disagree at its edges, and a declaration does not tell which one built the library. So each type yields
 every way in which it may be passed, and a prototype covers them all.
@@ -30,10 +30,10 @@ class AbiClass(Enum):
     REFERENCE = auto()  # the caller makes a copy and passes its address
 
 
-# One way to pass a value: a class for each eightbyte. X87 stands for a whole register; MEMORY and REFERENCE are alone.
-Way = tuple[AbiClass, ...]
-IN_MEMORY: Way = (AbiClass.MEMORY,)
-BY_REFERENCE: Way = (AbiClass.REFERENCE,)
+# A value has a class for each eightbyte. X87 stands for a whole register; MEMORY and REFERENCE stand alone.
+Classes = tuple[AbiClass, ...]
+IN_MEMORY: Classes = (AbiClass.MEMORY,)
+BY_REFERENCE: Classes = (AbiClass.REFERENCE,)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Signature:
 
 
 def microsoft_signature(result: Type) -> Signature | None:
-    """All that carries over from an `ms_abi` declaration: such a result is where System V has it."""
+    """Keeps only the result of an `ms_abi` declaration, where System V returns such a result in the same place."""
     is_shared = isinstance(result, Scalar) and result.kind not in ("x87", "vector") and result.size <= EIGHTBYTE
     return Signature(result, (), prototyped=False) if is_shared or isinstance(result, Void) else None
 
@@ -56,12 +56,12 @@ def classify(signature: Signature, source: str, vector_bytes: int = SSE_BYTES) -
     result = signature.result
     if isinstance(result, Unknown):
         return None
-    ways = _ways(result, vector_bytes)
-    possible = {_results(result, way) for way in ways}
+    candidates = _candidates(result, vector_bytes)
+    possible = {_results(result, classes) for classes in candidates}
     if isinstance(result, Scalar) and result.size > vector_bytes:
         possible.add(Results(xmm0=SSE_BYTES, xmm1=SSE_BYTES))  # clang without AVX returns a vector in pieces
     # How many arguments the caller may pass before the declared ones: a result in memory adds its address.
-    hidden_counts = {1 if way in (IN_MEMORY, BY_REFERENCE) else 0 for way in ways}
+    hidden_counts = {1 if classes in (IN_MEMORY, BY_REFERENCE) else 0 for classes in candidates}
     parameters = [_parameter(name, type_) for name, type_ in signature.parameters]
     if hidden_counts == {1}:
         parameters.insert(0, _parameter("result", POINTER))
@@ -84,14 +84,14 @@ def _parameter(name: str, type_: Type) -> Parameter:
     return Parameter(name, type_.kind, type_.size, type_.const)
 
 
-def _results(type_: Type, way: Way) -> Results:
-    if way in (IN_MEMORY, BY_REFERENCE):
+def _results(type_: Type, classes: Classes) -> Results:
+    if classes in (IN_MEMORY, BY_REFERENCE):
         return SCALAR  # the address that the caller passed
-    if not way:
+    if not classes:
         return VOID
     general: list[int] = []
     vector: list[int] = []
-    for index, abi_class in enumerate(way):
+    for index, abi_class in enumerate(classes):
         used = min(EIGHTBYTE, 1 << (type_.size - EIGHTBYTE * index - 1).bit_length())
         if abi_class is AbiClass.INTEGER:
             general.append(max(used, 4) if general else used)
@@ -102,7 +102,7 @@ def _results(type_: Type, way: Way) -> Results:
     rax, rdx, *_ = *general, 0, 0
     xmm0, xmm1, *_ = *vector, 0, 0
     signed = isinstance(type_, Scalar) and type_.signed and type_.size < 4
-    return Results(rax, rdx, xmm0, xmm1, way.count(AbiClass.X87), signed)
+    return Results(rax, rdx, xmm0, xmm1, classes.count(AbiClass.X87), signed)
 
 
 _UsedSoFar = tuple[int, int, int]  # general registers, vector registers, stack bytes
@@ -118,48 +118,53 @@ def _stack_bytes(types: Sequence[Type], hidden_counts: set[int], vector_bytes: i
         if isinstance(type_, Unknown) or type_.align > ARGUMENT_ALIGNMENT:
             return None
         deepest: dict[tuple[int, int], int] = {}
-        for state, way in product(states, _argument_ways(type_, vector_bytes)):
-            outcomes = [_place(state, way, type_.size, type_.align)]
-            if may_split and len(way) == 2 and AbiClass.SSEUP not in way:
-                outcomes.append(_place(_place(state, way[:1], EIGHTBYTE, 1), way[1:], EIGHTBYTE, 1))
+        for state, classes in product(states, _argument_candidates(type_, vector_bytes)):
+            outcomes = [_place(state, classes, type_.size, type_.align)]
+            if may_split and len(classes) == 2 and AbiClass.SSEUP not in classes:
+                outcomes.append(_place(_place(state, classes[:1], EIGHTBYTE, 1), classes[1:], EIGHTBYTE, 1))
             for general, vector, stack in outcomes:
                 deepest[general, vector] = max(stack, deepest.get((general, vector), 0))
         states = {(*registers, stack) for registers, stack in deepest.items()}
     return max(stack for _, _, stack in states)
 
 
-def _place(used: _UsedSoFar, way: Way, size: int, align: int) -> _UsedSoFar:
-    if way == BY_REFERENCE:
+def _place(used: _UsedSoFar, classes: Classes, size: int, align: int) -> _UsedSoFar:
+    if classes == BY_REFERENCE:
         return _place(used, (AbiClass.INTEGER,), POINTER.size, POINTER.align)
     general, vector, stack = used
-    wanted = general + way.count(AbiClass.INTEGER), vector + way.count(AbiClass.SSE)
-    if way != IN_MEMORY and AbiClass.X87 not in way and wanted[0] <= len(ARGUMENTS) and wanted[1] <= VECTOR_ARGUMENTS:
+    wanted = general + classes.count(AbiClass.INTEGER), vector + classes.count(AbiClass.SSE)
+    if (
+        classes != IN_MEMORY
+        and AbiClass.X87 not in classes
+        and wanted[0] <= len(ARGUMENTS)
+        and wanted[1] <= VECTOR_ARGUMENTS
+    ):
         return *wanted, stack
     return general, vector, _round_up(stack, align) + _round_up(size, EIGHTBYTE)
 
 
-def _argument_ways(type_: Type, vector_bytes: int) -> set[Way]:
-    ways = _ways(type_, vector_bytes)
+def _argument_candidates(type_: Type, vector_bytes: int) -> set[Classes]:
+    candidates = _candidates(type_, vector_bytes)
     if isinstance(type_, Record) and type_.kind == "union" and type_.fields:
         first = type_.fields[0]
         if not isinstance(first, Bits) and isinstance(first.type, Record) and first.type.size == type_.size:
-            ways |= _ways(first.type, vector_bytes)  # a transparent union is passed as its first member
-    if any(set(way) == {AbiClass.NONE} for way in ways):
-        ways.add(IN_MEMORY)  # before version 8, gcc gave an empty C++ class a stack slot
-    return ways
+            candidates |= _candidates(first.type, vector_bytes)  # a transparent union is passed as its first member
+    if any(set(classes) == {AbiClass.NONE} for classes in candidates):
+        candidates.add(IN_MEMORY)  # before version 8, gcc gave an empty C++ class a stack slot
+    return candidates
 
 
-def _ways(type_: Type, vector_bytes: int) -> set[Way]:
+def _candidates(type_: Type, vector_bytes: int) -> set[Classes]:
     if isinstance(type_, Scalar):
-        return {_scalar_way(type_), IN_MEMORY} if type_.size > vector_bytes else {_scalar_way(type_)}
+        return {_scalar_classes(type_), IN_MEMORY} if type_.size > vector_bytes else {_scalar_classes(type_)}
     if not isinstance(type_, Record):
         return {()}
     if type_.trivial is False:
         return {BY_REFERENCE}
-    return _record_ways(type_) | (set() if type_.trivial else {BY_REFERENCE})
+    return _record_candidates(type_) | (set() if type_.trivial else {BY_REFERENCE})
 
 
-def _scalar_way(scalar: Scalar) -> Way:
+def _scalar_classes(scalar: Scalar) -> Classes:
     count = _round_up(scalar.size, EIGHTBYTE) // EIGHTBYTE
     if scalar.kind == "x87":
         return (AbiClass.X87,)
@@ -183,27 +188,29 @@ class _Layout:
     may_be_memory: bool
 
 
-def _record_ways(record: Record) -> set[Way]:
+def _record_candidates(record: Record) -> set[Classes]:
     if record.size > LARGEST_IN_REGISTERS:
         return {IN_MEMORY}
     layout = _flatten(record, 0)
     if layout is None:
-        return _every_way(record)
+        return _every_candidate(record)
     scalars = {leaf.type for leaf in layout.leaves if isinstance(leaf.type, Scalar)}
     has_x87 = any(scalar.kind == "x87" for scalar in scalars)
     if record.kind == "complex" and has_x87:
         return {(AbiClass.X87, AbiClass.X87)}
     if record.size > SSE_BYTES:
-        return {IN_MEMORY, *(_scalar_way(scalar) for scalar in scalars if scalar.size == record.size)}
+        return {IN_MEMORY, *(_scalar_classes(scalar) for scalar in scalars if scalar.size == record.size)}
     if any(leaf.bit_offset // 8 % leaf.required_align for leaf in layout.leaves):
         return {IN_MEMORY}
     if has_x87:
         # Where a long double shares its bytes, the outcome depends on the order in which members are merged.
         alone = all(isinstance(leaf.type, Scalar) or not leaf.type.width for leaf in layout.leaves)
-        return {(AbiClass.X87,)} if alone and len(scalars) == 1 and not layout.may_be_memory else _every_way(record)
+        return (
+            {(AbiClass.X87,)} if alone and len(scalars) == 1 and not layout.may_be_memory else _every_candidate(record)
+        )
     choices = [set(_classes(layout, start)) for start in range(0, 8 * record.size, 64)]
-    ways = {_without_stray_sseup(way) for way in product(*choices)}
-    return ways | {IN_MEMORY} if layout.may_be_memory else ways
+    candidates = {_without_stray_sseup(classes) for classes in product(*choices)}
+    return candidates | {IN_MEMORY} if layout.may_be_memory else candidates
 
 
 @lru_cache(maxsize=4096)
@@ -241,7 +248,7 @@ def _classes(layout: _Layout, start: int) -> Iterator[AbiClass]:
         if leaf.bit_offset >= start + 64 or leaf.bit_offset + width <= start:
             continue
         if isinstance(leaf.type, Scalar):
-            found.add(_scalar_way(leaf.type)[-1 if leaf.bit_offset < start else 0])
+            found.add(_scalar_classes(leaf.type)[-1 if leaf.bit_offset < start else 0])
         elif leaf.type.named:
             found.add(AbiClass.INTEGER)
         else:
@@ -252,20 +259,22 @@ def _classes(layout: _Layout, start: int) -> Iterator[AbiClass]:
     )
 
 
-def _without_stray_sseup(way: Way) -> Way:
-    return (way[0], AbiClass.SSE) if way[1:] == (AbiClass.SSEUP,) and way[0] is not AbiClass.SSE else way
+def _without_stray_sseup(classes: Classes) -> Classes:
+    return (
+        (classes[0], AbiClass.SSE) if classes[1:] == (AbiClass.SSEUP,) and classes[0] is not AbiClass.SSE else classes
+    )
 
 
-def _every_way(record: Record) -> set[Way]:
-    ways = {IN_MEMORY}
+def _every_candidate(record: Record) -> set[Classes]:
+    candidates = {IN_MEMORY}
     if record.size <= SSE_BYTES:
         count = _round_up(record.size, EIGHTBYTE) // EIGHTBYTE
-        ways.update(product((AbiClass.NONE, AbiClass.INTEGER, AbiClass.SSE), repeat=count))
+        candidates.update(product((AbiClass.NONE, AbiClass.INTEGER, AbiClass.SSE), repeat=count))
     if record.size == SSE_BYTES:
-        ways.add((AbiClass.X87,))
+        candidates.add((AbiClass.X87,))
     if record.size == SSE_BYTES or record.size == record.align > SSE_BYTES:
-        ways.add(_scalar_way(Scalar("vector", record.size)))
-    return ways
+        candidates.add(_scalar_classes(Scalar("vector", record.size)))
+    return candidates
 
 
 def _round_up(value: int, multiple: int) -> int:

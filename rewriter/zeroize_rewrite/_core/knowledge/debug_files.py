@@ -17,7 +17,7 @@ _NOTE_HEADER = 16  # three words and "GNU\0"
 
 
 def find_debug_file(library: Path, files: ExitStack) -> ELFFile | None:
-    """The library itself, or a separate file that is proven to belong to it."""
+    """Finds the DWARF in the library itself, or in a separate file that is proven to belong to it."""
     elf = _open(library, files)
     if _has_dwarf(elf):
         return elf

@@ -198,7 +198,7 @@ def _libclang() -> ctypes.CDLL:
 
 
 def _structor_names(cursor: Any) -> list[str]:
-    """A constructor or destructor has up to three."""
+    """A constructor or destructor has up to three linker names."""
     library = _libclang()
     found = library.clang_Cursor_getCXXManglings(cursor)
     names = [library.clang_getCString(string).decode() for string in found.contents.strings[: found.contents.count]]

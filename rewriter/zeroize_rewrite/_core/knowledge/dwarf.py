@@ -235,7 +235,7 @@ def _subprograms(scope: DIE) -> Iterator[DIE]:
 
 
 def _origins(die: DIE) -> list[DIE]:
-    """An entry, then each that it takes attributes from. A cycle ends in a RecursionError."""
+    """Gives an entry, then each that it takes attributes from. A cycle ends in a RecursionError."""
     for key in ("DW_AT_abstract_origin", "DW_AT_specification"):
         if key in die.attributes:
             return [die, *_origins(die.get_DIE_from_attribute(key))]

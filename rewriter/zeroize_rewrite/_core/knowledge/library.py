@@ -59,7 +59,7 @@ class Knowledge:
             self.notes.append(f"debug information was not used: {error}")
 
     def address(self, name: str, what: str) -> int:
-        """Of a function given by its symbol, as 0x1234, or as the report names it."""
+        """Finds a function by its symbol, by an address such as 0x1234, or by its name in the report."""
         if name in self._addresses:
             return self._addresses[name]
         try:
@@ -92,7 +92,7 @@ class Knowledge:
         return found or {self.address(glob, "entry")}
 
     def embedded_functions(self) -> dict[str, set[int]]:
-        """By the name of each library that is linked into this file."""
+        """Gives the functions of each library that is linked into this file, by its name."""
         found = {}
         for profile, interface, internals in self._embedded:
             names = interface | internals
@@ -115,7 +115,7 @@ class Knowledge:
         return FunctionRule(), ""
 
     def pointer_targets(self) -> dict[str, set[int]]:
-        """By glob over the functions that call through the pointers."""
+        """Gives the declared targets, by a glob for the functions that call through the pointers."""
         found: dict[str, set[int]] = {}
         for rule in (rule for policy in self.policies for rule in policy.pointers):
             found.setdefault(rule.function, set()).update(self.address(name, "pointer target") for name in rule.targets)

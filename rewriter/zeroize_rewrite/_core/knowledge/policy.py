@@ -239,7 +239,7 @@ def parse_policy(table: Mapping[str, Any], source: str) -> Policy:
 
 
 def settle(policies: Sequence[Policy], names: Sequence[str]) -> FunctionRule:
-    """Merge every rule that matches one of a function's names. Field by field, the last rule that speaks wins."""
+    """Merge every rule that matches one of a function's names. Field by field, the last rule that sets it wins."""
     settings = {}
     for policy in policies:
         for rule in policy.rules_for(names):

@@ -51,7 +51,7 @@ class Embedded(NamedTuple):
 
 
 def find_embedded(names: Collection[str]) -> list[Embedded]:
-    """A linker takes only what is used, so no one name need be there."""
+    """A linker takes only what is used, so any single name of a library may be missing."""
 
     def matching(globs: Sequence[str]) -> frozenset[str]:
         return frozenset(filter(re.compile("|".join(map(fnmatch.translate, globs))).match, names) if globs else ())
@@ -65,7 +65,7 @@ def find_embedded(names: Collection[str]) -> list[Embedded]:
 
 @cache
 def all_profiles() -> tuple[Profile, ...]:
-    """Those that name a library come before those that describe an interface."""
+    """The profiles that name a library come before those that describe an interface."""
     profiles = []
     for path in sorted(Path(__file__).with_name("profiles").glob("*.toml")):
         table = read_toml(path)

@@ -29,7 +29,7 @@ class Prototype:
 
 
 def widest(first: Results, second: Results) -> Results:
-    """What must be kept when the result may be either."""
+    """Gives the registers to keep when a function may return either result."""
     rax = max(first.rax, second.rax)
     if first.rax and second.rax and (first.rax, first.signed) != (second.rax, second.signed):
         rax = max(rax, 4)  # the two are extended differently, so neither extension may be redone

@@ -15,4 +15,4 @@ class Container(ABC):
 
     @abstractmethod
     def write(self, changes: Changes, target: Path) -> None:
-        """The same container with these changes, at a path that is free."""
+        """Writes the container with these changes, at a path that is free."""

@@ -86,7 +86,7 @@ class DebContainer(Container):
 
 
 def _kibibytes(path: Path | None) -> int:
-    """As dpkg-gencontrol counts a file."""
+    """Gives the size of a file as dpkg-gencontrol counts it."""
     return -(-path.stat().st_size // 1024) if path else 0
 
 

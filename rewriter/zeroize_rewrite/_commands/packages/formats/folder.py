@@ -33,7 +33,7 @@ class FolderContainer(Container):
 
 
 def copy_attributes(stock: Path, new: Path) -> None:
-    """After the content and the owner, since a change to either clears setuid and capabilities."""
+    """Set the content and the owner first, since a change to either clears setuid and capabilities."""
     status = stock.stat()
     try:
         names = os.listxattr(stock)

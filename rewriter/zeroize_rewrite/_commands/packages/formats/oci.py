@@ -144,7 +144,7 @@ class ImageLayout:
             raise InputError(f"it holds no image for {_PLATFORM}{others}; save it again with --platform {_PLATFORM}")
 
     def outdated_referrers(self, image_ids: Collection[str]) -> dict[str, Referrer]:
-        """By digest: those that are no longer true once these images have changed."""
+        """Gives the referrers that are no longer true once these images have changed, by digest."""
         changing = {digest for each in image_ids for digest in (_ANY, *self.images[each].described_by)}
         outdated: dict[str, Referrer] = {}
         while more := {
@@ -279,7 +279,7 @@ class ImageLayout:
         return path
 
     def _read(self, name: str, model: type[_Model]) -> tuple[Any, _Model]:
-        """As it stands, so that a copy keeps the fields that we do not know; and the ones that we do, checked."""
+        """Gives the raw document, so that a copy keeps unknown fields, and also its known fields, checked."""
         path = self._file(name)
         try:
             if path.stat().st_size > _LARGEST_DOCUMENT:

@@ -70,7 +70,7 @@ class Stage:
         return name, other
 
     def apply_whiteout(self, member: str) -> bool:
-        """Whether the member is one. It hides what earlier layers have there, wherever it stands in its own."""
+        """Returns whether the member is a whiteout, which hides only what earlier layers have there."""
         last = posixpath.basename(member.rstrip("/"))
         if not self.is_image or not last.startswith(_WHITEOUT):
             return False

@@ -107,7 +107,7 @@ def unpack_tar(path: Path, stage: Stage, quota: Quota, earlier: Mapping[str, Tar
 
 
 def write_member(output: IO[bytes], stock: tarfile.TarInfo, content: Path | None = None) -> None:
-    """With `content` it is a regular file, whatever `stock` was."""
+    """With `content` the member is a regular file, whatever `stock` was."""
     header = copy.copy(stock)
     # These would outrank the header's own fields. They are made again where a field has no room.
     renewed = ("size", "path", "linkpath", "GNU.sparse.")
@@ -130,7 +130,7 @@ def write_tar(output: IO[bytes], members: Iterable[tuple[tarfile.TarInfo, Path |
 
 
 def new_header(name: str, is_folder: bool = False) -> tarfile.TarInfo:
-    """Root's, readable by all, and dated 1970."""
+    """A new member belongs to root, is readable by all, and is dated 1970."""
     header = tarfile.TarInfo(name)
     if is_folder:
         header.type, header.mode = tarfile.DIRTYPE, 0o755

@@ -36,7 +36,7 @@ def is_inner_archive(name: str) -> bool:
 
 
 def may_hold_elf(path: Path) -> bool:
-    """Without unpacking it. A Java application has hundreds of jars, and few of them do."""
+    """Looks without unpacking, since few of the hundreds of jars in a Java application hold native code."""
     with _opened(path) as archive:
         for member in archive.infolist():
             if is_inner_archive(member.filename):
