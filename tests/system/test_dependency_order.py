@@ -100,11 +100,13 @@ def helpers_of_app():
 
 def test_app_follows_the_rpath_of_the_program(place, command):
     module = place({"site": 16, "chosen": 3000})
-    flags = "-Wl,--no-as-needed,-rpath-link,site", RPATH + "$ORIGIN/chosen:$ORIGIN/site"
-    tool("gcc", "-xc", "-", "-xnone", *flags, module, "-o", "main", input="int main(void) {}")
+    for program, folders in (("main", "$ORIGIN/chosen:$ORIGIN/site"), ("other", "$ORIGIN/site")):
+        flags = "-Wl,--no-as-needed,-rpath-link,site", RPATH + folders
+        tool("gcc", "-xc", "-", "-xnone", *flags, module, "-o", program, input="int main(void) {}")
     module.rename(module.with_name(packing.SONAME))
     command("app", "./main", "-o", "out")
     assert helpers_of_app() == [loaders_choice("./main")] == [Path("chosen", NAME).absolute()]
+    assert f"but other loads {loaders_choice('./other')};" in command("app", "./main", "./other", "-o", "out", code=1)
 
 
 def test_app_follows_the_library_path_of_a_process(place, command, binaries):

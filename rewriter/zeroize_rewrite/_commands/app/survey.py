@@ -1,5 +1,6 @@
 """Everything that a program loads, which of it is to be hardened, and what no copy can mend."""
 
+import filecmp
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
@@ -67,7 +68,20 @@ def survey(
             is_named = file in added or (not file.is_program and any(file.path.samefile(each.path) for each in named))
             chosen.append(Choice(file, needs, reason, is_named))
     gaps = dict.fromkeys(gap for order in orders for gap in _gaps(order))
+    gaps |= dict.fromkeys(gap for choice in chosen for gap in _other_dependencies(choice, orders))
     return Survey(roots, orders, chosen, dropped, list(gaps))
+
+
+def _other_dependencies(choice: Choice, orders: Sequence[LoadOrder]) -> Iterator[str]:
+    """A copy is made for the dependencies of one program. Another program may load deeper ones under the same names."""
+    for order in (order for order in orders if choice.library not in order.files):
+        for file in (file for file in order.files if file.path.samefile(choice.library.path)):
+            for name, path in order.needs(file).items():
+                if path and (analysed := choice.needs[name]) and not filecmp.cmp(path, analysed, shallow=False):
+                    yield (
+                        f"{file.path.name} was hardened for {analysed}, but {order.first.path.name} loads {path};"
+                        " give that program a folder of its own"
+                    )
 
 
 def candidates(orders: Iterable[LoadOrder]) -> list[LinkedFile]:
