@@ -10,6 +10,21 @@ from zeroize_rewrite._core.knowledge.profiles import all_profiles, find_profile
 SODIUM = INSTALLED["libsodium"]
 # Its header makes this one void or int, depending on how the library was configured.
 VOID_IN_SOME_BUILDS = {"wolfSSL_EVP_PKEY_CTX_free"}
+# How many exports of Debian 12's library no public header declares.
+UNDECLARED = {
+    "libsodium": 3,
+    "libcrypto": 22,
+    "nettle": 66,
+    "hogweed": 86,
+    "mbedcrypto": 121,
+    "wolfssl": 8,
+    "bearssl": 152,
+    "pkcs11": 24,
+    "gnutls": 54,
+    "gmp": 229,
+    "nss": 18,
+    "nss-ssl": 4,
+}
 
 
 def profile_of(library):
@@ -24,7 +39,9 @@ def test_every_profile_has_its_own_installed_library():
 
 @pytest.mark.parametrize("name", INSTALLED)
 def test_a_profile_agrees_with_the_headers(name):
-    assert_agrees_with_headers(INSTALLED[name])
+    library = INSTALLED[name]
+    assert len(exports(library.path)) - len(library.prototypes()) == UNDECLARED.get(name, 0)
+    assert_agrees_with_headers(library)
 
 
 @pytest.mark.slow
@@ -32,12 +49,13 @@ def test_the_profiles_of_openssl_4_agree_with_its_headers(tmp_path):
     tool("micromamba", "create", "--yes", "--prefix", tmp_path / "env", "--channel", "conda-forge", "openssl=4")
     for name, library in OPENSSL_4.items():
         assert profile_of(library.under(tmp_path / "env")).source == f"{name} profile"
-        assert_agrees_with_headers(library.under(tmp_path / "env"))
+        fetched = library.under(tmp_path / "env")
+        assert len(fetched.prototypes()) > 0.6 * len(exports(fetched.path))  # the version is not pinned
+        assert_agrees_with_headers(fetched)
 
 
 def assert_agrees_with_headers(library):
     profile, prototypes = profile_of(library), library.prototypes()
-    assert len(prototypes) > 0.6 * len(exports(library.path))
     for function, prototype in prototypes.items():
         rule = settle([profile], [function])
         kept, needed = rule.results, prototype.results

@@ -6,7 +6,7 @@ import shutil
 import struct
 
 import pytest
-from support.building import GCC, compile_library, sample_file, tool
+from support.building import GCC, INCLUDES, compile_library, sample_file, tool
 from zeroize_rewrite import InputError, rewrite
 from zeroize_rewrite._cli import main
 
@@ -95,7 +95,7 @@ def test_a_static_program_that_is_stripped(refused, library, kind):
 
 
 def test_an_object_file_and_an_archive(refused, tmp_path):
-    tool("gcc", "-c", sample_file("small.c"), "-o", "small.o")
+    tool("gcc", "-c", *INCLUDES, sample_file("small.c"), "-o", "small.o")
     tool("ar", "rc", "libsmall.a", "small.o")
     refused("object|relocatable", tmp_path / "small.o")
     refused("archive.*link your program or library, then harden that", tmp_path / "libsmall.a")
