@@ -1,6 +1,7 @@
 """Real programs give the stock results under `run`. Hardening their libraries takes minutes."""
 
 import hashlib
+import json
 import os
 import re
 import socket
@@ -34,7 +35,9 @@ http {{
 def folder(workshop):
     def make(directory):
         modules = tool(PYTHON, "-c", "import _hashlib, _ssl; print(_hashlib.__file__, _ssl.__file__)").split()
-        assert main(["app", *PROGRAMS, *modules, "-o", str(directory)]) in (0, 1)
+        assert main(["app", *PROGRAMS, *modules, "-o", str(directory)]) == 1
+        gaps = json.loads((directory / "app.json").read_text())["gaps"]
+        assert sorted(gap.partition(" of ")[0] for gap in gaps) == ["libgcrypt.so.20: 1", "libsqlite3.so.0: 2"]
         return directory
 
     need(*PROGRAMS)
