@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from zeroize_analysis.elf.dynamic import ELF_MAGIC
+
 from zeroize_rewrite._commands.packages.tree import Changes, Tree
 from zeroize_rewrite._commands.packages.workspace import Workspace
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._system.search_path import ELF_MAGIC
 
 from .compression import damage_refused
 from .container import Container
@@ -35,7 +36,7 @@ def is_inner_archive(name: str) -> bool:
 
 
 def may_hold_elf(path: Path) -> bool:
-    """Without unpacking it. A Java application has hundreds of jars, and few of them do."""
+    """Looks without unpacking, since few of the hundreds of jars in a Java application hold native code."""
     with _opened(path) as archive:
         for member in archive.infolist():
             if is_inner_archive(member.filename):
