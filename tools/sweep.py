@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from zeroize_analysis.elf.image import DT, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT
 from zeroize_analysis.errors import BinaryError
 from zeroize_rewrite import Report
 

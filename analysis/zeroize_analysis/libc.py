@@ -149,7 +149,7 @@ def may_take_third_argument(name: str) -> bool:
     return name not in _WITH_TWO_ARGUMENTS_AT_MOST.split()
 
 
-def is_brief(name: str) -> bool:
+def cannot_block(name: str) -> bool:
     """Whether a call is soon over, or else is the end of its caller."""
     return name in _NON_BLOCKING or not describe(name).returns
 

@@ -1,4 +1,4 @@
-"""Describes the code that a library is to gain. docs/how-it-works.md defines the words.
+"""Describes the code that a library is to gain. docs/internals.md defines the words.
 
 A hardened file's manifest stores most of these types as they stand, so their fields are part of its format.
 """
@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from .x86_64.abi import Results
 
 Signals = Literal["detect", "always", "ignore"]
-Strategy = Literal["auto", "unrolled", "loop", "loop-fenced"]  # of the stores in a wipe
+WipeStrategy = Literal["auto", "unrolled", "loop", "loop-fenced"]  # of the stores in a wipe
 Keys = Literal["use", "require", "off"]
 # A call or a jump through a pointer, a call to an import that may wait, or a call to any other function.
 CallerStackKind = Literal["call", "jump", "wait", "import"]
@@ -54,7 +54,7 @@ class Isolation:
 class Settings:
     signals: Signals = "detect"
     handler_allowance: int = HANDLER_ALLOWANCE
-    strategy: Strategy = "auto"
+    strategy: WipeStrategy = "auto"
     step: int = 32  # the widest store; a processor that lacks it takes its own widest
     clear: tuple[Part, ...] = ALL_PARTS
     speculative: bool = False

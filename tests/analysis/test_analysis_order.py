@@ -12,8 +12,8 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.program import summaries
 from zeroize_analysis.program.bounds import Bounded, find_bounds
+from zeroize_analysis.program.pipeline import analyse
 from zeroize_analysis.program.reach import Assumptions, call_order, find_reach
-from zeroize_analysis.program.schedule import analyse
 
 
 def program_of(path, **options):

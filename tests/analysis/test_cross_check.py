@@ -13,10 +13,10 @@ from support.building import GCC, Toolchain, tool
 from support.installed import INSTALLED
 from zeroize_analysis.cross_check.adoption import adopt
 from zeroize_analysis.cross_check.comparison import excesses
-from zeroize_analysis.cross_check.opinion import second_opinion
+from zeroize_analysis.cross_check.run import second_opinion
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_analysis.program.schedule import analyse
+from zeroize_analysis.program.pipeline import analyse
 from zeroize_rewrite import Options, VerificationError, rewrite
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._core.plan import analysed, cross_check, depths

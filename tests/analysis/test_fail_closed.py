@@ -6,8 +6,8 @@ from support.building import tool
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.program.bounds import Bounded, find_bounds
+from zeroize_analysis.program.pipeline import analyse
 from zeroize_analysis.program.reach import Assumptions, find_reach
-from zeroize_analysis.program.schedule import analyse
 from zeroize_analysis.program.unexplained import NOT_FUNCTIONS, UNREACHED, UNUSED
 from zeroize_rewrite import rewrite
 

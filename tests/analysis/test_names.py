@@ -4,7 +4,8 @@ import json
 
 import pytest
 from support.building import tool
-from zeroize_analysis.elf.image import Image, decode_name, encode_name
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import decode_name, encode_name
 from zeroize_rewrite import rewrite
 
 SPELLINGS = {

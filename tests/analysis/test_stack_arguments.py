@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 from support.assembling import assemble, export, function, pop, push
 from support.building import tool
-from zeroize_analysis.program.schedule import analyse
+from zeroize_analysis.program.pipeline import analyse
 from zeroize_rewrite import Options, VerificationError, rewrite, verify
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._core.plan import analysed, cross_check

@@ -4,7 +4,8 @@ import struct
 
 import pytest
 from support.building import tool
-from zeroize_analysis.elf.image import DT, PT, RELA, SEGMENT, Image, R
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT, PT, RELA, SEGMENT, R
 from zeroize_rewrite import InputError, Options, rewrite
 
 DEPTH = 12000

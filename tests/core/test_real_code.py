@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from support.assembling import assemble, export
 from support.building import header, tool
 from zeroize_analysis.facts import RegisterEffects
-from zeroize_analysis.program.schedule import analyse
+from zeroize_analysis.program.pipeline import analyse
 from zeroize_analysis.x86_64.decode import WATCHED
 from zeroize_rewrite import Options, rewrite, verify
 from zeroize_rewrite._cli import main

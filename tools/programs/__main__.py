@@ -1,4 +1,4 @@
-"""python -m tools.programs [NAME...]: prints a row of the table in docs/executables.md for each program."""
+"""python -m tools.programs [NAME...]: prints a row of a table for each program."""
 
 import argparse
 import resource

@@ -1,1 +1,1 @@
-"""A second opinion on the call graph and the depths, from angr. See docs/cross-check.md."""
+"""A second opinion on the call graph and the depths, from angr. See docs/proof.md."""

@@ -10,7 +10,7 @@ from zeroize_analysis.program.graph import graph_of, reachable
 from zeroize_analysis.x86_64.summary import ANY_EFFECTS
 
 from .frames import CallEdge, SecondFrame
-from .opinion import SecondOpinion
+from .run import SecondOpinion
 
 
 class Adoption(NamedTuple):

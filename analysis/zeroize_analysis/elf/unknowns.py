@@ -4,7 +4,8 @@ from elftools.elf.enums import ENUM_D_TAG_COMMON
 
 from zeroize_analysis.errors import UnsupportedError
 
-from .image import DT, EXECUTE, FUNC, IFUNC, PT, WRITE, Image, R
+from .image import Image
+from .structures import DT, EXECUTE, FUNC, IFUNC, PT, WRITE, R
 
 # These give a size, or a narrow or relative pointer that is found by a symbol's name and so reaches its trampoline.
 _BY_NAME = {2, 10, 24, 32, 33}  # PC32, 32, PC64, SIZE32 and SIZE64

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from zeroize_analysis.errors import CorruptError
 
-from .image import PT, Image
+from .image import Image
+from .structures import PT
 
 _RSP = 7
 _OMIT = 0xFF

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from zeroize_analysis.elf.image import FUNC, NOTYPE, SLOT_TYPES, R
+from zeroize_analysis.elf.structures import FUNC, NOTYPE, SLOT_TYPES, R
 from zeroize_analysis.elf.unknowns import unknown_parts
 from zeroize_analysis.facts import CallSite, Function, Problem, Program
 from zeroize_analysis.x86_64.summary import UNBALANCED, AddressUses, Summary, Transfer

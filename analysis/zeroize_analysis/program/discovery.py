@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
-from zeroize_analysis.elf.image import DT, IFUNC, R
+from zeroize_analysis.elf.structures import DT, IFUNC, R
 from zeroize_analysis.facts import RETURN_ADDRESS
 from zeroize_analysis.x86_64.address_uses import combined
 from zeroize_analysis.x86_64.summary import Summary

@@ -8,7 +8,8 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from zeroize_analysis.elf.image import DT, TLS, Image, R
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT, TLS, R
 from zeroize_analysis.x86_64.summary import AddressUses
 from zeroize_analysis.x86_64.values import Address, Pointer
 

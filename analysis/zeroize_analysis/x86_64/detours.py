@@ -48,14 +48,14 @@ class Room:
         self._islands: set[int] = set()  # their bytes
         self._headed = headed
 
-    def head_site(self, function: int) -> int:
+    def entry_patch_site(self, function: int) -> int:
         """Where the jump for a function's first bytes goes. An indirect branch must still find `endbr64`."""
         first = self._decoder.at(function)
         return function + first.size if first and first.mnemonic == "endbr64" else function
 
-    def fits_head(self, function: int, frame: FrameDescription | None) -> bool:
+    def fits_entry_patch(self, function: int, frame: FrameDescription | None) -> bool:
         """Whether a jump fits at a function's start. No window grows back past that place, so one begins there."""
-        site, previous = self.head_site(function), self._before(function)
+        site, previous = self.entry_patch_site(function), self._before(function)
         if previous and not _ends_block(previous) and previous.mnemonic not in ("ud2", "hlt", "int3"):
             return False  # other code runs on into it, and may count on any register
         first = self._movable(site)

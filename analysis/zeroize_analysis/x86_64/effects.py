@@ -1,6 +1,6 @@
 """The transfer function of the walk: what an instruction that is not a branch does to registers and stack slots."""
 
-from zeroize_analysis.elf.image import DT
+from zeroize_analysis.elf.structures import DT
 from zeroize_analysis.facts import Instruction, Problem
 
 from .address_uses import AddressTracker

@@ -7,7 +7,7 @@ that lies there and is written in the same way is counted too.
 from collections.abc import Collection, Container, Iterable
 from typing import NamedTuple
 
-from zeroize_analysis.elf.image import align_up
+from zeroize_analysis.elf.structures import align_up
 from zeroize_analysis.facts import Instruction
 
 from .decode import CALLEE_SAVED, RSP, Decoder, Operation, Register, operation

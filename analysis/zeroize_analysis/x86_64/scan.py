@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from zeroize_analysis.elf.image import EXECUTE, SHT, WRITE, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import EXECUTE, SHT, WRITE
 
 LEA_SIZE = 7
 _NO_POINTERS = (".eh_frame", ".eh_frame_hdr", ".gcc_except_table", ".got.plt", "__patchable_function_entries")

@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.image import FUNC, IFUNC, SLOT_TYPES, Image, R
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import FUNC, IFUNC, SLOT_TYPES, R
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import RETURN_ADDRESS, Instruction
 

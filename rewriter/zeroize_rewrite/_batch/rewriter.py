@@ -10,12 +10,11 @@ from typing import Generic, TypeVar
 
 from msgspec import structs
 
-from zeroize_rewrite._core.knowledge.signs import some_of
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError, ZeroizeError
 from zeroize_rewrite._progress import SILENT, Progress
 from zeroize_rewrite._reports.model import Report
-from zeroize_rewrite._reports.text import printable_path
+from zeroize_rewrite._reports.text import printable_path, some
 from zeroize_rewrite._system.root import Needs
 
 from . import cache
@@ -129,5 +128,5 @@ def notes_on(reports: Mapping[str, Report]) -> Iterator[str]:
     yield from (f"weakened: {text}" for report in reports.values() for text in report.weakened)
     keeping = [os.path.basename(path) for path, each in reports.items() if any(entry.kept for entry in each.entries)]
     if keeping:
-        names = some_of(dict.fromkeys(keeping))
+        names = some(dict.fromkeys(keeping))
         yield f"result registers are kept in {names}; name each with --add, and give --header or --returns scalar"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._system.process import read_mappings
 
 _DELETED = " (deleted)"
 
@@ -30,8 +31,7 @@ def process_code(pid: int) -> list[MappedCode]:
     """The files whose code the process has mapped, with its program first."""
     process = Path(f"/proc/{pid}")
     try:
-        rows = [line.split(None, 5) for line in os.fsdecode((process / "maps").read_bytes()).split("\n") if line]
-        names = [os.readlink(process / "exe"), *(row[5] for row in rows if "x" in row[1] and len(row) > 5)]
+        names = [os.readlink(process / "exe"), *(each.name for each in read_mappings(pid) if "x" in each.access)]
     except FileNotFoundError:
         raise InputError(f"process {pid}: no such process is running a program") from None
     except OSError as error:

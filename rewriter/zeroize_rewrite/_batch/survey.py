@@ -10,10 +10,11 @@ from zeroize_patches.x86_64.heap.stand_ins import PROCESS_WIDE
 
 from zeroize_rewrite._core.knowledge.policy import load_policy
 from zeroize_rewrite._core.knowledge.profiles import find_profile
-from zeroize_rewrite._core.knowledge.signs import SearchedBytes, signs, some_of
+from zeroize_rewrite._core.knowledge.signs import SearchedBytes, signs
 from zeroize_rewrite._core.manifest import find_note
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.linking import LinkedFile
 from zeroize_rewrite._system.locate import read_library
 
@@ -32,7 +33,7 @@ def crypto_in(file: LinkedFile) -> str | None:
     if names := [sign.name for sign in signs().instruction if sign.is_in(code)]:
         reasons.append(f"{' and '.join(names)} instructions")
     if names := [sign.name for sign in signs().algorithm if sign.is_in(*searched)]:
-        reasons.append(f"constants of {some_of(names)}")
+        reasons.append(f"constants of {some(names)}")
     reasons += [sign.name for sign in signs().algorithm if file.defines.intersection(sign.exports)]
     return "; ".join(reasons) or None
 

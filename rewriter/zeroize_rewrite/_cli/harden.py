@@ -1,12 +1,12 @@
 """zeroize-rewrite FILE..., which hardens either libraries and programs or whole packages."""
 
 import argparse
-from importlib.metadata import version
 
 from zeroize_rewrite._commands.packages.cli import add_package_options, are_packages, run_on_packages
 from zeroize_rewrite._commands.rewrite.cli import run_on_libraries
 from zeroize_rewrite._console.options import add_options, add_report, read_options, report_paths
 from zeroize_rewrite._console.terminal import Parser
+from zeroize_rewrite._reports.envelope import tool_version
 
 _EPILOG = """other commands:
   search -- COMMAND...         look for your secrets in a process or a core file
@@ -40,7 +40,7 @@ def parser() -> Parser:
     parser.add_argument(
         "--strict", action="store_true", help="exit 1 for an allowance, a kept register or a weakened setting too"
     )
-    parser.add_argument("--version", action="version", version=version("zeroize-rewrite"))
+    parser.add_argument("--version", action="version", version=tool_version())
     add_package_options(parser)
     add_options(parser)
     return parser

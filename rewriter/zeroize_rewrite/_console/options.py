@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import get_args
 
-from zeroize_patches.specs import ALL_PARTS, Keys, Signals, Strategy
+from zeroize_patches.specs import ALL_PARTS, Keys, Signals, WipeStrategy
 
 from zeroize_rewrite._core.options import STEPS, Attacker, BoundaryKind, Handlers, Options
 from zeroize_rewrite._reports.documents import check_report_name
@@ -91,7 +91,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
     tuning = parser.add_argument_group("tuning, which is seldom needed")
     tuning.add_argument("--signals", choices=get_args(Signals), help="when to wipe a signal's frame (default: detect)")
-    tuning.add_argument("--strategy", choices=get_args(Strategy), help="default: auto, which picks per entry point")
+    tuning.add_argument("--strategy", choices=get_args(WipeStrategy), help="default: auto, which picks per entry point")
     tuning.add_argument("--step", type=int, choices=STEPS, help="bytes in the widest store (default: 32)")
     tuning.add_argument(
         "--extra-stack", type=int, metavar="BYTES", help="touch at most this much more stack than the stock call"

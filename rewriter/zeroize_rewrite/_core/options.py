@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from zeroize_patches.specs import ALL_PARTS, Keys, Part, Signals, Strategy
+from zeroize_patches.specs import ALL_PARTS, Keys, Part, Signals, WipeStrategy
 
 from zeroize_rewrite._errors import InputError
 
@@ -21,7 +21,7 @@ Handlers = Literal["any", "alternate-stack", "none"]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each field is the command-line option of the same name; docs/command-line.md describes them."""
+    """Each field is the command-line option of the same name; docs/commands.md describes them."""
 
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
@@ -32,7 +32,7 @@ class Options:
     returns: Literal["scalar"] | None = None
     policies: Sequence[Path | str] = ()
     signals: Signals = "detect"
-    strategy: Strategy = "auto"
+    strategy: WipeStrategy = "auto"
     step: int = 32
     clear: Sequence[Part] = ALL_PARTS
     attacker: Attacker = "sequential"
@@ -56,7 +56,7 @@ class Options:
         given: list[tuple[str, object, Sequence[object]]] = [
             ("returns", self.returns, (None, "scalar")),
             ("signals", self.signals, get_args(Signals)),
-            ("strategy", self.strategy, get_args(Strategy)),
+            ("strategy", self.strategy, get_args(WipeStrategy)),
             ("protection_keys", self.protection_keys, get_args(Keys)),
             ("boundary", self.boundary, get_args(BoundaryKind)),
             ("signal_handlers", self.signal_handlers, get_args(Handlers)),

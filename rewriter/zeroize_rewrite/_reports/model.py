@@ -232,7 +232,7 @@ class Verification(Envelope, frozen=True, kw_only=True):
     bodies: list[Body]
     timings: list[Timing] | None  # None unless asked for
     notes: list[str]
-    proof: Proof | None = None  # None for a library in format 1
+    proof: Proof | None = None  # None for an outdated copy
 
     def body(self, name: str) -> Body:
         return {body.name: body for body in self.bodies}[name]

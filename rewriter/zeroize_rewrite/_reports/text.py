@@ -1,7 +1,7 @@
 """Helpers for the sentences of reports and summaries: safe names, counts and lists."""
 
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 
@@ -26,8 +26,9 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"
 
 
-def some(items: Sequence[str], most: int) -> str:
+def some(names: Iterable[str], most: int = 4) -> str:
     """As in "a, b, c", or "a, b and 3 more"."""
+    items = list(names)
     if len(items) <= most:
         return ", ".join(items)
     return f"{', '.join(items[:most])} and {len(items) - most:,} more"

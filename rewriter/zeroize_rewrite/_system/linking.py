@@ -1,15 +1,17 @@
 """What the loader reads in a program or a library: what it needs, where it looks, what it defines and imports."""
 
-import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from zeroize_analysis.elf.dynamic import DynamicTables, identify
-from zeroize_analysis.elf.image import DT, EXECUTE, PT
-from zeroize_analysis.errors import BinaryError
+from zeroize_analysis.elf.file import ElfFile, FileBytes
+from zeroize_analysis.elf.structures import DT, EXECUTE, PT, SYMBOL, decode_name, identify, string_at
+from zeroize_analysis.errors import BinaryError, CorruptError, UnsupportedError
 
 from zeroize_rewrite._errors import InputError
+
+_DT_FILTER, _DF_1_NODEFLIB = 0x7FFFFFFF, 0x800
+_STB_LOCAL, _STB_WEAK = 0, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,34 +41,55 @@ class LinkedFile:
 
 def read_linking(path: Path, content: bytes | None = None) -> LinkedFile:
     """`content` is for a caller that has read the file already."""
-    if content is None:
-        read_head(path)  # says why a file cannot be opened
-    with path.open("rb") if content is None else io.BytesIO(content) as file:
-        try:
-            return _describe(path, DynamicTables(file))
-        except BinaryError as error:
-            raise InputError(f"{path}: {error}") from None
+    identity = identify(read_head(path) if content is None else content)
+    try:
+        if identity is None:
+            raise UnsupportedError("it is not an ELF file; give an x86-64 Linux program or library")
+        if not identity.is_x86_64:
+            raise UnsupportedError("it is built for another architecture; only x86-64 is supported")
+        if not identity.is_program_or_library:
+            raise UnsupportedError("it is neither a program nor a shared library")
+        if content is not None:
+            return _describe(path, ElfFile(content))
+        with path.open("rb") as file:
+            return _describe(path, ElfFile(FileBytes(file.fileno())))
+    except BinaryError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
-def _describe(path: Path, tables: DynamicTables) -> LinkedFile:
-    tls, (defines, imports) = tables.segment(PT.TLS), tables.symbol_names()
+def _describe(path: Path, elf: ElfFile) -> LinkedFile:
+    if not elf.loads or any(load.file_size and load.offset + load.file_size > len(elf.data) for load in elf.loads):
+        raise CorruptError("its segments are not all in the file")
+    interpreter, tls, (defines, imports) = elf.segment(PT.INTERP), elf.segment(PT.TLS), _symbol_names(elf)
     return LinkedFile(
         path=path,
-        is_program=tables.is_program,
-        interpreter=tables.interpreter,
-        soname=tables.tag_string(DT.SONAME),
-        needed=tables.needed,
-        rpath=tables.tag_string(DT.RPATH),
-        runpath=tables.tag_string(DT.RUNPATH),
-        skips_default_folders=tables.skips_default_folders,
-        binds_lazily=tables.binds_lazily,
+        is_program=elf.is_program,
+        interpreter=os.fsdecode(elf.segment_bytes(interpreter).partition(b"\0")[0]) or None if interpreter else None,
+        soname=elf.soname,
+        needed=tuple(elf.tag_strings(DT.NEEDED, _DT_FILTER)),
+        rpath=next(reversed(elf.tag_strings(DT.RPATH)), None),
+        runpath=next(reversed(elf.tag_strings(DT.RUNPATH)), None),
+        skips_default_folders=bool(elf.tags.get(DT.FLAGS_1, 0) & _DF_1_NODEFLIB),
+        binds_lazily=DT.JMPREL in elf.tags and elf.binds_lazily,
         tls_bytes=tls.size if tls else 0,
         tls_alignment=tls.align if tls else 0,
         defines=defines,
         imports=imports,
-        code=tuple((load.offset, load.offset + load.file_size) for load in tables.loads if load.flags & EXECUTE),
-        note_owners=frozenset(tables.note_owners()),
+        code=tuple((load.offset, load.offset + load.file_size) for load in elf.loads if load.flags & EXECUTE),
+        note_owners=frozenset(decode_name(note.owner) for note in elf.notes),
     )
+
+
+def _symbol_names(elf: ElfFile) -> tuple[frozenset[str], frozenset[str]]:
+    """Returns the names that the file defines, and those that it imports and cannot do without."""
+    defined, imported = set(), set()
+    table = elf.read(elf.tags.get(DT.SYMTAB, 0), elf.symbol_count() * SYMBOL.size)
+    for name, info, _, section, _, _ in SYMBOL.iter_unpack(table):
+        if name and section and info >> 4 != _STB_LOCAL:
+            defined.add(decode_name(string_at(elf.strings, name)))
+        elif name and info >> 4 not in (_STB_LOCAL, _STB_WEAK):
+            imported.add(decode_name(string_at(elf.strings, name)))
+    return frozenset(defined), frozenset(imported)
 
 
 def is_loadable(path: Path) -> bool:

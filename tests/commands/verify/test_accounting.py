@@ -6,7 +6,8 @@ import struct
 import pytest
 from core.test_elf_tools import LINKED_BY, edited_copy
 from support.building import Toolchain
-from zeroize_analysis.elf.image import SEGMENT, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import SEGMENT
 from zeroize_rewrite import Options, VerificationError, ZeroizeError, rewrite, verify
 from zeroize_rewrite._core.manifest import read_manifest
 from zeroize_rewrite._core.patch import apply, edits, redirect

@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
 from msgspec import structs
@@ -15,6 +14,7 @@ from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.app import AppRecord, LibraryCopy
 from zeroize_rewrite._reports.documents import render
+from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.model import Report
 from zeroize_rewrite._reports.text import printable_path
 from zeroize_rewrite._system.linking import LinkedFile
@@ -91,7 +91,7 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     if not found.chosen and not found.dropped:
         gaps.append("no library with crypto was found; name the modules that the program opens, or use --pid or --add")
     record = AppRecord(
-        tool_version=version("zeroize-rewrite"),
+        tool_version=tool_version(),
         files=[str(file.path) for file in found.roots],
         library_path=library_path,
         copies=copies,

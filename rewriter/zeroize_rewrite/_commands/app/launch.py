@@ -10,7 +10,7 @@ from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, TLS_ALIGNME
 
 from zeroize_rewrite._batch.heap_wipe import FREE_THREADED_GAP, IN_CPYTHON, is_for_free_threaded_python, is_for_python
 from zeroize_rewrite._batch.survey import can_be_replaced
-from zeroize_rewrite._core.knowledge.signs import some_of
+from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.dependencies import LoadOrder
 from zeroize_rewrite._system.linking import LinkedFile
 from zeroize_rewrite._system.system_loader import LOADER
@@ -41,7 +41,7 @@ def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
         launch.route = "musl"
         return launch
     if musl := [order.first.path.name for order in orders if order.first.is_for_musl]:
-        launch.gaps.append(f"{some_of(musl)} will load no copies; give programs for musl a folder of their own")
+        launch.gaps.append(f"{some(musl)} will load no copies; give programs for musl a folder of their own")
     orders = [order for order in orders if not order.first.is_for_musl]
     loaders = [_loader_bytes(order) for order in orders]
     is_newer = all(_IN_NEWER_LOADER in loader for loader in loaders)
@@ -69,7 +69,7 @@ def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
         launch.defaults["LD_BIND_NOW"] = "1"
     # Python opens its modules with RTLD_NOW.
     if names := sorted({file.path.name for file in unbindable if file.imports.isdisjoint(IN_CPYTHON)}):
-        launch.notes.append(f"lazy binding stays on for {some_of(names)}, whose imports may not all be there at load")
+        launch.notes.append(f"lazy binding stays on for {some(names)}, whose imports may not all be there at load")
     return launch
 
 

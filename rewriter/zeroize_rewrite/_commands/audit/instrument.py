@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
-from zeroize_analysis.elf.image import DT, DYNAMIC, EXECUTE, FUNC, IFUNC, PT, READ, SEGMENT, WRITE, Image, R, Segment
-from zeroize_analysis.elf.lazy import LazyElf
+from zeroize_analysis.elf.file import ElfFile
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT, DYNAMIC, EXECUTE, FUNC, IFUNC, PT, READ, SEGMENT, WRITE, R, Segment
 from zeroize_analysis.errors import CorruptError
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.assembler import branch
@@ -132,7 +133,7 @@ def _redirect_init_and_fini(editor: Editor) -> None:
 def _without_execution(content: bytes, guarded: Collection[Segment]) -> bytes:
     """Changes the program headers, so that the guard applies from the moment that the library is mapped."""
     data, addresses = bytearray(content), {segment.address for segment in guarded}
-    elf = LazyElf.of_bytes(content)
+    elf = ElfFile(content)
     for index, segment in enumerate(elf.segments):
         if segment.type == PT.LOAD and segment.address in addresses:
             readable = segment._replace(flags=segment.flags & ~EXECUTE | READ)

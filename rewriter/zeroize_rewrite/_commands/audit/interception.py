@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from iced_x86 import Decoder, Instruction, Mnemonic, OpKind, Register
-from zeroize_analysis.elf.image import WORD
+from zeroize_analysis.elf.structures import WORD
 from zeroize_patches.x86_64.abi import CALLEE_SAVED, RED_ZONE, SCRATCH
 
 from zeroize_rewrite._system.process import AddressSpace

@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterator, Sequence
 
 import msgspec
-from zeroize_analysis.elf.image import FUNC, NOTYPE
+from zeroize_analysis.elf.structures import FUNC, NOTYPE
 
 from zeroize_rewrite._reports.audit import AuditEntry
 from zeroize_rewrite._reports.text import some

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from zeroize_analysis.elf.image import IFUNC, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import IFUNC
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.program.bounds import Bounded
-from zeroize_analysis.program.schedule import function_names
+from zeroize_analysis.program.pipeline import function_names
 from zeroize_analysis.x86_64.scan import scan_address_loads
 from zeroize_patches.specs import Settings, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import ANYTHING, Results

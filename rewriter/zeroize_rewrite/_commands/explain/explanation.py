@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeroize_analysis.elf.image import Image
-from zeroize_analysis.program.schedule import function_names
+from zeroize_analysis.program.pipeline import function_names
 from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
 from zeroize_patches.x86_64 import memory
 from zeroize_patches.x86_64.wiping.trampolines import entry_label

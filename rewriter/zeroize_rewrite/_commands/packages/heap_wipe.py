@@ -10,8 +10,8 @@ from zeroize_patches.x86_64.heap import whole_process
 from zeroize_rewrite._batch.heap_wipe import FREE_THREADED_GAP, WIPE, is_for_free_threaded_python, is_for_python
 from zeroize_rewrite._batch.substitute import for_each_platform
 from zeroize_rewrite._batch.survey import can_be_replaced
-from zeroize_rewrite._core.knowledge.signs import some_of
 from zeroize_rewrite._core.patch.module import shared_library
+from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.linking import LinkedFile, read_linking
 from zeroize_rewrite._system.search_path import LibrarySearch
 
@@ -64,7 +64,7 @@ def plan_heap_wipe(tree: Tree, users: HeapUsers, environment: dict[str, str], wo
     if not glibc and not tree.has_musl:
         obstacle = "it has neither glibc's loader nor musl's in the usual place"
     elif users.sanitized:
-        obstacle = f"{some_of(users.sanitized)} would not start behind it, for AddressSanitizer"
+        obstacle = f"{some(users.sanitized)} would not start behind it, for AddressSanitizer"
     elif glibc and not has_threads and "pthread_create" not in read_linking(glibc).defines:
         obstacle = f"it has no {_THREADS}"
     if obstacle:
@@ -108,4 +108,4 @@ def _add_limits(wipe: HeapWipe, users: HeapUsers, environment: dict[str, str]) -
 
 
 def _names(paths: Sequence[str]) -> str:
-    return some_of(map(os.path.basename, paths))
+    return some(map(os.path.basename, paths))

@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
 from pathlib import Path
 
 from msgspec import structs
 
 from zeroize_rewrite._batch.cache import file_digest
 from zeroize_rewrite._batch.rewriter import BatchRewriter, gaps_in, notes_on
-from zeroize_rewrite._core.knowledge.signs import some_of
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.package import Member, PackageFile, PackageReport
-from zeroize_rewrite._reports.text import printable_path
+from zeroize_rewrite._reports.text import printable_path, some
 from zeroize_rewrite._system.root import Root
 
 from .contents import Contents, FileContents, ImageContents, is_root
@@ -112,7 +111,7 @@ class PackageJob:
             return content
         for member in self._result.members:
             raise InputError(member.why_not or f"it is {member.outcome}")
-        raise InputError("it is neither a package nor a file that can be hardened; see docs/packages.md")
+        raise InputError("it is neither a package nor a file that can be hardened; see docs/commands.md")
 
     def _report(self) -> PackageReport:
         contents, result, kind = self.contents, self._result, self._package.kind
@@ -133,7 +132,7 @@ class PackageJob:
         reports = {member.path: member.report for member in result.members if member.report}
         notes = [*notes_on(reports), *contents.notes, *result.notes, *self._notes(), *self._package.notes]
         return PackageReport(
-            tool_version=version("zeroize-rewrite"),
+            tool_version=tool_version(),
             kind=kind,
             package_name=name,
             package_version=package_version,
@@ -164,7 +163,7 @@ class PackageJob:
     def _notes(self) -> Iterator[str]:
         surveys = [each for survey in self.contents.surveys for each in survey.with_inner()]
         if unopened := [name for survey in surveys for name in survey.unopened]:
-            yield f"archives in it were not opened, so give any that matters on its own: {some_of(unopened)}"
+            yield f"archives in it were not opened, so give any that matters on its own: {some(unopened)}"
         if not self._result.changes:
             return
         for beside in (f"{self.path}{ending}" for ending in _DETACHED_SIGNATURES):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from zeroize_analysis.elf.dynamic import ELF_MAGIC
+from zeroize_analysis.elf.structures import ELF_MAGIC
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.package import PackageKind

@@ -2,7 +2,7 @@
 
 import re
 
-from zeroize_analysis.elf.dynamic import identify
+from zeroize_analysis.elf.structures import identify
 
 from zeroize_rewrite._system.linking import LinkedFile
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from zeroize_analysis.elf.dynamic import IDENTITY_BYTES
+from zeroize_analysis.elf.structures import IDENTITY_BYTES
 
 from zeroize_rewrite._batch.cache import file_digest
 from zeroize_rewrite._batch.survey import ADDED, can_be_replaced, crypto_in, is_hardened, matches

@@ -65,6 +65,6 @@ def _closing(reports: Sequence[Report], hardened: Mapping[Path, bytes]) -> Itera
         for advice in how_to_load(Path(report.input.path), output, image):
             files_by_advice[advice].append(output.name)
     lines = [f"to use {some(files, _FILES_SHOWN)}: {advice}" for advice, files in files_by_advice.items()]
-    yield from some_lines(lines, _ADVICE_SHOWN, "docs/command-line.md has each kind of file")
+    yield from some_lines(lines, _ADVICE_SHOWN, "docs/commands.md has each kind of file")
     if not all(image.is_program for image in images.values()):
         yield _ABOUT_APP

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from zeroize_analysis.elf.image import EXECUTE, HEADER, READ, WRITE
-from zeroize_analysis.elf.lazy import MAGIC, LazyElf, is_core
+from zeroize_analysis.elf.file import ElfFile, FileBytes
+from zeroize_analysis.elf.structures import ELF_MAGIC, ET_CORE, EXECUTE, HEADER, READ, WRITE, identify
 from zeroize_analysis.errors import CorruptError
 
 from zeroize_rewrite._errors import InputError
@@ -51,7 +51,7 @@ class CoreSnapshot(Snapshot):
         self._descriptor, self._size = descriptor, os.fstat(descriptor).st_size
         try:
             elf = _open_core(path, descriptor)
-            notes = [(note.type, note.content) for note in elf.notes() if note.owner in (b"CORE", b"LINUX")]
+            notes = [(note.type, note.content) for note in elf.notes if note.owner in (b"CORE", b"LINUX")]
             single, threads = dict(notes), _threads(notes)
             files = _mapped_files(single[_NT_FILE]) if _NT_FILE in single else {}
             (pid,) = struct.unpack_from("<i", single[_NT_PRPSINFO], _INFO_PID) if _NT_PRPSINFO in single else (0,)
@@ -138,15 +138,15 @@ class CoreSnapshot(Snapshot):
         return is_arena_reserve or (above is not None and control_block(self, above) is not None)
 
 
-def _open_core(path: Path, descriptor: int) -> LazyElf:
+def _open_core(path: Path, descriptor: int) -> ElfFile:
     head = os.pread(descriptor, HEADER.size, 0)
     if head.startswith(_COMPRESSED):
         raise InputError(f"{path}: it is compressed; unpack it first, as `coredumpctl dump -o FILE` does")
-    if not head.startswith(MAGIC):
+    if not head.startswith(ELF_MAGIC):
         raise InputError(f"{path}: it is not a core file; make one with `gcore PID`")
-    if len(head) == HEADER.size and not is_core(head):
+    if (identity := identify(head)) and not (identity.is_x86_64 and identity.kind == ET_CORE):
         raise InputError(f"{path}: it is not the core file of an x86-64 process")
-    return LazyElf.of_file(descriptor)
+    return ElfFile(FileBytes(descriptor))
 
 
 def _threads(notes: list[tuple[int, bytes]]) -> list[ThreadState]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from zeroize_analysis.elf.image import align_up
+from zeroize_analysis.elf.structures import align_up
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._system.process import MappedRange

@@ -9,9 +9,11 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
+from zeroize_analysis.elf.file import ElfFile, FileBytes
 from zeroize_analysis.elf.frame_rules import read_frame_rules
-from zeroize_analysis.elf.image import EXECUTE, FUNC, OBJECT, Image
-from zeroize_analysis.elf.lazy import LazyElf
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import EXECUTE, FUNC, OBJECT
+from zeroize_analysis.elf.symbol_tables import symbol_tables
 from zeroize_analysis.elf.unwind import LazyUnwindTables
 from zeroize_analysis.errors import BinaryError
 from zeroize_patches.x86_64.abi import PAGE
@@ -45,8 +47,8 @@ class ModuleSymbols:
     """Addresses are the file's own."""
 
     def __init__(self, file: BufferedReader) -> None:
-        elf = LazyElf.of_file(file.fileno())
-        self._loads, self._tables = elf.loads, elf.symbol_tables()
+        elf = ElfFile(FileBytes(file.fileno()))
+        self._loads, self._tables = elf.loads, symbol_tables(elf)
 
     def bias(self, mapping: MappedRange) -> int | None:
         """What the loader added to the file's addresses, given a mapping of its code or of its start."""
@@ -102,7 +104,7 @@ class ModuleFrames:
 
 def _identify(file: BufferedReader) -> ModuleIdentity:
     try:
-        is_hardened = any(note.owner.startswith(OWNER) for note in LazyElf.of_file(file.fileno()).notes())
+        is_hardened = any(note.owner.startswith(OWNER) for note in ElfFile(FileBytes(file.fileno())).notes)
     except BinaryError:
         is_hardened = False
     return ModuleIdentity(hashlib.file_digest(file, "sha256").hexdigest(), is_hardened)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
-from zeroize_analysis.elf.image import Segment
-from zeroize_analysis.elf.lazy import LazyElf
+from zeroize_analysis.elf.file import ElfFile
+from zeroize_analysis.elf.structures import Segment
 from zeroize_analysis.errors import CorruptError
 from zeroize_patches.x86_64.abi import PAGE
 
@@ -110,7 +110,7 @@ class Places:
 
     def _loads(self, mapping: MappedRange) -> list[Segment]:
         try:
-            return LazyElf.of_bytes(self._snapshot.read(mapping.start, PAGE)).loads
+            return ElfFile(self._snapshot.read(mapping.start, PAGE)).loads
         except CorruptError:
             return []
 

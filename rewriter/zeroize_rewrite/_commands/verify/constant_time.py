@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_analysis.program.schedule import function_names
+from zeroize_analysis.program.pipeline import function_names
 from zeroize_analysis.x86_64.decode import Decoder
 
 from zeroize_rewrite._core.emulate.calls import GIVEN_BUDGET, Buffer, Filling, TrialCall

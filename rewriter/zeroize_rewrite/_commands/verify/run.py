@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable
-from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +23,7 @@ from zeroize_rewrite._core.verify.trampolines import check_hardened
 from zeroize_rewrite._errors import InputError, VerificationError, translated
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.circumstances import circumstances, installed_package
+from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.model import Body, Timing, Verification
 from zeroize_rewrite._system.locate import locate, read_library
 
@@ -92,7 +92,7 @@ def verify_files(
         notes.append(f"a constructor {stop}, so the calls ran on a library that was half initialised")
     stock_file = describe_file(stock_path, stock.data)
     return Verification(
-        tool_version=version("zeroize-rewrite"),
+        tool_version=tool_version(),
         stock=stock_file,
         hardened=describe_file(path, hardened.data),
         stock_package=installed_package(stock_path, stock_file.sha256),

@@ -15,7 +15,7 @@ def describe_boundary(library: AnalysedLibrary) -> BoundaryFacts | None:
         found_by=list(part.selection.found_by),
         functions=len(part.selection.members),
         analysed=len(library.program.functions),
-        in_file=len(part.census.functions),
+        in_file=len(part.xrefs.functions),
         every_function=library.options.every_function,
         left_out={name(at): "it leads to too much other code" for at in sorted(part.selection.left_out)}
         | {name(at): why for at, why in sorted(part.dropped.items())},

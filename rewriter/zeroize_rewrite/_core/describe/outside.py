@@ -13,6 +13,7 @@ from zeroize_rewrite._core.plan.allowances import SYSTEM_LIBRARIES
 from zeroize_rewrite._core.plan.analysed import AnalysedLibrary
 from zeroize_rewrite._core.plan.plan import Plan
 from zeroize_rewrite._reports.model import Allowance, AllowanceKind, PointerImport
+from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.locate import read_library
 
 _NAMES_SHOWN = 3
@@ -70,7 +71,7 @@ class OutsideCode:
             elif each.size > each.wiped:
                 shallow.append(each.name)
         for library, names in by_library.items():
-            yield f"harden {library} too: calls through pointers can reach its functions ({_some(names)})"
+            yield f"harden {library} too: calls through pointers can reach its functions ({some(names, _NAMES_SHOWN)})"
         if shallow:
             yield f"a call through a pointer wipes less stack than these imports are allowed: {', '.join(shallow)}"
 
@@ -105,10 +106,5 @@ class OutsideCode:
 
 
 def _in_words(words: str, allowances: Sequence[Allowance]) -> str:
-    names = _some([allowance.name.removeprefix(_DECLARED) for allowance in allowances])
+    names = some([allowance.name.removeprefix(_DECLARED) for allowance in allowances], _NAMES_SHOWN)
     return f"{words.format(names=names)} using at most {max(each.size for each in allowances):,} bytes of stack"
-
-
-def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    return f"{shown} and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else shown

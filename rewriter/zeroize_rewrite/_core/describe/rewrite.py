@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 
 from zeroize_analysis import libc
@@ -20,6 +19,7 @@ from zeroize_rewrite._core.plan.cross_check import CheckedPlan
 from zeroize_rewrite._core.plan.entries import EntryPoint
 from zeroize_rewrite._core.plan.heap import unwiped_frees
 from zeroize_rewrite._core.plan.plan import Plan
+from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.model import Allowance, Change, Choices, Entry, EntryKind, File, Frame, RealCode, Report
 from zeroize_rewrite._reports.text import printable_path
 
@@ -87,7 +87,7 @@ def describe(
         *_notes(library, plan),
     ]
     return Report(
-        tool_version=version("zeroize-rewrite"),
+        tool_version=tool_version(),
         input=describe_file(library.path, library.image.data),
         output=describe_file(output, hardened.data),
         written=written,
@@ -163,7 +163,7 @@ def _entry(checked: CheckedPlan, outside: OutsideCode, entry: EntryPoint, trampo
 def _kind(library: AnalysedLibrary, address: int) -> EntryKind:
     if address in library.exports:
         return "export"
-    return "call" if library.part and not library.part.census.is_taken(address) else "table"
+    return "call" if library.part and not library.part.xrefs.is_taken(address) else "table"
 
 
 def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from itertools import groupby
 
-from zeroize_analysis.elf.image import ABSOLUTE, DT, IFUNC, PT, Image, R, Symbol, align_up
-from zeroize_analysis.elf.image import EXECUTE as IS_EXECUTABLE
-from zeroize_analysis.elf.image import WRITE as IS_WRITABLE
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import ABSOLUTE, DT, IFUNC, PT, R, Symbol, align_up
+from zeroize_analysis.elf.structures import EXECUTE as IS_EXECUTABLE
+from zeroize_analysis.elf.structures import WRITE as IS_WRITABLE
 from zeroize_analysis.errors import UnsupportedError
 from zeroize_patches.x86_64.abi import PAGE
 

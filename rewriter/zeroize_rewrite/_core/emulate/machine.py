@@ -8,7 +8,8 @@ from typing import Any
 
 import unicorn
 from unicorn import x86_const as x86
-from zeroize_analysis.elf.image import OBJECT, Image, Symbol, align_up
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import OBJECT, Symbol, align_up
 from zeroize_analysis.errors import CorruptError
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import R8, R9, R11, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP

@@ -6,7 +6,7 @@ import struct
 from typing import Any
 
 import unicorn
-from zeroize_analysis.elf.image import align_up
+from zeroize_analysis.elf.structures import align_up
 from zeroize_patches.x86_64.abi import PAGE
 
 from .endings import FaultError

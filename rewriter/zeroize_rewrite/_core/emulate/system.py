@@ -4,7 +4,7 @@ import errno
 import hashlib
 from dataclasses import dataclass, field, replace
 
-from zeroize_analysis.elf.image import align_up
+from zeroize_analysis.elf.structures import align_up
 from zeroize_patches.x86_64 import system as calls
 from zeroize_patches.x86_64.abi import PAGE
 

@@ -16,6 +16,7 @@ from elftools.dwarf.dwarfinfo import DWARFInfo
 from elftools.dwarf.locationlists import LocationEntry, LocationExpr, LocationParser
 from elftools.dwarf.ranges import BaseAddressEntry
 from elftools.elf.elffile import ELFFile
+from zeroize_analysis.elf.structures import decode_name
 
 from zeroize_rewrite._errors import InputError
 
@@ -103,7 +104,7 @@ def _symbols(elf: ELFFile) -> dict[int, set[str]]:
     names = defaultdict(set)
     for start, info, _, section, address, _ in struct.iter_unpack("<IBBHQQ", table):
         if section and address and info & 0xF in _FUNCTION_SYMBOLS:
-            name = strings[start : strings.index(0, start)].decode(errors="replace")
+            name = decode_name(strings[start : strings.index(0, start)])
             if "@" not in name:  # .symver adds a second name to a function that keeps its own
                 names[address].add(name)
     return dict(names)

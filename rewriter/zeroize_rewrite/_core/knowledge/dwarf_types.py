@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from elftools.dwarf.die import DIE
+from zeroize_analysis.elf.structures import decode_name
 
 from . import datatypes
 from .datatypes import Bits, Field, Record, Scalar, Type, Unknown, Void
@@ -23,7 +24,7 @@ def value(die: DIE, name: str, default: Any = None) -> Any:
 
 
 def text(die: DIE, name: str) -> str:
-    return bytes.decode(value(die, name, b""), errors="replace")
+    return decode_name(value(die, name, b""))
 
 
 def children(parent: DIE) -> Iterator[DIE]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from zeroize_analysis.elf.image import DT, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT
 from zeroize_patches.x86_64.abi import SCALAR, Results
 
 from .policy import RETURNS, Policy, StrictTable, parse_policy, read_toml

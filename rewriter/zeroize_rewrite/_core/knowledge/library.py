@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import cached_property, reduce
 from pathlib import Path
 
-from zeroize_analysis.elf.image import FUNC, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import FUNC
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_analysis.program.schedule import function_names
+from zeroize_analysis.program.pipeline import function_names
 from zeroize_patches.x86_64.abi import ANYTHING, SCALAR, Results
 
 from zeroize_rewrite._core.options import Options

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from zeroize_analysis.elf.image import Image
-from zeroize_analysis.program.census import Census
+from zeroize_analysis.program.cross_references import CrossReferences
 
 _SIGNS = Path(__file__).with_name("signs.toml")
 # Four given words of 32 bits do not all turn up by chance, even in a file of 100 MB.
@@ -22,7 +22,6 @@ _ENOUGH_WORDS = 4
 _ENOUGH_INSTRUCTIONS = 4
 _RUN_UP = 96  # decoding from any byte falls into step with the real instructions within a few of them
 _LONGEST_INSTRUCTION = 15
-_NAMES_SHOWN = 4
 _MANY_PLACES = 100_000
 # In a file that has the algorithm, this many of its words in one function are no chance.
 _WORDS_IN_A_FUNCTION = 3
@@ -99,36 +98,34 @@ def _wanted_starts() -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
     return starts, np.isin(np.arange(1 << 16), starts.view("<u2"))
 
 
-def functions_with_signs(census: Census) -> dict[int, set[str]]:
+def functions_with_signs(xrefs: CrossReferences) -> dict[int, set[str]]:
     """The functions that have the instructions, or that hold or refer to the constants, with the algorithms' names."""
-    image, found = census.image, defaultdict[int, set[str]](set)
+    image, found = xrefs.image, defaultdict[int, set[str]](set)
     code = [(start, image.read(start, end - start)) for start, end in image.code_ranges]
     for instruction in signs().instruction:
         opcode = re.compile(instruction.opcode.encode(), re.DOTALL)
-        for function in {
-            census.owner(start + match.start()) for start, each in code for match in opcode.finditer(each)
-        }:
-            if any(name.startswith(instruction.mnemonics) for name in census.mnemonics(function)):
+        for function in {xrefs.owner(start + match.start()) for start, each in code for match in opcode.finditer(each)}:
+            if any(name.startswith(instruction.mnemonics) for name in xrefs.mnemonics(function)):
                 found[function].add(instruction.name)
     content, only_code = SearchedBytes(image.data), SearchedBytes(b"".join(each for _, each in code))
     for algorithm in (each for each in signs().algorithm if each.is_in(content, only_code)):
         counts, enough = Counter[int](), min(_WORDS_IN_A_FUNCTION, len(algorithm.words) or 1)
         for word in map(bytes.fromhex, algorithm.words):
-            counts.update({*_users(census, content, word), *_users(census, content, word[::-1])})
+            counts.update({*_users(xrefs, content, word), *_users(xrefs, content, word[::-1])})
         for table in map(bytes.fromhex, algorithm.tables):
-            counts.update(dict.fromkeys(_users(census, content, table), _WORDS_IN_A_FUNCTION))
+            counts.update(dict.fromkeys(_users(xrefs, content, table), _WORDS_IN_A_FUNCTION))
         for function in (function for function, count in counts.items() if count >= enough):
             found[function].add(algorithm.name)
-    return {function: names for function, names in found.items() if function in census.functions}
+    return {function: names for function, names in found.items() if function in xrefs.functions}
 
 
-def _users(census: Census, content: SearchedBytes, constant: bytes) -> Iterator[int]:
-    for address in _addresses(census.image, content.offsets(constant)):
-        if census.image.is_code(address):
-            yield census.owner(address)
-        for start in census.mentioned_between(address - _TABLE_START, address + 1)[-1:]:
-            if start not in census.functions:
-                yield from census.mentioned_by[start]
+def _users(xrefs: CrossReferences, content: SearchedBytes, constant: bytes) -> Iterator[int]:
+    for address in _addresses(xrefs.image, content.offsets(constant)):
+        if xrefs.image.is_code(address):
+            yield xrefs.owner(address)
+        for start in xrefs.mentioned_between(address - _TABLE_START, address + 1)[-1:]:
+            if start not in xrefs.functions:
+                yield from xrefs.mentioned_by[start]
 
 
 def _addresses(image: Image, offsets: Iterable[int]) -> Iterator[int]:
@@ -136,12 +133,6 @@ def _addresses(image: Image, offsets: Iterable[int]) -> Iterator[int]:
         yield from (
             each.address + offset - each.offset for each in image.loads if 0 <= offset - each.offset < each.file_size
         )
-
-
-def some_of(names: Iterable[str]) -> str:
-    listed = list(names)
-    rest = len(listed) - _NAMES_SHOWN
-    return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _mnemonic_at(code: bytes, offset: int) -> str:

@@ -3,7 +3,8 @@
 from typing import Any
 
 import msgspec
-from zeroize_analysis.elf.image import PT, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import PT
 from zeroize_patches.specs import Detour, Door, Mark, Settings, ToFunction
 
 from .format_2 import StubRecord, TrampolineRecord

@@ -10,7 +10,8 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from zeroize_analysis.elf.image import (
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import (
     DT,
     DYNAMIC,
     EXECUTE,
@@ -21,7 +22,6 @@ from zeroize_analysis.elf.image import (
     SHT,
     SYMBOL,
     WRITE,
-    Image,
     Segment,
     align_up,
 )

@@ -2,7 +2,7 @@
 
 import struct
 
-from zeroize_analysis.elf.image import DT, DYNAMIC, PT
+from zeroize_analysis.elf.structures import DT, DYNAMIC, PT
 
 from zeroize_rewrite._core.manifest.model import Change
 from zeroize_rewrite._core.plan.loading import is_hooked_by_tag

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 
-from zeroize_analysis.elf.image import (
+from zeroize_analysis.elf.structures import (
     DT,
     DYNAMIC,
     EXECUTE,
@@ -17,6 +17,7 @@ from zeroize_analysis.elf.image import (
     WRITE,
     R,
     align_up,
+    encode_name,
 )
 from zeroize_patches.x86_64 import cfi
 from zeroize_patches.x86_64.abi import PAGE
@@ -145,7 +146,7 @@ def _string_table(names: Sequence[str]) -> tuple[bytes, dict[str, int]]:
     table, offsets = b"\0", {}
     for name in dict.fromkeys(names):
         offsets[name] = len(table)
-        table += name.encode() + b"\0"
+        table += encode_name(name) + b"\0"
     return table, offsets
 
 

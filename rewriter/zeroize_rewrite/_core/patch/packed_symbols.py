@@ -3,7 +3,7 @@
 import lzma
 from collections.abc import Sequence
 
-from zeroize_analysis.elf.image import HEADER, SECTION, SHT, SYMBOL, Section, align_up
+from zeroize_analysis.elf.structures import HEADER, SECTION, SHT, SYMBOL, Section, align_up, encode_name
 
 SECTION_NAME = ".gnu_debugdata"
 
@@ -12,7 +12,7 @@ def pack_symbols(header: bytes, sections: Sequence[tuple[str, Section]], symbols
     """`header` and `sections` are the file's own, up to its last loaded section. The symbols are all local."""
     rows = [row._replace(type=SHT.NOBITS, offset=0, link=0, info=0) for _, row in sections[1:]]
     names = [*(name for name, _ in sections[1:]), ".symtab", ".strtab", ".shstrtab"]
-    name_table = b"\0" + b"".join(name.encode() + b"\0" for name in names)
+    name_table = b"\0" + b"".join(encode_name(name) + b"\0" for name in names)
     strings_at = HEADER.size + len(symbols)
     rows += [
         Section(
@@ -24,7 +24,7 @@ def pack_symbols(header: bytes, sections: Sequence[tuple[str, Section]], symbols
     table, name_at = bytearray(SECTION.size), 1
     for name, row in zip(names, rows, strict=True):
         table += SECTION.pack(*row._replace(name_offset=name_at))
-        name_at += len(name.encode()) + 1
+        name_at += len(encode_name(name)) + 1
     body = symbols + strings + name_table
     body = body.ljust(align_up(len(body), 8), b"\0")
     identity = HEADER.unpack_from(header)[:5]

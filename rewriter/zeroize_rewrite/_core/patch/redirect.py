@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterable, Mapping
 
-from zeroize_analysis.elf.image import IFUNC, RELA, R
+from zeroize_analysis.elf.structures import IFUNC, RELA, R
 from zeroize_patches.specs import Detour
 from zeroize_patches.x86_64.assembler import branch
 

@@ -7,7 +7,8 @@ addresses just below it, or else the spare rows at the end of the dynamic sectio
 import struct
 from typing import NamedTuple
 
-from zeroize_analysis.elf.image import DYNAMIC, PT, SECTION, SEGMENT, SHT, Image, Segment, align_up
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DYNAMIC, PT, SECTION, SEGMENT, SHT, Segment, align_up
 from zeroize_patches.x86_64.abi import PAGE
 
 SECTION_TABLE_AT = 40

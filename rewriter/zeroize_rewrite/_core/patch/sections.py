@@ -5,7 +5,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from zeroize_analysis.elf.image import FUNC, SECTION, SHT, SYMBOL, Image, Section, align_up
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import FUNC, SECTION, SHT, SYMBOL, Section, align_up, encode_name
 from zeroize_analysis.errors import CorruptError
 
 from . import packed_symbols
@@ -62,7 +63,7 @@ class Sections:
         for index, name in enumerate(self.names):
             if name and not self.rows[index].name_offset:
                 self.rows[index] = self.rows[index]._replace(name_offset=len(strings))
-                strings += name.encode() + b"\0"
+                strings += encode_name(name) + b"\0"
         self._contents[names_index] = bytes(strings)
         for index, content in self._contents.items():
             data += bytes(-len(data) % max(min(self.rows[index].align, 8), 1))
@@ -128,8 +129,8 @@ class Sections:
                 continue
             if name.text not in written:  # `f` shares the bytes of `zeroize.f`
                 written[name.text] = len(strings)
-                written[name.text.partition(".")[2]] = len(strings) + name.text.find(".") + 1
-                strings += name.text.encode() + b"\0"
+                written[name.text.partition(".")[2]] = len(strings) + encode_name(name.text).find(b".") + 1
+                strings += encode_name(name.text) + b"\0"
             rows.append((written[name.text], FUNC, 0, section, name.address, name.size))
         return rows
 

@@ -4,7 +4,8 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from zeroize_analysis.elf.image import DT, PT, RELA, SYMBOL, Image, R
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT, PT, RELA, SYMBOL, R, encode_name
 from zeroize_analysis.errors import CorruptError
 
 _WEAK_NOTYPE = 0x20
@@ -75,7 +76,7 @@ class Tables:
         self._inserted, at, rows = len(new), self._inserted_at, b""
         for name in new:
             rows += SYMBOL.pack(len(tables[DT.STRTAB].content), _WEAK_NOTYPE, 0, 0, 0, 0)
-            tables[DT.STRTAB].content += name.encode() + b"\0"
+            tables[DT.STRTAB].content += encode_name(name) + b"\0"
         _insert(tables[DT.SYMTAB], at * SYMBOL.size, rows)
         if DT.VERSYM in tables:
             _insert(tables[DT.VERSYM], 2 * at, struct.pack("<H", _UNVERSIONED) * len(new))

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.image import FUNC, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import FUNC
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.errors import BinaryError
 from zeroize_analysis.facts import Floats
 from zeroize_analysis.program.bounds import Bounded, find_bounds
+from zeroize_analysis.program.pipeline import analyse
 from zeroize_analysis.program.reach import Assumptions, find_reach
-from zeroize_analysis.program.schedule import analyse
 from zeroize_analysis.x86_64.formats import format_position
 from zeroize_patches.specs import HANDLER_ALLOWANCE
 

@@ -9,12 +9,13 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from msgspec.structs import replace
-from zeroize_analysis.elf.image import DT, IFUNC, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT, IFUNC
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Problem, Program
 from zeroize_analysis.program.graph import callees_first
+from zeroize_analysis.program.pipeline import analyse, function_names
 from zeroize_analysis.program.reach import Assumptions
-from zeroize_analysis.program.schedule import analyse, function_names
 from zeroize_analysis.workers import ahead
 from zeroize_analysis.x86_64.detours import Room
 from zeroize_analysis.x86_64.summary import ANY_EFFECTS

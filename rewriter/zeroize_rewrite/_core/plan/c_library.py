@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.image import FUNC
+from zeroize_analysis.elf.structures import FUNC
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import ENDLESS, NOWHERE, CallSite, Depth, Program
 from zeroize_analysis.program.graph import components, graph_of
-from zeroize_analysis.program.schedule import analyse
+from zeroize_analysis.program.pipeline import analyse
 
 from zeroize_rewrite._system.locate import read_library
 

@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.image import DT
+from zeroize_analysis.elf.structures import DT
 from zeroize_analysis.facts import CallSite, Function, Instruction, Problem
 from zeroize_patches.specs import CallbackSite, CallerStackCall, CallerStackKind, Moved, Trampoline
+
+from zeroize_rewrite._reports.text import some
 
 from .analysed import AnalysedLibrary
 from .outgoing import Outgoing
@@ -156,7 +158,6 @@ def describe_staying(staying: Sequence[Problem]) -> tuple[str, ...]:
     notes = []
     for reason in sorted({problem.reason for problem in staying}):
         sites = sorted({problem.address for problem in staying if problem.reason == reason})
-        named = ", ".join(map(hex, sites[:_MOST_NAMED]))
-        more = f" and {len(sites) - _MOST_NAMED} more" if len(sites) > _MOST_NAMED else ""
-        notes.append(f"a callback stays on the private stack at the call at {named}{more}: {reason}")
+        named = some([hex(site) for site in sites], _MOST_NAMED)
+        notes.append(f"a callback stays on the private stack at the call at {named}: {reason}")
     return tuple(notes)

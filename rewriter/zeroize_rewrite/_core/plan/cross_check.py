@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from zeroize_analysis.cross_check.adoption import Adoption, adopt
 from zeroize_analysis.cross_check.comparison import SecondBound, excesses, second_bounds
-from zeroize_analysis.cross_check.opinion import SecondOpinion, second_opinion
+from zeroize_analysis.cross_check.run import SecondOpinion, second_opinion
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.engine import EngineError
 

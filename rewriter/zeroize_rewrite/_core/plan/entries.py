@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from zeroize_analysis.elf.image import IFUNC
+from zeroize_analysis.elf.structures import IFUNC
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import Reach
@@ -128,7 +128,7 @@ def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach
     never_returns = not (function.returns or reach.unwinds or reach.lost)
     if never_returns and not is_resolver and not may_be_data and not needs_key:
         return EntryPoint(address, names, "untouched", "it never returns")
-    if library.part and address in library.program.pinned and library.part.census.is_thunk(address):
+    if library.part and address in library.program.pinned and library.part.xrefs.is_thunk(address):
         return EntryPoint(address, names, "untouched", "it only jumps on to another function")
     if obstacle := _obstacle(library, passing, reach, address):
         return EntryPoint(address, names, "uncovered", str(obstacle[0]), obstacle[1])
@@ -185,7 +185,7 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
 
 def _by_pointer(library: AnalysedLibrary, part: Part, address: int) -> Results:
     """The most that a caller may expect whose call is not seen."""
-    if not part.census.is_taken(address):
+    if not part.xrefs.is_taken(address):
         return VOID
     is_plain = address in part.selection.of_libraries and library.prototype(address) is None
     return library.knowledge.embedded_results if is_plain else ANYTHING

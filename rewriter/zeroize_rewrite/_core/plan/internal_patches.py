@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.image import R
+from zeroize_analysis.elf.structures import R
 from zeroize_analysis.facts import CallSite, Function
 from zeroize_patches.specs import (
     Action,
@@ -180,7 +180,7 @@ class InternalPatchPlanner:
         assert target is not None
         function = (frame.start, frame.end) if frame else (site, site)
         if frame is None and (part := self._library.part):
-            function = part.census.targets.extent(site)
+            function = part.xrefs.targets.extent(site)
         return PointerJump(target, function, jump, mark, self._leaving_calls.by_site.get(site), call.cold_parts)
 
     def _rsp_writes(self, protected: Iterable[Function]) -> dict[int, RspWrite]:
@@ -204,7 +204,7 @@ class InternalPatchPlanner:
         image, room = self._library.image, self._library.room
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
-        hooked = {*map(room.head_site, self._entry_patched), *rsp_writes, *pointer_jumps, *after_calls, *returns}
+        hooked = {*map(room.entry_patch_site, self._entry_patched), *rsp_writes, *pointer_jumps, *after_calls, *returns}
         callbacks = place_pointer_calls(self._library, self._leaving_calls, hooked)
         actions: dict[int, Action] = {**callbacks.in_detours, **pointer_jumps, **returns, **rsp_writes}
         for window in room.windows({*hooked, *callbacks.in_detours}):

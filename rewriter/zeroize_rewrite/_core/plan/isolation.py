@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.image import align_up
+from zeroize_analysis.elf.structures import align_up
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import CALLBACK
 from zeroize_patches.specs import CallerStackCall, Isolated, Isolation, SecretOutput, Trampoline

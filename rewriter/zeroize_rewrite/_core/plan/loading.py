@@ -2,7 +2,8 @@
 
 import struct
 
-from zeroize_analysis.elf.image import DT, Image, R
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT, R
 
 from zeroize_rewrite._errors import InputError
 

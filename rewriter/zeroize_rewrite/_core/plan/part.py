@@ -11,9 +11,9 @@ from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Problem, Program
-from zeroize_analysis.program.census import Census
-from zeroize_analysis.program.expectations import Expected
-from zeroize_analysis.program.schedule import function_names
+from zeroize_analysis.program.cross_references import CrossReferences
+from zeroize_analysis.program.liveness import Expected
+from zeroize_analysis.program.pipeline import function_names
 from zeroize_analysis.x86_64.detours import Room
 
 from zeroize_rewrite._core.knowledge.library import Knowledge
@@ -32,7 +32,7 @@ class BoundedCalls(NamedTuple):
 class Part:
     """The fields after the first three are filled in by `part_entries.py`, once the members have been analysed."""
 
-    census: Census
+    xrefs: CrossReferences
     selection: Selection
     as_imports: Mapping[int, str]  # functions of the file that are not analysed
     entries: frozenset[int] | None = None
@@ -58,11 +58,11 @@ def choose_part(path: Path, image: Image, frames: UnwindTables, knowledge: Knowl
         raise InputError(f"{path}: a program has no exports to wrap; leave out --boundary file, and see --entry")
     if not knowledge.is_embedding and not options.every_function:
         return None
-    census, named = Census(image, frames), knowledge.entries()
+    xrefs, named = CrossReferences(image, frames), knowledge.entries()
     if not knowledge.is_embedding:
-        selection = select_everything(census, named)
+        selection = select_everything(xrefs, named)
     else:
-        selection = select_crypto(census, knowledge, named, options.every_function)
+        selection = select_crypto(xrefs, knowledge, named, options.every_function)
     if not selection.members:
         raise InputError(
             f"{path}: no crypto code was found in it. If it calls a crypto library, `zeroize-rewrite app` hardens that;"
@@ -73,14 +73,14 @@ def choose_part(path: Path, image: Image, frames: UnwindTables, knowledge: Knowl
     names = function_names(image)
     kinds = dict.fromkeys(selection.beside, libc.NOT_ANALYSED) | dict.fromkeys(selection.endings, libc.NEVER_RETURNS)
     passed_over = {at: names.get(at, f"sub_{at:x}") + kind for at, kind in kinds.items()}
-    linked = {at: name for at, name in census.as_imports.items() if at not in named}
-    return Part(census, selection, {**linked, **passed_over})
+    linked = {at: name for at, name in xrefs.as_imports.items() if at not in named}
+    return Part(xrefs, selection, {**linked, **passed_over})
 
 
 def fit_to_part(image: Image, program: Program, part: Part) -> tuple[Program, Room]:
     """No pointer is redirected, so a function can be intercepted only if a jump fits in its first bytes."""
-    members, targets = part.selection.members, part.census.branch_targets
-    taken = frozenset(filter(part.census.is_taken, members))
+    members, targets = part.selection.members, part.xrefs.branch_targets
+    taken = frozenset(filter(part.xrefs.is_taken, members))
     program = replace(
         program,
         taken=taken,
@@ -90,7 +90,7 @@ def fit_to_part(image: Image, program: Program, part: Part) -> tuple[Program, Ro
         leaders=program.leaders.union(targets, program.functions),
     )
     room = Room(image, program, members)
-    unpatchable = (at for at in sorted(members) if not room.fits_head(at, part.census.targets.frames.at(at)))
+    unpatchable = (at for at in sorted(members) if not room.fits_entry_patch(at, part.xrefs.targets.frames.at(at)))
     return replace(
         program, pinned={at: Problem("its first bytes have no room for a jump", at) for at in unpatchable}
     ), room

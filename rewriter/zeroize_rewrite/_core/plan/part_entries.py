@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cache
 
 from msgspec import structs
-from zeroize_analysis.elf.image import align_up
+from zeroize_analysis.elf.structures import align_up
 from zeroize_analysis.facts import Problem
-from zeroize_analysis.program.census import WayIn
-from zeroize_analysis.program.expectations import Expectations, Expected
+from zeroize_analysis.program.cross_references import IncomingBranch
+from zeroize_analysis.program.liveness import Expected, Liveness
 from zeroize_analysis.program.reach import find_reach
 from zeroize_analysis.x86_64 import usage
 
@@ -29,22 +29,20 @@ def settle_part_entries(library: AnalysedLibrary) -> AnalysedLibrary:
 
 class _PartEntries:
     def __init__(self, library: AnalysedLibrary, part: Part) -> None:
-        self._library, self._part, self._census = library, part, part.census
+        self._library, self._part, self._xrefs = library, part, part.xrefs
         self._members, self._program = part.selection.members, library.program
         self._passing, self._reach = find_passing(library), find_reach(library.program, library.assumptions)
-        self._expectations = Expectations(part.census, library.program)
+        self._liveness = Liveness(part.xrefs, library.program)
         self._reason = cache(lambda at: reason_not_to_wrap(library, self._passing[at], self._reach[at], at))
         self._unwrapped: set[int] = set()  # entered from outside with no trampoline, so what they call needs one
 
     def settle(self) -> AnalysedLibrary:
-        census, selection = self._census, self._part.selection
+        xrefs, selection = self._xrefs, self._part.selection
         while True:
             branches = {at: [*self._branches_from_outside(at)] for at in self._members}
-            needed = {at for at in self._members if branches[at] or census.is_taken(at) or at in selection.named}
+            needed = {at for at in self._members if branches[at] or xrefs.is_taken(at) or at in selection.named}
             expected = {
-                at: self._expectations.of_callers(branches[at], self._asked(at))
-                for at in needed
-                if not self._reason(at)
+                at: self._liveness.of_callers(branches[at], self._asked(at)) for at in needed if not self._reason(at)
             }
             obstacles = {at: problem for at in expected if (problem := self._obstacle(at, expected[at], branches[at]))}
             unwrapped = {at for at in needed if self._reason(at) or at in obstacles}
@@ -56,7 +54,7 @@ class _PartEntries:
         dropped = {at: self._reason(at) or str(obstacles[at]) for at in no_gaps}
         bounded = (at for at in wrapped if self._needs_bound(at, expected[at]))
         uncounted = (
-            at for at in wrapped if branches[at] and not self._passing[at].is_counted and not census.is_taken(at)
+            at for at in wrapped if branches[at] and not self._passing[at].is_counted and not xrefs.is_taken(at)
         )
         part = replace(
             self._part,
@@ -77,17 +75,17 @@ class _PartEntries:
         program = structs.replace(self._program, taken=self._program.taken.union(part.entries or ()))
         return replace(self._library, part=part, program=program)
 
-    def _branches_from_outside(self, function: int) -> Iterator[WayIn]:
+    def _branches_from_outside(self, function: int) -> Iterator[IncomingBranch]:
         """A jump from a wrapped member is not one: the function then returns to that member's trampoline or caller."""
-        for branch in self._census.ways_in.get(function, ()):
+        for branch in self._xrefs.incoming_branches.get(function, ()):
             covering = self._part.selection.inside if branch.is_call else self._members
             if branch.caller not in covering or branch.caller in self._unwrapped:
                 yield branch
 
-    def _exposed(self, unwrapped: set[int], branches: dict[int, list[WayIn]]) -> set[int]:
+    def _exposed(self, unwrapped: set[int], branches: dict[int, list[IncomingBranch]]) -> set[int]:
         """The unwrapped members that can run with no wrapped one above them. Callers cover the others."""
-        census, named = self._census, self._part.selection.named
-        exposed = {at for at in unwrapped if census.is_taken(at) or at in named}
+        xrefs, named = self._xrefs, self._part.selection.named
+        exposed = {at for at in unwrapped if xrefs.is_taken(at) or at in named}
         exposed |= {at for at in unwrapped if any(branch.caller not in self._members for branch in branches[at])}
         while more := {at for at in unwrapped - exposed if any(branch.caller in exposed for branch in branches[at])}:
             exposed |= more
@@ -95,29 +93,27 @@ class _PartEntries:
 
     def _is_trivial(self, function: int) -> bool:
         never_returns = not (self._program.functions[function].returns or self._reach[function].lost)
-        return never_returns or self._reach[function].is_constant or self._census.is_thunk(function)
+        return never_returns or self._reach[function].is_constant or self._xrefs.is_thunk(function)
 
     def _changed(self, function: int) -> int:
         preserved = self._program.functions[function].preserved
-        return self._expectations.changed_by(function) & ~usage.bits(*preserved)
+        return self._liveness.changed_by(function) & ~usage.bits(*preserved)
 
     def _asked(self, function: int) -> int:
         """A function that a pointer may lead to has no other result registers than the psABI's."""
-        return (
-            usage.EVERY & ~self._changed(function) | usage.RESULTS if self._census.is_taken(function) else usage.EVERY
-        )
+        return usage.EVERY & ~self._changed(function) | usage.RESULTS if self._xrefs.is_taken(function) else usage.EVERY
 
-    def _obstacle(self, function: int, expected: Expected, branches: list[WayIn]) -> Problem | None:
+    def _obstacle(self, function: int, expected: Expected, branches: list[IncomingBranch]) -> Problem | None:
         """Only a function that some code calls directly can have a convention of its own."""
         changed = self._changed(function)
         # A vector register that holds nothing is often read. Only assembly returns in one, to a caller in its own
         # source file, and it has no stack protector.
-        is_compiled = "__stack_chk_fail" in self._census.imports[function]
+        is_compiled = "__stack_chk_fail" in self._xrefs.imports[function]
         is_compiled |= any(abs(branch.site - function) > _LARGEST_OBJECT for branch in branches)
         if unusual := expected.needed & changed & ~usage.RESULTS & ~(usage.VECTORS if is_compiled else 0):
             return Problem(f"it leaves a result in {usage.names_of(unusual)[0]} for the call", expected.site)
-        is_taken = self._census.is_taken(function)
-        if inputs := 0 if is_taken else self._expectations.of_entry(function, usage.bits("r11", "flags")):
+        is_taken = self._xrefs.is_taken(function)
+        if inputs := 0 if is_taken else self._liveness.of_entry(function, usage.bits("r11", "flags")):
             return Problem(f"it takes an argument in {usage.names_of(inputs)[0]}", function)
         # An argument of the next call is taken to be no wider than 256 bits.
         wide = (expected.needed | expected.possible & ~usage.ARGUMENTS) & (usage.VECTORS | usage.AVX512_ONLY)
@@ -132,8 +128,8 @@ class _PartEntries:
     def _needs_bound(self, function: int, expected: Expected) -> bool:
         return not self._passing[function].gets_frame and bool(kept_for_callers(expected, self._changed(function)))
 
-    def _bounded(self, function: int, branches: list[WayIn]) -> BoundedCalls | None:
-        sizes = [size for branch in branches if (size := self._expectations.most_stack_arguments(branch)) is not None]
+    def _bounded(self, function: int, branches: list[IncomingBranch]) -> BoundedCalls | None:
+        sizes = [size for branch in branches if (size := self._liveness.most_stack_arguments(branch)) is not None]
         if (
             len(sizes) < len(branches)
             or max(sizes) > _MOST_COPIED
@@ -144,9 +140,9 @@ class _PartEntries:
 
     def _ranges(self, inside: Collection[int]) -> tuple[tuple[int, int], ...]:
         """The padding between two functions holds no call, so it joins them."""
-        census, ranges = self._census, list[tuple[int, int]]()
-        for start, end in sorted(stretch for function in inside for stretch in census.stretches[function]):
-            if ranges and not census.has_call_between(ranges[-1][1], start):
+        xrefs, ranges = self._xrefs, list[tuple[int, int]]()
+        for start, end in sorted(stretch for function in inside for stretch in xrefs.stretches[function]):
+            if ranges and not xrefs.has_call_between(ranges[-1][1], start):
                 start = ranges.pop()[0]
             ranges.append((start, end))
         first = min(self._members)

@@ -148,7 +148,7 @@ def _plan_entry_patches(
         registers = kept_for_callers(part.expected[spec.real], part.changed[spec.real])
         callers, copied = part.bounded_calls.get(spec.real, ((), 0))
         savers[spec.real] = ScratchRegisterSaver(registers, max(copied, spec.copied), callers) if registers else None
-    entry_patches = (EntryPatch(at, library.room.head_site(at), savers[at]) for at in sorted(savers))
+    entry_patches = (EntryPatch(at, library.room.entry_patch_site(at), savers[at]) for at in sorted(savers))
     return PartialBoundary(tuple(entry_patches), part.inside)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from zeroize_analysis.facts import Function
-from zeroize_analysis.program.expectations import Expected
+from zeroize_analysis.program.liveness import Expected
 from zeroize_analysis.x86_64 import usage
 from zeroize_analysis.x86_64.decode import IN_RAX, IN_RDX, IN_X87, IN_XMM0, IN_XMM1, IN_XMM6_TO_15
 from zeroize_patches.specs import Clearing

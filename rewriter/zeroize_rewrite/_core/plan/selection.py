@@ -8,10 +8,11 @@ from functools import cache
 from itertools import accumulate, pairwise
 
 from zeroize_analysis import libc
-from zeroize_analysis.program.census import Census
+from zeroize_analysis.program.cross_references import CrossReferences
 
 from zeroize_rewrite._core.knowledge.library import Knowledge
-from zeroize_rewrite._core.knowledge.signs import functions_with_signs, some_of
+from zeroize_rewrite._core.knowledge.signs import functions_with_signs
+from zeroize_rewrite._reports.text import some
 
 _MOST_FOR_CRYPTO = 1 << 20  # a function that brings more code than this with it is the program, not its crypto
 # A callee that leads to more code than this gets an allowance instead of an analysis:
@@ -41,20 +42,22 @@ class Selection:
     found_by: tuple[str, ...] = ()
 
 
-def select_everything(census: Census, named: Collection[int]) -> Selection:
-    return Selection(frozenset(census.functions.union(named)), named=frozenset(named), found_by=("the whole file",))
+def select_everything(xrefs: CrossReferences, named: Collection[int]) -> Selection:
+    return Selection(frozenset(xrefs.functions.union(named)), named=frozenset(named), found_by=("the whole file",))
 
 
-def select_crypto(census: Census, knowledge: Knowledge, named: Collection[int], every_function: bool) -> Selection:
-    selector, found_by = _Selector(census), []
+def select_crypto(
+    xrefs: CrossReferences, knowledge: Knowledge, named: Collection[int], every_function: bool
+) -> Selection:
+    selector, found_by = _Selector(xrefs), []
     if libraries := knowledge.embedded_functions():
-        selector.add_libraries(census.functions & set[int]().union(*libraries.values()))
-        found_by.append(f"the names of {some_of(libraries)}")
+        selector.add_libraries(xrefs.functions & set[int]().union(*libraries.values()))
+        found_by.append(f"the names of {some(libraries)}")
     of_libraries = frozenset(selector.members)
-    signs = {at: names for at, names in functions_with_signs(census).items() if at not in selector.members}
+    signs = {at: names for at, names in functions_with_signs(xrefs).items() if at not in selector.members}
     if signs:
         selector.add_signs(signs.keys())
-        found_by.append(f"signs of {some_of(sorted(set[str]().union(*signs.values())))}")
+        found_by.append(f"signs of {some(sorted(set[str]().union(*signs.values())))}")
     selector.add_callers()
     if named:
         selector.add_named(named)
@@ -75,8 +78,8 @@ def select_crypto(census: Census, knowledge: Knowledge, named: Collection[int], 
 
 
 class _Selector:
-    def __init__(self, census: Census) -> None:
-        self._census, self._ordered = census, sorted(census.functions)
+    def __init__(self, xrefs: CrossReferences) -> None:
+        self._xrefs, self._ordered = xrefs, sorted(xrefs.functions)
         self.members: set[int] = set()
         self.inside: set[int] = set()
         self.callers: set[int] = set()
@@ -95,7 +98,7 @@ class _Selector:
         landmarks = sorted(functions)
 
         # A library in C has no such names, and one in C++ or Rust is known by all of its own.
-        mangled = {s.value for s in self._census.image.local_symbols if s.name.startswith(("_Z", "_R"))}
+        mangled = {s.value for s in self._xrefs.image.local_symbols if s.name.startswith(("_Z", "_R"))}
 
         def is_near(address: int) -> bool:
             return address not in mangled and bisect_left(landmarks, address - _NEAR) < bisect_left(
@@ -108,9 +111,9 @@ class _Selector:
             new = self._add_dependents(new, is_near, is_library=True) | new
             self._crypto |= new
             # A program's own code lies among it too, where the linker sorts start-up code and rare paths apart.
-            callers = {caller for each in new for caller in self._census.callers[each] & among} - self.members
+            callers = {caller for each in new for caller in self._xrefs.callers[each] & among} - self.members
             new = {
-                at for at in callers if self._cannot_block(at) or not self.inside.isdisjoint(self._census.callers[at])
+                at for at in callers if self._cannot_block(at) or not self.inside.isdisjoint(self._xrefs.callers[at])
             }
 
     def add_signs(self, functions: Iterable[int]) -> None:
@@ -119,7 +122,7 @@ class _Selector:
         pending = sorted(found)
         while pending:
             start = pending.pop()
-            near = set(self._between(start - _NEAR, start + self._census.size(start) + _NEAR)) - home
+            near = set(self._between(start - _NEAR, start + self._xrefs.size(start) + _NEAR)) - home
             dense = self._admitted(filter(self._is_dense, near - self.members))
             home, found = home | near, found | dense
             pending += sorted(dense)
@@ -139,7 +142,7 @@ class _Selector:
             found = waiting
 
     def add_callers(self) -> None:
-        self._add_as_callers({caller for each in self._crypto for caller in self._census.callers[each]})
+        self._add_as_callers({caller for each in self._crypto for caller in self._xrefs.callers[each]})
 
     def add_named(self, functions: Collection[int]) -> None:
         """All that they call is analysed, also where it was passed over for the sake of another member."""
@@ -148,24 +151,24 @@ class _Selector:
 
     def add_jump_targets(self) -> None:
         """A function that is no more than a jump has no room for an entry patch, so its target is wrapped instead."""
-        census, new = self._census, set(self.members)
-        while new := {to for at in new if census.is_thunk(at) for to in census.callees[at]} - self.members:
+        xrefs, new = self._xrefs, set(self.members)
+        while new := {to for at in new if xrefs.is_thunk(at) for to in xrefs.callees[at]} - self.members:
             new = self._add_as_callers(new & self.beside) | self._admitted(new - self.beside)
 
     def _between(self, low: int, high: int) -> list[int]:
         return self._ordered[bisect_left(self._ordered, low) : bisect_left(self._ordered, high)]
 
     def _users(self, function: int) -> Iterator[int]:
-        census = self._census
-        yield from census.callers[function]
-        for holder, is_through_data in census.holders(function, _DATA_HOPS):
-            if is_through_data and (holder in census.calling_pointers or holder in census.jumping_to_pointers):
+        xrefs = self._xrefs
+        yield from xrefs.callers[function]
+        for holder, is_through_data in xrefs.holders(function, _DATA_HOPS):
+            if is_through_data and (holder in xrefs.calling_pointers or holder in xrefs.jumping_to_pointers):
                 yield holder
 
     def _add(self, functions: set[int], code: set[int], is_library: bool = False) -> None:
         self.members |= functions
         self.reached |= code
-        self.inside |= {at for at in functions & self._census.returning if is_library or self._cannot_block(at)}
+        self.inside |= {at for at in functions & self._xrefs.returning if is_library or self._cannot_block(at)}
 
     def _admitted(self, functions: Iterable[int], is_library: bool = False) -> set[int]:
         """Adds the functions that do not bring too much other code with them."""
@@ -181,13 +184,13 @@ class _Selector:
 
     def _add_as_callers(self, functions: set[int]) -> set[int]:
         """Adds functions that only hand keys on. Each wipes its own frame. Only its small callees are analysed."""
-        census = self._census
-        added = (functions & census.functions & census.returning) - self.members - self.left_out
-        if census.is_described:  # among compiled code, a function without an FDE is a JIT's or an interpreter's
-            added = set(filter(census.targets.frames.at, added))
+        xrefs = self._xrefs
+        added = (functions & xrefs.functions & xrefs.returning) - self.members - self.left_out
+        if xrefs.is_described:  # among compiled code, a function without an FDE is a JIT's or an interpreter's
+            added = set(filter(xrefs.targets.frames.at, added))
         self.members |= added
         self.callers |= added
-        callees = {callee for function in added - self.reached for callee in census.callees[function]}
+        callees = {callee for function in added - self.reached for callee in xrefs.callees[function]}
         self.reached |= added
         for callee in sorted(callees - self.beside):
             if self._is_cut_off(callee):
@@ -204,32 +207,32 @@ class _Selector:
         self, functions: set[int], may_belong: Callable[[int], bool], is_library: bool = False
     ) -> set[int]:
         """What only the inside calls, and what it may call through a pointer, belong to it."""
-        census, added, new = self._census, set[int](), functions
+        xrefs, added, new = self._xrefs, set[int](), functions
         while new:
             private = self._private(new & self.inside)
             self._add(private, set(), is_library)
             pointed_to = {
                 target
                 for function in (new | private) & self.inside
-                for target, is_through_data in census.pointees(function, _DATA_HOPS)
-                if target not in self.members and (is_through_data or census.mentioned_by[target] <= self.members)
+                for target, is_through_data in xrefs.pointees(function, _DATA_HOPS)
+                if target not in self.members and (is_through_data or xrefs.mentioned_by[target] <= self.members)
             }
             new = self._admitted(filter(may_belong, pointed_to), is_library)
             added |= private | new
         return added
 
     def _private(self, roots: set[int]) -> set[int]:
-        census, found, pending = self._census, set[int](), list(roots)
+        xrefs, found, pending = self._xrefs, set[int](), list(roots)
         while pending:
-            callees = (census.callees[pending.pop()] & self.reached) - self.members - found
+            callees = (xrefs.callees[pending.pop()] & self.reached) - self.members - found
             found |= callees
             pending += callees
         pending = list(found)
         while pending:
             function = pending.pop()
-            if function in found and any(by not in found and by not in self.inside for by in census.callers[function]):
+            if function in found and any(by not in found and by not in self.inside for by in xrefs.callers[function]):
                 found.remove(function)
-                pending += census.callees[function] & found
+                pending += xrefs.callees[function] & found
         return found
 
     def _new_code(self, roots: set[int], most: int | None = None) -> set[int] | None:
@@ -237,10 +240,10 @@ class _Selector:
         found, pending, size = roots - self.reached, sorted(roots - self.reached), 0
         while pending:
             function = pending.pop()
-            size += self._census.size(function)
+            size += self._xrefs.size(function)
             if most is not None and size > most:
                 return None
-            for callee in self._census.callees[function] - self.reached - found:
+            for callee in self._xrefs.callees[function] - self.reached - found:
                 if self._is_cut_off(callee):
                     self.endings.add(callee)
                 else:
@@ -253,30 +256,30 @@ class _Selector:
         found, order = {function}, [function]
         for each in order:
             yield each
-            order += sorted(self._census.callees[each] - found)
-            found |= self._census.callees[each]
+            order += sorted(self._xrefs.callees[each] - found)
+            found |= self._xrefs.callees[each]
 
     def _leaves_the_file(self, function: int) -> bool:
-        census = self._census
+        xrefs = self._xrefs
         return any(
-            each in census.calling_pointers or any(libc.describe(name).returns for name in census.imports[each])
+            each in xrefs.calling_pointers or any(libc.describe(name).returns for name in xrefs.imports[each])
             for each in self._below(function)
         )
 
     def _find_cut_off(self, function: int) -> bool:
-        sizes = accumulate(map(self._census.size, self._below(function)))
+        sizes = accumulate(map(self._xrefs.size, self._below(function)))
         return self._is_ending(function) and any(size > _MOST_FOR_ENDING for size in sizes)
 
     def _is_ending(self, function: int) -> bool:
         """Whether it reports a failure. A server's loop never returns either, but it loops."""
-        census = self._census
-        if function in census.returning or not census.ends_firmly(function):
+        xrefs = self._xrefs
+        if function in xrefs.returning or not xrefs.cannot_fall_through(function):
             return False
-        return census.looping.isdisjoint({function, *(census.callees[function] - census.returning)})
+        return xrefs.looping.isdisjoint({function, *(xrefs.callees[function] - xrefs.returning)})
 
     def _cannot_block(self, function: int) -> bool:
         """Whether neither it nor anything that it calls can wait for the outside world."""
-        census, seen, pending = self._census, {function}, [function]
+        xrefs, seen, pending = self._xrefs, {function}, [function]
         while pending:
             each = pending.pop()
             if self._non_blocking.get(each):
@@ -284,20 +287,20 @@ class _Selector:
             if each in self._non_blocking or self._may_wait(each):
                 self._non_blocking[function] = False
                 return False
-            callees = {callee for callee in census.callees[each] - seen if not self._is_ending(callee)}
+            callees = {callee for callee in xrefs.callees[each] - seen if not self._is_ending(callee)}
             seen |= callees
             pending += callees
         self._non_blocking |= dict.fromkeys(seen, True)
         return True
 
     def _may_wait(self, function: int) -> bool:
-        census = self._census
-        if function not in census.returning or function in census.calling_the_system:
+        xrefs = self._xrefs
+        if function not in xrefs.returning or function in xrefs.calling_the_system:
             return True
-        is_dispatcher = function in census.looping and function in census.calling_pointers
-        return is_dispatcher or not all(map(libc.is_brief, census.imports[function]))
+        is_dispatcher = function in xrefs.looping and function in xrefs.calling_pointers
+        return is_dispatcher or not all(map(libc.cannot_block, xrefs.imports[function]))
 
     def _find_dense(self, function: int) -> bool:
-        counts = self._census.mnemonics(function)
+        counts = self._xrefs.mnemonics(function)
         mixing = sum(count for name, count in counts.items() if _MIXING.fullmatch(name))
         return mixing >= max(_LEAST_MIXING, _MIXING_SHARE * counts.total())

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain, pairwise, zip_longest
 
-from zeroize_analysis.elf.image import WRITE, align_up
+from zeroize_analysis.elf.structures import WRITE, align_up
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_patches.specs import InsideCall, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import PAGE

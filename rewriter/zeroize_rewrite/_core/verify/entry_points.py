@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from zeroize_analysis.elf.image import IFUNC, Image, align_up
-from zeroize_analysis.program.schedule import function_names
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import IFUNC, align_up
+from zeroize_analysis.program.pipeline import function_names
 from zeroize_patches.specs import Trampoline
 from zeroize_patches.x86_64.abi import PAGE, Results
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import unicorn
 from unicorn import x86_const as x86
-from zeroize_analysis.elf.image import Image, align_up
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import align_up
 from zeroize_analysis.x86_64.decode import NAMES, R11, RSP, Decoder, MemoryOperand, operation
 from zeroize_patches.specs import ScratchRegisterSaver, Trampoline
 from zeroize_patches.x86_64 import memory

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from zeroize_analysis.elf.dynamic import ELF_MAGIC
+from zeroize_analysis.elf.structures import ELF_MAGIC
 
 from zeroize_rewrite._commands.packages.tree import Changes, Tree
 from zeroize_rewrite._commands.packages.workspace import Workspace

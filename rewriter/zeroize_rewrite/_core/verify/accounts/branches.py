@@ -3,7 +3,8 @@
 import re
 from functools import cache
 
-from zeroize_analysis.elf.image import Image, R
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import R
 from zeroize_analysis.x86_64.decode import RIP, Decoder, operation
 from zeroize_patches.specs import ThroughSlot, ToFunction, ToStandIn
 

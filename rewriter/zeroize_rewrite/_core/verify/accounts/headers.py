@@ -2,7 +2,8 @@
 
 import struct
 
-from zeroize_analysis.elf.image import EXECUTE, PT, READ, SECTION, SEGMENT, WRITE, Image, Segment
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import EXECUTE, PT, READ, SECTION, SEGMENT, WRITE, Segment
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._core.manifest import Manifest, manifest_note

@@ -2,7 +2,8 @@
 
 import struct
 
-from zeroize_analysis.elf.image import DT, DYNAMIC, PT, RELA, SYMBOL, Image, R
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT, DYNAMIC, PT, RELA, SYMBOL, R, encode_name
 
 from zeroize_rewrite._core.manifest import Manifest
 from zeroize_rewrite._core.manifest.model import Change
@@ -48,7 +49,7 @@ class LoaderTables:
         for name, row in zip(self._new_names(), new[self._first_inserted :], strict=False):
             if row != (name_at, *_WEAK_IMPORT) or name not in self._manifest.added.imports:
                 raise BreachError(f"the added symbol {name} is not a weak import that the manifest lists")
-            name_at += len(name.encode()) + 1
+            name_at += len(encode_name(name)) + 1
         del new[self._first_inserted : self._first_inserted + self._inserted]
         changes, wrapped_functions = [], self._manifest.wrapped_functions
         for index, (before, after) in enumerate(zip(old, new, strict=False)):
@@ -82,7 +83,7 @@ class LoaderTables:
         content, at, count = self.old.by_tag[tag].content, self._first_inserted, self._inserted
         match tag:
             case DT.STRTAB:
-                return content + b"".join(name.encode() + b"\0" for name in self._new_names())
+                return content + b"".join(encode_name(name) + b"\0" for name in self._new_names())
             case DT.VERSYM:
                 return content[: 2 * at] + _UNVERSIONED * count + content[2 * at :]
             case DT.RELA:

@@ -4,7 +4,8 @@ import hashlib
 import struct
 from itertools import pairwise
 
-from zeroize_analysis.elf.image import IFUNC, PT, SEGMENT, SHT, Image, R
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import IFUNC, PT, SEGMENT, SHT, R
 from zeroize_analysis.errors import CorruptError
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 

@@ -37,7 +37,7 @@ PROCESSORS = (
 )
 SCRATCH = (0, 1, 2, 6, 7, 8, 9, 10, 11)
 LINKAGE = 16  # the return address and rbp
-# A tracked frame, in bytes below its address. docs/proof.md has a picture.
+# A tracked frame, in bytes below its address.
 FLOOR, SEAL, CANARY, FRAME_SIZE = 8, 16, 24, 48
 CANARY_VALUE = -0x3D71A94B
 FURTHEST_FLOOR = 1 << 30  # below its frame

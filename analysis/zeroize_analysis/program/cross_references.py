@@ -11,7 +11,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.image import DT, FUNC, IFUNC, OBJECT, Image, R, Section, Symbol
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import DT, FUNC, IFUNC, OBJECT, R, Section, Symbol
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.x86_64.decode import Decoder
 from zeroize_analysis.x86_64.iced import plt_slot
@@ -25,7 +26,7 @@ _START_FILES = 8  # about as many functions come with FDEs from the C library, h
 _LAST = ("call", "jmp", "ud2", "hlt")
 
 
-class WayIn(NamedTuple):
+class IncomingBranch(NamedTuple):
     """A call or a jump to a function's start."""
 
     caller: int
@@ -53,7 +54,7 @@ def _is_ambiguous(name: str, is_global: bool, known: list[Symbol]) -> bool:
     return not is_global and sum(symbol.name == name for symbol in known) > 1
 
 
-class Census:
+class CrossReferences:
     """A *function* here is a range of code that starts at a symbol, an FDE or the target of a call."""
 
     def __init__(self, image: Image, frames: UnwindTables) -> None:
@@ -74,7 +75,7 @@ class Census:
         for start, end in pairwise(self._cuts):
             self.stretches[self._owners.get(start, start)].append((start, end))
 
-        self.ways_in = defaultdict[int, list[WayIn]](list)
+        self.incoming_branches = defaultdict[int, list[IncomingBranch]](list)
         self.callees = defaultdict[int, set[int]](set)
         self.imports = defaultdict[int, set[str]](set)
         self.returning = set(map(self.owner, (*code.returns, *code.pointer_jumps)))
@@ -109,14 +110,18 @@ class Census:
 
     def is_taken(self, function: int) -> bool:
         """Whether anything but a direct branch may lead to a function. If nothing does, its address may be computed."""
-        return function in self.mentioned_by or function in self.targets.exported or not self.ways_in.get(function)
+        return (
+            function in self.mentioned_by
+            or function in self.targets.exported
+            or not self.incoming_branches.get(function)
+        )
 
     def is_thunk(self, function: int) -> bool:
         """Whether a function jumps to another before there is room to patch in a jump."""
         is_against_spectre = retpoline_at(self.image, function) or is_return_thunk(self.image, function)
         return bool(is_against_spectre) or jumps_at_once(self.image, function)
 
-    def ends_firmly(self, function: int) -> bool:
+    def cannot_fall_through(self, function: int) -> bool:
         """Whether a function cannot fall through into the next, unless a call at its end returns."""
         return all(last_mnemonic(self.image, *each) in _LAST for each in self.stretches[function])
 
@@ -196,7 +201,9 @@ class Census:
             self.imports[caller].add(to.imported or "")
         elif to.function in self.functions:
             self.callees[caller].add(to.function)
-            self.ways_in[to.function].append(WayIn(caller, branch.site, branch.site + branch.size, branch.is_call))
+            self.incoming_branches[to.function].append(
+                IncomingBranch(caller, branch.site, branch.site + branch.size, branch.is_call)
+            )
         elif (host := self.owner(to.function)) == caller:
             return
         elif host in self.functions:

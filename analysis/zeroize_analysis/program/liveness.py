@@ -32,7 +32,7 @@ from zeroize_analysis.x86_64.usage import (
 )
 from zeroize_analysis.x86_64.walk import walk
 
-from .census import Census, WayIn
+from .cross_references import CrossReferences, IncomingBranch
 from .graph import graph_of
 
 # Past any of these, every register that is still undecided counts as live.
@@ -64,28 +64,28 @@ class _Step(NamedTuple):
     usage: Usage
 
 
-class Expectations:
-    def __init__(self, census: Census, program: Program) -> None:
-        self._census, self._program = census, program
+class Liveness:
+    def __init__(self, xrefs: CrossReferences, program: Program) -> None:
+        self._xrefs, self._program = xrefs, program
         self._step = lru_cache(_STEPS_KEPT)(self._decode)
         self._own_changes = cache(self._find_own_changes)
         self._width = cache(self._find_width)
         self._after = cache(self._after_call)
-        self._walk = cache(lambda function: walk(function, census.targets, {}, ENDLESS))
+        self._walk = cache(lambda function: walk(function, xrefs.targets, {}, ENDLESS))
         self.changed_by = cache(self._find_changes)
 
-    def of_callers(self, ways_in: Iterable[WayIn], asked: int) -> Expected:
+    def of_callers(self, incoming_branches: Iterable[IncomingBranch], asked: int) -> Expected:
         """Which of the registers in `asked` are live after any of these calls."""
-        return reduce(Expected.joined, (self._after(way, asked) for way in ways_in), Expected())
+        return reduce(Expected.joined, (self._after(branch, asked) for branch in incoming_branches), Expected())
 
     def of_entry(self, function: int, asked: int) -> int:
         """The registers in `asked` that a function is seen to compute with before it has written them."""
         return self._explore([(function, (function,), asked)], set(), ends_at=function)[0]
 
-    def most_stack_arguments(self, way: WayIn) -> int | None:
+    def most_stack_arguments(self, branch: IncomingBranch) -> int | None:
         """Arguments lie in the caller's own frame. Of a large one, only the part that was just written counts."""
-        summary = self._walk(way.caller)
-        call = summary.transfers.get(way.site)
+        summary = self._walk(branch.caller)
+        call = summary.transfers.get(branch.site)
         if call is None or call.is_tail or summary.function.lost:
             return None
         frame = call.depth.total - RETURN_ADDRESS
@@ -93,8 +93,8 @@ class Expectations:
         if frame <= _SMALL_FRAME or (frame > COPIED_INLINE and any(name.endswith("memcpy") for name in imports)):
             return frame
         ends = {site for site, each in summary.transfers.items() if each.is_tail or not each.returns}
-        written = written_before(self._census.targets.decoder, summary.joins, summary.instructions, ends)
-        return written[way.site].arguments(frame) if way.site in written else None
+        written = written_before(self._xrefs.targets.decoder, summary.joins, summary.instructions, ends)
+        return written[branch.site].arguments(frame) if branch.site in written else None
 
     def _find_changes(self, function: int) -> int:
         """The registers that a function or its callees may write before it returns."""
@@ -115,26 +115,30 @@ class Expectations:
         return reduce(or_, written, BITS["flags"])
 
     def _decode(self, address: int) -> _Step:
-        instruction = decode_at(self._census.image, address)
+        instruction = decode_at(self._xrefs.image, address)
         return _Step(instruction, usage_of(instruction))
 
     def _find_width(self, function: int) -> int:
-        image, stretches = self._census.image, self._census.stretches[function]
+        image, stretches = self._xrefs.image, self._xrefs.stretches[function]
         code = (each for start, end in stretches for each in decode_range(image, start, end))
         used = [usage_of(each) for each in code if each.encoding != iced_x86.EncodingKind.LEGACY]
         return max((64 if (each.needs | each.changes) & AVX512_ONLY else each.width for each in used), default=0)
 
-    def _after_call(self, way: WayIn, asked: int) -> Expected:
-        if way.is_call and way.end - way.site > NEAR_JUMP_SIZE:  # compiled as a call through the GOT, under the psABI
+    def _after_call(self, branch: IncomingBranch, asked: int) -> Expected:
+        if (
+            branch.is_call and branch.end - branch.site > NEAR_JUMP_SIZE
+        ):  # compiled as a call through the GOT, under the psABI
             asked &= RESULTS
-        visited_callers = {way.caller}
-        needed, possible = self._explore([(way.end if way.is_call else -way.caller, (), asked)], visited_callers)
+        visited_callers = {branch.caller}
+        needed, possible = self._explore(
+            [(branch.end if branch.is_call else -branch.caller, (), asked)], visited_callers
+        )
         width = max(map(self._width, visited_callers)) if possible & (VECTORS | AVX512_ONLY) else 0
-        return Expected(needed, possible, width, way.site if needed & ~RESULTS else 0)
+        return Expected(needed, possible, width, branch.site if needed & ~RESULTS else 0)
 
     def _explore(self, pending: list[_Path], visited_callers: set[int], ends_at: int = 0) -> tuple[int, int]:
         """Follows every path until each register is read or replaced, and gives `needed` and `possible`."""
-        census, needed, possible = self._census, 0, 0
+        xrefs, needed, possible = self._xrefs, 0, 0
         seen: dict[tuple[int, tuple[int, ...]], int] = {}
         for _ in range(_MOST_STEPS):
             if not pending:
@@ -146,14 +150,14 @@ class Expectations:
             seen[address, stack] = seen.get((address, stack), 0) | undecided
             if address < 0:
                 visited_callers.add(-address)
-                ways = census.ways_in.get(-address, [])
-                if len(ways) > _MOST_CALLERS:
+                branches = xrefs.incoming_branches.get(-address, [])
+                if len(branches) > _MOST_CALLERS:
                     possible |= undecided
                     continue
-                if census.is_taken(-address):
+                if xrefs.is_taken(-address):
                     possible |= undecided & RESULTS
-                visited_callers.update(each.caller for each in ways)
-                pending += [(each.end if each.is_call else -each.caller, (), undecided) for each in ways]
+                visited_callers.update(each.caller for each in branches)
+                pending += [(each.end if each.is_call else -each.caller, (), undecided) for each in branches]
                 continue
             instruction, usage = self._step(address)
             # A variadic function saves all the registers that might hold an argument.
@@ -170,8 +174,8 @@ class Expectations:
         self, instruction: iced_x86.Instruction, stack: tuple[int, ...]
     ) -> tuple[list[tuple[int, tuple[int, ...]]], int]:
         """Where a path goes on, and what may be read by code that is not followed."""
-        census, flow, after = self._census, instruction.flow_control, instruction.next_ip
-        here = census.owner(instruction.ip)
+        xrefs, flow, after = self._xrefs, instruction.flow_control, instruction.next_ip
+        here = xrefs.owner(instruction.ip)
         back = (stack[-1], stack[:-1]) if stack else (-here, ())
         if flow == FlowControl.RETURN:
             return [back], 0
@@ -181,10 +185,10 @@ class Expectations:
         if not target and flow not in (FlowControl.INDIRECT_CALL, FlowControl.INDIRECT_BRANCH):
             return [(after, stack)], 0
         to: Destination | None = None
-        if target and census.image.is_code(target):
-            to = census.targets.direct(target)
+        if target and xrefs.image.is_code(target):
+            to = xrefs.targets.direct(target)
         elif instruction.is_ip_rel_memory_operand:
-            to = census.targets.through(instruction.ip_rel_memory_address)
+            to = xrefs.targets.through(instruction.ip_rel_memory_address)
         is_call = flow in (FlowControl.CALL, FlowControl.INDIRECT_CALL)
         straight_on = [(after, stack)] if flow == FlowControl.CONDITIONAL_BRANCH else []
         if to is None:  # a jump may be that of a `switch`
@@ -194,13 +198,13 @@ class Expectations:
         if to.function is None:
             return straight_on, _arguments_of(to.imported or "")
         if not is_call:
-            returns = is_return_thunk(census.image, to.function)
+            returns = is_return_thunk(xrefs.image, to.function)
             return [*straight_on, back if returns else (to.function, stack)], 0
-        if drops_return_address(census.image, to.function):
+        if drops_return_address(xrefs.image, to.function):
             return [(to.function, stack)], 0
-        if to.function not in census.functions:  # a thunk, which may jump to any label
+        if to.function not in xrefs.functions:  # a thunk, which may jump to any label
             return [], EVERY
-        if to.function not in census.returning or census.owner(after) != here:
+        if to.function not in xrefs.returning or xrefs.owner(after) != here:
             return [], ARGUMENTS
         return ([(to.function, (*stack, after))], 0) if len(stack) < _MOST_NESTED else ([], EVERY)
 

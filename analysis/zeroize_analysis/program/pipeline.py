@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
-from zeroize_analysis.elf.image import FUNC, Image
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import FUNC
 from zeroize_analysis.elf.unknowns import check_relocations
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Program
