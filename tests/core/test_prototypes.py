@@ -62,26 +62,32 @@ def verdicts(executable, program, prototypes):
 
 
 def check_random_signatures(folder, seed, compiler, *flags):
+    """Gives how many of 120 prototypes were shown to hold, from the header and from DWARF, which lacks some."""
+    held = []
     program = Program(seed, 120)
     executable = compile_program(folder, program, compiler, *flags)
     for prototypes in from_header(folder, program.header), from_dwarf(executable):
         found = verdicts(executable, program, prototypes)
         assert {name: prototypes[name] for name, verdict in found.items() if verdict == "broken"} == {}
-        assert list(found.values()).count("holds") >= 0.8 * len(program.names)
+        held.append(list(found.values()).count("holds"))
+    return held
 
 
 @pytest.mark.parametrize(
-    ("seed", "compiler", "version"), [(1, "gcc", 5), (2, "clang", 5), (3, "gcc", 4), (4, "clang", 4)]
+    ("seed", "compiler", "version", "by_dwarf"),
+    [(1, "gcc", 5, 111), (2, "clang", 5, 115), (3, "gcc", 4, 116), (4, "clang", 4, 111)],
 )
-def test_no_argument_or_result_is_lost(tmp_path, seed, compiler, version):
-    check_random_signatures(tmp_path, seed, compiler, f"-gdwarf-{version}")
+def test_no_argument_or_result_is_lost(tmp_path, seed, compiler, version, by_dwarf):
+    assert check_random_signatures(tmp_path, seed, compiler, f"-gdwarf-{version}") == [120, by_dwarf]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("seed", range(100, 120))
 def test_no_argument_or_result_is_lost_in_many_more(tmp_path, seed, compiler):
-    check_random_signatures(tmp_path, seed, compiler, f"-O{seed % 2}", f"-gdwarf-{4 + seed // 2 % 2}")
+    flags = f"-O{seed % 2}", f"-gdwarf-{4 + seed // 2 % 2}"
+    by_header, by_dwarf = check_random_signatures(tmp_path, seed, compiler, *flags)
+    assert by_header >= 119 and by_dwarf >= 101  # the lowest over these seeds; some of clang's calls fail unwrapped
 
 
 def test_the_oracle_notices_a_claim_that_is_too_small(tmp_path):
