@@ -227,11 +227,6 @@ class Assembly:
         routine.end, routine.last = len(self.code), code
 
 
-def scratch(registers: str, source: str) -> str:
-    """Declares the registers that a piece of assembly writes, for a piece that is pasted into other routines."""
-    return f".scratch {registers}\n{source}\n.end_scratch"
-
-
 def _check_declared(what: str, changed: frozenset[str], declared: frozenset[str]) -> None:
     if undeclared := changed - declared:
         raise EncodingError(f"{what} clobbers {', '.join(sorted(undeclared))} without declaring it")

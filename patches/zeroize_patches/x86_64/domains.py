@@ -6,7 +6,7 @@ as zeros, and serves calls before any constructor has run.
 """
 
 from .abi import PAGE
-from .assembler import scratch
+from .directives import scratch
 
 GRANULE_BITS, CELL_BITS, CELL_COUNT = 24, 6, 16384
 GRANULE, CELL_BYTES = 1 << GRANULE_BITS, 1 << CELL_BITS

@@ -2,7 +2,7 @@
 
 import errno
 
-from .assembler import scratch
+from .directives import scratch
 
 WRITE, MMAP, MPROTECT, MUNMAP, MADVISE, GETPID, KILL, MLOCK2 = 1, 9, 10, 11, 28, 39, 62, 325
 OPEN, CLOSE, STAT, PREAD, ACCESS, EXECVE, READLINK = 2, 3, 4, 17, 21, 59, 89

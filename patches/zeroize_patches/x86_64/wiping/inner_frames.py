@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zeroize_patches.specs import Clearing, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
-from zeroize_patches.x86_64.assembler import scratch
+from zeroize_patches.x86_64.directives import scratch
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.system import saving
 

@@ -7,7 +7,8 @@ from collections.abc import Collection
 
 from zeroize_patches.specs import Settings
 from zeroize_patches.x86_64.abi import RED_ZONE
-from zeroize_patches.x86_64.assembler import scratch, size_of
+from zeroize_patches.x86_64.assembler import size_of
+from zeroize_patches.x86_64.directives import scratch
 from zeroize_patches.x86_64.processor import AVX512
 
 from . import tripwire
