@@ -1,16 +1,50 @@
 """What an app's folder and a container image both need to know of the module that wipes freed memory."""
 
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from zeroize_rewrite._core.knowledge.allocators import AllocatorProfile, Use, Variable, find_allocators
+from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.linking import LinkedFile
 
 WIPE = "zeroize-wipe.so"
-FREE_THREADED_GAP = "a free-threaded Python cannot be made to use malloc, so its objects are freed unwiped"
-IN_CPYTHON = frozenset({"Py_Initialize", "_Py_Dealloc"})
-_IN_FREE_THREADED_CPYTHON = "_Py_MergeZeroLocalRefcount"
 
 
-def is_for_python(file: LinkedFile) -> bool:
-    return bool(IN_CPYTHON & file.defines or IN_CPYTHON & file.imports)
+class Allocators:
+    """The allocators that keep blocks from `free` in files that share one environment."""
+
+    def __init__(self) -> None:
+        self._users = defaultdict[AllocatorProfile, dict[str, Use]](dict)
+
+    def add(self, name: str, found: Mapping[AllocatorProfile, Use]) -> None:
+        for profile, use in found.items():
+            self._users[profile][name] = use
+
+    def variables(self) -> Iterator[tuple[AllocatorProfile, Variable]]:
+        """With these set, a run-time's blocks reach `free`."""
+        overridden = {name for profile in self._users for name in profile.overrides}
+        for profile in (profile for profile in self._users if profile.name not in overridden):
+            yield from ((profile, variable) for variable in profile.variables)
+
+    def gaps(self) -> Iterator[str]:
+        """Gives one for each allocator that no variable brings within reach."""
+        for profile, users in self._users.items():
+            if profile.advice:
+                yield (
+                    f"an allocator is out of the heap wipe's reach: {profile.name}, {' and '.join(_places(users))},"
+                    f" so {profile.unwiped} are freed unwiped; {profile.advice}"
+                )
 
 
-def is_for_free_threaded_python(file: LinkedFile) -> bool:
-    return _IN_FREE_THREADED_CPYTHON in file.defines or _IN_FREE_THREADED_CPYTHON in file.imports
+def allocators_in(files: Iterable[LinkedFile]) -> Allocators:
+    allocators = Allocators()
+    for path, file in {file.path: file for file in files}.items():
+        allocators.add(str(path), find_allocators(file))
+    return allocators
+
+
+def _places(users: dict[str, Use]) -> Iterator[str]:
+    for use, words in ((Use.CONTAINS, "inside"), (Use.IMPORTS, "called by")):
+        if names := dict.fromkeys(os.path.basename(name) for name, each in users.items() if each is use):
+            yield f"{words} {some(names)}"

@@ -191,6 +191,25 @@ def test_python_is_made_to_use_malloc(command, binaries):
     assert "PYTHONMALLOC=pymalloc" in environment("own")
 
 
+def test_php_is_made_to_use_malloc(command, binaries):
+    php = binaries.library(soname="libphp.so", source="void _efree(void) {}")
+    files = {"lib/ld-musl-x86_64.so.1": b"", "libphp.so": php.read_bytes()}
+    layout = Layout()
+    command(layout.finish(layout.image(files)), "-o", "out")
+    assert environment("out")[-2:] == ["USE_ZEND_ALLOC=0", "USE_TRACKED_ALLOC=1"]
+    stock = layout.finish(layout.image(files, env=["USE_ZEND_ALLOC=1"]))
+    assert "the image sets USE_ZEND_ALLOC" in command(stock, "-o", "own", code=1)
+
+
+def test_an_allocator_inside_a_program_is_a_gap_unless_that_is_dropped(command, binaries):
+    server = binaries.compile("void _mi_malloc_generic(void) {} int main(void) {}")
+    layout = Layout()
+    stock = layout.finish(layout.image({"lib/ld-musl-x86_64.so.1": b"", "bin/server": program(server.read_bytes())}))
+    assert "mimalloc, inside server" in command(stock, "-o", "out", code=1)
+    assert "note: in a dropped file, an allocator" in command(stock, "--drop", "server", "-o", "dropped")
+    command(stock, "--no-heap-wipe", "-o", "unwiped")
+
+
 def test_the_heap_wipe_is_left_out_where_it_cannot_load(command, binaries):
     layout = Layout()
     assert "heap is not wiped: it has neither" in command(

@@ -8,7 +8,7 @@ from typing import Literal
 
 from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, TLS_ALIGNMENT, TLS_TUNABLE, UNTUNED_TLS_RESERVE
 
-from zeroize_rewrite._batch.heap_wipe import FREE_THREADED_GAP, IN_CPYTHON, is_for_free_threaded_python, is_for_python
+from zeroize_rewrite._batch.heap_wipe import allocators_in
 from zeroize_rewrite._batch.survey import can_be_replaced
 from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.dependencies import LoadOrder
@@ -21,6 +21,7 @@ _LEAST_ADDED_TLS = 2048
 # Before this function came in glibc 2.35, an audit module made every call through a PLT slow and deep, unless
 # LD_BIND_NOW was set.
 _IN_NEWER_LOADER = b"_dl_audit_preinit"
+_IN_CPYTHON = ("Py_Initialize", "_Py_Dealloc")
 
 
 @dataclass
@@ -35,8 +36,8 @@ class Launch:
 
 
 def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
-    launch = Launch()
-    _choose_python_allocator(launch, [file for order in orders for file in order.files])
+    allocators = allocators_in(file for order in orders for file in order.files)
+    launch = Launch(defaults={each.name: each.value for _, each in allocators.variables()}, gaps=[*allocators.gaps()])
     if all(order.first.is_for_musl for order in orders):
         launch.route = "musl"
         return launch
@@ -68,7 +69,7 @@ def plan_launch(orders: Sequence[LoadOrder]) -> Launch:
     elif not unbindable:
         launch.defaults["LD_BIND_NOW"] = "1"
     # Python opens its modules with RTLD_NOW.
-    if names := sorted({file.path.name for file in unbindable if file.imports.isdisjoint(IN_CPYTHON)}):
+    if names := sorted({file.path.name for file in unbindable if file.imports.isdisjoint(_IN_CPYTHON)}):
         launch.notes.append(f"lazy binding stays on for {some(names)}, whose imports may not all be there at load")
     return launch
 
@@ -90,11 +91,3 @@ def _tls_obstacle(orders: Sequence[LoadOrder]) -> str | None:
         if can_be_replaced(file) and "malloc" in file.defines and "__tls_get_addr" in file.imports:
             return f"glibc would then call the malloc of {file.path.name} to make the storage that this malloc uses"
     return None
-
-
-def _choose_python_allocator(launch: Launch, files: Sequence[LinkedFile]) -> None:
-    """Python's own allocator keeps small objects from `free`, and so from the wipe."""
-    if any(map(is_for_free_threaded_python, files)):
-        launch.gaps.append(FREE_THREADED_GAP)
-    elif any(map(is_for_python, files)):
-        launch.defaults["PYTHONMALLOC"] = "malloc"

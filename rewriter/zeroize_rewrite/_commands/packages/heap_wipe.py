@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from zeroize_patches.x86_64.audit.loader import PLACE
 from zeroize_patches.x86_64.heap import whole_process
 
-from zeroize_rewrite._batch.heap_wipe import FREE_THREADED_GAP, WIPE, is_for_free_threaded_python, is_for_python
+from zeroize_rewrite._batch.heap_wipe import WIPE, Allocators
 from zeroize_rewrite._batch.substitute import for_each_platform
 from zeroize_rewrite._batch.survey import can_be_replaced
+from zeroize_rewrite._core.knowledge.allocators import find_allocators
 from zeroize_rewrite._core.patch.module import shared_library
 from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.linking import LinkedFile, read_linking
@@ -28,16 +29,18 @@ _LOADER_32, _THREADS = "/lib/ld-linux.so.2", "libpthread.so.0"
 class HeapUsers:
     """The files of a tree that bear on the heap wipe."""
 
-    has_python: bool = False
-    has_free_threaded_python: bool = False
+    own_allocators: Allocators = field(default_factory=Allocators)  # of every file
+    in_kept_files: Allocators = field(default_factory=Allocators)
+    in_dropped_files: Allocators = field(default_factory=Allocators)
     sanitized: list[str] = field(default_factory=list)
     with_own_free: list[str] = field(default_factory=list)
     static_with_crypto: list[str] = field(default_factory=list)
     allocators: list[str] = field(default_factory=list)
 
-    def observe(self, name: str, file: LinkedFile) -> None:
-        self.has_python |= is_for_python(file)
-        self.has_free_threaded_python |= is_for_free_threaded_python(file)
+    def observe(self, name: str, file: LinkedFile, is_dropped: bool) -> None:
+        found = find_allocators(file)
+        self.own_allocators.add(name, found)
+        (self.in_dropped_files if is_dropped else self.in_kept_files).add(name, found)
         if file.is_program and any(needed.startswith(("libasan.", "libclang_rt.asan")) for needed in file.needed):
             self.sanitized.append(name)
         if "free" in file.defines and file.is_program:
@@ -91,12 +94,16 @@ def plan_heap_wipe(tree: Tree, users: HeapUsers, environment: dict[str, str], wo
 
 
 def _add_limits(wipe: HeapWipe, users: HeapUsers, environment: dict[str, str]) -> None:
-    if users.has_free_threaded_python:
-        wipe.gaps.append(FREE_THREADED_GAP)
-    elif users.has_python and "PYTHONMALLOC" not in environment:
-        wipe.variables["PYTHONMALLOC"] = "malloc"
-    elif users.has_python and not environment["PYTHONMALLOC"].startswith("malloc"):
-        wipe.gaps.append("the image sets PYTHONMALLOC, so Python's small objects are freed unwiped; set it to malloc")
+    for profile, variable in users.own_allocators.variables():
+        if variable.name not in environment:
+            wipe.variables[variable.name] = variable.value
+        elif not variable.accepts(environment[variable.name]):
+            wipe.gaps.append(
+                f"the image sets {variable.name}, so {profile.unwiped} are freed unwiped; set it to {variable.value}"
+            )
+    wipe.gaps += users.in_kept_files.gaps()
+    # The user drops what the service never runs.
+    wipe.notes += [f"in a dropped file, {text}" for text in users.in_dropped_files.gaps()]
     if users.with_own_free:
         wipe.gaps.append(f"the heap is not wiped in a program with a `free` of its own: {_names(users.with_own_free)}")
     if users.static_with_crypto:

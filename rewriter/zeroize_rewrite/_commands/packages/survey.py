@@ -120,17 +120,17 @@ class Surveyor:
         if all(start == end for start, end in linked.code):  # as in a separate debug file
             return None
         found.examined += 1
-        found.heap_users.observe(paths[0], linked)
         if not linked.is_program:
             for known_as in {linked.soname or "", *map(posixpath.basename, file.names)}:
                 found.providers[known_as].append(Provider(file.name, linked.is_for_musl))
         if not linked.is_program and not can_be_replaced(linked):
             return None
         is_added, is_dropped = (self._matches(globs, paths, linked.soname) for globs in (self._adds, self._drops))
+        is_left_out = is_dropped and not is_added
+        found.heap_users.observe(paths[0], linked, is_left_out)
         reason = crypto_in(linked) or (ADDED if is_added else None) or ("been named" if takes_all else None)
         if reason is None:
             return None
-        is_left_out = is_dropped and not is_added
         if linked.is_program and linked.interpreter is None and not is_left_out:
             found.heap_users.static_with_crypto.append(paths[0])
         if is_hardened(file.source):
