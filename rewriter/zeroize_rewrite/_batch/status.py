@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._system.process import read_mappings
+from zeroize_rewrite._system.process import descendants, read_mappings
 
 _DELETED = " (deleted)"
 
@@ -27,15 +27,44 @@ class MappedCode:
     is_replaced: bool  # the file that we find at that path is not the one that the process has
 
 
+@dataclass(frozen=True)
+class Children:
+    """The descendants of a process."""
+
+    code: dict[str, list[MappedCode]]  # by words that name the child, as the subject of a sentence
+    unread: list[str]  # a sentence for each child that could not be examined
+
+
 def process_code(pid: int) -> list[MappedCode]:
     """The files whose code the process has mapped, with its program first."""
-    process = Path(f"/proc/{pid}")
     try:
-        names = [os.readlink(process / "exe"), *(each.name for each in read_mappings(pid) if "x" in each.access)]
-    except FileNotFoundError:
+        return _read_code(pid)
+    except (FileNotFoundError, ProcessLookupError):
         raise InputError(f"process {pid}: no such process is running a program") from None
     except OSError as error:
         raise InputError(f"process {pid}: cannot read it: {error.strerror}; run as its user or as root") from None
+
+
+def children_of(pid: int) -> Children:
+    children = Children({}, [])
+    for child in (child for child in descendants(pid) if child != os.getpid()):
+        try:
+            code = _read_code(child)
+        except (FileNotFoundError, ProcessLookupError):  # it has ended, and has no memory left
+            continue
+        except OSError as error:
+            children.unread.append(f"its child {child} cannot be read: {error.strerror}; ask as its user or as root")
+        else:
+            children.code[f"its child {child} ({code[0].path.name})" if code else f"its child {child}"] = code
+    return children
+
+
+def _read_code(pid: int) -> list[MappedCode]:
+    process = Path(f"/proc/{pid}")
+    program, mappings = os.readlink(process / "exe"), read_mappings(pid)
+    if not mappings:  # it ended between the two reads
+        raise ProcessLookupError
+    names = [program, *(each.name for each in mappings if "x" in each.access)]
     return [
         MappedCode(Path(name.removesuffix(_DELETED)), not _is_same(f"{process}/root{name}", name))
         for name in dict.fromkeys(names)

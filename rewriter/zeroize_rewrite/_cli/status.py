@@ -51,7 +51,7 @@ def parser() -> Parser:
     parser.add_argument(
         "folder", type=Path, metavar="PATH", help="a folder that `app` wrote, or what was given to --in-place"
     )
-    parser.add_argument("--pid", type=int, help="also check that this process has loaded the copies")
+    parser.add_argument("--pid", type=int, help="also check that this process and its children have loaded the copies")
     return parser
 
 

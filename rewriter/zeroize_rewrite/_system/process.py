@@ -6,6 +6,7 @@ import os
 import re
 import struct
 from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -130,6 +131,18 @@ def status_of(tid: int) -> dict[str, str]:
 
 def process_of(tid: int) -> int:
     return int(status_of(tid)["Tgid"])
+
+
+def descendants(pid: int) -> list[int]:
+    """Not every kernel has a `children` file, so this asks each process for its parent."""
+    children = defaultdict[int, list[int]](list)
+    for other in sorted(int(name) for name in os.listdir("/proc") if name.isdecimal()):
+        with contextlib.suppress(OSError):  # it has ended, or /proc hides it
+            children[int(status_of(other)["PPid"])].append(other)
+    found = children.pop(pid, [])
+    for child in found:
+        found += children.pop(child, [])
+    return found
 
 
 def mapping_at(mappings: list[MappedRange], address: int) -> MappedRange | None:

@@ -1,7 +1,7 @@
 """Whether a folder's copies are still those of the installed libraries, and whether a process has loaded them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from zeroize_patches.x86_64.audit.loader import FILE_NAME
 
 from zeroize_rewrite._batch.cache import file_digest
 from zeroize_rewrite._batch.heap_wipe import WIPE
-from zeroize_rewrite._batch.status import MappedCode, Status, process_code
+from zeroize_rewrite._batch.status import Children, MappedCode, Status, children_of, process_code
 from zeroize_rewrite._batch.survey import can_be_replaced, crypto_in, is_hardened
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import AppRecord, LibraryCopy, read_record
@@ -30,15 +30,17 @@ def folder_status(folder: Path, pid: int | None) -> Status:
     stale = [problem for each in record.copies if (problem := _copy_problem(folder, each))]
     needed = (RUN, *(f"{MODULES}/x86_64/{name}" for name in (WIPE, FILE_NAME)))
     stale += [f"{name} is missing from the folder" for name in needed if not os.path.isfile(folder / name)]
-    in_process = _read_all([code.path for code in mapped if not code.is_replaced and not folder_of(code.path)])
+    children = Children({}, []) if pid is None else children_of(pid)
+    in_process = _stock_files(mapped)
+    in_children = _stock_files(code for its_code in children.code.values() for code in its_code)
     orders = load_orders(_read_all([*map(Path, record.files)]), record.library_path, "")
-    stale += _new_crypto(record, [*candidates(orders), *filter(can_be_replaced, in_process)])
+    stale += _new_crypto(record, [*candidates(orders), *filter(can_be_replaced, in_process + in_children)])
     if pid is None:
         return Status(files=files, gaps=gaps, stale=stale)
     loaded = [each for each in record.copies if _has_same_copy(each, mapped)]
     # The order of the maps is not the loader's, so the C library is put last, where the loader has it.
     gap = heap_gap(sorted(in_process, key=lambda file: not (file.is_program or can_be_replaced(file))))
-    problems, notes = list(_process_problems(record, mapped, loaded)), [gap] if gap else []
+    problems, notes = list(_process_problems(record, mapped, children)), [gap] if gap else []
     return Status(files=files, gaps=gaps, stale=stale, unprotected=problems, loaded=len(loaded), notes=notes)
 
 
@@ -51,6 +53,11 @@ def _copy_problem(folder: Path, copy: LibraryCopy) -> str | None:
     if file_digest(folder / copy.copy) != copy.copy_sha256 or file_digest(folder / copy.kept) != digest:
         return f"the copy of {copy.stock} is missing or damaged"
     return None
+
+
+def _stock_files(mapped: Iterable[MappedCode]) -> list[LinkedFile]:
+    paths = dict.fromkeys(code.path for code in mapped if not code.is_replaced)
+    return _read_all([path for path in paths if not folder_of(path)])
 
 
 def _read_all(paths: list[Path]) -> list[LinkedFile]:
@@ -74,20 +81,26 @@ def _has_same_copy(copy: LibraryCopy, mapped: list[MappedCode]) -> bool:
     return any(str(code.path).endswith(f"/{copy.copy}") for code in mapped)
 
 
-def _process_problems(record: AppRecord, mapped: list[MappedCode], loaded: list[LibraryCopy]) -> Iterator[str]:
-    if not any(code.path.name == WIPE for code in mapped):
-        yield "it has not loaded the heap wipe"
-    found = False
+def _process_problems(record: AppRecord, mapped: list[MappedCode], children: Children) -> Iterator[str]:
+    for subject, its_code in {"it": mapped, **children.code}.items():
+        if not any(code.path.name == WIPE for code in its_code):
+            yield f"{subject} has not loaded the heap wipe"
+        yield from (f"{subject} has loaded {file}" for file in _wrong_files(record, its_code))
+    # A child may well be another program, which needs no copy.
+    has_copy = any(_has_same_copy(each, mapped) for each in record.copies)
+    if record.copies and not has_copy and not any(_wrong_files(record, mapped)):
+        yield "it has loaded none of the copies"
+    yield from children.unread
+
+
+def _wrong_files(record: AppRecord, mapped: list[MappedCode]) -> Iterator[str]:
+    """Names what a process has loaded in place of the folder's copies."""
     for each in record.copies:
-        stock = Path(each.stock)
+        stock, real = Path(each.stock), Path(each.stock).resolve()
         for code in mapped:
             # After an update, the file that the process still has is deleted, and bears the old version's number.
             is_older = code.is_replaced and code.path.parent == stock.parent and code.path.name.startswith(stock.name)
-            if code.path == stock.resolve() or is_older:
-                found = True
-                yield f"it has loaded the stock {code.path}"
-            elif COPIES in code.path.parts and code.path.name == stock.name and each not in loaded:
-                found = True
-                yield f"it has loaded another copy of {stock.name}, {code.path}"
-    if record.copies and not loaded and not found:
-        yield "it has loaded none of the copies"
+            if code.path == real or is_older:
+                yield f"the stock {code.path}"
+            elif COPIES in code.path.parts and code.path.name == stock.name and not _has_same_copy(each, mapped):
+                yield f"another copy of {stock.name}, {code.path}"

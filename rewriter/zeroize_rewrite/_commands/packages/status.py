@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from zeroize_rewrite._batch.status import Status, process_code
+from zeroize_rewrite._batch.status import Status, children_of, process_code
 from zeroize_rewrite._progress import SILENT
 
 from .in_place import InPlace
@@ -33,8 +33,15 @@ def in_place_status(place: InPlace, pid: int | None) -> Status:
     stale += _new_crypto(place, names)
     if pid is None:
         return Status(files=len(hardened), gaps=journal.gaps, stale=stale)
-    mapped = [code for code in process_code(pid) if code.path in {place.folder / name for name in names}]
-    unprotected = [f"it has loaded an earlier {code.path}" for code in mapped if code.is_replaced]
+    paths, children = {place.folder / name for name in names}, children_of(pid)
+    mapped = [code for code in process_code(pid) if code.path in paths]
+    unprotected = [
+        f"{subject} has loaded an earlier {code.path}"
+        for subject, its_code in {"it": mapped, **children.code}.items()
+        for code in its_code
+        if code.is_replaced and code.path in paths
+    ]
+    unprotected += children.unread
     if not mapped:
         unprotected.append("it has loaded none of the hardened files")
     return Status(files=len(hardened), gaps=journal.gaps, stale=stale, unprotected=unprotected, loaded=len(mapped))
