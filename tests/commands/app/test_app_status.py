@@ -84,3 +84,35 @@ def test_a_child_from_before_the_hardening_in_place_is_named(family, command):
     with waiting("./parent", "./main", module) as parent:
         command("site", "--in-place")
         assert "(main) has loaded an earlier" in command("status", "site", "--pid", parent.pid, code=1)
+
+
+def install_helper(binaries, path, stack_bytes):
+    source = f'#include "secret.h"\nint helper(void) {{ LEAK({stack_bytes}); return 0; }}'
+    shutil.copy(binaries.library(soname="libhelper.so", source=source), path)
+
+
+@pytest.mark.parametrize("place", ["lib", os.fsdecode(b"caf\xe9")], ids=["plain", "not-utf-8"])
+def test_a_dependency_that_has_changed_makes_the_copy_stale(command, binaries, place):
+    Path(place).mkdir()
+    helper, vendor = Path(place, "libhelper.so"), Path(place, SONAME)
+    install_helper(binaries, helper, 64)
+    shutil.copy(binaries.library("-DHELPER", helper.absolute(), "-Wl,-rpath,$ORIGIN"), vendor)
+    command("app", vendor, "-o", "out")
+    install_helper(binaries, helper, 64)
+    command("status", "out")
+    install_helper(binaries, helper, 65536)
+    assert f"libhelper.so has changed, and was analysed to harden {SONAME}" in command("status", "out", code=1)
+    command("app", vendor, "-o", "out")
+    command("status", "out")
+    helper.unlink()
+    assert "libhelper.so is gone" in command("status", "out", code=1)
+
+
+def test_a_lost_report_is_not_taken_for_unchanged_dependencies(family, command):
+    next(Path("out/reports").iterdir()).write_text("{")
+    assert "its dependencies cannot be checked" in command("status", "out", code=1)
+
+
+def test_an_allocator_that_an_update_brings_is_noted(family, command, binaries):
+    shutil.copy(binaries.compile("void _mi_malloc_generic(void) {} int main(void) {}"), "parent")
+    assert "mimalloc, inside parent" in command("status", "out")

@@ -1,6 +1,7 @@
 """Whether a folder's copies are still those of the installed libraries, and whether a process has loaded them."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,11 +9,14 @@ from pathlib import Path
 from zeroize_patches.x86_64.audit.loader import FILE_NAME
 
 from zeroize_rewrite._batch.cache import file_digest
-from zeroize_rewrite._batch.heap_wipe import WIPE
+from zeroize_rewrite._batch.heap_wipe import WIPE, allocators_in
 from zeroize_rewrite._batch.status import Children, MappedCode, Status, children_of, process_code
 from zeroize_rewrite._batch.survey import can_be_replaced, crypto_in, is_hardened
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import AppRecord, LibraryCopy, read_record
+from zeroize_rewrite._reports.envelope import read_report
+from zeroize_rewrite._reports.model import Report
+from zeroize_rewrite._reports.text import printable_path, some
 from zeroize_rewrite._system.dependencies import load_orders
 from zeroize_rewrite._system.linking import LinkedFile, read_linking
 
@@ -34,13 +38,18 @@ def folder_status(folder: Path, pid: int | None) -> Status:
     in_process = _stock_files(mapped)
     in_children = _stock_files(code for its_code in children.code.values() for code in its_code)
     orders = load_orders(_read_all([*map(Path, record.files)]), record.library_path, "")
+    installed = [file for order in orders for file in order.files]
+    stale += _changed_dependencies(folder, record, installed)
+    # An update can bring an allocator into a file that has no copy.
+    notes = [gap for gap in allocators_in(installed).gaps() if gap not in record.gaps]
     stale += _new_crypto(record, [*candidates(orders), *filter(can_be_replaced, in_process + in_children)])
     if pid is None:
-        return Status(files=files, gaps=gaps, stale=stale)
+        return Status(files=files, gaps=gaps, stale=stale, notes=notes)
     loaded = [each for each in record.copies if _has_same_copy(each, mapped)]
     # The order of the maps is not the loader's, so the C library is put last, where the loader has it.
     gap = heap_gap(sorted(in_process, key=lambda file: not (file.is_program or can_be_replaced(file))))
-    problems, notes = list(_process_problems(record, mapped, children)), [gap] if gap else []
+    notes += [gap] if gap else []
+    problems = list(_process_problems(record, mapped, children))
     return Status(files=files, gaps=gaps, stale=stale, unprotected=problems, loaded=len(loaded), notes=notes)
 
 
@@ -53,6 +62,26 @@ def _copy_problem(folder: Path, copy: LibraryCopy) -> str | None:
     if file_digest(folder / copy.copy) != copy.copy_sha256 or file_digest(folder / copy.kept) != digest:
         return f"the copy of {copy.stock} is missing or damaged"
     return None
+
+
+def _changed_dependencies(folder: Path, record: AppRecord, installed: list[LinkedFile]) -> Iterator[str]:
+    """A copy wipes as deep as its dependencies went when they were analysed. A later version may go deeper."""
+    users = defaultdict[tuple[str, str], list[str]](list)
+    for each in record.copies:
+        try:
+            report, _ = read_report(folder / each.report, [Report], "")
+        except InputError:
+            yield f"the report on {each.stock} is missing or damaged, so its dependencies cannot be checked"
+            continue
+        for dependency in report.dependencies.items():
+            users[dependency].append(Path(each.stock).name)
+    # A report cannot spell a path that is not UTF-8.
+    paths = {printable_path(file.path): file.path for file in installed}
+    for (name, analysed), names in users.items():
+        path = paths.get(name, Path(name))
+        if (digest := file_digest(path) if os.path.isfile(path) else None) != analysed:
+            change = "has changed" if digest else "is gone, or cannot be read"
+            yield f"{name} {change}, and was analysed to harden {some(names)}"
 
 
 def _stock_files(mapped: Iterable[MappedCode]) -> list[LinkedFile]:
