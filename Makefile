@@ -3,6 +3,10 @@ PYTHON ?= python3
 LIB ?= libsodium.so
 HARDEN_WITH ?= isolate,wipe_heap
 BIN := .venv/bin
+RUNTIME := patches/zeroize_patches/runtime
+C_FILES := $(wildcard $(RUNTIME)/*.[ch] $(RUNTIME)/*/*.[ch])
+# Installing compiles the C.
+INSTALL_INPUTS := pyproject.toml hatch_build.py $(RUNTIME)/build.py $(C_FILES)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 debian = dpkg-query -W -f='$${db:Status-Status}\n' $(1) 2>&1 | grep -qvx installed || exit 0; \
@@ -35,6 +39,8 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/clang-tidy --quiet $(filter %.c,$(C_FILES)) -- --target=x86_64-linux-none -std=c17 -ffreestanding -I$(RUNTIME)
 
 corpus benchmark sweep: .venv/dev test-packages
 	$(BIN)/python -m tools.$@ $(ARGS)
@@ -46,10 +52,10 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { $(call debian,python3-venv); }
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
+.venv/installed: $(INSTALL_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet -e .
 	@touch $@
 
-.venv/dev: pyproject.toml | $(BIN)/pip
+.venv/dev: $(INSTALL_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet -e '.[dev]'
 	@touch .venv/installed $@

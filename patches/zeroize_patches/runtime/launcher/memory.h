@@ -1,0 +1,15 @@
+// Memory and new strings. Nothing is freed, since the launcher soon executes the command.
+#pragma once
+
+#include <stddef.h>
+
+// Gives zeroed memory, or ends the process.
+void *allocate(size_t size);
+char *first_bytes(const char *text, size_t length);
+char *join(const char *const *parts);
+
+// The arguments as a list that ends in NULL.
+#define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define JOIN(...) join(LIST(__VA_ARGS__))
+
+const char **concatenate(const char *const *first, const char *const *second);

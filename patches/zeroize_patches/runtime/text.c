@@ -1,0 +1,57 @@
+#include "text.h"
+
+size_t text_length(const char *text) {
+    return length_before(text, "");
+}
+
+size_t length_before(const char *text, const char *stops) {
+    size_t length = 0;
+    for (; text[length]; length++)
+        for (const char *stop = stops; *stop; stop++)
+            if (text[length] == *stop)
+                return length;
+    return length;
+}
+
+const char *after_prefix(const char *text, const char *prefix) {
+    for (; *prefix; text++, prefix++)
+        if (*text != *prefix)
+            return NULL;
+    return text;
+}
+
+const char *base_name(const char *path) {
+    const char *name = path;
+    for (; *path; path++)
+        if (*path == '/')
+            name = path + 1;
+    return name;
+}
+
+bool text_equals(const char *one, const char *other) {
+    const char *rest = after_prefix(one, other);
+    return rest && !*rest;
+}
+
+bool text_contains(const char *text, const char *part) {
+    for (; !after_prefix(text, part); text++)
+        if (!*text)
+            return false;
+    return true;
+}
+
+bool list_contains(const char *list, const char *entry) {
+    for (;; list++) {
+        size_t length = length_before(list, ":");
+        const char *rest = after_prefix(list, entry);
+        if (rest && (!*rest || *rest == ':'))
+            return true;
+        list += length;
+        if (!*list)
+            return false;
+    }
+}
+
+bool is_control(char letter) {
+    return (unsigned char)letter < ' ' || letter == '\x7f';
+}
