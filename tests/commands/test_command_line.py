@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from support.building import ROOT, header, tool
+from zeroize_patches import runtime
 from zeroize_rewrite import InputError, Options, rewrite
 from zeroize_rewrite._cli import main
 
@@ -124,7 +125,7 @@ def test_an_unexported_pkcs11_table_is_named_and_settled(workshop, harden):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_runs_installed_outside_the_checkout(source, tmp_path):
+def test_it_runs_installed_outside_the_checkout(source, workshop, tmp_path):
     """The dependencies are borrowed from this environment; the packages themselves come only from the install."""
     pip = sys.executable, "-m", "pip", "--quiet"
     requirement = f"git+file://{ROOT}"
@@ -136,6 +137,11 @@ def test_it_runs_installed_outside_the_checkout(source, tmp_path):
     environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{dependencies}"}
     tool(sys.executable, "-S", tmp_path / "site/bin/zeroize-rewrite", "libsodium.so", cwd=tmp_path, env=environment)
     assert (tmp_path / "hardened/libsodium.so.23").exists()
+    (built,) = tmp_path.glob("site/zeroize_patches/runtime/built/*")
+    assert source == "git" or built.read_bytes() == runtime.binary("launcher")
+    app = sys.executable, "-S", tmp_path / "site/bin/zeroize-rewrite", "app", workshop.library("small"), "--no-cache"
+    tool(*app, "--add", "libsmall", "-o", "app", cwd=tmp_path, env=environment | {"PATH": ""})
+    assert tool(tmp_path / "app/run", "printenv", "LD_PRELOAD").startswith(f"{tmp_path}/app/")
 
 
 def test_an_emulator_that_finds_no_address_space_raises_an_error():

@@ -1,4 +1,4 @@
-"""`app`, its `run` script and `status`, on a vendor's program."""
+"""`app`, its `run` and `status`, on a vendor's program."""
 
 import json
 import os
@@ -154,7 +154,7 @@ def test_run_is_only_an_exec(vendor):
     assert run("out/run", "--", "/bin/true", PATH="").returncode == 0
     once, twice = (sorted(run(*launchers, "env").stdout.splitlines()) for launchers in (["out/run"], ["out/run"] * 2))
     assert once == twice
-    assert {line.partition("=")[0] for line in once} - {*os.environ, "PWD"} == {
+    assert {line.partition("=")[0] for line in once} - {*os.environ} == {
         "LD_AUDIT",
         "LD_PRELOAD",
         "GLIBC_TUNABLES",
@@ -423,8 +423,11 @@ def test_any_change_to_the_tool_changes_its_digest(monkeypatch, tmp_path):
     monkeypatch.setattr(cache.zeroize_patches, "__path__", [str(package)])
     assert cache.tool_digest.__wrapped__() == cache.tool_digest.__wrapped__() != ""
     before = cache.tool_digest.__wrapped__()
-    (package / "errors.py").write_text("")
-    assert cache.tool_digest.__wrapped__() != before
+    for changed in (package / "errors.py", *package.glob("runtime/built/*")):
+        changed.write_text("")
+        assert cache.tool_digest.__wrapped__() != before
+        before = cache.tool_digest.__wrapped__()
+    assert changed.parent.name == "built"
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(app, monkeypatch):

@@ -1,19 +1,15 @@
-"""Lays out the folder: the copies, the modules for the loader, and the script that puts them to use."""
+"""Lays out the folder: the copies, the modules for the loader, and the launcher that puts them to use."""
 
 import os
 import re
-import shlex
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from zeroize_patches.x86_64.audit import loader, starter
-from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, tuning
+from zeroize_patches.x86_64.audit import loader
 from zeroize_patches.x86_64.heap import whole_process
 
 from zeroize_rewrite._batch.heap_wipe import WIPE
 from zeroize_rewrite._batch.substitute import (
-    AUDIT_MODULE,
     LONGEST_FOLDER,
     for_each_platform,
     known_file,
@@ -21,28 +17,27 @@ from zeroize_rewrite._batch.substitute import (
     marker,
     mirror_parent_folders,
 )
-from zeroize_rewrite._core.patch.module import shared_library, static_program
+from zeroize_rewrite._core.patch.module import shared_library
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import RECORD, AppRecord, LibraryCopy, read_record
 from zeroize_rewrite._system.linking import LinkedFile
 from zeroize_rewrite._system.outputs import check_writable, locked, remove, remove_temporaries, write_all, write_errors
 
 from .launch import Launch
+from .launcher import compiled_launcher, launcher, library_path, systemd_settings
 
 RUN, SYSTEMD = "run", "systemd.conf"
 COPIES, REPORTS, MODULES = "copies", "reports", "loader"
-STARTER = f"{MODULES}/start"
 # This empty file is there until the first run has finished, and while a later one renames its files into place.
 UNFINISHED = ".unfinished"
-_REQUIRED = " ".join(f"{MODULES}/x86_64/{name}" for name in (WIPE, loader.FILE_NAME))
 # A program may look for its files in ../lib or ../share, from where the kernel says that it is.
 _PROGRAM_HEIGHT = 2
-_SCRIPT = Path(__file__).with_name("run.sh")
 _NOT_FOR_THE_LOADER = re.compile(r"[:;\0-\x1f\x7f]|\$(ORIGIN|LIB|PLATFORM|\{)")
 
 
 def check_folder(folder: Path) -> None:
     """Refuses a folder in which `app` would overwrite or remove something that it did not write."""
+    compiled_launcher()  # a checkout that lacks it should say so before the work
     place = os.path.realpath(folder)
     if found := _NOT_FOR_THE_LOADER.search(place):
         raise InputError(f"{place}: the loader cannot take a path with {found[0]!r} in it; choose another with -o")
@@ -87,25 +82,23 @@ def write_folder(
     an order that never sends a program to a copy that is not there.
     """
     files = {Path(UNFINISHED): b"", **contents, **_modules(folder, record.copies, launch, contents)}
-    if any(each.is_program for each in record.copies):
-        files[Path(STARTER)] = static_program(starter.assemble())
-    programs = [folder / RUN, folder / STARTER, *(folder / each.copy for each in record.copies)]
+    programs = [folder / RUN, *(folder / each.copy for each in record.copies)]
     with locked(folder), write_errors(folder):
-        files[Path(RUN)] = _script(record.copies, launch)
-        files[Path(SYSTEMD)] = _systemd_settings(folder, record.copies, launch)
+        files[Path(RUN)] = launcher(record.copies, launch)
+        files[Path(SYSTEMD)] = systemd_settings(folder, record.copies, launch)
         files[Path(RECORD)] = record.to_json()
         if not os.path.lexists(folder / RECORD):
             (folder / UNFINISHED).touch()
         remove_temporaries(folder / path for path in files)
         for each in record.copies:
             mirror_parent_folders(Path(each.stock), folder / _tree(each) / "root", heights[each.stock])
-            link = folder / _by_name(each, launch)
+            link = folder / library_path(each, launch)
             if launch.route == "musl" and not each.is_program and not link.is_symlink():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(Path("../..", each.copy).parent)
         write_all({folder / path: content for path, content in files.items()}, executable=programs)
         (folder / UNFINISHED).unlink()
-        _remove_old(folder, [*files, *(_by_name(each, launch) for each in record.copies)])
+        _remove_old(folder, [*files, *(library_path(each, launch) for each in record.copies)])
 
 
 def _modules(
@@ -135,46 +128,6 @@ def _modules(
 
 def _tree(copy: LibraryCopy) -> Path:
     return Path(copy.kept).parent
-
-
-def _by_name(copy: LibraryCopy, launch: Launch) -> Path:
-    """Gives the folder for LD_LIBRARY_PATH. Only musl takes $PLATFORM literally, so glibc never sees its copies."""
-    return Path(loader.PLACE, _tree(copy).name) if launch.route == "musl" else Path(copy.copy).parent
-
-
-def _systemd_settings(folder: Path, copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
-    """Gives what `run --systemd` will print, before the script and its modules are in place."""
-    command = ["/bin/sh", "-c", 'eval "$(command -p cat)"', str(folder.absolute() / RUN), "--systemd"]
-    done = subprocess.run(command, input=_script(copies, launch, required=""), capture_output=True, env={})
-    if done.returncode:
-        raise InputError(f"{folder / RUN}: it does not run: {os.fsdecode(done.stderr).strip()}")
-    return done.stdout
-
-
-def _script(copies: Sequence[LibraryCopy], launch: Launch, required: str = _REQUIRED) -> bytes:
-    checks, settings = [], []
-    for each in copies:
-        shown = each.stock if each.stock.isprintable() else ascii(each.stock)
-        checks.append(shlex.join(["zeroize_copy", each.stock, each.kept, each.copy, shown]))
-        if each.is_program:
-            checks.append(shlex.join(["zeroize_program", each.stock, each.copy, shown]))
-        elif launch.route != "audit":
-            checks.append(shlex.join(["zeroize_by_name", str(_by_name(each, launch))]))
-    if launch.route != "path":
-        settings.append(f'zeroize_first LD_AUDIT "$zeroize_folder/"{shlex.quote(AUDIT_MODULE)}')
-    if launch.tls_tuning != DEFAULT_TLS_TUNING:
-        settings.append(f"zeroize_first GLIBC_TUNABLES {tuning(launch.tls_tuning)}")
-    settings += [f"zeroize_default {name} {value}" for name, value in launch.defaults.items()]
-    values = {
-        "LONGEST_FOLDER": str(LONGEST_FOLDER),
-        "REQUIRED": required,
-        "COPIES": "\n".join(checks),
-        "SETTINGS": "\n".join(settings),
-        "PLACE": shlex.quote(loader.PLACE),
-        "WIPE": WIPE,
-        "STARTER": STARTER,
-    }
-    return os.fsencode(re.sub(r"@([A-Z_]+)@", lambda name: values[name[1]], _SCRIPT.read_text()))
 
 
 def _remove_old(folder: Path, written: Sequence[Path]) -> None:

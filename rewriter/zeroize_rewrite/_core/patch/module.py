@@ -1,4 +1,4 @@
-"""Makes a shared library of a little machine code, so that no compiler is needed."""
+"""Makes a shared library of a little machine code, or adds data to a program, so that no compiler is needed."""
 
 import struct
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ from zeroize_analysis.elf.structures import (
     SYMBOL,
     WRITE,
     R,
+    Segment,
     align_up,
     encode_name,
 )
@@ -103,15 +104,28 @@ def shared_library(module: Module | Assembly) -> bytes:
     )
 
 
-def static_program(assembly: Assembly) -> bytes:
-    """It starts at its first routine, and needs no loader."""
-    code_at = HEADER.size + 2 * SEGMENT.size
-    size = code_at + len(assembly.code)
-    headers = HEADER.pack(
-        _IDENTITY, _SHARED_OBJECT, _X86_64, 1, code_at, HEADER.size, 0, 0, HEADER.size, SEGMENT.size, 2, 0, 0, 0
+def with_data_segment(program: bytes, data: bytes) -> bytes:
+    """Maps `data` on the first page past the end of a static program.
+
+    Its header takes the place of PT_PHDR, which only a loader reads. The section headers go, as they would let `strip`
+    drop the data.
+    """
+    *start, table_at, _, flags, header_size, entry_size, count, _, _, _ = HEADER.unpack_from(program)
+    table_end = table_at + count * entry_size
+    segments = [Segment(*fields) for fields in SEGMENT.iter_unpack(program[table_at:table_end])]
+    loads = [each for each in segments if each.type == PT.LOAD]
+    others = [each for each in segments if each.type not in (PT.LOAD, PT.PHDR)]
+    assert len(loads) + len(others) < count, "the program has no PT_PHDR"
+    offset, address = align_up(len(program), PAGE), align_up(loads[-1].address + loads[-1].size, PAGE)
+    added = Segment(PT.LOAD, READ, offset, address, address, len(data), len(data), PAGE)
+    return _place(
+        {
+            0: HEADER.pack(*start, table_at, 0, flags, header_size, entry_size, count, 0, 0, 0),
+            table_at: b"".join(SEGMENT.pack(*each) for each in (*loads, added, *others)),
+            table_end: program[table_end:],
+            offset: data,
+        }
     )
-    headers += SEGMENT.pack(PT.LOAD, READ | EXECUTE, 0, 0, 0, size, size, PAGE)
-    return headers + SEGMENT.pack(PT.STACK, READ | WRITE, 0, 0, 0, 0, 0, 16) + assembly.link(code_at, {})
 
 
 def idle_library_32() -> bytes:
