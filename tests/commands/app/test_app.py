@@ -508,6 +508,14 @@ def test_awkward_thread_local_storage(app, text, uses_audit):
     assert run("out/run", "bin/main", EXPECT_VERSION="2").returncode == 0
 
 
+def test_a_librarys_folder_adds_no_entry_to_the_search_path(app):
+    text = '_Alignas(256) __thread int x __attribute__((tls_model("initial-exec"))); int f(void) { return x; }'
+    main = program(library("lib/libawkward.so", source=source(text)), RPATH)
+    module = library("a:b/module.so", "-Wl,-rpath,$ORIGIN/../lib")
+    assert "cannot take a path with ':'" in app(main, module, code=2)
+    assert not Path("out").exists()
+
+
 def test_lazy_binding_is_off_only_where_that_is_safe(app):
     def is_bound_at_load(*launcher):
         printed = run(*launcher, "bin/main", LD_DEBUG="bindings,files").stderr

@@ -81,6 +81,7 @@ def write_folder(
     No file is replaced until all are on disk, so a full disk leaves the old folder as it was. They are then renamed in
     an order that never sends a program to a copy that is not there.
     """
+    _check_library_paths(record.copies, launch)
     files = {Path(UNFINISHED): b"", **contents, **_modules(folder, record.copies, launch, contents)}
     programs = [folder / RUN, *(folder / each.copy for each in record.copies)]
     with locked(folder), write_errors(folder):
@@ -99,6 +100,15 @@ def write_folder(
         write_all({folder / path: content for path, content in files.items()}, executable=programs)
         (folder / UNFINISHED).unlink()
         _remove_old(folder, [*files, *(library_path(each, launch) for each in record.copies)])
+
+
+def _check_library_paths(copies: Sequence[LibraryCopy], launch: Launch) -> None:
+    """A copy's path repeats the stock folders' names. After a colon, the loader would search the working directory."""
+    for each in copies if launch.route == "path" else ():
+        if not each.is_program and (found := _NOT_FOR_THE_LOADER.search(str(library_path(each, launch)))):
+            raise InputError(
+                f"{each.stock}: LD_LIBRARY_PATH cannot take a path with {found[0]!r} in it; move or --drop this library"
+            )
 
 
 def _modules(
