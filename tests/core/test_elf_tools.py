@@ -163,11 +163,13 @@ VALGRIND_SCENARIOS = {
 
 
 @pytest.mark.parametrize("sample", VALGRIND_SCENARIOS)
-def test_valgrind_is_quiet(workshop, harden, sample):
+def test_valgrind_is_quiet(workshop, harden, extra_options, sample):
     stock = workshop.library(sample)
     under = "valgrind", "--quiet", "--error-exitcode=9"
     names = VALGRIND_SCENARIOS[sample]
-    run_both(workshop.driver(sample), stock, harden(stock).path, *names, under=under, UNMEASURED="1")
+    # docs/isolation.md names this warning, about the request that finds where a variadic call's stack ends.
+    warning = "sigprocmask: unknown 'how' field -1" if "isolate" in extra_options and sample == "conventions" else None
+    run_both(workshop.driver(sample), stock, harden(stock).path, *names, under=under, warning=warning, UNMEASURED="1")
 
 
 def gdb(driver, library, scenario, *commands):

@@ -58,8 +58,11 @@ def uncovered(report):
     return {entry.name: entry.reason for entry in report.entries if entry.grade == "uncovered"}
 
 
-def run(program, library, *names, cpu=None, under=(), seconds=HANG_SECONDS, **environment):
-    """`cpu` names a processor for qemu to stand in for. Other keywords are environment variables."""
+def run(program, library, *names, cpu=None, under=(), seconds=HANG_SECONDS, warning=None, **environment):
+    """`cpu` names a processor for qemu to stand in for, and `warning` one message that is expected.
+
+    Other keywords are environment variables.
+    """
     if cpu:
         under = ("qemu-x86_64", "-cpu", cpu)
     need(*under[:1])
@@ -77,7 +80,7 @@ def run(program, library, *names, cpu=None, under=(), seconds=HANG_SECONDS, **en
         kind, _, record = line.partition(" ")
         if kind in records:
             records[kind].append(json.loads(record))
-        elif "TCG doesn't support" not in line:
+        elif "TCG doesn't support" not in line and not (warning and line.endswith(warning)):
             messages.append(line)
     command = " ".join(map(str, [f"LD_LIBRARY_PATH={library.parent}", *under, program, *names]))
     assert done.returncode == 0 and not messages, "\n".join([command, done.stdout[-400:], *messages[:40]])

@@ -83,4 +83,6 @@ def extra_stack(entry: Trampoline, unused: int, is_tracked: bool, settings: Sett
         below += distrust.below_inner_frame(settings) + LEAST_LENGTH // 2
     if settings.speculative and settings.strategy == "unrolled" and settings.most_below is None:
         below += WIDEST_GAP
-    return unused + entry.headroom + _frame_bytes(settings.step) + copy_area(entry.copied) + below
+    copies_to_private_stack = entry.isolated is not None and entry.isolated.caller_stack_call is None
+    copy = 0 if copies_to_private_stack else copy_area(entry.copied)
+    return unused + entry.headroom + _frame_bytes(settings.step) + copy + below
