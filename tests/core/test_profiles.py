@@ -4,6 +4,7 @@ import pytest
 from support.building import tool
 from support.installed import INSTALLED, OPENSSL_4, exports
 from zeroize_patches.x86_64.abi import SCALAR, VOID
+from zeroize_rewrite import rewrite
 from zeroize_rewrite._core.knowledge.policy import BufferArgument, settle
 from zeroize_rewrite._core.knowledge.profiles import all_profiles, find_profile
 
@@ -109,3 +110,9 @@ def test_pkcs11_claims_only_the_standards_functions():
     assert settle([profile], ["C_Sign"]).results == SCALAR
     for name in ("_ZNK5Token7balanceEv", "C_VendorTemperature", "sub_1a2b0"):
         assert settle([profile], [name]).results is None
+
+
+def test_libgcrypt_has_no_gap():
+    """Every service that links libsystemd loads it."""
+    report = rewrite(INSTALLED["libgcrypt"].path, dry_run=True)
+    assert [entry.name for entry in report.entries if entry.grade == "uncovered"] == []

@@ -37,7 +37,7 @@ def folder(workshop):
         modules = tool(PYTHON, "-c", "import _hashlib, _ssl; print(_hashlib.__file__, _ssl.__file__)").split()
         assert main(["app", *PROGRAMS, *modules, "-o", str(directory)]) == 1
         gaps = json.loads((directory / "app.json").read_text())["gaps"]
-        assert sorted(gap.partition(" of ")[0] for gap in gaps) == ["libgcrypt.so.20: 1", "libsqlite3.so.0: 2"]
+        assert sorted(gap.partition(" of ")[0] for gap in gaps) == ["libsqlite3.so.0: 2"]
         return directory
 
     need(*PROGRAMS)
