@@ -138,6 +138,7 @@ def test_an_app_folder_of_version_1_opens(command, binaries, site):
     stock, tree = str((site / SONAME).absolute()), "copies/85d02cf945c946fe"
     command(*APP)
     next(Path("out/copies").iterdir()).rename(f"out/{tree}")
+    next(Path("out/reports").iterdir()).rename(f"out/reports/{SONAME}-85d02cf945c946fe.json")
     copy = {
         "stock": stock,
         "stock_sha256": sha256(binaries.vendor),

@@ -102,7 +102,7 @@ def _new_crypto(record: AppRecord, files: list[LinkedFile]) -> Iterator[str]:
     known = [path for path in (*(each.stock for each in record.copies), *record.left_stock) if os.path.exists(path)]
     for path, file in {file.path.resolve(): file for file in files}.items():
         if not any(map(path.samefile, known)) and (reason := crypto_in(file)) and not is_hardened(path):
-            yield f"{path} has {reason}, and has no copy"
+            yield f"{path} has {reason}, and has no copy; if it is opened at run time, name it to `app` or give --pid"
 
 
 def _has_same_copy(copy: LibraryCopy, mapped: list[MappedCode]) -> bool:
