@@ -11,6 +11,8 @@ import iced_x86
 from iced_x86 import Mnemonic, Register
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.errors import BinaryError
+from zeroize_analysis.x86_64 import usage
+from zeroize_patches.x86_64.abi import Results
 
 from zeroize_rewrite._core.emulate.calls import FIRST_BUDGET
 from zeroize_rewrite._core.emulate.generate import generate
@@ -126,7 +128,7 @@ def _returns_alike(library: AnalysedLibrary, bodies: Bodies, entry: EntryPoint) 
         name=entry.names[0],
         kind="export",
         entry=spec,
-        results=spec.clearing.results,
+        results=_compared_results(library, entry.address, spec.clearing.results),
         parameters=prototype.parameters if prototype else (),
         given=(),
         setup=(),
@@ -134,3 +136,12 @@ def _returns_alike(library: AnalysedLibrary, bodies: Bodies, entry: EntryPoint) 
         has_inferred_results=entry.results_from == "inference" and prototype is None,
     )
     return bodies.check(wrapped).calls > 0
+
+
+def _compared_results(library: AnalysedLibrary, address: int, kept: Results) -> Results:
+    """A register that no caller computes with holds a callee's leftovers, which the callee's trampoline may clear."""
+    if not library.part or library.part.xrefs.is_taken(address):
+        return kept
+    needed = usage.names_of(library.part.expected[address].needed)
+    rdx, xmm0, xmm1 = (getattr(kept, name) if name in needed else 0 for name in ("rdx", "xmm0", "xmm1"))
+    return replace(kept, rdx=rdx, xmm0=xmm0, xmm1=xmm1)
