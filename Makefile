@@ -6,7 +6,7 @@ BIN := .venv/bin
 RUNTIME := patches/zeroize_patches/runtime
 C_FILES := $(wildcard $(RUNTIME)/*.[ch] $(RUNTIME)/*/*.[ch])
 # Installing compiles the C.
-INSTALL_INPUTS := pyproject.toml hatch_build.py $(RUNTIME)/build.py $(C_FILES)
+INSTALL_INPUTS := pyproject.toml hatch_build.py $(RUNTIME)/build.py $(C_FILES) $(wildcard $(RUNTIME)/*/*.S $(RUNTIME)/*/*.toml)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 debian = dpkg-query -W -f='$${db:Status-Status}\n' $(1) 2>&1 | grep -qvx installed || exit 0; \
@@ -40,7 +40,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
-	$(BIN)/clang-tidy --quiet $(filter %.c,$(C_FILES)) -- --target=x86_64-linux-none -std=c17 -ffreestanding -I$(RUNTIME)
+	$(BIN)/clang-tidy --quiet $(filter %.c,$(C_FILES)) -- -D_GNU_SOURCE -std=c17 -ffreestanding -I$(RUNTIME)
 
 corpus benchmark sweep: .venv/dev test-packages
 	$(BIN)/python -m tools.$@ $(ARGS)

@@ -1,4 +1,8 @@
-"""Compiles each program in this folder into built/. Run it as a file: it imports nothing of the project."""
+"""Compiles each target in this folder into built/. Run it as a file: it imports nothing of the project.
+
+A target is a folder with a target.toml, which gives its `kind`, and may list other folders that it `uses` and `flags`
+for the linker. Every target also gets the C files beside this one.
+"""
 
 import hashlib
 import os
@@ -6,49 +10,80 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 SOURCES = Path(__file__).parent
-# Each has a folder of its own, and shares the C files beside this one.
-PROGRAMS = ("launcher",)
-_FLAGS = (
-    *("-target", "x86_64-linux-none", "-std=c17", "-O2", "-I."),
-    *("-ffreestanding", "-nostdlib", "-static", "-fno-stack-protector"),  # the canary is the C library's
+_COMPILE = (
+    # Only glibc's headers are used. Nothing is linked, so imports have no version, and musl can supply them too.
+    *("-target", "x86_64-linux-gnu.2.28", "-D_GNU_SOURCE", "-std=c17", "-O2", "-I."),
+    *("-ffreestanding", "-fno-stack-protector"),  # the canary is the C library's
+    *("-fvisibility=hidden", "-ffunction-sections", "-fdata-sections"),
     # The vector registers are the program's, and may hold its secrets. zig's list of features overrules the first flag.
     *("-mgeneral-regs-only", "-mcpu=baseline-sse-sse2-mmx-x87"),
     *("-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wvla", "-Wmissing-prototypes", "-Werror"),
-    "-s",  # debug information would hold the checkout's path
+    "-g0",  # debug information would hold the checkout's path
 )
+_LINK = ("-target", "x86_64-linux-none", "-nostdlib", "-s", "-Wl,--gc-sections")
+# The flags of each kind, for the compiler and for the linker.
+_KINDS = {
+    "program": (("-fPIE",), ("-static",)),
+    "module": (("-fPIC", "-fno-plt", "-fcf-protection=branch"), ("-shared", "-Wl,-z,now")),
+}
+
+
+class Target(NamedTuple):
+    name: str
+    kind: str
+    uses: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+
+    @property
+    def sources(self) -> list[Path]:
+        folders = (SOURCES / name for name in (".", *self.uses, self.name))
+        return [path for folder in folders for path in sorted(folder.glob("*.[cS]"))]
+
+
+def targets() -> list[Target]:
+    return [Target(at.parent.name, **tomllib.loads(at.read_text())) for at in sorted(SOURCES.glob("*/target.toml"))]
 
 
 def binary_path(name: str) -> Path:
     """The name has a digest of the sources and flags in it, so a stale binary is never found."""
-    sources = sorted([*SOURCES.rglob("*.[ch]"), SOURCES / "build.py"])
+    sources = sorted([*SOURCES.rglob("*.[chS]"), *SOURCES.glob("*/target.toml"), SOURCES / "build.py"])
     contents = [(str(path.relative_to(SOURCES)), path.read_bytes()) for path in sources]
     return SOURCES / "built" / f"{name}-{hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}"
 
 
-def _compile(name: str, scratch: Path) -> Path:
-    sources = sorted(str(path.relative_to(SOURCES)) for path in (*SOURCES.glob("*.c"), *SOURCES.glob(f"{name}/*.c")))
+def _zig(target: Target, scratch: Path, *arguments: str | Path) -> None:
     caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(scratch))  # HOME may be read-only
-    command = [sys.executable, "-m", "ziglang", "cc", *_FLAGS, *sources, "-o", str(scratch / name)]
+    command = [sys.executable, "-m", "ziglang", "cc", *arguments]
     if subprocess.run(command, cwd=SOURCES, env=os.environ | caches).returncode:
-        sys.exit(f"the {name} does not compile")
-    return scratch / name
+        sys.exit(f"the {target.name} does not compile")
+
+
+def _compile(target: Target, scratch: Path) -> Path:
+    for_compiler, for_linker = _KINDS[target.kind]
+    objects = {source: scratch / f"{number}.o" for number, source in enumerate(target.sources)}
+    for source, compiled in objects.items():
+        _zig(target, scratch, *_COMPILE, *for_compiler, "-c", source.relative_to(SOURCES), "-o", compiled)
+    _zig(target, scratch, *_LINK, *for_linker, *target.flags, *objects.values(), "-o", scratch / target.name)
+    return scratch / target.name
 
 
 def main() -> None:
     if find_spec("ziglang") is None:
         sys.exit("the C compiler is missing; run `pip install -e '.[dev]'` in the checkout, which also compiles")
-    paths = {name: binary_path(name) for name in PROGRAMS}
-    for name, path in paths.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            compiled = _compile(name, Path(scratch))
-            if not path.exists() or path.read_bytes() != compiled.read_bytes():
+    paths = {binary_path(target.name): target for target in targets()}
+    for path, target in paths.items():
+        if not path.exists():
+            with tempfile.TemporaryDirectory() as scratch:
+                compiled = _compile(target, Path(scratch))
                 path.parent.mkdir(exist_ok=True)
                 Path(shutil.copyfile(compiled, path.with_suffix(".new"))).replace(path)
-    for old in set(SOURCES.glob("built/*")).difference(paths.values()):
+    for old in set(SOURCES.glob("built/*")).difference(paths):
         old.unlink()
 
 

@@ -40,7 +40,7 @@ def test_a_change_to_any_source_needs_a_new_build(checkout):
         with (checkout / name).open("a") as source:
             source.write(f"{comment}\n")
         follow_the_advice()
-        assert list(checkout.glob("built/*")) == [build.binary_path("launcher")]
+        assert set(checkout.glob("built/*")) == {build.binary_path(each.name) for each in build.targets()}
 
 
 def test_a_warning_fails_the_build(checkout):
@@ -54,7 +54,7 @@ def test_a_missing_compiler_is_named(checkout):
     assert (done.returncode, "pip install" in done.stderr) == (1, True)
 
 
-@pytest.mark.parametrize("name", build.PROGRAMS)
+@pytest.mark.parametrize("name", [each.name for each in build.targets() if each.kind == "program"])
 def test_a_program_needs_no_loader_and_no_vector_register(name):
     path = build.binary_path(name)
     assert not re.search("INTERP|DYNAMIC|RWE", tool("readelf", "-lW", path))

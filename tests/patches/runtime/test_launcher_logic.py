@@ -36,8 +36,8 @@ def entries_of(pointer):
 @pytest.fixture(scope="module")
 def c(tmp_path_factory):
     path = tmp_path_factory.mktemp("launcher") / "logic.so"
-    sources = [source for source in SOURCES.rglob("*.c") if source.name != "main.c"]
-    flags = "-O1", "-ffreestanding", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"
+    sources = [source for source in (*SOURCES.glob("*.c"), *SOURCES.glob("launcher/*.c")) if source.name != "main.c"]
+    flags = "-O1", "-D_GNU_SOURCE", "-ffreestanding", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"
     tool("gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, f"-I{SOURCES}", *sources, "-o", path)
     library = ctypes.CDLL(str(path))
     for result, names in RESULTS.items():

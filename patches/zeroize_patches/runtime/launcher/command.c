@@ -25,7 +25,7 @@ const char **places_of(const char *name, const char *search_path) {
 }
 
 static long execute_file(const char *path, const char **arguments, const char **environment) {
-    return -system_call(SYS_EXECVE, (long)path, (long)arguments, (long)environment);
+    return -system_call(SYS_execve, (long)path, (long)arguments, (long)environment);
 }
 
 static const char *describe(long error) {

@@ -7,27 +7,27 @@
 enum { MOST_LINKS = 40 };     // the kernel's limit
 enum { CHUNK_BYTES = 32768 }; // two chunks stay in the processor's cache
 
-static bool find_regular(const char *path, struct file_status *status) {
-    status->mode = 0;
-    status->device = status->inode = 0;
-    return system_call(SYS_STAT, (long)path, (long)status, 0) == 0 && (status->mode & S_IFMT) == S_IFREG;
+static bool find_regular(const char *path, struct stat *status) {
+    status->st_mode = 0;
+    status->st_dev = status->st_ino = 0;
+    return system_call(SYS_stat, (long)path, (long)status, 0) == 0 && (status->st_mode & S_IFMT) == S_IFREG;
 }
 
 static long open_regular(const char *path) {
-    struct file_status status;
-    return find_regular(path, &status) ? system_call(SYS_OPEN, (long)path, O_RDONLY, 0) : -ENOENT;
+    struct stat status;
+    return find_regular(path, &status) ? system_call(SYS_open, (long)path, O_RDONLY, 0) : -ENOENT;
 }
 
 static void close_file(long file) {
     if (file >= 0)
-        system_call(SYS_CLOSE, file, 0, 0);
+        system_call(SYS_close, file, 0, 0);
 }
 
 // Gives fewer bytes only at the end of the file.
 static long read_fully(long file, void *buffer, size_t size) {
     long done = 0;
     while (done < (long)size) {
-        long count = system_call(SYS_READ, file, (long)buffer + done, (long)size - done);
+        long count = system_call(SYS_read, file, (long)buffer + done, (long)size - done);
         if (count <= 0)
             return count < 0 ? count : done;
         done += count;
@@ -36,18 +36,18 @@ static long read_fully(long file, void *buffer, size_t size) {
 }
 
 bool is_readable(const char *path) {
-    return system_call(SYS_ACCESS, (long)path, R_OK, 0) == 0;
+    return system_call(SYS_access, (long)path, R_OK, 0) == 0;
 }
 
 bool is_executable_file(const char *path) {
-    struct file_status status;
-    return find_regular(path, &status) && system_call(SYS_ACCESS, (long)path, X_OK, 0) == 0;
+    struct stat status;
+    return find_regular(path, &status) && system_call(SYS_access, (long)path, X_OK, 0) == 0;
 }
 
 bool is_same_file(const char *one, const char *other) {
-    struct file_status first, second;
-    return find_regular(one, &first) && find_regular(other, &second) && first.device == second.device &&
-           first.inode == second.inode;
+    struct stat first, second;
+    return find_regular(one, &first) && find_regular(other, &second) && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
 }
 
 static bool read_the_same(long one, long other) {
@@ -87,7 +87,7 @@ char *read_start(const char *path, size_t size) {
 const char *real_path(const char *path) {
     if (*path != '/') {
         char *here = allocate(PATH_MAX);
-        if (system_call(SYS_GETCWD, (long)here, PATH_MAX, 0) < 0 || *here != '/')
+        if (system_call(SYS_getcwd, (long)here, PATH_MAX, 0) < 0 || *here != '/')
             return NULL;
         path = JOIN(here, "/", path);
     }
@@ -101,7 +101,7 @@ const char *real_path(const char *path) {
             continue;
         const char *next = JOIN(resolved, "/", name);
         char *target = allocate(PATH_MAX + 1);
-        long length = system_call(SYS_READLINK, (long)next, (long)target, PATH_MAX);
+        long length = system_call(SYS_readlink, (long)next, (long)target, PATH_MAX);
         if (length == -EINVAL) { // not a link
             resolved = next;
             continue;

@@ -8,7 +8,7 @@
 
 static const char *own_path(const char *executed) {
     char *path = allocate(PATH_MAX + 1);
-    if (system_call(SYS_READLINK, (long)"/proc/self/exe", (long)path, PATH_MAX) > 0)
+    if (system_call(SYS_readlink, (long)"/proc/self/exe", (long)path, PATH_MAX) > 0)
         return path;
     return real_path(executed); // a chroot may have no /proc
 }

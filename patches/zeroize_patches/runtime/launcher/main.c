@@ -16,7 +16,7 @@
 extern const char program_end[] __asm__("_end");
 
 static _Noreturn void print_and_exit(const char *text, int code) {
-    if (!write_text(STDOUT, text))
+    if (!write_text(STDOUT_FILENO, text))
         fail("the output cannot be written");
     exit_process(code);
 }

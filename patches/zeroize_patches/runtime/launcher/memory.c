@@ -7,7 +7,7 @@
 void *allocate(size_t size) {
     void *memory = map_memory(size ? size : 1);
     if (!memory) {
-        write_text(STDERR, MESSAGE_PREFIX "out of memory\n");
+        write_text(STDERR_FILENO, MESSAGE_PREFIX "out of memory\n");
         exit_process(EXIT_LAUNCHER_FAILED);
     }
     return memory;

@@ -6,7 +6,7 @@
 
 bool write_text(int descriptor, const char *text) {
     while (*text) {
-        long written = system_call(SYS_WRITE, descriptor, (long)text, (long)text_length(text));
+        long written = system_call(SYS_write, descriptor, (long)text, (long)text_length(text));
         if (written <= 0)
             return false;
         text += written;
@@ -19,7 +19,7 @@ void warn(const char *message) {
     for (char *letter = line; letter[1]; letter++)
         if (is_control(*letter))
             *letter = '?';
-    write_text(STDERR, line);
+    write_text(STDERR_FILENO, line);
 }
 
 void fail(const char *message) {
