@@ -4,11 +4,21 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from zeroize_patches.x86_64.heap import stand_ins, whole_process
+
 from zeroize_rewrite._core.knowledge.allocators import AllocatorProfile, Use, Variable, find_allocators
+from zeroize_rewrite._core.patch.module import shared_library
 from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.linking import LinkedFile
 
 WIPE = "zeroize-wipe.so"
+PROCESS_WIDE = stand_ins.PROCESS_WIDE  # the export by which the module is known
+# All four must come from one file, the allocator, or its blocks cannot be measured and moved.
+ALLOCATOR = ("free", "malloc", "realloc", "malloc_usable_size")
+
+
+def wipe_module() -> bytes:
+    return shared_library(whole_process.assemble())
 
 
 class Allocators:
