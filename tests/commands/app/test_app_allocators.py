@@ -9,7 +9,7 @@ import pytest
 from support.building import need, tool
 from support.packing import SYSTEM, binaries, command
 from support.process_memory import secrets_left
-from zeroize_rewrite._batch.heap_wipe import allocators_in
+from zeroize_rewrite._batch.allocators import allocators_in
 from zeroize_rewrite._core.knowledge.allocators import allocator_profiles
 from zeroize_rewrite._system.linking import read_linking
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, TLS_ALIGNMENT, TLS_TUNABLE, UNTUNED_TLS_RESERVE
 
-from zeroize_rewrite._batch.heap_wipe import allocators_in
+from zeroize_rewrite._batch.allocators import allocators_in
 from zeroize_rewrite._batch.survey import can_be_replaced
 from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.dependencies import LoadOrder

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from zeroize_patches.x86_64.audit.loader import FILE_NAME
 
+from zeroize_rewrite._batch.allocators import allocators_in
 from zeroize_rewrite._batch.cache import file_digest
-from zeroize_rewrite._batch.heap_wipe import WIPE, allocators_in
+from zeroize_rewrite._batch.heap_wipe import WIPE
 from zeroize_rewrite._batch.status import Children, MappedCode, Status, children_of, process_code
 from zeroize_rewrite._batch.survey import can_be_replaced, crypto_in, is_hardened
 from zeroize_rewrite._errors import InputError

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from zeroize_patches.x86_64.audit.loader import PLACE
 from zeroize_patches.x86_64.heap import whole_process
 
-from zeroize_rewrite._batch.heap_wipe import WIPE, Allocators
+from zeroize_rewrite._batch.allocators import Allocators
+from zeroize_rewrite._batch.heap_wipe import WIPE
 from zeroize_rewrite._batch.substitute import for_each_platform
 from zeroize_rewrite._batch.survey import can_be_replaced
 from zeroize_rewrite._core.knowledge.allocators import find_allocators
