@@ -182,7 +182,7 @@ def search(
     progress: Callable[[str], None] = lambda message: None,
 ) -> Search:
     """Look for secrets in all memory and registers of one of: a running process, a core file, a command."""
-    from ._commands.search.run import SearchRequest, run_search
+    from ._search.run import SearchRequest, run_search
 
     request = SearchRequest(pid, core, command, secrets, secret_files, keys, keylogs, after, origins)
     return run_search(request, Progress(progress))

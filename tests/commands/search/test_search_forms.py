@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import dsa, ec, ed448, ed25519, r
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 from hypothesis import given, settings, strategies
 from zeroize_rewrite import InputError
-from zeroize_rewrite._commands.search import matcher
-from zeroize_rewrite._commands.search.derived import aes_decryption_keys, aes_round_keys
-from zeroize_rewrite._commands.search.secret_set import MOST_BYTES, SecretSet
+from zeroize_rewrite._search import matcher
+from zeroize_rewrite._search.derived import aes_decryption_keys, aes_round_keys
+from zeroize_rewrite._search.secret_set import MOST_BYTES, SecretSet
 from zeroize_rewrite._system import sparse
 from zeroize_rewrite._system.registers import GENERAL_SET, ThreadState
 from zeroize_rewrite._system.secrets import read_hex_secret

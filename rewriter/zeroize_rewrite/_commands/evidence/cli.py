@@ -53,12 +53,11 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from zeroize_rewrite._evidence.pack import make_pack
+    from zeroize_rewrite._evidence.page import evidence_page
+    from zeroize_rewrite._evidence.sources import Sources
+    from zeroize_rewrite._evidence.statement import statement
     from zeroize_rewrite._system.outputs import check_writable, write_all
-
-    from .pack import make_pack
-    from .page import evidence_page
-    from .sources import Sources
-    from .statement import statement
 
     forms = {".html": evidence_page, ".json": statement}
     for path in arguments.outputs:

@@ -63,9 +63,8 @@ def parser() -> Parser:
 
 def run(arguments: argparse.Namespace) -> int:
     _hide_own_arguments(arguments.secrets)
+    from zeroize_rewrite._search.run import SearchRequest, run_search
     from zeroize_rewrite._system.outputs import check_writable, write_all
-
-    from .run import SearchRequest, run_search
 
     secrets = [read_hex_secret(text, number, MAX_SECRET_BYTES) for number, text in enumerate(arguments.secrets, 1)]
     given = ("pid", "core", "secret_files", "keys", "keylogs", "after", "origins")

@@ -1,0 +1,1 @@
+"""Joins reports into a pack for an evaluator. Start at pack.py."""

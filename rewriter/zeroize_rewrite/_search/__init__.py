@@ -1,0 +1,1 @@
+"""Searches processes and dumps for secrets. Start at run.py."""
