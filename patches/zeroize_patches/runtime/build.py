@@ -1,7 +1,8 @@
 """Compiles each target in this folder into built/. Run it as a file: it imports nothing of the project.
 
 A target is a folder with a target.toml, which gives its `kind`, and may list other folders that it `uses` and `flags`
-for the linker. Every target also gets the C files beside this one.
+for the linker. Every target also gets the C files beside this one. The kinds are "program", "module" (a shared library)
+and "embedded", which is linked into the code that a file gains; see x86_64/embedded.py.
 """
 
 import hashlib
@@ -32,6 +33,14 @@ _KINDS = {
     "program": (("-fPIE",), ("-static",)),
     "module": (("-fPIC", "-fno-plt", "-fcf-protection=branch"), ("-shared", "-Wl,-z,now")),
 }
+_EMBED = (
+    *_KINDS["module"][0],
+    *("-fasynchronous-unwind-tables", "-fomit-frame-pointer", "-mno-red-zone"),  # the rules then give each frame's size
+    "-fno-jump-tables",  # a hardened file gains no indirect jump that it can do without
+)
+# What embedded C may add to a call. A call that takes 4 KiB in the stock file must run on a stack of 16 KiB, of which
+# the trampoline, a signal's frame and the loader's lazy binding need the most.
+_MOST_STACK = 512
 
 
 class Target(NamedTuple):
@@ -39,6 +48,7 @@ class Target(NamedTuple):
     kind: str
     uses: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
+    stack: int = _MOST_STACK
 
     @property
     def sources(self) -> list[Path]:
@@ -52,7 +62,7 @@ def targets() -> list[Target]:
 
 def binary_path(name: str) -> Path:
     """The name has a digest of the sources and flags in it, so a stale binary is never found."""
-    sources = sorted([*SOURCES.rglob("*.[chS]"), *SOURCES.glob("*/target.toml"), SOURCES / "build.py"])
+    sources = sorted([*SOURCES.rglob("*.[chS]"), *SOURCES.glob("*/target.toml"), *SOURCES.glob("*.py")])
     contents = [(str(path.relative_to(SOURCES)), path.read_bytes()) for path in sources]
     return SOURCES / "built" / f"{name}-{hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}"
 
@@ -65,12 +75,18 @@ def _zig(target: Target, scratch: Path, *arguments: str | Path) -> None:
 
 
 def _compile(target: Target, scratch: Path) -> Path:
-    for_compiler, for_linker = _KINDS[target.kind]
+    for_compiler, for_linker = (_EMBED, ()) if target.kind == "embedded" else _KINDS[target.kind]
     objects = {source: scratch / f"{number}.o" for number, source in enumerate(target.sources)}
     for source, compiled in objects.items():
         _zig(target, scratch, *_COMPILE, *for_compiler, "-c", source.relative_to(SOURCES), "-o", compiled)
-    _zig(target, scratch, *_LINK, *for_linker, *target.flags, *objects.values(), "-o", scratch / target.name)
-    return scratch / target.name
+    result = scratch / target.name
+    if target.kind == "embedded":
+        named = [f"{source.relative_to(SOURCES)}={compiled}" for source, compiled in objects.items()]
+        if subprocess.run([sys.executable, SOURCES / "pieces.py", result, str(target.stack), *named]).returncode:
+            sys.exit(f"the {target.name} cannot be embedded")
+    else:
+        _zig(target, scratch, *_LINK, *for_linker, *target.flags, *objects.values(), "-o", result)
+    return result
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ after `;`, an unwind rule (see cfi.py), or one of these:
     .offsets BASE, A, B            two places, as 32-bit offsets from a third
     .scratch REG, ...              the only general registers that the instructions up to `.end_scratch` may write
     .moves_stack                   the next instruction moves rsp to a copy of the words that the routine has in use
+    .embed TARGET[, NAME, ...]     compiled C; see embedded.py
 
 `link` checks `.clobbers` and `.falls_into` against the decoded instructions, and a routine that runs past its end
 without the second is an error.
@@ -25,7 +26,7 @@ Every reference takes 32 bits, so the layout is known before the addresses are.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import pairwise
@@ -36,7 +37,7 @@ import keystone
 
 from zeroize_patches.errors import EncodingError
 
-from . import cfi, clobbers
+from . import cfi, clobbers, embedded
 
 _PLACEHOLDER = 0x11223344
 _REFERENCE = re.compile(r"@([\w.]+)")
@@ -72,6 +73,7 @@ class Routine:
     clobbers: frozenset[str] | None = None  # None where it does not say
     falls_into: str | None = None
     last: bytes = b""  # its last instruction, unless a constant follows that
+    compiled_rules: bytes | None = None  # for a function of the C, in place of `rules`
 
 
 @cache
@@ -123,6 +125,10 @@ class Assembly:
         self.labels: dict[str, int] = {}
         self.routines: list[Routine] = []
         self.redirects: dict[str, str] = {}
+        self.imports: list[str] = []  # those of the embedded C, whose slots `link` must be given
+        self.variables: dict[str, int] = {}  # the embedded C's, by their offset from the label `c_variables`
+        self.variables_size = 0
+        self._embedded: dict[str, str] = {}  # the source of each label of the C
         self._references: list[tuple[int, int, str]] = []  # field, end of instruction, label
         self._offsets: list[tuple[int, int, str]] = []  # field, the address that it counts from, label
         self._scratch: list[tuple[int, frozenset[str]]] = []  # the start of each open `.scratch`, and its registers
@@ -141,8 +147,11 @@ class Assembly:
     def link(self, base: int, outside: Mapping[str, int]) -> bytes:
         self.check()
         code = bytearray(self.code)
+        outside = {**outside, **{name: outside["c_variables"] + at for name, at in self.variables.items()}}
         for at, origin, label in [*((at, base + end, label) for at, end, label in self._references), *self._offsets]:
             inside = self.labels.get(label)
+            if inside is None and label[0] != "0" and label not in outside:
+                raise EncodingError(f"the label {label} is not defined")
             target = base + inside if inside is not None else _address(label) if label[0] == "0" else outside[label]
             code[at : at + 4] = (target - origin).to_bytes(4, "little", signed=True)
         return bytes(code)
@@ -152,11 +161,12 @@ class Assembly:
         for routine, following in pairwise([*self.routines, None]):
             assert routine is not None
             _check_order(routine, following)
-        targets = {end: self.labels[label] for _, end, label in self._references if label in self.labels}
+        by_hand = self.labels.keys() - self._embedded.keys()  # the C is taken to clobber what the psABI allows
+        targets = {end: self.labels[label] for _, end, label in self._references if label in by_hand}
         declared = {routine.start: routine.clobbers for routine in self.routines if routine.clobbers is not None}
         finder = clobbers.ClobberFinder(bytes(self.code), targets, declared, self._stack_moves)
         for routine in self.routines:
-            if routine.clobbers is not None:
+            if routine.clobbers is not None and routine.compiled_rules is None:
                 _check_declared(f"the routine {routine.name}", finder.clobbers(routine.start), routine.clobbers)
 
     def descriptions(self, base: int) -> list[cfi.Description]:
@@ -170,7 +180,7 @@ class Assembly:
         return [_description(group, base, self.labels) for group in groups]
 
     def _define(self, label: str) -> None:
-        if self.labels.setdefault(label, len(self.code)) != len(self.code):
+        if self.labels.setdefault(label, len(self.code)) != len(self.code) or label in self.variables:
             raise EncodingError(f"the label {label} is defined twice")
 
     def _direct(self, directive: str, *operands: str) -> None:
@@ -204,6 +214,8 @@ class Assembly:
         elif directive == ".offsets":
             self._offsets += [(here + 4 * n, int(operands[0], 16), label) for n, label in enumerate(operands[1:])]
             self.code += bytes(4 * len(operands[1:]))
+        elif directive == ".embed":
+            self._embed(operands[0], operands[1:])
         elif directive == ".personality":
             self.routines[-1].personality = operands[0]
         elif directive == ".landing":
@@ -212,6 +224,36 @@ class Assembly:
             self.routines[-1].shares_record = True
         else:
             self.routines[-1].rules.append((here, cfi.rule(directive, operands)))
+
+    def _embed(self, target: str, names: Sequence[str]) -> None:
+        if missing := set(names) - embedded.pieces(target).keys():
+            raise EncodingError(f"the {target} does not define {min(missing)}")
+        for piece in embedded.reached(target, [*names, *(label for _, _, label in self._references)]):
+            if all(self._embedded.get(label) == piece.source for label in piece.labels):
+                continue
+            if twice := piece.labels.keys() & (self.labels.keys() | self.variables.keys()):
+                raise EncodingError(f"the label {min(twice)} is defined twice")
+            self._embedded |= dict.fromkeys(piece.labels, piece.source)
+            if piece.content is None:
+                start = self.variables_size + -self.variables_size % piece.align
+                self.variables |= {label: start + at for label, at in piece.labels.items()}
+                self.variables_size = start + piece.size
+            else:
+                self._place(piece, bytes.fromhex(piece.content))
+
+    def _place(self, piece: embedded.Piece, content: bytes) -> None:
+        self._direct(".align", str(piece.align))
+        start = len(self.code)
+        self.code += content
+        self.labels |= {label: start + at for label, at in piece.labels.items()}
+        for label, size, rules in piece.functions:
+            at = self.labels[label]
+            clobbered = clobbers.registers_named(("caller_saved",))
+            self.routines.append(Routine(label, at, at + size, clobbers=clobbered, compiled_rules=bytes.fromhex(rules)))
+        for at, label, addend in piece.references:
+            self._references.append((start + at, start + at - addend, label))
+            if label.startswith("slot.") and label.removeprefix("slot.") not in self.imports:
+                self.imports.append(label.removeprefix("slot."))
 
     def _instruction(self, line: str) -> None:
         reference = _REFERENCE.search(line) if "@" in line else None
@@ -257,7 +299,7 @@ def _description(routines: list[Routine], base: int, labels: Mapping[str, int]) 
     return cfi.Description(
         base + start,
         routines[-1].end - start,
-        cfi.program((offset - start, rule) for offset, rule in rules),
+        routines[0].compiled_rules or cfi.program((offset - start, rule) for offset, rule in rules),
         tuple(cfi.Landing(back - start, None if pad is None else pad - start) for back, pad in landings),
         personality=base + labels[routines[0].personality] if routines[0].personality else None,
     )

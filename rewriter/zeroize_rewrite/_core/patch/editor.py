@@ -58,6 +58,7 @@ class Editor:
         self, stock: Image, frames: UnwindTables, assembly: Assembly, data_size: int, imports: Sequence[str]
     ) -> None:
         self.notes: list[str] = []
+        imports = list(dict.fromkeys([*imports, *assembly.imports]))
         self._relro_room = make_relro_room(stock, 8 * len(imports)) if imports else None
         image = self._relro_room.image if self._relro_room else stock
         if imports and not self._relro_room and image.segment(PT.RELRO):
@@ -75,7 +76,9 @@ class Editor:
         self._end = image.end
         self._code = self._new_segment(READ | EXECUTE, len(assembly.code), len(assembly.code))
         slots_size = _CACHE_LINE if self._relro_room else align_up(8 * len(imports) + 1, _CACHE_LINE)
-        self._variables = self._new_segment(READ | WRITE, slots_size, slots_size + data_size)
+        in_file = slots_size + align_up(assembly.variables_size, _CACHE_LINE)
+        self._variables = self._new_segment(READ | WRITE, in_file, in_file + data_size)
+        self._c_variables = self._variables.address + slots_size
         self._tables = Tables(image)
         # Three segments, the manifest's note, and an index of the unwind records.
         headers_size = (len(image.segments) + (4 if image.segment(PT.EH_FRAME) else 5)) * SEGMENT.size
@@ -88,7 +91,7 @@ class Editor:
         if self._room is None:
             self._constant(bytes(headers_size), 8)
         self._first_constant = self._next_constant(1)
-        self.code_address, self.data_address = self._code.address, self._variables.address + slots_size
+        self.code_address, self.data_address = self._code.address, self._variables.address + in_file
         first_slot = self._relro_room.address if self._relro_room else self._variables.address
         self._slots = {f"slot.{name}": first_slot + 8 * n for n, name in enumerate(imports)}
         self._imports, self._first_slot, self._data_size = tuple(imports), first_slot, data_size
@@ -133,7 +136,7 @@ class Editor:
         own_start = code.address if "is_inside" in self._assembly.labels else self.image.start
         start = self._constant(struct.pack("<Q", code_end - own_start), 8)
         outside = {**variables, **self._slots, "image_end": code_end, "image_size": start}
-        outside |= {"image_start": own_start, "file_start": self.image.start}
+        outside |= {"image_start": own_start, "file_start": self.image.start, "c_variables": self._c_variables}
         self._data[code.offset : code.offset + code.size] = self._assembly.link(code.address, outside)
         descriptions = self._assembly.descriptions(code.address)
         personality = code.address + self._assembly.labels.get("personality", 0)
