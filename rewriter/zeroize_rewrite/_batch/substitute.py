@@ -15,6 +15,7 @@ from zeroize_rewrite._system.outputs import output_path
 
 # What glibc can put for $PLATFORM.
 _PLATFORMS_64, _PLATFORMS_32 = ("x86_64", "haswell", "xeon_phi"), ("i686", "i586")
+PLACE = loader.PLACE
 AUDIT_MODULE = f"{loader.PLACE}/{loader.FILE_NAME}"
 LONGEST_FOLDER = loader.LONGEST_ENTRY - len(f"/{AUDIT_MODULE}")
 
