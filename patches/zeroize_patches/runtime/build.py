@@ -35,6 +35,8 @@ _KINDS = {
 }
 _EMBED = (
     *_KINDS["module"][0],
+    # Only what is weak lies in another file. zig turns -fPIE into -fPIC, so clang is told directly.
+    *("-Xclang", "-pic-is-pie", "-fdirect-access-external-data"),
     *("-fasynchronous-unwind-tables", "-fomit-frame-pointer", "-mno-red-zone"),  # the rules then give each frame's size
     "-fno-jump-tables",  # a hardened file gains no indirect jump that it can do without
 )

@@ -65,7 +65,8 @@ def pieces(tmp_path_factory):
         return embedded.pieces("sample")
 
 
-def test_it_runs_in_a_hardened_library(pieces, workshop, tmp_path, monkeypatch):
+@pytest.mark.parametrize("verifies", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_it_runs_in_a_hardened_library(pieces, workshop, tmp_path, monkeypatch, verifies):
     options = added._options
 
     def with_sample(*arguments):
@@ -76,7 +77,8 @@ def test_it_runs_in_a_hardened_library(pieces, workshop, tmp_path, monkeypatch):
     monkeypatch.setattr(added, "_options", with_sample)
     stock, hardened = workshop.library("small"), tmp_path / "hardened.so"
     rewrite(stock, hardened, options=Options(isolate=True, returns="scalar"))
-    verify(stock, hardened, only=("seventh",))
+    if verifies:
+        verify(stock, hardened, only=("seventh",))
     *values, frames = tool("/bin/true", env={"LD_PRELOAD": str(hardened)}).split()
     assert values == ["42", "2", "0"]
     assert int(frames) > 3  # the two functions of the C, the constructor, and the loader

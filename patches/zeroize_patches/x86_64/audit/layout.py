@@ -1,9 +1,11 @@
-"""What the probes keep: a tally that all processes share, and private state for each thread."""
+"""What the probes keep: a tally that all processes share, and private state for each thread.
+
+runtime/audit/layout.h describes the same for the C.
+"""
 
 from enum import IntEnum
 
 from zeroize_patches.x86_64.abi import SCRATCH
-from zeroize_patches.x86_64.cells import POOL_BYTES
 
 PAINT = 0xA5
 BLOCK = 64  # the stack is compared, and its residue mapped, in blocks of this size
@@ -14,6 +16,7 @@ WORD = 4
 MOST_SECRETS, MOST_WORDS = 8, 64
 # For functions that nobody listed. Their rows follow the others.
 SPARE_PROBES = 256
+_POOL_BYTES = 1 << 20  # for the slots of watched calls
 
 
 class Tally(IntEnum):
@@ -75,18 +78,10 @@ def _register_bytes() -> dict[str, list[int]]:
 REGISTERS = _register_bytes()
 
 _VARIABLES = {
-    "tally": 8,
-    "unattached": 8,
+    "pool": _POOL_BYTES,
     "threads": 8,
-    "fibre_mark": 8,
-    "enabled_state": 8,
-    **{f"component{number}": 8 for number in COMPONENTS},
-    "guard_lock": 8,
-    "open_calls": 8,
-    "unwatched_calls": 48,
+    "unwatched_calls": 8,
     **{f"spare_target{number}": 8 for number in range(SPARE_PROBES)},
-    "pool_used": 56,
-    "pool": POOL_BYTES,
 }
 DATA_SIZE = sum(_VARIABLES.values())
 

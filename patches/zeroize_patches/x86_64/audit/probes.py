@@ -1,29 +1,30 @@
 """The code that stands in for an entry point under audit: it paints the stack, makes the call, and has a look.
 
 It works on a stack of its own, so that neither its frames nor a signal that interrupts it land on the painted one.
-The callee runs on the caller's own frame, and so nothing need be known about its arguments.
+The callee runs on the caller's own frame, and so nothing need be known about its arguments. The C of
+runtime/audit finds the thread and judges the call.
 """
 
+import struct
 from collections.abc import Sequence
+from itertools import chain
 
-from zeroize_patches.x86_64 import cells
 from zeroize_patches.x86_64.assembler import Assembly
+from zeroize_patches.x86_64.embedded import stack_taken
 from zeroize_patches.x86_64.wiping.inner_frames import HAND_OVER_PADDING
 
-from . import compare, guard, process, snapshot, under_paint
+from . import guard, snapshot
 from .layout import BLOCK, PAINT, SPARE_PROBES, Row, Tally, Thread
 from .snapshot import COPY, FILL, POP_ALL, PUSH_ALL, PUSHED
 
-AT_LOAD, SEE_THROUGH, WATCH = "at_load", "see_through", "watch"
-# A slot is a cell that holds what a watched call needs to return.
+AT_LOAD, SEE_THROUGH, WATCH, TALLY_PATH = "at_load", "see_through", "watch", "tally_path"
+# A slot holds what a watched call needs to return.
 TOP, RETURN_ADDRESS, SAVED_RBX, RECORD = 0, 8, 16, 24
 _FRAME = 8 * len(PUSHED)
 _RBX, _R11 = (8 * PUSHED.index(register) for register in ("rbx", "r11"))
 _JUMP_BYTES = 5
 _WAY_END = 45  # from the start of a probe to the end of its jump to the function
-_SIGALTSTACK, _STACK_T_BYTES, _STACK_T_FLAGS, _ON_STACK = 131, 24, 8, 1
-# The most that the probe puts on the caller's stack, below the return address.
-_FOOTPRINT = _FRAME + 8 + _STACK_T_BYTES
+_PAINTED_WORD = int.from_bytes(bytes([PAINT]) * 4, "little", signed=True)
 # libgcc tells frames apart by their address, and a trampoline's frame below this one may be as empty as this one is.
 _IN_SLOT = f".cfa rsp, 12\n.is rsp, rsp, 0\n.at rip, rbx, {RETURN_ADDRESS}\n.at rbx, rbx, {SAVED_RBX}"
 
@@ -55,23 +56,22 @@ def assemble(
     saved_bytes: int,
     hand_over: int | None,
     boundary_test: int | None,
+    guarded: Sequence[guard.GuardedPages],
 ) -> Assembly:
     """Each target is counted in the row of its index. `AT_LOAD` can replace the library's `initialiser`.
 
-    The guard's routines are still to be added.
     `saved_bytes` is zero, or else the largest window, and each probe then puts back the stack that it painted.
     With a `boundary_test`, each target is a trampoline's call to that routine, and its probe replaces that call.
     """
     assembly, probe = Assembly(), _probe if boundary_test is None else _probe_in_trampoline
+    settings = tally_size(len(targets)), saved_bytes, len(guarded), *chain(*guarded)
     for source in (
         _watch(puts_back=saved_bytes > 0),
-        _is_own_stack(),
-        process.attach(tally_path, tally_size(len(targets))),
-        process.find_thread(saved_bytes),
-        under_paint.routines(8 + _FOOTPRINT),
         snapshot.routines(),
-        compare.routines(),
-        cells.allocate(),
+        guard.resume(),
+        f".align 8\naudit_settings:\n.data {struct.pack(f'<{len(settings)}Q', *settings).hex()}",
+        f"{TALLY_PATH}:\n.data {tally_path.hex()}00",
+        ".embed audit, shut_unwatched",
         "probes:",
         *(probe(target, row_offset(index)) for index, target in enumerate(targets)),
         "probes_end:",
@@ -160,8 +160,14 @@ def _see_through(hand_over: int) -> str:
 
 def _watch(puts_back: bool) -> str:
     """r11 leads to the function. A slot holds the return address; its RECORD is the thread, or zero once free."""
-    save, put_back = ("call @save_stack", "call @put_back_stack") if puts_back else ("", "")
-    repaint = "\n".join(f"mov dword ptr [rsp - {at}], {compare.PAINTED_WORD}" for at in range(4, _FOOTPRINT + 4, 4))
+    # The most that the probe puts on the caller's stack, below the return address.
+    before_switch = ("attach", "find_thread", "is_new_thread", "is_own_stack")
+    footprint = _FRAME + max(stack_taken("audit", function) for function in before_switch)
+    repaint = "\n".join(f"mov dword ptr [rsp - {at}], {_PAINTED_WORD}" for at in range(4, footprint + 4, 4))
+    save = put_back = ""
+    if puts_back:  # but for the footprint, which the probe has already overwritten
+        save = f"mov rsi, r14\nsub rsi, rcx\nlea rdi, [r13 + {Thread.SIZE}]\n{COPY}"
+        put_back = f"mov rdi, r13\nmov rsi, r14\nmov edx, {8 + footprint}\ncall @put_back_stack"
     return f"""
     .routine {WATCH}
         .outermost
@@ -173,9 +179,25 @@ def _watch(puts_back: bool) -> str:
         mov r12d, dword ptr [r11 + {_JUMP_BYTES}]
         add r12, rax
         call @find_thread
+        mov r13, rax
+        mov rdi, rax
+        call @is_new_thread
+        test al, al
+        je @watch.measured
+        mov rbp, rsp
+        mov rsp, r13
+        call @save_state
+        mov rdi, r13
+        call @measure_stack
+        call @restore_state
+        mov rsp, rbp
+    watch.measured:
         lea r14, [rsp + {_FRAME + 8}]   ; the caller's rsp
+        mov rdi, r13
+        mov rsi, r14
         call @is_own_stack
-        jne @watch.foreign
+        test al, al
+        je @watch.foreign
         lea rsp, [r13 - {_FRAME + 8}]
         mov rbx, qword ptr [r13 + {Thread.SLOT}]
         test rbx, rbx
@@ -194,7 +216,7 @@ def _watch(puts_back: bool) -> str:
     watch.give_up:                      ; left by longjmp or an exception, or its stack was copied away for a while
         mov qword ptr [rbx + {RECORD}], 0
     watch.new_slot:
-        call @allocate
+        call @allocate_slot
         mov rbx, rax
         mov qword ptr [rbx + {RECORD}], r13
         mov qword ptr [r13 + {Thread.SLOT}], rbx
@@ -248,6 +270,10 @@ def _watch(puts_back: bool) -> str:
         lea rdi, [r13 + {Thread.AFTER}]
         call @snapshot
         call @shut_code
+        mov rdi, qword ptr [rip + @tally]
+        mov rsi, r12
+        mov rdx, r13
+        mov rcx, r14
         call @compare
         {put_back}
         call @restore_state
@@ -279,34 +305,4 @@ def _watch(puts_back: bool) -> str:
         {POP_ALL}
         {repaint}
         jmp r11
-    """
-
-
-def _is_own_stack() -> str:
-    """Sets ZF if all that lies between r14 and the end of the thread's stack is dead."""
-    return f"""
-    .routine is_own_stack
-        .outermost
-        cmp r14, qword ptr [r13 + {Thread.HIGH}]
-        ja @is_own_stack.done
-        cmp rsp, qword ptr [r13 + {Thread.LOW}]
-        jb @is_own_stack.done
-        xor edi, edi                    ; a signal stack, or a fibre's, may be an array in a frame of this one
-        lea rsi, [rsp - {_STACK_T_BYTES}]
-        mov eax, {_SIGALTSTACK}
-        syscall
-        test byte ptr [rsi + {_STACK_T_FLAGS}], {_ON_STACK}
-        jne @is_own_stack.done
-        mov rax, qword ptr [rip + @fibre_mark]
-        test rax, rax
-        je @is_own_stack.done
-        lea rdi, [r14 - 8]
-        mov rcx, qword ptr [r13 + {Thread.HIGH}]
-        sub rcx, rdi
-        shr rcx, 3
-        repne scasq rax, qword ptr [rdi]
-        sete al
-        test al, al
-    is_own_stack.done:
-        ret
     """

@@ -10,7 +10,6 @@ POP_ALL = "\n".join(f"pop {register}" for register in PUSHED)
 COPY = "rep movsb byte ptr [rdi], byte ptr [rsi]"
 FILL = "rep stosb byte ptr [rdi], al"
 
-_OSXSAVE = 1 << 27
 _WANTED = 0b11 | sum(1 << number for number in COMPONENTS)
 # No processor puts a wanted component past this, so the area reads as zero from here on.
 _AREA_USED = 2688
@@ -19,43 +18,16 @@ _AT_RDI = {"xsave64": "480fae27", "xrstor64": "480fae2f", "fxsave64": "480fae07"
 
 
 def routines() -> str:
-    locate = "\n".join(
-        f"""
-        mov eax, 13
-        mov ecx, {number}
-        cpuid
-        test esi, {1 << number}
-        cmove ebx, edi
-        mov qword ptr [rip + @component{number}], rbx
-        """
-        for number in COMPONENTS
-    )
     gather = "\n".join(
         f"""
         lea rsi, [r13 + {Thread.XSAVE}]
-        add rsi, qword ptr [rip + @component{number}]
+        add rsi, qword ptr [rax + {8 * number}]
         mov ecx, {size}
         {COPY}
         """
         for number, size in COMPONENTS.items()
     )
     return f"""
-    .routine find_components
-        .outermost
-        mov eax, 1
-        cpuid
-        xor esi, esi
-        test ecx, {_OSXSAVE}
-        je @find_components.locate
-        xor ecx, ecx
-        xgetbv
-        mov esi, eax
-    find_components.locate:
-        mov qword ptr [rip + @enabled_state], rsi
-        mov edi, {_AREA_USED}
-        {locate}
-        ret
-
     .routine save_state
         .outermost
         lea rdi, [r13 + {Thread.XSAVE}]
@@ -78,6 +50,7 @@ def routines() -> str:
         lea rsi, [r13 + {Thread.XSAVE + LEGACY_START}]
         mov ecx, {LEGACY_BYTES}
         {COPY}
+        lea rax, [rip + @component_offsets]
         {gather}
         ret
     """

@@ -8,7 +8,7 @@ from zeroize_analysis.elf.structures import DT, DYNAMIC, EXECUTE, FUNC, IFUNC, P
 from zeroize_analysis.errors import CorruptError
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.assembler import branch
-from zeroize_patches.x86_64.audit import guard, layout, probes, process
+from zeroize_patches.x86_64.audit import guard, layout, probes
 from zeroize_patches.x86_64.wiping.inner_frames import HAND_OVER_PADDING
 
 from zeroize_rewrite._core.patch.editor import Editor
@@ -38,12 +38,12 @@ def instrument(
     guarded = [s for s in image.loads if s.flags & EXECUTE and s.address != library.added_code] if is_guarded else []
     cells, resolvers = (_loader_cells(image, set(targets)), _exported_resolvers(image)) if guarded else ({}, {})
     tags = {tag: value for tag, value in image.dynamic if tag in (DT.INIT, DT.FINI)}
-    assembly = probes.assemble(targets, counters_path, tags.get(DT.INIT), saved_bytes, library.hand_over, test)
-    assembly.add(guard.routines([_pages(segment) for segment in guarded]))
+    pages = [_pages(image, segment) for segment in guarded]
+    assembly = probes.assemble(targets, counters_path, tags.get(DT.INIT), saved_bytes, library.hand_over, test, pages)
     for function in sorted({*cells.values(), *resolvers.values(), *tags.values()}):
         assembly.add(guard.for_loader(function))
 
-    editor = Editor(image, library.frames, assembly, layout.DATA_SIZE, process.IMPORTS)
+    editor = Editor(image, library.frames, assembly, layout.DATA_SIZE, ())
     sizes = {routine.name: routine.end - routine.start for routine in assembly.routines}
     labels = {target: probes.probe_label(target) for target in targets}
     destinations = {target: (editor.address(label), sizes[label]) for target, label in labels.items()}
@@ -65,7 +65,7 @@ def instrument(
     return content, GuardedCopy(
         guarded=[range(segment.address, segment.address + segment.size) for segment in guarded],
         signature=counters_path + b"\0",
-        signature_address=editor.address(process.TALLY_PATH),
+        signature_address=editor.address(probes.TALLY_PATH),
         signature_offset=content.rindex(counters_path + b"\0"),
         extent=(image.start, editor.data_address),
         watch=editor.address(probes.WATCH),
@@ -88,10 +88,10 @@ def _call_of_test(image: Image, trampoline: int, test: int) -> int:
     raise CorruptError(f"the trampoline at {trampoline:#x} does not start by testing its caller")
 
 
-def _pages(segment: Segment) -> guard.GuardedPages:
+def _pages(image: Image, segment: Segment) -> guard.GuardedPages:
     start = segment.address - segment.address % PAGE
     protection = _PROT_READ | _PROT_WRITE if segment.flags & WRITE else _PROT_READ
-    return guard.GuardedPages(start, segment.address + segment.size - start, protection)
+    return guard.GuardedPages(start - image.start, segment.address + segment.size - start, protection)
 
 
 def _first_bytes(library: WatchedLibrary, guarded: Collection[Segment]) -> dict[int, bytes]:
