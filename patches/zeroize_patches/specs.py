@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from .release_specs import NO_RELEASE_WIPES, ReleaseWipes
 from .x86_64.abi import Results
 
 Signals = Literal["detect", "always", "ignore"]
@@ -370,6 +371,7 @@ class Additions:
     hooks: Hooks | None = None
     callback_sites: tuple[CallbackSite, ...] = ()
     partial: PartialBoundary | None = None
+    release_wipes: ReleaseWipes = NO_RELEASE_WIPES
 
     @property
     def entry_patches(self) -> tuple[EntryPatch, ...]:

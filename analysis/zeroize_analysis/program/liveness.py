@@ -209,6 +209,26 @@ class Liveness:
         return ([(to.function, (*stack, after))], 0) if len(stack) < _MOST_NESTED else ([], EVERY)
 
 
+def reads_at_entry(xrefs: CrossReferences, function: int, register: str) -> bool:
+    """Whether a function, or one that it hands the register on to, is seen to read it before writing it."""
+    bit, pending, seen = BITS[register], [function], set[int]()
+    while pending and len(seen) < _MOST_STEPS:
+        if (address := pending.pop()) in seen:
+            continue
+        seen.add(address)
+        instruction = decode_at(xrefs.image, address)
+        usage, flow = usage_of(instruction), instruction.flow_control
+        if usage.needs & bit:
+            return True
+        if usage.replaces & bit:
+            continue
+        if (target := instruction.near_branch_target) and xrefs.image.is_code(target):
+            pending += filter(None, [xrefs.targets.direct(target).function])
+        if flow in (FlowControl.NEXT, FlowControl.CONDITIONAL_BRANCH):
+            pending.append(instruction.next_ip)
+    return False
+
+
 def _arguments_of(imported: str) -> int:
     if libc.describe(imported).has_stack_arguments:
         return ARGUMENTS

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import iced_x86
+from msgspec.structs import replace
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import FrameDescription
@@ -47,6 +48,14 @@ class Room:
         self._moved_calls: set[int] = set()
         self._islands: set[int] = set()  # their bytes
         self._headed = headed
+
+    def admit(self, instructions: Collection[int], joins: Collection[int]) -> None:
+        """Lets windows lie in more code than the program's. No other edit changes that, so its jumps may move too."""
+        old = self._program
+        leaders = old.leaders.union(joins)
+        self._program = replace(
+            old, instructions=old.instructions.union(instructions), joins=old.joins.union(joins), leaders=leaders
+        )
 
     def entry_patch_site(self, function: int) -> int:
         """Where the jump for a function's first bytes goes. An indirect branch must still find `endbr64`."""

@@ -16,7 +16,7 @@ from zeroize_patches.specs import (
     Trampoline,
 )
 
-from . import processor
+from . import processor, release_wipes
 from .assembler import Assembly
 from .heap import stand_ins
 from .isolation import callbacks, switch
@@ -47,7 +47,8 @@ _STUBS_A_ROUTINE = 32
 def assemble(additions: Additions) -> Assembly:
     assembly = Assembly()
     assembly.redirects = {hex(patch.real): partial.body_label(patch.real) for patch in additions.entry_patches}
-    for source in (*_outside_the_boundary(additions), *_shared(additions), *_options(additions), *_in_order(additions)):
+    options = *_options(additions), *release_wipes.routines(additions.release_wipes)
+    for source in (*_outside_the_boundary(additions), *_shared(additions), *options, *_in_order(additions)):
         assembly.add(source)
     if not additions.partial:
         entries = {entry.real: trampolines.entry_label(entry.real) for entry in additions.trampolines}
@@ -96,9 +97,10 @@ def _in_order(additions: Additions) -> Iterator[str]:
         return stubs.stub(spec, None, settings)
 
     bodies = {patch.site: partial.body(patch.real) for patch in additions.entry_patches}
+    entrances = release_wipes.entrances(additions.release_wipes)
 
     def detour(spec: Detour) -> str:
-        return bodies.get(spec.start, "") + detours.detour(spec, settings, bool(additions.bare_targets))
+        return bodies.get(spec.start, "") + detours.detour(spec, settings, bool(additions.bare_targets), entrances)
 
     yield from _batched("stubs", map(stub, additions.stubs))
     yield from _batched("detours", map(detour, additions.detours))

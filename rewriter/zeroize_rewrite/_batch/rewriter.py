@@ -121,6 +121,9 @@ def gaps_in(report: Report, name: str, report_path: str) -> Iterator[str]:
         yield f"{name}: {count} of {len(report.entries)} entry points are not wiped; see {report_path}"
     if count := sum(entry.not_isolated is not None for entry in report.entries):
         yield f"{name}: {count} of {len(report.entries)} entry points are not isolated; see {report_path}"
+    for allocator in (each for each in report.allocators if each.gaps):
+        more = f"; see {report_path} for {len(allocator.gaps) - 1} more" if allocator.gaps[1:] else ""
+        yield f"{name}: an allocator is not wholly wiped: in {allocator.name}, {allocator.gaps[0]}{more}"
 
 
 def notes_on(reports: Mapping[str, Report]) -> Iterator[str]:

@@ -73,6 +73,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
     stronger = parser.add_argument_group("more protection")
     stronger.add_argument("--wipe-heap", action="store_true", help="zero each block that the library frees")
+    stronger.add_argument(
+        "--wipe-allocators", action="store_true", help="the same in a jemalloc, mimalloc or tcmalloc inside the file"
+    )
     stronger.add_argument("--isolate", action="store_true", help="run each call on a private, protected stack")
     stronger.add_argument(
         "--protection-keys",

@@ -26,6 +26,8 @@ def failures(reports: Sequence[Report], strict: bool) -> list[str]:
         tests["with a kept register (--strict)"] = lambda entry: entry.kept
     counts = {what: sum(1 for entry in _entries(reports) if test(entry)) for what, test in tests.items()}
     reasons = [f"{counted(count, 'entry point')} {what}" for what, count in counts.items() if count]
+    if count := sum(bool(each.gaps) for report in reports for each in report.allocators):
+        reasons.append(f"{counted(count, 'allocator')} not wholly wiped")
     if strict and any(report.weakened for report in reports):
         reasons.append("a weakened setting (--strict)")
     return reasons
@@ -40,6 +42,7 @@ def summary(reports: Sequence[Report], strict: bool) -> Iterator[str]:
         yield from some_lines([_one_line(report) for report in gaps_first], _LIBRARIES_SHOWN)
     yield from _uncovered(reports)
     yield from _not_isolated(reports)
+    yield from _allocators(reports)
     yield from _kept(reports)
     if strict:
         yield from _allowances(reports)
@@ -56,6 +59,8 @@ def _verdict(reports: Sequence[Report], strict: bool) -> str:
     if reasons := failures(reports, strict):
         return f"{subject}, with gaps (exit 1): {'; '.join(reasons)}."
     entries = _entries(reports)
+    if not entries and any(report.allocators for report in reports):
+        return f"{subject}: released blocks are wiped, and there is no entry point."
     if not entries:
         return f"{subject}: there is no entry point, so there is nothing to wipe."
     verdict = f"{subject}: every entry point is covered"
@@ -72,6 +77,8 @@ def _counts(report: Report) -> Iterator[str]:
     entries = report.entries
     counts = Counter(entry.kind for entry in entries)
     kinds = f"{counts['export']:,} exported, {counts['table']:,} reached by pointer"
+    if report.allocators and not entries:
+        return
     if part := report.boundary:
         kinds += f", {counts['call']:,} only called directly"
         yield f"the boundary is {part.functions:,} of {part.in_file:,} functions, from {'; '.join(part.found_by)}"
@@ -90,6 +97,13 @@ def _what_they_rest_on(report: Report, assumed: Sequence[Entry]) -> str:
         return f"{only_simple:,} of them call outside code, but only memset and the like, which use almost no stack"
     line = f"{len(assumed):,} of them can call outside code, which gets a fixed allowance of stack"
     return f"{line}; for {only_simple:,} that is only memset and the like" if only_simple else line
+
+
+def _allocators(reports: Sequence[Report]) -> Iterator[str]:
+    allocators = [each for report in reports for each in report.allocators]
+    wiped = [f"{each.name}: blocks are wiped in {some(each.functions)}" for each in allocators if each.functions]
+    yield from some_lines(wiped, _REASONS_SHOWN)
+    yield from some_lines([f"{each.name}: {gap}" for each in allocators for gap in each.gaps], _REASONS_SHOWN)
 
 
 def _cross_check(reports: Sequence[Report]) -> Iterator[str]:

@@ -47,6 +47,7 @@ class Options:
     signal_handlers: Handlers = "any"
     isolate_heap: bool = False
     distrust_hints: bool = False
+    wipe_allocators: bool = False
 
     def __post_init__(self) -> None:
         for name in ("only", "skip", "entries", "headers", "include_dirs", "defines", "policies", "clear"):

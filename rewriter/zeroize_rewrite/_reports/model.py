@@ -138,6 +138,7 @@ class Choices(msgspec.Struct, frozen=True):
     signal_handlers: str = "any"
     isolate_heap: bool = False
     distrust_hints: bool = False
+    wipe_allocators: bool = False
 
 
 class BoundaryFacts(msgspec.Struct, frozen=True, kw_only=True):
@@ -149,6 +150,14 @@ class BoundaryFacts(msgspec.Struct, frozen=True, kw_only=True):
     in_file: int
     every_function: bool
     left_out: dict[str, str]  # functions that hold signs of crypto or call it, and why each does not wipe
+
+
+class WipedAllocator(msgspec.Struct, frozen=True):
+    """An allocator inside the file, or a pool that a policy names."""
+
+    name: str
+    functions: list[str]  # those that now wipe what they release
+    gaps: list[str]  # each way to release a block that does not
 
 
 class Report(Envelope, frozen=True, kw_only=True):
@@ -171,6 +180,7 @@ class Report(Envelope, frozen=True, kw_only=True):
     usual_extra_stack: int | None = None
     boundary: BoundaryFacts | None = None  # None where it is the whole of a library
     real_code: RealCode | None = None
+    allocators: list[WipedAllocator] = msgspec.field(default_factory=list)
 
     def entry(self, name: str) -> Entry:
         for entry in self.entries:

@@ -1,6 +1,7 @@
 """Emits detours: copies of the library's instructions, with the mark, sweep or wipe that must run beside them."""
 
 import re
+from collections.abc import Mapping
 
 from zeroize_patches.specs import (
     AfterCall,
@@ -36,13 +37,16 @@ def moved_label(step: Moved) -> str:
     return f"moved_{step.address:x}"
 
 
-def detour(spec: Detour, settings: Settings, has_bare_targets: bool) -> str:
-    """A detour starts and ends with the unwind rules of a function's entry, so that detours can share a record."""
+def detour(spec: Detour, settings: Settings, has_bare_targets: bool, first: Mapping[int, str]) -> str:
+    """A detour starts and ends with the unwind rules of a function's entry, so that detours can share a record.
+
+    `first` has what runs before the instructions at some addresses.
+    """
     lines = [f"{detour_label(spec)}:"]
     layout: FrameLayout | None = _AT_ENTRY
     for step in spec.instructions:
         name, here = moved_label(step), _layout_at(step)
-        lines += [_describe(layout, here), f"{name}:"]
+        lines += [_describe(layout, here), f"{name}:", first.get(step.address, "")]
         layout = here
         if step.after_call:
             lines.append(_after_call(name, step, step.after_call))

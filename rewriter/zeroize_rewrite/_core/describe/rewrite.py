@@ -10,6 +10,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import CALLBACK
 from zeroize_patches.specs import ALL_PARTS
+from zeroize_patches.x86_64 import release_wipes
 from zeroize_patches.x86_64.abi import SCALAR
 from zeroize_patches.x86_64.wiping.exceptions import UNWINDER
 
@@ -20,7 +21,18 @@ from zeroize_rewrite._core.plan.entries import EntryPoint
 from zeroize_rewrite._core.plan.heap import unwiped_frees
 from zeroize_rewrite._core.plan.plan import Plan
 from zeroize_rewrite._reports.envelope import tool_version
-from zeroize_rewrite._reports.model import Allowance, Change, Choices, Entry, EntryKind, File, Frame, RealCode, Report
+from zeroize_rewrite._reports.model import (
+    Allowance,
+    Change,
+    Choices,
+    Entry,
+    EntryKind,
+    File,
+    Frame,
+    RealCode,
+    Report,
+    WipedAllocator,
+)
 from zeroize_rewrite._reports.text import printable_path
 
 from .boundary import boundary_notes, describe_boundary
@@ -86,6 +98,7 @@ def describe(
         *hardened.notes,
         *_notes(library, plan),
     ]
+    in_releases = release_wipes.most_stack(plan.additions.release_wipes)
     return Report(
         tool_version=tool_version(),
         input=describe_file(library.path, library.image.data),
@@ -108,14 +121,15 @@ def describe(
             signal_handlers=options.signal_handlers,
             isolate_heap=options.isolate_heap,
             distrust_hints=options.distrust_hints,
+            wipe_allocators=options.wipe_allocators,
         ),
         weakened=list(_weakened(library, plan)),
         notes=[printable_path(note) for note in notes],
         assumptions=_assumptions(plan),
         dependencies={printable_path(path): digest for path, digest in library.allowances.dependencies.items()},
         allowances=allowances,
-        extra_stack=max(plan.extra_stack.values(), default=0),
-        usual_extra_stack=plan.usual_extra_stack,
+        extra_stack=max(plan.extra_stack.values(), default=0) + in_releases,
+        usual_extra_stack=plan.usual_extra_stack + in_releases,
         verified_runs=runs,
         entries=[_entry(checked, outside, entry, trampolines.get(entry.address)) for entry in plan.boundary.entries],
         changes=_changes(library.image, hardened),
@@ -123,6 +137,10 @@ def describe(
         cross_check=describe_cross_check(checked),
         boundary=describe_boundary(library),
         real_code=real_code,
+        allocators=[
+            WipedAllocator(each.name, [function.name for function in each.functions], each.gaps)
+            for each in plan.releases.allocators
+        ],
     )
 
 
@@ -182,6 +200,8 @@ def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
     if isolation := plan.additions.settings.isolation:
         keys = _KEYS[isolation.keys].format(signals=_HANDLERS[library.options.signal_handlers])
         notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {keys}")
+    if library.options.wipe_allocators and not library.allocators.profiles:
+        notes.append("--wipe-allocators found no allocator in the file")
     if library.options.isolate_heap:
         notes += _protected_heap(plan)
     if any(entry.wipes_heap for entry in plan.boundary.entries):
@@ -243,6 +263,8 @@ def _assumptions(plan: Plan) -> list[str]:
         heap = "Only what the file's own code allocates is protected: not its globals, nor what libc allocates for it."
     elif any(entry.wipes_heap for entry in entries):
         heap = "Heap blocks are wiped as the library frees them, but not while they live or when other code frees them."
+    elif plan.releases.sites:
+        heap = "Of the heap, only what passes the release functions that this report lists is wiped."
     else:
         heap = "The heap is not wiped."
     found = [

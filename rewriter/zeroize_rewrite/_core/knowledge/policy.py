@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
-from zeroize_patches.x86_64.abi import ANYTHING, PAGE, SCALAR, VOID, Results
+from zeroize_patches.x86_64.abi import ANYTHING, ARGUMENTS, PAGE, SCALAR, VOID, Results
 
 from zeroize_rewrite._errors import InputError
 
@@ -50,6 +50,7 @@ _Names = Annotated[tuple[_Name, ...], Meta(min_length=1)]
 _Depth = Annotated[int, Meta(ge=0, le=MAX_DEPTH)]
 _Length = Annotated[int, Meta(ge=1, le=MAX_BUFFER)]
 _Position = Annotated[int, Meta(ge=1, le=MAX_ARGUMENTS)]
+_InRegister = Annotated[int, Meta(ge=1, le=len(ARGUMENTS))]
 _Word = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 
@@ -95,6 +96,39 @@ class CallRule(StrictTable, frozen=True):
     arguments: Annotated[tuple[_Word | BufferArgument, ...], Meta(max_length=MAX_ARGUMENTS)] = ()
 
 
+class ReleaseRule(StrictTable, frozen=True):
+    """Names the functions by which a pool takes a block back, and says how large that block is."""
+
+    # The upper half of an int's register is undefined, and no pool has blocks of 4 GiB.
+    USUAL_SIZE_BITS: ClassVar[int] = 32
+
+    function: _Name | _Names
+    argument: _InRegister = 1
+    size: _Length | None = None
+    size_argument: _InRegister | None = None
+    size_function: _Name | None = None
+    size_function_arguments: Annotated[tuple[_InRegister, ...], Meta(max_length=len(ARGUMENTS))] = ()
+    size_bits: Literal[8, 16, 32, 64] | None = None
+    keep: Annotated[int, Meta(ge=0, le=MAX_BUFFER)] = 0
+
+    def __post_init__(self) -> None:
+        _check_addresses((*self.functions, self.size_function or ""))
+        if [self.size, self.size_argument, self.size_function].count(None) != 2:
+            raise ValueError("give exactly one of `size`, `size_argument` and `size_function`")
+        if self.size_argument == self.argument:
+            raise ValueError(f"argument {self.argument} cannot be both the block and its size; set `argument`")
+        if self.size_function_arguments and self.size_function is None:
+            raise ValueError("`size_function_arguments` needs a `size_function`")
+        if self.size is not None and self.size_bits is not None:
+            raise ValueError("`size_bits` is for a `size_argument` or a `size_function`, not for a constant `size`")
+        if self.keep >= (self.size or 1 << (self.size_bits or self.USUAL_SIZE_BITS)):
+            raise ValueError("`keep` leaves nothing of the block to wipe")
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return (self.function,) if isinstance(self.function, str) else self.function
+
+
 class AllowanceRules(StrictTable, frozen=True):
     callback: _Depth | None = None
     signal_handler: _Depth | None = None
@@ -129,6 +163,7 @@ class Policy:
     entries: tuple[str, ...] = ()
     calls: tuple[CallRule, ...] = ()
     tables: tuple[TableRule, ...] = ()
+    releases: tuple[ReleaseRule, ...] = ()
 
     def rules_for(self, names: Sequence[str]) -> list[FunctionRule]:
         """The rules that match any of a function's names, in file order."""
@@ -186,6 +221,7 @@ class _Document(StrictTable, frozen=True):
     pointer: tuple[PointerRule, ...] = ()
     call: tuple[CallRule, ...] = ()
     table: tuple[TableRule, ...] = ()
+    release: tuple[ReleaseRule, ...] = ()
 
     def __post_init__(self) -> None:
         _check_addresses(self.entries)
@@ -199,6 +235,7 @@ _TABLE_BY_KEY: Mapping[str, type[StrictTable]] = {
     "pointer": PointerRule,
     "call": CallRule,
     "table": TableRule,
+    "release": ReleaseRule,
     "arguments": BufferArgument,
 }
 _SETTINGS = tuple(setting.name for setting in fields(FunctionRule) if setting.name != "match")
@@ -234,7 +271,14 @@ def parse_policy(table: Mapping[str, Any], source: str) -> Policy:
         raise InputError(f"policy {source!r}: {_explain(str(error))}") from None
     functions = tuple(function.rule() for function in document.function)
     return Policy(
-        source, functions, document.pointer, document.allowances, document.entries, document.call, document.table
+        source,
+        functions,
+        document.pointer,
+        document.allowances,
+        document.entries,
+        document.call,
+        document.table,
+        document.release,
     )
 
 
@@ -265,6 +309,13 @@ def check_names(policy: Policy, known: Collection[str], imports: Collection[str]
     if imports is not None:
         for pattern in policy.allowances.imports:
             require_match(pattern, imports, f"{where} [allowances.imports]")
+
+
+def check_release_names(policy: Policy, known: Collection[str]) -> None:
+    """`known` are all the functions of the file, since a pool may lie outside its boundary."""
+    for rule in policy.releases:
+        named = (name for name in rule.functions if not name.startswith("sub_"))
+        _require_names(named, known, f"policy {policy.source!r}: [[release]] function")
 
 
 def require_match(pattern: str, known: Collection[str], what: str) -> None:

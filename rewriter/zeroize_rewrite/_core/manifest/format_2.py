@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
+from zeroize_patches.release_specs import NO_RELEASE_WIPES, ReleaseWipes
 from zeroize_patches.specs import (
     AfterCall,
     CallbackSite,
@@ -215,6 +216,7 @@ class _ManifestRecord:
     partial: PartialPlaces | None = None
     callback_sites: tuple[tuple[int, _CallbackRecord], ...] = ()
     ways_out: int | None = None
+    release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     version: Literal[2] = 2
 
 

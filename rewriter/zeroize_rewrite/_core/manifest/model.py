@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from zeroize_patches.release_specs import NO_RELEASE_WIPES, ReleaseWipes
 from zeroize_patches.specs import (
     Additions,
     CallbackSite,
@@ -79,6 +80,7 @@ class Manifest:
     hooks: Hooks | None = None
     partial: PartialPlaces | None = None
     callback_sites: tuple[tuple[int, CallbackSite], ...] = ()
+    release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     outside_code: int | None = None  # where the added code starts that counts as outside the file
     # Why the file should be hardened again. Such a manifest has no digests of the added bytes, and does not
     # describe the added code well enough to emulate or prove it.
@@ -96,6 +98,7 @@ class Manifest:
             cleanups=self.cleanups,
             bare_targets=self.bare_targets,
             hooks=self.hooks,
+            release_wipes=self.release_wipes,
             partial=self.partial
             and PartialBoundary(tuple(each.patch for each in self.entry_patches), self.partial.inside),
             callback_sites=tuple(site for _, site in self.callback_sites),

@@ -124,6 +124,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         cleanups=additions.cleanups,
         bare_targets=additions.bare_targets,
         hooks=additions.hooks,
+        release_wipes=additions.release_wipes,
         partial=_partial_places(additions, places),
         outside_code=places.get("image_end"),
         callback_sites=tuple((places[callbacks.site_label(site)], site) for site in additions.callback_sites),

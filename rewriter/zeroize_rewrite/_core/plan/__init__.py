@@ -10,4 +10,5 @@
     internal_patches   lists the calls that go through a stub, and the instructions that move to a detour
 
 `isolation`, `callbacks` and `heap` serve --isolate and --wipe-heap. `budget` and `nesting` account for extra stack.
+`release_functions` and `release_wipes` serve --wipe-allocators and a policy's pools.
 """

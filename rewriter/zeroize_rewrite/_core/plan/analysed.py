@@ -21,8 +21,9 @@ from zeroize_analysis.x86_64.detours import Room
 from zeroize_analysis.x86_64.summary import ANY_EFFECTS
 
 from zeroize_rewrite._core.knowledge.library import Knowledge
-from zeroize_rewrite._core.knowledge.policy import check_names, require_match
+from zeroize_rewrite._core.knowledge.policy import check_names, check_release_names, require_match
 from zeroize_rewrite._core.knowledge.prototype import Prototype
+from zeroize_rewrite._core.knowledge.releases import KnownAllocators, find_release_functions
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._progress import SILENT, Progress
 from zeroize_rewrite._system.root import Needs
@@ -51,6 +52,7 @@ class AnalysedLibrary:
     exports: dict[int, list[str]]  # by function; an IFUNC export names each of its implementations
     table_names: dict[int, list[str]]
     part: Part | None = None
+    allocators: KnownAllocators = dataclasses.field(default_factory=KnownAllocators)
 
     @cached_property
     def public(self) -> frozenset[int]:
@@ -102,7 +104,8 @@ def analyse_library(
 ) -> AnalysedLibrary:
     frames = UnwindTables(image)
     knowledge = Knowledge(path, image, frames, options)
-    part = choose_part(path, image, frames, knowledge, options)
+    allocators = find_release_functions(path, image, knowledge)
+    part = choose_part(path, image, frames, knowledge, options, may_be_empty=allocators.names is not None)
     as_imports = part.as_imports if part else {}
     declared, names = knowledge.pointer_targets(), function_names(image)
 
@@ -161,6 +164,7 @@ def analyse_library(
         exports=dict(exports),
         table_names=table_names,
         part=part,
+        allocators=allocators,
     )
 
 
@@ -202,3 +206,4 @@ def check_user_names(libraries: Sequence[AnalysedLibrary]) -> None:
             require_match(pattern, known, option)
     for policy in knowledge.user_policies:
         check_names(policy, known, imports)
+        check_release_names(policy, {name for each in libraries for name in each.allocators.names or ()})

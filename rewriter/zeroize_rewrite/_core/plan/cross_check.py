@@ -32,6 +32,8 @@ class CheckedPlan:
 
 def make_checked_plan(library: AnalysedLibrary, progress: Progress) -> CheckedPlan:
     image, is_asked = library.image, library.options.cross_check
+    if not library.program.functions:
+        return _unchecked(library, "the boundary is empty")
     if not is_asked and sum(end - start for start, end in image.code_ranges) > MOST_CODE_UNASKED:
         return _unchecked(library, "there is over 1 MiB of code; --cross-check runs it")
     progress.begin(f"cross-checking {library.path} with angr")

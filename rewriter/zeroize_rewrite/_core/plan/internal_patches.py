@@ -69,8 +69,9 @@ class InternalPatchPlanner:
         wiping: Collection[int],
         entry_patched: Collection[int],
         leaving_calls: CallerStackCalls,
+        release_sites: Collection[int],
     ) -> None:
-        self._entry_patched = entry_patched
+        self._entry_patched, self._release_sites = entry_patched, release_sites
         self._library, self._depths, self._exits = library, depths, exits
         self._protected, self._wrapped, self._wiping, self._leaving_calls = protected, wrapped, wiping, leaving_calls
 
@@ -205,6 +206,7 @@ class InternalPatchPlanner:
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
         hooked = {*map(room.entry_patch_site, self._entry_patched), *rsp_writes, *pointer_jumps, *after_calls, *returns}
+        hooked.update(self._release_sites)
         callbacks = place_pointer_calls(self._library, self._leaving_calls, hooked)
         actions: dict[int, Action] = {**callbacks.in_detours, **pointer_jumps, **returns, **rsp_writes}
         for window in room.windows({*hooked, *callbacks.in_detours}):

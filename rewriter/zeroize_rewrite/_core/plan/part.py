@@ -52,7 +52,9 @@ class Part:
         return index > 0 and return_address <= self.inside[index - 1][1]
 
 
-def choose_part(path: Path, image: Image, frames: UnwindTables, knowledge: Knowledge, options: Options) -> Part | None:
+def choose_part(
+    path: Path, image: Image, frames: UnwindTables, knowledge: Knowledge, options: Options, may_be_empty: bool = False
+) -> Part | None:
     """None where the boundary is the whole file, and its exports and pointers are redirected."""
     if image.is_program and options.boundary == "file":
         raise InputError(f"{path}: a program has no exports to wrap; leave out --boundary file, and see --entry")
@@ -63,7 +65,7 @@ def choose_part(path: Path, image: Image, frames: UnwindTables, knowledge: Knowl
         selection = select_everything(xrefs, named)
     else:
         selection = select_crypto(xrefs, knowledge, named, options.every_function)
-    if not selection.members:
+    if not selection.members and not may_be_empty:
         raise InputError(
             f"{path}: no crypto code was found in it. If it calls a crypto library, `zeroize-rewrite app` hardens that;"
             f" name functions of its own with --entry{'' if image.is_program else ', or give --boundary file'}"

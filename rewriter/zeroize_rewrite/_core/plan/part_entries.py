@@ -145,7 +145,7 @@ class _PartEntries:
             if ranges and not xrefs.has_call_between(ranges[-1][1], start):
                 start = ranges.pop()[0]
             ranges.append((start, end))
-        first = min(self._members)
+        first = min(self._members or xrefs.functions)
         # The checks need some place inside. No call is one byte long, so none returns to this one.
         return tuple(ranges) or ((first, first + 1),)
 

@@ -32,6 +32,7 @@ from .internal_patches import InternalPatchPlanner, function_mark
 from .isolation import plan_isolation
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
 from .nesting import inner_frames_below, with_nested_calls
+from .release_wipes import ReleasePlan, plan_release_wipes
 from .reserves import Reserve
 from .results import decide_results, kept_for_callers
 
@@ -55,6 +56,7 @@ class Plan:
     extra_stack: Mapping[int, int]  # by entry point
     usual_extra_stack: int  # on the paths that call no import with an allowance above the slack
     notes: tuple[str, ...]
+    releases: ReleasePlan
 
 
 def make_plan(library: AnalysedLibrary) -> Plan:
@@ -76,15 +78,17 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     partial = _plan_entry_patches(library, trampolines, doors)
     entry_patched = {patch.real for patch in partial.entry_patches} if partial else set()
     leaving_calls = plan_caller_stack_calls(library, trampolines)
-    inner = InternalPatchPlanner(library, depths, exits, protected, wrapped, wiping, entry_patched, leaving_calls).plan(
-        forwarding
-    )
+    releases = plan_release_wipes(library)
+    inner = InternalPatchPlanner(
+        library, depths, exits, protected, wrapped, wiping, entry_patched, leaving_calls, releases.sites
+    ).plan(forwarding)
     unwound = exits.functions | inner.sweeping if any(spec.unwinds for spec in trampolines) else ()
     cleanups, problems = plan_cleanups(library, depths, unwound, inner.after_calls)
     stubs = tuple(dict.fromkeys(each for each in inner.calls.values() if isinstance(each, Stub)))
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
-    additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites)
+    releases = releases.beside(inner.detours)
+    additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites, release_wipes=releases.wipes)
     if settings.isolation or additions.heap_functions:
         if not can_import(image):
             raise InputError(
@@ -105,6 +109,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
         additions=additions,
         calls=inner.calls,
         depths=depths,
+        releases=releases,
         extra_stack=with_nested_calls(
             library, {spec.real: extra(spec) for spec in trampolines}, trampolines, additions.entry_patches
         ),

@@ -21,6 +21,8 @@ from zeroize_rewrite._core.knowledge.prototype import Parameter
 from zeroize_rewrite._core.manifest import Manifest
 from zeroize_rewrite._reports.model import EntryKind
 
+from .release_wipes import without_release_wipes
+
 _STACK = 256 << 10  # beyond the largest reserve
 MOST_ARGUMENTS = 16
 
@@ -52,7 +54,7 @@ def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Librar
     if manifest.partial:  # callers go to the function's own address
         trampolines = {}
     before = Library(stock, imports, stack, {}, stock.end, realloc_over_allocates=manifest.realloc_over_allocates)
-    added = manifest.added.imports
+    added, hardened = manifest.added.imports, without_release_wipes(hardened, manifest)
     after = replace(before, image=hardened, trampolines=trampolines, added_code=manifest.code, added_imports=added)
     return before, after
 

@@ -25,6 +25,7 @@ from .breach import BreachError, blaming
 from .call_paths import CallPath, call_paths
 from .isolated_trial import trial_of
 from .partial_boundary import partial_runs
+from .release_wipes import release_runs
 from .representatives import Representatives
 from .speculation import check_fences
 from .trampoline_emulator import TrampolineEmulator, added_code
@@ -102,6 +103,7 @@ class _Schedule:
         yield from self._path_runs()
         yield from self._detour_runs()
         yield from partial_runs(self._hardened, self._manifest)
+        yield from release_runs(self._hardened, self._manifest)
 
     def _make_emulator(self, level: int) -> TrampolineEmulator:
         manifest = self._manifest

@@ -87,6 +87,7 @@ class _Prover:
         self._left["routines that keep a caller's registers"] += sum(
             bool(p.patch.saver) for p in self._manifest.entry_patches
         )
+        self._left["wipes in release functions"] += len(self._manifest.release_wipes.all)
         proved = Counter(each.kind for each in obligations)
         return Proof(shapes=len(shapes), proved=dict(proved), not_proved=dict(+self._left))
 
