@@ -51,7 +51,8 @@ def _function(wipe: ReleaseWipe) -> str:
 
 
 def _vectors(wipe: ReleaseWipe) -> int:
-    return _VECTORS if isinstance(wipe, Release) and wipe.saves_vectors else 0
+    """The zeroing loop uses xmm0."""
+    return _VECTORS if isinstance(wipe, Release) and wipe.saves_vectors else 1
 
 
 def _frame(wipe: ReleaseWipe) -> int:

@@ -151,7 +151,9 @@ class _Signs:
         if not file.is_program and any(fnmatch.fnmatchcase(file.soname or "", glob) for glob in profile.libraries):
             return Use.PROVIDES if interface and not file.defines.isdisjoint(profile.imports) else None
         if any(_has_function(table, profile.functions) for table in self._tables):
-            return Use.SHOWS if interface else Use.CONTAINS
+            releases = (*interface.release, *interface.sized_release) if interface else ()
+            endings = tuple(name.lstrip("{}*") for name in releases)
+            return Use.SHOWS if any(_has_function(table, endings) for table in self._tables) else Use.CONTAINS
         if not file.defines.isdisjoint(profile.exports) or self._has_enough(profile.messages):
             return Use.CONTAINS
         if interface and not file.imports.isdisjoint(interface.unreached):
