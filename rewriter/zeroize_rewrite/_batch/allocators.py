@@ -42,6 +42,9 @@ class Allocators:
         ]
         return _REASON + " and ".join(found) if found else None
 
+    def needing_copies(self) -> list[str]:
+        return [name for users in self._users.values() for name in users if self.reason_to_copy(name)]
+
     def gaps(self, copied: Collection[str] = ()) -> Iterator[str]:
         """Gives one for each allocator that neither a variable nor a copy brings within reach."""
         wiping = set(map(os.path.realpath, copied))
