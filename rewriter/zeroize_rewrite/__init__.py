@@ -179,10 +179,11 @@ def search(
     keylogs: Sequence[Path | str] = (),
     after: float | None = None,
     origins: bool = True,
+    children: bool = False,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Search:
     """Look for secrets in all memory and registers of one of: a running process, a core file, a command."""
     from ._search.run import SearchRequest, run_search
 
-    request = SearchRequest(pid, core, command, secrets, secret_files, keys, keylogs, after, origins)
+    request = SearchRequest(pid, core, command, secrets, secret_files, keys, keylogs, after, origins, children)
     return run_search(request, Progress(progress))

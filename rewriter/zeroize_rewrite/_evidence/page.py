@@ -257,7 +257,8 @@ def _every_secret(pack: Evidence) -> Element | None:
         "secrets",
         "Every secret and every find",
         "Freed heap is memory that was given back to the allocator, and dead stack is what a function left "
-        "when it returned. Live memory is still in use. A piece has 8 bytes or more. The pack holds no secret.",
+        "when it returned. Live memory is still in use. A piece has 8 bytes or more, or is a third of its key. "
+        "The pack holds no secret.",
         _table("comparison", ["Secret", "Before hardening", "After hardening"], rows),
     )
 

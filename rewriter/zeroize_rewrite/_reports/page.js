@@ -473,10 +473,12 @@ function findSections(summary) {
     facts([
       ["Found", `${amount(find)}, ${find.form}`],
       ["In", find.where],
+      ["Chance", find.chance],
       ["Address", code(hex(find.address))],
       ["File", find.file],
       ["Process", `${find.pid}, ${programs.get(find.pid)}`],
     ]),
+    find.frames?.length > 0 && [html("h4", {}, "In the frame of"), callStack(find.frames)],
     find.origin && [html("h4", {}, "Allocated by"), callStack(find.origin.allocated_by)],
     find.origin?.freed_by && [html("h4", {}, "Freed by"), callStack(find.origin.freed_by)],
   ]);
@@ -488,7 +490,7 @@ function findSections(summary) {
     pidColumn,
     { ...address("At", (find) => find.address), show: (find) => code(find.register ?? hex(find.address)) },
   ];
-  const callers = ({ origin }) => (origin ? [...origin.allocated_by, ...(origin.freed_by ?? [])] : []);
+  const callers = ({ origin, frames }) => [...(origin?.allocated_by ?? []), ...(origin?.freed_by ?? []), ...(frames ?? [])];
   const words = (find) => [find.where, ...callers(find).map((caller) => caller.function)].join(" ");
   const view = table(finds, columns, { what: "finds", words, choose });
   choose(finds[0]);
@@ -536,7 +538,7 @@ function searchPage() {
         column("SHA-256", (each) => each.sha256, (each) => code(each.sha256) || "not known"),
       ]),
       report.circumstances && section("run", "Run", machine(report.circumstances)),
-      section("limits", "Assumptions and limits", list([...SEARCH_LIMITS, "A piece counts from 8 bytes.", ...report.notes])),
+      section("limits", "Assumptions and limits", list([...SEARCH_LIMITS, "A piece counts from 8 bytes, or if it is a third.", ...report.notes])),
     ],
   };
 }

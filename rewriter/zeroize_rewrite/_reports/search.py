@@ -22,6 +22,7 @@ PlaceKind = Literal[
     "mapped file",
     "shared memory",
     "anonymous memory",
+    "dump",  # a plain file of bytes, which does not tell what they were used for
 ]
 Moment = Literal["running", "exit", "core"]
 
@@ -59,11 +60,13 @@ class SecretFind(msgspec.Struct, frozen=True, kw_only=True):
     pid: int
     place: PlaceKind
     where: str  # the place in words
-    address: int | None = None  # None in a register
+    address: int | None = None  # None in a register; in a raw dump, the offset
     thread: int | None = None  # whose stack or register; None also for the stack of an ended thread
     register: str | None = None
     file: str | None = None
     origin: BlockOrigin | None = None
+    frames: list[Caller] = []  # on a stack: the function whose frame lies or lay there, and then its callers
+    chance: str | None = None  # for a piece so short that it may be there by chance: how likely that is
     remedy: str
 
 

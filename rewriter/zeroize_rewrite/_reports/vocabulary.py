@@ -32,6 +32,7 @@ PLACES: dict[PlaceKind, str] = {
     "arguments": "the command line or the environment",
     "mapped file": "the content of a file",
     "shared memory": "other processes may see it too",
+    "dump": "a raw dump, which does not tell what the memory was used for",
 }
 
 ENTRY_KINDS: dict[EntryKind, str] = {"export": "exported", "table": "reached by pointer", "call": "called directly"}
@@ -40,6 +41,7 @@ MOMENTS: dict[Moment, str] = {"running": "while it ran", "exit": "at its exit", 
 AUDIT_LIMIT = "An audit speaks for the calls that one program made, and for the code that one processor was given."
 SEARCH_LIMITS = (
     "A search speaks for one moment of one run, and for the secrets that it was given.",
-    "A search may miss a piece of under 15 bytes, and misses a derived value whose form it does not know.",
+    "A search finds each third of a key of 15 bytes or more. It may miss another piece of under 15 bytes, and misses "
+    "a derived value whose form it does not know.",
     "The kernel's own memory, such as its buffers for files and sockets, was not searched.",
 )

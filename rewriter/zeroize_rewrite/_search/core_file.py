@@ -1,6 +1,5 @@
 """A core file, as the kernel or gdb's gcore writes it."""
 
-import contextlib
 import os
 import struct
 from bisect import bisect_right
@@ -9,12 +8,13 @@ from itertools import pairwise
 from pathlib import Path
 
 from zeroize_analysis.elf.file import ElfFile, FileBytes
-from zeroize_analysis.elf.structures import ELF_MAGIC, ET_CORE, EXECUTE, HEADER, READ, WRITE, identify
+from zeroize_analysis.elf.structures import EXECUTE, READ, WRITE
 from zeroize_analysis.errors import CorruptError
+from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.search import Unsearched
-from zeroize_rewrite._system.process import AT_ENTRY, AT_EXECFN, AT_SYSINFO_EHDR, MappedRange
+from zeroize_rewrite._system.process import AT_BASE, AT_ENTRY, AT_EXECFN, AT_SYSINFO_EHDR, MappedRange
 from zeroize_rewrite._system.registers import GENERAL_SET, NT_FPREGSET, NT_PRSTATUS, NT_X86_XSTATE, ThreadState
 from zeroize_rewrite._system.sparse import written_parts
 
@@ -27,30 +27,18 @@ _STATUS_TID, _STATUS_REGISTERS, _INFO_PID = 32, 112, 24  # in struct elf_prstatu
 _USER_SPACE_END, _LARGEST_VVAR = 1 << 63, 64 << 10
 _LARGEST_GUARDED = 1 << 30
 _STACK_GAP = 1 << 20  # the kernel maps nothing this close below the first stack
-_COMPRESSED = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\xfd7zXZ", b"\x1f\x8b")  # zstd, lz4, xz, gzip
 _LEFT_OUT = "the core leaves this out: it was marked MADV_DONTDUMP or never written, and a core does not say which"
 _NOT_DUMPED = "the core leaves this out, as it does memory marked MADV_DONTDUMP"
+_BLANKED = "the core has only zeros for a stack, as gdb before 18 writes one with a guard region; use --pid"
+_DESCRIPTOR_ALIGNMENT = 64  # of glibc's struct pthread, and of the list entry in it
 _CORE_NOTE = "a core holds no memory marked MADV_DONTDUMP, where keys are often kept; --pid searches that too"
-
-
-@contextlib.contextmanager
-def core_file(path: Path) -> Iterator["CoreSnapshot"]:
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path}: a core must be a regular file")
-        with path.open("rb") as file:
-            snapshot = CoreSnapshot(path, file.fileno())
-            snapshot.check_heap()
-            yield snapshot
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it: {error.strerror}") from None
 
 
 class CoreSnapshot(Snapshot):
     def __init__(self, path: Path, descriptor: int) -> None:
         self._descriptor, self._size = descriptor, os.fstat(descriptor).st_size
         try:
-            elf = _open_core(path, descriptor)
+            elf = ElfFile(FileBytes(descriptor))
             notes = [(note.type, note.content) for note in elf.notes if note.owner in (b"CORE", b"LINUX")]
             single, threads = dict(notes), _threads(notes)
             files = _mapped_files(single[_NT_FILE]) if _NT_FILE in single else {}
@@ -77,6 +65,37 @@ class CoreSnapshot(Snapshot):
     def check_heap(self) -> None:
         if self.contents and not self.unsearched and (end := GlibcHeaps(self).end_of_cut_heap()):
             self.unsearched.append(Unsearched(self.pid, "the core lacks part of the heap, as after MADV_DONTDUMP", end))
+
+    def check_stacks(self) -> None:
+        """No stack is all zeros above its stack pointer, nor at its thread's descriptor."""
+        pointers = [thread.value("rsp") for thread in self.threads]
+        for address in (*pointers, *self._listed_descriptors()):
+            mapping = self.mapping_at(address)
+            is_named = any(gap.address and 0 <= address - gap.address < (gap.size or 0) for gap in self.unsearched)
+            if mapping and mapping.is_anonymous and not is_named and not any(self.read(address & -PAGE, PAGE)):
+                self.mark_unsearched(mapping.start, mapping.end, _BLANKED)
+
+    def _listed_descriptors(self) -> Iterator[int]:
+        """The loader's variables lead to the stacks of ended threads, which glibc keeps for reuse."""
+        loader = self.mapping_at(self.auxiliary.get(AT_BASE, 0))
+        for mapping in self.mappings:
+            if loader and loader.is_file and mapping.name == loader.name and "w" in mapping.access:
+                for (word,) in struct.iter_unpack(
+                    "<Q", self.read(mapping.start, min(mapping.end - mapping.start, 4 * PAGE) & -8)
+                ):
+                    if word % PAGE and not word % _DESCRIPTOR_ALIGNMENT:
+                        yield word
+
+    def code_file_of(self, mapping: MappedRange) -> Path | None:
+        """A core has the first page of each program and library, with its headers and its build ID."""
+        path = Path(mapping.name)
+        try:
+            if not path.is_file():
+                return None
+            with path.open("rb") as file:
+                return path if file.read(PAGE) == self.read(mapping.start, PAGE) else None
+        except OSError:
+            return None
 
     def _parts(self) -> list[range]:
         parts: list[range] = []
@@ -136,17 +155,6 @@ class CoreSnapshot(Snapshot):
         below, above = self.mapping_at(mapping.start - 1), self.mapping_at(mapping.end)
         is_arena_reserve = below is not None and below.start % ARENA_HEAP == 0 == mapping.end % ARENA_HEAP
         return is_arena_reserve or (above is not None and control_block(self, above) is not None)
-
-
-def _open_core(path: Path, descriptor: int) -> ElfFile:
-    head = os.pread(descriptor, HEADER.size, 0)
-    if head.startswith(_COMPRESSED):
-        raise InputError(f"{path}: it is compressed; unpack it first, as `coredumpctl dump -o FILE` does")
-    if not head.startswith(ELF_MAGIC):
-        raise InputError(f"{path}: it is not a core file; make one with `gcore PID`")
-    if (identity := identify(head)) and not (identity.is_x86_64 and identity.kind == ET_CORE):
-        raise InputError(f"{path}: it is not the core file of an x86-64 process")
-    return ElfFile(FileBytes(descriptor))
 
 
 def _threads(notes: list[tuple[int, bytes]]) -> list[ThreadState]:

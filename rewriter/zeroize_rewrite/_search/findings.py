@@ -1,14 +1,16 @@
 """Searches one process after another, and gathers what is found."""
 
 import threading
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 
+from zeroize_rewrite._batch.heap_wipe import WIPE
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.search import LoadedFile, Moment, SearchedProcess, SecretFind, Unsearched
 
-from .forms import SPREAD, SPREAD_WORD
+from .forms import SPREAD, SPREAD_WORD, is_text
 from .matcher import MOST_COPIES, Hit, Scan
 from .modules import ModuleCache, ModuleIdentity
 from .origins import Origins
@@ -20,6 +22,7 @@ from .snapshot import Snapshot
 
 _LINE_BREAK = 6  # bytes between the lines of one text; less than what lies between two heap blocks
 _SPREAD_REACH = 1024  # bytes between the vectors of one state: sixteen of the widest
+_REGISTER_ROOM = 64  # zeros that keep a register apart from the next
 _STACKS = ("live stack", "dead stack", "stack")
 
 
@@ -69,12 +72,21 @@ class Findings:
             self._pids_by_file[name, identity].append(snapshot.pid)
 
     def _in_registers(self, snapshot: Snapshot) -> Iterator[SecretFind]:
+        """Searches all the registers of a thread as one block, since each block has a fixed cost."""
         for thread in snapshot.threads:
-            for register, content in thread.registers().items():
+            names, starts, block = [], [], bytearray()
+            for name, content in thread.registers().items():
                 if any(content):
-                    place = Place("register", f"{register} of thread {thread.tid}", thread.tid)
-                    for copy in _copies(self._secret_set.matcher.hits_in(content)):
-                        yield self._find(snapshot.pid, copy, place, register=register)
+                    names.append(name)
+                    starts.append(len(block))
+                    block += content + bytes(_REGISTER_ROOM - len(content) % 8)
+            hits = defaultdict(list)
+            for hit in self._secret_set.matcher.hits_in(bytes(block)):
+                hits[bisect_right(starts, (hit.start + hit.end) // 2) - 1].append(hit)
+            for index in sorted(hits):
+                place = Place("register", f"{names[index]} of thread {thread.tid}", thread.tid)
+                for copy in _copies(hits[index]):
+                    yield self._find(snapshot, copy, place, register=names[index])
 
     def _in_memory(self, snapshot: Snapshot, hits: list[Hit], recording: Recording | None) -> Iterator[SecretFind]:
         copies = _copies(hits)
@@ -84,12 +96,14 @@ class Findings:
         places = Places(snapshot, middles, origins, self._modules)
         for copy, middle in zip(copies, middles, strict=True):
             place = places.of(middle, range(copy[0].start, copy[0].end))
+            if place.is_constant and _is_short(copy):  # it was there before the secret was
+                continue
             # One word has 32 bits, which gigabytes of arrays would match by chance. A stack is too small for that.
             if _size(copy) > SPREAD_WORD or copy[0].pattern.form != SPREAD or place.kind in _STACKS:
-                yield self._find(snapshot.pid, copy, place, address=copy[0].start)
+                yield self._find(snapshot, copy, place, address=copy[0].start)
 
     def _find(
-        self, pid: int, copy: list[Hit], place: Place, address: int | None = None, register: str | None = None
+        self, snapshot: Snapshot, copy: list[Hit], place: Place, address: int | None = None, register: str | None = None
     ) -> SecretFind:
         pattern = copy[0].pattern
         secret = self._secret_set.secrets[pattern.secret]
@@ -102,7 +116,7 @@ class Findings:
             form=pattern.form,
             size=len(pattern.source) if whole and pattern.form != SPREAD else _size(copy),
             whole=whole,
-            pid=pid,
+            pid=snapshot.pid,
             place=place.kind,
             where=place.description,
             address=address,
@@ -110,8 +124,25 @@ class Findings:
             register=register,
             file=place.file,
             origin=place.origin,
-            remedy=remedy(place.kind, place.origin),
+            frames=list(place.frames),
+            chance=self._chance(snapshot, copy) if _is_short(copy) else None,
+            remedy=remedy(place.kind, place.origin, WIPE in snapshot.file_names),
         )
+
+    def _chance(self, snapshot: Snapshot, copy: list[Hit]) -> str:
+        if is_text(copy[0].pattern.source):
+            return "other text may share a piece this short"
+        size = _size(copy)
+        tries = max(1, self._secret_set.matcher.thirds_up_to(size) * sum(map(len, snapshot.contents)))
+        if (odds := 256**size / tries) < 2:
+            return "so much memory is likely to hold a piece this short by chance; search again with a new key"
+        return f"by chance, up to 1 in {float(f'{odds:.2g}'):,.0f} such searches finds a piece this short"
+
+
+def _is_short(copy: list[Hit]) -> bool:
+    """Whether it counts only because it is a third."""
+    pattern = copy[0].pattern
+    return bool(pattern.thirds) and all(hit.is_part for hit in copy) and _size(copy) < pattern.shortest_piece()
 
 
 def _copies(hits: list[Hit]) -> list[list[Hit]]:

@@ -1,12 +1,15 @@
 """The forms in which a secret lies in memory, and how much of one must match to count."""
 
 import base64
+import contextlib
 import hashlib
+import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from zeroize_rewrite._system.secrets import MIN_SECRET_BYTES, NamedSecret
+from zeroize_rewrite._system.private_keys import NamedSecret
+from zeroize_rewrite._system.secrets import KEY_SIZES, MIN_SECRET_BYTES
 
 from .derived import AES_KEY_SIZES, aes_decryption_keys, aes_round_keys, traffic_keys
 
@@ -15,6 +18,28 @@ SPREAD_WORD, _LANES = 4, 4
 # 64 bits: with 2 GiB of memory and a thousand secrets, one search in ten thousand meets such a piece by chance.
 SHORTEST_PIECE = 8
 _SHORTEST_TEXT_PIECE = 16  # text has fewer bits to the byte, and shares words with other text
+# 40 bits, which is a third of an AES-128 key. A shorter piece is in any large process by chance.
+SHORTEST_THIRD = 5
+UTF_32 = "UTF-32 text"
+_TEXT_ENCODINGS = {
+    "utf-8": "UTF-8 text",
+    "latin-1": "Latin-1 text",
+    "utf-16-le": "UTF-16 text",
+    "utf-16-be": "UTF-16 text",
+    "utf-32-le": UTF_32,
+    "utf-32-be": UTF_32,
+}
+CHARACTER_SIZES = {"UTF-16 text": 2, UTF_32: 4}
+# The forms whose thirds count. Each form adds matches by chance, so a third under 8 bytes counts only in the first two.
+_PLAIN_FORMS = ("as given", "bytes reversed")
+_SPLIT_FORMS = (
+    *_PLAIN_FORMS,
+    "4-byte words swapped",
+    "8-byte words swapped",
+    "TLS traffic key",
+    "QUIC packet key",
+    *_TEXT_ENCODINGS.values(),
+)
 _LEAST_VARIETY = 6  # eight random bytes have less about once in a thousand
 ANCHOR_VARIETY = 3  # a word with fewer different bytes than this, zero aside, is all over memory
 _HMAC_PADS = {"HMAC inner pad": 0x36, "HMAC outer pad": 0x5C}
@@ -31,6 +56,7 @@ class Pattern:
     form: str
     data: bytes
     source: bytes  # what `data` spells or repeats; else `data` itself
+    thirds: tuple[range, ...] = ()  # of `data`; each counts, though it is shorter than other pieces must be
 
     def bytes_revealed(self, start: int, end: int) -> int:
         """How many bytes of the source `data[start:end]` tells; 0 if it could be there by chance."""
@@ -40,22 +66,45 @@ class Pattern:
             return 0
         size = (end - start) * len(self.source) // len(self.data)
         piece = self.source[start * len(self.source) // len(self.data) :][:size]
-        least = _SHORTEST_TEXT_PIECE if _is_text(piece) else SHORTEST_PIECE
-        return size if size >= least and is_varied(piece) else 0
+        if any(start <= third.start and third.stop <= end for third in self.thirds):
+            return size
+        return size if size >= self.shortest_piece(piece) and is_varied(piece) else 0
+
+    def shortest_piece(self, piece: bytes = b"") -> int:
+        """The size from which a piece is no matter of chance."""
+        is_words = is_text(self.source) or (bool(piece) and piece.isascii() and is_text(piece))
+        return _SHORTEST_TEXT_PIECE if is_words else SHORTEST_PIECE
 
 
-def is_varied(piece: bytes) -> bool:
+def is_varied(piece: bytes, least: int = _LEAST_VARIETY) -> bool:
     """Runs, short cycles and counting sequences are not: padding and tables are full of them."""
     steps = {(after - before) % 256 for before, after in pairwise(piece)}
-    return min(len(set(piece) - {0}), len(steps) + 1) >= _LEAST_VARIETY
+    return min(len(set(piece) - {0}), len(steps) + 1) >= least
 
 
 def patterns_of(index: int, secret: NamedSecret) -> list[Pattern]:
     patterns: dict[bytes, Pattern] = {}
-    for form, data, source in _forms(secret):
-        if len(data) - data.count(0) >= MIN_SECRET_BYTES:
-            patterns.setdefault(data, Pattern(index, form, data, source))
+    # `echo` and editors end even a raw key with a line break.
+    trimmed = secret.value.removesuffix(b"\n").removesuffix(b"\r")
+    has_line_break = len(trimmed) in KEY_SIZES and len(secret.value) not in KEY_SIZES and secret.kind == "bytes"
+    for each in (replace(secret, value=trimmed), secret) if has_line_break else (secret,):
+        for form, data, source in _forms(each):
+            if len(data) - data.count(0) >= MIN_SECRET_BYTES and data not in patterns:
+                patterns[data] = Pattern(index, form, data, source, _thirds(form, data, source))
     return list(patterns.values())
+
+
+def _thirds(form: str, data: bytes, source: bytes) -> tuple[range, ...]:
+    """However a key is cut into three parts that differ by a byte at most, each part covers one of these."""
+    unit = CHARACTER_SIZES.get(form, 1)
+    size, spare = divmod(len(data) // unit, 3)
+    if form not in _SPLIT_FORMS or size >= _SHORTEST_TEXT_PIECE:
+        return ()
+    if size < (SHORTEST_THIRD if form in _PLAIN_FORMS and not is_text(source) else SHORTEST_PIECE):
+        return ()
+    starts = sorted({0, size, size + bool(spare), 2 * size + spare})
+    thirds = (range(unit * start, unit * (start + size)) for start in starts)
+    return tuple(each for each in thirds if is_varied(data[each.start : each.stop], min(_LEAST_VARIETY, size - 2)))
 
 
 def _forms(secret: NamedSecret) -> Iterator[tuple[str, bytes, bytes]]:
@@ -115,8 +164,11 @@ def _text_forms(value: bytes) -> Iterator[tuple[str, bytes, bytes]]:
     for digits in (value.hex(), value.hex(":"), value.hex(" ")):
         yield "hex text", digits.encode(), value
         yield "hex text", digits.upper().encode(), value
-    if _is_text(value):
-        yield "UTF-16 text", value.decode().encode("utf-16-le"), value
+    if is_text(value):
+        for text in dict.fromkeys([value.decode(), unicodedata.normalize("NFC", value.decode())]):
+            for encoding, form in _TEXT_ENCODINGS.items():
+                with contextlib.suppress(UnicodeEncodeError):
+                    yield form, text.encode(encoding), value
     if len(value) < SHORTEST_PIECE:
         return
     # Inside a longer text, such as a PEM file, the value may start at any byte of a group of three. The characters
@@ -140,5 +192,5 @@ def _swapped(value: bytes, width: int) -> bytes:
     return b"".join(value[at : at + width][::-1] for at in range(0, len(value) - width + 1, width))
 
 
-def _is_text(value: bytes) -> bool:
-    return value.isascii() and "".join(value.decode().split()).isprintable()
+def is_text(value: bytes) -> bool:
+    return "".join(value.decode(errors="surrogateescape").split()).isprintable()

@@ -22,13 +22,26 @@ from .snapshot import Snapshot
 ARENA_HEAP = 64 << 20  # the size and alignment of each heap of a thread's arena
 _HEADER, _SMALLEST_CHUNK = 16, 32
 _PREVIOUS_IN_USE, _IS_MAPPED, _FLAGS = 1, 2, 7
-_HEAP_INFO_SIZES, _ARENA_SIZE = (32, 48), 2200  # the first grew in glibc 2.35
-_FAST_BINS, _FAST_BIN_COUNT, _TOP, _NEXT_ARENA = 16, 10, 96, 2160  # offsets in struct malloc_state
-# By the chunk size of a thread's cache, which changed in glibc 2.30 and 2.42: the offset of its lists.
-_CACHE_LISTS, _CACHE_BIN_COUNT = {0x250: 64, 0x290: 128, 0x300: 152}, 64
+_HEAP_INFO_SIZES = (32, 48)  # it grew in glibc 2.35
+_FAST_BINS, _FAST_BIN_COUNT = 16, 10  # in struct malloc_state
+# By the chunk size of a thread's cache, which changed in glibc 2.30, 2.42 and 2.43: the offset of its lists.
+_CACHE_LISTS, _CACHE_BIN_COUNT = {0x250: 64, 0x290: 128, 0x300: 152, 0x310: 152}, 64
+_LARGE_CACHE_BINS = {152: 12}  # by that offset: the lists that follow, each for a range of sizes
+_CHUNKS_BEFORE_CACHE = 256  # since glibc 2.43 the first thread's cache is made when it is first needed
 _THREAD_LOCALS = 64 << 10  # how far below a thread's descriptor libc's variables are looked for
 _MAPPED_CHUNK_REACH = 64 << 20  # how far below an address the start of its own mapping is looked for
 _WINDOW = 1 << 20
+
+
+class _ArenaLayout(NamedTuple):
+    """Offsets in struct malloc_state, and its size."""
+
+    top: int
+    following: int
+    size: int
+
+
+_WITH_FAST_BINS, _WITHOUT_FAST_BINS = _ArenaLayout(96, 2160, 2200), _ArenaLayout(8, 2072, 2112)  # from glibc 2.43
 
 
 class HeapChunk(NamedTuple):
@@ -55,16 +68,24 @@ class GlibcHeaps:
         return chunks
 
     def end_of_cut_heap(self) -> int | None:
-        """Where the main heap breaks off, if its last chunk is missing. Its first is the first thread's cache."""
+        """Where the main heap breaks off, if its last chunk is missing."""
         for run in self._anonymous_runs():
             start, end = run[0].start, run[-1].end
-            if self._chunk_size(start) in _CACHE_LISTS:
+            if self._starts_main_heap(start):
                 for stop in range(end, start, -_WINDOW):
                     sizes = self._words(max(start, stop - _WINDOW), stop)[:0:-2] - np.uint64(_PREVIOUS_IN_USE)
                     if np.any(sizes == end - stop + _HEADER * np.arange(1, len(sizes) + 1, dtype=np.uint64)):
                         return None
                 return end
         return None
+
+    def _starts_main_heap(self, chunk: int) -> bool:
+        """The first thread's cache is among its first chunks."""
+        for _ in range(_CHUNKS_BEFORE_CACHE):
+            if (size := self._chunk_size(chunk)) in _CACHE_LISTS or size < _SMALLEST_CHUNK:
+                return size in _CACHE_LISTS
+            chunk += size
+        return False
 
     def mapped_chunk(self, mapping: MappedRange, address: int) -> HeapChunk | None:
         """A large block has pages of its own, which the kernel may have merged with their neighbours."""
@@ -82,7 +103,8 @@ class GlibcHeaps:
             self._mapped_chunks[window] = [
                 HeapChunk(page, size - _IS_MAPPED, is_free=False)
                 for page, (before, size) in headers.items()
-                if before == 0 and size % PAGE == _IS_MAPPED
+                if before == 0
+                and size % PAGE in (_IS_MAPPED, PAGE - _HEADER + _IS_MAPPED)  # the latter from glibc 2.43
             ]
         return self._mapped_chunks[window]
 
@@ -104,7 +126,13 @@ class GlibcHeaps:
                 arena, size = self._snapshot.word(start), self._snapshot.word(start + 16)
                 if arena % ARENA_HEAP in _HEAP_INFO_SIZES and 0 < size <= min(ARENA_HEAP, end - start):
                     first = start + arena % ARENA_HEAP
-                    yield align_up(first + _ARENA_SIZE, _HEADER) if arena == first else first, start + size, arena
+                    if arena == first:
+                        first = align_up(first + self._layout(arena).size, _HEADER)
+                    yield first, start + size, arena
+
+    def _layout(self, arena: int) -> _ArenaLayout:
+        """Where one has the address of the last chunk, the other has a flag."""
+        return _WITHOUT_FAST_BINS if self._snapshot.word(arena + _WITHOUT_FAST_BINS.top) > PAGE else _WITH_FAST_BINS
 
     def _walk(self, at: int, end: int, arena: int | None, addresses: list[int]) -> dict[int, HeapChunk]:
         if not self._snapshot.is_in_use(at) or not self._snapshot.word(at + 8) & _PREVIOUS_IN_USE:
@@ -143,18 +171,23 @@ class GlibcHeaps:
         return last, at
 
     def _main_arena(self, top: int) -> int | None:
-        """It is among libc's variables, points to the last chunk, and is on a ring of arenas."""
+        """It is among libc's variables, points to the last chunk, and is on a ring of arenas.
+
+        Only its fast bins are wanted, so an arena without any is not looked for.
+        """
         for mapping in self._snapshot.mappings:
             if mapping.is_file and "w" in mapping.access and mapping.end - mapping.start <= _WINDOW:
                 for index in np.flatnonzero(self._words(mapping.start, mapping.end) == top).tolist():
-                    arena: int = mapping.start + 8 * index - _TOP
-                    following = self._snapshot.word(arena + _NEXT_ARENA)
+                    arena: int = mapping.start + 8 * index - _WITH_FAST_BINS.top
+                    following = self._snapshot.word(arena + _WITH_FAST_BINS.following)
                     if following == arena or following % ARENA_HEAP in _HEAP_INFO_SIZES:
                         return arena
         return None
 
     def _in_fast_bins(self, arena: int | None) -> set[int]:
-        return set() if arena is None else self._listed(arena + _FAST_BINS, _FAST_BIN_COUNT, link_offset=0)
+        if arena is None or self._layout(arena) is _WITHOUT_FAST_BINS:
+            return set()
+        return self._listed(arena + _FAST_BINS, _FAST_BIN_COUNT, link_offset=0)
 
     @cached_property
     def _cached(self) -> set[int]:
@@ -166,7 +199,9 @@ class GlibcHeaps:
                 variables = self._words(max(mapping.start, descriptor - _THREAD_LOCALS), descriptor)
                 for cache in set(variables[(variables % _HEADER == 0) & (variables > PAGE)].tolist()):
                     if lists := _CACHE_LISTS.get(self._chunk_size(cache - _HEADER)):
-                        chunks |= self._listed(cache + lists, _CACHE_BIN_COUNT, link_offset=_HEADER)
+                        chunks |= self._listed(
+                            cache + lists, _CACHE_BIN_COUNT + _LARGE_CACHE_BINS.get(lists, 0), _HEADER
+                        )
         return chunks
 
     def _listed(self, heads: int, count: int, link_offset: int) -> set[int]:
@@ -174,7 +209,8 @@ class GlibcHeaps:
         chunks = set()
         for index, head in enumerate(self._words(heads, heads + 8 * count).tolist()):
             size, choices = _SMALLEST_CHUNK + _HEADER * index, [head - link_offset]
-            while chunk := next((c for c in choices if c not in chunks and self._chunk_size(c) == size), None):
+            sizes = range(size, size + 1) if index < _CACHE_BIN_COUNT else range(size, ARENA_HEAP)
+            while chunk := next((c for c in choices if c not in chunks and self._chunk_size(c) in sizes), None):
                 chunks.add(chunk)
                 link = self._snapshot.word(chunk + _HEADER)
                 # Since glibc 2.32 a link is masked with its own address.

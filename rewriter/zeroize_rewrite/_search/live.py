@@ -24,6 +24,10 @@ _KERNEL_PAGES = ("[vvar", "[vsyscall]", "[uprobes]")  # the process cannot write
 _LARGEST_READ_BLINDLY = 256 << 20
 
 
+class EndedError(InputError):
+    """The process has no memory left."""
+
+
 @contextlib.contextmanager
 def stopped_process(pid: int) -> Iterator["LiveSnapshot"]:
     try:
@@ -37,7 +41,7 @@ def stopped_process(pid: int) -> Iterator["LiveSnapshot"]:
             snapshot.unsearched += [Unsearched(pid, NOT_STOPPED.format(tid)) for tid in stops if not stops[tid]]
             yield snapshot
     except (FileNotFoundError, ProcessLookupError):
-        raise InputError(f"process {pid}: there is no such process, or it has ended") from None
+        raise EndedError(f"process {pid}: there is no such process, or it has ended") from None
     except OSError as error:
         raise InputError(f"process {pid}: cannot read it: {_why_refused(pid, error)}") from None
 

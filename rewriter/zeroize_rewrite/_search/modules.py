@@ -4,7 +4,7 @@ import hashlib
 import os
 from bisect import bisect_right
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from io import BufferedReader
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -82,13 +82,29 @@ class ModuleSymbols:
 
 
 class ModuleFrames:
-    """This reads the whole file, so it is made only for a file whose code is on a recorded call stack."""
+    """This reads the whole file, so it is made only for a file whose code is on a call stack."""
 
     def __init__(self, file: BufferedReader) -> None:
         self._image = Image(file.read())
         self._frames = LazyUnwindTables(self._image)
+        # Each process of a command asks about the same few addresses again.
+        self.function_at, self.rule_at = cache(self._function_at), cache(self._rule_at)
 
-    def rule_at(self, address: int) -> FrameRule:
+    def read(self, address: int, size: int) -> bytes:
+        try:
+            return bytes(self._image.read(address, size))
+        except BinaryError:
+            return b""
+
+    def _function_at(self, address: int) -> tuple[int, int] | None:
+        """Where the function starts, and the most by which its rsp is known to lie below its caller's."""
+        try:
+            frame = self._frames.at(address)
+        except BinaryError:
+            return None
+        return (frame.start, max((row.depth or 0 for row in frame.rows), default=0)) if frame else None
+
+    def _rule_at(self, address: int) -> FrameRule:
         try:
             frame = self._frames.at(address)
             rules = read_frame_rules(self._image, frame) if frame else None

@@ -5,19 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
-from zeroize_analysis.elf.file import ElfFile
-from zeroize_analysis.elf.structures import Segment
-from zeroize_analysis.errors import CorruptError
-from zeroize_patches.x86_64.abi import PAGE
-
-from zeroize_rewrite._reports.search import BlockOrigin, PlaceKind
+from zeroize_rewrite._reports.search import BlockOrigin, Caller, PlaceKind
 from zeroize_rewrite._system.process import MappedRange
 
+from .dumps import RawDump
+from .frames import StackFrames
 from .glibc_heap import GlibcHeaps, HeapChunk
+from .loaded import LoadedModule, loaded_modules
 from .modules import ModuleCache
 from .origins import Origins
 from .snapshot import Snapshot
-from .stacks import StackPlace, stack_place, whole_stack
+from .stacks import RecordedStacks, stack_place, whole_stack
 
 
 @dataclass(frozen=True)
@@ -27,19 +25,8 @@ class Place:
     thread: int | None = None
     file: str | None = None
     origin: BlockOrigin | None = None
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    """A program or library in memory, with the zero-filled data after it."""
-
-    first: MappedRange
-    bias: int
-    segments: list[range]
-
-    @property
-    def span(self) -> range:
-        return range(self.first.start, (self.segments[-1].stop + PAGE - 1) & -PAGE)
+    frames: tuple[Caller, ...] = ()
+    is_constant: bool = False  # part of a program or library that the process cannot have written
 
 
 class Places:
@@ -49,13 +36,16 @@ class Places:
         self._snapshot, self._origins, self._modules = snapshot, origins, modules
         self._stack_around = cache(partial(whole_stack, snapshot))
         self._heaps = GlibcHeaps(snapshot)
-        self._chunks = self._heaps.chunks_at(addresses)
+        self._recorded_stacks = RecordedStacks(snapshot)
+        self._chunks = {} if isinstance(snapshot, RawDump) else self._heaps.chunks_at(addresses)
 
     def of(self, address: int, extent: range) -> Place:
         """`address` is one of those given at the start, and lies in the middle of `extent`."""
+        if isinstance(self._snapshot, RawDump):
+            return Place("dump", "the dump")
         mapping = self._snapshot.mapping_at(address) or MappedRange(extent.start, extent.stop, "")
         if loaded := next((each for each in self._loaded if address in each.span), None):
-            if any(address in segment for segment in loaded.segments):
+            if loaded.has(address):
                 return self._in_module(loaded, address)
             mapping = replace(mapping, name="")  # musl makes heap of what the segments leave of their pages
         if mapping.is_file:
@@ -64,10 +54,26 @@ class Places:
             name = mapping.name.removesuffix(" (deleted)")
             return Place("shared memory", "shared memory" if name == "/dev/zero" else f"shared memory {name}")
         chunk = self._chunks.get(address)
-        if chunk is None and (stack := stack_place(self._snapshot, self._stack_around(mapping), address)):
-            return _on_stack(stack)
+        if chunk is None and (on_stack := self._on_stack(mapping, address)):
+            return on_stack
         place = _in_heap(chunk or self._heaps.mapped_chunk(mapping, address), mapping)
         return self._with_origin(place, extent) if self._origins else place
+
+    def _on_stack(self, mapping: MappedRange, address: int) -> Place | None:
+        around = self._stack_around(mapping)
+        recorded = self._recorded_stacks.around(address, around)
+        if (stack := stack_place(self._snapshot, recorded or around, address, bool(recorded))) is None:
+            return None
+        if stack.kind == "arguments":
+            return Place("arguments", "the arguments or the environment")
+        if stack.kind == "live stack":
+            frames = self._frames.live(
+                next(each for each in self._snapshot.threads if each.tid == stack.thread), address
+            )
+        else:
+            frames = self._frames.dead(address, recorded or around)
+        owner = "an ended thread" if stack.thread is None else f"thread {stack.thread}"
+        return Place(stack.kind, f"{stack.kind} of {owner}", stack.thread, frames=tuple(frames))
 
     def _with_origin(self, place: Place, extent: range) -> Place:
         assert self._origins is not None
@@ -87,39 +93,19 @@ class Places:
             return replace(place, origin=last)
         return place
 
-    def _in_module(self, loaded: _Loaded, address: int) -> Place:
-        path = self._snapshot.file_of(loaded.first)
-        module = self._modules.symbols(path)
+    def _in_module(self, loaded: LoadedModule, address: int) -> Place:
+        module = self._modules.symbols(self._snapshot.code_file_of(loaded.first))
         variable = module.name_at(address - loaded.bias) if module else None
-        words = f"the data of {os.path.basename(loaded.first.name)}"
-        return Place("file data", f"{words}, in {variable}" if variable else words, file=loaded.first.name)
+        words = f"the data of {os.path.basename(loaded.first.name)}" + (f", in {variable}" if variable else "")
+        return Place("file data", words, file=loaded.first.name, is_constant=loaded.is_constant(address))
 
     @cached_property
-    def _loaded(self) -> list[_Loaded]:
-        """Finds the programs and libraries by their headers in memory, which a core has too."""
-        found: list[_Loaded] = []
-        for mapping in self._snapshot.mappings:
-            is_new = not found or mapping.start >= found[-1].span.stop
-            if is_new and mapping.is_file and not mapping.offset and (loads := self._loads(mapping)):
-                bias = mapping.start - (loads[0].address & -PAGE)
-                last = self._snapshot.mapping_at(bias + loads[-1].address)
-                if last and last.name == mapping.name:  # or it is only mapped to be read
-                    segments = [range(bias + load.address, bias + load.address + load.size) for load in loads]
-                    found.append(_Loaded(mapping, bias, segments))
-        return found
+    def _loaded(self) -> list[LoadedModule]:
+        return loaded_modules(self._snapshot)
 
-    def _loads(self, mapping: MappedRange) -> list[Segment]:
-        try:
-            return ElfFile(self._snapshot.read(mapping.start, PAGE)).loads
-        except CorruptError:
-            return []
-
-
-def _on_stack(stack: StackPlace) -> Place:
-    if stack.kind == "arguments":
-        return Place("arguments", "the arguments or the environment")
-    owner = "an ended thread" if stack.thread is None else f"thread {stack.thread}"
-    return Place(stack.kind, f"{stack.kind} of {owner}", stack.thread)
+    @cached_property
+    def _frames(self) -> StackFrames:
+        return StackFrames(self._snapshot, self._loaded, self._modules)
 
 
 def _in_heap(chunk: HeapChunk | None, mapping: MappedRange) -> Place:

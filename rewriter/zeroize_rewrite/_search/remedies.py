@@ -19,11 +19,28 @@ _REMEDIES: dict[PlaceKind, str] = {
     "shared memory": "Clear it before it is unmapped; other processes may see it too.",
     "anonymous memory": "The program, or an allocator other than glibc's, manages this memory. For freed blocks and "
     f"Python's objects: {_RUN}. Otherwise the program must clear it.",
+    "dump": "A raw dump does not tell who holds it. Search the process itself, with --pid, to learn the place.",
+}
+_UNHARDENED = (
+    "It ran under `run`, so code that is not hardened left it. Harden that file too, with --add, or with --entry for "
+    "a function of it; or have that code clear it."
+)
+_OWN_ALLOCATOR = "It ran under `run`, whose wipe does not see an allocator inside the program"
+_UNDER_RUN: dict[PlaceKind, str] = {
+    "register": _UNHARDENED,
+    "dead stack": _UNHARDENED,
+    "stack": _UNHARDENED,
+    "live stack": "A running function holds it and must clear it with explicit_bzero, unless its frame only covers "
+    "what code that is not hardened left. For that, harden that file too, with --add.",
+    "freed heap": "It ran under `run`, so the block was freed in a way that the wipe does not see, or written after "
+    "it was freed. Clear it with explicit_bzero before it is freed.",
+    "heap": f"{_OWN_ALLOCATOR}. Release or clear the block if it is in use, or clear it before it is freed.",
+    "anonymous memory": f"{_OWN_ALLOCATOR}. The code that manages this memory must clear it.",
 }
 
 
-def remedy(place: PlaceKind, origin: BlockOrigin | None) -> str:
+def remedy(place: PlaceKind, origin: BlockOrigin | None, is_under_run: bool) -> str:
     # The block's present owner may have inherited the bytes from a freed block.
     if place == "live heap" and origin and origin.freed_by is not None:
-        return _REMEDIES["freed heap"]
-    return _REMEDIES[place]
+        place = "freed heap"
+    return (_REMEDIES | _UNDER_RUN if is_under_run else _REMEDIES)[place]

@@ -17,12 +17,14 @@ from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.circumstances import circumstances
 from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.search import Search, SearchVerdict, SoughtSecret, Unsearched
+from zeroize_rewrite._reports.text import counted
 from zeroize_rewrite._system import ptrace
 from zeroize_rewrite._system.launch import check_command, launched
+from zeroize_rewrite._system.process import descendants
 
-from .core_file import core_file
+from .dumps import opened_dump
 from .findings import Findings
-from .live import stopped_process
+from .live import EndedError, stopped_process
 from .secret_set import SecretSet
 from .tracer import TRACE_OPTIONS, Tracer
 
@@ -35,6 +37,7 @@ _TRUSTED_FIELDS = (
     "form",
     "place",
     "remedy",
+    "chance",
     "sha256",
     "circumstances",
 )
@@ -52,6 +55,7 @@ class SearchRequest:
     keylogs: Sequence[Path | str]
     after: float | None
     origins: bool
+    children: bool = False
 
     def check(self) -> None:
         if [self.pid, self.core, self.command].count(None) != 2:
@@ -62,6 +66,8 @@ class SearchRequest:
             check_command(self.command)
         if self.after is not None and (self.command is None or not 0 <= self.after < math.inf):
             raise InputError("--after takes a number of seconds, and goes with a command")
+        if self.children and self.pid is None:
+            raise InputError("--children goes with --pid; the children of a command are always searched")
         sources = (self.secrets, self.secret_files, self.keys, self.keylogs)
         if any(isinstance(source, str | bytes | Path) for source in sources):
             raise InputError("secrets, secret_files, keys and keylogs must be lists")
@@ -87,11 +93,11 @@ def run_search(request: SearchRequest, progress: Progress) -> Search:
     elif request.core is not None:
         source, target = "core", str(request.core)
         progress.begin(f"searching {target}")
-        with core_file(Path(request.core)) as snapshot:
+        with opened_dump(Path(request.core)) as snapshot:
             findings.examine(snapshot, "core")
     else:
         progress.begin(f"searching process {request.pid}")
-        ptrace.on_own_thread(lambda: _attach(request.pid or 0, findings), cancelled)
+        ptrace.on_own_thread(lambda: _attach(request.pid or 0, request.children, findings), cancelled)
         source, target = "process", findings.processes[0].program
     counts = Counter(find.secret for find in findings.finds)
     result = Search(
@@ -111,9 +117,21 @@ def run_search(request: SearchRequest, progress: Progress) -> Search:
     return _redacted(result, secret_set)
 
 
-def _attach(pid: int, findings: Findings) -> None:
+def _attach(pid: int, with_children: bool, findings: Findings) -> None:
+    """One process is paused at a time."""
     with stopped_process(pid) as snapshot:
         findings.examine(snapshot, "running")
+    children = [child for child in descendants(snapshot.pid) if child != os.getpid()]
+    if children and not with_children:
+        findings.notes.append(f"it has {counted(len(children), 'child', 'children')}, which --children searches too")
+    for child in children if with_children else ():
+        try:
+            with stopped_process(child) as snapshot:
+                findings.examine(snapshot, "running")
+        except EndedError:
+            continue
+        except InputError as error:
+            findings.unsearched.append(Unsearched(child, str(error)))
 
 
 def _follow(

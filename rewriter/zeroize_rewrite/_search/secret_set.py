@@ -1,13 +1,14 @@
 """The secrets of one search. Key logs grow while a command runs, so they are read anew for each process."""
 
+import contextlib
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
-from zeroize_rewrite._system.secrets import NamedSecret, name_secret, read_key_log, read_private_key, read_secret_file
+from zeroize_rewrite._system.private_keys import NamedSecret
+from zeroize_rewrite._system.secrets import name_secret, read_key_log, read_private_key, read_secret_file
 
-from .forms import SHORTEST_PIECE, Pattern, is_varied, patterns_of
+from .forms import SHORTEST_PIECE, is_varied, patterns_of
 from .matcher import Matcher
 
 # The tables take about 4 kB for each byte of a key while they are built, so this keeps a search near 600 MB.
@@ -19,30 +20,36 @@ class SecretSet:
         self, values: Sequence[bytes], files: Sequence[Path], keys: Sequence[Path], key_logs: Sequence[Path]
     ) -> None:
         self.secrets: list[NamedSecret] = []
-        self._patterns: list[Pattern] = []
+        self._matcher, self._matched = Matcher(), 0  # it has the patterns of so many secrets
         self._key_logs = key_logs
-        self._values: set[bytes] = set()
+        self._indices: dict[bytes, int] = {}
         self._size = 0
         self._log_notes: dict[Path, list[str]] = {}
-        self._streams_read: set[Path] = set()
+        self._versions: dict[Path, tuple[int, ...]] = {}
         given = [part for number, value in enumerate(values, 1) for part in name_secret(f"secret {number}", value)]
         given += [part for path in files for part in read_secret_file(path)]
         given += [part for path in keys for part in read_private_key(path)]
         self._repeated = [secret.name for secret in given if not self._add(secret)]
 
-    @cached_property
+    @property
     def matcher(self) -> Matcher:
-        done = self._patterns[-1].secret + 1 if self._patterns else 0
-        for index in range(done, len(self.secrets)):
-            self._patterns += patterns_of(index, self.secrets[index])
-        return Matcher(self._patterns)
+        new = range(self._matched, len(self.secrets))
+        self._matcher.add([pattern for index in new for pattern in patterns_of(index, self.secrets[index])])
+        self._matched = len(self.secrets)
+        return self._matcher
+
+    def _has_changed(self, path: Path) -> bool:
+        """Since the last call. A pipe can be read only once, and a file that does not exist yet not at all."""
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            version = (status.st_ino, status.st_size, status.st_ctime_ns) if path.is_file() else ()
+            last, self._versions[path] = self._versions.get(path), version
+            return version != last
+        return False
 
     def read_key_logs(self) -> None:
-        """Skips a key log that does not exist yet."""
         for path in self._key_logs:
-            if path.exists() and path not in self._streams_read:
-                if not path.is_file():  # a pipe can be read only once
-                    self._streams_read.add(path)
+            if self._has_changed(path):
                 secrets, malformed = read_key_log(path)
                 for secret in secrets:
                     self._add(secret)
@@ -53,7 +60,7 @@ class SecretSet:
         for path in self._key_logs:
             if path not in self._log_notes:
                 fault = "it holds no TLS secret" if path.exists() else "there is no such file"
-                raise InputError(f"{path}: {fault}; the program must write its key log there, as text in ASCII")
+                raise InputError(f"{path}: {fault}; the program must write its key log there, as text")
 
     def notes(self) -> list[str]:
         notes = [f"{name} repeats an earlier secret, and is listed as that one" for name in self._repeated]
@@ -69,12 +76,11 @@ class SecretSet:
 
     def _add(self, secret: NamedSecret) -> bool:
         """Gives False if the value is already in the set."""
-        if secret.value in self._values:
+        if secret.value in self._indices:
             return False
         self._size += len(secret.value)
         if self._size > MOST_BYTES:
             raise InputError(f"the secrets exceed the limit of {MOST_BYTES:,} bytes in all; search for fewer at a time")
-        self._values.add(secret.value)
+        self._indices[secret.value] = len(self.secrets)
         self.secrets.append(secret)
-        vars(self).pop("matcher", None)
         return True

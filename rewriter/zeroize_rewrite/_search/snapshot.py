@@ -27,6 +27,10 @@ class Snapshot(ABC):
         """The addresses that may hold something, in order. Those that cannot be had go to `unsearched`."""
         return _joined(self._parts())
 
+    @cached_property
+    def file_names(self) -> set[str]:
+        return {Path(mapping.name).name.removesuffix(" (deleted)") for mapping in self.mappings if mapping.is_file}
+
     @abstractmethod
     def _parts(self) -> Iterable[range]: ...
 
@@ -41,6 +45,10 @@ class Snapshot(ABC):
     def file_of(self, mapping: MappedRange) -> Path | None:
         """Where the mapped file can be opened, if it is sure to be the same one."""
         return None
+
+    def code_file_of(self, mapping: MappedRange) -> Path | None:
+        """Where to read the symbols and unwind rules of the program or library that starts with this mapping."""
+        return self.file_of(mapping)
 
     def is_in_use(self, address: int) -> bool:
         index = bisect_right(self.contents, address, key=lambda part: part.start) - 1

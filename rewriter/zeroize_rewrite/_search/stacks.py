@@ -1,5 +1,7 @@
 """Whose stack an address is on, and whether a frame still covers it."""
 
+from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from zeroize_rewrite._system.process import AT_EXECFN, AT_RANDOM, MappedRange
 from .snapshot import Snapshot
 
 _CONTROL_BLOCK_REACH = 2 * PAGE  # glibc's and musl's thread descriptors are smaller than this
+_WINDOW, _DEEPEST_STACK = 1 << 20, 8 << 20  # how far above an address its thread's descriptor is looked for
 
 
 class StackPlace(NamedTuple):
@@ -22,14 +25,41 @@ def control_block(snapshot: Snapshot, mapping: MappedRange) -> int | None:
     """The C library keeps a thread's descriptor at the top of its stack. Its first word points to itself (psABI)."""
     if not mapping.is_anonymous or "w" not in mapping.access:
         return None
-    start = max(mapping.start, mapping.end - _CONTROL_BLOCK_REACH)
-    words = np.frombuffer(snapshot.read(start, mapping.end - start), "<u8", (mapping.end - start) // 8)
+    own = _self_pointers(snapshot, max(mapping.start, mapping.end - _CONTROL_BLOCK_REACH), mapping.end)
+    return own[0] if own else None
+
+
+class RecordedStacks:
+    """Since glibc 2.42 a guard is no mapping of its own, so only a thread's descriptor tells where its stack starts."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._in_window = cache(self._read_window)
+
+    def around(self, address: int, within: range) -> range | None:
+        windows = range(address // _WINDOW, (min(within.stop, address + _DEEPEST_STACK) - 1) // _WINDOW + 1)
+        return next((stack for window in windows for stack in self._in_window(window) if address in stack), None)
+
+    def _read_window(self, window: int) -> list[range]:
+        stacks = []
+        for start in filter(self._snapshot.is_in_use, range(window * _WINDOW, (window + 1) * _WINDOW, PAGE)):
+            for descriptor in _self_pointers(self._snapshot, start, start + PAGE):
+                fields = np.frombuffer(self._snapshot.read(descriptor, PAGE), "<u8").tolist()
+                # Its first and third words point to itself, and two later ones are the stack's start and size.
+                for low, size in pairwise(fields if fields[2] == descriptor else ()):
+                    if 0 < low < descriptor < low + size <= descriptor + _CONTROL_BLOCK_REACH and not low % PAGE:
+                        stacks.append(range(low, low + size))
+        return stacks
+
+
+def _self_pointers(snapshot: Snapshot, start: int, end: int) -> list[int]:
+    words = np.frombuffer(snapshot.read(start, end - start), "<u8", (end - start) // 8)
     own = np.flatnonzero(words - np.uint64(start) == 8 * np.arange(len(words), dtype=np.uint64))
-    return start + 8 * int(own[0]) if len(own) else None
+    return [start + 8 * index for index in own.tolist()]
 
 
-def stack_place(snapshot: Snapshot, stack: range, address: int) -> StackPlace | None:
-    """None if `stack`, which is from `whole_stack`, is no stack after all."""
+def stack_place(snapshot: Snapshot, stack: range, address: int, is_recorded: bool) -> StackPlace | None:
+    """`stack` is from `RecordedStacks` or from `whole_stack`. None if it is no stack after all."""
     is_first_stack = snapshot.auxiliary.get(AT_EXECFN, 0) in stack
     if is_first_stack and address >= snapshot.auxiliary.get(AT_RANDOM, stack.stop):  # the strings lie above that
         return StackPlace("arguments", None)
@@ -47,7 +77,7 @@ def stack_place(snapshot: Snapshot, stack: range, address: int) -> StackPlace | 
         return StackPlace("stack", snapshot.pid)
     guard = snapshot.mapping_at(stack.start - 1)
     last = snapshot.mapping_at(stack.stop - 1)
-    if guard and guard.may_be_guard and last and control_block(snapshot, last):
+    if is_recorded or (guard and guard.may_be_guard and last and control_block(snapshot, last)):
         owner = next((thread.tid for thread in snapshot.threads if thread.value("fs_base") in stack), None)
         return StackPlace("dead stack" if owner is None else "stack", owner)
     return None

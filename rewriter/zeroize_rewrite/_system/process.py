@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-AT_ENTRY, AT_RANDOM, AT_EXECFN, AT_SYSINFO_EHDR = 9, 25, 31, 33
+AT_BASE, AT_ENTRY, AT_RANDOM, AT_EXECFN, AT_SYSINFO_EHDR = 7, 9, 25, 31, 33
 # How the kernel names memory that has a file only for the kernel's own convenience.
 _NOT_ON_DISK = ("/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "/secretmem", "/anon_hugepage", "[anon_shmem:")
 _MAPPING = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) (...). ([0-9a-f]+) \S+ \d+ *(.*)\n((?:[A-Z].*\n)*)", re.MULTILINE)

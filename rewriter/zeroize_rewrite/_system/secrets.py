@@ -1,60 +1,47 @@
 """Secrets as users give them. No message here may quote one."""
 
-import base64
-import binascii
-import codecs
 import contextlib
-import hashlib
 import re
-import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
 
 from zeroize_rewrite._errors import InputError
 
+from .private_keys import NamedSecret, private_parts
+from .spellings import as_text, content_lines, from_hex, is_word_dump, spelled_by, spelled_within
+
 MIN_SECRET_BYTES, MAX_SECRET_BYTES = 4, 64 << 10
+KEY_SIZES = (16, 24, 32, 48, 64)
 _LONGEST_KEY_FILE, _LONGEST_KEY_LOG = 1 << 20, 4 << 20
 _CHARACTERS_PER_BYTE = 16  # room for prefixes, separators and indentation
-_HEX_DECORATION = re.compile(r"\b0[xX]|\\x|[:,\s]")
-_PEM_KEY = re.compile(rb"-----BEGIN ([A-Z0-9 ]*)PRIVATE KEY-----.*?-----END \1PRIVATE KEY-----", re.DOTALL)
 _KEY_LOG_LINE = re.compile(r"([A-Z][A-Z0-9_]{0,63})\s+[0-9a-fA-F]+\s+((?:[0-9a-fA-F]{2}){16,})")
-_RSA_NUMBERS = {
-    "d": "private exponent",
-    "p": "prime p",
-    "q": "prime q",
-    "dmp1": "exponent d mod p-1",
-    "dmq1": "exponent d mod q-1",
-    "iqmp": "coefficient",
-}
-_ED25519_SEED = 32
-_SHORTEST_ENCODED = 16  # bytes; a shorter word may be hex or base64 by accident
-
-
-@dataclass(frozen=True, repr=False)
-class NamedSecret:
-    """A value to search for. Its name says where it came from, and is safe to show."""
-
-    name: str
-    value: bytes
-    kind: Literal["bytes", "number", "TLS 1.3", "TLS 1.2"] = "bytes"
+_PUBLIC_LABELS = ("ECH_CONFIG",)  # RFC 9850
+_PUBLIC_KEY = re.compile(r"-----BEGIN [A-Z0-9 ]*(CERTIFICATE|PUBLIC KEY)|^(ssh|ecdsa)-\S+ AAAA", re.MULTILINE)
+_SETTING = re.compile(r"""(?:(?:export +)?["']?[\w.-]+["']? *(?:=|: ) *)?(["']?)(.+?)\1[,;]?""")
+_MOST_LINES = 32  # a longer text is a document, not a list of passwords
+_SHORTEST_LINE = 8  # bytes; a shorter line among others is more likely a word of the file's syntax
+_WORD_DUMP = "is a dump of words, which hides the order of the bytes; save it with `xxd -p`"
 
 
 def read_hex_secret(text: str, number: int, longest: int) -> bytes:
     most = _CHARACTERS_PER_BYTE * longest
-    try:
-        if text.startswith("@"):
-            with open(text[1:], encoding="utf-8-sig") as file:
-                text = file.read(most + 1)
-        if len(text) > most:
-            raise InputError(f"secret {number} is longer than the limit of {longest:,} bytes")
-        return bytes.fromhex(_HEX_DECORATION.sub(" ", text))
-    except OSError as error:
-        raise InputError(f"secret {number}: cannot read its file: {error.strerror}") from None
-    except UnicodeError:
-        raise InputError(f"secret {number}: its file is not hexadecimal text in ASCII or UTF-8") from None
-    except ValueError:
-        raise InputError(f"secret {number} is not pairs of hexadecimal digits") from None
+    if text.startswith("@"):
+        try:
+            with open(text[1:], "rb") as file:
+                content = file.read(most + 1)
+        except OSError as error:
+            raise InputError(f"secret {number}: cannot read its file: {error.strerror}") from None
+        text = as_text(content)
+    else:
+        content = text.encode(errors="replace")
+    if len(content) > most:
+        raise InputError(f"secret {number} is longer than the limit of {longest:,} bytes")
+    lines = content_lines(text)
+    if is_word_dump(lines):
+        raise InputError(f"secret {number} {_WORD_DUMP}")
+    if (value := from_hex(lines)) is None:
+        raise InputError(f"secret {number} is not pairs of hexadecimal digits")
+    return value
 
 
 def name_secret(name: str, value: bytes) -> list[NamedSecret]:
@@ -64,47 +51,92 @@ def name_secret(name: str, value: bytes) -> list[NamedSecret]:
     if len(value) - value.count(0) < MIN_SECRET_BYTES or set(value) == {0xFF}:
         raise InputError(f"{name} looks like wiped or unused memory; use a random one")
     with contextlib.suppress(InputError):
-        return _private_parts(name, value)
-    if len(value) == 2 * _ED25519_SEED:  # NaCl and OpenSSH keep the public key after the seed
-        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
-        key = Ed25519PrivateKey.from_private_bytes(value[:_ED25519_SEED])
-        if key.public_key().public_bytes_raw() == value[_ED25519_SEED:]:
-            return _parts_of(name, key)
+        if parts := private_parts(name, value):
+            return parts
     return [NamedSecret(name, value)]
 
 
 def read_secret_file(path: Path) -> list[NamedSecret]:
-    """Raw bytes. A line of text loses the space around it, and if it is hex or base64 it stands for those bytes too."""
-    content = _read(path, MAX_SECRET_BYTES)
-    line = re.fullmatch(rb"[^\0-\x08\n-\x1f]+", content.removeprefix(codecs.BOM_UTF8).strip())
-    if line is None or "\ufffd" in line[0].decode(errors="replace"):
-        return name_secret(str(path), content)
-    secrets = name_secret(str(path), line[0])
-    for decode in (binascii.unhexlify, lambda text: base64.b64decode(text, validate=True)):
-        with contextlib.suppress(binascii.Error):
-            if len(decoded := decode(line[0])) >= _SHORTEST_ENCODED:
-                secrets += name_secret(f"{path}, decoded", decoded)
-            break
+    """Raw bytes, a private key, or a text. Where a text can be read in several ways, each reading is a secret."""
+    name, content = str(path), _read(path, _LONGEST_KEY_FILE)
+    if parts := private_parts(name, content):
+        return parts
+    if (text := _text_of(content)) is None:
+        return name_secret(name, content)
+    if logged := _key_log(path, text)[0]:
+        return logged
+    if _PUBLIC_KEY.search(text):
+        raise InputError(f"{path}: it holds a public key or a certificate, and no private key")
+    if is_word_dump(lines := content_lines(text)):
+        raise InputError(f"{path}: it {_WORD_DUMP}")
+    readings: dict[bytes, str] = {}
+    for label, value in _readings(text, lines):
+        readings.setdefault(value, label)
+    (first, label), *others = readings.items()
+    secrets = name_secret(name + label, first)
+    for value, label in others:
+        with contextlib.suppress(InputError):  # such as a run of zeros
+            secrets += name_secret(name + label, value)
     return secrets
 
 
+def _text_of(content: bytes) -> str | None:
+    """None for raw bytes. Those may pass for UTF-16 by chance, but not with a zero in every other byte or a mark."""
+    text = as_text(content)
+    if "\ufffd" in text and re.fullmatch(rb"[\t\r\n -~\xa0-\xff]+\n", content) and _is_mostly_ascii(text):
+        return content.decode("latin-1")
+    is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff")) or 4 * content.count(0) >= len(content)
+    if "\ufffd" in text or not (is_wide or text.encode() in content):
+        return None
+    return text if re.fullmatch(r"\s*[^\0-\x20][^\0-\x08\x0e-\x1f]*", text) and content_lines(text) else None
+
+
+def _is_mostly_ascii(text: str) -> bool:
+    return 4 * text.count("\ufffd") <= len(text)
+
+
+def _readings(text: str, lines: list[str]) -> Iterator[tuple[str, bytes]]:
+    """What each is called after the file's name, and its value."""
+    whole = spelled_by(lines)
+    if not whole or len(lines) == 1:
+        yield "", (lines[0] if len(lines) == 1 else text.strip()).encode()
+    if whole:
+        yield ", decoded", whole
+    if len(lines) <= _MOST_LINES:
+        for number, line in enumerate(lines, 1):
+            place = "" if len(lines) == 1 else f", entry {number}"
+            if whole:  # the lines may also be one key each
+                if (value := from_hex([line])) and len(value) in KEY_SIZES:
+                    yield f"{place}, decoded", value
+            elif (setting := _SETTING.fullmatch(line)) and len(setting[2]) >= _SHORTEST_LINE:
+                yield f"{place}, value", setting[2].encode()
+    if not whole:
+        for number, value in enumerate(spelled_within("\n".join(lines)), 1):
+            yield ", decoded" if number == 1 else f", decoded {number}", value
+
+
 def read_private_key(path: Path) -> list[NamedSecret]:
-    return _private_parts(str(path), _read(path, _LONGEST_KEY_FILE))
+    if parts := private_parts(str(path), _read(path, _LONGEST_KEY_FILE)):
+        return parts
+    raise InputError(f"{path}: it holds no private key in PEM, DER, PKCS#12, OpenSSH or JWK form")
 
 
 def read_key_log(path: Path) -> tuple[list[NamedSecret], list[int]]:
     """The secrets of an SSLKEYLOGFILE (RFC 9850), and the numbers of the lines that are not in its format."""
+    return _key_log(path, as_text(_read(path, _LONGEST_KEY_LOG)))
+
+
+def _key_log(path: Path, text: str) -> tuple[list[NamedSecret], list[int]]:
     secrets, malformed = [], []
-    for number, line in enumerate(_read(path, _LONGEST_KEY_LOG).decode("utf-8-sig", "replace").splitlines(), 1):
-        if entry := _KEY_LOG_LINE.fullmatch(line.strip()):
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if entry := _KEY_LOG_LINE.fullmatch(line):
             label, value = entry[1], bytes.fromhex(entry[2])
             name = f"{path}:{number} {label}"
             if label in ("CLIENT_RANDOM", "RSA"):
                 secrets.append(NamedSecret(name, value, "TLS 1.2"))
-            else:
+            elif label not in _PUBLIC_LABELS:
                 secrets.append(NamedSecret(name, value, "TLS 1.3" if "TRAFFIC" in label else "bytes"))
-        elif line.strip() and not line.lstrip().startswith("#"):
+        elif line and not line.startswith("#"):
             malformed.append(number)
     return secrets, malformed
 
@@ -120,56 +152,3 @@ def _read(path: Path, most: int) -> bytes:
     if len(content) > most:
         raise InputError(f"{path}: it is longer than the limit of {most:,} bytes")
     return content
-
-
-def _private_parts(name: str, content: bytes) -> list[NamedSecret]:
-    blocks = [block[0] for block in _PEM_KEY.finditer(content)] or [content]
-    names = [name] if len(blocks) == 1 else [f"{name}, key {number}" for number in range(1, len(blocks) + 1)]
-    with warnings.catch_warnings(action="ignore"):  # that a kind of key is old is beside the point here
-        return [
-            part for each, block in zip(names, blocks, strict=True) for part in _parts_of(each, _load_key(each, block))
-        ]
-
-
-def _load_key(name: str, block: bytes) -> Any:
-    from cryptography.exceptions import UnsupportedAlgorithm
-    from cryptography.hazmat.primitives import serialization
-
-    try:
-        if not block.startswith(b"-----"):
-            return serialization.load_der_private_key(block, None, unsafe_skip_rsa_key_validation=True)
-        block = b"\n".join(line.strip() for line in block.splitlines())  # as pasted from a configuration file
-        if block.startswith(b"-----BEGIN OPENSSH"):
-            return serialization.load_ssh_private_key(block + b"\n", None)
-        return serialization.load_pem_private_key(block, None, unsafe_skip_rsa_key_validation=True)
-    except TypeError:
-        raise InputError(f"{name}: the key is encrypted; give it as --key <(openssl pkey -in FILE)") from None
-    except UnsupportedAlgorithm:
-        raise InputError(f"{name}: this kind of key is not supported; give its private value with --secret") from None
-    except ValueError:
-        raise InputError(f"{name}: it holds no private key in PEM (as ASCII or UTF-8), DER or OpenSSH form") from None
-
-
-def _parts_of(name: str, key: Any) -> list[NamedSecret]:
-    from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
-
-    if hasattr(key, "private_bytes_raw"):
-        seed = key.private_bytes_raw()
-        parts = {"private key": seed}
-        # EdDSA signs with a hash of the seed, which is as good as the seed (RFC 8032).
-        if isinstance(key, ed25519.Ed25519PrivateKey):
-            parts["expanded key"] = hashlib.sha512(seed).digest()
-        elif isinstance(key, ed448.Ed448PrivateKey):
-            parts["expanded key"] = hashlib.shake_256(seed).digest(2 * len(seed))
-        return [NamedSecret(f"{name}: {part}", value) for part, value in parts.items()]
-    if isinstance(key, rsa.RSAPrivateKey):
-        fields = _RSA_NUMBERS
-    elif isinstance(key, ec.EllipticCurvePrivateKey):
-        fields = {"private_value": "private scalar"}
-    else:
-        fields = {"x": "private exponent"}  # DSA and Diffie-Hellman
-    numbers = {part: getattr(key.private_numbers(), field) for field, part in fields.items()}
-    return [
-        NamedSecret(f"{name}: {part}", number.to_bytes((number.bit_length() + 7) // 8), "number")
-        for part, number in numbers.items()
-    ]

@@ -42,14 +42,15 @@ def parser() -> Parser:
     secrets = parser.add_argument_group("what to look for (each may be repeated)")
     for flag, name, value, text in (
         ("--secret", "secrets", "HEX", "a value in hexadecimal; @FILE reads the digits from a file"),
-        ("--secret-file", "secret_files", "FILE", "a value as raw bytes, or a line of text"),
-        ("--key", "keys", "FILE", "a private key in PEM, DER or OpenSSH form"),
+        ("--secret-file", "secret_files", "FILE", "a value as raw bytes, or as text: a password, hex or base64"),
+        ("--key", "keys", "FILE", "a private key in PEM, DER, PKCS#12, OpenSSH or JWK form"),
         ("--keylog", "keylogs", "FILE", "an SSLKEYLOGFILE, read at the time of the search"),
     ):
         secrets.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=text)
     where = parser.add_argument_group("where to look, unless a command follows --")
     where.add_argument("--pid", type=int, help="a running process, which is paused meanwhile")
-    where.add_argument("--core", metavar="FILE", help="a core file from the kernel or from gcore")
+    where.add_argument("--children", action="store_true", help="with --pid: also all its descendants")
+    where.add_argument("--core", metavar="FILE", help="a core file from the kernel or from gcore, or a raw dump")
     command = parser.add_argument_group("with a command (it is searched as it exits, and so is each child)")
     command.add_argument(
         "--after", type=float, metavar="SECONDS", help="search the command after this time, then end it"
@@ -67,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     from zeroize_rewrite._system.outputs import check_writable, write_all
 
     secrets = [read_hex_secret(text, number, MAX_SECRET_BYTES) for number, text in enumerate(arguments.secrets, 1)]
-    given = ("pid", "core", "secret_files", "keys", "keylogs", "after", "origins")
+    given = ("pid", "core", "secret_files", "keys", "keylogs", "after", "origins", "children")
     request = SearchRequest(
         command=arguments.command or None, secrets=secrets, **{name: getattr(arguments, name) for name in given}
     )

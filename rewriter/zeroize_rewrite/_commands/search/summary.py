@@ -26,7 +26,14 @@ def search_summary(result: Search) -> Iterator[str]:
     size = sum(process.bytes_searched for process in result.processes)
     threads = counted(sum(process.threads for process in result.processes), "thread")
     processes = counted(len(result.processes), "process", "processes")
-    yield f"searched {size / 1e6:,.1f} MB in {processes}, and the registers of {threads}"
+    if _is_raw(result):
+        yield f"searched {size / 1e6:,.1f} MB"
+    else:
+        yield f"searched {size / 1e6:,.1f} MB in {processes}, and the registers of {threads}"
+
+
+def _is_raw(result: Search) -> bool:
+    return result.source == "core" and not result.processes[0].threads
 
 
 def _verdict(result: Search) -> str:
@@ -41,7 +48,7 @@ def _verdict(result: Search) -> str:
     if result.verdict == "nothing found":
         which = "the secret" if total == 1 else f"the {total:,} secrets"
         where = _programs(result, {process.pid for process in result.processes})
-        if result.source == "core":
+        if result.source == "core" and not _is_raw(result):
             where = f"what {result.target} holds of {where}"
         return f"nothing found: no piece of {which} is in {where}"
     if failure:
@@ -59,6 +66,8 @@ def _finds(result: Search) -> Iterator[str]:
     groups: dict[tuple[str, ...], list[SecretFind]] = defaultdict(list)
     for find in result.finds:
         place = f"the registers of thread {find.thread}" if find.register else demangled(find.where)
+        if find.place == "dump":
+            place += f", at offset {find.address:#x}"
         if len(programs) > 1:
             place += f", in {programs[find.pid]} (process {find.pid})"
         groups[place, *_origin(find)].append(find)
@@ -78,6 +87,8 @@ def _finds(result: Search) -> Iterator[str]:
 
 
 def _origin(find: SecretFind) -> Iterator[str]:
+    if find.frames:
+        yield f"{'in the frame' if find.place == 'live stack' else 'where there was a frame'} of {_frames(find.frames)}"
     if find.origin:
         yield f"allocated by {_callers(find.origin.allocated_by)}"
         if find.origin.freed_by is not None:
@@ -89,11 +100,21 @@ def _secrets_among(finds: list[SecretFind]) -> list[str]:
     best: dict[str, SecretFind] = {}
     for find in sorted(finds, key=lambda find: (not find.whole, -find.size)):
         best.setdefault(find.secret, find)
-    lines = [f"{name}: {'whole' if find.whole else f'{find.size} bytes'}, {find.form}" for name, find in best.items()]
+    lines = [
+        f"{name}: {'whole' if find.whole else f'{find.size} bytes'}, {find.form}"
+        + (f" ({find.chance})" if find.chance else "")
+        for name, find in best.items()
+    ]
     shown = lines[:_SECRETS_SHOWN]
     if len(lines) > len(shown):
         shown[-1] += f"; and {counted(len(lines) - len(shown), 'more secret')}"
     return shown
+
+
+def _frames(stack: list[Caller]) -> str:
+    """The frame's own function comes first, even if it has no name."""
+    callers = [_callers(stack[1:])] if any(caller.function for caller in stack[1:]) else []
+    return " < ".join([_callers(stack[:1]), *callers])
 
 
 def _callers(stack: list[Caller]) -> str:
