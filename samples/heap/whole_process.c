@@ -101,7 +101,8 @@ static void sparse(void) {
     CHECK(block[0] == 7 && block[size / 2] == 7 && block[size - 1] == 7);
     long faulted = faults();
     free(block);
-    CHECK(faults() - faulted < 100 && most_kilobytes() - before < 32 << 10);
+    CHECK(most_kilobytes() - before < 32 << 10);
+    CHECK(!first || faults() - faulted < 100); /* the pages are not even read if the allocator is known to unmap them */
 }
 
 /* The secret lies far beyond a run of empty pages. With `first`, the kernel will not take the pages back. */

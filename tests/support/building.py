@@ -101,11 +101,10 @@ class Workshop:
 
     def wipe(self):
         """The library that `run` preloads."""
-        from zeroize_patches.x86_64.heap import whole_process
-        from zeroize_rewrite._core.patch.module import shared_library
+        from zeroize_rewrite._batch.heap_wipe import wipe_module
 
         def make(directory):
-            (directory / "wipe.so").write_bytes(shared_library(whole_process.assemble()))
+            (directory / "wipe.so").write_bytes(wipe_module())
             return directory / "wipe.so"
 
         return self.once("wipe", (), make)

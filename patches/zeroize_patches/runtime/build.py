@@ -64,7 +64,8 @@ def targets() -> list[Target]:
 
 def binary_path(name: str) -> Path:
     """The name has a digest of the sources and flags in it, so a stale binary is never found."""
-    sources = sorted([*SOURCES.rglob("*.[chS]"), *SOURCES.glob("*/target.toml"), *SOURCES.glob("*.py")])
+    patterns = "**/*.[chS]", "*/target.toml", "*/*.map", "*.py"
+    sources = sorted(path for pattern in patterns for path in SOURCES.glob(pattern))
     contents = [(str(path.relative_to(SOURCES)), path.read_bytes()) for path in sources]
     return SOURCES / "built" / f"{name}-{hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}"
 

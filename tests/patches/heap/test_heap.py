@@ -1,6 +1,7 @@
 """The library that wipes a whole process's heap and ended stacks, over each allocator."""
 
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -114,11 +115,11 @@ def test_the_program_sees_no_difference(over, allocator, scenario):
 @pytest.mark.parametrize("scenario", ["growing 1", "sparse"])
 def test_growth_is_linear_and_untouched_pages_stay_so(over, allocator, scenario):
     player = over(allocator)
-    with waiting(player.program, *scenario.split(), env=player.wiped):
+    with waiting(player.program, *scenario.split(), int(allocator not in ALLOCATORS), env=player.wiped):
         pass
 
 
-@pytest.mark.parametrize("scenario", ["growing 1", "sparse", "random_use", "no_room", "errors"])
+@pytest.mark.parametrize("scenario", ["growing 1", "sparse 1", "random_use", "no_room", "errors"])
 def test_a_hardened_library_shares_all_that(workshop, harden, over, tmp_path, scenario):
     stock = workshop.library("whole_process", GCC, "-fno-builtin", "-Dmain=play")
     hardened = harden(stock, wipe_heap=True, only=("play",)).path
@@ -174,7 +175,11 @@ def test_its_pointers_cannot_be_overwritten(over, wipe):
     player = over()
     with waiting(player.program, "errors", env=player.wiped) as process:
         maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-        assert [line.split()[1] for line in maps if line.endswith(str(wipe))] == ["r--p", "r-xp"]
+        fields = [line.split() for line in maps]
+        base = next(int(each[0].split("-")[0], 16) for each in fields if each[-1] == str(wipe))
+        table = base + int(re.search(r"<free@*\w*>:\n.*\n.*# (?:0x)?(\w+)", tool("objdump", "-d", wipe))[1], 16)
+        modes = [mode for span, mode, *_ in fields if table in range(*(int(end, 16) for end in span.split("-")))]
+        assert modes == ["r--p"]
 
 
 @pytest.mark.parametrize("ending", range(5), ids=["return", "exit", "cancel", "own-stack", "c11"])

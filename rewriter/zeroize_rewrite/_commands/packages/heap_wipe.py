@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from zeroize_patches.x86_64.audit.loader import PLACE
-from zeroize_patches.x86_64.heap import whole_process
 
 from zeroize_rewrite._batch.allocators import Allocators
-from zeroize_rewrite._batch.heap_wipe import WIPE
+from zeroize_rewrite._batch.heap_wipe import ALLOCATOR, WIPE, wipe_module
 from zeroize_rewrite._batch.substitute import for_each_platform
 from zeroize_rewrite._batch.survey import can_be_replaced
 from zeroize_rewrite._core.knowledge.allocators import find_allocators
-from zeroize_rewrite._core.patch.module import shared_library
 from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.linking import LinkedFile, read_linking
 from zeroize_rewrite._system.search_path import LibrarySearch
@@ -46,7 +44,7 @@ class HeapUsers:
             self.sanitized.append(name)
         if "free" in file.defines and file.is_program:
             self.with_own_free.append(name)
-        elif file.defines.issuperset(whole_process.ALLOCATOR) and can_be_replaced(file) and "malloc_debug" not in name:
+        elif file.defines.issuperset(ALLOCATOR) and can_be_replaced(file) and "malloc_debug" not in name:
             self.allocators.append(name)
 
 
@@ -75,8 +73,7 @@ def plan_heap_wipe(tree: Tree, users: HeapUsers, environment: dict[str, str], wo
         return HeapWipe(gaps=[f"the image's heap is not wiped: {obstacle}"])
 
     wipe = HeapWipe(is_on=True)
-    module = whole_process.assemble()
-    content = shared_library(module if has_threads else replace(module, needed=()))
+    content = wipe_module(needs_libpthread=has_threads)
     files = {f"{_FOLDER}/{path}": each for path, each in for_each_platform(WIPE, content).items()}
     if glibc and _FOR_ANY_PLATFORM not in (preloads := tree.text(_PRELOADS)).split():
         files[_PRELOADS] = os.fsencode(f"{_FOR_ANY_PLATFORM}\n{preloads}")

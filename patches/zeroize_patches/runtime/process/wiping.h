@@ -1,0 +1,20 @@
+// The routines of wiping.S.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+// Zeroes the stack below the caller's frame, page by page down to `floor`, and writes to no page that is empty. Tells
+// whether it stopped early, after `empty_pages` of those in a row. It leaves data in the vector registers.
+bool wipe_stack_below(uintptr_t floor, uint32_t empty_pages);
+// Makes the kernel extend the first thread's stack. Before Linux 4.20 it does so only near rsp.
+void extend_stack(uintptr_t address);
+void clear_vector_registers(void);
+// Only a longjmp leads here. See `struct landing`.
+void land_and_wipe(void);
+
+static inline uintptr_t stack_pointer(void) {
+    uintptr_t rsp;
+    __asm__ volatile("mov %%rsp, %0" : "=r"(rsp));
+    return rsp;
+}
