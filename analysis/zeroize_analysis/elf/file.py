@@ -121,6 +121,15 @@ class ElfFile:
             raise CorruptError(f"section {index} is malformed")
         return sections
 
+    @cached_property
+    def file_end(self) -> int:
+        """The offset past all that the headers describe."""
+        ends = [segment.offset + segment.file_size for segment in self.segments]
+        ends += [section.offset + section.size for section in self.sections if section.type != SHT.NOBITS]
+        ends.append(self.segment_table + len(self.segments) * SEGMENT.size)
+        ends.append(self.section_table + len(self.sections) * SECTION.size if self.sections else 0)
+        return max(ends)
+
     def section(self, name: str) -> Section | None:
         return self.sections[self.section_names.index(name)] if name in self.section_names else None
 

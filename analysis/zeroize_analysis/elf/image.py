@@ -17,8 +17,6 @@ from .structures import (
     NOTYPE,
     PT,
     RELA,
-    SECTION,
-    SEGMENT,
     SHT,
     SLOT_TYPES,
     SYMBOL,
@@ -131,11 +129,7 @@ class Image(ElfFile):
     @cached_property
     def payload(self) -> bytes:
         """What was appended to the file, past all that its headers describe. Zeros alone are padding."""
-        ends = [segment.offset + segment.file_size for segment in self.segments]
-        ends += [section.offset + section.size for section in self.sections if section.type != SHT.NOBITS]
-        ends.append(self.segment_table + len(self.segments) * SEGMENT.size)
-        ends.append(self.section_table + len(self.sections) * SECTION.size if self.sections else 0)
-        rest = self.data[max(ends) :]
+        rest = self.data[self.file_end :]
         return rest if rest.strip(b"\0") else b""
 
     @cached_property

@@ -9,6 +9,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_rewrite._errors import InputError
 
 from .manifest import find_note
+from .packed import packing_of
 
 _SIGNS = Path(__file__).with_name("integrity.toml")
 
@@ -16,6 +17,8 @@ _SIGNS = Path(__file__).with_name("integrity.toml")
 def check_rewritable(path: Path, image: Image) -> None:
     if find_note(image):
         raise InputError(f"{path}: it is already hardened; rewrite the stock library instead")
+    if (packing := packing_of(path)) and packing.is_stub:
+        raise InputError(f"{path}: it is {packing.what}, whose real code is packed inside it; {packing.advice}")
     if any(note.owner == b"Go" for note in image.notes) or b"\xff Go buildinf:" in image.data:
         raise InputError(
             f"{path}: it holds the Go runtime, which moves and switches stacks on its own, so it cannot be hardened;"

@@ -7,7 +7,7 @@ import msgspec
 from .envelope import Envelope
 from .model import Report
 
-PackageKind = Literal["wheel", "jar", "zip", "npm", "tar", "deb", "image", "root", "folder", "file"]
+PackageKind = Literal["wheel", "jar", "zip", "npm", "tar", "deb", "rpm", "image", "root", "folder", "file"]
 MemberOutcome = Literal["hardened", "already hardened", "refused", "dropped", "foreign"]
 
 
@@ -20,7 +20,7 @@ class PackageFile(msgspec.Struct, frozen=True):
 
 
 class Member(msgspec.Struct, frozen=True, kw_only=True):
-    """An ELF file that holds crypto, or that could not be examined for it."""
+    """An ELF file or a packed file that holds crypto, or that could not be examined for it."""
 
     path: str  # in the package. "!/" leads into an archive that is itself a member.
     links: list[str] = []  # its other names, by hard link

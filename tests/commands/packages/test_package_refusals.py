@@ -158,12 +158,11 @@ def test_damage_anywhere_gives_no_traceback(packages):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"\xed\xab\xee\xdb" + bytes(99), "RPM.*give the folder"),
         (tar({".PKGINFO": b""}), "Alpine"),
         (tar({"info/index.json": b""}), "conda"),
         (zipped({"AndroidManifest.xml": b""}), "Android"),
     ],
-    ids=["rpm", "apk", "conda", "android"],
+    ids=["apk", "conda", "android"],
 )
 def test_a_kind_whose_checksums_would_not_be_renewed(refused, content, cause):
     refused(cause, saved("package", content))

@@ -234,12 +234,6 @@ def test_a_program_with_crypto_of_its_own(command, binaries):
     assert secrets_left("out/bin/main") == 0
 
 
-def test_other_archives_in_a_folder_are_named_and_not_opened(command, binaries):
-    members = {"a.tar": packing.tar({"v.so": binaries.vendor}), "b.whl": packing.zipped({"v.so": binaries.vendor})}
-    assert "not opened, so give any that matters on its own: a.tar" in command(packing.unpacked("in", members), *REPORT)
-    assert outcomes() == {"b.whl!/v.so": "hardened"}
-
-
 def test_a_checksum_that_was_wrong_is_not_made_right(command, binaries):
     members = packing.with_dist_info({"v.so": b"what the vendor shipped"}) | {"v.so": binaries.vendor}
     assert "had a wrong checksum for v.so" in command(saved("a.whl", packing.zipped(members)), "-o", "out/")

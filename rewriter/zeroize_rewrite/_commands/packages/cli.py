@@ -18,7 +18,7 @@ _ONLY_FOR_PACKAGES = ("add", "drop", "drop_signatures", "no_heap_wipe", "max_gib
 
 
 def add_package_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("packages: a wheel, jar, npm tarball, .deb, folder or container image")
+    group = parser.add_argument_group("packages: a wheel, jar, npm tarball, .deb, RPM, folder or container image")
     group.add_argument("--in-place", action="store_true", help="replace the files, and keep them for `restore`")
     group.add_argument("--root", metavar="DIR", help="take dependencies from this root file system, not this machine")
     group.add_argument("--add", action="append", metavar="GLOB", help="harden these members too")

@@ -113,7 +113,7 @@ def _describe(finding: Finding, survey: TreeSurvey, package: Identity | None) ->
         links=links,
         sha256=finding.sha256,
         outcome=finding.outcome,
-        reason=finding.reason,
+        reason=finding.reason and printable_path(finding.reason),
         why_not=finding.why_not and printable_path(finding.why_not),
         package_name=name,
         package_version=version,

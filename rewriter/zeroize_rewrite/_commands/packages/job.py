@@ -1,6 +1,7 @@
 """One package, which is opened and surveyed, then hardened, then written."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from .formats.oci import is_image
 from .harden import TreeHardener, TreeResult
 from .identity import printable_identity
 from .in_place import InPlace
-from .opening import OpenPackage, is_package, open_archive
+from .opening import OpenPackage, carries_code, is_archive, open_archive
 from .outputs import copy_file
 from .request import PackageRequest
 from .survey import Finding, Surveyor
@@ -30,7 +31,8 @@ from .tree import Tree
 from .workspace import Workspace
 
 _DETACHED_SIGNATURES = (".asc", ".sig", ".sigstore", ".sigstore.json", ".minisig")
-_RPM_DATABASES = ("var/lib/rpm", "usr/lib/sysimage/rpm")
+_RPM_DATABASE = re.compile(r"(var/lib|usr/lib/sysimage|usr/share)/rpm/(rpmdb\.sqlite|Packages(\.db)?)")
+_SKOPEO_DIR = "Directory Transport Version"
 
 
 class PackageJob:
@@ -38,7 +40,7 @@ class PackageJob:
         self, path: Path, output: Path, request: PackageRequest, surveyor: Surveyor, workspace: Workspace
     ) -> None:
         self.path, self.output, self._request, self._workspace = path, output, request, workspace
-        self._is_archive = not path.is_dir() and (is_package(path) or not request.in_place)
+        self._is_archive = not path.is_dir() and (is_archive(path) or not (request.in_place or carries_code(path)))
         self._place = InPlace(path) if request.in_place else None
         self._on_disk = self._list_files()
         self._stock = self._on_disk.files[0].source if self._on_disk.only else path
@@ -48,6 +50,11 @@ class PackageJob:
             self._package = OpenPackage(FolderContainer(self._on_disk), "folder" if path.is_dir() else "file")
         tree = self._package.container.tree
         self.contents: Contents
+        if tree.text("version").startswith(_SKOPEO_DIR) and "manifest.json" in tree.by_name:
+            raise InputError(
+                "it is an image in the dir: form, which is not supported;"
+                " convert it with `skopeo copy dir:FOLDER oci:NEW:TAG`, and give NEW"
+            )
         if self._package.kind != "file" and is_image(tree):
             if self._package.kind not in ("folder", "tar"):
                 raise InputError("it holds a container image; unpack it, and give the folder")
@@ -55,7 +62,7 @@ class PackageJob:
         else:
             self.contents = FileContents([surveyor.survey(tree, workspace, takes_all=bool(tree.only))])
         self.chosen = [finding for survey in self.contents.surveys for finding in survey.chosen()]
-        signatures = [*self.contents.signatures, *(self._package.container.signatures if self.chosen else ())]
+        signatures = [*self.contents.signatures, *self._package.container.broken_signatures(self._changing())]
         if signatures and not request.drops_signatures:
             raise InputError(
                 f"it is signed ({signatures[0]}), and hardening would break the signature;"
@@ -75,11 +82,11 @@ class PackageJob:
             self._content = self._workspace.new_path()
             container.write(result.changes, self._content)
             result.renewed += container.renewed
-            result.dropped_signatures += container.signatures
+            result.dropped_signatures += container.broken_signatures(result.changes)
         return self._report()
 
     def write_copy(self, target: Path) -> None:
-        if self._is_archive:
+        if not self.path.is_dir():
             copy_file(self._content, self.path, target)
         else:
             self._package.container.write(self._result.changes, target)
@@ -93,6 +100,13 @@ class PackageJob:
             surveys = self.contents.surveys[0].with_inner()
             seen = {each.prefix + found.file.name: found.sha256 for each in surveys for found in each.findings}
         self._place.commit(self._on_disk, changes, self._result.renewed, seen, gaps)
+
+    def _changing(self) -> set[str]:
+        """The names in the package's own tree that are to be hardened, or that lead to such a file."""
+        surveys = self.contents.surveys
+        files = [each.file for survey in surveys for each in survey.findings if each.outcome == "hardened"]
+        files += [each.file for survey in surveys for each in survey.inner if each.survey.chosen()]
+        return {name for file in files for name in file.names}
 
     def _list_files(self) -> Tree:
         place = self.path.resolve()
@@ -109,8 +123,8 @@ class PackageJob:
         """If a file that is named on its own is refused, the whole command fails."""
         for content in filter(None, self._result.changes.values()):
             return content
-        for member in self._result.members:
-            raise InputError(member.why_not or f"it is {member.outcome}")
+        if members := self._result.members:
+            raise InputError(". Also, ".join(member.why_not or f"it is {member.outcome}" for member in members))
         raise InputError("it is neither a package nor a file that can be hardened; see docs/commands.md")
 
     def _report(self) -> PackageReport:
@@ -162,15 +176,23 @@ class PackageJob:
 
     def _notes(self) -> Iterator[str]:
         surveys = [each for survey in self.contents.surveys for each in survey.with_inner()]
-        if unopened := [name for survey in surveys for name in survey.unopened]:
-            yield f"archives in it were not opened, so give any that matters on its own: {some(unopened)}"
+        if static := [name for survey in surveys for name in survey.static_libraries]:
+            yield f"static libraries stay as they are, so harden the programs that are linked from them: {some(static)}"
         if not self._result.changes:
             return
         for beside in (f"{self.path}{ending}" for ending in _DETACHED_SIGNATURES):
             if os.path.isfile(beside):
                 yield f"{beside} is a signature of the stock file, and does not fit the hardened one"
-        if any(name.startswith(_RPM_DATABASES) for each in self.contents.surveys for name in each.tree.by_name):
-            yield "RPM's database is not renewed, so `rpm --verify` will list the hardened files"
+        databases = [
+            name for each in self.contents.surveys for name in each.tree.by_name if _RPM_DATABASE.fullmatch(name)
+        ]
+        if databases:
+            stale = dict.fromkeys(member.path.partition("!/")[0] for member in self._result.members if member.report)
+            if stale:
+                yield (
+                    f"{databases[0]} keeps the vendors' signed digests, so `rpm --verify` will list {some(stale, 2)};"
+                    " to avoid that, install hardened RPMs"
+                )
         if self._package.kind == "wheel" and self.output.name != self.path.name:
             yield f"pip reads a wheel's name, so keep the form of {self.path.name}"
         if self._place is None and os.geteuid() and self._on_disk.owners - {os.geteuid()}:

@@ -6,6 +6,7 @@ DEFAULT_MAX_GIB = 8
 MOST_MEMBERS = 1_000_000
 MOST_FOLDERS_DEEP = 256
 MOST_ARCHIVES_DEEP = 4
+MOST_PACKINGS_DEEP = 8  # in a file that is only examined, where a .deb or a compressed cpio archive counts twice
 
 
 class UnsafeArchiveError(InputError):
@@ -16,17 +17,21 @@ class Quota:
     """A package shares one quota with its layers and inner archives. Each member is counted before it is read."""
 
     def __init__(self, max_gib: float) -> None:
-        self._max_gib = max_gib
+        self.max_gib = max_gib
         self._bytes = self._members = 0
 
     def spend(self, size: int, members: int = 1) -> None:
         self._bytes += size
         self._members += members
-        if self._bytes > self._max_gib * (1 << 30):
+        self.check(0, 0)
+
+    def check(self, size: int, members: int) -> None:
+        """Refuses at once what an archive says that it will unpack to."""
+        if self._bytes + size > self.max_gib * (1 << 30):
             raise UnsafeArchiveError(
-                f"it unpacks to more than the limit of {self._max_gib:g} GiB; raise that with --max-gib"
+                f"it unpacks to more than the limit of {self.max_gib:g} GiB; raise that with --max-gib"
             )
-        if self._members > MOST_MEMBERS:
+        if self._members + members > MOST_MEMBERS:
             raise UnsafeArchiveError(
                 f"it has more than the limit of {MOST_MEMBERS:,} members; unpack it, and give the folder"
             )

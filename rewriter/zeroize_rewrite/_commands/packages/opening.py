@@ -9,6 +9,7 @@ from typing import Literal
 
 from zeroize_analysis.elf.structures import ELF_MAGIC
 
+from zeroize_rewrite._core.packed import AR, packing_of
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.package import PackageKind
 from zeroize_rewrite._system.linking import read_head
@@ -16,14 +17,17 @@ from zeroize_rewrite._system.linking import read_head
 from .formats.compression import PLAIN, compression_of, damage_refused
 from .formats.container import Container
 from .formats.deb import DEB_MAGIC, DebContainer
-from .formats.tars import TarContainer
+from .formats.rpm import RpmContainer
+from .formats.rpm_header import RPM_MAGIC
+from .formats.tars import TarContainer, holds_tar
 from .formats.zips import ZipContainer
 from .identity import jar_identity, npm_folder, npm_identity, wheel_identity
+from .limits import DEFAULT_MAX_GIB, Quota
 from .listings import Identity
+from .packed_code import packed_code
 from .tree import Tree
 from .workspace import Workspace
 
-_RPM_MAGIC, _TAR_MAGIC, _TAR_MAGIC_AT = b"\xed\xab\xee\xdb", b"ustar", 257
 # By a member that only they have. Their checksums are not renewed, so a copy would not install.
 _OTHER_PACKAGES = {
     ".PKGINFO": "an Alpine or Arch package",
@@ -43,7 +47,21 @@ class OpenPackage:
 
 
 def is_package(path: Path | str) -> bool:
-    return os.path.isdir(path) or (os.path.isfile(path) and _format_of(Path(path)) is not None)
+    return os.path.isdir(path) or (os.path.isfile(path) and (is_archive(Path(path)) or carries_code(Path(path))))
+
+
+def is_archive(path: Path) -> bool:
+    """It may be of a kind that `open_archive` refuses."""
+    if read_head(path).startswith(ELF_MAGIC):
+        return False
+    return _format_of(path) is not None or packing_of(path) not in (None, AR)  # a static library has its own refusal
+
+
+def carries_code(path: Path) -> bool:
+    """Whether appended files leave a gap in this program, which only a package's report can tell."""
+    packing = packing_of(path) if read_head(path).startswith(ELF_MAGIC) else None
+    found = packing and not packing.is_stub and packed_code(path, path.name, Quota(DEFAULT_MAX_GIB))
+    return bool(found and found.gap)
 
 
 def _format_of(path: Path) -> Literal["deb", "rpm", "zip", "tar"] | None:
@@ -52,14 +70,13 @@ def _format_of(path: Path) -> Literal["deb", "rpm", "zip", "tar"] | None:
         return None
     if head.startswith(DEB_MAGIC):
         return "deb"
-    if head.startswith(_RPM_MAGIC):
+    if head.startswith(RPM_MAGIC):
         return "rpm"
     if head.startswith((b"PK\3\4", b"PK\5\6")) or (head.startswith(b"#!") and zipfile.is_zipfile(path)):
         return "zip"
-    compression = compression_of(path)
-    with suppress(InputError), damage_refused(), path.open("rb") as file, compression.reader(file) as stream:
-        return "tar" if stream.read(_TAR_MAGIC_AT + len(_TAR_MAGIC))[_TAR_MAGIC_AT:] == _TAR_MAGIC else None
-    return None if compression is PLAIN else "tar"  # for the message that it is damaged
+    with suppress(InputError), damage_refused():
+        return "tar" if holds_tar(path) else None
+    return None if compression_of(path) is PLAIN else "tar"  # for the message that it is damaged
 
 
 def open_archive(path: Path, shown: str, workspace: Workspace) -> OpenPackage:
@@ -72,8 +89,11 @@ def open_archive(path: Path, shown: str, workspace: Workspace) -> OpenPackage:
         case "tar":
             return _open_tar(path, shown, workspace)
         case "rpm":
-            raise InputError(f"it is an RPM package, {_INSTALL_IT}")
-    raise InputError("it is not a wheel, a jar, a .deb, a tar or zip archive, an image or a folder")
+            rpm = RpmContainer(path, shown, workspace)
+            return OpenPackage(rpm, "rpm", rpm.identity)
+    if packing := packing_of(path):
+        raise InputError(f"it is {packing.what}, which cannot be hardened as it is; {packing.advice}")
+    raise InputError("it is not a wheel, a jar, a .deb, an RPM, a tar or zip archive, an image or a folder")
 
 
 def open_zip(path: Path, shown: str, workspace: Workspace) -> OpenPackage:

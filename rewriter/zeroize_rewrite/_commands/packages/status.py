@@ -10,7 +10,7 @@ from zeroize_rewrite._progress import SILENT
 
 from .in_place import InPlace
 from .limits import DEFAULT_MAX_GIB, Quota
-from .survey import Surveyor
+from .survey import Finding, Surveyor
 from .tree import Tree
 from .workspace import Workspace
 
@@ -55,8 +55,13 @@ def _new_crypto(place: InPlace, known: set[str]) -> Iterator[str]:
         workspace = Workspace(Path(folder), Quota(DEFAULT_MAX_GIB))
         tree = Tree(place.folder, "")
         for survey in Surveyor((), (), SILENT).survey(tree, workspace).with_inner():
-            for finding in (each for each in survey.findings if each.outcome == "hardened"):
+            for finding in (each for each in survey.findings if each.outcome == "hardened" or _is_packed_gap(each)):
                 paths = [survey.prefix + name for name in finding.file.names]
                 is_seen = any(place.journal.seen.get(path) == finding.sha256 for path in paths)
                 if not is_seen and paths[0].partition("!/")[0] not in known:
-                    yield f"{paths[0]} has {finding.reason}, and is not hardened"
+                    what = f"has {finding.reason}" if finding.reason else "may hold crypto"
+                    yield f"{paths[0]} {what}, and is not hardened"
+
+
+def _is_packed_gap(finding: Finding) -> bool:
+    return finding.is_packed and finding.outcome == "refused"

@@ -14,7 +14,12 @@ from zeroize_rewrite._reports.text import clipped, counted, some
 _MEMBERS_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN, _FILES_SHOWN = 5, 3, 2, 2
 _LONGEST_PATH, _LONGEST_REASON, _LONGEST_TEXT = 60, 50, 230
 _LEFT = {"already hardened": "already hardened", "dropped": "dropped", "foreign": "for other processors or systems"}
-_INSTALL = {"wheel": "pip install --force-reinstall --no-deps", "npm": "npm install", "deb": "dpkg --install"}
+_INSTALL = {
+    "rpm": "rpm --reinstall",
+    "wheel": "pip install --force-reinstall --no-deps",
+    "npm": "npm install",
+    "deb": "dpkg --install",
+}
 
 
 def package_failures(reports: Sequence[PackageReport], strict: bool) -> list[str]:

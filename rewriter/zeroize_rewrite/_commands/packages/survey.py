@@ -19,12 +19,10 @@ from .formats.zips import is_inner_archive, may_hold_elf
 from .heap_wipe import HeapUsers
 from .limits import MOST_ARCHIVES_DEEP, UnsafeArchiveError
 from .opening import OpenPackage, open_zip
+from .packed_code import PackedCode, packed_code
 from .platforms import is_elf_code, platform_by_header, platform_by_linking
 from .tree import Tree, TreeFile
 from .workspace import Workspace
-
-# No program loads code from these as they are, and whoever unpacks one may know its checksum.
-_UNOPENED = (".deb", ".rpm", ".apk", ".conda", ".gem", ".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.zst")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +33,7 @@ class Finding:
     reason: str | None = None
     why_not: str | None = None
     is_named: bool = False
+    is_packed: bool = False  # it is about the files that this one holds
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class TreeSurvey:
     providers: defaultdict[str, list[Provider]] = field(default_factory=lambda: defaultdict(list))
     heap_users: HeapUsers = field(default_factory=HeapUsers)
     gaps: list[str] = field(default_factory=list)
-    unopened: list[str] = field(default_factory=list)
+    static_libraries: list[str] = field(default_factory=list)
 
     def with_inner(self) -> Iterator["TreeSurvey"]:
         yield self
@@ -92,11 +91,11 @@ class Surveyor:
             if platform := platform_by_header(file.name, head):
                 found.findings.append(_finding(file, "foreign", why_not=f"it is built for {platform}"))
             elif is_elf_code(head) and not file.name.endswith(".debug"):
-                found.findings += filter(None, [self._examine(file, found, takes_all)])
-            elif head and any(map(is_inner_archive, file.names)):
-                self._enter(file, found, workspace)
-            elif head and file.name.lower().endswith(_UNOPENED):
-                found.unopened.append(prefix + file.name)
+                packed = self._search_packed(file, found, workspace)
+                if not (packed and packed.packing.is_stub):
+                    found.findings += filter(None, [self._examine(file, found, takes_all)])
+            elif head and not (any(map(is_inner_archive, file.names)) and self._enter(file, found, workspace)):
+                self._search_packed(file, found, workspace)
         return found
 
     def check_all_matched(self) -> None:
@@ -139,11 +138,12 @@ class Surveyor:
             return _finding(file, "dropped", reason)
         return replace(_finding(file, "hardened", reason), is_named=is_added)
 
-    def _enter(self, file: TreeFile, found: TreeSurvey, workspace: Workspace) -> None:
+    def _enter(self, file: TreeFile, found: TreeSurvey, workspace: Workspace) -> bool:
+        """Returns False for a jar or a wheel that has no library of its own to harden."""
         path = found.prefix + file.name
         try:
             if not may_hold_elf(file.source):
-                return
+                return False
             if found.prefix.count("!/") >= MOST_ARCHIVES_DEEP:
                 raise InputError(f"it lies deeper than the limit of {MOST_ARCHIVES_DEEP} archives")
             package = open_zip(file.source, f"{found.tree.shown}{file.name}!/", workspace)
@@ -152,8 +152,32 @@ class Surveyor:
         except InputError as error:
             if not self._matches(self._drops, [path]):
                 found.gaps.append(f"{path} was not examined: {error}")
-            return
+            return True
         found.inner.append(InnerArchive(file, package, self.survey(package.container.tree, workspace, f"{path}!/")))
+        return True
+
+    def _search_packed(self, file: TreeFile, found: TreeSurvey, workspace: Workspace) -> PackedCode | None:
+        paths = [found.prefix + name for name in file.names]
+
+        def is_dropped(inner: str) -> bool:
+            return self._matches(self._drops, [f"{path}!/{inner}" for path in paths])
+
+        packed = packed_code(file.source, file.name, workspace.search_quota, is_dropped)
+        if packed is None:
+            return None
+        found.examined += packed.examined
+        if packed.has_objects:
+            found.static_libraries.append(paths[0])
+        outcome: MemberOutcome
+        if self._matches(self._drops, paths) and packed.gap:
+            outcome = "dropped"
+        elif packed.gap or packed.dropped or packed.hardened:
+            outcome = "refused" if packed.gap else "dropped" if packed.dropped else "already hardened"
+        else:
+            return packed
+        why_not = packed.gap if outcome == "refused" else None
+        found.findings.append(replace(_finding(file, outcome, packed.reason, why_not), is_packed=True))
+        return packed
 
     def _matches(self, globs: Sequence[str], paths: Sequence[str], soname: str | None = None) -> bool:
         """A glob with a slash is for the whole path. Any other is for a name or a SONAME."""

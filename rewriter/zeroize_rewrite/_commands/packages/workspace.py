@@ -9,6 +9,7 @@ from .limits import Quota
 class Workspace:
     def __init__(self, folder: Path, quota: Quota) -> None:
         self.quota = quota
+        self.search_quota = Quota(quota.max_gib)  # for packed files that are only examined; passing it is a gap
         self._paths = (folder / str(number) for number in count())
 
     def new_path(self) -> Path:

@@ -1,7 +1,7 @@
 """What every format offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from zeroize_rewrite._commands.packages.tree import Changes, Tree
@@ -12,6 +12,10 @@ class Container(ABC):
         self.tree = tree
         self.signatures = signatures  # any change would break them, so `write` leaves them out
         self.renewed: list[str] = []  # by `write`: lists of checksums that lie outside the tree
+
+    def broken_signatures(self, changes: Collection[str]) -> list[str]:
+        """The signatures that `write` leaves out, if the files with these names change."""
+        return list(self.signatures) if changes else []
 
     @abstractmethod
     def write(self, changes: Changes, target: Path) -> None:

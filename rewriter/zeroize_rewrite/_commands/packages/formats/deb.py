@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 import arpy
 
@@ -14,6 +16,7 @@ from zeroize_rewrite._commands.packages.tree import Changes
 from zeroize_rewrite._commands.packages.workspace import Workspace
 from zeroize_rewrite._errors import InputError
 
+from .compression import damage_refused
 from .container import Container
 from .tars import TarContainer
 
@@ -90,18 +93,24 @@ def _kibibytes(path: Path | None) -> int:
     return -(-path.stat().st_size // 1024) if path else 0
 
 
+def ar_members(file: IO[bytes]) -> Iterator[Any]:
+    """Use it under `damage_refused`."""
+    try:
+        for member in arpy.Archive(fileobj=file):
+            if not 0 <= member.header.size <= os.fstat(file.fileno()).st_size - member.header.file_offset:
+                raise ValueError("a member's size does not fit the file")
+            yield member
+    except (arpy.ArchiveFormatError, arpy.ArchiveAccessError, TypeError) as error:
+        raise ValueError(error.args[0]) from None
+
+
 def _read_parts(path: Path, workspace: Workspace) -> list[DebPart]:
     parts = []
-    with path.open("rb") as file:
-        try:
-            for member in arpy.Archive(fileobj=file):
-                if member.header.size < 0:
-                    raise arpy.ArchiveFormatError("a part's size is negative")
-                workspace.quota.spend(member.header.size)
-                header = os.pread(file.fileno(), _AR_HEADER, member.header.offset)
-                parts.append(DebPart(os.fsdecode(member.header.name), header, workspace.new_path()))
-                with parts[-1].content.open("wb") as content:
-                    shutil.copyfileobj(member, content)
-        except (arpy.ArchiveFormatError, arpy.ArchiveAccessError, ValueError, TypeError) as error:
-            raise InputError(f"it is truncated or damaged ({error.args[0]}); get an intact copy") from None
+    with damage_refused(), path.open("rb") as file:
+        for member in ar_members(file):
+            workspace.quota.spend(member.header.size)
+            header = os.pread(file.fileno(), _AR_HEADER, member.header.offset)
+            parts.append(DebPart(os.fsdecode(member.header.name), header, workspace.new_path()))
+            with parts[-1].content.open("wb") as content:
+                shutil.copyfileobj(member, content)
     return parts

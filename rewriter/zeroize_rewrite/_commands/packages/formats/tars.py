@@ -9,11 +9,12 @@ import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from zeroize_rewrite._commands.packages.limits import Quota
 from zeroize_rewrite._commands.packages.tree import Changes, Tree
 from zeroize_rewrite._commands.packages.workspace import Workspace
+from zeroize_rewrite._core.packed import is_tar
 
 from .compression import compression_of, damage_refused
 from .container import Container
@@ -71,39 +72,65 @@ class _Forward:
             yield chunk
 
 
-def unpack_tar(path: Path, stage: Stage, quota: Quota, earlier: Mapping[str, TarMember] | None = None) -> Unpacked:
-    """`earlier` are the members of the layers below."""
-    members, end = dict(earlier or {}), 0
-    with damage_refused(), path.open("rb") as file, compression_of(path).reader(file) as stream:
-        # `umoci insert` ends a layer right after its last byte. Its digest shows whether it is whole.
-        source: Any = _Forward(stream, may_lack_padding=stage.is_image)
-        source.limit = _LONGEST_HEADER
-        with tarfile.TarFile(fileobj=source) as archive:
-            for header in archive:
-                if header.size < 0:
-                    raise tarfile.ReadError("a member's size is negative")
-                quota.spend(header.offset_data - end + header.size)
-                member, end = TarMember(header, archive.offset), archive.offset
-                source.limit = end + _LONGEST_HEADER
-                if stage.apply_whiteout(header.name):
-                    continue
-                if header.islnk():
-                    name, target = stage.add_hard_link(header.name, header.linkname)
-                    members[name] = members[target]
-                elif header.isdir():
-                    members[stage.add_folder(header.name)] = member
-                elif header.issym():
-                    members[stage.add_symlink(header.name, header.linkname)] = member
-                else:  # a device or a pipe becomes an empty file
-                    members[stage.add_file(header.name, archive.extractfile(header) or io.BytesIO())] = member
+def holds_tar(path: Path, start: int = 0) -> bool:
+    """It may be compressed."""
+    with path.open("rb") as file:
+        file.seek(start)
+        with compression_of(path, start).reader(file) as stream:
+            return is_tar(stream.read(_BLOCK))
+
+
+class TarReader:
+    """Gives each member in turn, and then checks that nothing follows the last."""
+
+    def __init__(self, stream: IO[bytes], quota: Quota, may_lack_padding: bool) -> None:
+        self._quota, self.end = quota, 0
+        self.source = _Forward(stream, may_lack_padding)
+        self.source.limit = _LONGEST_HEADER
+        self._archive = tarfile.TarFile(fileobj=cast(Any, self.source))
+
+    def __iter__(self) -> Iterator[TarMember]:
+        source = self.source
+        for header in self._archive:
+            if header.size < 0:
+                raise tarfile.ReadError("a member's size is negative")
+            self._quota.spend(header.offset_data - self.end + header.size)
+            self.end = self._archive.offset
+            source.limit = self.end + _LONGEST_HEADER
+            yield TarMember(header, self.end)
         # tarfile takes a damaged header for the end. Reading on also makes the compression check its sum.
         source.limit = None
-        rest = source.last if source.tell() > end else b""
+        rest = source.last if source.tell() > self.end else b""
         while not rest.strip(b"\0") and (rest := source.read(_CHUNK)):
-            quota.spend(len(rest), members=0)
+            self._quota.spend(len(rest), members=0)
         if rest:
-            raise tarfile.ReadError(f"the header at byte {end} is not valid")
-    return Unpacked(members, end, source.digest.hexdigest())
+            raise tarfile.ReadError(f"the header at byte {self.end} is not valid")
+
+    def content(self, member: TarMember) -> IO[bytes]:
+        """A device or a pipe is empty."""
+        return self._archive.extractfile(member.header) or io.BytesIO()
+
+
+def unpack_tar(path: Path, stage: Stage, quota: Quota, earlier: Mapping[str, TarMember] | None = None) -> Unpacked:
+    """`earlier` are the members of the layers below."""
+    members = dict(earlier or {})
+    with damage_refused(), path.open("rb") as file, compression_of(path).reader(file) as stream:
+        # `umoci insert` ends a layer right after its last byte. Its digest shows whether it is whole.
+        reader = TarReader(stream, quota, may_lack_padding=stage.is_image)
+        for member in reader:
+            header = member.header
+            if stage.apply_whiteout(header.name):
+                continue
+            if header.islnk():
+                name, target = stage.add_hard_link(header.name, header.linkname)
+                members[name] = members[target]
+            elif header.isdir():
+                members[stage.add_folder(header.name)] = member
+            elif header.issym():
+                members[stage.add_symlink(header.name, header.linkname)] = member
+            else:
+                members[stage.add_file(header.name, reader.content(member))] = member
+    return Unpacked(members, reader.end, reader.source.digest.hexdigest())
 
 
 def write_member(output: IO[bytes], stock: tarfile.TarInfo, content: Path | None = None) -> None:

@@ -37,7 +37,7 @@ def is_inner_archive(name: str) -> bool:
 
 def may_hold_elf(path: Path) -> bool:
     """Looks without unpacking, since few of the hundreds of jars in a Java application hold native code."""
-    with _opened(path) as archive:
+    with opened_zip(path) as archive:
         for member in archive.infolist():
             if is_inner_archive(member.filename):
                 return True
@@ -51,7 +51,7 @@ def may_hold_elf(path: Path) -> bool:
 class ZipContainer(Container):
     def __init__(self, path: Path, shown: str, workspace: Workspace) -> None:
         self._path, stage = path, Stage(workspace.new_path())
-        with _opened(path) as archive:
+        with opened_zip(path) as archive:
             members = archive.infolist()
             workspace.quota.spend(sum(member.file_size for member in members), len(members))
             self._names = [_unpack(archive, member, stage) for member in members]
@@ -68,7 +68,7 @@ class ZipContainer(Container):
     def write(self, changes: Changes, target: Path) -> None:
         if twice := sorted(self._ambiguous & changes.keys()):
             raise InputError(f"it has two different members named {twice[0]}; remove the one that is not used")
-        with _opened(self._path) as stock, self._path.open("rb") as file, target.open("wb") as output:
+        with opened_zip(self._path) as stock, self._path.open("rb") as file, target.open("wb") as output:
             # An executable jar starts with a script.
             output.write(file.read(min(member.header_offset for member in stock.infolist())))
             with zipfile.ZipFile(output, "w") as archive, warnings.catch_warnings(action="ignore"):  # of equal names
@@ -79,9 +79,9 @@ class ZipContainer(Container):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+def opened_zip(path: Path, names_in: str | None = "utf-8") -> Iterator[zipfile.ZipFile]:
     """Java and Info-ZIP write names in UTF-8 without always saying so."""
-    with damage_refused(), zipfile.ZipFile(path, metadata_encoding="utf-8") as archive:
+    with damage_refused(), zipfile.ZipFile(path, metadata_encoding=names_in) as archive:
         if any(member.flag_bits & _ENCRYPTED for member in archive.infolist()):
             raise InputError("it is encrypted; unpack it, and give the folder")
         # zipfile puts no bound on what one read of the other methods unpacks to.
