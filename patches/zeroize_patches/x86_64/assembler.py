@@ -228,7 +228,8 @@ class Assembly:
     def _embed(self, target: str, names: Sequence[str]) -> None:
         if missing := set(names) - embedded.pieces(target).keys():
             raise EncodingError(f"the {target} does not define {min(missing)}")
-        for piece in embedded.reached(target, [*names, *(label for _, _, label in self._references)]):
+        undefined = {label for _, _, label in self._references} - self.labels.keys()
+        for piece in embedded.reached(target, [*names, *undefined]):
             if all(self._embedded.get(label) == piece.source for label in piece.labels):
                 continue
             if twice := piece.labels.keys() & (self.labels.keys() | self.variables.keys()):

@@ -3,7 +3,7 @@
 Put it in a folder of zeroize_patches/runtime whose target.toml says `kind = "embedded"`. Then, in the assembly:
 
     call @find_block               a function of the C, by the psABI; or one of its variables
-    .embed TARGET[, NAME, ...]     links here what the lines so far refer to, each NAME, and all that those reach
+    .embed TARGET[, NAME, ...]     links here what is undefined so far, each NAME, and all that those reach
 
 So name in `.embed` whatever only later lines use. A piece that an earlier `.embed` has linked is not linked again. The
 place matters as it does for any routine (see runtime._in_order): a target belongs with the options' routines.

@@ -47,6 +47,7 @@ _STUBS_A_ROUTINE = 32
 def assemble(additions: Additions) -> Assembly:
     assembly = Assembly()
     assembly.redirects = {hex(patch.real): partial.body_label(patch.real) for patch in additions.entry_patches}
+    assembly.redirects |= isolation_parts.redirects(additions.settings.isolation)
     options = *_options(additions), *release_wipes.routines(additions.release_wipes)
     for source in (*_outside_the_boundary(additions), *_shared(additions), *options, *_in_order(additions)):
         assembly.add(source)

@@ -12,7 +12,6 @@ READ_WRITE = 3
 O_CLOEXEC = 0x80000
 PRIVATE_ANONYMOUS = 0x22
 SYSCALL_FAILED = -4095  # as unsigned, this and above
-_STDERR, _SIGABRT, _UNBLOCK = 2, 6, 1
 
 
 def system_call(number: int) -> str:
@@ -33,54 +32,18 @@ def saving(*registers: str) -> tuple[str, str]:
 
 
 def die(name: str, reason: str) -> str:
+    """A routine that ends the process. An `.embed` of a target that uses runtime/services must follow."""
     message = f"zeroize-rewrite: {reason}\n".encode()
     return f"""
     .routine {name}
         .outermost
-        mov edi, {_STDERR}
-        lea rsi, [rip + @{name}.message]
-        mov edx, {len(message)}
-        mov eax, {WRITE}
-        syscall
-        push {1 << _SIGABRT - 1}        ; an isolated call may have blocked it
-        mov edi, {_UNBLOCK}
-        mov rsi, rsp
-        xor edx, edx
-        mov r10d, 8
-        {system_call(SIGPROCMASK)}
-        mov eax, {GETPID}
-        syscall
-        mov edi, eax
-        mov esi, {_SIGABRT}
-        mov eax, {KILL}
-        syscall
+        lea rdi, [rip + @{name}.message]
+        mov esi, {len(message)}
+        call @die
         ud2
     {name}.message:
         .constant {message.hex()}
     """
-
-
-def map_zeros(size: int) -> str:
-    """New memory in rax, or a jump to `out_of_memory`."""
-    return f"""
-        .scratch rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
-        xor edi, edi
-        mov esi, {size}
-        mov edx, {READ_WRITE}
-        mov r10d, {PRIVATE_ANONYMOUS}
-        mov r8, -1
-        xor r9d, r9d
-        mov eax, {MMAP}
-        syscall
-        cmp rax, {SYSCALL_FAILED}
-        jae @out_of_memory
-        .end_scratch
-    """
-
-
-def frame_rule(start: str) -> str:
-    """The unwind rule that `start` leaves, for code that lies past the routine's `ret`."""
-    return start.splitlines()[-1]
 
 
 def keeping(*registers: str, room: int = 0) -> tuple[str, str]:

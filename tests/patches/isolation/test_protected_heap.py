@@ -1,11 +1,15 @@
 """--isolate-heap: what a library allocates lies under its key, and programs behave as before."""
 
 import os
+import shutil
 import signal
 import subprocess
+import tarfile
+from pathlib import Path
 
 import pytest
-from support.building import DRIVERS, INCLUDES, SUPPORT, header, tool
+from support.building import DRIVERS, GCC, INCLUDES, SUPPORT, header, tool
+from support.kernel import run_under_qemu
 from support.processor import needs_keys
 from zeroize_rewrite import InputError, verify
 from zeroize_rewrite._system.locate import search
@@ -20,6 +24,18 @@ isolate = false
 [[function]]
 match = "*"
 most_stack_bytes = 64
+"""
+# Commit ff46629 hardened samples/isolation/vault.cpp as the fixture below does.
+RELEASED = Path(__file__).parents[2] / "released/shared-heap.tar.xz"
+SHARING = """
+import ctypes, sys
+files = [ctypes.CDLL(path) for path in sys.argv[1:]]
+for file in files:
+    file.make_key.restype = ctypes.c_void_p
+for maker, dropper in (files, files[::-1]):
+    key = maker.make_key(0, 400)
+    dropper.drop(ctypes.c_void_p(key))
+    print(maker.holds_nothing(ctypes.c_void_p(key), 400), dropper.make_key(0, 400) == key, maker.grows_a_string())
 """
 
 
@@ -75,6 +91,31 @@ def test_a_block_is_freed_on_either_side(stock, hardened, play, flags):
 
 def test_a_block_is_freed_on_either_side_under_another_allocator(hardened, play):
     assert play(hardened.path, "crossing", LD_PRELOAD=str(search("libjemalloc.so.2"))) == "1\n1\n7424\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["read", "results", "own_thread", "crossing", "threads"])
+def test_with_keys_under_qemu(stock, hardened, driver, play, tmp_path, scenario):
+    expected = play(stock, scenario).replace("readable", "SEGV_PKUERR")
+    assert run_under_qemu(tmp_path, [driver(), hardened.path, scenario]) == expected
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["it founds", "it joins"])
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_released_library_shares_the_heap(hardened, tmp_path, order, at_once):
+    with tarfile.open(RELEASED) as archive:
+        archive.extractall(tmp_path, filter="data")
+    files = [str(tmp_path / "libreleased.so"), str(hardened.path)][::order]
+    command, preloads = ["/usr/bin/python3", "-c", SHARING, *files], " ".join(files[::-1]) if at_once else ""
+    done = subprocess.run(command, env={"LD_PRELOAD": preloads}, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("1 True 7424\n" * 2, "")
+
+
+def test_a_hook_is_not_taken_for_an_allocator_that_can_measure(workshop, hardened, tmp_path):
+    allocator, second = workshop.library("bump_allocator", GCC, "-fno-builtin"), shutil.copy(hardened.path, tmp_path)
+    preloads = {"LD_PRELOAD": f"{allocator} {hardened.path} {second}"}
+    done = subprocess.run(["/bin/true"], env=preloads, capture_output=True, text=True, check=True)
+    assert done.stderr.count("freed without being wiped") == 2
 
 
 def test_a_freed_block_is_wiped(stock, hardened, play):

@@ -1,5 +1,6 @@
 """--isolate and --wipe-heap, against a reader in another thread, of freed memory, and of a core file."""
 
+import itertools
 import os
 import signal
 import struct
@@ -8,7 +9,7 @@ import subprocess
 import pytest
 from elftools.elf.elffile import ELFFile
 from support.building import DRIVERS, GCC, INCLUDES, header, need, tool
-from support.kernel import run_under_qemu
+from support.kernel import run_under_qemu, run_with_keys
 from support.processor import needs_keys
 from support.running import run_both
 
@@ -67,6 +68,22 @@ def test_required_keys_fail_at_load_where_there_are_none(stock, harden, driver):
     done = subprocess.run(["qemu-x86_64", "-cpu", "qemu64", driver, "spy", library], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (-signal.SIGABRT, "")
     assert "require a memory protection key" in done.stderr
+
+
+def test_a_seccomp_filter_costs_only_the_key(stock, harden, driver, tmp_path):
+    tool("gcc", DRIVERS / "filtered.c", "-o", tmp_path / "filtered")
+    using, requiring = (harden(stock, **BOTH, protection_keys=keys).path for keys in ("use", "require"))
+    runs = [(verdict, using) for verdict in ("allow", "kill", "trap", "refuse")] + [("kill", requiring)]
+    command = [tmp_path / "filtered", driver, "keys", *itertools.chain(*runs)]
+    allowed, *filtered, required = run_with_keys(tmp_path, command).split("--\n")[1:]
+    assert allowed.splitlines() == [*PROTECTED, "status 0"]
+    for printed in filtered:
+        message, *lines = printed.splitlines()
+        assert "isolated without one" in message and "SystemCallFilter=@pkey" in message
+        assert (lines[:2], lines[-1]) == (["other thread: readable", "result 58"], "status 0")
+    message, status = required.splitlines()
+    assert "require a memory protection key, which a seccomp filter" in message
+    assert status == f"status {signal.SIGABRT:d}"
 
 
 def test_ended_threads_and_dlclose_leave_no_mapping(stock, harden, play):

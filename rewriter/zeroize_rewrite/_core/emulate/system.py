@@ -17,7 +17,8 @@ HEAP_SIZE, ADDED_HEAP_SIZE = 64 << 20, 256 << 20
 CANARY, ERRNO, TLS_ADDRESS = THREAD + 0x28, THREAD + 0x100, THREAD + 0x108
 PROCESS_ID, NOW = 4242, 1_700_000_000
 OPEN, CLOSE, MLOCK, MUNLOCK, GETRANDOM = 2, 3, 149, 150, 318
-_GETTID, _OPENAT = 186, 257
+_PRCTL, _GETTID, _OPENAT = 157, 186, 257
+_PR_GET_SECCOMP = 21
 _MAP_FIXED, _MAP_ANONYMOUS, _MADV_DONTNEED = 0x10, 0x20, 4
 _SUCCEED = {calls.MPROTECT, calls.MUNMAP, calls.MLOCK2, calls.PKEY_MPROTECT, calls.PKEY_FREE, MLOCK, MUNLOCK, CLOSE}
 _STANDARD_ERROR = 2
@@ -99,6 +100,8 @@ class System:
             return PROCESS_ID
         if number in (OPEN, _OPENAT):
             return -errno.ENOENT
+        if (number, first) == (_PRCTL, _PR_GET_SECCOMP):
+            return 0
         if number == calls.PKEY_ALLOC:
             return 1
         if number == calls.WRITE and first & 0xFFFF_FFFF == _STANDARD_ERROR:
