@@ -109,6 +109,9 @@ class Workshop:
 
         return self.once("wipe", (), make)
 
+    def plugin(self, libc="glibc"):
+        return self.library("plugin", MUSL if libc == "musl" else GCC, "-fno-builtin", "-Wl,--eh-frame-hdr")
+
     def harness(self, compiler):
         def make(directory):
             sources = SUPPORT / "residue.c", SUPPORT / "measured_call.S"

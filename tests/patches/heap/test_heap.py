@@ -4,32 +4,14 @@ import os
 import re
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
-from support.building import GCC, INCLUDES, sample_file, tool
+from support.building import GCC, sample_file, tool
+from support.preloading import ALLOCATORS, EVERYWHERE, player_of
 from support.process_memory import secrets_left, waiting
 from zeroize_rewrite import verify
-from zeroize_rewrite._system.locate import search
-
-ALLOCATORS = {"jemalloc": "libjemalloc.so.2", "tcmalloc": "libtcmalloc_minimal.so.4", "mimalloc": "libmimalloc.so.2"}
-EVERYWHERE = ["glibc", "musl", *ALLOCATORS]
-
-
-class Player:
-    def __init__(self, program, wipe, allocator):
-        self.program = program
-        self.stock = {"LD_PRELOAD": allocator}
-        self.wiped = {"LD_PRELOAD": f"{wipe} {allocator}"}
-
-    def is_wiped(self, *scenario, **env):
-        assert secrets_left(self.program, *scenario, env=self.stock | env) > 0
-        assert secrets_left(self.program, *scenario, env=self.wiped | env) == 0
-
-    def behaves(self, *scenario, **env):
-        for preloads in (self.stock, self.wiped):
-            with waiting(self.program, *scenario, env=preloads | env):
-                pass
 
 
 @pytest.fixture
@@ -38,20 +20,8 @@ def wipe(workshop):
 
 
 @pytest.fixture
-def over(workshop, wipe):
-    def over(allocator="glibc", *extra):
-        def make(directory):
-            flags = "-O1", "-fno-builtin", "-pthread", "-Wl,-z,now", *INCLUDES, *extra
-            tool(compiler, sample_file("whole_process.c"), *flags, "-o", directory / "whole_process")
-            return directory / "whole_process"
-
-        compiler = "musl-gcc" if allocator == "musl" else "gcc"
-        preload = "" if allocator in ("glibc", "musl") else search(str(ALLOCATORS.get(allocator, allocator)))
-        if preload is None:
-            pytest.skip(f"{allocator} is not installed")
-        return Player(workshop.once("whole_process", (compiler, extra), make), wipe, str(preload))
-
-    return over
+def over(workshop):
+    return partial(player_of, workshop, "whole_process")
 
 
 @pytest.mark.parametrize("allocator", EVERYWHERE)

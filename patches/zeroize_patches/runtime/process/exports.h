@@ -24,8 +24,8 @@
     X(cnd_wait, 2, before_wait) X(cnd_timedwait, 3, before_wait) \
     X(msgrcv, 5, before_wait) X(mq_receive, 4, before_wait) X(mq_timedreceive, 5, before_wait) \
     X(semop, 3, before_wait) X(semtimedop, 4, before_wait) X(flock, 2, before_wait) X(aio_suspend, 3, before_wait) \
-    X(scanf, 6, before_wait) X(fscanf, 6, before_wait) X(__isoc99_scanf, 6, before_wait) \
-    X(__isoc99_fscanf, 6, before_wait) X(__uflow, 1, before_wait) X(__underflow, 1, before_wait) \
+    X(scanf, 6, before_scanf) X(fscanf, 6, before_fscanf) X(__isoc99_scanf, 6, before_scanf) \
+    X(__isoc99_fscanf, 6, before_fscanf) X(__uflow, 1, before_wait) X(__underflow, 1, before_wait) \
     X(getpass, 1, before_wait)
 
 #define CHANGES(X) \

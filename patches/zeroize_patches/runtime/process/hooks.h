@@ -3,9 +3,11 @@
 
 #include "process/routes.h"
 
+enum { REGISTER_ARGUMENTS = 6 };
+
 // What the stub has put on the stack. A hook may change the arguments and the target.
 struct call {
-    uintptr_t arguments[6];
+    uintptr_t arguments[REGISTER_ARGUMENTS];
     void *target;
     uintptr_t others_saved[5], rbp, return_address;
 };

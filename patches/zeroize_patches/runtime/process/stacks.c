@@ -20,7 +20,6 @@ enum {
     SIGNAL_ROOM = 4 * PAGE, // a signal can come while `extend_stack` has moved rsp
     // Some programs keep a canary or a fibre's own record at the bottom of a stack that they supply.
     SPARED_BOTTOM = 512,
-    REGISTER_ARGUMENTS = 6,
 };
 
 _Thread_local struct thread thread;
@@ -36,6 +35,8 @@ static void limit_first_stack(rlim_t limit) {
 }
 
 void start_first_stack(void) {
+    if (first_stack_top)
+        return;
     // The program's path is the last thing on the stack.
     const char *path = (const char *)getauxval(AT_EXECFN);
     uintptr_t here = stack_pointer(), top = page_above((uintptr_t)path + PATH_MAX);
@@ -49,6 +50,7 @@ void start_first_stack(void) {
 }
 
 struct cleanup before_start_main(struct call *call) {
+    start_first_stack(); // musl runs the constructors from here
     if (thread.mapped_low) {
         real_main = call->arguments[0];
         call->arguments[0] = (uintptr_t)enter_main;
@@ -146,10 +148,13 @@ static uintptr_t wipe_first_stack(void) {
     uintptr_t here = stack_pointer();
     if (thread.mapped_low > here)
         thread.mapped_low = page_below(here);
-    for (;;) {
+    for (uint32_t empty_pages = EMPTY_PAGES;;) {
         uintptr_t floor = above_protected(thread.mapped_low, here), lower = thread.mapped_low - GROWTH;
-        if (wipe_stack_below(floor, EMPTY_PAGES) || floor != thread.mapped_low)
+        uint32_t left = wipe_stack_below(floor, empty_pages);
+        if (!left || floor != thread.mapped_low)
             break;
+        // The next pass finds empty all that this one has wiped.
+        empty_pages = (uint32_t)((here - floor) / PAGE) + (left < EMPTY_PAGES ? left : EMPTY_PAGES);
         lower = above_protected(lower > first_stack_low ? lower : first_stack_low, floor);
         if (lower >= floor)
             break;

@@ -60,6 +60,24 @@ struct cleanup before_receive_message(struct call *call) {
     return wait_if(!(call->arguments[2] & MSG_DONTWAIT), call);
 }
 
+// The function would save the registers that hold no argument.
+static struct cleanup before_scan(struct call *call, size_t format_at) {
+    size_t count = format_at + 1;
+    for (const char *letter = (const char *)call->arguments[format_at]; letter && *letter; letter++)
+        count += *letter == '$' ? REGISTER_ARGUMENTS : *letter == '%';
+    while (count < REGISTER_ARGUMENTS)
+        ((volatile uintptr_t *)call->arguments)[count++] = 0;
+    return before_wait(call);
+}
+
+struct cleanup before_scanf(struct call *call) {
+    return before_scan(call, 0);
+}
+
+struct cleanup before_fscanf(struct call *call) {
+    return before_scan(call, 1);
+}
+
 static bool may_wait(long number, const uintptr_t *arguments) {
     switch (number) {
     case SYS_futex: {

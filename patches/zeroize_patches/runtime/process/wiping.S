@@ -105,9 +105,7 @@ function wipe_stack_below
 7:  cmp r10d, LEVEL_AVX
     jb 8f
     vzeroupper
-8:  xor eax, eax
-    test edx, edx
-    sete al
+8:  mov eax, edx
     ret
 end_function wipe_stack_below
 

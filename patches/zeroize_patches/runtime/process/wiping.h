@@ -1,12 +1,11 @@
 // The routines of wiping.S.
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
 
-// Zeroes the stack below the caller's frame, page by page down to `floor`, and writes to no page that is empty. Tells
-// whether it stopped early, after `empty_pages` of those in a row. It leaves data in the vector registers.
-bool wipe_stack_below(uintptr_t floor, uint32_t empty_pages);
+// Zeroes the stack below the caller's frame, page by page down to `floor`, and writes to no page that is empty. It
+// stops after `empty_pages` of those in a row, and gives how many were still to come. It leaves data in xmm0 to xmm3.
+uint32_t wipe_stack_below(uintptr_t floor, uint32_t empty_pages);
 // Makes the kernel extend the first thread's stack. Before Linux 4.20 it does so only near rsp.
 void extend_stack(uintptr_t address);
 void clear_vector_registers(void);
