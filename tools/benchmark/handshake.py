@@ -23,6 +23,7 @@ STOCK, HEAP_WIPE, LIBRARIES, RUN = "stock", "heap wipe alone", "hardened librari
 GOALS = {HEAP_WIPE: 0.03, LIBRARIES: 0.04, RUN: 0.07}
 SECOND_RUN_GOAL = 0.03
 CONNECTIONS_A_TURN = 5
+_LEAVE_ALONE = "ZEROIZE_REWRITE_LEAVE_ALONE=1"  # or the variable would be put back
 
 
 def build() -> list[Path]:
@@ -59,8 +60,8 @@ def launchers(folder: Path) -> dict[str, list[str | Path]]:
     return {
         STOCK: [],
         "stock again": [],
-        HEAP_WIPE: [folder / "run", "env", "-u", "LD_AUDIT"],
-        LIBRARIES: [folder / "run", "env", "-u", "LD_PRELOAD"],
+        HEAP_WIPE: [folder / "run", "env", "-u", "LD_AUDIT", _LEAVE_ALONE],
+        LIBRARIES: [folder / "run", "env", "-u", "LD_PRELOAD", _LEAVE_ALONE],
         RUN: [folder / "run"],
     }
 

@@ -64,7 +64,9 @@ def _read_code(pid: int) -> list[MappedCode]:
     program, mappings = os.readlink(process / "exe"), read_mappings(pid)
     if not mappings:  # it ended between the two reads
         raise ProcessLookupError
-    names = [program, *(each.name for each in mappings if "x" in each.access)]
+    names = [each.name for each in mappings if "x" in each.access]
+    if program in names:  # else a copy has been mapped over it, and lies lowest
+        names.insert(0, program)
     return [
         MappedCode(Path(name.removesuffix(_DELETED)), not _is_same(f"{process}/root{name}", name))
         for name in dict.fromkeys(names)

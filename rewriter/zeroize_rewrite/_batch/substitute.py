@@ -1,23 +1,19 @@
 """Makes a program load a copy of a library, however it names the library."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from zeroize_patches.x86_64.audit import loader
-from zeroize_patches.x86_64.audit.loader import KnownFile, Substitution
-
-from zeroize_rewrite._core.patch.module import idle_library_32, shared_library
+from zeroize_rewrite._core.patch.module import idle_library_32
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._system.outputs import output_path
 
+from .settings import AUDIT_MODULE, COPIES_MODULE, LONGEST_FOLDER, Copy, Settings, known_file, with_settings
+from .settings import PLACE as PLACE
+
 # What glibc can put for $PLATFORM.
 _PLATFORMS_64, _PLATFORMS_32 = ("x86_64", "haswell", "xeon_phi"), ("i686", "i586")
-PLACE = loader.PLACE
-AUDIT_MODULE = f"{loader.PLACE}/{loader.FILE_NAME}"
-LONGEST_FOLDER = loader.LONGEST_ENTRY - len(f"/{AUDIT_MODULE}")
 
 
 def substitute(library: Path, soname: str | None, content: bytes, folder: Path) -> dict[str, str]:
@@ -27,8 +23,8 @@ def substitute(library: Path, soname: str | None, content: bytes, folder: Path) 
     stock, name = library.parent.resolve() / library.name, output_path(None, library, soname, is_folder=True).name
     copy = mirror_parent_folders(stock, folder / "root", len(stock.parents))
     copy.write_bytes(content)
-    substitution = Substitution(known_file(stock), bytes(copy.relative_to(folder)), name=os.fsencode(name))
-    for path, module in loader_files([substitution]).items():
+    settings = Settings([Copy(known_file(stock), str(copy.relative_to(folder)), name=name)])
+    for path, module in loader_files(settings).items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(module)
     # musl has no LD_AUDIT, but looks in LD_LIBRARY_PATH before anywhere else.
@@ -60,25 +56,14 @@ def _is_same(word: str, path: Path) -> bool:
     return os.path.exists(word) and path.samefile(word)
 
 
-def known_file(path: Path) -> KnownFile:
-    return KnownFile(bytes(path), path.stat().st_size)
-
-
-def marker(substitutions: Sequence[Substitution], bound_now: Sequence[KnownFile] = ()) -> Path:
-    """An empty file by which a module tells its own folder from the others in LD_AUDIT."""
-    return Path("loader", hashlib.sha256(repr((substitutions, bound_now)).encode()).hexdigest()[:16])
-
-
-def loader_files(substitutions: Sequence[Substitution], bound_now: Sequence[KnownFile] = ()) -> dict[Path, bytes]:
+def loader_files(settings: Settings) -> dict[Path, bytes]:
     """Gives the files that `AUDIT_MODULE` needs in its folder."""
-    own = marker(substitutions, bound_now)
-    module = shared_library(loader.assemble(substitutions, bytes(own), bound_now))
-    return {own: b""} | for_each_platform(loader.FILE_NAME, module)
+    return {settings.marker: b""} | for_each_platform(COPIES_MODULE, with_settings("loader", settings))
 
 
 def for_each_platform(name: str, module: bytes) -> dict[Path, bytes]:
     files = dict.fromkeys(_PLATFORMS_64, module) | dict.fromkeys(_PLATFORMS_32, idle_library_32())
-    return {Path(loader.PLACE).with_name(platform) / name: content for platform, content in files.items()}
+    return {Path(PLACE).with_name(platform) / name: content for platform, content in files.items()}
 
 
 def mirror_parent_folders(path: Path, root: Path, height: int) -> Path:

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from zeroize_patches.x86_64.heap.stand_ins import PROCESS_WIDE
-
 from zeroize_rewrite._core.knowledge.policy import load_policy
 from zeroize_rewrite._core.knowledge.profiles import find_profile
 from zeroize_rewrite._core.knowledge.signs import SearchedBytes, signs
@@ -17,6 +15,8 @@ from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.linking import LinkedFile
 from zeroize_rewrite._system.locate import read_library
+
+from .heap_wipe import PROCESS_WIDE
 
 ADDED = "been named with --add"
 # These options say something about one library, so they apply only to the files that the user names.

@@ -20,7 +20,7 @@ class LibraryCopy(msgspec.Struct, frozen=True, kw_only=True):
     kept: str
     report: str
     copy_sha256: str
-    is_program: bool = False  # `run` starts it; the loader finds the others
+    is_program: bool = False
     real_code: RealCode | None = None
 
 
@@ -32,6 +32,8 @@ class AppRecord(Envelope, frozen=True, kw_only=True):
     left_stock: list[str]  # libraries with crypto that were dropped or refused
     gaps: list[str]
     notes: list[str]
+    # Those without which `run` does not start. The first folders did not list theirs.
+    modules: tuple[str, ...] = ("loader/x86_64/zeroize-wipe.so", "loader/x86_64/zeroize-copies.so")
 
     _INDENT: ClassVar[int | None] = 2  # people read this file
 

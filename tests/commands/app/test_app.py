@@ -322,7 +322,7 @@ def test_a_program_with_crypto_of_its_own_is_started_as_its_copy(app, command):
     Path("bin/alias").symlink_to("main")
     with waiting("out/run", "alias", "direct", env={"PATH": f"{Path('bin').absolute()}:{os.defpath}"}) as process:
         assert Path(f"/proc/{process.pid}/cmdline").read_bytes() == b"alias\0direct\0"
-        assert os.readlink(f"/proc/{process.pid}/exe").endswith(record()["copies"][0]["copy"])
+        assert record()["copies"][0]["copy"] in Path(f"/proc/{process.pid}/maps").read_text()
         command("status", "out", "--pid", process.pid)
         app("--pid", process.pid, folder="again")
         assert record("again")["copies"][0]["stock"] == str(Path("bin/main").absolute())
@@ -333,20 +333,21 @@ def test_a_program_with_crypto_of_its_own_is_started_as_its_copy(app, command):
     assert (updated.stdout, updated.returncode) == ("done\n", 0) and "main has changed" in updated.stderr
 
 
+@pytest.mark.parametrize("linking", ["-pie", "-static"])
 @pytest.mark.parametrize("line", ["#!{main}", "#! {main}  -o p ", "#!/usr/bin/env main"])
-def test_a_script_runs_under_the_copy_of_its_interpreter(app, line):
+def test_a_script_runs_under_the_copy_of_its_interpreter(app, line, linking):
     text = """#include <stdio.h>
     #include <unistd.h>
     int main(int count, char **words) {
-        char own[999] = "";
+        char own[9999] = "";
         for (int n = 0; n < count; n++) puts(words[n]);
-        return readlink("/proc/self/exe", own, 998) < 0 || fputs(own, stderr) < 0;
+        return !fread(own, 1, 9998, fopen("/proc/self/maps", "r")) || fputs(own, stderr) < 0;
     }"""
     Path("bin").mkdir()
-    tool("gcc", "-O2", source(text), sample_file("chacha20.c"), "-o", "bin/main")
+    tool("gcc", "-O2", linking, source(text), sample_file("chacha20.c"), "-o", "bin/main")
     Path("script").write_text(line.format(main=Path("bin/main").absolute()) + "\n")
     Path("script").chmod(0o755)
-    app("bin/main")
+    app("bin/main", code=linking == "-static")
     path = f"{Path('bin').absolute()}:{os.defpath}"
     stock, copy = run("./script", "a b", PATH=path), run("out/run", "./script", "a b", PATH=path)
     assert copy.stdout == stock.stdout and "/copies/" in copy.stderr and "/copies/" not in stock.stderr

@@ -39,14 +39,16 @@ def status_with_child(command, *child, code):
         return command("status", "out", "--pid", parent.pid, code=code)
 
 
-@pytest.mark.parametrize("child", [["./main"], WAITS], ids=["with-the-copy", "needs-no-copy"])
+@pytest.mark.parametrize(
+    "child", [["./main"], ["env", "-i", "./main"], WAITS], ids=["with-the-copy", "empty-environment", "needs-no-copy"]
+)
 def test_a_protected_child_is_accepted(family, command, child):
     assert "child" not in status_with_child(command, *child, code=0).replace(str(Path.cwd()), "")
 
 
 @pytest.mark.parametrize("between", [[], ["./parent"]], ids=["child", "grandchild"])
-def test_a_child_with_an_empty_environment_is_named(family, command, between):
-    printed = status_with_child(command, *between, "env", "-i", "./main", code=1)
+def test_a_child_that_is_left_alone_is_named(family, command, between):
+    printed = status_with_child(command, *between, "env", "-i", "ZEROIZE_REWRITE_LEAVE_ALONE=1", "./main", code=1)
     assert "(main) has not loaded the heap wipe" in printed
     assert f"(main) has loaded the stock {Path(SONAME).resolve()}" in printed
     assert "it has" not in printed and "(parent)" not in printed
@@ -115,4 +117,4 @@ def test_a_lost_report_is_not_taken_for_unchanged_dependencies(family, command):
 
 def test_an_allocator_that_an_update_brings_is_noted(family, command, binaries):
     shutil.copy(binaries.compile("void _mi_malloc_generic(void) {} int main(void) {}"), "parent")
-    assert "mimalloc, inside parent" in command("status", "out")
+    assert "mimalloc, inside parent" in command("status", "out", code=1)

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 from support.building import need, sample_file, tool
 from zeroize_patches.runtime import build
+from zeroize_rewrite._batch.settings import with_settings
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._commands.app.launch import Launch
-from zeroize_rewrite._commands.app.launcher import launcher, systemd_settings
+from zeroize_rewrite._commands.app.launcher import folder_settings, systemd_settings
 
 DOCUMENTED = (b"LD_AUDIT=", b"LD_PRELOAD=", b"GLIBC_TUNABLES=")
 # Prints all that a process inherits. With `odd` it first changes all that, and executes the other arguments.
@@ -139,7 +140,9 @@ def test_the_folder_does_not_depend_on_argv0():
 
 
 def test_a_damaged_folder_is_named():
-    next(path for path in Path("out/copies").rglob("copied") if not path.is_symlink()).chmod(0o644)
+    copy = next(path for path in Path("out/copies").rglob("copied") if not path.is_symlink())
+    copy.write_bytes(copy.read_bytes()[:5000])
+    copy.chmod(0o644)
     code, printed, message = run("out/run", "bin/copied")
     assert (code, printed, "cannot be executed: permission denied" in message) == (126, "", True)
     shutil.rmtree("out/loader/x86_64")
@@ -158,7 +161,7 @@ def test_a_default_is_data_and_systemd_gets_the_same(name):
     need("systemd-analyze")
     folder, value = Path("out").rename(name).absolute(), "$(touch x) %n \"a' \\ \1\n."
     launch = Launch(defaults={"ODD": value})
-    (folder / "run").write_bytes(launcher([], launch))
+    (folder / "run").write_bytes(with_settings("launcher", folder_settings([], launch, {})))
     assert run(folder / "run", "printenv", "ODD")[1] == f"{value}\n"
     assert run(folder / "run", "printenv", "ODD", env={"ODD": ""})[1] == "\n"
     unit = subprocess.check_output([folder / "run", "--systemd"])

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.building import tool
-from zeroize_patches.runtime.build import SOURCES
+from zeroize_patches.runtime.build import SOURCES, targets
 
 STRINGS = POINTER(c_char_p)
 RESULTS = {
-    c_bool: "text_contains text_equals list_contains is_for_the_loader has_same_bytes is_same_file parse_script",
-    c_char_p: "base_name variable real_path fill_unit",
+    c_bool: "text_contains text_equals is_for_the_loader has_same_bytes is_same_file parse_script",
+    c_char_p: "base_name find_entry variable real_path fill_unit",
     STRINGS: "with_first with_default places_of",
 }
 CHUNK = 32768
@@ -36,7 +36,8 @@ def entries_of(pointer):
 @pytest.fixture(scope="module")
 def c(tmp_path_factory):
     path = tmp_path_factory.mktemp("launcher") / "logic.so"
-    sources = [source for source in (*SOURCES.glob("*.c"), *SOURCES.glob("launcher/*.c")) if source.name != "main.c"]
+    target = next(each for each in targets() if each.name == "launcher")
+    sources = [source for source in target.sources if source.name != "main.c"]
     flags = "-O1", "-D_GNU_SOURCE", "-ffreestanding", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"
     tool("gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, f"-I{SOURCES}", *sources, "-o", path)
     library = ctypes.CDLL(str(path))
@@ -50,7 +51,7 @@ def c(tmp_path_factory):
 def test_text(c, text, part):
     assert c.text_contains(text, part) == (part in text)
     assert c.text_equals(text, part) == (text == part)
-    assert c.list_contains(text, part) == (part in text.split(b":"))
+    assert (c.find_entry(text, part) is not None) == (part in text.split(b":"))
     assert c.base_name(text) == os.path.basename(text)
 
 

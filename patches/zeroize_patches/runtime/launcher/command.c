@@ -1,9 +1,10 @@
 #include "command.h"
 
-#include "environment.h"
-#include "files.h"
-#include "memory.h"
-#include "output.h"
+#include "app/environment.h"
+#include "app/execute.h"
+#include "app/files.h"
+#include "app/memory.h"
+#include "app/output.h"
 #include "script.h"
 #include "system.h"
 #include "text.h"
@@ -24,43 +25,12 @@ const char **places_of(const char *name, const char *search_path) {
     }
 }
 
-static long execute_file(const char *path, const char **arguments, const char **environment) {
-    return -system_call(SYS_execve, (long)path, (long)arguments, (long)environment);
-}
-
-static const char *describe(long error) {
-    switch (error) {
-    case ENOENT:
-    case ENOTDIR:
-        return "not found";
-    case EACCES:
-        return "permission denied";
-    case ENOEXEC:
-        return "not a program for this machine";
-    case E2BIG:
-        return "the arguments and the environment are too long";
-    case ENOMEM:
-        return "out of memory";
-    case ETXTBSY:
-        return "the file is being written";
-    case ENAMETOOLONG:
-        return "the name is too long";
-    case ELOOP:
-        return "too many links or interpreters";
-    default:
-        return "the kernel refuses to execute it";
-    }
-}
-
-// Returns only if `path` has no copy. The stock program never runs in place of a copy that fails.
+// Returns only if `path` has no copy.
 static void execute_copy(const char *path, const char **arguments, const char **environment,
                          const struct program *programs) {
     for (; programs->stock; programs++)
-        if (is_same_file(path, programs->stock) && is_executable_file(path)) {
-            long error = execute_file(programs->copy, arguments, environment);
-            warn(JOIN("the hardened copy of the program cannot be executed: ", describe(error)));
-            exit_process(EXIT_CANNOT_EXECUTE);
-        }
+        if (is_same_file(path, programs->stock) && is_executable_file(path))
+            execute_or_fail(programs->copy, arguments, environment);
 }
 
 // Returns only if `path` is no script, or its interpreter has no copy.
@@ -73,11 +43,10 @@ static void execute_script(const char *path, const char **arguments, const char 
     execute_copy(script.interpreter, concatenate(LIST(script.interpreter, script.option), rest), environment, programs);
     if (!script.option || !text_equals(base_name(script.interpreter), "env"))
         return;
-    const char **place = places_of(script.option, variable(environment, "PATH"));
-    while (*place && !is_executable_file(*place))
-        place++;
-    if (*place)
-        execute_copy(*place, concatenate(LIST(script.option), rest), environment, programs);
+    char *found = allocate(PATH_MAX);
+    const char *search_path = variable(environment, "PATH");
+    if (find_command(script.option, search_path ? search_path : DEFAULT_PATH, found))
+        execute_copy(found, concatenate(LIST(script.option), rest), environment, programs);
 }
 
 // Gives the error, if it returns.
@@ -106,6 +75,6 @@ void execute(const char **arguments, const char **environment, const struct prog
         if (error != EACCES && error != ELOOP && error != ENAMETOOLONG) // else a later folder may have it
             break;
     }
-    warn(JOIN(*arguments, ": ", describe(reported)));
+    warn(JOIN(*arguments, ": ", describe_error(reported)));
     exit_process(reported == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_EXECUTE);
 }

@@ -1,25 +1,17 @@
 #include "folder.h"
 
-#include "files.h"
-#include "memory.h"
-#include "output.h"
+#include "app/files.h"
+#include "app/memory.h"
+#include "app/output.h"
+#include "paths.h"
 #include "system.h"
 #include "text.h"
 
 static const char *own_path(const char *executed) {
     char *path = allocate(PATH_MAX + 1);
-    if (system_call(SYS_readlink, (long)"/proc/self/exe", (long)path, PATH_MAX) > 0)
+    if (system_call(SYS_readlink, (long)OWN_PROGRAM, (long)path, PATH_MAX) > 0)
         return path;
     return real_path(executed); // a chroot may have no /proc
-}
-
-static const char *decimal(size_t number) {
-    char *digit = (char *)allocate(sizeof "18446744073709551615") + sizeof "18446744073709551615" - 1;
-    do {
-        *--digit = (char)('0' + number % 10);
-        number /= 10;
-    } while (number);
-    return digit;
 }
 
 bool is_for_the_loader(const char *folder) {
@@ -50,10 +42,18 @@ const char *find_folder(const char *executed, const struct settings *settings) {
     return folder;
 }
 
-bool check_copy(const char *folder, const struct copy *copy) {
-    if (!has_same_bytes(copy->stock, JOIN(folder, "/", copy->kept)))
+// Where a module compares the bytes as it loads the copy, the launcher has only to warn, and need not read them too.
+static bool is_as_hardened(const struct copy *copy) {
+    struct identity stock = identify(copy->stock.path);
+    bool is_compared_later = copy->use != EXECUTED && !*copy->library_path;
+    return is_compared_later && stock.size == copy->stock.size && stock.changed == copy->changed &&
+           identify(copy->kept).size == stock.size;
+}
+
+bool check_copy(const struct copy *copy, bool is_thorough) {
+    if ((is_thorough || !is_as_hardened(copy)) && !has_same_bytes(copy->stock.path, copy->kept))
         warn(JOIN(copy->shown, " has changed since it was hardened, so it is used as it is", RENEW));
-    else if (!is_readable(JOIN(folder, "/", copy->copy)))
+    else if (!is_readable(copy->copy))
         warn(JOIN("the copy of ", copy->shown, " cannot be read, so it is used as it is", RENEW));
     else
         return true;

@@ -1,6 +1,6 @@
 #include "unit.h"
 
-#include "memory.h"
+#include "app/memory.h"
 #include "text.h"
 
 #define FOLDER_IN_VALUE "\1"

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from msgspec import structs
 
+from zeroize_rewrite._batch.allocators import is_for_allocator, wiping_allocators
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Job, Refused, gaps_in, notes_on
+from zeroize_rewrite._batch.settings import Use
 from zeroize_rewrite._batch.survey import check_user_files, is_hardened, options_for_each
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._progress import Progress
@@ -22,6 +24,7 @@ from zeroize_rewrite._system.linking import LinkedFile
 from .files import find_file
 from .folder import COPIES, REPORTS, check_folder, copy_path, mirror_height, write_folder
 from .launch import plan_launch
+from .launcher import REQUIRED
 from .running import files_of_process, folder_of, process_variable
 from .survey import Choice, survey
 
@@ -49,8 +52,8 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
         library_path, preloads = (process_variable(request.pid, name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD"))
     library_path = ":".join(part for part in library_path.split(":") if not folder_of(Path(part)))
     found = survey(named, running, request.adds, request.drops, library_path, preloads, progress)
-    launch = plan_launch(found.orders)
-    options = options_for_each(_are_named(found.chosen), request.options)
+    launch = plan_launch(found.orders, [choice.library for choice in found.chosen])
+    options = _options_of(found.chosen, request.options)
     gaps += [*found.gaps, *launch.gaps]
     notes = [*launch.notes, *(f"{file.path.name} was dropped, and stays as it is" for file in found.dropped)]
     if not any(file.is_program for file in found.roots):
@@ -81,14 +84,18 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
         copy = _describe_copy(stock, choice.reason, rewritten.report, height)
         if is_program:
             copy = structs.replace(copy, is_program=True)
-            notes.append(f"the copy of {stock.name} runs only where `run` starts it, or it starts itself again")
+        if launch.use_of(copy) is Use.EXECUTED:
+            notes.append(
+                f"the copy of {stock.name} runs only where `run` or a dynamically linked program starts it,"
+                " and finds this folder in /proc/self/exe"
+            )
         report = reports[str(stock)] = _as_written(rewritten.report, stock, request.folder / copy.copy)
         contents |= {Path(copy.copy): rewritten.content, Path(copy.kept): stock_bytes[path]}
         contents[Path(copy.report)] = render(report, Path(copy.report))
         gaps += gaps_in(report, stock.name, copy.report)
         copies.append(copy)
     notes += notes_on(reports)
-    if not found.chosen and not found.dropped:
+    if all(is_for_allocator(choice.reason) for choice in found.chosen) and not found.dropped:
         gaps.append("no library with crypto was found; name the modules that the program opens, or use --pid or --add")
     record = AppRecord(
         tool_version=tool_version(),
@@ -98,9 +105,20 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
         left_stock=left_stock,
         gaps=gaps,
         notes=list(dict.fromkeys(notes)),
+        modules=tuple(REQUIRED),
     )
     write_folder(request.folder, record, launch, contents, heights)
     return record
+
+
+def _options_of(chosen: Sequence[Choice], options: Options) -> list[Options]:
+    """A file that is chosen only for its allocator is never the one that an option is meant for."""
+    with_crypto = [choice for choice in chosen if not is_for_allocator(choice.reason)]
+    own = dict(zip(with_crypto, options_for_each(_are_named(with_crypto), options), strict=True))
+    return [
+        wiping_allocators(own.get(choice, options), choice.reason) if choice.has_allocator else own[choice]
+        for choice in chosen
+    ]
 
 
 def _are_named(chosen: Sequence[Choice]) -> list[bool]:

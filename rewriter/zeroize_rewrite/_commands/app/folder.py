@@ -5,26 +5,17 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from zeroize_patches.x86_64.audit import loader
-from zeroize_patches.x86_64.heap import whole_process
-
-from zeroize_rewrite._batch.heap_wipe import WIPE
-from zeroize_rewrite._batch.substitute import (
-    LONGEST_FOLDER,
-    for_each_platform,
-    known_file,
-    loader_files,
-    marker,
-    mirror_parent_folders,
-)
-from zeroize_rewrite._core.patch.module import shared_library
+from zeroize_rewrite._batch.heap_wipe import WIPE, wipe_module
+from zeroize_rewrite._batch.settings import CHILDREN_MODULE, LONGEST_FOLDER, PLACE, Settings, compiled, with_settings
+from zeroize_rewrite._batch.substitute import for_each_platform, loader_files, mirror_parent_folders
+from zeroize_rewrite._core.patch.module import initialised_first
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import RECORD, AppRecord, LibraryCopy, read_record
 from zeroize_rewrite._system.linking import LinkedFile
 from zeroize_rewrite._system.outputs import check_writable, locked, remove, remove_temporaries, write_all, write_errors
 
 from .launch import Launch
-from .launcher import compiled_launcher, launcher, library_path, systemd_settings
+from .launcher import folder_settings, library_path, systemd_settings
 
 RUN, SYSTEMD = "run", "systemd.conf"
 COPIES, REPORTS, MODULES = "copies", "reports", "loader"
@@ -37,7 +28,7 @@ _NOT_FOR_THE_LOADER = re.compile(r"[:;\0-\x1f\x7f]|\$(ORIGIN|LIB|PLATFORM|\{)")
 
 def check_folder(folder: Path) -> None:
     """Refuses a folder in which `app` would overwrite or remove something that it did not write."""
-    compiled_launcher()  # a checkout that lacks it should say so before the work
+    compiled("launcher")  # a checkout that lacks it should say so before the work
     place = os.path.realpath(folder)
     if found := _NOT_FOR_THE_LOADER.search(place):
         raise InputError(f"{place}: the loader cannot take a path with {found[0]!r} in it; choose another with -o")
@@ -82,10 +73,11 @@ def write_folder(
     an order that never sends a program to a copy that is not there.
     """
     _check_library_paths(record.copies, launch)
-    files = {Path(UNFINISHED): b"", **contents, **_modules(folder, record.copies, launch, contents)}
     programs = [folder / RUN, *(folder / each.copy for each in record.copies)]
     with locked(folder), write_errors(folder):
-        files[Path(RUN)] = launcher(record.copies, launch)
+        settings = folder_settings(record.copies, launch, contents)
+        files = {Path(UNFINISHED): b"", **contents, **_modules(settings)}
+        files[Path(RUN)] = with_settings("launcher", settings)
         files[Path(SYSTEMD)] = systemd_settings(folder, record.copies, launch)
         files[Path(RECORD)] = record.to_json()
         if not os.path.lexists(folder / RECORD):
@@ -111,29 +103,11 @@ def _check_library_paths(copies: Sequence[LibraryCopy], launch: Launch) -> None:
             )
 
 
-def _modules(
-    folder: Path, copies: Sequence[LibraryCopy], launch: Launch, contents: Mapping[Path, bytes]
-) -> dict[Path, bytes]:
-    substitutions = [
-        loader.Substitution(
-            loader.KnownFile(os.fsencode(each.stock), len(contents[Path(each.kept)])),
-            os.fsencode(each.copy),
-            os.fsencode(each.kept),
-        )
-        for each in copies
-        if not each.is_program
-    ]
-    bound_now = [known_file(file.path) for file in launch.bound_now]
-    bound_now += [
-        loader.KnownFile(os.fsencode(folder.resolve() / each.copy), len(contents[Path(each.copy)]))
-        for each in copies
-        if each.is_program and any(file.path.samefile(each.stock) for file in launch.bound_now)
-    ]
-    for_musl = wipe = shared_library(whole_process.assemble())
-    if launch.route == "musl":
-        opener = loader.assemble_for_musl(substitutions, bytes(marker(substitutions, bound_now)))
-        for_musl = shared_library(whole_process.assemble(opener, loader.MUSL_WRAPPERS))
-    return loader_files(substitutions, bound_now) | for_each_platform(WIPE, wipe) | {Path(loader.PLACE, WIPE): for_musl}
+def _modules(settings: Settings) -> dict[Path, bytes]:
+    wipe, children = wipe_module(), initialised_first(with_settings("preload_glibc", settings))
+    for_glibc = for_each_platform(WIPE, wipe) | for_each_platform(CHILDREN_MODULE, children)
+    for_musl = {Path(PLACE, WIPE): wipe, Path(PLACE, CHILDREN_MODULE): with_settings("preload_musl", settings)}
+    return loader_files(settings) | for_glibc | for_musl
 
 
 def _tree(copy: LibraryCopy) -> Path:
@@ -143,7 +117,7 @@ def _tree(copy: LibraryCopy) -> Path:
 def _remove_old(folder: Path, written: Sequence[Path]) -> None:
     """Only names that `app` gives are removed, so a user's own files stay."""
     current = {part for path in written for part in (path, *path.parents)}
-    for parent in (COPIES, REPORTS, MODULES, loader.PLACE):
+    for parent in (COPIES, REPORTS, MODULES, PLACE):
         for old in (folder / parent).glob("*"):
             if old.relative_to(folder) not in current and re.fullmatch(r"(.*-)?[0-9a-f]{16}(\.json)?", old.name):
                 remove(old)

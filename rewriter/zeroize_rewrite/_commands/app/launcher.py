@@ -1,52 +1,58 @@
-"""Makes `run`: the compiled launcher, with one folder's settings added. runtime/launcher/settings.c reads them."""
+"""The settings that `run` and the folder's modules get, and the same for a systemd unit."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-from zeroize_patches import runtime
-from zeroize_patches.x86_64.audit import loader
-from zeroize_patches.x86_64.audit.restart import DEFAULT_TLS_TUNING, tuning
 
 from zeroize_rewrite._batch.heap_wipe import WIPE
-from zeroize_rewrite._batch.substitute import AUDIT_MODULE, LONGEST_FOLDER
-from zeroize_rewrite._core.patch.module import with_data_segment
-from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._batch.settings import (
+    AUDIT_MODULE,
+    CHILDREN_MODULE,
+    COPIES_MODULE,
+    PLACE,
+    Copy,
+    KnownFile,
+    Settings,
+    Setup,
+    Use,
+    Variable,
+    known_file,
+)
 from zeroize_rewrite._reports.app import LibraryCopy
 
 from .launch import Launch
 
-_REQUIRED = [f"{Path(loader.PLACE).with_name('x86_64')}/{name}" for name in (WIPE, loader.FILE_NAME)]
+REQUIRED = [f"{Path(PLACE).with_name('x86_64')}/{name}" for name in (WIPE, COPIES_MODULE, CHILDREN_MODULE)]
 # Where the launcher puts the folder's path in the unit's text. systemd expands $ only in a command.
 _FOLDER_IN_VALUE, _FOLDER_IN_COMMAND = "\1", "\2"
 
 
-class _Variable(NamedTuple):
-    name: str
-    value: str
-    is_default: bool = False  # it is set only if it is unset; else the value goes to the front of a list
-    is_in_folder: bool = False  # the value is a path from the folder
+def folder_settings(copies: Sequence[LibraryCopy], launch: Launch, contents: Mapping[Path, bytes]) -> Settings:
+    """`contents` has the copies and the kept stock files, by their paths in the folder."""
+    bound_now = [known_file(file.path) for file in launch.bound_now]
+    bound_now += [
+        KnownFile(each.copy, len(contents[Path(each.copy)]))
+        for each in copies
+        if each.is_program and any(file.path.samefile(each.stock) for file in launch.bound_now)
+    ]
+    plain, with_space = (Setup([*_variables(launch, has)], _unit(copies, launch, has)) for has in (False, True))
+    described = [_describe(each, launch, contents[Path(each.kept)]) for each in copies]
+    return Settings(described, bound_now, REQUIRED, plain, with_space)
 
 
-def compiled_launcher() -> bytes:
-    try:
-        return runtime.binary("launcher")
-    except runtime.NotBuiltError as error:
-        raise InputError(str(error)) from None
-
-
-def launcher(copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
-    """Each field ends in a zero byte, and each list starts with its length."""
-    fields: list[str | int] = [LONGEST_FOLDER, len(_REQUIRED), *_REQUIRED, len(copies)]
-    for each in copies:
-        by_name = str(library_path(each, launch)) if _is_found_by_name(each, launch) else ""
-        fields += [each.stock, each.kept, each.copy, _shown(each), by_name, each.is_program]
-    for has_space in (False, True):  # the folder may be moved
-        variables = list(_variables(launch, has_space))
-        fields += [len(variables), *(field for each in variables for field in each), _unit(copies, launch, has_space)]
-    settings = b"".join(os.fsencode(field if isinstance(field, str) else f"{field:d}") + b"\0" for field in fields)
-    return with_data_segment(compiled_launcher(), settings)
+def _describe(copy: LibraryCopy, launch: Launch, kept: bytes) -> Copy:
+    with open(copy.stock, "rb") as stock:  # it may have been updated while it was being hardened
+        changed = os.fstat(stock.fileno()).st_ctime_ns
+        is_current = stock.read() == kept
+    return Copy(
+        KnownFile(copy.stock, len(kept)),
+        copy.copy,
+        copy.kept,
+        launch.use_of(copy),
+        changed=max(changed, 0) if is_current else 0,
+        shown=_shown(copy),
+        library_path=str(library_path(copy, launch)) if _is_found_by_name(copy, launch) else "",
+    )
 
 
 def systemd_settings(folder: Path, copies: Sequence[LibraryCopy], launch: Launch) -> bytes:
@@ -58,7 +64,7 @@ def systemd_settings(folder: Path, copies: Sequence[LibraryCopy], launch: Launch
 
 def library_path(copy: LibraryCopy, launch: Launch) -> Path:
     """Gives the folder for LD_LIBRARY_PATH. Only musl takes $PLATFORM literally, so glibc never sees its copies."""
-    return Path(loader.PLACE, Path(copy.kept).parent.name) if launch.route == "musl" else Path(copy.copy).parent
+    return Path(PLACE, Path(copy.kept).parent.name) if launch.route == "musl" else Path(copy.copy).parent
 
 
 def _is_found_by_name(copy: LibraryCopy, launch: Launch) -> bool:
@@ -69,19 +75,18 @@ def _shown(copy: LibraryCopy) -> str:
     return copy.stock if copy.stock.isprintable() else ascii(copy.stock)
 
 
-def _variables(launch: Launch, has_space: bool) -> Iterator[_Variable]:
+def _variables(launch: Launch, has_space: bool) -> Iterator[Variable]:
     if launch.route != "path":
-        yield _Variable("LD_AUDIT", AUDIT_MODULE, is_in_folder=True)
-    if launch.tls_tuning != DEFAULT_TLS_TUNING:
-        yield _Variable("GLIBC_TUNABLES", tuning(launch.tls_tuning))
+        yield Variable("LD_AUDIT", AUDIT_MODULE, is_in_folder=True)
+    if launch.added_tls:
+        yield Variable("GLIBC_TUNABLES", launch.tunable)
     for name, value in launch.defaults.items():
-        yield _Variable(name, value, is_default=True)
+        yield Variable(name, value, is_default=True)
     # $PLATFORM is for the loader, which then finds an idle module for a 32-bit child.
     if has_space:  # a space would end a path in LD_PRELOAD
-        yield _Variable("LD_LIBRARY_PATH", loader.PLACE, is_in_folder=True)
-        yield _Variable("LD_PRELOAD", WIPE)
-    else:
-        yield _Variable("LD_PRELOAD", f"{loader.PLACE}/{WIPE}", is_in_folder=True)
+        yield Variable("LD_LIBRARY_PATH", PLACE, is_in_folder=True)
+    for name in (WIPE, CHILDREN_MODULE):  # the last comes first, which under musl the program's copy needs
+        yield Variable("LD_PRELOAD", name if has_space else f"{PLACE}/{name}", is_in_folder=not has_space)
 
 
 def _unit(copies: Sequence[LibraryCopy], launch: Launch, has_space: bool) -> str:
@@ -94,11 +99,13 @@ def _unit(copies: Sequence[LibraryCopy], launch: Launch, has_space: bool) -> str
     lines += [
         f"# The copy of {_shown(each)} is used only if you put this folder's run in front of the command in ExecStart."
         for each in copies
-        if each.is_program or _is_found_by_name(each, launch)
+        if launch.use_of(each) is Use.EXECUTED or _is_found_by_name(each, launch)
     ]
+    values: dict[str, list[str]] = {}
     for variable in _variables(launch, has_space):
         start = f"{_FOLDER_IN_VALUE}/" if variable.is_in_folder else ""
-        lines.append(f'Environment="{variable.name}={start}{_quote(variable.value)}"')
+        values.setdefault(variable.name, []).insert(0, start + _quote(variable.value))
+    lines += [f'Environment="{name}={":".join(entries)}"' for name, entries in values.items()]
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from zeroize_patches.x86_64.audit.loader import FILE_NAME
-
-from zeroize_rewrite._batch.allocators import allocators_in
+from zeroize_rewrite._batch.allocators import Allocators, allocators_in
 from zeroize_rewrite._batch.cache import file_digest
 from zeroize_rewrite._batch.heap_wipe import WIPE
 from zeroize_rewrite._batch.status import Children, MappedCode, Status, children_of, process_code
@@ -21,7 +19,7 @@ from zeroize_rewrite._reports.text import printable_path, some
 from zeroize_rewrite._system.dependencies import load_orders
 from zeroize_rewrite._system.linking import LinkedFile, read_linking
 
-from .folder import COPIES, MODULES, RUN, UNFINISHED
+from .folder import COPIES, RUN, UNFINISHED
 from .running import folder_of
 from .survey import candidates, heap_gap
 
@@ -33,7 +31,7 @@ def folder_status(folder: Path, pid: int | None) -> Status:
         return Status(files=files, is_interrupted=True)
     mapped = [] if pid is None else process_code(pid)
     stale = [problem for each in record.copies if (problem := _copy_problem(folder, each))]
-    needed = (RUN, *(f"{MODULES}/x86_64/{name}" for name in (WIPE, FILE_NAME)))
+    needed = RUN, *record.modules
     stale += [f"{name} is missing from the folder" for name in needed if not os.path.isfile(folder / name)]
     children = Children({}, []) if pid is None else children_of(pid)
     in_process = _stock_files(mapped)
@@ -42,8 +40,9 @@ def folder_status(folder: Path, pid: int | None) -> Status:
     installed = [file for order in orders for file in order.files]
     stale += _changed_dependencies(folder, record, installed)
     # An update can bring an allocator into a file that has no copy.
-    notes = [gap for gap in allocators_in(installed).gaps() if gap not in record.gaps]
-    stale += _new_crypto(record, [*candidates(orders), *filter(can_be_replaced, in_process + in_children)])
+    allocators = allocators_in(installed)
+    notes = [gap for gap in allocators.gaps(copied=[each.stock for each in record.copies]) if gap not in record.gaps]
+    stale += _new_crypto(record, allocators, [*candidates(orders), *filter(can_be_replaced, in_process + in_children)])
     if pid is None:
         return Status(files=files, gaps=gaps, stale=stale, notes=notes)
     loaded = [each for each in record.copies if _has_same_copy(each, mapped)]
@@ -98,11 +97,13 @@ def _read_all(paths: list[Path]) -> list[LinkedFile]:
     return files
 
 
-def _new_crypto(record: AppRecord, files: list[LinkedFile]) -> Iterator[str]:
+def _new_crypto(record: AppRecord, allocators: Allocators, files: list[LinkedFile]) -> Iterator[str]:
     """An update can bring a library under a new name, or in a place that the loader searches earlier."""
     known = [path for path in (*(each.stock for each in record.copies), *record.left_stock) if os.path.exists(path)]
     for path, file in {file.path.resolve(): file for file in files}.items():
-        if not any(map(path.samefile, known)) and (reason := crypto_in(file)) and not is_hardened(path):
+        if any(map(path.samefile, known)):
+            continue
+        if (reason := crypto_in(file) or allocators.reason_to_copy(str(file.path))) and not is_hardened(path):
             yield f"{path} has {reason}, and has no copy; if it is opened at run time, name it to `app` or give --pid"
 
 

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from zeroize_patches.x86_64.heap.stand_ins import PROCESS_WIDE
-from zeroize_patches.x86_64.heap.whole_process import ALLOCATOR
-
+from zeroize_rewrite._batch.allocators import allocators_in, wipes_own_free
+from zeroize_rewrite._batch.heap_wipe import ALLOCATOR, PROCESS_WIDE
 from zeroize_rewrite._batch.survey import ADDED, can_be_replaced, crypto_in, matches
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
@@ -26,6 +25,7 @@ class Choice:
     needs: Needs
     reason: str  # completes "it has ..."
     is_named: bool  # by the user, and not only needed by another file
+    has_allocator: bool  # at whose release functions the copy is to wipe
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,17 @@ def survey(
     if both := [file for file in added if file in dropped]:
         raise InputError(f"{both[0].path.name} is named by both --add and --drop")
     progress.begin("looking for crypto in the libraries")
-    chosen = []
+    chosen, allocators = [], allocators_in(file for order in orders for file in order.files)
     for done, file in enumerate(found):
         progress.advance(done, len(found))
-        if file not in dropped and (reason := crypto_in(file) or (ADDED if file in added else None)):
+        if file in dropped:
+            continue
+        for_allocator = allocators.reason_to_copy(str(file.path))
+        if reason := crypto_in(file) or (ADDED if file in added else for_allocator):
             needs = next(order.needs(file) for order in orders if file in order.files)
             # A program is always named, so that says nothing about whom an option is meant for.
             is_named = file in added or (not file.is_program and any(file.path.samefile(each.path) for each in named))
-            chosen.append(Choice(file, needs, reason, is_named))
+            chosen.append(Choice(file, needs, reason, is_named, bool(for_allocator)))
     gaps = dict.fromkeys(gap for order in orders for gap in _gaps(order))
     gaps |= dict.fromkeys(gap for choice in chosen for gap in _other_dependencies(choice, orders))
     return Survey(roots, orders, chosen, dropped, list(gaps))
@@ -144,6 +147,8 @@ def heap_gap(files: Sequence[LinkedFile]) -> str | None:
     ]
     owner = definers[0]
     if owner and owner.is_program:
+        if wipes_own_free(owner):  # in its copy; without one, the allocator is a gap of its own
+            return None
         return f"{owner.path.name} has a `free` of its own, so its heap is wiped only if that calls the next one"
     if owner and len(set(definers)) > 1:
         lacking = " and ".join(name for name, file in zip(ALLOCATOR, definers, strict=True) if file is not owner)

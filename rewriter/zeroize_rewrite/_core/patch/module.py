@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 
+from zeroize_analysis.elf.file import ElfFile
 from zeroize_analysis.elf.structures import (
     DT,
     DYNAMIC,
@@ -28,6 +29,7 @@ from zeroize_patches.x86_64.linkage import Module, gnu_hash
 _IDENTITY, _IDENTITY_32 = b"\x7fELF\x02\x01\x01", b"\x7fELF\x01\x01\x01"
 _SHARED_OBJECT, _X86_64, _I386, _GLOBAL, _WEAK, _DT_SYMENT = 3, 62, 3, 0x10, 0x20, 11
 _VALUE_IN_SYMBOL = 8
+_DF_1_INITFIRST = 0x20
 _MOST_SEGMENTS = 6
 _BLOOM_WORDS, _BLOOM_SHIFT = 32, 11  # every lookup in a process passes through a preloaded library's filter
 
@@ -105,10 +107,10 @@ def shared_library(module: Module | Assembly) -> bytes:
 
 
 def with_data_segment(program: bytes, data: bytes) -> bytes:
-    """Maps `data` on the first page past the end of a static program.
+    """Maps `data` on the first page past the end of a program or module from the run-time.
 
-    Its header takes the place of PT_PHDR, which only a loader reads. The section headers go, as they would let `strip`
-    drop the data.
+    Its header takes the place of PT_PHDR, which a loader needs only in a dynamic program. The section headers go, as
+    they would let `strip` drop the data.
     """
     *start, table_at, _, flags, header_size, entry_size, count, _, _, _ = HEADER.unpack_from(program)
     table_end = table_at + count * entry_size
@@ -126,6 +128,17 @@ def with_data_segment(program: bytes, data: bytes) -> bytes:
             offset: data,
         }
     )
+
+
+def initialised_first(module: bytes) -> bytes:
+    """Sets the flag of `-z initfirst`, an option that zig does not pass on to its linker."""
+    dynamic, changed = ElfFile(module).segment(PT.DYNAMIC), bytearray(module)
+    assert dynamic is not None
+    for at in range(dynamic.offset, dynamic.offset + dynamic.size, DYNAMIC.size):
+        tag, flags = DYNAMIC.unpack_from(module, at)
+        if tag == DT.FLAGS_1:
+            DYNAMIC.pack_into(changed, at, tag, flags | _DF_1_INITFIRST)
+    return bytes(changed)
 
 
 def idle_library_32() -> bytes:

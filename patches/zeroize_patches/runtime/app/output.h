@@ -1,4 +1,4 @@
-// What the launcher prints, and how it ends.
+// What the launcher and the modules print, and how they end the process.
 #pragma once
 
 #include <stdbool.h>

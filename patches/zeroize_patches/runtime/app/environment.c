@@ -1,9 +1,10 @@
 #include "environment.h"
 
+#include "bytes.h"
 #include "memory.h"
 #include "text.h"
 
-static const char *value_in(const char *assignment, const char *name) {
+const char *value_in(const char *assignment, const char *name) {
     const char *rest = after_prefix(assignment, name);
     return rest && *rest == '=' ? rest + 1 : NULL;
 }
@@ -25,7 +26,7 @@ const char **with_first(const char **environment, const char *name, const char *
     // A name may come twice. musl's loader then reads the first, and glibc's the last.
     for (const char **each = environment; *each; each++) {
         const char *list = value_in(*each, name);
-        if (list && !list_contains(list, entry))
+        if (list && !find_entry(list, entry))
             *each = JOIN(name, "=", entry, *list ? ":" : "", list);
     }
     return with_default(environment, name, entry);
