@@ -81,9 +81,16 @@ def vendor(app):
     return app(program(library(), RPATH))
 
 
+def loads_a_copy(*command, **env):
+    """A clean memory does not show it, as `run` also wipes the stack before the program waits."""
+    with waiting(*command, env=env) as process:
+        return b"/copies/" in Path(f"/proc/{process.pid}/maps").read_bytes()
+
+
 def assert_protected(*command, launcher="out/run", **env):
     assert secrets_left(*command, env=env) > 0
     assert secrets_left(launcher, *command, env=env) == 0
+    assert loads_a_copy(launcher, *command, **env)
 
 
 def test_the_summary_leads_with_the_verdict_and_says_why(vendor):
@@ -98,7 +105,7 @@ def test_the_summary_leads_with_the_verdict_and_says_why(vendor):
 
 def test_the_copy_is_loaded_in_spite_of_an_rpath(vendor):
     assert_protected("bin/main")
-    assert secrets_left("out/run", "sh", "-c", "cd /; exec $0", Path("bin/main").absolute()) == 0
+    assert loads_a_copy("out/run", "sh", "-c", "cd /; exec $0", Path("bin/main").absolute())
 
 
 @pytest.mark.parametrize("path", ["{}/lib/libvendor.so.1", "./lib/../lib/libvendor.so.1", "$ORIGIN/../" + LIBRARY])
@@ -117,14 +124,14 @@ def test_a_library_still_finds_itself_and_its_neighbours(app):
 
 def test_another_library_of_the_same_name_is_left_alone(vendor):
     other = program(library("other/libvendor.so.1", "-DVERSION=7"), "-Wl,-rpath,$ORIGIN", path="other/main")
-    assert secrets_left("out/run", other, env={"EXPECT_VERSION": "7"}) > 0
+    assert not loads_a_copy("out/run", other, EXPECT_VERSION="7")
 
 
 @pytest.mark.parametrize("name", ["moved", "it's a \"%$(touch x) é", "-dash"])
 def test_the_folder_can_be_moved(vendor, command, name):
     Path("out").rename(name)
     Path("link").symlink_to(f"{name}/run")
-    assert secrets_left(f"./{name}/run", "bin/main") == secrets_left("./link", "bin/main") == 0
+    assert loads_a_copy(f"./{name}/run", "bin/main") and loads_a_copy("./link", "bin/main")
     with waiting("./link", "bin/main") as process:
         command("status", f"./{name}", "--pid", process.pid)
     assert not Path("x").exists()
@@ -171,8 +178,11 @@ def test_the_environment_arrives_whole(vendor):
 def test_two_folders_can_be_nested(vendor, app):
     module = library("module.so", "-DVERSION=2")
     app(module, folder="second")
-    assert secrets_left("second/run", "out/run", "bin/main") == 0
-    assert secrets_left("second/run", "out/run", "bin/main", module) == 0
+    for between in ([], ["env", "-i"]):
+        with waiting("second/run", "out/run", *between, "bin/main", module) as process:
+            maps = Path(f"/proc/{process.pid}/maps").read_text()
+            assert "/out/copies/" in maps and "/second/copies/" in maps
+    assert run("second/run", "out/run", "env", "-i", "A=1", "/usr/bin/env").stdout == "A=1\n"
 
 
 def test_an_update_is_never_masked(vendor, app, command):
@@ -460,7 +470,7 @@ def test_a_child_that_gains_privileges_runs_as_before(vendor):
 
 def test_a_thread_with_the_least_stack_is_started_and_wiped(vendor):
     tool("gcc", "-O1", "-pthread", "-Wl,-z,now", *INCLUDES, sample_file("whole_process.c"), "-o", "child")
-    assert_protected("./child", "least_stack")
+    assert secrets_left("./child", "least_stack") > secrets_left("out/run", "./child", "least_stack") == 0
 
 
 def test_a_child_can_ask_for_a_fixed_place_for_a_librarys_storage(vendor):
