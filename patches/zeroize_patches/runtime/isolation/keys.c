@@ -1,6 +1,7 @@
 #include "keys.h"
 
 #include <cpuid.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -35,9 +36,12 @@ static bool can_use_key(void) {
 // child tries them. It runs no handler, dumps no core, and ends with no SIGCHLD, unseen by the program's own `wait`.
 static bool passes_filter(void) {
     uint64_t mask = set_signal_mask(ALL_SIGNALS);
-    long child = system_call_6(SYS_clone, 0, 0, 0, 0, 0, 0);
-    if (child == 0)
-        exit_process(system_call(SYS_prctl, PR_SET_DUMPABLE, 0, 0) == 0 && can_use_key() ? 0 : 1);
+    long child = system_call_6(SYS_clone, CLONE_UNTRACED, 0, 0, 0, 0, 0); // a debugger would take it for a thread
+    if (child == 0) {
+        bool passes = system_call(SYS_prctl, PR_SET_DUMPABLE, 0, 0) == 0 && can_use_key();
+        system_call(SYS_exit_group, !passes, 0, 0);
+        __builtin_trap(); // the filter may refuse even that
+    }
     int status = -1;
     if (child > 0)
         system_call_6(SYS_wait4, child, (long)&status, __WALL, 0, 0, 0);
