@@ -75,6 +75,7 @@ _MARKS = [(re.compile(mark, re.DOTALL), packing) for mark, packing in (_STARTS |
 _ANY_START = re.compile(b"|".join([*_STARTS, _X86_64_CODE, rb"ustar[\0 ][0 ]"]), re.DOTALL)
 _ASAR = re.compile(rb'\x04\0\0\0.{12}\{"files":', re.DOTALL)  # Electron's; it stores its members as they are
 _TAR_SUM = re.compile(rb".{148}[ 0-7]{6}[ 0-7\0][ \0]", re.DOTALL)
+_TEXT = re.compile(rb"[\t\r\n -~]{32}")
 _SCRIPT_ENDINGS = (".run", ".sh", ".bin", ".shar")
 # uuencode's first lines, or base64 of the start of ELF, gzip, xz, zstd, bzip2, zip or what `openssl enc` writes.
 _ENCODED = re.compile(
@@ -153,7 +154,7 @@ def _by_head(head: bytes) -> Packing | None:
 
 def _is_script(name: str, head: bytes) -> bool:
     """A shell also runs a file that has no #! line."""
-    is_text = b"\0" not in head[:64] and name.lower().endswith(_SCRIPT_ENDINGS)
+    is_text = name.lower().endswith(_SCRIPT_ENDINGS) and _TEXT.match(head) is not None
     return head.startswith(b"#!") or is_text or b"# This is a shell archive" in head[:_NEAR]
 
 

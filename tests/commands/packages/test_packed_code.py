@@ -131,6 +131,7 @@ def test_data_files_are_no_gap(command, binaries, stub):
         "empty.gz": gzip.compress(b""),
         "words": b"BZh is how bzip2 starts, and hsqs how squashfs does\n",
         "table.bin": b"\x5d\0\0" + NOISE,
+        "noise.bin": NOISE.replace(b"\0", b"a", 9),
         "a.phar": b"#!/usr/bin/php\n\0\0\1" + b"<?php echo 1;\n" * 5000,
         "bytecode": stub + b"\1\0\0\0" * 20_000,
         "one-folder": pyinstaller(stub, {"PYZ": NOISE}, b"z"),
@@ -155,10 +156,10 @@ def test_limits_end_the_search_and_not_the_command(command, binaries):
         deep = gzip.compress(deep)
     header = tarfile.TarInfo("huge")
     header.size = 9 << 30
-    members = {"deep": deep, "outside.tar": tar({"../../escaped": b"x"}), "v.so": binaries.vendor, "z": header.tobuf()}
+    members = {"deep": deep, "outside.tar": tar({"../../escaped": b"x"}), "v.so": binaries.vendor, "huge": header.tobuf()}
     printed = command(packing.unpacked("in", members), *REPORT, code=1)
     assert "limit of 8 archives" in printed and "limit of 8 GiB" in printed
-    assert outcomes() == {"deep": "refused", "v.so": "hardened", "z": "refused"}
+    assert outcomes() == {"deep": "refused", "v.so": "hardened", "huge": "refused"}
 
 
 def test_damage_gives_no_traceback(command, binaries, stub):

@@ -21,12 +21,12 @@ class Quota:
         self._bytes = self._members = 0
 
     def spend(self, size: int, members: int = 1) -> None:
+        self.check(size, members)
         self._bytes += size
         self._members += members
-        self.check(0, 0)
 
     def check(self, size: int, members: int) -> None:
-        """Refuses at once what an archive says that it will unpack to."""
+        """What is refused is not counted, so the rest of the quota stays for other files."""
         if self._bytes + size > self.max_gib * (1 << 30):
             raise UnsafeArchiveError(
                 f"it unpacks to more than the limit of {self.max_gib:g} GiB; raise that with --max-gib"

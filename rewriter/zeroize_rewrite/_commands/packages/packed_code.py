@@ -15,7 +15,7 @@ from typing import IO
 from zeroize_analysis.elf.structures import ELF_MAGIC
 
 from zeroize_rewrite._batch.survey import can_be_replaced, crypto_in, is_hardened
-from zeroize_rewrite._core.packed import COMPRESSED_OTHERWISE, HEAD_BYTES, TAR, Packing, may_be_packed, packing_of
+from zeroize_rewrite._core.packed import AR, COMPRESSED_OTHERWISE, HEAD_BYTES, TAR, Packing, may_be_packed, packing_of
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.linking import read_linking
@@ -108,7 +108,7 @@ class _Search:
     def _look_at(self, content: IO[bytes], inner: str, name: str, depth: int) -> None:
         head = content.read(HEAD_BYTES)
         if head.startswith(ELF_MAGIC) and (not is_elf_code(head) or platform_by_header(name, head)):
-            self.found.has_objects |= depth == 1 and not is_elf_code(head)
+            self.found.has_objects |= depth == 1 and self.found.packing is AR and not is_elf_code(head)
             return
         if not may_be_packed(name, head):
             return
