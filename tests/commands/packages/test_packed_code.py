@@ -156,7 +156,12 @@ def test_limits_end_the_search_and_not_the_command(command, binaries):
         deep = gzip.compress(deep)
     header = tarfile.TarInfo("huge")
     header.size = 9 << 30
-    members = {"deep": deep, "outside.tar": tar({"../../escaped": b"x"}), "v.so": binaries.vendor, "huge": header.tobuf()}
+    members = {
+        "deep": deep,
+        "outside.tar": tar({"../../escaped": b"x"}),
+        "v.so": binaries.vendor,
+        "huge": header.tobuf(),
+    }
     printed = command(packing.unpacked("in", members), *REPORT, code=1)
     assert "limit of 8 archives" in printed and "limit of 8 GiB" in printed
     assert outcomes() == {"deep": "refused", "v.so": "hardened", "huge": "refused"}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from zeroize_rewrite._batch.allocators import is_for_allocator, wiping_allocators
 from zeroize_rewrite._batch.survey import check_user_files, options_for_each
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
@@ -37,7 +38,10 @@ def harden_packages(request: PackageRequest, progress: Progress, reports: Sequen
                 jobs.append(PackageJob(path, output, request, surveyor, Workspace(folder, Quota(request.max_gib))))
         surveyor.check_all_matched()
         chosen = [finding for job in jobs for finding in job.chosen]
-        options = dict(zip(chosen, options_for_each([each.is_named for each in chosen], request.options), strict=True))
+        plain = [each for each in chosen if not is_for_allocator(each.reason or "")]
+        options = dict(zip(plain, options_for_each([each.is_named for each in plain], request.options), strict=True))
+        for each in (each for each in chosen if each.has_allocator):
+            options[each] = wiping_allocators(options.get(each, request.options), each.reason or "")
         results = []
         for job in jobs:
             progress.begin(f"files to harden in {job.path}: {len(job.chosen)}")

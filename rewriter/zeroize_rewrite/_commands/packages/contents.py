@@ -50,6 +50,8 @@ class ImageContents(Contents):
         shown = tree.shown.removesuffix("!/").removesuffix("/") + "!/"
         self._images = [UnpackedImage(image, shown, workspace) for image in layout.images.values()]
         super().__init__([surveyor.survey(image.tree, workspace) for image in self._images], gaps=layout.gaps)
+        for survey in self.surveys if wipes_heap else ():
+            survey.choose_allocators()
         self._wipes = [
             plan_heap_wipe(image.tree, survey.heap_users, image.environment, workspace) if wipes_heap else HeapWipe()
             for image, survey in zip(self._images, self.surveys, strict=True)

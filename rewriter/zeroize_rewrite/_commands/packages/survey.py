@@ -34,6 +34,7 @@ class Finding:
     why_not: str | None = None
     is_named: bool = False
     is_packed: bool = False  # it is about the files that this one holds
+    has_allocator: bool = False  # at whose release functions its copy wipes
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,14 @@ class TreeSurvey:
         yield self
         for archive in self.inner:
             yield from archive.survey.with_inner()
+
+    def choose_allocators(self) -> None:
+        """For a tree whose heap is wiped. Only all files together show whether a shared allocator needs a copy."""
+        found = {each.file: each for each in self.findings if not each.is_packed}
+        for file in self.tree.files:
+            if reason := self.heap_users.in_kept_files.reason_to_copy(self.prefix + file.names[0]):
+                found[file] = replace(found.get(file) or _finding(file, "hardened", reason), has_allocator=True)
+        self.findings = [*found.values(), *(each for each in self.findings if each.is_packed)]
 
     def chosen(self) -> list[Finding]:
         return [each for survey in self.with_inner() for each in survey.findings if each.outcome == "hardened"]
