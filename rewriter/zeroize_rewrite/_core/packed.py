@@ -75,7 +75,11 @@ _MARKS = [(re.compile(mark, re.DOTALL), packing) for mark, packing in (_STARTS |
 _ANY_START = re.compile(b"|".join([*_STARTS, _X86_64_CODE, rb"ustar[\0 ][0 ]"]), re.DOTALL)
 _ASAR = re.compile(rb'\x04\0\0\0.{12}\{"files":', re.DOTALL)  # Electron's; it stores its members as they are
 _TAR_SUM = re.compile(rb".{148}[ 0-7]{6}[ 0-7\0][ \0]", re.DOTALL)
-_TEXT = re.compile(rb"[\t\r\n -~]{32}")
+_TEXT = re.compile(rb"[\t\r\n -~]{32}|[\t\r\n -~]*\Z")
+_ARCHIVE_NAME = re.compile(
+    r"(?i)\.((7z|apk|appimage|cab|conda|cpio|deb|gem|iso|rar|rpm|squashfs|tar|tgz|zip)(\.(gz|xz|zst|bz2))?"
+    r"(\.(age|br|enc|gpg))?|(so[.\d]*|node)\.br)\Z"
+)
 _SCRIPT_ENDINGS = (".run", ".sh", ".bin", ".shar")
 # uuencode's first lines, or base64 of the start of ELF, gzip, xz, zstd, bzip2, zip or what `openssl enc` writes.
 _ENCODED = re.compile(
@@ -102,7 +106,8 @@ class BundledFile:
 
 def may_be_packed(name: str, head: bytes) -> bool:
     """Whether `packing_of` needs the whole file. `head` is its first HEAD_BYTES."""
-    return bool(head.startswith(ELF_MAGIC) or _by_head(head) or _is_script(name, head) or _ASAR.match(head))
+    is_marked = head.startswith(ELF_MAGIC) or _by_head(head) or _ASAR.match(head)
+    return bool(is_marked or _is_script(name, head) or _by_name(name, head))
 
 
 def packing_of(path: Path, name: str | None = None) -> Packing | None:
@@ -116,7 +121,7 @@ def packing_of(path: Path, name: str | None = None) -> Packing | None:
             return packing
         if _ASAR.match(head):
             return Packing("an asar archive with native code") if _holds(file, _X86_64_CODE) else None
-        return _of_script(file) if _is_script(name or path.name, head) else None
+        return _of_script(file) if _is_script(name or path.name, head) else _by_name(name or path.name, head)
 
 
 def is_tar(head: bytes) -> bool:
@@ -150,6 +155,13 @@ def bundled_files(file: IO[bytes], cookie_at: int) -> Iterator[BundledFile]:
 
 def _by_head(head: bytes) -> Packing | None:
     return TAR if is_tar(head) else next((packing for mark, packing in _MARKS if mark.match(head)), None)
+
+
+def _by_name(name: str, head: bytes) -> Packing | None:
+    """Brotli and encryption leave no mark. Text, as in README.rpm, and an empty tar or zip archive hold no code."""
+    if not _ARCHIVE_NAME.search(name) or _TEXT.match(head) or not head.strip(b"\0") or head.startswith(b"PK\5\6"):
+        return None
+    return Packing("named as an archive, in a form that is not known")
 
 
 def _is_script(name: str, head: bytes) -> bool:

@@ -122,6 +122,13 @@ def test_each_kind_that_is_not_opened_is_a_named_gap(command, binaries, stub):
     assert "was dropped" in command("in", "-o", "out", "--drop", "*")
 
 
+def test_an_archive_without_a_mark_is_known_by_its_name(command):
+    members = dict.fromkeys(("a.tar.br", "a.tar.gz.gpg", "libv.so.1.br", "a.js.br", "a.tar.gz.sig"), NOISE)
+    members |= {"README.rpm": b"Read me.\n", "empty.tar": tar({}), "empty.zip": zipped({})}
+    command(packing.unpacked("in", members), *REPORT, code=1)
+    assert list(outcomes()) == ["a.tar.br", "a.tar.gz.gpg", "libv.so.1.br"]
+
+
 def test_data_files_are_no_gap(command, binaries, stub):
     members = {
         "usr/share/man/a.1.gz": gzip.compress(b".TH A 1\n"),
