@@ -128,6 +128,32 @@ def test_a_pool_is_wiped_in_a_library_whose_exports_have_trampolines(binaries, h
     assert tool(main, env={"LD_LIBRARY_PATH": "."}) == before.replace("32 32 32 32", "0 0 0 32") != before
 
 
+def test_pages_that_were_never_touched_stay_so(binaries, harden):
+    source = """
+    #include <stdio.h>
+    #include <sys/mman.h>
+    static long resident(void) { long pages; return fscanf(fopen("/proc/self/statm", "r"), "%*d %ld", &pages) * pages; }
+    char *list;
+    __attribute__((noipa)) void put(char *block, int size) { list = block + size; }
+    int main(void) {
+        char *block = mmap(0, 1 << 26, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        block[1 << 25] = 1;
+        long before = resident();
+        put(block, 1 << 26);
+        printf("%d %ld", block[1 << 25], (resident() - before) / 2048);
+    }"""
+    stock = binaries.compile(source)
+    harden(stock, policy='version = 1\n[[release]]\nfunction = "put"\nsize_argument = 2')
+    assert (tool(stock), tool("./copy")) == ("1 0", "0 0")
+
+
+@pytest.mark.parametrize("option", ["--wipe-heap", "--isolate"])
+def test_a_pool_is_wiped_beside_the_other_options(binaries, harden, option):
+    source = '#include <stdlib.h>\n#include "pools.c"\nvoid drop(void *block) { free(block); }'
+    harden(binaries.compile(source), option, "--entry", "drop", policy=POOLS)
+    assert tool("./copy").startswith("0 0 0 32")
+
+
 def test_a_size_function_may_take_the_pool(binaries, harden):
     rule = 'function = "sized_put"\nargument = 2\nsize_function = "pool_size"\nsize_function_arguments = [1]'
     harden(binaries.compile('#include "pools.c"'), policy=f"version = 1\n[[release]]\n{rule}")

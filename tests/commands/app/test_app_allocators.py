@@ -34,9 +34,17 @@ IDLE = "int main(void) { return 0; }"
 def app(command, binaries):
     """Builds a program beside a library with crypto, runs `app` on both, and gives the program and the gaps."""
 
-    def app(source, *flags, code):
+    def app(source, *flags, code, options=None):
         main = binaries.compile(source, "-fno-builtin", "-w", "-Wl,--no-as-needed", *flags)
-        printed = command("app", main, binaries.library(), "--drop", main.name, "-o", "out", code=code)
+        printed = command(
+            "app",
+            main,
+            binaries.library(),
+            *(("--drop", main.name) if options is None else options),
+            "-o",
+            "out",
+            code=code,
+        )
         assert (WHOLE_PROCESS in printed) == (code == 0)
         return main, json.loads(Path("out/app.json").read_text())["gaps"]
 
@@ -91,10 +99,55 @@ def test_a_shared_allocator_is_wiped(app, name):
     ("name", "allocate", "release"),
     [("jemalloc", "mallocx", "dallocx"), ("mimalloc", "mi_malloc", "mi_free"), ("tcmalloc", "tc_malloc", "tc_free")],
 )
-def test_a_shared_allocator_that_is_called_by_its_own_names_is_a_gap(app, name, allocate, release):
-    main, (gap,) = app(releasing(allocate, release), f"-l:{SHARED[name]}", code=1)
+def test_a_shared_allocator_that_is_called_by_its_own_names_gets_a_copy(app, name, allocate, release):
+    program = releasing(allocate, release), f"-l:{SHARED[name]}"
+    main, (gap,) = app(*program, options=("--drop", SHARED[name]), code=1)
     assert f"{name}, called by out" in gap
     assert secrets_left("out/run", main) > 0
+    app(*program, code=0)
+    assert secrets_left("out/run", main) == 0
+
+
+def test_a_weak_import_is_enough_for_a_copy(app):
+    source = releasing("mallocx", "dallocx") + "\n#pragma weak dallocx"
+    main, _ = app(source, f"-l:{SHARED['jemalloc']}", code=0)
+    assert secrets_left(main) > 0 == secrets_left("out/run", main)
+
+
+def test_a_heap_that_is_destroyed_whole_stays_a_gap(app):
+    _, (gap,) = app(releasing("mi_malloc", "mi_heap_destroy"), f"-l:{SHARED['mimalloc']}", code=1)
+    assert "mi_heap_destroy is called by out" in gap
+
+
+@pytest.mark.parametrize("exports", [(), ("-Wl,--exclude-libs,ALL",)])
+def test_a_jemalloc_with_symbols_inside_a_program_is_wiped(app, command, exports):
+    program = releasing("mallocx", "dallocx"), "-l:libjemalloc_pic.a", "-lm", *exports
+    main, _ = app(*program, options=(), code=0)
+    assert secrets_left(main) > 0 == secrets_left("out/run", main)
+    assert "allocator" not in command("status", "out")
+    assert "jemalloc, inside out" in app(*program, code=1)[1][0]
+
+
+def test_a_program_that_is_hardened_already_is_judged_by_its_manifest(command, binaries):
+    main = binaries.compile(releasing("mallocx", "dallocx"), "-w", "-l:libjemalloc_pic.a", "-lm")
+    command(main, "--wipe-allocators", "-o", "wiping")
+    Path("free.toml").write_text('version = 1\n[[release]]\nfunction = "free"\nsize = 8')
+    command(main, "--policy", "free.toml", "-o", "other")
+    assert not gaps_of("wiping") and "jemalloc, inside other" in gaps_of("other")[0]
+
+
+def test_a_policy_names_the_pool_of_a_program_without_crypto(command, binaries):
+    source = (
+        releasing("take", "give")
+        + """
+    static unsigned long blocks[2][64], taken, given;
+    __attribute__((noipa)) void *take(unsigned long size, int flags) { return blocks[taken++]; }
+    __attribute__((noipa)) void give(void *block, int flags) { given++; }"""
+    )
+    Path("pools.toml").write_text('version = 1\n[[release]]\nfunction = "give"\nsize = 512')
+    main = binaries.compile(source, "-w")
+    command("app", main, "--add", main.name, "--policy", "pools.toml", "-o", "out")
+    assert secrets_left(main) > 0 == secrets_left("out/run", main)
 
 
 def test_a_program_that_only_knows_of_allocators_has_no_gap(app):

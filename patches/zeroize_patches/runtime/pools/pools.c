@@ -2,27 +2,27 @@
 
 #include <stdint.h>
 
-static void zero_block(char *b, size_t n) {
-    __asm__ volatile("rep stosb" : "+D"(b), "+c"(n) : "a"(0) : "memory");
-}
-static void copy_block(char *b, const char *s, size_t n) {
-    __asm__ volatile("rep movsb" : "+D"(b), "+S"(s), "+c"(n) : : "memory");
-}
+#include "heap/zeroing.h"
+#include "system.h"
 
 enum {
-    ALIGNMENT_FLAGS = 0x3f, /* MALLOCX_LG_ALIGN */
-    ZERO_FLAG = 0x40,       /* MALLOCX_ZERO */
+    ALIGNMENT_FLAGS = 0x3f, // MALLOCX_LG_ALIGN
+    ZERO_FLAG = 0x40,       // MALLOCX_ZERO
     CLASSES_PER_DOUBLING = 4,
-    LEAST_LARGE_CLASS = 16 << 10, /* a smaller block lies in a slab, and no block shrinks to that in place */
-    GROWTH_SHARE = 4,             /* tcmalloc grows a block by at least a quarter, so that small steps stay linear */
-    /* Growing and shrinking look alike, so to wipe more at each step would make growth in small steps quadratic. */
-    LONGEST_SPARE_WIPED = 4096,
+    LEAST_LARGE_CLASS = 16 << 10, // a smaller block lies in a slab, and no block shrinks to that in place
+    GROWTH_SHARE = 4,             // tcmalloc grows a block by at least a quarter, so that small steps stay linear
+    // Growing and shrinking look alike, so to wipe more at each step would make growth in small steps quadratic.
+    LONGEST_SPARE_WIPED = PAGE,
     TOP_BIT = 63,
 };
 
 void wipe_released(char *block, size_t size, size_t keep) {
-    if (size > keep)
-        zero_block(block + keep, size - keep);
+    for (size_t at = keep, part; at < size; at += part) {
+        size_t to_page_end = PAGE - (uintptr_t)(block + at) % PAGE;
+        part = size - at < to_page_end ? size - at : to_page_end;
+        if (size < PAGE || has_nonzero_byte(block + at, part))
+            zero_bytes(block + at, part);
+    }
 }
 
 void wipe_lost_end(char *block, size_t size, size_t extra, int flags, measure_function *measure,
@@ -39,7 +39,7 @@ static bool is_aligned(uintptr_t value, int flags) {
     return !(value & ((1UL << (flags & ALIGNMENT_FLAGS)) - 1));
 }
 
-/* Whether the allocator's own function is certain to leave the block where it is. */
+// Whether the allocator's own function is certain to leave the block where it is.
 static bool stays(const struct allocator *allocator, const char *block, size_t usable, size_t size, int flags) {
     if (size > usable || !is_aligned((uintptr_t)block | usable, flags))
         return false;
@@ -56,7 +56,7 @@ static void release(const struct allocator *allocator, void *block, size_t size,
         allocator->release(block, flags);
 }
 
-/* With no room for a second block, it is left to the allocator to extend the first or to fail. */
+// With no room for a second block, it is left to the allocator to extend the first or to fail.
 static void *move(const struct allocator *allocator, char *block, size_t usable, size_t size, int flags) {
     size_t grown = usable + usable / GROWTH_SHARE;
     char *moved = !allocator->has_classes && usable < size && size < grown ? allocator->allocate(grown, flags) : NULL;
@@ -64,21 +64,21 @@ static void *move(const struct allocator *allocator, char *block, size_t usable,
         moved = allocator->allocate(size, flags);
     if (!moved)
         return NULL;
-    if (!is_aligned((uintptr_t)moved, flags)) { /* only malloc is linked in, and it takes no flags */
+    if (!is_aligned((uintptr_t)moved, flags)) { // only malloc is linked in, and it takes no flags
         release(allocator, moved, size, flags & ~ALIGNMENT_FLAGS);
         return NULL;
     }
-    copy_block(moved, block, size < usable ? size : usable);
-    release(allocator, block, usable, flags & ~ALIGNMENT_FLAGS); /* the flags' alignment is the new block's */
+    copy_bytes(moved, block, size < usable ? size : usable);
+    release(allocator, block, usable, flags & ~ALIGNMENT_FLAGS); // the flags' alignment is the new block's
     return moved;
 }
 
 void *wiping_rallocx(const struct allocator *allocator, char *block, size_t size, int flags) {
     size_t usable = block ? allocator->measure(block, 0) : 0;
-    if (!usable) /* tcmalloc can measure nothing until its constructor has run */
+    if (!usable) // tcmalloc can measure nothing until its constructor has run
         return NULL;
     if (!size) {
-        zero_block(block, usable);
+        wipe_released(block, usable, 0);
         return NULL;
     }
     if (stays(allocator, block, usable, size, flags)) {
@@ -106,6 +106,6 @@ void *wiping_arena_ralloc(const struct allocator *allocator, bool zeroes, char *
     int flags = (alignment ? __builtin_ctzl(alignment) : 0) | (zeroes ? ZERO_FLAG : 0);
     if (!stays(allocator, block, usable, size, flags))
         return move(allocator, block, usable, size, flags);
-    wipe_released(block, usable, size); /* nothing can measure the block, so its release wipes only the new size */
+    wipe_released(block, usable, size); // nothing can measure the block, so its release wipes only the new size
     return NULL;
 }
