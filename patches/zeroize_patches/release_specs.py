@@ -56,6 +56,14 @@ class Shrink:
     size_class: int
 
 
+@dataclass(frozen=True)
+class Switch:
+    """A bit of an initialised variable that the copy has set, after which a pool hands its blocks to `free`."""
+
+    address: int  # of its byte
+    mask: int
+
+
 ReleaseWipe = Release | Resize | Shrink
 
 
@@ -64,6 +72,7 @@ class ReleaseWipes:
     releases: tuple[Release, ...] = ()
     resizes: tuple[Resize, ...] = ()
     shrinks: tuple[Shrink, ...] = ()
+    switches: tuple[Switch, ...] = ()
     covers_allocators: bool = False  # no allocator that a profile knows is left with a gap
 
     @property

@@ -45,6 +45,13 @@ KEPT long %s(long *block) { return 16; }
 long block[2];
 int main(void) { mi_free(block); %s; return 0; }
 """
+LIKE_HAPROXY = """
+#include <stdio.h>
+void *pool_head_buffer;
+unsigned pool_debugging = %d;
+const struct { unsigned flag; const char *set, *clear; } table[] = {{1, "no-tag", "tag"}, {1024, "no-cache", "cache"}};
+int main(void) { printf("%%x", pool_debugging); }
+"""
 
 
 def left(*command, env=None):
@@ -152,6 +159,24 @@ def test_a_pool_is_wiped_beside_the_other_options(binaries, harden, option):
     source = '#include <stdlib.h>\n#include "pools.c"\nvoid drop(void *block) { free(block); }'
     harden(binaries.compile(source), option, "--entry", "drop", policy=POOLS)
     assert tool("./copy").startswith("0 0 0 32")
+
+
+@pytest.mark.parametrize("flags", ["-pie", "-no-pie"])
+def test_a_switch_is_read_from_the_table_of_options(binaries, harden, command, flags):
+    stock = binaries.compile(LIKE_HAPROXY % 0x11, "-rdynamic", flags)
+    harden(stock, "--wipe-allocators")
+    assert (tool(stock), tool("./copy")) == ("11", "411")
+    copy = Path("copy").read_bytes()
+    command("verify", stock, "copy")
+    image = Image(copy)
+    (switch,) = read_manifest(image).release_wipes.switches
+    at = image.offset(switch.address)
+    Path("unset").write_bytes(copy[:at] + b"\0" + copy[at + 1 :])
+    assert "the switch at" in command("verify", stock, "unset", code=3)
+
+
+def test_a_switch_without_a_first_value_is_a_gap(binaries, harden):
+    assert "-dMno-cache" in harden(binaries.compile(LIKE_HAPROXY % 0, "-rdynamic"), "--wipe-allocators", code=1)
 
 
 def test_a_size_function_may_take_the_pool(binaries, harden):

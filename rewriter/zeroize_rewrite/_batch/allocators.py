@@ -12,7 +12,7 @@ from zeroize_rewrite._reports.text import some
 from zeroize_rewrite._system.linking import LinkedFile
 from zeroize_rewrite._system.locate import read_library
 
-_REASON = "the release functions of "
+_REASON = "an allocator: "
 _PLACES = {"inside": (Use.CONTAINS, Use.SHOWS), "called by": (Use.IMPORTS, Use.MAY_IMPORT)}
 
 

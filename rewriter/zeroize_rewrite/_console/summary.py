@@ -59,7 +59,7 @@ def _verdict(reports: Sequence[Report], strict: bool) -> str:
     if reasons := failures(reports, strict):
         return f"{subject}, with gaps (exit 1): {'; '.join(reasons)}."
     entries = _entries(reports)
-    if not entries and any(report.allocators for report in reports):
+    if not entries and any(each.functions for report in reports for each in report.allocators):
         return f"{subject}: released blocks are wiped, and there is no entry point."
     if not entries:
         return f"{subject}: there is no entry point, so there is nothing to wipe."

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -172,6 +173,19 @@ def test_a_run_time_with_pools_is_a_gap(app, binaries, export, advice):
     runtime = binaries.compile(f"void {export}(void) {{}}", "-shared")
     _, (gap,) = app(IDLE, runtime, code=1)
     assert advice in gap
+
+
+@pytest.mark.slow
+def test_haproxy_hands_its_buffers_to_free(command):
+    need("haproxy")
+    haproxy = shutil.which("haproxy")
+    command("app", haproxy, "--drop", "lib*", "-o", "out")
+
+    def caches(*launcher):
+        shown = subprocess.run([*launcher, haproxy, "-dMhelp"], capture_output=True, text=True).stdout
+        return "|* cache" in shown
+
+    assert caches() and not caches("out/run")
 
 
 def test_the_java_launcher_stands_for_the_machine_that_it_opens(binaries):

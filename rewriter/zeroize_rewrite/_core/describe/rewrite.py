@@ -200,6 +200,8 @@ def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
     if isolation := plan.additions.settings.isolation:
         keys = _KEYS[isolation.keys].format(signals=_HANDLERS[library.options.signal_handlers])
         notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {keys}")
+    for allocator in (each for each in plan.releases.allocators if each.switch):
+        notes.append(f"{allocator.name} now hand each released block to `free`, where `run` or --wipe-heap wipes it")
     if library.options.wipe_allocators and not library.allocators.profiles:
         notes.append("--wipe-allocators found no allocator in the file")
     if library.options.isolate_heap:

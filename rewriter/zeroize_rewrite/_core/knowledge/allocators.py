@@ -30,7 +30,7 @@ _FILES_REMEMBERED = 512  # more than a program loads
 
 class Use(Enum):
     CONTAINS = auto()  # where no copy can wipe
-    SHOWS = auto()  # it contains it, with the symbols that lead to its release functions
+    SHOWS = auto()  # it contains it, with the symbols that lead to its release functions or its switch
     PROVIDES = auto()  # it is the allocator's own shared library
     WIPES = auto()  # it is a hardened file that wipes at the release functions
     IMPORTS = auto()
@@ -80,6 +80,14 @@ class Interface(StrictTable, frozen=True):
     unreached: tuple[str, ...] = ()  # these release blocks in a way that no wipe sees; plain names
 
 
+class SwitchRule(StrictTable, frozen=True):
+    """An option that sends a pool's blocks to `free`, by one bit of an exported variable."""
+
+    variable: str
+    # The bit is read from the file's table of options, where a word holds it before the pointers to these strings.
+    row: tuple[str, ...]
+
+
 class AllocatorProfile(StrictTable, frozen=True):
     version: Literal[1]
     name: str
@@ -100,6 +108,7 @@ class AllocatorProfile(StrictTable, frozen=True):
     variables: tuple[Variable, ...] = ()
     advice: str = ""
     interface: Interface | None = None
+    switch: SwitchRule | None = None
 
     def __post_init__(self) -> None:
         if bool(self.variables) == bool(self.advice):
@@ -155,7 +164,7 @@ class _Signs:
             endings = tuple(name.lstrip("{}*") for name in releases)
             return Use.SHOWS if any(_has_function(table, endings) for table in self._tables) else Use.CONTAINS
         if not file.defines.isdisjoint(profile.exports) or self._has_enough(profile.messages):
-            return Use.CONTAINS
+            return Use.SHOWS if profile.switch and profile.switch.variable in file.defines else Use.CONTAINS
         if interface and not file.imports.isdisjoint(interface.unreached):
             return Use.IMPORTS_UNREACHED
         if not file.imports.isdisjoint(profile.imports):

@@ -84,7 +84,7 @@ def find_release_functions(path: Path, image: Image, knowledge: Knowledge) -> Kn
     if knowledge.options.wipe_allocators:
         found = find_allocators_in(read_linking(path, image.data), image.data).items()
         inside = (Use.CONTAINS, Use.SHOWS, Use.PROVIDES)
-        profiles = {profile: use for profile, use in found if profile.interface and use in inside}
+        profiles = {profile: use for profile, use in found if (profile.interface or profile.switch) and use in inside}
     if not profiles and not any(policy.releases for policy in knowledge.policies):
         return KnownAllocators()
     names = FunctionNames(image)

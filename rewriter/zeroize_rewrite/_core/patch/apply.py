@@ -82,6 +82,10 @@ def _lead_to_added_code(plan: Plan, editor: Editor, assembly: Assembly) -> None:
     lead_to_detours(
         editor, {each: editor.address(patch_labels.get(each.start) or detour_label(each)) for each in additions.detours}
     )
+    for switch in additions.release_wipes.switches:
+        editor.edits.put(
+            switch.address, bytes([editor.image.read(switch.address, 1)[0] | switch.mask]), "pool's switch"
+        )
     for callback in additions.callback_sites:
         call_at_end(editor, callback.start, callback.end, editor.address(callbacks.site_label(callback)))
 

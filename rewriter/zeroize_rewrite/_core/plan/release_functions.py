@@ -10,11 +10,12 @@ from zeroize_analysis.program.graph import graph_of
 from zeroize_analysis.program.liveness import reads_at_entry
 from zeroize_analysis.x86_64 import usage
 from zeroize_analysis.x86_64.iced import decode_range
-from zeroize_patches.release_specs import Release, ReleaseWipe, Resize, Shrink
+from zeroize_patches.release_specs import Release, ReleaseWipe, Resize, Shrink, Switch
 from zeroize_patches.x86_64.abi import ARGUMENTS
 
 from zeroize_rewrite._core.knowledge.allocators import AllocatorProfile, Interface, ResizeRule, Use
 from zeroize_rewrite._core.knowledge.releases import FunctionNames, Pool, prefixes
+from zeroize_rewrite._core.knowledge.switches import find_switch
 
 from .analysed import AnalysedLibrary
 
@@ -38,6 +39,7 @@ class AllocatorWipes:
     name: str
     functions: list[WipedFunction] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
+    switch: Switch | None = None
 
 
 class ReleaseFinder:
@@ -48,6 +50,10 @@ class ReleaseFinder:
         self._is_all_gcc = b"GCC" in comment and b"clang" not in comment and b"rustc" not in comment
 
     def of_profile(self, profile: AllocatorProfile, use: Use) -> AllocatorWipes:
+        if profile.switch:
+            switch = find_switch(self.xrefs.image, profile.switch)
+            gaps = [] if switch else [f"no default can be changed in this build; {profile.advice}"]
+            return AllocatorWipes(profile.name, gaps=gaps, switch=switch)
         assert profile.interface
         if use is Use.CONTAINS:
             return AllocatorWipes(profile.name, gaps=[f"no symbol shows its release functions; {profile.advice}"])

@@ -30,6 +30,7 @@ class ReleasePlan:
             tuple(wipe for wipe in by_site.values() if isinstance(wipe, Release)),
             tuple(wipe for wipe in by_site.values() if isinstance(wipe, Resize)),
             tuple(wipe for wipe in by_site.values() if isinstance(wipe, Shrink)),
+            tuple(allocator.switch for allocator in self.allocators if allocator.switch),
             self.examined_profiles and not any(allocator.gaps for allocator in self.allocators),
         )
 

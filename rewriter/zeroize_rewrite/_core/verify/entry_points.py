@@ -54,7 +54,7 @@ def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Librar
     if manifest.partial:  # callers go to the function's own address
         trampolines = {}
     before = Library(stock, imports, stack, {}, stock.end, realloc_over_allocates=manifest.realloc_over_allocates)
-    added, hardened = manifest.added.imports, without_release_wipes(hardened, manifest)
+    added, hardened = manifest.added.imports, without_release_wipes(stock, hardened, manifest)
     after = replace(before, image=hardened, trampolines=trampolines, added_code=manifest.code, added_imports=added)
     return before, after
 

@@ -42,12 +42,14 @@ def release_runs(hardened: Image, manifest: Manifest) -> Iterator[tuple[str, Cal
             yield f"the wipe in the release function at {wipe.site:#x}", partial(_check, hardened, manifest, wipe, skew)
 
 
-def without_release_wipes(hardened: Image, manifest: Manifest) -> Image:
+def without_release_wipes(stock: Image, hardened: Image, manifest: Manifest) -> Image:
     """For a run beside the stock file, in which a released block would otherwise count as a difference."""
     sites = {wipe.site for wipe in manifest.release_wipes.all}
-    if not sites:
+    if not sites and not manifest.release_wipes.switches:
         return hardened
     data = bytearray(hardened.data)
+    for switch in manifest.release_wipes.switches:
+        data[hardened.offset(switch.address)] = stock.read(switch.address, 1)[0]
     for place in (place for place in manifest.moved if place.address in sites):
         start, size = hardened.offset(manifest.code + place.start), place.copy - place.start
         data[start : start + size] = _NOP * size

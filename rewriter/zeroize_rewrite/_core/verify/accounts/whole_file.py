@@ -22,6 +22,7 @@ from .copies import check_copies
 from .headers import check_headers, table_address
 from .ledger import Ledger
 from .loader_tables import LoaderTables
+from .switches import check_switches
 
 
 def check_origin(stock: Image, manifest: Manifest) -> None:
@@ -47,6 +48,7 @@ def _account(stock: Image, hardened: Image, manifest: Manifest) -> None:
         for start, end in (*stock.code_ranges, (manifest.code, hardened.end)):
             ledger.explain(start, end - start)
     else:
+        check_switches(stock, hardened, manifest, ledger)
         check_callback_sites(stock, hardened, manifest, ledger)
         changes += check_branches(stock, hardened, manifest, ledger)
         if changes_digest(changes) != manifest.added.changes_sha256:
