@@ -1,4 +1,4 @@
-/* `nested_stacks SEED` waits, jumps and takes signals on fibres and signal stacks that lie inside a thread's stack.
+/* `nested_stacks random SEED` waits, jumps and takes signals on fibres and signal stacks that lie inside a thread's stack.
  * Every frame holds a pattern, which must be whole when the frame runs again. */
 #define _GNU_SOURCE
 #include <poll.h>
@@ -72,6 +72,7 @@ INTERNAL void resume(struct fibre *fibre, int is_first) {
 INTERNAL void run_fibre(char *stack, size_t size) {
     struct fibre fibre = {.kind = below(KINDS)};
     void **top = (void **)(stack + size) - 2 * below(8);
+    for (size_t at = 0; at < size / 8 * 7; at += 8192) ((volatile char *)stack)[at] = 1; /* no wipe stops short */
     if (fibre.kind >= BY_CALL) {
         WITH_PATTERN(200, (fibre.kind == BY_CALL ? call_on : call_on_with_rules)(top, some_steps));
         return;
@@ -136,8 +137,9 @@ static __thread jmp_buf creator, coroutine;
 INTERNAL void pass(jmp_buf mine, jmp_buf yours) { if (!_setjmp(mine)) _longjmp(yours, 1); }
 INTERNAL void carved_main(void) { for (;;) WITH_PATTERN(100, (pass(coroutine, creator), usleep(0))); }
 INTERNAL void carve(void) {
-    volatile char room[32 << 10];
-    room[0] = 0, carved_main(), room[1] = 0;
+    char room[32 << 10];
+    __asm__ volatile("" ::"r"(room) : "memory");
+    carved_main();
 }
 static void carved(void) {
     if (!_setjmp(creator)) carve();
@@ -152,7 +154,7 @@ static void *play(void *start) {
 int main(int count, char **words) {
     pthread_t threads[2];
     read_arguments(count, words);
-    if (!first) carved(), finish();
+    WHEN(carved)
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_signal}, 0);
     sigaction(SIGUSR2, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_ONSTACK}, 0);
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_signal}, 0);

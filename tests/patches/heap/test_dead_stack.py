@@ -6,32 +6,8 @@ import pytest
 from support.preloading import player_of
 from support.process_memory import waiting
 
-WAYS = [
-    "epoll_wait",
-    "epoll_pwait",
-    "poll",
-    "ppoll",
-    "select",
-    "pselect",
-    "accept",
-    "read",
-    "readv",
-    "recv",
-    "recvfrom",
-    "sleep",
-    "nanosleep",
-    "sigwait",
-    "waitpid",
-    "sem_wait",
-    "barrier",
-    "condition",
-    "clockwait",
-    "join",
-    "futex",
-    "fgets",
-    "getc",
-    "fscanf",
-]
+WAYS = """epoll_wait epoll_pwait poll ppoll select pselect accept read readv recv recvfrom sleep nanosleep sigwait
+    waitpid sem_wait barrier condition clockwait join futex fgets getc fscanf"""
 FIRST_THREAD, OTHER_THREAD, FIBRE, UNKNOWN_STACK = range(4)
 FORTIFIED = "-O2", "-D_FORTIFY_SOURCE=2"
 
@@ -41,7 +17,7 @@ def over(workshop):
     return partial(player_of, workshop, "dead_stack")
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", WAYS.split())
 def test_each_way_to_wait_wipes_the_stack_and_the_registers(over, way):
     over().is_wiped("waits", FIRST_THREAD, WAY=way)
 
@@ -109,4 +85,9 @@ def test_the_promise_to_wipe_signal_frames_ends_for_good(over, event):
 @pytest.mark.parametrize("flags", ["-O0", "-O2", "-O2 -fno-omit-frame-pointer -fstack-clash-protection"])
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))])
 def test_no_live_byte_changes_with_stacks_inside_stacks(workshop, flags, seed):
-    player_of(workshop, "nested_stacks", "glibc", "-U_FORTIFY_SOURCE", *flags.split()).behaves(seed)
+    player_of(workshop, "nested_stacks", "glibc", "-U_FORTIFY_SOURCE", *flags.split()).behaves("random", seed)
+
+
+@pytest.mark.parametrize("flags", ["-O0", "-O2"])
+def test_coroutines_below_the_threads_own_frames_live_on(workshop, flags):
+    player_of(workshop, "nested_stacks", "glibc", "-U_FORTIFY_SOURCE", flags).behaves("carved")

@@ -10,12 +10,12 @@
 struct frame {
     uintptr_t rip, rsp;
     const uintptr_t *rbp; // where its value is, since that may be a secret; or NULL
-    uintptr_t callee_bytes;
-    bool is_interrupted; // so rip is no return address
+    uintptr_t callee;     // an address in the function that the walk came from, or 0
+    bool is_interrupted;  // so rip is no return address
 };
 
 static inline struct frame caller_of(const struct call *call) {
-    return (struct frame){call->return_address, (uintptr_t)(call + 1), &call->rbp, UINTPTR_MAX, false};
+    return (struct frame){call->return_address, (uintptr_t)(call + 1), &call->rbp, 0, false};
 }
 
 // Goes to the caller, or from a signal's handler to the code that it interrupted on the same stack. It reads only
@@ -24,8 +24,6 @@ bool step_up(struct frame *frame, uintptr_t limit);
 // Whether the frames lead up to the stack's first function.
 bool reaches_root(struct frame *frame, const struct stack *stack);
 
-void note_unwind_tables(const struct dl_phdr_info *file); // of each file that the process starts with
 void forget_unwind_rules(void);
-void avoid_loader_lock_after_fork(void);
 // The address that a fibre's first function returns to.
 extern HIDDEN uintptr_t fibre_exit;

@@ -1,7 +1,7 @@
 #include "process/routes.h"
 
 #include "process/allocator.h"
-#include "process/frames.h"
+#include "process/code.h"
 #include "process/offsets.h"
 #include "text.h"
 

@@ -3,6 +3,7 @@
 // Each new thread sets a key, whose destructor runs however the thread ends. The destructor asks to be run again until
 // the last round, so that it comes after the program's own.
 #include "heap/zeroing.h"
+#include "process/code.h"
 #include "process/pages.h"
 #include "process/signals.h"
 #include "process/stacks.h"

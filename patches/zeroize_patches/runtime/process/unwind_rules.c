@@ -210,10 +210,14 @@ struct unwind_rule read_unwind_rule(const uint8_t *index, uintptr_t address) {
     if (!run_common_entry(&machine, common - take(&at, 4)))
         return rule;
     const uint8_t *start = at;
-    machine.location = rule.function_start = (uintptr_t)(start + (int32_t)take(&at, 4));
-    rule.function_end = rule.function_start + take(&at, 4);
+    machine.location = (uintptr_t)(start + (int32_t)take(&at, 4));
+    uintptr_t size = take(&at, 4);
+    if (address - machine.location >= size)
+        return rule;
+    rule.function_start = machine.location;
+    rule.function_end = machine.location + size;
     skip_block(&at);
-    if (address >= rule.function_end || !run(&machine, at, end, address) || !machine.row.has_return_address)
+    if (!run(&machine, at, end, address) || !machine.row.has_return_address)
         return rule;
     rule.base = machine.row.base == RSP ? FROM_RSP : machine.row.base == RBP ? FROM_RBP : NO_RULE;
     rule.offset = machine.row.offset;
