@@ -1,11 +1,13 @@
 #include "process/calls.h"
 
 #include "process/code.h"
+#include "process/routes.h"
 
 enum {
-    PROLOGUE_BYTES = 48, // endbr64, six pushes, a frame pointer, an alignment, and a few moves between them
-    MOST_FUNCTIONS = 12, // that are followed through jumps
-    NEAR_BYTES = 5,      // of a call or a jump with 32 bits of distance
+    PROLOGUE_BYTES = 48,  // endbr64, six pushes, a frame pointer, an alignment, and a few moves between them
+    MOST_FUNCTIONS = 12,  // that are followed through jumps
+    SAVED_REGISTERS = 64, // bytes, with a return address and an alignment
+    NEAR_BYTES = 5,       // of a call or a jump with 32 bits of distance
     CALL = 0xE8,
     JUMP = 0xE9,
     SHORT_JUMP = 0xEB,
@@ -27,12 +29,31 @@ uint32_t reserved_by_prologue(const struct unwind_rule *function) {
         int32_t bytes = 0;
         if (code[n] == 0x48 && code[n + 1] == 0x81 && code[n + 2] == 0xEC) // sub rsp, N
             bytes = word_at(code + n + 3);
+        else if (code[n] == 0x48 && code[n + 1] == 0x83 && code[n + 2] == 0xEC && code[n + 3] <= INT8_MAX)
+            bytes = code[n + 3];
         else if (word_at(code + n) == 0x249C8D4C) // lea r11, [rsp - N], for a loop that probes each page
             bytes = (int32_t)-(uint32_t)word_at(code + n + 4);
         if (bytes > 0)
             return (uint32_t)bytes;
     }
     return 0;
+}
+
+// Whether it subtracts a register from rsp, or moves any but rbp there.
+static bool has_alloca(const struct unwind_rule *function) {
+    const uint8_t *end = (const uint8_t *)function->function_end;
+    for (const uint8_t *code = (const uint8_t *)function->function_start; code + 3 <= end; code++)
+        if ((code[0] & 0xFB) == 0x48 && (code[2] & 0xC7) == 0xC4 &&
+            (code[1] == 0x29 || (code[1] == 0x89 && (code[0] != 0x48 || code[2] != 0xEC))))
+            return true;
+    return false;
+}
+
+bool is_own_return_address(uintptr_t address, uintptr_t word, uintptr_t depth) {
+    struct unwind_rule function = rule_at(address);
+    if (word <= function.function_start || word > function.function_end)
+        return false;
+    return depth > SAVED_REGISTERS || !has_alloca(&function); // a call before the alloca may have left it
 }
 
 // The functions that a call can go on to by jumps: tail calls, cold parts, and the detours of a hardened file.
@@ -98,6 +119,16 @@ static void follow_jumps(struct reach *reach, struct range function) {
     }
 }
 
+// This module's exports jump through a table, but only to the functions that they hide.
+static bool may_be_hidden(uintptr_t callee) {
+    uintptr_t file = file_of(callee);
+    for (enum route route = 0; route < EXPORT_COUNT; route++)
+        if (routes.next[route] && (!route || routes.file[route] != routes.file[route - 1]) &&
+            file_of((uintptr_t)routes.next[route]) == file)
+            return true;
+    return file == file_of((uintptr_t)may_be_hidden);
+}
+
 bool may_have_called(const struct unwind_rule *caller, uintptr_t return_address, uintptr_t callee) {
     const uint8_t *end = (const uint8_t *)return_address;
     size_t before = return_address - caller->function_start;
@@ -111,7 +142,10 @@ bool may_have_called(const struct unwind_rule *caller, uintptr_t return_address,
     for (size_t n = 0; n < reach.count && !reach.is_open; n++) {
         if (callee - reach.functions[n].start < reach.functions[n].end - reach.functions[n].start)
             return true;
-        follow_jumps(&reach, reach.functions[n]);
+        if (file_of(reach.functions[n].start) == file_of((uintptr_t)may_be_hidden))
+            reach.is_open = may_be_hidden(callee);
+        else
+            follow_jumps(&reach, reach.functions[n]);
     }
     return reach.is_open;
 }

@@ -8,5 +8,8 @@
 
 // False if the call before `return_address` cannot have led to the function that holds `callee`.
 bool may_have_called(const struct unwind_rule *caller, uintptr_t return_address, uintptr_t callee);
-// What a function's first instructions take for its variables, if that is 128 bytes or more; else 0.
+// What a function's first instructions take for its variables, as far as that shows.
 uint32_t reserved_by_prologue(const struct unwind_rule *function);
+// Whether `word`, which lies `depth` bytes below those variables, shows that the function which holds `address` has
+// its real rsp there.
+bool is_own_return_address(uintptr_t address, uintptr_t word, uintptr_t depth);

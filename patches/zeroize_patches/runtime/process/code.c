@@ -79,6 +79,10 @@ __attribute__((noinline)) static const uint8_t *find_index(uintptr_t address) {
     return wanted.index;
 }
 
+uintptr_t file_of(uintptr_t address) {
+    return (uintptr_t)find_index(address);
+}
+
 struct unwind_rule rule_at(uintptr_t address) {
     const uint8_t *index = find_index(address);
     return index ? read_unwind_rule(index, address) : (struct unwind_rule){.base = NO_RULE};

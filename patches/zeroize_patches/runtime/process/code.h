@@ -6,7 +6,9 @@
 
 // Its `function_end` is 0 if no function is known there.
 struct unwind_rule rule_at(uintptr_t address);
-// Whether the last answer for an address may change, because the loader could not be asked.
+// A number that is the same for all the code of one file, or 0.
+uintptr_t file_of(uintptr_t address);
+// Whether a file that was opened later would not be found now, because the loader cannot be asked.
 bool is_lookup_limited(void);
 
 void note_unwind_tables(const struct dl_phdr_info *file); // of each file that the process starts with

@@ -4,17 +4,22 @@
 #include "process/code.h"
 #include "process/signals.h"
 
-enum { CACHE_BITS = 11, LEAST_FRAME_UNIT = 256 };
+enum {
+    CACHE_BITS = 11,
+    LARGEST_FRAME = (1 << 24) - 1,
+    LARGEST_FUNCTION = 1 << 16, // or nearly all are smaller
+    PUSHED_ARGUMENTS = 256,     // that a prologue seems to reserve, but only one call has
+};
 
 uintptr_t fibre_exit;
 
 union step {
     uint64_t word;
     struct {
-        uint32_t offset;
-        uint16_t least_frame; // for FROM_RBP
-        uint8_t rbp_words;    // RBP_UNCHANGED, RBP_LOST, or its depth
-        uint8_t base;
+        uint64_t offset : 24;
+        uint64_t reserved : 24; // for FROM_RBP: by the prologue
+        uint64_t rbp_words : 8; // RBP_UNCHANGED, RBP_LOST, or its depth
+        uint64_t base : 8;
     };
 };
 
@@ -27,12 +32,13 @@ static bool has_cached;
 static union step make_step(const struct frame *frame) {
     struct unwind_rule rule = rule_at(frame->rip - !frame->is_interrupted);
     // The top of a fibre's stack may still hold the return addresses of earlier calls, which would lead up and out.
-    if (rule.base == NO_RULE || (frame->callee && !may_have_called(&rule, frame->rip, frame->callee)))
+    if (rule.base == NO_RULE || rule.offset > LARGEST_FRAME ||
+        (frame->callee && !may_have_called(&rule, frame->rip, frame->callee)))
         return (union step){0};
-    uint32_t least = rule.base == FROM_RBP ? reserved_by_prologue(&rule) / LEAST_FRAME_UNIT : 0;
+    uint32_t reserved = rule.base == FROM_RBP ? reserved_by_prologue(&rule) : 0;
     bool is_rbp_in_reach = rule.rbp_depth % 8 == 0 && rule.rbp_depth != 8 && rule.rbp_depth / 8 <= UINT8_MAX;
-    return (union step){.offset = rule.offset,
-                        .least_frame = least < UINT16_MAX ? (uint16_t)least : UINT16_MAX,
+    return (union step){.offset = rule.offset & LARGEST_FRAME,
+                        .reserved = reserved < LARGEST_FRAME ? reserved & LARGEST_FRAME : LARGEST_FRAME,
                         .rbp_words = is_rbp_in_reach ? (uint8_t)(rule.rbp_depth / 8) : RBP_LOST,
                         .base = (uint8_t)rule.base};
 }
@@ -69,15 +75,28 @@ static bool step_out_of_handler(struct frame *frame, uintptr_t limit) {
     return frame->rsp > (uintptr_t)handler && frame->rsp < limit;
 }
 
+// The rule of a function with a frame pointer holds whatever rsp is, so it does not show that rsp is the function's.
+static bool is_whole_frame(const struct frame *frame, uintptr_t rbp, uintptr_t reserved) {
+    if (rbp + PUSHED_ARGUMENTS < frame->rsp + reserved) // inline assembly has moved rsp into one of its own arrays
+        return false;
+    // If the function is really in another call, that call's return address lies between its variables and rsp.
+    for (const uintptr_t *slot = (const uintptr_t *)frame->rsp; (uintptr_t)slot + reserved < rbp; slot++)
+        if (*slot - frame->rip + LARGEST_FUNCTION < 2 * (uintptr_t)LARGEST_FUNCTION &&
+            is_own_return_address(frame->rip - 1, *slot, rbp - reserved - (uintptr_t)slot))
+            return false;
+    return true;
+}
+
 bool step_up(struct frame *frame, uintptr_t limit) {
     if (frame->rip == (uintptr_t)handler_returns_here && !frame->is_interrupted)
         return step_out_of_handler(frame, limit);
     union step step = step_from(frame);
-    if (step.base == NO_RULE || (step.base == FROM_RBP && !frame->rbp))
+    const uintptr_t *base = step.base == FROM_RBP ? frame->rbp : step.base == FROM_RSP ? &frame->rsp : NULL;
+    if (!base)
         return false;
-    uintptr_t above = (step.base == FROM_RBP ? *frame->rbp : frame->rsp) + step.offset;
-    // With less than its prologue takes, inline assembly has moved rsp into one of the function's own arrays.
-    if (above < frame->rsp + 8 + (uintptr_t)step.least_frame * LEAST_FRAME_UNIT || above > limit || above % 8)
+    uintptr_t above = *base + step.offset;
+    if (above <= frame->rsp || above > limit || above % 8 ||
+        (step.base == FROM_RBP && !is_whole_frame(frame, *base, step.reserved)))
         return false;
     const uintptr_t *slot = (const uintptr_t *)above - step.rbp_words;
     if (step.rbp_words != RBP_UNCHANGED) // a function may have popped it, but not beyond the red zone
