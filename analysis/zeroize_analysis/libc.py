@@ -1,6 +1,7 @@
 """What the C and C++ run-time libraries do with the stack. tests/analysis/test_allowances.py measures the figures."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from .facts import Floats
 
@@ -69,6 +70,7 @@ _GROUPS = {
     # More would break the promise of at most 8 KiB beyond what a call uses, since these often take only 1.5 KB.
     Import(6144, is_plain=False): """
         vsnprintf vsprintf vasprintf vfprintf vdprintf __vsnprintf_chk __vsprintf_chk __vasprintf_chk __vfprintf_chk
+        vprintf __vprintf_chk __vdprintf_chk
         vscanf vsscanf vfscanf __isoc99_vscanf __isoc23_vscanf
         __isoc99_vsscanf __isoc99_vfscanf __isoc23_vsscanf __isoc23_vfscanf""",
     Import(6144, is_plain=False, has_stack_arguments=True): """
@@ -76,7 +78,13 @@ _GROUPS = {
         __fprintf_chk __dprintf_chk
         scanf sscanf fscanf __isoc99_scanf __isoc23_scanf __isoc99_sscanf __isoc99_fscanf
         __isoc23_sscanf __isoc23_fscanf""",
-    Import(6144, is_plain=False, needs_caller=True): "dlopen dlmopen dlsym dlvsym",
+    Import(6144, is_plain=False, needs_caller=True): "dlsym dlvsym",
+    # The loader goes down a library's dependencies, and runs their constructors.
+    Import(MOST_UNCERTAIN, is_plain=False, needs_caller=True): "dlopen dlmopen",
+    # These load the modules that nsswitch.conf names, the first time.
+    Import(MOST_UNCERTAIN, unwinds=True, is_plain=False): """
+        getaddrinfo gethostbyname gethostbyname2 gethostbyname_r gethostbyaddr getservbyname getservbyname_r
+        getpwnam getpwuid getpwnam_r getpwuid_r getgrnam getgrgid getgrnam_r getgrgid_r iconv_open""",
     Import(512, is_plain=False, needs_caller=True): "setjmp _setjmp sigsetjmp __sigsetjmp getcontext vfork",
     # Catching counts as throwing: the unwinder has been below this frame, whoever threw.
     Import(8192, unwinds=True): "__cxa_begin_catch",
@@ -91,6 +99,9 @@ FIBRE_CALLS = frozenset(("getcontext", "setcontext", "swapcontext"))
 # Not a symbol. Its slow path saves every register, then calls __tls_get_addr.
 TLS_DESCRIPTOR = "TLS descriptor"
 _IMPORTS[TLS_DESCRIPTOR] = Import(4096)
+# With AMX, glibc's register area there takes 11,008 bytes. Like a signal's it starts with the x87 and SSE registers,
+# so the tripwire below this allowance sees it, and only a call that did go down there pays for the longer wipe.
+_GLIBC_TLS_DESCRIPTOR = MOST_UNCERTAIN
 # Ends the name of a function in the file itself that reports a failure and is not analysed. It may throw.
 NEVER_RETURNS = " (never returns)"
 _ENDING = Import(8192, returns=False, unwinds=True, has_stack_arguments=True)
@@ -118,6 +129,24 @@ def symbol_of(name: str) -> str:
     return name.partition(" of a ")[0]
 
 
+# Up to 2.36, glibc formats for an unbuffered stream in a buffer of 8 KiB, and takes this much down to the last of the
+# text. Converting a double adds 800 bytes, which any wipe of this length covers.
+UNBUFFERED_PRINTF = 10368
+_TO_STREAM = frozenset(("fprintf", "vfprintf", "__fprintf_chk", "__vfprintf_chk"))
+_TO_STDOUT = frozenset(("printf", "vprintf", "__printf_chk", "__vprintf_chk"))
+
+
+def printed_stream(name: str) -> Literal["argument", "stdout"] | None:
+    """Where a function of the `printf` family finds its stream."""
+    return "argument" if symbol_of(name) in _TO_STREAM else "stdout" if symbol_of(name) in _TO_STDOUT else None
+
+
+def deepest(name: str, is_musl: bool) -> int:
+    """What an import may take where nothing looks at its arguments, as in a dependency that is not hardened."""
+    for_stream = UNBUFFERED_PRINTF if printed_stream(name) and not is_musl else 0
+    return max(allowance(name, is_musl), for_stream)
+
+
 def rare_depth(name: str) -> int:
     """What an import of the table takes for a format that is not constant, if that is more than its allowance."""
     return _SCANNED_LONG_DOUBLE if name.endswith("scanf") else 0
@@ -129,6 +158,10 @@ def allowance(name: str, is_musl: bool) -> int:
         return max(usual, _MUSL_CONVERSIONS)
     if is_musl and name.endswith(("printf", "scanf")):  # a format that is not constant may convert one too
         return MOST_UNCERTAIN
+    if name.endswith(_CONVERTING[Floats.LONG_DOUBLE]):
+        return max(usual, MOST_UNCERTAIN)  # in `printf`, its big numbers grow with the exponent
+    if name == TLS_DESCRIPTOR and not is_musl:
+        return _GLIBC_TLS_DESCRIPTOR
     return _MUSL_SENDMSG if is_musl and name == "sendmsg" else usual
 
 

@@ -60,12 +60,19 @@ CALLS = {
     "reallocarray": "reallocarray(block, n, 9)",
     "realpath": 'realpath("/usr/../tmp", big)',
     "sendmsg": "sendmsg(-1, (struct msghdr *)big, 0)",
+    "getpwuid": "getpwuid(0)",
+    "iconv_open": 'iconv_open("UTF-16", "KOI8-R")',
+    "dlopen": 'dlopen("libabsent.so", RTLD_NOW)',
+    "snprintf long": 'snprintf(big, n, "%Lf", 1e300L / n)',
     "pthread_create": "pthread_create((pthread_t *)big, 0, idle, 0)",
 }
 PROGRAM = """
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <iconv.h>
 #include <pthread.h>
+#include <pwd.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>

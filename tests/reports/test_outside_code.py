@@ -56,16 +56,14 @@ def test_an_assumed_entry_point_says_what_it_rests_on(report):
     assert line in summary([report], strict=False)
 
 
-def test_an_import_behind_a_pointer_is_listed_with_advice(report):
+def test_an_import_behind_a_pointer_is_listed(report):
     (found,) = report.pointer_imports
     assert (found.name, found.library) == ("far_away", "libfar.so") and 300 < found.size <= found.wiped
-    advice = "note: harden libfar.so too: calls through pointers can reach its functions (far_away)"
-    assert advice in summary([report], strict=False)
 
 
-def test_no_advice_where_no_wrapped_call_goes_through_a_pointer(stock, harden):
+def test_none_is_listed_where_no_wrapped_call_goes_through_a_pointer(stock, harden):
     report = harden(stock, only=["depends"]).report
-    assert not report.pointer_imports and not any("harden" in note for note in report.notes)
+    assert not report.pointer_imports and not report.deep_dependencies
 
 
 def test_a_pointer_to_an_import_that_is_allowed_more_than_is_wiped(stock, harden, tmp_path):

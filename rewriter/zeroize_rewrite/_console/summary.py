@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from zeroize_rewrite._core.options import SLACK
+from zeroize_rewrite._reports.dependencies import remedy, unsettled
 from zeroize_rewrite._reports.model import Entry, RealCode, Report
 from zeroize_rewrite._reports.text import clipped, counted, some
 
@@ -28,6 +29,8 @@ def failures(reports: Sequence[Report], strict: bool) -> list[str]:
     reasons = [f"{counted(count, 'entry point')} {what}" for what, count in counts.items() if count]
     if count := sum(bool(each.gaps) for report in reports for each in report.allocators):
         reasons.append(f"{counted(count, 'allocator')} not wholly wiped")
+    if names := [*dict.fromkeys(each.name for report in reports for each in unsettled(report))]:
+        reasons.append(f"{some(names)} not hardened")
     if strict and any(report.weakened for report in reports):
         reasons.append("a weakened setting (--strict)")
     return reasons
@@ -43,6 +46,7 @@ def summary(reports: Sequence[Report], strict: bool) -> Iterator[str]:
     yield from _uncovered(reports)
     yield from _not_isolated(reports)
     yield from _allocators(reports)
+    yield from _dependencies(reports)
     yield from _kept(reports)
     if strict:
         yield from _allowances(reports)
@@ -104,6 +108,13 @@ def _allocators(reports: Sequence[Report]) -> Iterator[str]:
     wiped = [f"{each.name}: blocks are wiped in {some(each.functions)}" for each in allocators if each.functions]
     yield from some_lines(wiped, _REASONS_SHOWN)
     yield from some_lines([f"{each.name}: {gap}" for each in allocators for gap in each.gaps], _REASONS_SHOWN)
+
+
+def _dependencies(reports: Sequence[Report]) -> Iterator[str]:
+    by_name = {each.name: each for report in reports for each in unsettled(report)}
+    lines = [f"dependency {name}: {clipped(demangled(each.reason), _LONGEST_REASON)}" for name, each in by_name.items()]
+    yield from some_lines(lines, _REASONS_SHOWN)
+    yield from (f"  settle it with {text}" for text in dict.fromkeys(map(remedy, by_name.values())))
 
 
 def _cross_check(reports: Sequence[Report]) -> Iterator[str]:

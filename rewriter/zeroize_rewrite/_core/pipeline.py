@@ -11,6 +11,7 @@ from zeroize_analysis.workers import ahead
 
 from zeroize_rewrite._errors import InputError, VerificationError, translated
 from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.model import RealCode, Report
 from zeroize_rewrite._system.locate import locate, read_library
 from zeroize_rewrite._system.outputs import check_writable, output_path
@@ -67,7 +68,8 @@ def prepare(
             checked, hardened, runs, real_code = _harden(library, progress, processes)
             report = describe(checked, hardened, target, not dry_run, runs, real_code, noted)
             outcomes.append(Outcome(target, hardened, report))
-    return outcomes
+    reports = [outcome.report for outcome in outcomes]
+    return [Outcome(each.output, each.hardened, with_settled(each.report, reports)) for each in outcomes]
 
 
 def _harden(

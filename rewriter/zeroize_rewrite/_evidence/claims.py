@@ -6,8 +6,9 @@ from typing import Literal
 
 from zeroize_rewrite._reports.app import AppRecord
 from zeroize_rewrite._reports.audit import Audit
+from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.evidence import Claim
-from zeroize_rewrite._reports.model import Allowance, Report, Verification
+from zeroize_rewrite._reports.model import Allowance, DeepDependency, Report, Verification
 from zeroize_rewrite._reports.package import PackageReport
 from zeroize_rewrite._reports.search import Search
 from zeroize_rewrite._reports.text import counted, listed, with_counts
@@ -50,9 +51,10 @@ def sorted_claims(joined: JoinedReports) -> dict[Heading, list[Claim]]:
     for verified in sources.of(Verification):
         copy = verified.document.hardened
         add(_of_verification(verified.document), [joined.name_of(copy.path, copy.sha256)], [verified.number])
+    rewrites = [pair.rewrite for pair in joined.pairs if pair.rewrite]
     for pair in joined.pairs:
         if pair.rewrite:
-            add(_of_rewrite(pair.rewrite), [pair.name], [pair.source.number])
+            add(_of_rewrite(with_settled(pair.rewrite, rewrites)), [pair.name], [pair.source.number])
         add(_what_is_missing(joined, pair.hardened.sha256, pair.rewrite is not None), [pair.name], [])
     for app in sources.of(AppRecord):
         add(_of_app(app.document), [], [app.number])
@@ -176,6 +178,7 @@ def _of_rewrite(report: Report) -> _Sentences:
     if uncovered := [entry for entry in report.entries if entry.grade == "uncovered"]:
         yield "open", f"{counted(len(uncovered), 'entry point')} could not be hardened; the limits name each."
         yield from (("limits", f"{entry.name} is not wiped: {entry.reason}.") for entry in uncovered)
+    yield from map(_of_dependency, report.deep_dependencies)
     waived: defaultdict[str, list[str]] = defaultdict(list)
     for entry in (entry for entry in report.entries if entry.grade == "waived"):
         waived[entry.reason].append(entry.name)
@@ -213,6 +216,14 @@ def _of_rewrite(report: Report) -> _Sentences:
             f"this many bytes: {_largest(report.allowances)}.",
         )
     yield from _notes(report.notes)
+
+
+def _of_dependency(dependency: DeepDependency) -> tuple[Heading, str]:
+    if dependency.settled == "hardened too":
+        return "assumed", f"The hardened copy of {dependency.name} is loaded too, and wipes for itself."
+    if dependency.settled == "dropped":
+        return "limits", f"The dependency {dependency.name} was left out on purpose: {dependency.reason}."
+    return "open", f"The dependency {dependency.name} is not hardened: {dependency.reason}."
 
 
 def _largest(allowances: Iterable[Allowance]) -> str:

@@ -81,6 +81,16 @@ class PointerImport(msgspec.Struct, frozen=True):
     wiped: int  # the least that such a call wipes
 
 
+class DeepDependency(msgspec.Struct, frozen=True):
+    """A dependency that may leave bytes where this file does not wipe. That is a gap unless it is `settled`."""
+
+    name: str  # by which the file needs it
+    sha256: list[str]  # of each file that may be loaded under that name, and could be analysed
+    functions: list[str]  # the imports that may leave them
+    reason: str
+    settled: Literal["hardened too", "dropped"] | None = None  # by the same command
+
+
 class Remark(msgspec.Struct, frozen=True, order=True):
     """A place in the stock library's code."""
 
@@ -181,6 +191,7 @@ class Report(Envelope, frozen=True, kw_only=True):
     boundary: BoundaryFacts | None = None  # None where it is the whole of a library
     real_code: RealCode | None = None
     allocators: list[WipedAllocator] = msgspec.field(default_factory=list)
+    deep_dependencies: list[DeepDependency] = msgspec.field(default_factory=list)
 
     def entry(self, name: str) -> Entry:
         for entry in self.entries:

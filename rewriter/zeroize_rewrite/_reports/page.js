@@ -279,6 +279,8 @@ function rewritePage() {
       `${howMany((entry) => entry.grade === "waived")} waived, `,
       `${howMany((entry) => entry.kept.length)} that keep a register which may hold a result.`),
     report.weakened.map((text) => html("p", { class: "warning" }, `Weakened: ${text}`)),
+    report.deep_dependencies.filter((each) => !each.settled).map((each) =>
+      html("p", { class: "warning" }, `The dependency ${each.name} is not hardened: ${each.reason}.`)),
   ];
   const columns = [
     column("Kind", (entry) => entry.kind, (entry) => html("span", { class: "number" }, entry.kind)),
@@ -317,7 +319,7 @@ function rewritePage() {
       section("allowances", "Allowances", faint("Stack that code outside the file is assumed to stay within."),
         table(report.allowances, allowances, { what: "allowances" }).element),
       report.pointer_imports.length > 0 && section("pointer-imports", "Imports behind pointers",
-        faint("A call through a pointer can reach these. Harden a library that is named here, and it wipes for itself."),
+        faint("A call through a pointer can reach these."),
         table(report.pointer_imports, pointerImports, { what: "imports" }).element),
       section("cross-check", "Cross-check", crossCheck(report.cross_check)),
       section("changes", "Changed bytes",

@@ -119,11 +119,16 @@ def possible_libraries(name: str, file: LinkedFile, others: Sequence[Path] = ())
         folders = [str(path.parent) for path in (file.path.absolute(), file.path.resolve(), *others)]
         by_real_path = search.find_by_paths(name, [Requester(file, file.path.resolve().parent)])
         found = [search.find_in_system(name, chain), by_real_path or search.first_in(last, folders)]
-    found += [other for other in others if last in (other.name, read_linking(other).soname)]
+    found += given_libraries(name, others)
     distinct: dict[Path, Path] = {}
     for path in filter(None, found):
         distinct.setdefault(path.resolve(), path)
     return list(distinct.values())
+
+
+def given_libraries(name: str, others: Sequence[Path]) -> list[Path]:
+    """Those of a command's files that could be loaded for a name."""
+    return [other for other in others if os.path.basename(name) in (other.name, read_linking(other).soname)]
 
 
 def needs_in(folder: Path | str | None) -> Callable[[Path], Needs | None]:

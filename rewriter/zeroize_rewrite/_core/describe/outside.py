@@ -2,19 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import Path
 
 from zeroize_analysis import libc
 from zeroize_analysis.program.reach import CALLBACK, LAZY_BINDING
 
-from zeroize_rewrite._core.plan.allowances import SYSTEM_LIBRARIES
 from zeroize_rewrite._core.plan.analysed import AnalysedLibrary
 from zeroize_rewrite._core.plan.plan import Plan
 from zeroize_rewrite._reports.model import Allowance, AllowanceKind, PointerImport
 from zeroize_rewrite._reports.text import some
-from zeroize_rewrite._system.locate import read_library
 
 _NAMES_SHOWN = 3
 _DECLARED = "declared depth of "
@@ -63,16 +59,8 @@ class OutsideCode:
         ]
 
     def advice(self) -> Iterator[str]:
-        """No mark can be put inside another file, so only that file's own trampolines follow it all the way down."""
-        by_library, shallow = defaultdict(list), []
-        for each in self.pointer_imports:
-            if each.library:
-                by_library[each.library].append(each.name)
-            elif each.size > each.wiped:
-                shallow.append(each.name)
-        for library, names in by_library.items():
-            yield f"harden {library} too: calls through pointers can reach its functions ({some(names, _NAMES_SHOWN)})"
-        if shallow:
+        """Of the imports behind pointers that come from no dependency. The others make their library a gap."""
+        if shallow := [each.name for each in self.pointer_imports if not each.library and each.size > each.wiped]:
             yield f"a call through a pointer wipes less stack than these imports are allowed: {', '.join(shallow)}"
 
     def _allowance(self, name: str, size: int) -> Allowance:
@@ -93,16 +81,8 @@ class OutsideCode:
         return "dependency" if self._provider(name) else "C library"
 
     def _provider(self, name: str) -> str | None:
-        return None if libc.is_known(name) else self._providers.get(name)
-
-    @cached_property
-    def _providers(self) -> dict[str, str]:
-        """For each function of an analysed dependency other than the C library, the first that defines it."""
-        found: dict[str, str] = {}
-        for path in map(Path, self._library.allowances.dependencies):
-            if not any(fnmatchcase(path.name, glob) for glob in SYSTEM_LIBRARIES):
-                found = {symbol.name: path.name for _, symbol in read_library(path).exports} | found
-        return found
+        provider = self._library.allowances.provider(name)
+        return provider.name if provider else None
 
 
 def _in_words(words: str, allowances: Sequence[Allowance]) -> str:

@@ -37,6 +37,7 @@ from zeroize_rewrite._reports.text import printable_path
 
 from .boundary import boundary_notes, describe_boundary
 from .cross_check import describe_cross_check
+from .dependencies import deep_dependencies
 from .outside import OutsideCode
 
 _HINTS_MISLEAD = (
@@ -134,6 +135,7 @@ def describe(
         entries=[_entry(checked, outside, entry, trampolines.get(entry.address)) for entry in plan.boundary.entries],
         changes=_changes(library.image, hardened),
         pointer_imports=outside.pointer_imports,
+        deep_dependencies=deep_dependencies(library, plan),
         cross_check=describe_cross_check(checked),
         boundary=describe_boundary(library),
         real_code=real_code,

@@ -1,39 +1,48 @@
 """How much stack each import is allowed: by policy, by the table for libc, or by analysing the library that has it."""
 
 import fnmatch
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
-from zeroize_analysis.elf.structures import FUNC
-from zeroize_analysis.elf.unwind import UnwindTables
+from zeroize_analysis.elf.structures import R
 from zeroize_analysis.errors import BinaryError
 from zeroize_analysis.facts import Floats
-from zeroize_analysis.program.bounds import Bounded, find_bounds
-from zeroize_analysis.program.pipeline import analyse
-from zeroize_analysis.program.reach import Assumptions, find_reach
+from zeroize_analysis.program.reach import Assumptions
 from zeroize_analysis.x86_64.formats import format_position
 from zeroize_patches.specs import HANDLER_ALLOWANCE
 
 from zeroize_rewrite._core.knowledge.policy import Policy
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.text import printable_path
-from zeroize_rewrite._system.dependencies import possible_libraries
+from zeroize_rewrite._system.dependencies import given_libraries, possible_libraries
 from zeroize_rewrite._system.linking import read_linking
-from zeroize_rewrite._system.locate import read_library
 from zeroize_rewrite._system.root import Needs
 from zeroize_rewrite._system.search_path import LibrarySearch, requester
 
 from .c_library import Paths, c_library, is_worth_analysing
-from .reserves import find_reserves
+from .dependency import StackUse, analyse_dependency
 
 # These differ from machine to machine, so the table is their floor. The C library's files are analysed to raise it.
 _C_LIBRARY = ("libc.*", "libc-*", "libpthread.*", "librt.*", "libm.*")
-SYSTEM_LIBRARIES = (*_C_LIBRARY, "ld-*", "libdl.*", "libgcc_s.*", "libstdc++.*")
-# No mark can be put inside another file, so its rare paths are reserved only as far as the usual one leaves room.
-_BEYOND_CERTAIN = 5120
+_SYSTEM_LIBRARIES = (*_C_LIBRARY, "ld-*", "libdl.*", "libutil.*", "libgcc_s.*", "libstdc++.*")
+# What a function with no small bound gets beyond the stack that it always uses. Only hardening its file covers it all.
+_USUAL_BEYOND_CERTAIN = 5120
+
+
+@dataclass
+class NeededLibrary:
+    """What is known of the files that may be loaded under one name."""
+
+    name: str
+    digests: list[str] = field(default_factory=list)
+    functions: dict[str, StackUse] = field(default_factory=dict)  # the imports that it has
+    behind_pointers: StackUse | None = None
+    why_unknown: str | None = None  # completes "it was not analysed:"
 
 
 def handler_allowance(policies: Sequence[Policy]) -> int:
@@ -63,7 +72,7 @@ class Allowances:
         self.dependencies: dict[str, str] = {}  # path -> SHA-256
         self.notes: list[str] = []
         self.found: dict[str, tuple[int, str]] = {}  # import -> bytes, and where the figure comes from
-        self._stack_arguments: dict[str, int | None] = {}  # of the functions in analysed dependencies
+        self.needed: list[NeededLibrary] = []  # all but the system's
         self._c_depths: dict[Path, dict[str, Paths]] = {}
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
         imports += [libc.TLS_DESCRIPTOR, *linked_in]
@@ -91,15 +100,25 @@ class Allowances:
                 self.found[name] = libc.allowance(name, is_musl), f"table of the C library{caveat}"
             if is_worth_analysing(name) and name != libc.TLS_DESCRIPTOR:
                 raisable.add(name)
-        for needed in file.needed:
-            if not _is_one_of(needed, SYSTEM_LIBRARIES):
-                paths = possible_libraries(needed, file, beside) if needs is None else filter(None, [needs.get(needed)])
-                self._analyse_each(printable_path(needed), list(paths), set(imports) - self.found.keys())
+        c_files = {
+            needed: LibrarySearch().find(needed, [requester(file)]) if needs is None else needs.get(needed)
+            for needed in file.needed
+            if _is_one_of(needed, _C_LIBRARY)
+        }
+        self._c_names = _defined_in(filter(None, c_files.values()))
+        in_data = (relocation for relocation in image.relocations.values() if relocation.type == R.DIRECT)
+        self._in_tables = {image.symbols[relocation.symbol].name for relocation in in_data}
+        self._assumptions = Assumptions(partial(libc.deepest, is_musl=is_musl), max(self.callback, self._unknown // 2))
+        for needed in (needed for needed in file.needed if not _is_one_of(needed, _SYSTEM_LIBRARIES)):
+            in_command = given_libraries(needed, beside)
+            if needs is None:
+                paths = possible_libraries(needed, file, beside)
+            else:
+                paths = [known] if (known := needs.get(needed)) else in_command
+            self._analyse_each(printable_path(needed), paths, set(imports) - self.found.keys(), bool(in_command))
         raisable = {name for name in raisable if libc.is_known(name) or name not in self.found}
-        for needed in file.needed:
-            if _is_one_of(needed, _C_LIBRARY):
-                found = LibrarySearch().find(needed, [requester(file)]) if needs is None else needs.get(needed)
-                self._raise_floors(printable_path(needed), found, raisable)
+        for needed, found in c_files.items():
+            self._raise_floors(printable_path(needed), found, raisable)
 
     def share_c_depths(self) -> None:
         """Spares the next library that analysis, where these allowances come from another process."""
@@ -116,7 +135,20 @@ class Allowances:
         """How many bytes of arguments an import reads from the stack, or None where they cannot be counted."""
         if libc.is_known(name):
             return None if libc.describe(name).has_stack_arguments else 0
-        return self._stack_arguments.get(name)
+        provider = self.provider(name)
+        return provider.functions[name].stack_arguments if provider else None
+
+    def is_plain(self, name: str) -> bool:
+        """Whether a dependency's function is seen to keep to the psABI, and not to mind a frame above it."""
+        provider = self.provider(name)
+        return provider is not None and provider.functions[name].is_plain
+
+    def provider(self, name: str) -> NeededLibrary | None:
+        return next((each for each in self.needed if name in each.functions), None)
+
+    def is_unexplained(self, name: str) -> bool:
+        """Whether nothing says where an import comes from or how deep it goes."""
+        return name not in self.found and name not in self._c_names and not libc.is_known(name)
 
     def _raise_floors(self, needed: str, path: Path | None, names: set[str]) -> None:
         try:
@@ -140,44 +172,49 @@ class Allowances:
                 self.found[name] = size, source
                 self.dependencies[str(path)] = installed.digest
 
-    def _analyse_each(self, needed: str, paths: Sequence[Path], wanted: set[str]) -> None:
+    def _analyse_each(self, name: str, paths: Sequence[Path], wanted: set[str], is_hardened_too: bool) -> None:
         """If several files may be loaded under the name, each import gets the most that any of them takes."""
-        if not paths:
-            self.notes.append(
-                f"{needed} was not analysed, so its functions get the default allowance: it was not found"
-            )
+        needed = NeededLibrary(name, why_unknown=None if paths else "it was not found")
+        self.needed.append(needed)
         for path in paths:
-            self._analyse(needed, path, wanted)
+            try:
+                is_further = self._further_imports(path)
+                found = analyse_dependency(path, wanted, self._assumptions, is_further, self._processes)
+            except (InputError, BinaryError, OSError) as error:
+                needed.why_unknown = printable_path(str(error).removeprefix(f"{path}: "))
+                continue
+            self.dependencies[str(path)] = found.sha256
+            needed.digests.append(found.sha256)
+            for function, use in found.functions.items():
+                needed.functions[function] = use.either(needed.functions.get(function, use))
+                allowed = self._allow(function, use, name, is_hardened_too)
+                self.found[function] = max(allowed, self.found.get(function, allowed))
+            if behind := found.behind_pointers:
+                needed.behind_pointers = behind.either(needed.behind_pointers or behind)
+        if why := needed.why_unknown:
+            self.notes.append(f"{name} was not analysed, so its functions get the default allowance: {why}")
 
-    def _analyse(self, needed: str, path: Path, wanted: set[str]) -> None:
-        try:
-            image = read_library(path)
-            exports = {
-                s.name: s.value for _, s in image.exports if s.name in wanted and s.type == FUNC and not s.version
-            }
-            program = analyse(
-                image, UnwindTables(image), exports.values(), only_entries=True, processes=self._processes
-            )
-        except (InputError, BinaryError, OSError) as error:
-            self.notes.append(f"{needed} was not analysed, so its functions get the default allowance: {error}")
-            return
-        self.dependencies[str(path)] = hashlib.sha256(image.data).hexdigest()
-        assumptions = Assumptions(callback=max(self.callback, self._unknown // 2))
-        reach = find_reach(program, assumptions)
-        reserves = find_reserves(program, assumptions, reach)
-        bounds = find_bounds(program, assumptions, reach, reserves.dying_calls)
-        for name, address in exports.items():
-            is_counted = not (reach[address].hidden_arguments or reach[address].indexes_frame)
-            earlier = self._stack_arguments.get(name, 0)
-            arguments = max(earlier, reach[address].stack_arguments) if is_counted and earlier is not None else None
-            self._stack_arguments[name] = arguments
-            bound, most = bounds[address], reserves.functions[address].certain + _BEYOND_CERTAIN
-            if isinstance(bound, Bounded) and bound.size <= most:
-                found = bound.size, f"analysis of {needed}"
-            else:
-                why = f"a rare path takes {bound.size} bytes" if isinstance(bound, Bounded) else str(bound)
-                found = most, f"usual path in {needed}, which may go deeper ({why}); harden it too"
-            self.found[name] = max(found, self.found.get(name, found))
+    def _allow(self, function: str, use: StackUse, library: str, is_hardened_too: bool) -> tuple[int, str]:
+        # A call through a table reserves for every function in it, so there no depth is certain.
+        certain = 0 if function in self._in_tables else use.certain
+        most = certain + (_USUAL_BEYOND_CERTAIN if is_hardened_too else libc.MOST_UNCERTAIN)
+        if isinstance(use.deepest, int) and use.deepest <= most:
+            return use.deepest, f"analysis of {library}"
+        why = f"a path takes {use.deepest} bytes" if isinstance(use.deepest, int) else str(use.deepest)
+        usual = min(use.certain + _USUAL_BEYOND_CERTAIN, most)
+        return usual, f"usual path in {library}, which may go deeper ({why})"
+
+    def _further_imports(self, path: Path) -> Callable[[str], bool]:
+        has_further = not all(_is_one_of(needed, _SYSTEM_LIBRARIES) for needed in read_linking(path).needed)
+        return lambda name: has_further and name not in self._c_names
+
+
+def _defined_in(paths: Iterable[Path]) -> frozenset[str]:
+    names: set[str] = set()
+    for path in paths:
+        with suppress(InputError, OSError):  # `_raise_floors` says so in a note
+            names |= read_linking(path).defines
+    return frozenset(names)
 
 
 def _is_one_of(needed: str, globs: Sequence[str]) -> bool:
