@@ -12,7 +12,7 @@ _ALWAYS = {
     "shallow": 4,
     "tile_margin": 4,  # zero without AMX
     "has_apx": 4,
-    "measurable": 40,
+    "spare": 40,  # so that the hints start a cache line
     "hints": 8 << HINT_BITS,
 }
 

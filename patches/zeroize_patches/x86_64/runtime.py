@@ -16,9 +16,8 @@ from zeroize_patches.specs import (
     Trampoline,
 )
 
-from . import processor, release_wipes
+from . import processor, release_wipes, stand_ins
 from .assembler import Assembly
-from .heap import stand_ins
 from .isolation import callbacks, switch
 from .isolation import parts as isolation_parts
 from .relocation import pointer_label
@@ -63,8 +62,6 @@ def imports(additions: Additions) -> list[str]:
     names = [*exceptions.IMPORTS] if _unwinds(additions) else []
     if isolation := additions.settings.isolation:
         names += isolation_parts.imports(additions, isolation)
-    if heap_functions := additions.heap_functions:
-        names += stand_ins.imports(heap_functions)
     return list(dict.fromkeys(names))
 
 
@@ -164,7 +161,7 @@ def _options(additions: Additions) -> Iterator[str]:
     has_heap = isolation is not None and isolation.has_heap  # it then has stand-ins of its own, and is never unloaded
     if additions.heap_functions and not has_heap:
         yield stand_ins.routines(additions.heap_functions)
-        starts.append("call @start_heap")
+        starts.append(f"call @{stand_ins.start_label(additions.heap_functions)}")
     if isolation:
         yield from isolation_parts.routines(additions, isolation)
         starts.append("call @start_isolation")

@@ -6,8 +6,8 @@ import pytest
 from support.building import DRIVERS, tool
 from support.runtime_c import assert_in_c, compile_c
 from zeroize_patches.x86_64 import domains, embedded
-from zeroize_patches.x86_64.heap.stand_ins import DEALLOCATORS
 from zeroize_patches.x86_64.isolation.parts import ALLOCATORS
+from zeroize_patches.x86_64.stand_ins import DEALLOCATORS
 
 DRIVER = DRIVERS / "domain_logic.c"
 OF_A_DOMAIN = "last_used is_locked key key_bits is_watched has_heap age first_stack away cells"

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 
 from zeroize_patches.specs import Additions, Isolation
-from zeroize_patches.x86_64.heap import stand_ins
+from zeroize_patches.x86_64 import stand_ins
 from zeroize_patches.x86_64.wiping import exceptions
 
 from . import callbacks, private_stacks, stack_pool, switch
@@ -26,8 +26,7 @@ _KEYS = ("off", "use", "require")  # as `enum keys` has them
 
 def imports(additions: Additions, isolation: Isolation) -> list[str]:
     """Those of the assembly."""
-    names = [*isolation.kept_imports, *sorted(call.attempt for call in additions.caller_stack_calls if call.attempt)]
-    return names + (stand_ins.imports(stand_ins.DEALLOCATORS) if isolation.has_heap else [])
+    return [*isolation.kept_imports, *sorted(call.attempt for call in additions.caller_stack_calls if call.attempt)]
 
 
 def redirects(isolation: Isolation | None) -> dict[str, str]:

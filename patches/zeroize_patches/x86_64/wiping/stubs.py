@@ -16,9 +16,8 @@ from zeroize_patches.specs import (
     ToSetjmp,
     ToStandIn,
 )
-from zeroize_patches.x86_64 import caller_stack
+from zeroize_patches.x86_64 import caller_stack, stand_ins
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
-from zeroize_patches.x86_64.heap import stand_ins
 
 from . import inner_frames
 from .inner_frames import InnerFrame

@@ -4,10 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from zeroize_patches.x86_64.audit.loader import PLACE
-
 from zeroize_rewrite._batch.allocators import Allocators
 from zeroize_rewrite._batch.heap_wipe import ALLOCATOR, WIPE, wipe_module
+from zeroize_rewrite._batch.settings import PLACE
 from zeroize_rewrite._batch.substitute import for_each_platform
 from zeroize_rewrite._batch.survey import can_be_replaced
 from zeroize_rewrite._core.knowledge.allocators import find_allocators

@@ -9,7 +9,6 @@ from typing import NoReturn
 from zeroize_patches.x86_64 import system as calls
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.domains import WATCH
-from zeroize_patches.x86_64.heap.stand_ins import NOTE_BYTES, SMALL_BLOCK, SMALL_SPARE
 
 from .endings import AbortedError, UnmodelledError
 from .system import C_LIBRARY, CLOSE, ERRNO, GETRANDOM, MLOCK, MUNLOCK, NOW, OPEN, THREAD, TLS_ADDRESS, System
@@ -19,6 +18,7 @@ CALLBACK = "(callback)"
 _SC_PAGESIZE, _SC_NPROCESSORS = 30, (83, 84)
 _INT = 0xFFFF_FFFF
 _ADDED_KEYS = 512
+SMALL_BLOCK, SMALL_SPARE, NOTE_BYTES = 4096, 256, 16  # as in runtime/heap/blocks.c
 
 _DO_NOTHING = f"""
     {CALLBACK} getenv secure_getenv getauxval getuid geteuid getgid getegid __cxa_atexit __cxa_finalize atexit

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from zeroize_patches.x86_64.heap import stand_ins
+from zeroize_patches.x86_64 import stand_ins
 from zeroize_patches.x86_64.isolation.parts import ALLOCATORS
 
 from .analysed import AnalysedLibrary

@@ -1,1 +1,0 @@
-"""Zeroes heap blocks as they are freed."""
