@@ -81,7 +81,7 @@ def wiping_allocators(options: Options, reason: str) -> Options:
 
 def wipes_own_free(program: LinkedFile) -> bool:
     """Whether the `free` that it exports is that of an allocator at whose release functions a copy wipes."""
-    shown = [profile for profile, use in find_allocators(program).items() if use is Use.SHOWS]
+    shown = [profile for profile, use in find_allocators(program).items() if use in (Use.SHOWS, Use.WIPES)]
     if not shown:
         return False
     from zeroize_rewrite._core.knowledge.releases import is_release_function  # it brings the engines with it

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.building import need, tool
 from support.packing import SYSTEM, binaries, command
-from support.process_memory import secrets_left
+from support.process_memory import secrets_left, waiting
 from zeroize_rewrite._batch.allocators import allocators_in
 from zeroize_rewrite._core.knowledge.allocators import allocator_profiles
 from zeroize_rewrite._system.linking import read_linking
@@ -121,11 +121,14 @@ def test_a_heap_that_is_destroyed_whole_stays_a_gap(app):
 
 
 @pytest.mark.parametrize("exports", [(), ("-Wl,--exclude-libs,ALL",)])
-def test_a_jemalloc_with_symbols_inside_a_program_is_wiped(app, command, exports):
+def test_a_jemalloc_with_symbols_inside_a_program_is_wiped(app, command, binaries, exports):
     program = releasing("mallocx", "dallocx"), "-l:libjemalloc_pic.a", "-lm", *exports
     main, _ = app(*program, options=(), code=0)
     assert secrets_left(main) > 0 == secrets_left("out/run", main)
-    assert "allocator" not in command("status", "out")
+    server = Path(shutil.copy(main, "server")).resolve()  # the library's file has the program's name
+    command("app", server, binaries.library(), "-o", "folder")
+    with waiting("folder/run", server) as process:
+        assert "gap" not in command("status", "folder", "--pid", process.pid)
     assert "jemalloc, inside out" in app(*program, code=1)[1][0]
 
 
