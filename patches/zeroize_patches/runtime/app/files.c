@@ -33,11 +33,11 @@ bool is_same_file(const char *one, const char *other) {
     return is_at(&first, other);
 }
 
-static long open_file(const char *path) {
+long open_file(const char *path) {
     return system_call(SYS_openat, AT_FDCWD, (long)path, O_RDONLY | O_CLOEXEC);
 }
 
-static void close_file(long file) {
+void close_file(long file) {
     if (file >= 0)
         system_call(SYS_close, file, 0, 0);
 }

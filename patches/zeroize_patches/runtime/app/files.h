@@ -35,6 +35,9 @@ bool is_known_file(const struct identity *file, const struct known_file *known);
 bool is_same_file(const char *one, const char *other);
 bool is_readable(const char *path);
 bool is_executable_file(const char *path);
+// For a path that is known to lead to a regular file.
+long open_file(const char *path);
+void close_file(long file);
 // It fails for an empty file. Whether or not it fails, `unmap_file` must follow.
 bool map_file(const char *path, struct mapped_file *file);
 void unmap_file(struct mapped_file *file);

@@ -6,9 +6,9 @@
 #include "system.h"
 #include "text.h"
 
-// How the note says that a variable was not set, and that a list was.
-#define WAS_UNSET "+"
-#define WAS_SET "<"
+// How the note marks a variable that got an addition. With nested folders, one that was unset may get two.
+#define ADDED "+"
+#define ADDED_TO_EMPTY "="
 
 static size_t hash(const char *text) {
     uint32_t value = 0;
@@ -97,7 +97,7 @@ size_t room_for_additions(const struct additions *additions, const char *const *
         return 0;
     size_t bytes = 0;
     for (const struct addition *each = additions->each; each < additions->each + additions->count; each++) {
-        size_t own = 2 * text_length(each->name) + text_length(each->value) + sizeof "=:" + sizeof WAS_SET ":";
+        size_t own = 2 * text_length(each->name) + text_length(each->value) + sizeof "=:" + sizeof ADDED ":";
         bytes += is_to_be_set(additions, each, environment) ? own : 0;
         for (const char **entry = environment; *entry; entry++)
             bytes += list_without(each, *entry) ? own + text_length(*entry) : 0;
@@ -112,10 +112,10 @@ static char *append_all(char *end, const char *const *parts) {
     return end;
 }
 
-static bool is_in_any_list_without(const struct addition *addition, const char **environment) {
+static const char *first_list_without(const struct addition *addition, const char **environment) {
     while (*environment && !list_without(addition, *environment))
         environment++;
-    return *environment;
+    return *environment ? list_without(addition, *environment) : NULL;
 }
 
 const char **with_additions(const struct additions *additions, const char *const *given, void *room) {
@@ -140,11 +140,11 @@ const char **with_additions(const struct additions *additions, const char *const
         }
     list[count++] = text;
     text = append_all(text, LIST(additions->note, "="));
-    for (const struct addition *each = first; each < end; each++)
-        if (is_to_be_set(additions, each, environment))
-            text = append_all(text, LIST(WAS_UNSET, each->name, ":"));
-        else if (is_in_any_list_without(each, environment))
-            text = append_all(text, LIST(WAS_SET, each->name, ":"));
+    for (const struct addition *each = first; each < end; each++) {
+        const char *before = first_list_without(each, environment);
+        if (before || is_to_be_set(additions, each, environment))
+            text = append_all(text, LIST(before && !*before ? ADDED_TO_EMPTY : ADDED, each->name, ":"));
+    }
     if ((count - length) % 2) { // the child can then fill their place with whole entries of the auxiliary vector
         list[count++] = ++text;
         append_all(text, LIST(additions->padding, "="));
@@ -155,13 +155,13 @@ const char **with_additions(const struct additions *additions, const char *const
 
 // Gives the assignment without the addition, or NULL if nothing of it is left.
 static const char *without(struct addition *addition, const char *assignment, const char *note) {
-    bool was_unset = find_entry(note, JOIN(WAS_UNSET, addition->name));
-    if (addition->is_default) {
-        addition->is_hidden = was_unset;
-        return was_unset ? NULL : assignment;
-    }
-    if (!was_unset && !find_entry(note, JOIN(WAS_SET, addition->name)))
+    bool was_empty = find_entry(note, JOIN(ADDED_TO_EMPTY, addition->name));
+    if (!was_empty && !find_entry(note, JOIN(ADDED, addition->name)))
         return assignment;
+    if (addition->is_default) {
+        addition->is_hidden = true;
+        return NULL;
+    }
     // musl goes on reading this one. The others change in place, as setproctitle wants the strings in one area.
     if (text_equals(addition->name, "LD_LIBRARY_PATH"))
         assignment = JOIN(assignment);
@@ -171,7 +171,7 @@ static const char *without(struct addition *addition, const char *assignment, co
         const char *rest = entry + text_length(addition->value);
         append_text(entry - (!*rest && entry > list), rest + (*rest == ':'));
     }
-    return was_unset && !*list ? NULL : assignment;
+    return was_empty || *list ? assignment : NULL;
 }
 
 void hide_additions(const struct additions *additions, const char **environment) {

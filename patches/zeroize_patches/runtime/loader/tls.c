@@ -1,6 +1,5 @@
 #include "tls.h"
 
-#include "app/elf_file.h"
 #include "app/environment.h"
 #include "app/execute.h"
 #include "app/memory.h"
@@ -69,15 +68,26 @@ static bool needs_fixed_place(const Elf64_Dyn *entry) {
     return false;
 }
 
+static bool read_at(long file, void *buffer, size_t size, size_t offset) {
+    return system_call_6(SYS_pread64, file, (long)buffer, (long)size, (long)offset, 0, 0) == (long)size;
+}
+
+// From the file, since patchelf and BOLT move the program headers to where they are not easily found in memory.
 static size_t measure_tls(const char *path, size_t *alignment) {
     if (!text_contains(path, "/")) // the program, whose storage has its place, or the vDSO
         return 0;
-    struct elf_file elf;
-    const Elf64_Phdr *tls = map_elf(path, &elf) ? segment_of_type(&elf, PT_TLS) : NULL;
-    size_t size = tls ? tls->p_memsz : 0;
-    *alignment = tls ? tls->p_align : 0;
-    unmap_file(&elf.file);
-    return size;
+    Elf64_Ehdr header = {0};
+    Elf64_Phdr segments[PAGE / sizeof(Elf64_Phdr)];
+    long file = open_file(path);
+    bool is_read = read_at(file, &header, sizeof header, 0) && header.e_phnum * sizeof *segments <= sizeof segments &&
+                   read_at(file, segments, header.e_phnum * sizeof *segments, header.e_phoff);
+    close_file(file);
+    for (size_t n = 0; is_read && n < header.e_phnum; n++)
+        if (segments[n].p_type == PT_TLS) {
+            *alignment = segments[n].p_align;
+            return segments[n].p_memsz;
+        }
+    return 0;
 }
 
 void check_tls(const struct link_map *map, const struct start *start) {

@@ -78,36 +78,39 @@ static bool make_room(uintptr_t base, uintptr_t stock_end, uintptr_t end) {
     return heap >= end || (uintptr_t)system_call(SYS_brk, (long)end, 0, 0) == end;
 }
 
-// The kernel still tells a debugger where the stock program's headers are, and gdb finds the program only if they are
-// the stock file's. So those stay, and the copy's go behind its last segment, where the ELF header then points.
-static const Elf64_Phdr *place_headers(const struct process *process) {
-    const struct elf_file *copy = &process->copy;
-    uintptr_t base = process->base, place = end_of(copy, base), old = auxiliary_value(process->environment, AT_PHDR);
+// A duplicate of the copy's program headers, behind its last segment, which grows to take them in.
+static const Elf64_Phdr *moved_headers(const struct elf_file *copy, uintptr_t base) {
+    uintptr_t place = end_of(copy, base);
     long flags = MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS, size = (long)table_size(copy);
     if (system_call_6(SYS_mmap, (long)place, size, PROT_READ | PROT_WRITE, flags, -1, 0) < 0)
         return NULL;
-    Elf64_Phdr *table = (Elf64_Phdr *)place, *first = NULL, *last = NULL;
+    Elf64_Phdr *table = (Elf64_Phdr *)place;
     for (Elf64_Phdr *each = table; each < table + copy->header->e_phnum; each++) {
         *each = copy->segments[each - table];
         if (each->p_type == PT_PHDR)
             each->p_vaddr = each->p_paddr = place - base;
-        if (each->p_type == PT_LOAD) {
-            first = first ? first : each;
-            last = each;
-        }
-    }
-    if (!first)
-        return NULL;
-    last->p_memsz = place + table_size(copy) - base - last->p_vaddr;
-    // Code that has been writable may not be allowed to run again.
-    if (!(first->p_flags & PF_X) && !first->p_offset &&
-        segment_at(copy, old - base) == &copy->segments[first - table]) {
-        Elf64_Off offset = place - base - first->p_vaddr;
-        if (!write_to_segment(copy, base, first->p_vaddr + offsetof(Elf64_Ehdr, e_phoff), &offset, sizeof offset) ||
-            !write_to_segment(copy, base, old - base, process->stock.segments, table_size(&process->stock)))
-            return NULL;
+        if (each->p_type == PT_LOAD && base + each->p_vaddr + each->p_memsz > place - PAGE) // no two share a page
+            each->p_memsz = place + table_size(copy) - base - each->p_vaddr;
     }
     return system_call(SYS_mprotect, (long)place, size, PROT_READ) ? NULL : table;
+}
+
+// The kernel goes on telling a debugger where the stock program's headers are, and gdb finds the program only if they
+// are still the stock file's. So those are put back, and the ELF header points to the copy's in another place.
+static const Elf64_Phdr *place_headers(const struct process *process) {
+    const struct elf_file *copy = &process->copy;
+    uintptr_t base = process->base, old = auxiliary_value(process->environment, AT_PHDR) - base;
+    const Elf64_Phdr *own = segment_of_type(copy, PT_PHDR), *holder = segment_at(copy, old);
+    // Code that has been writable may not be allowed to run again.
+    if (!own || own->p_vaddr != old || !holder || holder->p_offset || holder->p_flags & PF_X)
+        return own ? (const Elf64_Phdr *)(base + own->p_vaddr) : NULL;
+    const Elf64_Phdr *table = moved_headers(copy, base);
+    Elf64_Off offset = (uintptr_t)table - base - holder->p_vaddr;
+    bool is_done =
+        table &&
+        write_to_segment(copy, base, holder->p_vaddr + offsetof(Elf64_Ehdr, e_phoff), &offset, sizeof offset) &&
+        write_to_segment(copy, base, old, process->stock.segments, table_size(&process->stock));
+    return is_done ? table : NULL;
 }
 
 static bool map_copy(const struct process *process) {

@@ -1,7 +1,7 @@
 // Maps the segments of a file as the kernel does. `base` is what is added to each address of the file.
 #pragma once
 
-#include "app/elf_file.h"
+#include "elf_file.h"
 
 // Whether the code in memory is what the file has.
 bool has_code_of(const struct elf_file *elf, uintptr_t base);

@@ -1,9 +1,9 @@
-// The program headers of a file, read from the file: patchelf and BOLT move them to where memory does not show them.
+// The program headers of a file, read from the file.
 #pragma once
 
 #include <elf.h>
 
-#include "files.h"
+#include "app/files.h"
 
 struct elf_file {
     struct mapped_file file;

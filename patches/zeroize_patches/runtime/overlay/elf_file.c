@@ -1,6 +1,6 @@
 #include "elf_file.h"
 
-#include "bytes.h"
+#include "app/bytes.h"
 
 static bool holds(const struct mapped_file *file, size_t offset, size_t size) {
     return offset <= file->size && size <= file->size - offset;
