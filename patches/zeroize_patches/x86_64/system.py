@@ -5,13 +5,9 @@ import errno
 from .directives import scratch
 
 WRITE, MMAP, MPROTECT, MUNMAP, MADVISE, GETPID, KILL, MLOCK2 = 1, 9, 10, 11, 28, 39, 62, 325
-OPEN, CLOSE, STAT, PREAD, ACCESS, EXECVE, READLINK = 2, 3, 4, 17, 21, 59, 89
 SIGPROCMASK, PKEY_MPROTECT, PKEY_ALLOC, PKEY_FREE = 14, 329, 330, 331
-SIGACTION, SCHED_YIELD, MREMAP, MSYNC, MUNLOCK, FUTEX = 13, 24, 25, 26, 150, 202
 READ_WRITE = 3
-O_CLOEXEC = 0x80000
 PRIVATE_ANONYMOUS = 0x22
-SYSCALL_FAILED = -4095  # as unsigned, this and above
 
 
 def system_call(number: int) -> str:
@@ -44,12 +40,3 @@ def die(name: str, reason: str) -> str:
     {name}.message:
         .constant {message.hex()}
     """
-
-
-def keeping(*registers: str, room: int = 0) -> tuple[str, str]:
-    """The start and the end of a routine that uses these callee-saved registers and `room` bytes at rsp."""
-    push, pop = saving(*registers)
-    saved = "\n".join(f".saved {register}, {-16 - 8 * index}" for index, register in enumerate(registers))
-    pushed = 8 + 8 * len(registers)
-    room += -(pushed + room) % 16
-    return f"{push}\n{saved}\nsub rsp, {room}\n.cfa rsp, {pushed + room}", f"add rsp, {room}\n.cfa rsp, {pushed}\n{pop}"

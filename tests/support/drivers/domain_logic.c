@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include "isolation/keys.c"
@@ -21,6 +22,8 @@ uintptr_t domain_offset;
 uint32_t level = 1;
 uint8_t tripwire_enabled;
 void detect(void) {}
+bool is_protected_page(uintptr_t address) { return false; }
+void forget_pages(uintptr_t start, size_t size) {}
 static bool copies_stacks;
 bool look_for_stack_copier(void) { return copies_stacks; }
 
@@ -64,6 +67,16 @@ static void blocks(void) {
     assert(!is_protected(live) && !is_protected(NULL));
     assert(!allocate_protected(-1, 0) && !allocate_protected(1, 1UL << 63));
     assert(!resize_protected(live[0].start, -1) && errno == ENOMEM && is_all(live[0].start, live[0].size, 1));
+}
+
+static void untouched_pages(void) {
+    struct rusage before, after;
+    getrusage(RUSAGE_SELF, &before);
+    char *block = allocate_protected(128 << 20, 0);
+    block[64 << 20] = 1;
+    assert((block = resize_protected(block, 256 << 20))[64 << 20] == 1);
+    free_protected(block), getrusage(RUSAGE_SELF, &after);
+    assert(after.ru_maxrss - before.ru_maxrss < 16 << 10);
 }
 
 static void regions(void) {
@@ -138,7 +151,7 @@ static void filter(void) {
 
 #define TEST(name) if (!strcmp(words[1], #name)) return name(), 0
 int main(int count, char **words) {
-    TEST(blocks); TEST(regions); TEST(idle_stacks); TEST(waiting_calls);
+    TEST(blocks); TEST(untouched_pages); TEST(regions); TEST(idle_stacks); TEST(waiting_calls);
     TEST(abandoned_calls); TEST(copied_stacks); TEST(filter);
     return 1;
 }

@@ -45,7 +45,7 @@ void zero_block(void *start, size_t size) {
         zero_pages(start, size);
 }
 
-static void copy_block(char *to, const char *from, size_t size) {
+void copy_block(char *to, const char *from, size_t size) {
     if (size <= PAGE) {
         copy_bytes(to, from, size);
         return;

@@ -19,6 +19,7 @@ struct allocator {
 
 // Writes only to pages that hold something, so that those which the program never touched still cost no memory.
 void zero_block(void *start, size_t size);
+void copy_block(char *to, const char *from, size_t size);
 // Zeroes a block that is about to be freed, unless the allocator will give its pages back to the kernel.
 void wipe_block(const struct allocator *allocator, void *block);
 // realloc, for a block that is not NULL. The allocator would move it without wiping it, so the move is made here.

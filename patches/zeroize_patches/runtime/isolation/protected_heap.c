@@ -4,7 +4,7 @@
 // lists takes effect by one store, so a child of `fork` finds them whole, and it finds the locks open.
 #include "protected_heap.h"
 
-#include "heap/zeroing.h"
+#include "heap/blocks.h"
 #include "regions.h"
 #include "services/messages.h"
 
@@ -137,21 +137,11 @@ static struct header *header_of(void *block) {
     return header;
 }
 
-// Pages that were never touched still cost no memory.
-static void wipe(void *start, size_t size) {
-    for (char *at = start, *end = at + size; at < end; at += size) {
-        size = PAGE - (uintptr_t)at % PAGE;
-        size = size < (size_t)(end - at) ? size : (size_t)(end - at);
-        if (has_nonzero_byte(at, size))
-            zero_bytes(at, size);
-    }
-}
-
 static void release(void *block) {
     struct header *header = header_of(block);
     uint32_t size_class = header->size_class;
     void **chunk = (void **)((char *)block - header->distance);
-    wipe(header, sizeof *header + header->capacity);
+    zero_block(header, sizeof *header + header->capacity);
     if (size_class == OWN_REGION) {
         unmap_region(cell_of((uintptr_t)block)->first);
         return;
@@ -175,7 +165,7 @@ static void *resize(void *block, size_t size) {
     size_t roomy = capacity + capacity / 2;
     void *moved = allocate_or_fail(capacity >= LARGEST_CHUNK && capacity < size && size < roomy ? roomy : size);
     if (moved) {
-        copy_bytes(moved, block, size < capacity ? size : capacity);
+        copy_block(moved, block, size < capacity ? size : capacity);
         release(block);
     }
     return moved;
