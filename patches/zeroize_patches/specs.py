@@ -52,6 +52,16 @@ class Isolation:
 
 
 @dataclass(frozen=True)
+class Group:
+    """Libraries that were hardened together. Those that meet in a process leave the wipe to the outermost call."""
+
+    identity: str  # 16 bytes in hex
+    peers: int  # how many other members a return address is tested against
+    anchor: str | None  # an export of the leader, whose hints all members use; None in the leader
+    wipes_for_others: bool = True  # False if some of its code runs outside any trampoline
+
+
+@dataclass(frozen=True)
 class Settings:
     signals: Signals = "detect"
     handler_allowance: int = HANDLER_ALLOWANCE
@@ -63,7 +73,12 @@ class Settings:
     isolation: Isolation | None = None
     most_below: int | None = None  # the most bytes that a signal or an exception may add to a wipe
     is_partial: bool = False  # the boundary is a part of the file, so some of the file's own calls come from outside
-    distrusts_hints: bool = False  # every mark wipes for itself, whatever frame its hint leads to
+    distrusts_hints: bool = False  # every call is a guest, and every mark wipes for itself
+    group: Group | None = None
+
+    @property
+    def follows_leader(self) -> bool:
+        return self.group is not None and self.group.anchor is not None
 
     @property
     def uses_tripwire(self) -> bool:
@@ -130,6 +145,8 @@ class Trampoline:
     headroom: int = 0  # reserved as well, so that the first marks need not lower the floor
     frees_r10: bool = False  # the function takes nothing in r10
     exits: tuple[int, ...] = ()  # where a frameless function returns or makes a tail jump
+    is_taken: bool = False  # the library may call it through a pointer
+    serves_as_inner_frame: bool = False  # a call from inside may be treated like any other if no hint is believed
 
     @property
     def is_frameless(self) -> bool:
@@ -147,6 +164,7 @@ class Mark(NamedTuple):
     copied: int | None  # bytes of stack arguments; None where no frame can be made, and a sweep follows the call
     forwards: bool = False  # the inner frame is a forwarding one
     may_clobber_r10_r11: bool = False  # they hold nothing, so the usual case needs no stack
+    is_counted: bool = True  # or else `copied` is the most that this caller passes, and may take in its variables
 
 
 class Exit(NamedTuple):
@@ -155,6 +173,7 @@ class Exit(NamedTuple):
     reserve: int
     clearing: Clearing | None  # for a caller outside the library; None if there can be none
     sweeps: bool  # for a caller inside it, which has not reserved for this function
+    counts_out: bool = True  # False if a call from outside can come here that was not counted in
 
 
 class Jump(NamedTuple):
@@ -162,6 +181,7 @@ class Jump(NamedTuple):
 
     exit: Exit
     onward: Mark
+    stays_frameless: bool = False  # the target is a frameless function, whose own exits count the call out
 
 
 @dataclass(frozen=True)
@@ -215,8 +235,7 @@ class Door(NamedTuple):
     """Added code that pointers lead to in place of a function that has no trampoline."""
 
     target: int
-    mark: Mark | None  # for calls from inside the boundary
-    forgets: int | None  # for calls from outside: over this much stack, the hints of earlier calls are cleared
+    mark: Mark | None
     reads_stack_arguments: bool
 
 
@@ -239,7 +258,6 @@ class PointerJump(NamedTuple):
     target: str  # as an operand
     function: tuple[int, int]  # a jump to a place strictly between these stays in the function
     jump: Jump | None
-    mark: Mark | None = None
     caller_stack_call: CallerStackCall | None = None
     cold_parts: tuple[tuple[int, int], ...] = ()  # a jump into one of these stays in the function too
 
@@ -326,13 +344,21 @@ class Cleanup(NamedTuple):
     lsda: int | None
     reserve: int  # below the rsp of any of the calls
     calls: tuple[tuple[int, FrameLayout], ...]  # by return address
+    counts_out: bool = False
 
 
 class Hooks(NamedTuple):
     """The library's first constructor and last destructor, which ours replace and then run."""
 
     on_load: int
-    on_unload: int
+    on_unload: int  # 0 if nothing is added there
+
+
+class OwnSlots(NamedTuple):
+    """Slots through which the library calls its own exports. As it loads, they are led past the trampolines."""
+
+    targets: tuple[tuple[int, int], ...] = ()  # each slot, and its function
+    read_only: tuple[int, int] = (0, 0)  # the start and size of the pages that the loader has protected by then
 
 
 class ScratchRegisterSaver(NamedTuple):
@@ -371,6 +397,9 @@ class Additions:
     hooks: Hooks | None = None
     callback_sites: tuple[CallbackSite, ...] = ()
     partial: PartialBoundary | None = None
+    # Ranges that hold each call which a frameless entry point can make with no frame above it: start < return <= end.
+    frameless_calls: tuple[tuple[int, int], ...] = ()
+    own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
 
     @property

@@ -1,6 +1,7 @@
 #include "misled.h"
 
 #include <setjmp.h>
+#include <stdarg.h>
 
 #include "secret.h"
 
@@ -35,6 +36,15 @@ long jumps_out_of_recursion(long levels) {
     if (!_setjmp(landing)) return descend(levels);
     LEAK(4096); /* over the first of the frames that were passed */
     return -1;
+}
+
+long jumps_out_for_each(int count, ...) {
+    va_list levels;
+    va_start(levels, count);
+    for (volatile int left = count; left; left--)
+        if (!_setjmp(landing)) descend(va_arg(levels, long));
+    va_end(levels);
+    return count;
 }
 
 long calls_back_below_rows(void (*callback)(void), long words) {

@@ -10,7 +10,7 @@ from support.building import ROOT
 from support.installed import INSTALLED
 from zeroize_analysis.elf.image import Image
 from zeroize_rewrite import InputError
-from zeroize_rewrite._core.manifest import format_2, manifest_note, read_manifest
+from zeroize_rewrite._core.manifest import format_3, manifest_note, read_manifest
 from zeroize_rewrite._core.manifest.columns import by_columns, by_rows
 
 LEAVES = st.none() | st.booleans() | st.integers(-3, 3) | st.sampled_from(["", "mark"])
@@ -46,11 +46,24 @@ def test_damaged_columns_are_named(workshop, harden, content):
 
 
 @pytest.mark.parametrize("name", ["libdepth.so", "libresizes.so", "libunwinding.so"])
-def test_a_released_manifest_opens_and_is_stored_as_it_was(name):
+def test_a_released_manifest_opens_whole(name):
     """The first sample was hardened with no options, and the others with --isolate and --wipe-heap."""
     with tarfile.open(ROOT / "tests/released/format-2.tar.xz") as archive:
         image = Image(archive.extractfile(name).read())
-    assert format_2.encode(read_manifest(image)) == manifest_note(image).content
+    manifest, stored = read_manifest(image), format_3.parse(manifest_note(image).content)
+    again = format_3.parse(format_3.encode(manifest))
+    assert "harden the stock file again" in manifest.outdated
+    assert holds(again, stored | {"version": 3, "doors": again["doors"], "detours": again["detours"]})
+    assert [door.target for _, door in manifest.doors] == [door[0] for _, door in stored["doors"]]
+    steps = [step for _, detour in stored["detours"] for step in detour[0]]
+    assert [step.address for step in manifest.additions.steps] == [step[0] for step in steps]
+
+
+def holds(new, old):
+    """Format 3 adds fields at the end of a record."""
+    if isinstance(old, dict):
+        return all(holds(new[name], value) for name, value in old.items())
+    return len(new) >= len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 
 @pytest.mark.parametrize(

@@ -6,19 +6,18 @@ from zeroize_patches.x86_64 import assembler, runtime
 from zeroize_patches.x86_64.isolation import private_stacks
 from zeroize_patches.x86_64.wiping import (
     detours,
-    distrust,
     frames,
     inner_frames,
     marks,
     registers,
     stubs,
+    trail,
     trampolines,
     tripwire,
     wipe,
 )
 
 SYSTEM_CALL = "arm.done:\npush rax\npush rcx\npush r11\nmov eax, 39\nsyscall\npop r11\npop rcx\npop rax"
-DISTRUST = {"distrust_hints": True}
 # The emitter to break, the text to replace in what it emits, and what verification must say.
 BREAKS = {
     "short wipe": (trampolines, "wiping", r"mov ecx, \d+", "mov ecx, 64", {"signals": "ignore"}, "left dirty"),
@@ -36,9 +35,9 @@ BREAKS = {
     "AVX on SSE2": (registers, "finish", "xorps xmm9, xmm9", "vpxor xmm9, xmm9, xmm9", {}, "does not exist"),
     "store below rsp": (wipe, "wipes", "mov rsp, r8", "", {}, "below the red zone"),
     "unmarkable tripwire": (wipe, "wipes", r"(r11 - 2696\]\n\s*)jne \S+", r"\1xor r10d, r10d", {}, "after a signal"),
-    "mark that does nothing": (marks, "mark", r"jb @mark.lower\b", "clc", {}, "the stub at .* left dirty"),
-    "mark that trusts no frame": (marks, "mark", "stc", "clc", {}, "the stub at"),
-    "unsealed mark": (frames, "claim", "neg rax", "", {}, "the stub at"),
+    "mark that does nothing": (marks, "mark", r"jb @mark_slowly", "clc", {}, "left dirty"),
+    "mark that trusts no frame": (marks, "mark", r"(find_floor.none:\s*)stc", r"\1xor ecx, ecx", {}, "left dirty|own"),
+    "mark with no floor to read": (frames, "claim", r"lock cmpxchg .*", "", {}, "changes rsp|left dirty"),
     "mark whose frame clobbers": (inner_frames, "leaving", "pop r9", "pop r8", {}, "changes r9"),
     "mark whose frame stays dirty": (inner_frames, "leaving", "call @erase", "", {}, "left dirty"),
     "raised rsp without the wipe for its mark": (
@@ -68,14 +67,15 @@ BREAKS = {
     "system call": (tripwire, "arm", "arm.done:", SYSTEM_CALL, {}, "makes a system call"),
     "stub that clobbers": (stubs, "stub", "jmp @frame", "xor r9d, r9d\njmp @frame", {}, "changes r9"),
     "mark whose frame is too small": (inner_frames, "inner_frame", r"- 8\], r11d", "- 8], 8", {}, "left dirty"),
-    "distrusting mark that trusts": (distrust, "mark_or_refuse", "jae @mark_own", "", DISTRUST, "no frame of its own"),
-    "distrusting mark that piles up": (distrust, "routines", "mov rdx, rbp", "xor edx, edx", DISTRUST, "changes rsp"),
-    "distrusting mark without a wipe": (
-        distrust,
-        "release_without_hints",
-        "sub rcx, r11",
-        "mov ecx, 64",
-        DISTRUST | {"signals": "ignore"},
+    "unbelieved mark that trusts": (marks, "mark", r"jae @find_floor.none", "shl rax, 16\nshr rax, 16", {}, "no frame"),
+    "unbelieved mark that piles up": (marks, "mark", r"@tracked_frames", "@frameless_code", {}, "changes rsp"),
+    "unbelieved mark without a trail": (trail, "routines", r"mov dword ptr \[rsi \+ rax\], edi", "", {}, "left dirty"),
+    "unbelieved mark without a wipe": (
+        inner_frames,
+        "leaving",
+        "call @release",
+        "call @release\nmov ecx, 64",
+        {"signals": "ignore"},
         "left dirty",
     ),
     "no fence": (wipe, "wipes", "lfence", "", {"attacker": "speculative"}, "before the branches"),

@@ -157,6 +157,13 @@ class Room:
         found = decode_at(self._image, site)
         return found.near_branch_target if found.op0_kind == iced_x86.OpKind.NEAR_BRANCH64 else None
 
+    def only_jumps_through_slot(self, plt: int) -> bool:
+        """Whether a PLT entry does nothing else, so that a stub may make that jump itself."""
+        found = decode_at(self._image, plt)
+        if found.mnemonic == iced_x86.Mnemonic.ENDBR64:
+            found = decode_at(self._image, found.next_ip)
+        return bool(found.mnemonic == iced_x86.Mnemonic.JMP and found.is_ip_rel_memory_operand)
+
     def may_use_arguments(self, frame: FrameDescription | None) -> bool:
         """Whether a function that could not be walked has an instruction that reads up the stack or jumps away."""
         address = frame.start if frame else 0

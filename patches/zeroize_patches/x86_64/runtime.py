@@ -16,23 +16,25 @@ from zeroize_patches.specs import (
     Trampoline,
 )
 
-from . import processor, release_wipes, stand_ins
+from . import linking, processor, release_wipes, stand_ins
 from .assembler import Assembly
 from .isolation import callbacks, switch
 from .isolation import parts as isolation_parts
 from .relocation import pointer_label
 from .system import saving
 from .wiping import (
+    callers,
     detours,
-    distrust,
     exceptions,
     frames,
+    hints,
     inner_frames,
     marks,
     partial,
     registers,
     signal_frames,
     stubs,
+    trail,
     trampolines,
     tripwire,
     wipe,
@@ -48,7 +50,7 @@ def assemble(additions: Additions) -> Assembly:
     assembly.redirects = {hex(patch.real): partial.body_label(patch.real) for patch in additions.entry_patches}
     assembly.redirects |= isolation_parts.redirects(additions.settings.isolation)
     options = *_options(additions), *release_wipes.routines(additions.release_wipes)
-    for source in (*_outside_the_boundary(additions), *_shared(additions), *options, *_in_order(additions)):
+    for source in (*_first(additions), *_shared(additions), *options, *_in_order(additions)):
         assembly.add(source)
     if not additions.partial:
         entries = {entry.real: trampolines.entry_label(entry.real) for entry in additions.trampolines}
@@ -62,11 +64,15 @@ def imports(additions: Additions) -> list[str]:
     names = [*exceptions.IMPORTS] if _unwinds(additions) else []
     if isolation := additions.settings.isolation:
         names += isolation_parts.imports(additions, isolation)
+    if (group := additions.settings.group) and group.anchor:
+        names.append(group.anchor)
     return list(dict.fromkeys(names))
 
 
-def _outside_the_boundary(additions: Additions) -> Iterator[str]:
-    """First, since `is_inside` takes all the added code behind itself to be inside."""
+def _first(additions: Additions) -> Iterator[str]:
+    """`is_inside` takes all the added code behind itself to be inside."""
+    if group := additions.settings.group:
+        yield linking.group_record(group)
     if additions.partial:
         yield from (partial.saver(patch.real, patch.saver) for patch in additions.entry_patches if patch.saver)
         yield partial.is_inside(additions.partial.inside)
@@ -75,6 +81,7 @@ def _outside_the_boundary(additions: Additions) -> Iterator[str]:
 def _in_order(additions: Additions) -> Iterator[str]:
     """`hand_over` tells what an address is by where it lies, so the order matters."""
     settings, wrapped = additions.settings, {entry.real for entry in additions.trampolines}
+    own_slots = dict(additions.own_slots.targets)
 
     def entries(has_tracked_frame: bool, reads_stack_arguments: bool) -> Iterator[str]:
         for entry in additions.trampolines:
@@ -89,10 +96,12 @@ def _in_order(additions: Additions) -> Iterator[str]:
         return _batched(f"doors_{reads_stack_arguments:d}", (stubs.door(door, settings) for door in chosen))
 
     def stub(spec: Stub) -> str:
-        route = spec.route
-        if isinstance(route, ThroughSlot) and route.target in wrapped:
-            return stubs.stub(spec, trampolines.entry_label(route.target), settings)
-        return stubs.stub(spec, None, settings)
+        route, expected = spec.route, None
+        if isinstance(route, ThroughSlot) and route.slot in own_slots:
+            expected = hex(route.target) if spec.hands_over else None
+        elif isinstance(route, ThroughSlot) and route.target in wrapped:
+            expected = trampolines.entry_label(route.target)
+        return stubs.stub(spec, expected, settings)
 
     bodies = {patch.site: partial.body(patch.real) for patch in additions.entry_patches}
     entrances = release_wipes.entrances(additions.release_wipes)
@@ -101,8 +110,10 @@ def _in_order(additions: Additions) -> Iterator[str]:
         return bodies.get(spec.start, "") + detours.detour(spec, settings, bool(additions.bare_targets), entrances)
 
     yield from _batched("stubs", map(stub, additions.stubs))
+    yield "detours:"
     yield from _batched("detours", map(detour, additions.detours))
     yield from _batched("callbacks", map(callbacks.site, additions.callback_sites))
+    yield "detours_end:"
     yield from doors(False)
     yield from entries(False, False)
     yield _border("tracked_frames")
@@ -146,17 +157,24 @@ def _unwinds(additions: Additions) -> bool:
 def _inner_frames(additions: Additions) -> list[inner_frames.InnerFrame]:
     branches: list[tuple[Mark | None, Jump | None]] = [(stub.mark, stub.jump) for stub in additions.stubs]
     branches += [(door.mark, None) for door in additions.doors]
-    branches += [(trampolines.inner_mark(e), None) for e in additions.trampolines if e.inside_call is InsideCall.MARK]
-    branches += [(each.mark, each.jump) for each in additions.pointer_jumps]
+    marking = (entry for entry in additions.trampolines if entry.inside_call is InsideCall.MARK)
+    branches += [(trampolines.inner_mark(entry), None) for entry in marking if not entry.serves_as_inner_frame]
+    branches += [(None, each.jump) for each in additions.pointer_jumps]
     by_label = {frame.label: frame for branch in branches for frame in stubs.frames_of(*branch)}
     return [by_label[label] for label in sorted(by_label)]
 
 
 def _options(additions: Additions) -> Iterator[str]:
-    """What --isolate and --wipe-heap add. Only these need code to run as the library loads."""
+    """What runs as the library loads and unloads, and what --isolate and --wipe-heap add."""
     settings, hooks, starts = additions.settings, additions.hooks, []
     if hooks is None:
         return
+    if additions.own_slots.targets:
+        yield linking.bind_own_slots(additions.own_slots)
+        starts.append("call @start_own_slots")
+    if settings.group:
+        yield linking.join_group(settings.group)
+        starts.append("call @start_group")
     isolation = settings.isolation
     has_heap = isolation is not None and isolation.has_heap  # it then has stand-ins of its own, and is never unloaded
     if additions.heap_functions and not has_heap:
@@ -165,9 +183,9 @@ def _options(additions: Additions) -> Iterator[str]:
     if isolation:
         yield from isolation_parts.routines(additions, isolation)
         starts.append("call @start_isolation")
-    if isolation and not has_heap:
+    if settings.group or (isolation and not has_heap):  # an isolated library is in no group
         yield f".routine {ON_UNLOAD}\n{settings.branch_target}\npush rax\n.cfa rsp, 16\ncall @{hooks.on_unload:#x}"
-        yield "pop rax\n.cfa rsp, 8\njmp @end_isolation"
+        yield f"pop rax\n.cfa rsp, 8\njmp @{'leave_group' if settings.group else 'end_isolation'}"
     push, pop = saving("rdi", "rsi", "rdx")  # glibc gives constructors argc, argv and the environment
     yield "\n".join([f".routine {ON_LOAD}", settings.branch_target, push, *starts, pop, f"jmp @{hooks.on_load:#x}"])
 
@@ -182,11 +200,11 @@ def _shared(additions: Additions) -> Iterator[str]:
     if _unwinds(additions):
         yield exceptions.routines(settings)
         clearings.append(exceptions.KEEPS_EXCEPTION)
-    yield frames.forgetting() + marks.sweep(settings) + marks.move_rsp(settings) + inner_frames.leaving(settings)
-    yield inner_frames.hand_over(settings, additions.bare_targets)
-    yield frames.claim() + tripwire.arm(settings) + marks.mark(settings) + marks.reserved()
-    if settings.distrusts_hints:
-        yield distrust.routines()
+    yield from (hints.routines(), trail.routines(settings), frames.without_frame(settings), frames.release(settings))
+    yield from (inner_frames.leaving(settings), inner_frames.hand_over(settings, additions.bare_targets))
+    yield callers.is_in_frameless(additions.frameless_calls)
+    yield from (marks.sweep(settings), marks.move_rsp(), marks.mark(settings), callers.routines(settings))
+    yield frames.claim(settings) + tripwire.arm(settings)
     tracked = {registers.finish_label(entry.clearing) for entry in entries if entry.strategy.has_tracked_frame}
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
     yield from (registers.finish(finishes[name], settings, name in tracked) for name in sorted(finishes))

@@ -16,6 +16,7 @@ import msgspec
 import zeroize_analysis
 import zeroize_patches
 
+from zeroize_rewrite._core.groups import Membership
 from zeroize_rewrite._core.knowledge.debug_files import find_debug_file
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.refusals import integrity_sign
@@ -60,7 +61,7 @@ def _engine_versions() -> Iterator[str]:
             yield f"{name} {version(name)}"
 
 
-def cache_key(path: Path, needs: Needs, options: Options) -> str | None:
+def cache_key(path: Path, needs: Needs, options: Options, membership: Membership | None) -> str | None:
     """Returns None if the inputs cannot all be named, since a header can include any file."""
     if options.headers:
         return None
@@ -71,6 +72,7 @@ def cache_key(path: Path, needs: Needs, options: Options) -> str | None:
         replace(options, policies=[str(policy) for policy in options.policies]),
         [file_digest(policy) for policy in options.policies],
         {name: other and file_digest(other) for name, other in needs.items()},
+        membership and membership.key,
         _debug_digest(path),
         integrity_sign(path, read_library(path)),
     )

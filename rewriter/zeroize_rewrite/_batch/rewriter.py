@@ -3,18 +3,20 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from msgspec import structs
 
+from zeroize_rewrite._core.groups import Membership, find_groups
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError, ZeroizeError
 from zeroize_rewrite._progress import SILENT, Progress
 from zeroize_rewrite._reports.model import Report
 from zeroize_rewrite._reports.text import printable_path, some
+from zeroize_rewrite._system.linking import read_linking
 from zeroize_rewrite._system.root import Needs
 
 from . import cache
@@ -31,6 +33,7 @@ class Job:
     needs: Needs
     options: Options
     shown: Callable[[Path], str] = str  # the name by which the user knows this file or a dependency
+    membership: Membership | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class BatchRewriter(Generic[_Content]):
         self._done: dict[str | Job, Hardened[_Content]] = {}  # by cache key, or by the job if it has none
 
     def harden(self, jobs: Sequence[Job]) -> list[Hardened[_Content] | Refused]:
+        jobs = _in_groups(jobs)
         keys: dict[Job, str | Job] = {job: job for job in jobs}
         pending = {}
         for job in jobs:
@@ -95,15 +99,25 @@ class BatchRewriter(Generic[_Content]):
     def _rewrite(self, job: Job, key: str | Job, progress: Progress, processes: int) -> Rewritten:
         from zeroize_rewrite._core.pipeline import prepare  # a run that finds all in the cache needs no engine
 
-        (outcome,) = prepare([job.path], None, job.options, True, progress, (), processes, lambda path: job.needs)
+        context = (lambda path: job.needs), {job.path: job.membership} if job.membership else {}
+        (outcome,) = prepare([job.path], None, job.options, True, progress, (), processes, *context)
         rewritten = Rewritten(outcome.hardened.data, _without_paths(outcome.report, job))
         if self._uses_cache and isinstance(key, str) and key == _key(job):  # no input has changed meanwhile
             cache.store(key, rewritten)
         return rewritten
 
 
+def _in_groups(jobs: Sequence[Job]) -> list[Job]:
+    files = []
+    for job in jobs:
+        with suppress(ZeroizeError, OSError):  # the error comes again when the file is hardened
+            files.append(read_linking(job.path))
+    groups = find_groups(files, {job.path: job.options for job in jobs})
+    return [replace(job, membership=groups.get(job.path)) for job in jobs]
+
+
 def _key(job: Job) -> str | None:
-    return cache.cache_key(job.path, job.needs, job.options)
+    return cache.cache_key(job.path, job.needs, job.options, job.membership)
 
 
 def _without_paths(report: Report, job: Job) -> Report:

@@ -1,6 +1,6 @@
 """The pipeline: read, analyse, cross-check and plan, assemble and patch, verify, report. Nothing is written here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,13 @@ from zeroize_rewrite._errors import InputError, VerificationError, translated
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.model import RealCode, Report
+from zeroize_rewrite._system.linking import read_linking
 from zeroize_rewrite._system.locate import locate, read_library
 from zeroize_rewrite._system.outputs import check_writable, output_path
 from zeroize_rewrite._system.root import Needs
 
 from .describe.rewrite import describe
+from .groups import Membership, find_groups
 from .options import Options
 from .patch.apply import Hardened, apply_plan
 from .plan.analysed import AnalysedLibrary, analyse_library, check_user_names, inferring_nothing
@@ -44,7 +46,9 @@ def prepare(
     other_outputs: Sequence[Path] = (),
     processes: int = 1,
     needs_of: Callable[[Path], Needs | None] = lambda path: None,
+    groups: Mapping[Path, Membership] | None = None,
 ) -> list[Outcome]:
+    """`groups` is for a caller that hardens more files than these together."""
     paths = [locate(library) for library in libraries]
     images = [read_library(path) for path in paths]
     outputs, notes = [], []
@@ -55,12 +59,16 @@ def prepare(
             outputs.append(output_path(output, path, image.soname, is_folder=len(paths) > 1))
     inputs = [*paths, *map(Path, options.policies), *map(Path, options.headers)]
     check_writable(other_outputs if dry_run else [*outputs, *other_outputs], inputs)
+    if groups is None:
+        files = [read_linking(path, image.data) for path, image in zip(paths, images, strict=True) if len(paths) > 1]
+        groups = find_groups(files, dict.fromkeys(paths, options))
     analysed = []
     for path, image in zip(paths, images, strict=True):
         progress.begin(f"analysing {path}")
         with translated(path):
             beside = [other for other in paths if other != path]
-            analysed.append(analyse_library(path, image, options, beside, progress, processes, needs_of(path)))
+            context = needs_of(path), groups.get(path)
+            analysed.append(analyse_library(path, image, options, beside, progress, processes, *context))
     check_user_names(analysed)
     outcomes = []
     for library, target, noted in zip(analysed, outputs, notes, strict=True):

@@ -51,7 +51,9 @@ BEYOND_THE_PROOF = {
     "key left open",
     "no private stack",
     "frame that is not handed over",
-    *(name for name in BREAKS if name.startswith("distrusting")),
+    "mark that trusts no frame",
+    "mark with no floor to read",
+    *(name for name in BREAKS if name.startswith("unbelieved") and "wipe" not in name),
 }
 QUICK = {"hint outside its table"}
 # Faults that show for few inputs or none that emulation tries.
@@ -102,17 +104,17 @@ SUBTLE = {
     "hole in the tripwire": (tripwire, "arm", r"r11 - 776\]", "r11 - 784]", {}, "depends on the function's data"),
     "margin left out": (signal_frames, "below_signals", "sub r11, rcx", "sub r11, 2800", {}, "after a signal"),
     "missed r31": (registers, "clear_apx", "d55531ff", "", {}, "r16 to r31"),
-    "hint outside its table": (frames, "claim", "movzx eax, ax", "", {}, "outside the table"),
-    "mark that ignores the canary": (marks, "mark", r"cmp qword ptr \[rdx - 24\].*\n.*", "", {}, "the proof fails"),
+    "hint outside its table": (frames, "claim", "movzx esi, si", "", {}, "outside the table"),
+    "mark that asks for too little": (marks, "mark", r"r11 - 9\]", "r11 - 25]", {}, "no enclosing call"),
     "mark that lowers too little": (
         marks,
         "mark",
-        r"lea rax, \[rsp \+ 32\]",
-        "lea rax, [rsp + 48]",
+        r"lea r11, \[rsp \+ 48\]",
+        "lea r11, [rsp + 64]",
         {},
-        "no enclosing call",
+        "no enclosing",
     ),
-    "mark that breaks the seal": (marks, "mark", "neg rsi", "not rsi", {}, "no enclosing call"),
+    "mark that stores another floor": (frames, "claim", r"(lock cmpxchg .*) r11", r"\1 rbp", {}, "store its floor"),
 }
 
 
@@ -151,17 +153,10 @@ def test_every_trampoline_of_a_sample_is_proved(workshop, unchecked, sample):
     )
 
 
-def test_without_trust_in_hints_every_sweep_is_proved_to_wipe(workshop, unchecked):
-    proof = prove(unchecked(workshop.library("depth"), distrust_hints=True))
-    assert proof.proved["sweeps after a call"] and proof.proved["writes to rsp"]
-    assert proof.not_proved["stubs that make a frame under --distrust-hints"]
-
-
 @pytest.mark.slow
-def test_without_trust_in_hints_a_sweep_that_asks_one_is_rejected(workshop, unchecked, monkeypatch):
-    break_emitter(monkeypatch, marks, "sweep", "jmp @sweep_now", "")
-    with pytest.raises(VerificationError, match="left dirty"):
-        prove(unchecked(workshop.library("depth"), distrust_hints=True))
+def test_it_holds_without_trust_in_hints(workshop, unchecked):
+    proved = [prove(unchecked(workshop.library("depth"), distrust_hints=each)).proved for each in (False, True)]
+    assert proved[0] == proved[1]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

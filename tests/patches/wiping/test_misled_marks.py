@@ -1,4 +1,4 @@
-"""A mark may find no frame or a wrong one, and a longjmp or an exception may pass the wipe that it then makes."""
+"""A mark may find several calls open, and a longjmp or an exception may pass the wipe that it then makes."""
 
 import pytest
 from support.running import assert_clean, assert_no_secret, run_both
@@ -6,7 +6,6 @@ from zeroize_rewrite import InputError, Options
 from zeroize_rewrite._cli import main
 
 BOTH = pytest.mark.parametrize("distrust", [False, True], ids=["default", "distrust"])
-KNOWN_LIMIT = pytest.mark.xfail(strict=True, reason="docs/guarantee.md names this; --distrust-hints covers it")
 
 
 @pytest.fixture
@@ -19,14 +18,19 @@ def misled(workshop, harden):
     return misled
 
 
-@pytest.mark.parametrize("distrust", [pytest.param(False, marks=KNOWN_LIMIT), True], ids=["default", "distrust"])
+@BOTH
 def test_a_frame_that_an_inner_call_left_behind_spares_no_wipe(misled, distrust):
     assert_no_secret(*misled("abandoned_inner_call", distrust)[1])
 
 
 @BOTH
-def test_a_longjmp_inside_the_library_is_covered(misled, distrust):
-    assert_clean(*misled("longjmp_inside", distrust)[1])
+@pytest.mark.parametrize("scenario", ["longjmp_inside", "longjmp_inside_without_frame"])
+def test_a_longjmp_inside_the_library_is_covered(misled, distrust, scenario):
+    assert_clean(*misled(scenario, distrust)[1])
+
+
+def test_a_longjmp_inside_the_library_is_covered_beside_an_abandoned_call(misled):
+    assert_no_secret(*misled("longjmp_inside_after_abandoned_call", False)[1])
 
 
 @BOTH

@@ -32,15 +32,6 @@ def test_the_libraries_need_every_kind_of_trampoline(workshop, harden):
     assert strategies >= {WrapStrategy.TRACKED_FRAME, WrapStrategy.FORWARDING_FRAME, WrapStrategy.PATCH_EXITS}
 
 
-def test_the_report_names_the_callbacks_that_can_mislead_a_mark(workshop, harden):
-    def names_them(library, **options):
-        return any("inner call by longjmp" in text for text in harden(library, **options).report.assumptions)
-
-    assert names_them(generated(workshop, 0), returns="scalar", distrust_hints=False)
-    assert not names_them(generated(workshop, 0), returns="scalar", distrust_hints=True)
-    assert not names_them(workshop.library("chacha20"))
-
-
 def figures_once_hardened(workshop, harden, seed, unwinder, **options):
     stock = generated(workshop, seed)
     hardened = harden(stock, returns="scalar", **options)
@@ -50,20 +41,13 @@ def figures_once_hardened(workshop, harden, seed, unwinder, **options):
     assert unwinder in before.output
     assert "never_taken" not in before.figures
     assert before.figures["dirty"] > before.figures["returned"] / 2 > 100
-    assert before.figures["dirty"] + before.figures["dirty_after_throw"] > before.figures["dirty_if_misled"] > 0
     assert before.figures["dirty_after_throw"] > 0
     return after.figures
 
 
 @pytest.mark.parametrize("unwinder", UNWINDERS)
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_output_is_the_same_and_each_call_that_returns_is_clean(workshop, harden, seed, unwinder):
-    figures = figures_once_hardened(workshop, harden, seed, unwinder, distrust_hints=True)
+@pytest.mark.parametrize("distrust", [False, True], ids=["default", "distrust"])
+def test_the_output_is_the_same_and_each_call_that_returns_is_clean(workshop, harden, seed, unwinder, distrust):
+    figures = figures_once_hardened(workshop, harden, seed, unwinder, distrust_hints=distrust)
     assert (figures["dirty"], figures["dirty_after_throw"]) == (0, 0)
-
-
-@pytest.mark.parametrize("unwinder", UNWINDERS)
-@pytest.mark.parametrize("seed", SEEDS)
-def test_by_default_only_a_call_whose_hints_were_replaced_may_be_dirty(workshop, harden, seed, unwinder):
-    figures = figures_once_hardened(workshop, harden, seed, unwinder)
-    assert figures["dirty"] + figures["dirty_after_throw"] == figures["dirty_if_misled"] <= figures["misled"] / 20

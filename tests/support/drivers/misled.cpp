@@ -16,10 +16,18 @@ static void abandon_a_call() {
 
 SCENARIO(abandoned_inner_call) { SHOW("%ld", MEASURE(calls_back_then_digs, R_WORD)(abandon_a_call, 1)); }
 SCENARIO(longjmp_inside) { SHOW("%ld", MEASURE(jumps_out_of_recursion, R_WORD)(100)); }
+
+/* The abandoned call stays open, so each mark of the next one makes a frame, and the longjmp passes those by. */
+SCENARIO(longjmp_inside_after_abandoned_call) {
+    MEASURE(calls_back_then_digs, R_WORD)(abandon_a_call, 1);
+    SHOW("%ld", MEASURE(jumps_out_of_recursion, R_WORD)(100));
+}
+
+SCENARIO(longjmp_inside_without_frame) { SHOW("%ld", MEASURE(jumps_out_for_each, R_WORD)(7, 1L, 2L, 3L, 4L, 5L, 6L, 99L)); }
 SCENARIO(three_marks) { SHOW("%ld", MEASURE(digs_through_three_marks, R_WORD)(1)); }
 
 /* Two stacks this far apart compete for the same hints. */
-enum { STACK = 1 << 18, ALIAS = 128 << 20, ROWS = 4096 };
+enum { STACK = 1 << 18, ALIAS = 1 << 30, ROWS = 4096 };
 static ucontext_t home, fibres[2];
 
 static void switch_back() { swapcontext(&fibres[1], &fibres[0]); }

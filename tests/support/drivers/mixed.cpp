@@ -18,7 +18,7 @@
 enum { FIBRES = 6, STACK = 1 << 20, DEEPEST = 5, FUEL = 4, CALLS = 4, WATCHED = 160 << 10 };
 enum { TAG_STEP = 0x10001, MOST_TAGS = 1 << 20 };
 /* Stacks this far apart compete for the same hints. */
-static const long ALIAS = 128 << 20;
+static const long ALIAS = 1 << 30;
 enum Action { NOTHING, REENTER, REENTER_LAST, JUMP, THROW, YIELD, SIGNAL, FORK, ACTIONS };
 
 struct Fibre {
@@ -26,12 +26,11 @@ struct Fibre {
     char *stack, *saved, *saved_from;
     bool is_copied, is_done;
     int open, barrier; /* calls that are open, and the first that a jump or an exception may land in */
-    int misled;        /* the calls below this level have had a callback that can leave a wrong hint */
     jmp_buf landings[DEEPEST + 1];
 };
 
 static struct Tally {
-    long returned, dirty, thrown, dirty_after_throw, misled, dirty_if_misled, actions[ACTIONS];
+    long returned, dirty, thrown, dirty_after_throw, actions[ACTIONS];
 } *tally;
 static Fibre fibres[FIBRES], *running;
 static ucontext_t scheduler;
@@ -54,13 +53,6 @@ static inline __attribute__((always_inline)) bool holds(long tag) {
     return false;
 }
 
-static inline __attribute__((always_inline)) void judge(long tag, int level, long &dirty) {
-    const bool is_dirty = holds(tag), is_misled = level < running->misled;
-    dirty += is_dirty;
-    tally->misled += is_misled;
-    tally->dirty_if_misled += is_dirty && is_misled;
-}
-
 static long back(void *, long tag, long fuel);
 
 static inline __attribute__((always_inline)) const entry *any_entry() {
@@ -73,7 +65,6 @@ __attribute__((noinline)) static long checked_call() {
     const long tag = ++tags * TAG_STEP;
     owners[tags] = running;
     const int level = running->open++;
-    if (running->misled > level) running->misled = level;
     const entry *chosen = any_entry();
     volatile long result = -1;
     if (!_setjmp(running->landings[level])) {
@@ -81,10 +72,10 @@ __attribute__((noinline)) static long checked_call() {
             auto variadic = (long (*)(void *, long, long, int, ...))chosen->function;
             result = chosen->is_variadic ? variadic((void *)back, tag, FUEL, 7, 1L, 2L, 3L, 4L, 5L, 6L, 7L)
                                          : chosen->function((void *)back, tag, FUEL);
-            judge(tag, level, tally->dirty);
+            tally->dirty += holds(tag);
             tally->returned++;
         } catch (int wanted) {
-            judge(tag, level, tally->dirty_after_throw);
+            tally->dirty_after_throw += holds(tag);
             tally->thrown++;
             if (wanted < level) throw;
         }
@@ -104,14 +95,10 @@ static void handle(int) {
 __attribute__((noinline)) static long act(Action action) {
     int landing = running->barrier + pick(running->open - running->barrier), status = 0;
     if (action == REENTER) return checked_call();
-    if (action == JUMP) {
-        if (running->misled < landing) running->misled = landing;
-        _longjmp(running->landings[landing], 1);
-    }
+    if (action == JUMP) _longjmp(running->landings[landing], 1);
     if (action == THROW) throw landing;
     if (action == SIGNAL) raise(SIGUSR1);
     if (action == YIELD) {
-        if (running->is_copied) running->misled = running->open;
         __asm__ volatile("lea -256(%%rsp), %0" : "=r"(running->saved_from));
         swapcontext(&running->context, &scheduler);
     }
@@ -198,12 +185,11 @@ SCENARIO(scripts) {
     Dl_info unwinder;
     dladdr(dlsym(RTLD_DEFAULT, "_Unwind_RaiseException"), &unwinder);
     puts(unwinder.dli_fname);
-    for (long seed = 0; seed < atol(getenv("SCRIPTS")); seed++) run_script(memory, seed);
+    /* Most scripts get stacks on which no call was abandoned yet, since only there is a hint ever believed. */
+    for (long seed = 0; seed < atol(getenv("SCRIPTS")); seed++) run_script(memory + seed * 3 / 4 * 16 * STACK, seed);
     for (long count : tally->actions) report_figure(count ? "taken" : "never_taken", count);
     report_figure("returned", tally->returned);
     report_figure("dirty", tally->dirty);
     report_figure("thrown", tally->thrown);
     report_figure("dirty_after_throw", tally->dirty_after_throw);
-    report_figure("misled", tally->misled);
-    report_figure("dirty_if_misled", tally->dirty_if_misled);
 }

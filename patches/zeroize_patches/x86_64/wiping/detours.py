@@ -19,7 +19,7 @@ from zeroize_patches.x86_64 import caller_stack
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.relocation import relocated
 
-from . import inner_frames
+from . import callers, inner_frames
 from .frames import FRAME
 from .marks import with_size
 from .registers import finish_label, trim_integers
@@ -122,12 +122,12 @@ def _return(name: str, action: Exit, settings: Settings) -> str:
     if action.clearing is None:
         return inside
     return f"""
-        {inner_frames.from_outside(settings, keeps_r11=True)}
+        {callers.from_outside(settings, keeps_r11=True)}
         jae @{name}.outside
         {inside}
     {name}.outside:
         {trim_integers(action.clearing.results, settings)}
-        {with_size("unhide", action.reserve)}
+        {with_size("count_out", action.reserve) if action.counts_out else ""}
         mov ecx, {frameless_length(action.reserve)}
         push rbp
         .cfa rsp, 16
@@ -147,7 +147,7 @@ def _pointer_jump(name: str, step: DetourStep, action: PointerJump, settings: Se
         )
         hand_over += caller_stack.leaving(action.target, action.caller_stack_call)
     # In a partial boundary pointers lead to the functions themselves, so any may read arguments.
-    if action.jump is None and action.mark is None and not settings.is_partial:
+    if action.jump is None and not settings.is_partial:
         if has_bare_targets:
             return f"{hand_over}\n{_copy(step)}"
         # What `hand_over` would look at first, without the call.
@@ -160,7 +160,7 @@ def _pointer_jump(name: str, step: DetourStep, action: PointerJump, settings: Se
     )
     return f"""
         {stays}
-        {before_branch(name, action.mark, action.jump, f"{name}.onward", settings)}
+        {before_branch(name, None, action.jump, f"{name}.onward", settings)}
     {name}.onward:
         {hand_over}
         {_copy(step)}

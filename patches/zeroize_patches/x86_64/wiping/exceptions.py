@@ -8,7 +8,9 @@ from zeroize_patches.x86_64.abi import SCALAR
 from zeroize_patches.x86_64.cfi import NO_CALL_SITES
 from zeroize_patches.x86_64.system import saving
 
+from . import callers
 from .frames import FRAME
+from .marks import with_size
 from .registers import finish_label
 from .trampolines import frameless_length
 from .wipe import GRAIN
@@ -61,6 +63,12 @@ def routines(settings: Settings) -> str:
     unwind.frameless:
         call @unwind_wipe
         {resume()}
+
+    .routine unwind.counted
+        {callers.from_outside(settings)}
+        jb @unwind.frameless
+        {with_size("count_out", "rcx")}
+        jmp @unwind.frameless
 
     .routine unwind_wipe
         push rbp
@@ -201,5 +209,5 @@ def _pad(name: str, layout: FrameLayout, spec: Cleanup, settings: Settings) -> s
         sub rdx, rsp                    ; the frame may have a computed size
         lea rsp, [rcx - 8]
         mov rcx, rdx
-        jmp @unwind.frameless
+        jmp @unwind.{"counted" if spec.counts_out else "frameless"}
     """

@@ -1,210 +1,226 @@
-"""The tracked frame, which holds how deep its call may have gone, and the hints by which a mark finds it.
+"""The tracked frame, which counts its call among the hints and knows how deep that call may have gone.
 
     rbp + 8    return address
     rbp        the caller's rbp
-    rbp - 8    FLOOR      the lowest address that the call will wipe
-    rbp - 16   SEAL       minus the sum of FLOOR and rbp; other data almost never has that sum
-    rbp - 24   CANARY      a constant, which data that grows from below must cross to reach the other two
-    rbp - 32   PREVIOUS   the hint that this call replaced
-    rbp - 40   SHARED     the lowest address for which it did
+    rbp - 8    FLOOR      the call will wipe down to here, or to the floor in its hints if that is lower
+    rbp - 16   STAMP      the trail's clock at the start. A guest sets the top bit too.
     rbp - 48   FORWARDS   for a forwarding frame, one more than the bytes of arguments that it copied; else zero
 
-A hint is the rbp of the innermost tracked frame for 2 KiB of stack. The table has a word for each such granule of a
-128 MiB window, so a hint within REACH of an address was written for that very granule. A call writes the hints for
-all that it reserves before it uses that stack, and so it never follows one that an earlier call left.
+Only code that runs in the frame's own call writes to it.
 """
 
-from zeroize_patches.x86_64.memory import HINT_BITS
+from zeroize_patches.specs import Settings
+from zeroize_patches.x86_64.memory import CLOCK_AT, IS_FULL_AT, START_BITS, STARTS_AT
 from zeroize_patches.x86_64.system import saving
 
+from .hints import GRANULE, count, index, table
+
 FRAME = ".cfa rbp, 16\n.saved rbp, -16"
-FLOOR, SEAL, CANARY, PREVIOUS, SHARED, FORWARDS = 8, 16, 24, 32, 40, 48
-SIZE = 48
-CANARY_VALUE = -0x3D71A94B
-# Smaller than the tripwire, so the granule that holds a floor holds nothing of the stack below.
-GRANULE = 2048
-REACH = GRANULE << HINT_BITS - 1
-_HIDING_BITS = 16  # at the top of a hint; they count the frameless calls that have hidden it
+FLOOR, STAMP, FORWARDS = 8, 16, 48
+SIZE = 48  # with the return address and rbp, a multiple of what an argument may need for its alignment
+_GUEST_BIT, _NEVER_BIT = 63, 62  # with the second, no trail is newer than the call
+_SPREAD = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 
 
-def index(target: str, address: str) -> str:
-    """The granule of `address` in the table. Both are 32-bit registers."""
-    low = f"{target[:-1]}w" if target[0] == "r" else target[1:]
-    return f"mov {target}, {address}\nshr {target}, {GRANULE.bit_length() - 1}\nmovzx {target}, {low}"
+def _lay_trail(depth: int) -> str:
+    return f"push 0\n.cfa rsp, {depth + 8}\ncall @lay_frame_trail\n.cfa rsp, {depth}"
 
 
-def _if_of_another_stack(hint: str, label: str) -> str:
-    """Jumps if the hint, which may be hidden, was not written for the granule whose last address is in rcx."""
-    return f"""
-        .scratch {hint}
-        sub {hint}, rcx
-        add {hint}, {GRANULE - 1}
-        shl {hint}, {_HIDING_BITS}
-        shr {hint}, {_HIDING_BITS}
-        cmp {hint}, {REACH}
-        jae @{label}
-        .end_scratch
+def claim(settings: Settings) -> str:
+    """Fills the frame on rbp for the floor in r11, counts its call, and arms the tripwire.
+
+    Where each mark makes an inner frame, those leave the trail to the entry point. Or else each level of a recursion
+    would wipe all the levels below it again.
     """
-
-
-def seal() -> str:
-    """Fills the frame on rbp for the floor in r11, but for the words that belong to its hints."""
-    return f"""
-        .scratch rax
-        lea rax, [rbp + r11]
-        neg rax
-        mov qword ptr [rbp - {FLOOR}], r11
-        mov qword ptr [rbp - {SEAL}], rax
-        mov qword ptr [rbp - {CANARY}], {CANARY_VALUE}
-        mov qword ptr [rbp - {FORWARDS}], 0
-        .end_scratch
+    push, pop = saving("rax", "rdx", "rsi")
+    usual = f"""
+        mov rax, rbp
+        xor rax, r11
+        cmp rax, {GRANULE}
+        jae @claim.rare
+        mov rax, rbp
+        shr rax, 32
+        shl rax, 32                     ; what the last call on this stack left
+        lock cmpxchg qword ptr [rdx + rsi*8], r11
+        jne @claim.rare
     """
-
-
-def claim() -> str:
-    """Fills the frame on rbp for the floor in r11 and writes its hints."""
-    push, pop = saving("rax", "rcx", "rdx", "rsi")
+    as_owner = f"""
+        call @settle
+        mov rcx, rbp
+        and rcx, {-GRANULE}
+        cmp rcx, r11
+        cmovb rcx, r11
+        call @take
+        jb @count_call.guest
+        call @extend
+        jae @count_call.counted
+        {_lay_trail(16)}
+        jmp @count_call.counted
+    count_call.guest:
+    """
     return f"""
-    .routine claim.displacing           ; another stack may have moved on by the time that its hint would be put back
-        .cfa rsp, 40
-        {_if_of_another_stack("rsi", "claim.foreign")}
-        mov rsi, qword ptr [rdx + rax*8]
-        jmp @claim.previous
-    claim.foreign:
-        xor esi, esi
-        jmp @claim.previous
+    .routine claim_inner
+        .clobbers nothing
+        call @claim
+        push rdx
+        .cfa rsp, 16
+        {table("rdx", settings)}
+        cmp dword ptr [rdx - {-IS_FULL_AT}], 0
+        pop rdx
+        .cfa rsp, 8
+        {"" if settings.distrusts_hints else "je @claim_inner.done"}
+        bts qword ptr [rbp - {STAMP}], {_NEVER_BIT}
+    claim_inner.done:
+        ret
+
+    .routine count_call                 ; with the table in rdx and the granule of rbp in esi
+        .clobbers rax, rsi
+        push rcx
+        .cfa rsp, 16
+        {"" if settings.distrusts_hints else as_owner}
+        {count("add", "rdx + rsi*8", "count_call.added")}
+        {_lay_trail(16)}
+        mov rax, qword ptr [rdx - {-CLOCK_AT}] ; again, so that it does not follow its own trail
+        bts rax, {_GUEST_BIT}
+        mov qword ptr [rbp - {STAMP}], rax
+    count_call.counted:
+        pop rcx
+        .cfa rsp, 8
+        ret
+
+    .routine claim.rare
+        .cfa rsp, 32
+        call @count_call
+        jmp @claim.done
 
     .align 64
     .routine claim
         .clobbers nothing
         .falls_into arm
         {push}
-        {seal()}
-        lea rdx, [rip + @hints]
-        mov rcx, rbp
-        or rcx, {GRANULE - 1}
-        {index("eax", "ebp")}
-        mov rsi, qword ptr [rdx + rax*8]
-        test rsi, rsi
-        jne @claim.displacing
-    claim.previous:
-        mov qword ptr [rbp - {PREVIOUS}], rsi
-    claim.shared:
-        mov qword ptr [rbp - {SHARED}], rcx
-    claim.write:
-        mov qword ptr [rdx + rax*8], rbp
-        sub rcx, {GRANULE}
-        cmp rcx, r11
-        jb @claim.done
-        {index("eax", "ecx")}
-        cmp rsi, qword ptr [rdx + rax*8]
-        je @claim.shared
-        jmp @claim.write
+        mov qword ptr [rbp - {FLOOR}], r11
+        mov qword ptr [rbp - {FORWARDS}], 0
+        {table("rdx", settings)}
+        mov rax, qword ptr [rdx - {-CLOCK_AT}]
+        mov qword ptr [rbp - {STAMP}], rax
+        {index("esi", "ebp")}
+        {"jmp @claim.rare" if settings.distrusts_hints else usual}
     claim.done:
         {pop}
     """
 
 
-def release(name: str) -> tuple[str, str]:
-    """Puts back the hints that the frame on rbp replaced, and leaves the length to wipe in rcx.
-
-    The second part is the rare path, to be placed out of line. Another frame's hint means that a call inside this
-    one never returned, or that the stack was copied away meanwhile. Marks may have lowered that frame's floor.
-    """
+def quick_release(name: str, settings: Settings) -> tuple[str, str]:
+    """`release` for an owner of one granule while no trail was laid. The second part is to be placed out of line."""
     usual = f"""
-        .scratch rcx, r8, r9, r10, r11
-        mov r11, qword ptr [rbp - {FLOOR}]
-        lea r8, [rip + @hints]
+        .scratch rcx, r8, r9, r10
+        {table("r8", settings)}
+        mov rcx, qword ptr [rbp - {STAMP}]
+        cmp rcx, qword ptr [r8 - {-CLOCK_AT}]
+        jne @{name}.rare
+        {index("r9d", "ebp")}
         mov rcx, rbp
-        or rcx, {GRANULE - 1}
-    {name}.granule:
-        {index("r9d", "ecx")}
-        cmp rbp, qword ptr [r8 + r9*8]
-        jne @{name}.other
-    {name}.restore:
-        xor r10d, r10d
-        cmp rcx, qword ptr [rbp - {SHARED}]
-        cmovae r10, qword ptr [rbp - {PREVIOUS}]
-        mov qword ptr [r8 + r9*8], r10
-    {name}.next:
-        sub rcx, {GRANULE}
+        sub ecx, dword ptr [r8 + r9*8]
+        mov r10d, ebp
+        and r10d, {GRANULE - 1}
+        cmp ecx, r10d
+        ja @{name}.rare
+        mov dword ptr [r8 + r9*8], 0
+        .end_scratch
+    {name}.released:
+    """
+    return usual, f"{name}.rare:\ncall @release\njmp @{name}.released"
+
+
+def release(settings: Settings) -> str:
+    """Counts the call of the frame on rbp out. Gives the floor in r11, and the length to wipe in rcx."""
+    return f"""
+    .routine release
+        .clobbers rcx, r8, r9, r10, r11
+        mov r11, qword ptr [rbp - {FLOOR}]
+        {table("r8", settings)}
+        {index("r9d", "ebp")}
+        cmp qword ptr [rbp - {STAMP}], 0
+        jl @release.guest
+        mov r10, rbp
+    release.granule:
+        mov ecx, r10d
+        sub ecx, dword ptr [r8 + r9*8]  ; how far below r10 the floor lies
+        cmp ecx, r10d
+        je @release.counted             ; no owner: the call has returned before, as a continuation may
+        test ecx, ecx
+        js @release.counted
+        mov dword ptr [r8 + r9*8], 0
+        neg rcx
+        add rcx, r10
         cmp rcx, r11
-        jae @{name}.granule
+        cmovb r11, rcx
+        and r10, {-GRANULE}
+        cmp rcx, r10
+        jae @release.counted
+        sub r10, 1
+        {index("r9d", "r10d")}
+        jmp @release.granule
+    release.guest:
+        {count("sub", "r8 + r9*8", "release.counted")}
+        mov r10, qword ptr [rbp - {STAMP}]
+        btr r10, {_GUEST_BIT}
+        call @follow_trail
         mov rcx, rbp
         sub rcx, r11
-        .end_scratch
+        ret
     """
-    rare = f"""
-        .scratch r9, r10, r11
-    {name}.other:
-        mov r10, qword ptr [r8 + r9*8]
-        lea r9, [r10 + {GRANULE - 1}]
-        sub r9, rcx
-        cmp r9, {REACH}
-        jae @{name}.next
-        cmp r10, r11                    ; the top of the stack below this one
-        jbe @{name}.next
-        mov r9, qword ptr [r10 - {FLOOR}]
-        add r9, qword ptr [r10 - {SEAL}]
-        add r9, r10
-        jne @{name}.judged
-        cmp qword ptr [r10 - {CANARY}], {CANARY_VALUE}
-        jne @{name}.judged
-        cmp r11, qword ptr [r10 - {FLOOR}]
-        jbe @{name}.judged
-        mov r11, qword ptr [r10 - {FLOOR}]
-        sub r11, 32                     ; off that frame's tripwire, which knows nothing of a signal during ours
-    {name}.judged:
-        {index("r9d", "ecx")}
-        cmp r10, rbp
-        jb @{name}.restore
-        jmp @{name}.next
-        .end_scratch
-    """
-    return usual, rare
 
 
-def over_hints(name: str, change: str) -> str:
-    """`push N; call name` does `change` to each hint at [rdx + rax*8] for N bytes below."""
-    push, pop = saving("rax", "rcx", "rdx")
+def without_frame(settings: Settings) -> str:
+    """A frameless entry point is a guest from `count_in` to `count_out`. Each takes its reserve, pushed.
+
+    Its marks make inner frames, which follow the trail. For a longjmp past those, it keeps the time of its own start in
+    a table, added to a hash of its rsp. Another call's word there shows no recent time.
+    """
+    names = ("rax", "rcx", "r8", "r9", "r10", "r11")
+    push, pop = saving(*names)
+    size, depth = f"qword ptr [rsp + {8 + 8 * len(names)}]", 8 + 8 * len(names)
+    find = f"movabs rcx, {_SPREAD}\nimul rcx, rax\nmov r9, rcx\nshr r9, {64 - START_BITS}"
+    stamp = f"qword ptr [r8 + r9*8 + {STARTS_AT}]"
+    start = f"{push}\n{table('r8', settings)}\nlea r11, [rsp + {depth + 8}]\n{index('r9d', 'r11d')}"
     return f"""
-    .routine {name}
+    .routine count_in
         .clobbers nothing
-        {push}
-        lea rdx, [rip + @hints]
-        lea rcx, [rsp + 40]
-        mov rax, rcx
-        sub rax, qword ptr [rsp + 32]
-        mov qword ptr [rsp + 32], rax
-        or rcx, {GRANULE - 1}
-    {name}.granule:
-        {index("eax", "ecx")}
-        {change}
-    {name}.next:
-        sub rcx, {GRANULE}
-        cmp rcx, qword ptr [rsp + 32]
-        jae @{name}.granule
+        {start}
+        {count("add", "r8 + r9*8", "count_in.counted")}
+        push rbp
+        .cfa rsp, {depth + 8}
+        .saved rbp, {-depth - 8}
+        mov rbp, r11
+        mov rax, r11
+        sub r11, qword ptr [rsp + {depth + 8}]
+        {_lay_trail(depth + 8)}
+        pop rbp
+        .cfa rsp, {depth}
+        .same rbp
+        {find}
+        add rcx, qword ptr [r8 - {-CLOCK_AT}]
+        mov {stamp}, rcx
+        {pop}
+        ret 8
+
+    .routine count_out
+        .clobbers nothing
+        {start}
+        {count("sub", "r8 + r9*8", "count_out.counted")}
+        mov rax, r11
+        {find}
+        mov r10, {stamp}
+        sub r10, rcx
+        sub r11, {size}
+        mov rax, r11
+        call @follow_trail
+        cmp rax, r11
+        je @count_out.done
+        mov rax, r11
+        call @erase_with_margin
+    count_out.done:
         {pop}
         ret 8
     """
-
-
-def forgetting() -> str:
-    """Routines for code without a tracked frame, which must not follow the hints that earlier calls left on its stack.
-
-    `forget` clears those hints. `hide` makes them unusable until `unhide`.
-    """
-    clear = "mov qword ptr [rdx + rax*8], 0"
-    count = "word ptr [rdx + rax*8 + 6]"
-
-    def if_ours(name: str) -> str:
-        """Skips another stack's hint, or one stack could reveal a hint that the other has hidden."""
-        return f"mov rax, qword ptr [rdx + rax*8]\n{_if_of_another_stack('rax', f'{name}.next')}\n{index('eax', 'ecx')}"
-
-    return "".join(
-        [
-            over_hints("forget", clear),
-            over_hints("hide", f"{if_ours('hide')}\nadd {count}, 1\njae @hide.next\n{clear}"),
-            over_hints("unhide", f"{if_ours('unhide')}\ncmp {count}, 0\nje @unhide.next\nsub {count}, 1"),
-        ]
-    )

@@ -1,21 +1,22 @@
 """Emits inner frames, and the routine that hands over.
 
-An inner frame is the tracked frame that a mark makes when it finds none above it. Handing over wipes a forwarding frame
-and takes it down, so that the target of a tail jump finds its stack arguments where the caller put them.
+An inner frame is the tracked frame that a mark makes where neither a floor nor a trail will do. Handing over wipes a
+forwarding frame and takes it down, so that the target of a tail jump finds its stack arguments where the caller put
+them.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from zeroize_patches.specs import Clearing, Settings
+from zeroize_patches.specs import Clearing, Mark, Settings
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, RED_ZONE
 from zeroize_patches.x86_64.directives import scratch
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.system import saving
 
-from . import distrust, frames
+from . import callers, frames
 from .frames import FORWARDS, FRAME
-from .marks import raise_words, with_size
+from .marks import raise_words
 from .registers import finish_label, high_vectors, trim_integers
 from .wipe import GRAIN, signal_check
 
@@ -28,7 +29,6 @@ _UNROLLED = 256
 # Keystone cannot encode these.
 _FIVE_BYTE_NOP = ".bytes 0f1f440000"
 _CALL_BELOW_RSP = ".bytes 3eff5424f8 ; notrack call qword ptr [rsp - 8]"
-_JUMP_TO_R10 = ".bytes 3e41ffe2 ; notrack jmp r10"
 _JUMP_BELOW_RSP = ".bytes 3eff6424f0 ; notrack jmp qword ptr [rsp - 16]"
 READ_SHADOW_POINTER = ".bytes f3480f1ec8 ; rdsspq rax, which does nothing without a shadow stack"
 _POP_SHADOW_STACK = ".bytes f3480faee8 ; incsspq rax"
@@ -38,6 +38,12 @@ class InnerFrame(NamedTuple):
     copied: int
     forwards: bool
     clearing: Clearing | None = None  # set if it wipes for a frameless entry point that has made a tail jump
+    copies_back: bool = True
+
+    @classmethod
+    def of(cls, mark: Mark, clearing: Clearing | None = None) -> "InnerFrame":
+        assert mark.copied is not None
+        return cls(mark.copied, mark.forwards, clearing, mark.is_counted or not mark.copied)
 
     @property
     def label(self) -> str:
@@ -45,7 +51,7 @@ class InnerFrame(NamedTuple):
         if self.clearing:
             results = self.clearing.results
             ending = f"_{results.rax}_{results.rdx}_{results.signed:d}_{finish_label(self.clearing)}"
-        return f"frame_{self.copied}_{self.forwards:d}{ending}"
+        return f"frame_{self.copied}_{self.forwards:d}{ending}{'' if self.copies_back else '_at_most'}"
 
 
 def copy_area(copied: int) -> int:
@@ -83,9 +89,9 @@ def enter(target: str, reserve: int, frame: InnerFrame) -> str:
     """
 
 
-def mark_or_enter(target: str, reserve: int, frame: InnerFrame) -> str:
-    """Marks and jumps to `target`, or else calls it in a frame. This form is the shortest, but needs two registers."""
-    return scratch("r10, r11", f"mov r11d, {reserve}\nlea r10, [rip + @{target}]\njmp @{frame.label}.marking")
+def enter_short(target: str, frame: InnerFrame) -> str:
+    """The same with the reserve in r11. This form is the shortest, but needs r10."""
+    return scratch("r10", f"lea r10, [rip + @{target}]\njmp @{frame.label}.short")
 
 
 def _frame_bytes(frame: InnerFrame) -> int:
@@ -93,17 +99,10 @@ def _frame_bytes(frame: InnerFrame) -> int:
     return frames.SIZE + copy_area(frame.copied) + LEAST_LENGTH // 2
 
 
-def _marking(frame: InnerFrame, settings: Settings) -> str:
-    name = frame.label
-    if settings.distrusts_hints:
-        return distrust.mark_or_refuse(f"{name}.mark", 8 + _frame_bytes(frame), settings)
+def _short_way(frame: InnerFrame) -> str:
     return f"""
-    .routine {name}.marking
-        .falls_into {name}
-        {with_size("mark", "r11")}
-        jb @{name}.unmarked
-        {_JUMP_TO_R10}
-    {name}.unmarked:
+    .routine {frame.label}.short
+        .falls_into {frame.label}
         mov dword ptr [rsp - 8], r11d
         mov qword ptr [rsp - 16], r11
         mov r11, r10
@@ -120,14 +119,14 @@ def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
         add rcx, {GRAIN}                ; off the tripwire, which knows nothing of a signal before the jump
         jmp @{finish_label(frame.clearing)}
         """
-    elif frame.copied:  # hand-written code may leave results in its caller's frame
+    elif frame.copied and frame.copies_back:  # hand-written code may leave results in its caller's frame
         back = copy_arguments(f"{name}.out", frame.copied, ("rsp", 8), ("rbp", 16))
         ending = f"push r11\n{back}\npop r11\njmp @leave_inner_frame"
     else:
         ending = "jmp @leave_inner_frame"
     # The two words wait in the frame until `claim` needs it, and then below the arguments.
     return f"""
-    {"" if frame.clearing else _marking(frame, settings)}
+    {"" if frame.clearing else _short_way(frame)}
     .routine {name}
         mov qword ptr [rsp - 24], r11
         mov r11d, dword ptr [rsp - 8]
@@ -141,7 +140,7 @@ def inner_frame(frame: InnerFrame, settings: Settings, unwinds: bool) -> str:
         neg r11
         lea r11, [rbp + r11 - {_frame_bytes(frame)}]
         call @probe
-        call @{"claim_inner" if settings.distrusts_hints and not frame.clearing else "claim"}
+        call @{"claim" if frame.clearing else "claim_inner"}
         {f"mov qword ptr [rbp - {FORWARDS}], {frame.copied + 1}" if frame.forwards else ""}
         {_lower_two_words(area) if area else ""}
         {copy_arguments(f"{name}.in", frame.copied, ("rbp", 16), ("rsp", 16))}
@@ -163,18 +162,10 @@ def _lower_two_words(area: int) -> str:
 
 
 def leaving(settings: Settings) -> str:
-    """The routines `release` and `leave_inner_frame`, which wipes as an inner frame returns."""
-    usual, rare = frames.release("release")
+    """Wipes as an inner frame returns."""
     names = ("rcx", "r8", "r9", "r10", "r11")
     check, check_paths = signal_check("leave_inner_frame", settings)
     return f"""
-    .routine release
-        .clobbers rcx, r8, r9, r10, r11
-        {distrust.release_without_hints("release.hints") if settings.distrusts_hints else ""}
-        {usual}
-        ret
-        {rare}
-
     .routine leave_inner_frame
         {FRAME}
         push rax
@@ -274,7 +265,7 @@ def hand_over(settings: Settings, bare_targets: Sequence[int]) -> str:
         jmp @hand_over.frame
     hand_over.last:
         {_pop_shadow_stack("hand_over.self_popped")}
-        {outside(f"qword ptr [rsp + {back}]")}
+        {callers.in_this_file("r11", f"qword ptr [rsp + {back}]")}
         jb @hand_over.go
         call @clear_spare
     hand_over.go:
@@ -303,19 +294,6 @@ def _is_forwarding(back: int, otherwise: str) -> str:
 
 def _pop_shadow_stack(done: str) -> str:
     return f"xor eax, eax\n{READ_SHADOW_POINTER}\ntest rax, rax\nje @{done}\nmov eax, 1\n{_POP_SHADOW_STACK}\n{done}:"
-
-
-def outside(return_address: str = "qword ptr [rsp]") -> str:
-    """Sets the carry flag if the return address lies in this library."""
-    test = f"lea r11, [rip + @image_end]\nsub r11, {return_address}\ncmp r11, qword ptr [rip + @image_size]"
-    return scratch("r11", test)
-
-
-def from_outside(settings: Settings, keeps_r11: bool = False) -> str:
-    """Clears the carry flag if the return address at rsp lies outside the boundary. It may use the red zone."""
-    if settings.is_partial:
-        return "call @is_inside"
-    return f"mov qword ptr [rsp - 8], r11\n{outside()}\nmov r11, qword ptr [rsp - 8]" if keeps_r11 else outside()
 
 
 def _clear_spare(settings: Settings) -> str:

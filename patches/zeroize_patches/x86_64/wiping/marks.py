@@ -1,18 +1,26 @@
-"""Marks, which tell the enclosing call how deep the library goes, and sweeps, which wipe where there is no such call.
+"""Marks, which tell the enclosing call how deep the library goes, and sweeps, which wipe where no call is believed.
 
-Each routine takes a size pushed before the call, counted from where rsp was before that push.
+A routine takes a size that is pushed before the call, and counted from where rsp was before that push.
 """
 
 from zeroize_patches.specs import Settings
 from zeroize_patches.x86_64.abi import RED_ZONE
+from zeroize_patches.x86_64.memory import IS_FULL_AT
 from zeroize_patches.x86_64.system import saving
 
-from . import tripwire
-from .frames import CANARY, CANARY_VALUE, FLOOR, GRANULE, PREVIOUS, REACH, SEAL, SHARED, index
+from . import callers, tripwire
+from .frames import FLOOR
+from .hints import FURTHEST, index, table
 
 _WORDS_A_ROUND = 8
 # What a detour has put on the stack when it calls `move_rsp`: the red zone, the flags, one register and two arguments.
 DETOUR_BYTES = RED_ZONE + 32
+_SAVED = ("rax", "rcx", "rdx", "rsi", "r11")
+_DEPTH = 8 + 8 * len(_SAVED)  # from rsp to the pushed size, once those are saved
+# The return addresses of the routines that `move_rsp` calls lie this far past what the library reserves for a detour.
+_PAST_DETOUR = 32
+# A hint further below than this may be one that nobody owns, so `mark` must look at it.
+_QUICK_REACH = 1 << 24
 
 
 def with_size(routine: str, size: int | str, depth: int = 8) -> str:
@@ -20,167 +28,212 @@ def with_size(routine: str, size: int | str, depth: int = 8) -> str:
     return f"push {size}\n.cfa rsp, {depth + 8}\ncall @{routine}\n.cfa rsp, {depth}"
 
 
-def _find_frame(name: str) -> str:
-    """Gives the enclosing frame in rdx and the wanted floor in rax, or goes to `name.none`. Follows two pushes."""
-    return f"""
-        {index("eax", "esp")}
-        lea rdx, [rip + @hints]
-        mov rdx, qword ptr [rdx + rax*8]
-    {name}.judge:
-        mov rax, rdx
-        sub rax, rsp
-        cmp rax, {REACH}
-        jae @{name}.none
-        mov rax, qword ptr [rdx - {FLOOR}]
-        add rax, qword ptr [rdx - {SEAL}]
-        add rax, rdx
-        jne @{name}.none
-        lea rax, [rsp + 32]
-        sub rax, qword ptr [rsp + 24]
-    """
-
-
-def reserved() -> str:
-    """The part of `mark` that most calls need. Gives in r11 how far below its caller's rsp the floor lies, or zero.
-
-    It takes no size.
-    """
-    return f"""
-    .align 64
-    .routine reserved
-        .clobbers r10, r11
-        {index("r11d", "esp")}
-        lea r10, [rip + @hints]
-        mov r10, qword ptr [r10 + r11*8]
-        mov r11, r10
-        sub r11, rsp
-        cmp r11, {REACH}
-        jae @reserved.none
-        lea r11, [rsp + 8]
-        sub r11, qword ptr [r10 - {FLOOR}]
-        add r10, qword ptr [r10 - {SEAL}]
-        lea r10, [rsp + r10 + 8]
-        cmp r10, r11
-        jne @reserved.none
-        ret
-    reserved.none:
-        xor r11d, r11d
-        ret
-    """
-
-
 def mark(settings: Settings) -> str:
-    """Clears the carry flag if an enclosing call will wipe that much, and sets it if none is found."""
-    push, pop = saving("rax", "rdx")
-    may_lack_hints = f"cmp qword ptr [rdx - {SHARED}], 0\nje @mark.hinted" if settings.distrusts_hints else ""
+    """Each clears the carry flag if the running call will wipe that much, and sets it if the caller must see to that.
+
+    `mark_quickly` takes the size in r11, and needs r10. `mark_if_inside` first tests the caller of the trampoline
+    that calls it, and for one that is outside it sets the carry flag and clears r11.
+    """
+    caller = "qword ptr [rsp + 8]"
     return f"""
+    .routine mark_if_member
+        {callers.if_member("r10", caller, "mark_quickly", settings)}
+        xor r11d, r11d
+        stc
+        ret
+
     .align 64
-    .routine mark
+    .routine mark_if_inside
+        .clobbers r10, r11
+        .falls_into mark_quickly
+        {callers.in_this_file("r10", caller)}
+        jae @mark_if_member
+
+    .routine mark_quickly
+        .clobbers r10
+        push rax
+        .cfa rsp, 16
+        {index("eax", "esp")}
+        {table("r10", settings)}
+        mov r10, qword ptr [r10 + rax*8]
+        pop rax
+        .cfa rsp, 8
+        lea r10, [r10 + r11 - 9]
+        sub r10, rsp
+        cmp r10, {-_QUICK_REACH}
+        jb @mark_slowly
+        ret
+
+    {_mark("mark_slowly", "qword ptr [rsp]", 0, settings)}
+    {_mark("mark", f"qword ptr [rsp + {_DEPTH}]", 8, settings)}
+    {_find_floor(settings)}
+    {_lower_floor(settings)}
+    """
+
+
+def _mark(name: str, size: str, pushed: int, settings: Settings) -> str:
+    """A trail will do if a call is counted here, unless that call has no frame in which to keep its time.
+
+    A function has restored rbp before a tail jump. So if a tracked frame called it, that frame is known without a hint,
+    and a loop of such jumps makes no further frames.
+    """
+    push, pop = saving(*_SAVED)
+    top, leave = f"[rsp + {_DEPTH + pushed}]", f"ret {pushed or ''}"
+    wanted = f"lea r11, {top}\nsub r11, {size}"
+    lay_trail = f"{pop}\n" + ("jmp @lay_trail" if pushed else f"{with_size('lay_trail', 'r11')}\nret")
+    by_trail = f"""
+        {table("rdx", settings)}
+        cmp dword ptr [rdx - {-IS_FULL_AT}], 0
+        jne @{name}.framed
+        lea rax, [rsp + {_DEPTH - 8}]
+        {index("eax", "eax")}
+        mov rax, qword ptr [rdx + rax*8]
+        mov ecx, eax
+        shr rax, 48
+        or rax, rcx
+        je @{name}.framed
+        mov rcx, qword ptr {top}
+        call @is_in_frameless
+        jb @{name}.framed
+        {lay_trail}
+        .cfa rsp, {_DEPTH}
+    """
+    return f"""
+    .routine {name}
         .clobbers nothing
         {push}
-        {_find_frame("mark")}
-        cmp rax, qword ptr [rdx - {FLOOR}]
-        jb @mark.lower
-    mark.done:
+        {wanted}
+        call @find_floor
+        jb @{name}.unbelieved
+        call @lower_floor
+        jb @{name}.unbelieved
+    {name}.done:
         {pop}
-        ret 8
-        .cfa rsp, 24
-    mark.none:
-        stc
-        jmp @mark.done
-    mark.lower:
-        cmp qword ptr [rdx - {CANARY}], {CANARY_VALUE}
-        jne @mark.none
-        cmp rsp, qword ptr [rdx - {FLOOR}]
-        jb @mark.none                   ; code outside the file went past its allowance, and called back
-        push rcx
-        .cfa rsp, 32
-        push rsi
-        .cfa rsp, 40
-        lea rcx, [rdx - {REACH - tripwire.SPAN}]
-        cmp rax, rcx
-        jb @mark.lowered
-        mov rcx, rax
-        {_move_tripwire() if settings.uses_tripwire else ""}
-    mark.store:
-        mov rcx, qword ptr [rdx - {FLOOR}]
-        lea rsi, [rax + rdx]
-        neg rsi
-        mov qword ptr [rdx - {FLOOR}], rax
-        mov qword ptr [rdx - {SEAL}], rsi
-        {may_lack_hints}
-        or rcx, {GRANULE - 1}
-    mark.granule:
-        sub rcx, {GRANULE}
-        cmp rcx, qword ptr [rdx - {FLOOR}]
-        jb @mark.hinted
-        {index("eax", "ecx")}
-        lea rsi, [rip + @hints]
-        lea rsi, [rsi + rax*8]
-        mov rax, qword ptr [rsi]
-        mov qword ptr [rsi], rdx
-        cmp rax, qword ptr [rdx - {PREVIOUS}]
-        jne @mark.granule
-        mov qword ptr [rdx - {SHARED}], rcx
-        jmp @mark.granule
-    mark.hinted:
+        {leave}
+        .cfa rsp, {_DEPTH}
+    {name}.unbelieved:
+        {"" if settings.distrusts_hints else by_trail}
+    {name}.framed:
+        lea rax, [rip + @tracked_frames]
+        cmp qword ptr {top}, rax
+        jb @{name}.done
+        lea rax, [rip + @frameless_code]
+        cmp rax, qword ptr {top}
+        jb @{name}.done
+        {wanted}
+        cmp r11, qword ptr [rbp - {FLOOR}]
+        jae @{name}.done
+        mov qword ptr [rbp - {FLOOR}], r11
+        {pop}
+        {with_size("lay_trail", "qword ptr [rsp + 8]" if pushed else "r11")}
         clc
-    mark.lowered:
-        pop rsi
-        .cfa rsp, 32
-        pop rcx
-        .cfa rsp, 24
-        jmp @mark.done
+        {leave}
+    """
+
+
+def _find_floor(settings: Settings) -> str:
+    """Gives the table in rdx and the believed call's floor in rcx, or sets the carry flag. It follows _SAVED.
+
+    If that floor is above r11, it is the call's present one, and esi is its granule.
+    """
+    return f"""
+    .routine find_floor
+        .clobbers rax, rcx, rdx, rsi
+        {table("rdx", settings)}
+        lea rcx, [rsp + {_DEPTH}]
+        {index("esi", "ecx")}
+        call @settle
+        mov rax, qword ptr [rdx + rsi*8]
+        test eax, eax
+        je @find_floor.none
+        sub rcx, rax                    ; this fails too if there is a guest, or the granule is crossed
+        cmp rcx, {FURTHEST}
+        jae @find_floor.none
+        mov rcx, rax
+        cmp r11, rcx
+        jae @find_floor.done
+    find_floor.granule:
+        {index("eax", "ecx")}
+        cmp eax, esi
+        je @find_floor.last
+        sub esi, 1
+        jbe @find_floor.none
+        mov eax, ecx
+        sub rcx, rax
+        mov eax, dword ptr [rdx + rsi*8]
+        add rcx, rax
+        test eax, eax
+        jne @find_floor.granule
+    find_floor.none:
+        stc
+        ret
+    find_floor.last:
+        lea rax, [rsp + {_DEPTH}]
+        {index("eax", "eax")}
+        mov dword ptr [rdx + rax*8], ecx ; so that the next mark here need not look further
+        clc
+    find_floor.done:
+        ret
+    """
+
+
+def _lower_floor(settings: Settings) -> str:
+    """From what `find_floor` gave to r11 or a little below. It sets the carry flag if it cannot."""
+    return f"""
+    .routine lower_floor
+        .clobbers rax, rcx, rsi, r11
+        cmp r11, rcx
+        jae @lower_floor.done
+        lea rax, [r11 + {FURTHEST}]
+        cmp rax, rcx
+        jl @lower_floor.refused
+        {_move_tripwire() if settings.uses_tripwire else ""}
+        jmp @extend
+    lower_floor.refused:
+        stc
+    lower_floor.done:
+        ret
     """
 
 
 def _move_tripwire() -> str:
-    """Moves the tripwire from the frame's floor to that in rcx or a little below, and gives the new floor in rax."""
+    """Moves the tripwire from the floor in rcx to that in r11 or a little below, and gives the new floor in r11."""
     return f"""
         cmp byte ptr [rip + @tripwire_enabled], 1
-        jne @mark.store
-        mov rax, qword ptr [rdx - {FLOOR}]
-    mark.stride:                        ; far below, only the pages need touching, for the sake of a guard page
-        lea rsi, [rax - {2 * tripwire.SPAN}]
-        cmp rcx, rsi
-        jae @mark.step
+        jne @extend
+        lea rax, [rcx - {2 * tripwire.SPAN}]
+        cmp r11, rax
+        jae @lower_floor.near
+    lower_floor.stride:                 ; far below, only the pages need touching, for the sake of a guard page
+        mov qword ptr [rax + {tripwire.SPAN - tripwire.OFFSETS[-1]}], 0
         sub rax, {tripwire.SPAN}
-        mov qword ptr [rax - {tripwire.OFFSETS[-1]}], 0
-        jmp @mark.stride
-    mark.step:                          ; in steps, so that the words that stay below the floor stay where they are
+        cmp r11, rax
+        jb @lower_floor.stride
+    lower_floor.near:
+        add rax, {2 * tripwire.SPAN}
+    lower_floor.step:                   ; in steps, so that the words that stay below the floor stay where they are
         sub rax, {tripwire.SPACING}
         mov qword ptr [rax - {tripwire.OFFSETS[-1]}], {tripwire.PAINT}
-        cmp rcx, rax
-        jb @mark.step
+        cmp r11, rax
+        jb @lower_floor.step
+        mov r11, rax
     """
 
 
 def sweep(settings: Settings) -> str:
-    """`covered` is `mark` without the lowering. `sweep` wipes unless covered, and `sweep_now` in any case."""
-    push, pop = saving("rax", "rdx")
+    """`sweep` wipes unless the running call will, and `sweep_now` in any case."""
+    push, pop = saving(*_SAVED)
     return f"""
-    .align 64
-    .routine covered
-        .clobbers nothing
-        {push}
-        {_find_frame("covered")}
-        cmp rax, qword ptr [rdx - {FLOOR}]
-    covered.done:
-        {pop}
-        ret 8
-        .cfa rsp, 24
-    covered.none:
-        stc
-        jmp @covered.done
-
     .routine sweep
         .clobbers nothing
-        {"jmp @sweep_now" if settings.distrusts_hints else ""}
-        push qword ptr [rsp + 8]
-        .cfa rsp, 16
-        sub qword ptr [rsp], 16
-        call @covered
-        .cfa rsp, 8
+        {push}
+        lea r11, [rsp + {_DEPTH + 8}]
+        sub r11, qword ptr [rsp + {_DEPTH}]
+        call @find_floor
+        jb @sweep.judged
+        cmp r11, rcx
+    sweep.judged:
+        {pop}
         jb @sweep_now
         ret 8
 
@@ -260,51 +313,55 @@ def raise_words(name: str, count: int) -> str:
     """
 
 
-def move_rsp(settings: Settings) -> str:
+def move_rsp() -> str:
     """Called by a detour before a write to rsp, with the new rsp and then the reserve below it pushed.
 
     Lowering is a mark. Raising is the last chance to wipe what no enclosing call knows of: it moves the detour's own
     words to below the new rsp, wipes, and sets the carry flag to say that the instruction has been done.
     """
-    old = f"rsp + {16 + DETOUR_BYTES}"  # after one push
-    # A mark that found no frame has left no hint down here.
-    if_covered = "" if settings.distrusts_hints else f"{with_size('covered', 0, 16)}\njae @move_rsp.done"
+    push, pop = saving(*_SAVED)
+    reserve, new = f"qword ptr [rsp + {_DEPTH}]", f"qword ptr [rsp + {_DEPTH + 8}]"
+    old = f"[rsp + {_DEPTH + DETOUR_BYTES}]"
     return f"""
     .align 64
     .routine move_rsp
         .clobbers nothing
-        push rax
-        .cfa rsp, 16
-        lea rax, [{old}]
-        cmp rax, qword ptr [rsp + 24]
+        {push}
+        lea r11, {old}
+        cmp r11, {new}
         jbe @move_rsp.raising
-        mov rax, rsp
-        sub rax, qword ptr [rsp + 24]
-        add rax, qword ptr [rsp + 16]
-        mov qword ptr [rsp + 24], rax
-        {with_size("mark", "rax", 16)}
-        jae @move_rsp.done
-        {with_size("forget", "qword ptr [rsp + 24]", 16)}
-        clc
+        mov r11, {new}
+        sub r11, {reserve}
+        sub r11, {_PAST_DETOUR}
+        call @find_floor
+        jb @move_rsp.unbelieved
+        call @lower_floor
+        jb @move_rsp.unbelieved
     move_rsp.done:
-        pop rax
-        .cfa rsp, 8
+        {pop}
         ret 16
-        .cfa rsp, 16
+        .cfa rsp, {_DEPTH}
+    move_rsp.unbelieved:
+        lea rax, [rsp + {_DEPTH - 8}]
+        sub rax, r11
+        mov {reserve}, rax
+        {pop}
+        {with_size("lay_trail", "qword ptr [rsp + 8]")}
+        clc
+        ret 16
+        .cfa rsp, {_DEPTH}
     move_rsp.raising:
-        {if_covered}
-        lea rax, [{old}]
-        sub qword ptr [rsp + 24], rax   ; now the distance to move
-        sub rax, qword ptr [rsp + 16]
-        mov qword ptr [rsp + 16], rax   ; and the lowest address to wipe
+        sub {new}, r11                  ; now the distance to move
+        sub r11, {reserve}
+        call @find_floor
+        jb @move_rsp.wipe
+        cmp r11, rcx
+        jae @move_rsp.done
+    move_rsp.wipe:
         .outermost
-        push rcx
-        push rdx
-        mov rdx, qword ptr [rsp + 40]
-        {raise_words("move_rsp", 8)}
-        pop rdx
-        pop rcx
-        mov rax, qword ptr [rsp + 16]
+        mov rdx, {new}
+        {raise_words("move_rsp", len(_SAVED) + 5)}
+        mov rax, r11
         call @erase_with_margin
         stc
         jmp @move_rsp.done

@@ -4,12 +4,13 @@
 rely on: a compiler that sees both functions knows which ones the callee leaves alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from zeroize_patches.specs import ScratchRegisterSaver
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT
 from zeroize_patches.x86_64.processor import AVX
 
+from .callers import search_tree
 from .inner_frames import copy_arguments
 from .trampolines import entry_label
 
@@ -33,21 +34,7 @@ def is_inside(ranges: Sequence[tuple[int, int]]) -> str:
     It is a binary search, as a tree of comparisons. The added code from here on is inside, too.
     """
     borders = [*(f"{edge:#x}.exact" for pair in ranges for edge in pair), "is_inside", "image_end"]
-
-    def place(low: int, high: int) -> str:
-        """For an address that lies past the borders before `low`, and not past those from `high` on."""
-        if low == high:
-            return "is_inside.yes" if low % 2 else "is_inside.no"
-        return f"is_inside.{low}_{high}"
-
-    def search(low: int, high: int) -> Iterator[str]:
-        middle = (low + high) // 2
-        yield f"{place(low, high)}:\nlea r11, [rip + @{borders[middle]}]\ncmp r11, qword ptr [rsp + 16]"
-        yield f"jb @{place(middle + 1, high)}"
-        yield from search(low, middle) if low < middle else [f"jmp @{place(low, middle)}"]
-        yield from search(middle + 1, high) if middle + 1 < high else ()
-
-    tree = "\n".join(search(0, len(borders)))
+    tree = search_tree("is_inside", borders, "r11", "qword ptr [rsp + 16]")
     return f"""
     .align 16
     .routine is_inside

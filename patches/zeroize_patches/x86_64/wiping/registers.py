@@ -4,7 +4,7 @@ from zeroize_patches.specs import Clearing, Settings
 from zeroize_patches.x86_64.abi import Results
 from zeroize_patches.x86_64.processor import AVX
 
-from .frames import FRAME, release
+from .frames import FRAME, quick_release
 from .wipe import ZERO, wipe_label
 
 _X87_REGISTERS = 8
@@ -74,7 +74,7 @@ def finish(clearing: Clearing, settings: Settings, is_tracked: bool) -> str:
     wipe = wipe_label(min(settings.step, 32), has_avx=True) if settings.step < 64 else "wipe_widest"
     with_avx = f"{_low_vectors(clearing, settings, has_avx=True)}\n{rest}\njmp @{wipe}"
     apx = f"cmp byte ptr [rip + @has_apx], 0\njne @{name}.apx" if "general" in settings.clear else ""
-    usual, rare = release(leave_label(clearing))
+    usual, rare = quick_release(leave_label(clearing), settings)
     leave = f".routine {leave_label(clearing)}\n.falls_into {name}\n{FRAME}\n{usual}"
     # A taken branch costs as much as clearing several registers, so each kind of processor runs straight through.
     return f"""

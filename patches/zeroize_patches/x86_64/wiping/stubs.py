@@ -18,8 +18,9 @@ from zeroize_patches.specs import (
 )
 from zeroize_patches.x86_64 import caller_stack, stand_ins
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
+from zeroize_patches.x86_64.directives import scratch
 
-from . import inner_frames
+from . import callers, inner_frames
 from .inner_frames import InnerFrame
 from .marks import with_size
 
@@ -35,73 +36,69 @@ def door_label(target: int) -> str:
 def frames_of(mark: Mark | None, jump: Jump | None) -> Iterator[InnerFrame]:
     """The inner frames that `before_branch` may enter."""
     if mark and mark.copied is not None:
-        yield InnerFrame(mark.copied, mark.forwards)
+        yield InnerFrame.of(mark)
     if jump and jump.onward.copied is not None:
-        yield InnerFrame(jump.onward.copied, jump.onward.forwards)
-        yield InnerFrame(jump.onward.copied, jump.onward.forwards, jump.exit.clearing)
+        yield InnerFrame.of(jump.onward)
+        yield InnerFrame.of(jump.onward, jump.exit.clearing)
 
 
-def _is_reserved(mark: Mark) -> str:
-    return f"call @reserved\ncmp r11, {mark.reserve}"
-
-
-def marking(mark: Mark, then: str, settings: Settings) -> str:
-    """Goes on at the label `then`, with that much stack sure to be wiped."""
-    if settings.distrusts_hints and mark.copied is not None:
-        frame = InnerFrame(mark.copied, mark.forwards)
-        lower = f"{with_size(f'{frame.label}.mark', mark.reserve)}\njae @{then}"
-        return f"{lower}\n{inner_frames.enter(then, mark.reserve, frame)}"
-    usual = f"{_is_reserved(mark)}\njge @{then}" if mark.may_clobber_r10_r11 else ""
-    return f"{usual}\n{_lowering(mark, then)}"
-
-
-def _lowering(mark: Mark, then: str) -> str:
-    lower = f"{with_size('mark', mark.reserve)}\njae @{then}"
-    if mark.copied is None:
-        return f"{lower}\n{with_size('forget', mark.reserve)}\njmp @{then}"
-    frame = InnerFrame(mark.copied, mark.forwards)
+def _asking(mark: Mark) -> str:
+    """Clears the carry flag if the running call will wipe that much."""
     if mark.may_clobber_r10_r11:
-        return inner_frames.mark_or_enter(then, mark.reserve, frame)
-    return f"{lower}\n{inner_frames.enter(then, mark.reserve, frame)}"
+        return scratch("r11", f"mov r11d, {mark.reserve}\ncall @mark_quickly")
+    return with_size("mark", mark.reserve)
+
+
+def unbelieved(mark: Mark, then: str) -> str:
+    """Follows a mark that has set the carry flag."""
+    if mark.copied is None:
+        return f"{with_size('lay_trail', mark.reserve)}\njmp @{then}"
+    if mark.may_clobber_r10_r11:
+        return inner_frames.enter_short(then, InnerFrame.of(mark))
+    return inner_frames.enter(then, mark.reserve, InnerFrame.of(mark))
+
+
+def marking(mark: Mark, then: str) -> str:
+    """Goes on at the label `then`, with that much stack sure to be wiped."""
+    return f"{_asking(mark)}\njae @{then}\n{unbelieved(mark, then)}"
 
 
 def before_branch(name: str, mark: Mark | None, jump: Jump | None, then: str, settings: Settings) -> str:
     """What runs before a call or a tail jump goes on at `then`. It is empty where there is nothing to do."""
-    usual = marking(mark, then, settings) if mark else f"jmp @{then}"
+    usual = marking(mark, then) if mark else f"jmp @{then}"
     if jump is None:
         return usual if mark else ""
-    exit, onward = jump
+    exit, onward, stays_frameless = jump
     # The caller has reserved nothing for this function, and so nothing for what it jumps to.
-    from_inside = f"{with_size('sweep', exit.reserve)}\n{marking(onward, then, settings)}" if exit.sweeps else usual
+    from_inside = f"{with_size('sweep', exit.reserve)}\n{marking(onward, then)}" if exit.sweeps else usual
+    from_outside = with_size("count_out", exit.reserve) if exit.counts_out and not stays_frameless else ""
     if onward.copied is None:  # what follows wipes at its own exits, or lies outside the file
-        from_outside = f"{with_size('sweep_now', exit.reserve)}\n{marking(onward, then, settings)}"
+        from_outside += f"\n{with_size('sweep_now', exit.reserve)}\n{marking(onward, then)}"
     else:
-        frame, reserve = InnerFrame(onward.copied, onward.forwards, exit.clearing), max(onward.reserve, exit.reserve)
-        from_outside = with_size("unhide", exit.reserve) + inner_frames.enter(then, reserve, frame)
+        frame, reserve = InnerFrame.of(onward, exit.clearing), max(onward.reserve, exit.reserve)
+        from_outside += inner_frames.enter(then, reserve, frame)
     if exit.clearing is None:
         return from_inside
-    test = inner_frames.from_outside(settings, keeps_r11=True)
+    test = callers.from_outside(settings, keeps_r11=True)
     return f"{test}\njae @{name}.outside\n{from_inside}\n{name}.outside:\n{from_outside}"
 
 
-def stub(spec: Stub, trampoline: str | None, settings: Settings) -> str:
-    """`trampoline` is the label that the stub's slot holds unless the function is interposed."""
+def stub(spec: Stub, expected: str | None, settings: Settings) -> str:
+    """While the stub's slot holds the label `expected`, it goes straight to the function."""
     name, route, mark = stub_label(spec), spec.route, spec.mark
     onward, slot = _last_jump(route), "0"
     if isinstance(route, ThroughSlot) and route.target:
         slot = _slot(route)
     hand_over = inner_frames.before_jump(slot) if spec.hands_over else ""
-    if isinstance(route, ThroughSlot) and trampoline:
-        onward = f"lea r11, [rip + @{trampoline}]\ncmp r11, {slot}\nje @{route.target:#x}\n{hand_over}\n{onward}"
+    if isinstance(route, ThroughSlot) and expected:
+        onward = f"lea r11, [rip + @{expected}]\ncmp r11, {slot}\nje @{route.target:#x}\n{hand_over}\n{onward}"
     elif hand_over:
         onward = hand_over + onward
     elif (direct := _direct_label(route)) and (mark or spec.jump):
         return f"{name}:\n{before_branch(name, mark, spec.jump, direct, settings)}"
     then = f"{name}.onward"
-    if mark and mark.may_clobber_r10_r11 and not spec.jump and not settings.distrusts_hints:
-        # The floor is usually low enough, so that case takes no branch.
-        rare = f"{name}.lower:\n{_lowering(mark, then)}"
-        return f"{name}:\n{_is_reserved(mark)}\njl @{name}.lower\n{then}:\n{onward}\n{rare}"
+    if mark and not spec.jump:  # the floor is usually low enough, so that case takes no branch
+        return f"{name}:\n{_asking(mark)}\njb @{name}.rare\n{then}:\n{onward}\n{name}.rare:\n{unbelieved(mark, then)}"
     return f"{name}:\n{before_branch(name, mark, spec.jump, then, settings)}\n{then}:\n{onward}"
 
 
@@ -133,15 +130,4 @@ def _last_jump(route: Route) -> str:
 def door(spec: Door, settings: Settings) -> str:
     name, target = door_label(spec.target), hex(spec.target)
     prologue = f".align {FUNCTION_ALIGNMENT}\n{name}:\n{settings.branch_target}"
-    inside = marking(spec.mark, target, settings) if spec.mark else f"jmp @{target}"
-    if spec.forgets is None:
-        return f"{prologue}\n{inside}"
-    return f"""
-        {prologue}
-        {inner_frames.from_outside(settings, keeps_r11=True)}
-        jae @{name}.outside
-        {inside}
-    {name}.outside:
-        {with_size("forget", spec.forgets)}
-        jmp @{target}
-    """
+    return f"{prologue}\n{marking(spec.mark, target) if spec.mark else f'jmp @{target}'}"

@@ -2,13 +2,14 @@
 
 from zeroize_patches.specs import InsideCall, Mark, Settings, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, FUNCTION_ALIGNMENT, PAGE
+from zeroize_patches.x86_64.directives import scratch
 
-from . import frames, inner_frames, tripwire
+from . import callers, frames, inner_frames, tripwire
 from .frames import FRAME
 from .inner_frames import LEAST_LENGTH
 from .marks import with_size
 from .registers import finish_label, leave_label, trim_integers
-from .stubs import marking
+from .stubs import marking, unbelieved
 from .wipe import GRAIN
 
 # The return address and rbp. A length counts from the saved rbp, and a reserve from the caller's rsp.
@@ -47,15 +48,26 @@ def inner_mark(entry: Trampoline) -> Mark:
 
 
 def prologue(entry: Trampoline, settings: Settings) -> str:
-    """Sends the library's own calls on to the function, since the entry point that is already running will wipe."""
+    """Sends calls from the library or its group on to the function, since the call that is running will wipe."""
     name, real = entry_label(entry.real), hex(entry.real)
     start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n.shares_record\n{settings.branch_target}\n"
     if entry.inside_call is InsideCall.WIPE:
         return start
-    test = inner_frames.from_outside(settings)
+    if entry.is_frameless or settings.is_partial:  # the exits, or the saver, make the same test
+        test, members = callers.from_outside(settings), ""
+    elif entry.is_taken and entry.inside_call is InsideCall.JUMP:  # a call through a pointer is often a short one
+        test, members = callers.from_outside(settings), f"call @is_member\njb @{real}" if settings.group else ""
+    else:
+        test, members = "call @is_own_or_member", ""
     if entry.inside_call is InsideCall.JUMP:
-        return f"{start}{test}\njb @{real}\n"
-    return f"{start}{test}\njae @{name}.outside\n{marking(inner_mark(entry), real, settings)}\n{name}.outside:\n"
+        return f"{start}{test}\njb @{real}\n{members}\n"
+    mark = inner_mark(entry)
+    if entry.is_frameless or settings.is_partial or not entry.frees_r10:
+        return f"{start}{test}\njae @{name}.outside\n{marking(mark, real)}\n{name}.outside:\n"
+    start += scratch("r11", f"mov r11d, {mark.reserve}\ncall @mark_if_inside\njae @{real}")
+    if entry.serves_as_inner_frame:
+        return f"{start}\n"
+    return f"{start}\ntest r11d, r11d\nje @{name}.outside\n{unbelieved(mark, real)}\n{name}.outside:\n"
 
 
 def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
@@ -63,7 +75,7 @@ def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
     touch_pages = "call @probe" if length + tripwire.SPACING > PAGE else ""
     if entry.is_frameless:
         return f"""
-        {with_size("hide", entry.reserve)}
+        {with_size("count_in", entry.reserve)}
         lea r11, [rsp - {length + 8}]
         {touch_pages}
         call @arm

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import CALLBACK
@@ -40,10 +39,6 @@ from .cross_check import describe_cross_check
 from .dependencies import deep_dependencies
 from .outside import OutsideCode
 
-_HINTS_MISLEAD = (
-    "A call may leave its deepest bytes if its callback leaves an inner call by longjmp, or switches to a fibre that"
-    " uses the library at the same addresses. --distrust-hints covers both."
-)
 _FRAMES_PILE_UP = "The figures for extra stack count a recursion once. Each further level takes at least 64 bytes more."
 # A generated library may have paths of thousands of frames.
 _LONGEST_PATH = 64
@@ -235,9 +230,6 @@ def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
     yield from (f"--clear leaves {_PARTS[part]} as they are" for part in ALL_PARTS if part not in options.clear)
     if options.signals == "ignore":
         yield "--signals ignore leaves a signal's copy of the registers on the stack"
-    entries = plan.boundary.entries
-    if landings := [entry.names[0] for entry in entries if _is_landing_without_frame(library, plan, entry)]:
-        yield f"a longjmp back to these leaves the stack that it passed, as they have no frame: {', '.join(landings)}"
     if budget.room is None:
         return
     limit = f"--extra-stack {options.extra_stack}"
@@ -251,14 +243,6 @@ def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
         yield f"{limit} may leave the deepest bytes of these functions: {', '.join(map(library.program.name, clamped))}"
     if any(entry.unwinds for entry in plan.additions.trampolines) and (budget.most_below or 0) < UNWINDER:
         yield f"{limit} may leave what the unwinder saves when an exception passes"
-
-
-def _is_landing_without_frame(library: AnalysedLibrary, plan: Plan, entry: EntryPoint) -> bool:
-    """Its marks make frames of their own, and a longjmp passes those by."""
-    if entry.spec is None or not entry.spec.is_frameless:
-        return False
-    has_setjmp = any(libc.SETJMPS.intersection(call.imports) for call in library.program.functions[entry.address].calls)
-    return has_setjmp and plan.depths.reserves.functions[entry.address].is_tracked
 
 
 def _assumptions(plan: Plan) -> list[str]:
@@ -278,8 +262,9 @@ def _assumptions(plan: Plan) -> list[str]:
         heap,
         "A call that is left by longjmp, and a signal taken on an alternate stack, are not wiped.",
     ]
-    if any(plan.depths.reserves.functions[entry.address].is_tracked for entry in entries):
-        found.append(_FRAMES_PILE_UP if plan.additions.settings.distrusts_hints else _HINTS_MISLEAD)
+    is_tracked = any(plan.depths.reserves.functions[entry.address].is_tracked for entry in entries)
+    if is_tracked and plan.additions.settings.distrusts_hints:
+        found.append(_FRAMES_PILE_UP)
     if plan.additions.partial:
         found.append(
             "Code outside the boundary is not wiped after, so a key that it copies to its own frame stays there."

@@ -41,6 +41,11 @@ class Memory:
         self.regions.append(region)
         return region
 
+    def protect(self, start: int, size: int, access: int) -> None:
+        """For the processor only, and only within memory that was mapped read-only."""
+        if any(start in region and start + size <= region.end and region.access == READ for region in self.regions):
+            self._cpu.mem_protect(start, align_up(size, PAGE), access & (READ | WRITE))
+
     def unmap(self, region: Region) -> None:
         self._cpu.mem_unmap(region.start, len(region.pages))
         self.regions.remove(region)

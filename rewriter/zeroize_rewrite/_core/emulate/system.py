@@ -79,6 +79,8 @@ class System:
         """A system call. An error is negative."""
         first, second, third, fourth = arguments[:4]
         self.state.system_calls += 1
+        if number == calls.MPROTECT:
+            self.memory.protect(first, second, third)
         if number in _SUCCEED:
             return 0
         if number == calls.MMAP and fourth & (_MAP_ANONYMOUS | _MAP_FIXED) == _MAP_ANONYMOUS:

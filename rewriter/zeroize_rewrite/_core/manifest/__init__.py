@@ -14,8 +14,8 @@ from zeroize_analysis.elf.image import Image
 
 from zeroize_rewrite._errors import InputError
 
-from . import format_1, format_2
-from .format_2 import VERSION
+from . import format_1, format_2, format_3
+from .format_3 import VERSION
 from .model import Change
 from .model import Manifest as Manifest
 
@@ -48,7 +48,7 @@ def changes_digest(changes: Iterable[Change]) -> str:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return lzma.compress(format_2.encode(manifest))
+    return lzma.compress(format_3.encode(manifest))
 
 
 def encode_note(address: int, version: int = VERSION) -> bytes:
@@ -67,7 +67,7 @@ def manifest_note(image: Image) -> ManifestNote:
     try:
         _, number, place = (find_note(image) or b"").split()
         version, address = int(number), int(place, 16)
-        if version not in (format_1.VERSION, VERSION):
+        if version not in (format_1.VERSION, format_2.VERSION, VERSION):
             raise InputError(f"the library was hardened in format {version}; install a newer zeroize-rewrite")
         packed = image.rest(address, _MAX_BYTES)
         content = unpacker.decompress(packed, _MAX_BYTES)
@@ -85,8 +85,11 @@ def read_manifest(image: Image) -> Manifest | None:
         return None
     note = manifest_note(image)
     try:
-        return format_2.decode(note.content) if note.version == VERSION else format_1.migrate(note.content, image)
-    except (msgspec.DecodeError, TypeError, ValueError, RecursionError) as error:
+        if note.version == format_1.VERSION:
+            return format_1.migrate(note.content, image)
+        is_current = note.version == VERSION
+        return format_3.decode(format_3.parse(note.content)) if is_current else format_2.migrate(note.content)
+    except (msgspec.DecodeError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise _damaged(error) from None
 
 

@@ -7,7 +7,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.structures import PT
 from zeroize_patches.specs import Detour, Door, Mark, Settings, ToFunction
 
-from .format_2 import StubRecord, TrampolineRecord
+from .format_3 import StubRecord, TrampolineRecord
 from .model import AddedBytes, Manifest
 
 VERSION = 1
@@ -35,7 +35,7 @@ def migrate(content: bytes, image: Image) -> Manifest:
         for at, (target, reserve, slot, plt, stand_in) in old.stubs
     )
     # Pointers could lead to any stub that had no slot.
-    doors = ((at, Door(s.route.target, s.mark, None, False)) for at, s in stubs if isinstance(s.route, ToFunction))
+    doors = ((at, Door(s.route.target, s.mark, False)) for at, s in stubs if isinstance(s.route, ToFunction))
     return Manifest(
         stock_sha256=old.stock_sha256,
         code_sha256=old.code_sha256,

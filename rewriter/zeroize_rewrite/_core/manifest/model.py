@@ -12,6 +12,7 @@ from zeroize_patches.specs import (
     Door,
     EntryPatch,
     Hooks,
+    OwnSlots,
     PartialBoundary,
     Settings,
     Stub,
@@ -45,6 +46,21 @@ class Change(NamedTuple):
     kind: Literal["branch", "pointer", "export", "tag"]
     place: int  # the end of the instruction, the cell, the symbol's index or the tag
     values: tuple[int, ...]
+
+
+class Bookkeeping(NamedTuple):
+    """The offsets of the routines that keep the hints and the trail, and of the code that tracked frames return to."""
+
+    count_call: int
+    release: int
+    count_in: int
+    count_out: int
+    find_floor: int
+    extend: int
+    lay_trail: int
+    is_in_frameless: int
+    tracked_frames: int
+    frameless_code: int
 
 
 @dataclass(frozen=True)
@@ -81,9 +97,10 @@ class Manifest:
     partial: PartialPlaces | None = None
     callback_sites: tuple[tuple[int, CallbackSite], ...] = ()
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
+    own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
+    bookkeeping: Bookkeeping | None = None  # None if it is outdated
     outside_code: int | None = None  # where the added code starts that counts as outside the file
-    # Why the file should be hardened again. Such a manifest has no digests of the added bytes, and does not
-    # describe the added code well enough to emulate or prove it.
+    # Why the file should be hardened again. Its added code keeps to another protocol, and is not emulated or proved.
     outdated: str | None = None
     realloc_over_allocates: bool = True  # whether a stand-in for realloc leaves a large block room to grow
 
@@ -98,6 +115,7 @@ class Manifest:
             cleanups=self.cleanups,
             bare_targets=self.bare_targets,
             hooks=self.hooks,
+            own_slots=self.own_slots,
             release_wipes=self.release_wipes,
             partial=self.partial
             and PartialBoundary(tuple(each.patch for each in self.entry_patches), self.partial.inside),

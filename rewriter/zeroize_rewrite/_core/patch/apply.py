@@ -17,7 +17,7 @@ from zeroize_patches.x86_64.wiping.stubs import door_label, stub_label
 from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
 from zeroize_rewrite._core.manifest import Manifest, code_digest, encode_manifest
-from zeroize_rewrite._core.manifest.model import AddedBytes, EntryPatchPlace, MovedPlace, PartialPlaces
+from zeroize_rewrite._core.manifest.model import AddedBytes, Bookkeeping, EntryPatchPlace, MovedPlace, PartialPlaces
 from zeroize_rewrite._core.plan.loading import LOAD, UNLOAD
 from zeroize_rewrite._core.plan.plan import Plan
 
@@ -128,6 +128,8 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         cleanups=additions.cleanups,
         bare_targets=additions.bare_targets,
         hooks=additions.hooks,
+        bookkeeping=Bookkeeping(*(places[name] for name in Bookkeeping._fields)),
+        own_slots=additions.own_slots,
         release_wipes=additions.release_wipes,
         partial=_partial_places(additions, places),
         outside_code=places.get("image_end"),

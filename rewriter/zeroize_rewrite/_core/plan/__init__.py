@@ -8,6 +8,7 @@
     entries            grades each entry point and describes its trampoline
     exits              decides what the exits of frameless functions wipe
     internal_patches   lists the calls that go through a stub, and the instructions that move to a detour
+    linking            decides which slots skip their trampolines, and whether the library joins a group
 
 `isolation`, `callbacks` and `heap` serve --isolate and --wipe-heap. `budget` and `nesting` account for extra stack.
 `release_functions` and `release_wipes` serve --wipe-allocators and a policy's pools.

@@ -20,6 +20,7 @@ from zeroize_analysis.workers import ahead
 from zeroize_analysis.x86_64.detours import Room
 from zeroize_analysis.x86_64.summary import ANY_EFFECTS
 
+from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE, Membership
 from zeroize_rewrite._core.knowledge.library import Knowledge
 from zeroize_rewrite._core.knowledge.policy import check_names, check_release_names, require_match
 from zeroize_rewrite._core.knowledge.prototype import Prototype
@@ -52,6 +53,7 @@ class AnalysedLibrary:
     exports: dict[int, list[str]]  # by function; an IFUNC export names each of its implementations
     table_names: dict[int, list[str]]
     part: Part | None = None
+    membership: Membership | None = None
     allocators: KnownAllocators = dataclasses.field(default_factory=KnownAllocators)
 
     @cached_property
@@ -70,6 +72,15 @@ class AnalysedLibrary:
         is_free = DT.FINI in image.tags or self.options.isolate_heap
         cells = range(start, start + image.tags.get(DT.FINI_ARRAYSZ, 0), 8) if is_free else ()
         return frozenset(at for cell in cells if (at := image.pointer_at(cell)) and at in self.program.functions)
+
+    @cached_property
+    def called_by_loader(self) -> frozenset[int]:
+        """The constructors and destructors that are no entry points."""
+        image, found = self.image, {self.image.tags.get(DT.INIT), self.image.tags.get(DT.FINI)}
+        for array, size in ((DT.INIT_ARRAY, DT.INIT_ARRAYSZ), (DT.FINI_ARRAY, DT.FINI_ARRAYSZ)):
+            start = image.tags.get(array, 0)
+            found.update(map(image.pointer_at, range(start, start + image.tags.get(size, 0), 8)))
+        return frozenset(at for at in self.program.functions if at in found and at not in self.public)
 
     def names(self, address: int) -> list[str]:
         return self.exports.get(address) or self.table_names.get(address) or [self.program.name(address)]
@@ -101,6 +112,7 @@ def analyse_library(
     progress: Progress = SILENT,
     processes: int = 1,
     needs: Needs | None = None,
+    membership: Membership | None = None,
 ) -> AnalysedLibrary:
     frames = UnwindTables(image)
     knowledge = Knowledge(path, image, frames, options)
@@ -149,6 +161,11 @@ def analyse_library(
         }
         depths = {address: rule.depth for address, rule in rules.items() if rule.depth is not None}
     program, room = with_room(image, program, part, depths)
+    membership = None if part else membership
+
+    def allowance(name: str) -> int:
+        return max(allowances.of(name), MEMBER_ALLOWANCE if membership and membership.may_define(name) else 0)
+
     return AnalysedLibrary(
         path=path,
         image=image,
@@ -158,12 +175,13 @@ def analyse_library(
         allowances=allowances,
         handler_allowance=handler,
         budget=budget,
-        assumptions=Assumptions(allowances.of, allowances.callback, depths),
+        assumptions=Assumptions(allowance, allowances.callback, depths),
         program=program,
         room=room,
         exports=dict(exports),
         table_names=table_names,
         part=part,
+        membership=membership,
         allocators=allocators,
     )
 

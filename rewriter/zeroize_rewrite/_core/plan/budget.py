@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from zeroize_patches.specs import Settings, Signals, Trampoline
 from zeroize_patches.x86_64 import processor
-from zeroize_patches.x86_64.wiping import distrust, frames, signal_frames, tripwire
+from zeroize_patches.x86_64.wiping import frames, signal_frames, trail, tripwire
 from zeroize_patches.x86_64.wiping.inner_frames import LEAST_LENGTH, copy_area
-from zeroize_patches.x86_64.wiping.wipe import WIDEST_GAP, overshoot
+from zeroize_patches.x86_64.wiping.wipe import GRAIN, WIDEST_GAP, overshoot
 
 from zeroize_rewrite._core.options import SLACK, Options
 
@@ -52,10 +52,10 @@ def plan_budget(options: Options, handler_allowance: int) -> Budget:
     if limit is None:
         return Budget(options.signals)
     margin = _margin(handler_allowance)
-    room = limit - _frame_bytes(options.step) - margin - tripwire.SPACING
+    room = limit - _frame_bytes(options.step) - margin - tripwire.SPACING - trail.rounding(Settings()) + GRAIN
     if options.signals != "ignore" and room >= _LEAST_SLACK_WITH_SIGNALS:
         return Budget(options.signals, min(SLACK, room), room, margin)
-    room = limit - _frame_bytes(options.step)
+    room = limit - _frame_bytes(options.step) - trail.STEP + GRAIN
     return Budget("ignore", min(SLACK, room), room, 0)
 
 
@@ -80,7 +80,9 @@ def extra_stack(entry: Trampoline, unused: int, is_tracked: bool, settings: Sett
     if is_tracked and settings.uses_tripwire:
         below += tripwire.SPACING
     if has_inner_wipes:
-        below += distrust.below_inner_frame(settings) + LEAST_LENGTH // 2
+        below += LEAST_LENGTH // 2
+    if is_tracked:
+        below += trail.rounding(settings) - GRAIN
     if settings.speculative and settings.strategy == "unrolled" and settings.most_below is None:
         below += WIDEST_GAP
     copies_to_private_stack = entry.isolated is not None and entry.isolated.caller_stack_call is None

@@ -1,10 +1,10 @@
 """Settles what each function reserves, given where a mark or a sweep can be put."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
-from zeroize_analysis.facts import CallSite
+from zeroize_analysis.facts import CallSite, Program
 from zeroize_analysis.program.bounds import Bound, find_bounds
 from zeroize_analysis.program.graph import callees_first
 from zeroize_analysis.program.reach import Reach, find_reach
@@ -21,6 +21,11 @@ class Depths:
     reach: Mapping[int, Reach]
     reserves: Reserves
     bounds: Mapping[int, Bound]
+    unframed: Collection[int]  # the functions that may run with no tracked frame above them
+
+    def unframed_calls(self, program: Program) -> Iterator[CallSite]:
+        tracked = (program.functions[at] for at in self.unframed if self.reserves.functions[at].is_tracked)
+        return (call for function in tracked for call in function.calls)
 
 
 def find_depths(library: AnalysedLibrary) -> Depths:
@@ -32,13 +37,15 @@ def find_depths(library: AnalysedLibrary) -> Depths:
         if passing[address].size or passing[address].strategy is WrapStrategy.PATCH_EXITS
     }
     required = reading | handed_over(library, passing) if any(each.forwards for each in passing.values()) else set()
+    unframed = _unframed(library, passing)
     marking = Marking(
         on_call=lambda call: _can_mark(library, call, passing),
         unmarkable={address for address in program.taken if passing[address].strategy is None},
         required=required | library.part.jumped_to if library.part else required,
         forwarding={at for at, each in passing.items() if each.forwards and library.options.distrust_hints},
+        is_of_group=library.membership.may_define if library.membership else lambda name: False,
         entering_calls=library.part.entering_calls if library.part else (),
-        frameless=frameless_chain(library, passing, library.public),
+        frameless=unframed,
         lazily_bound=_lazily_bound(library, passing),
         sweeping=lambda reserves: _sweeping(library, passing, reserves),
     )
@@ -47,7 +54,7 @@ def find_depths(library: AnalysedLibrary) -> Depths:
     if reserves.unbounded:
         lost = {at: replace(program.functions[at], lost=why) for at, why in reserves.unbounded.items()}
         reach = find_reach(replace(program, functions={**program.functions, **lost}), assumptions)
-    return Depths(passing, reach, reserves, find_bounds(program, assumptions, reach, reserves.dying_calls))
+    return Depths(passing, reach, reserves, find_bounds(program, assumptions, reach, reserves.dying_calls), unframed)
 
 
 def handed_over(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> set[int]:
@@ -64,16 +71,10 @@ def needs_sweep_after(library: AnalysedLibrary, call: CallSite, passing: Mapping
 
 def _can_mark(library: AnalysedLibrary, call: CallSite, passing: Mapping[int, Passing]) -> bool:
     room = library.room
-    distrusts = library.options.distrust_hints
-    if call.route == "pointer":
-        has_frames = all(passing[at].gets_frame for at in call.functions)
-        return has_frames and room.jump_target(call.address) is not None and not distrusts
     if room.moves_call(call.address):
         return False
     if not needs_sweep_after(library, call, passing) or not call.returns:
         return True
-    if distrusts and (frame := library.frames.at(call.address)) and frame.landing_ranges:
-        return False  # an exception that is caught here would pass the sweep by
     return not call.is_tail and room.fits(call.address + call.size)
 
 
@@ -88,6 +89,15 @@ def frameless_chain(library: AnalysedLibrary, passing: Mapping[int, Passing], st
             (address for address in starts if passing[address].strategy is WrapStrategy.PATCH_EXITS), following
         )
     )
+
+
+def _unframed(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> set[int]:
+    """The frameless entry points, and the frameless functions that those lead to without a frame between."""
+
+    def frameless(addresses: Iterable[int]) -> Iterator[int]:
+        return (address for address in addresses if passing[address].strategy is WrapStrategy.PATCH_EXITS)
+
+    return set(callees_first(frameless(library.public), lambda at: frameless(library.program.functions[at].callees)))
 
 
 def _jumped_to(library: AnalysedLibrary, address: int) -> Iterator[int]:

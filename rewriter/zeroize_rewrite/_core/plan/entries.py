@@ -6,7 +6,7 @@ from zeroize_analysis.elf.structures import IFUNC
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import Reach
-from zeroize_patches.specs import Trampoline, WrapStrategy
+from zeroize_patches.specs import InsideCall, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import ANYTHING, VOID, Results
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area
 
@@ -16,6 +16,7 @@ from .analysed import AnalysedLibrary
 from .depths import Depths, handed_over
 from .heap import wants_wiped_heap
 from .isolation import plan_isolated
+from .linking import looping_through_slots
 from .part import Part
 from .results import decide_results, fit_to_callers
 from .strategy import Passing, inside_call, trampoline_strategy
@@ -42,8 +43,12 @@ class EntryPoint:
 
 
 def plan_entries(library: AnalysedLibrary, depths: Depths, can_unwind: bool) -> list[EntryPoint]:
-    addresses = library.public if library.part else library.public | handed_over(library, depths.passing)
-    return [_decide(library, depths, address, can_unwind) for address in sorted(addresses)]
+    addresses = sorted(library.public if library.part else library.public | handed_over(library, depths.passing))
+    looping = looping_through_slots(library, depths.reserves)
+    has_open = any(call.is_open and not call.is_tail for call in depths.unframed_calls(library.program))
+    return [
+        _decide(library, depths, address, can_unwind, address in looping, has_open) for address in sorted(addresses)
+    ]
 
 
 def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
@@ -135,7 +140,9 @@ def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach
     return None
 
 
-def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: bool) -> EntryPoint:
+def _decide(
+    library: AnalysedLibrary, depths: Depths, address: int, can_unwind: bool, is_looping: bool, has_open: bool
+) -> EntryPoint:
     names, function, reach = library.names(address), library.program.functions[address], depths.reach[address]
     if found := _without_trampoline(library, depths.passing[address], reach, address):
         return found
@@ -154,6 +161,9 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
     copied = isolated.stack_arguments if isolated else passing.size
     unwinds = (reach.unwinds or isolated is not None) and can_unwind  # a thread may be cancelled in any import
     is_dispatcher = strategy.has_tracked_frame and any(call.is_open for call in function.calls)
+    from_inside = inside_call(library, address, strategy, passing, depths.reserves, is_looping, has_open)
+    # Only an export's results are known to be the same for every caller.
+    is_plain_export = address in library.exports and not (copied or isolated or library.part or passing.needs_r10)
     spec = Trampoline(
         real=address,
         reserve=reserve.size,
@@ -161,10 +171,12 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, can_unwind: 
         copied=0 if strategy is WrapStrategy.PATCH_EXITS else copied,
         clearing=clearing,
         unwinds=unwinds,
-        inside_call=inside_call(library, address, strategy, passing, depths.reserves),
+        inside_call=from_inside,
         isolated=isolated,
         headroom=library.budget.headroom if is_dispatcher else 0,
         frees_r10=not passing.needs_r10,
+        is_taken=address in library.program.taken,
+        serves_as_inner_frame=is_plain_export and from_inside is InsideCall.MARK and strategy.has_tracked_frame,
     )
     grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"
     return EntryPoint(

@@ -7,6 +7,7 @@ from functools import reduce
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import CallSite, Problem
+from zeroize_analysis.program.graph import callees_first
 from zeroize_patches.specs import AfterCall, Cleanup, Clearing, Exit
 
 from zeroize_rewrite._core.knowledge.prototype import widest
@@ -23,6 +24,7 @@ class Exits:
     functions: frozenset[int]  # the functions that those sites lie in
     sites: Mapping[int, tuple[int, ...]]  # by entry point: the sites in the function itself
     clearings: Mapping[int, Clearing]  # by entry point: the least that its exits clear, since they may be shared
+    counted: frozenset[int]  # the functions in which each call from outside has been counted in
 
 
 def plan_exits(
@@ -38,6 +40,7 @@ def plan_exits(
     clearings: dict[int, Clearing | None] = dict.fromkeys(reserves.sweeping.intersection(protected))
     for address, chain in reached.items():
         clearings |= {each: _either(clearings.get(each), frameless[address]) for each in chain}
+    uncounted = _reached_by_jumps(library, {*unwrapped, *library.called_by_loader})
     own = {
         address: Exit(reserves.functions[address].size, clearing, address in reserves.sweeping)
         for address, clearing in clearings.items()
@@ -50,12 +53,25 @@ def plan_exits(
         for site in functions[address].returns_at:
             if site in by_site and by_site[site].clearing:
                 by_site[site] = _merged(by_site[site], Exit(0, clearing, False))
+    for site in (site for address in uncounted for site in _sites(library, depths, address) if site in by_site):
+        by_site[site] = by_site[site]._replace(counts_out=False)
     least = {}
     for address, chain in reached.items():
         exits = [by_site[site] for each in chain for site in _sites(library, depths, each)]
         least[address] = reduce(_merged, exits, own[address]).clearing or frameless[address]
     sites = {address: tuple(_sites(library, depths, address)) for address in frameless}
-    return Exits(by_site, frozenset(own), sites, least)
+    counted = frozenset(address for address, exit in own.items() if exit.clearing).difference(uncounted)
+    return Exits(by_site, frozenset(own), sites, least, counted)
+
+
+def _reached_by_jumps(library: AnalysedLibrary, starts: Collection[int]) -> list[int]:
+    """A pointer leads to a trampoline, so only other jumps keep a call that no trampoline has counted."""
+
+    def following(address: int) -> Iterator[int]:
+        jumps = (call for call in tail_calls(library.program.functions[address]) if call.route != "pointer")
+        return (callee for call in jumps for callee in call.functions)
+
+    return callees_first(starts, following)
 
 
 def _sites(library: AnalysedLibrary, depths: Depths, address: int) -> Iterator[int]:
@@ -72,11 +88,12 @@ def _either(first: Clearing | None, second: Clearing | None) -> Clearing | None:
 
 def _merged(first: Exit, second: Exit) -> Exit:
     clearing = _either(first.clearing, second.clearing)
-    return Exit(max(first.reserve, second.reserve), clearing, first.sweeps or second.sweeps)
+    sweeps, counts_out = first.sweeps or second.sweeps, first.counts_out and second.counts_out
+    return Exit(max(first.reserve, second.reserve), clearing, sweeps, counts_out)
 
 
 def plan_cleanups(
-    library: AnalysedLibrary, depths: Depths, functions: Collection[int], sweeps: Mapping[int, AfterCall]
+    library: AnalysedLibrary, depths: Depths, functions: Collection[int], sweeps: Mapping[int, AfterCall], exits: Exits
 ) -> tuple[list[Cleanup], list[Problem]]:
     """Plans the wipes for exceptions that pass these functions. `sweeps` are those after calls, by return address.
 
@@ -88,12 +105,14 @@ def plan_cleanups(
         return call.is_open or any(each.unwinds for each in imports) or any(each.unwinds for each in callees)
 
     by_record = defaultdict[int, dict[int, int]](dict)  # start of the record -> return address -> reserve below it
+    uncounted = set[int]()  # records that a call from outside may be in without having been counted
     for address in functions:
         reserve = depths.reserves.functions[address]
         for call in library.program.functions[address].calls:
             if not call.is_tail and unwinds(call) and (frame := library.frames.at(call.address)):
                 back, below = call.address + call.size, max(reserve.size - call.depth.fixed, reserve.below_marks)
                 calls = by_record[frame.start]
+                uncounted.update(() if address in exits.counted else [frame.start])
                 swept = sweeps[back].reserve if back in sweeps else 0
                 calls[back] = max(calls.get(back, 0), min(below, reserve.size + reserve.below_marks), swept)
     cleanups, problems, layouts = [], [], Layouts(library)
@@ -110,5 +129,6 @@ def plan_cleanups(
                 problems.append(Problem(f"{library.program.name(start)}'s call", back))
         if rules and found:
             own = rules.personality, rules.is_indirect, rules.lsda
-            cleanups.append(Cleanup(start, frame.end - start, rules.program, *own, max(calls.values()), tuple(found)))
+            wipe = max(calls.values()), tuple(found), start not in uncounted
+            cleanups.append(Cleanup(start, frame.end - start, rules.program, *own, *wipe))
     return cleanups, problems

@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from zeroize_analysis import libc
-from zeroize_analysis.elf.structures import R
+from zeroize_analysis.elf.structures import WORD, R, align_up
 from zeroize_analysis.facts import CallSite, Function
 from zeroize_patches.specs import (
     Action,
     AfterCall,
     Detour,
     DetourStep,
+    Exit,
     Jump,
     Mark,
     PointerJump,
@@ -31,6 +33,7 @@ from .depths import Depths, needs_sweep_after
 from .exits import Exits
 from .heap import has_stand_in
 from .layouts import Layouts
+from .outgoing import Outgoing
 from .strategy import forwards, import_arguments, tail_calls
 
 
@@ -70,8 +73,10 @@ class InternalPatchPlanner:
         entry_patched: Collection[int],
         leaving_calls: CallerStackCalls,
         release_sites: Collection[int],
+        own_slots: Collection[int],
     ) -> None:
         self._entry_patched, self._release_sites = entry_patched, release_sites
+        self._own_slots, self._slot_jumps = own_slots, cache(library.room.only_jumps_through_slot)
         self._library, self._depths, self._exits = library, depths, exits
         self._protected, self._wrapped, self._wiping, self._leaving_calls = protected, wrapped, wiping, leaving_calls
 
@@ -81,7 +86,8 @@ class InternalPatchPlanner:
         protected = [functions[address] for address in sorted(self._protected)]
         sites = {call.address: call for function in protected for call in function.calls}
         marks = {at: self._mark(call) for at, call in sites.items() if at in reserves.marked_calls}
-        jumps = {at: Jump(exit, self._mark(sites[at])) for at, exit in self._exits.by_site.items() if at in sites}
+        marks |= self._counted_by_callers(protected, marks)
+        jumps = {at: self._jump(exit, sites[at]) for at, exit in self._exits.by_site.items() if at in sites}
         framed = [*marks.items(), *((at, jump.onward) for at, jump in jumps.items())]
         under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
         handing_over = self._handing_over([*forwarding, *under_frames])
@@ -97,14 +103,15 @@ class InternalPatchPlanner:
                     calls.setdefault((site, call.size), shortcut)
         leaving = {at for at, each in self._leaving_calls.by_site.items() if each.kind == "jump"}
         pointer_jumps = {
-            at: self._pointer_jump(sites[at], jumps.get(at), marks.get(at))
-            for at in handing_over | jumps.keys() | marks.keys() | leaving
+            at: self._pointer_jump(sites[at], jumps.get(at))
+            for at in handing_over | jumps.keys() | leaving
             if sites[at].route == "pointer"
         }
         after_calls = {
             at + sites[at].size: AfterCall(mark.reserve)
             for at, mark in marks.items()
-            if sites[at].returns
+            if mark.copied is None
+            and sites[at].returns
             and not sites[at].is_tail
             and needs_sweep_after(self._library, sites[at], self._depths.passing)
         }
@@ -131,7 +138,30 @@ class InternalPatchPlanner:
             return Mark(reserve, max([import_arguments(library, call) or 0, *sizes]), forwards=True)
         if call.functions:
             return function_mark(depths, call.functions[0], outside)
-        return Mark(outside, import_arguments(library, call), may_clobber_r10_r11=all(map(libc.is_known, call.imports)))
+        is_plain = all(libc.is_known(name) or library.allowances.is_plain(name) for name in call.imports)
+        return Mark(outside, import_arguments(library, call), may_clobber_r10_r11=is_plain)
+
+    def _counted_by_callers(self, functions: Iterable[Function], marks: Mapping[int, Mark]) -> dict[int, Mark]:
+        """An import's stack arguments may be unknown while each call shows the most that it passes."""
+        library, outgoing, sizes = self._library, Outgoing(self._library), dict[int, list[int | None]]()
+        for function in functions:
+            for call in function.calls:
+                is_open = call.address in marks and marks[call.address].copied is None
+                if is_open and not call.is_tail and not call.functions and all(map(self._takes_frame, call.imports)):
+                    sizes.setdefault(call.address, []).append(outgoing.at_call(function, call))
+        most = {at: max(size or 0 for size in each) for at, each in sizes.items() if None not in each}
+        return {
+            at: marks[at]._replace(copied=align_up(size, WORD.size), is_counted=False)
+            for at, size in most.items()
+            if size <= library.budget.most_copied
+        }
+
+    def _takes_frame(self, name: str) -> bool:
+        return not libc.describe(name).needs_caller if libc.is_known(name) else self._library.allowances.is_plain(name)
+
+    def _jump(self, exit: Exit, call: CallSite) -> Jump:
+        onward = self._mark(call)
+        return Jump(exit, onward, stays_frameless=onward.copied is None and bool(call.functions))
 
     def _handing_over(self, roots: Iterable[int]) -> set[int]:
         """The tail jumps before which a forwarding frame must be taken down."""
@@ -161,6 +191,7 @@ class InternalPatchPlanner:
         if wipes_heap and call.imports and has_stand_in(self._library, call.imports[0]):
             return ToStandIn(call.imports[0])
         plt = room.direct_target(call.address)
+        plt = None if plt is None or self._slot_jumps(plt) else plt
         if leaving := self._leaving_calls.by_site.get(call.address):
             return ToCallerStack(target, call.slot, plt, leaving)
         return (ToSetjmp if call.address in self._leaving_calls.setjmps else ThroughSlot)(target, call.slot, plt)
@@ -171,18 +202,18 @@ class InternalPatchPlanner:
             stays = call.address in part.entering_calls or self._library.room.moves_call(call.address)
             is_patched = isinstance(route, ToFunction) and route.target in self._entry_patched
             return route.target if is_patched and not stays else None
-        if call.route != "slot" or route.target not in self._wrapped:
+        if call.route != "slot" or route.target not in self._wrapped or call.slot in self._own_slots:
             return None
         return route.target if isinstance(route, ToFunction) else Stub(route)
 
-    def _pointer_jump(self, call: CallSite, jump: Jump | None, mark: Mark | None) -> PointerJump:
+    def _pointer_jump(self, call: CallSite, jump: Jump | None) -> PointerJump:
         site = call.address
         target, frame = self._library.room.jump_target(site), self._library.frames.at(site)
         assert target is not None
         function = (frame.start, frame.end) if frame else (site, site)
         if frame is None and (part := self._library.part):
             function = part.xrefs.targets.extent(site)
-        return PointerJump(target, function, jump, mark, self._leaving_calls.by_site.get(site), call.cold_parts)
+        return PointerJump(target, function, jump, self._leaving_calls.by_site.get(site), call.cold_parts)
 
     def _rsp_writes(self, protected: Iterable[Function]) -> dict[int, RspWrite]:
         room, found = self._library.room, dict[int, RspWrite]()

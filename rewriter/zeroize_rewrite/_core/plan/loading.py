@@ -17,11 +17,16 @@ def is_hooked_by_tag(image: Image, when: tuple[DT, DT]) -> bool:
     return when[0] in image.tags and not image.is_program
 
 
+def can_hook(image: Image, when: tuple[DT, DT]) -> bool:
+    relocation = image.relocations.get(image.tags.get(when[1], -1))
+    return is_hooked_by_tag(image, when) or bool(relocation and relocation.type == R.RELATIVE)
+
+
 def hooked(image: Image, when: tuple[DT, DT]) -> int:
     """The function whose place the added code takes as the library loads or unloads."""
     single, array = when
     relocation = image.relocations.get(image.tags.get(array, -1))
-    if not is_hooked_by_tag(image, when) and not (relocation and relocation.type == R.RELATIVE):
+    if not can_hook(image, when):
         raise InputError("--isolate and --wipe-heap need a constructor and a destructor to extend, and it lacks one")
     return image.tags[single] if is_hooked_by_tag(image, when) or relocation is None else relocation.addend
 

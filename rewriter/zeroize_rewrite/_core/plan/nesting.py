@@ -39,8 +39,6 @@ def with_nested_calls(
 def inner_frames_below(library: AnalysedLibrary, depths: Depths) -> Mapping[int, int]:
     """By function, the stack that inner frames add on one path under --distrust-hints. A cycle is counted once."""
     program, reserves, below = library.program, depths.reserves, dict[int, int]()
-    if not library.options.distrust_hints:
-        return below
 
     def through(callee: int, is_marked: bool) -> int:
         frame = LINKAGE + frames.SIZE + copy_area(depths.passing[callee].size)

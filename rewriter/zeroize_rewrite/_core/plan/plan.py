@@ -30,6 +30,7 @@ from .exits import Exits, plan_cleanups, plan_exits
 from .heap import wiping_functions
 from .internal_patches import InternalPatchPlanner, function_mark
 from .isolation import plan_isolation
+from .linking import plan_group, plan_own_slots
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
 from .nesting import inner_frames_below, with_nested_calls
 from .release_wipes import ReleasePlan, plan_release_wipes
@@ -79,27 +80,30 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     entry_patched = {patch.real for patch in partial.entry_patches} if partial else set()
     leaving_calls = plan_caller_stack_calls(library, trampolines)
     releases = plan_release_wipes(library)
+    own_slots = plan_own_slots(library, wrapped)
+    bound = dict(own_slots.targets)
     inner = InternalPatchPlanner(
-        library, depths, exits, protected, wrapped, wiping, entry_patched, leaving_calls, releases.sites
+        library, depths, exits, protected, wrapped, wiping, entry_patched, leaving_calls, releases.sites, bound
     ).plan(forwarding)
     unwound = exits.functions | inner.sweeping if any(spec.unwinds for spec in trampolines) else ()
-    cleanups, problems = plan_cleanups(library, depths, unwound, inner.after_calls)
+    cleanups, problems = plan_cleanups(library, depths, unwound, inner.after_calls, exits)
     stubs = tuple(dict.fromkeys(each for each in inner.calls.values() if isinstance(each, Stub)))
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
+    additions = replace(additions, own_slots=own_slots, frameless_calls=_frameless_calls(library, depths))
     releases = releases.beside(inner.detours)
     additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites, release_wipes=releases.wipes)
-    if settings.isolation or additions.heap_functions:
-        if not can_import(image):
-            raise InputError(
-                f"{library.path}: it has no relocation table to add to, which --isolate and --wipe-heap need"
-            )
+    if (settings.isolation or additions.heap_functions) and not can_import(image):
+        raise InputError(f"{library.path}: it has no relocation table to add to, which --isolate and --wipe-heap need")
+    if settings.isolation or additions.heap_functions or settings.group:
         additions = replace(additions, hooks=Hooks(hooked(image, LOAD), hooked(image, UNLOAD)))
+    elif bound:
+        additions = replace(additions, hooks=Hooks(hooked(image, LOAD), 0))
 
     unwatched = {entry.address: watch_obstacle(library, depths, entry.address) for entry in entries if not entry.spec}
     reserves = depths.reserves.functions
     spare = _usual_spare(library, depths, protected)
-    inner_frames = inner_frames_below(library, depths)
+    inner_frames = inner_frames_below(library, depths) if settings.distrusts_hints else {}
 
     def extra(spec: Trampoline, most_unused: int = ENDLESS) -> int:
         return _extra_stack(spec, reserves[spec.real], exits, settings, most_unused) + inner_frames.get(spec.real, 0)
@@ -119,6 +123,15 @@ def make_plan(library: AnalysedLibrary) -> Plan:
         )
         + describe_staying(inner.callbacks.staying),
     )
+
+
+def _frameless_calls(library: AnalysedLibrary, depths: Depths) -> tuple[tuple[int, int], ...]:
+    """The calls in one function share a range."""
+    ranges: list[tuple[int, int]] = []
+    for start, end in sorted({(c.address, c.address + c.size) for c in depths.unframed_calls(library.program)}):
+        is_same_function = bool(ranges) and library.frames.at(ranges[-1][0]) is library.frames.at(start) is not None
+        ranges.append((ranges.pop()[0] if is_same_function else start, end))
+    return tuple(ranges)
 
 
 def _usual_spare(library: AnalysedLibrary, depths: Depths, protected: frozenset[int]) -> int:
@@ -189,20 +202,18 @@ def _plan_doors(
     program, reserves = library.program, depths.reserves
     wrapped = {entry.address for entry in entries if entry.spec}
     public = set() if library.part else {entry.address for entry in entries} | library.destructors
-    is_tracking = any(reserves.functions[address].is_tracked for address in wrapped)
     may_forward = any(depths.passing[address].forwards or depths.passing[address].hidden for address in protected)
     doors, bare = [], []
     for address in sorted((public | reserves.marked_on_entry) - wrapped):
-        reserve, passing = reserves.functions[address], depths.passing[address]
+        passing = depths.passing[address]
         marks = address in reserves.marked_on_entry and address in protected
-        forgets = address in public and is_tracking and reserve.is_tracked
         reads = may_forward and address in public & program.taken and bool(passing.size or not passing.is_counted)
         if address in program.pinned or address in program.implementations:
             if reads:
                 bare.append(address)
-        elif marks or forgets or reads:
+        elif marks or reads:
             mark = function_mark(depths, address) if marks else None
-            doors.append(Door(address, mark, reserve.size if forgets else None, reads))
+            doors.append(Door(address, mark, reads))
     return tuple(doors), tuple(bare)
 
 
@@ -229,4 +240,5 @@ def _settings(library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryP
         most_below=library.budget.most_below,
         is_partial=library.part is not None,
         distrusts_hints=options.distrust_hints,
+        group=plan_group(library, [entry.grade for entry in entries]),
     )

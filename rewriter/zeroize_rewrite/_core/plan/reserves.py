@@ -49,6 +49,7 @@ class Marking:
     lazily_bound: Collection[int] = ()  # frameless functions that the loader may enter after it has bound them
     forwarding: Collection[int] = ()  # functions whose callers reserve for the callback that may take their place
     entering_calls: Collection[int] = ()  # calls that enter a trampoline, which wipes or marks for itself
+    is_of_group: Callable[[str], bool] = lambda name: False  # an import that may mark for the enclosing call
     sweeping: Callable[["Reserves"], set[int]] = lambda reserves: set()
 
 
@@ -60,6 +61,7 @@ class Reserves:
     marked_on_entry: set[int] = field(default_factory=set)  # functions that mark when a pointer leads to them
     sweeping: set[int] = field(default_factory=set)  # frameless functions that their callers reserve nothing for
     dying_calls: set[int] = field(default_factory=set)  # calls that never come back, so nothing is reserved for them
+    computing: set[int] = field(default_factory=set)  # functions that reach a marked write to rsp by unmarked calls
     allowances: dict[str, int] = field(default_factory=dict)
     unbounded: dict[int, Problem] = field(default_factory=dict)  # by function: a cycle that no mark can go on
     clamped: set[int] = field(default_factory=set)  # functions that reserve less than they need, for a hard limit
@@ -101,16 +103,14 @@ class _Planner:
         self.call_counts = Counter(
             at for each in program.functions.values() for call in each.calls for at in call.functions
         )
-        # The functions that can reach a mark, and those that can reach a marked write to rsp, by unmarked calls.
-        self.marking_soon: set[int] = set()
-        self.computing: set[int] = set()
+        self.marking_soon: set[int] = set()  # the functions that can reach a mark by unmarked calls
 
     def plan(self, order: list[int]) -> Reserves:
         result = self.result
         for address in order:
             reserve = result.functions[address] = self.reserve(self.program.functions[address])
             self.note_marks(self.program.functions[address])
-            is_deep = address in self.computing or reserve.size > result.unmarked
+            is_deep = address in result.computing or reserve.size > result.unmarked
             if (
                 (is_deep and address in self.program.escaping) or address in self.marking.required
             ) and self.can_mark_entry(address):
@@ -122,8 +122,8 @@ class _Planner:
     def note_marks(self, function: Function) -> None:
         unmarked_calls = (call for call in function.calls if call.address not in self.result.marked_calls)
         callees = {callee for call in unmarked_calls for callee in call.functions}
-        if function.marked_writes or not self.computing.isdisjoint(callees):
-            self.computing.add(function.address)
+        if function.marked_writes or not self.result.computing.isdisjoint(callees):
+            self.result.computing.add(function.address)
         if self.marks(function) or not self.marking_soon.isdisjoint(callees):
             self.marking_soon.add(function.address)
 
@@ -167,11 +167,6 @@ class _Planner:
         is_popular = any(self.call_counts[at] >= _POPULAR and at in self.marking_soon for at in call.functions)
         return is_popular and call.route != "pointer" and not call.on_every_path
 
-    def marks_jump(self, call: CallSite) -> bool:
-        """A hook that is seldom set, such as one for the allocator, should not make its callers reserve for it."""
-        is_hook = call.is_open and bool(call.functions) and call.is_tail and not call.on_every_path
-        return is_hook and self.marking.on_call(call)
-
     def outside(self, call: CallSite) -> int:
         allowed = self.assumptions.outside(call) | ({CALLBACK: self.result.unmarked} if call.is_open else {})
         return self.budget.allow(max(allowed.values(), default=0))
@@ -203,7 +198,8 @@ class _Planner:
             return MARK_STACK
         room = min(limit - call.depth.fixed, self.budget.slack - call.depth.floating)
         # A frameless caller may have no tracked frame above it. One mark then makes a frame for all that follows.
-        wants_frame = caller.address in self.marking.frameless and not self.marking_soon.isdisjoint(call.functions)
+        may_mark = not self.marking_soon.isdisjoint(call.functions) or any(map(self.marking.is_of_group, call.imports))
+        wants_frame = caller.address in self.marking.frameless and may_mark
         if call.route != "pointer":
             sizes = [done[callee].size if callee in done else None for callee in call.functions]
             size = max([outside, *filter(None, sizes)])
@@ -213,9 +209,6 @@ class _Planner:
             if None in sizes:
                 result.unbounded[caller.address] = Problem("recursion with no room for a mark", call.address)
             return size
-        if self.marks_jump(call):
-            result.marked_calls.add(call.address)
-            return MARK_STACK
         size = outside
         for callee in call.functions:
             is_deep = callee not in done or wants_frame or done[callee].size > max(room, outside, MARK_STACK)
@@ -264,6 +257,7 @@ class _Planner:
         return any(
             call.is_open
             or call.address in result.marked_calls
+            or any(map(self.marking.is_of_group, call.imports))
             or (call.is_tail and call.address in self.marking.entering_calls)
             or (call.route == "pointer" and not result.marked_on_entry.isdisjoint(call.functions))
             for call in function.calls

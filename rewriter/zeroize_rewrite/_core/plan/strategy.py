@@ -14,7 +14,10 @@ from zeroize_analysis import libc
 from zeroize_analysis.facts import CallSite, Function, Problem
 from zeroize_patches.specs import InsideCall, WrapStrategy
 
+from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE
+
 from .analysed import AnalysedLibrary
+from .linking import joins_group
 from .reserves import Reserve, Reserves
 
 # These return values in, or preserve, registers that the psABI leaves free, and their code need not show it.
@@ -64,14 +67,32 @@ def trampoline_strategy(passing: Passing, reserve: Reserve, is_isolated: bool) -
 
 
 def inside_call(
-    library: AnalysedLibrary, address: int, strategy: WrapStrategy, passing: Passing, reserves: Reserves
+    library: AnalysedLibrary,
+    address: int,
+    strategy: WrapStrategy,
+    passing: Passing,
+    reserves: Reserves,
+    must_not_nest: bool,
+    follows_frameless: bool,
 ) -> InsideCall:
+    """`must_not_nest` is for a function that the library's own loop or recursion may reach through its trampoline.
+
+    `follows_frameless` says that a frameless entry point may call it through a pointer.
+    """
+    reserve, is_frameless = reserves.functions[address], strategy is WrapStrategy.PATCH_EXITS
     if address in reserves.marked_on_entry:
         return InsideCall.MARK
-    if address in library.program.taken:
-        return InsideCall.JUMP
-    if strategy is WrapStrategy.PATCH_EXITS:
-        return InsideCall.MARK if address in reserves.sweeping else InsideCall.JUMP
+    if is_frameless:
+        is_marked = address in reserves.sweeping and address not in library.program.taken
+        return InsideCall.MARK if is_marked else InsideCall.JUMP
+    if follows_frameless and reserve.is_tracked and not library.part:
+        return InsideCall.MARK
+    if joins_group(library):
+        return InsideCall.MARK if reserve.size > MEMBER_ALLOWANCE or address in reserves.computing else InsideCall.JUMP
+    if address in library.program.taken or must_not_nest:
+        # A callback may end by jumping to an export, which then returns into the library.
+        may_be_deep = address in library.exports and not library.part and reserve.size > reserves.unmarked
+        return InsideCall.MARK if may_be_deep else InsideCall.JUMP
     # The library and a callback may jump to each other for ever, which must take no more stack than before.
     return InsideCall.MARK if strategy is WrapStrategy.TRACKED_FRAME and passing.ends_outside else InsideCall.WIPE
 

@@ -1,10 +1,11 @@
 """A stretch of added code that stands between two of the library's instructions, and how to run it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zeroize_analysis.x86_64.decode import RBP, RIP, RSP, MemoryOperand, Operand, Register, operation
 from zeroize_patches.specs import (
+    Clearing,
     InsideCall,
     Jump,
     Mark,
@@ -40,14 +41,17 @@ class CallPath:
     prepare: Callable[[TrampolineEmulator], None] = lambda emulator: None
     # A retpoline with its target in rbp. Only a call can use it: a function's last jump finds its caller's rbp there.
     takes_rbp: bool = False
+    # Set where the entry point's own frame serves as the inner frame, so that the registers come back cleared.
+    clearing: Clearing | None = None
 
     @property
     def shape(self) -> object:
-        return self.mark and self.mark[1:], self.jump, self.hands_over, self.keeps_r11, self.pushed
+        return self.mark and self.mark[1:], self.jump, self.hands_over, self.keeps_r11, self.pushed, self.clearing
 
 
 def call_paths(manifest: Manifest) -> Iterator[CallPath]:
     code, trampolines = manifest.code, {entry.real: manifest.code + at for at, entry in manifest.entries}
+    own_slots = dict(manifest.own_slots.targets)
     for offset, stub in manifest.stubs:  # native tests run those that lead to the heap's stand-ins
         name, route = f"the stub at {code + offset:#x}", stub.route
         if isinstance(route, ToFunction):
@@ -55,7 +59,8 @@ def call_paths(manifest: Manifest) -> Iterator[CallPath]:
         elif isinstance(route, ThroughSlot):
             is_ours = route.target in trampolines
             if is_ours:
-                fill, target = _filling(route.slot, BASE + trampolines[route.target]), BASE + route.target
+                filled = own_slots.get(route.slot, trampolines[route.target])
+                fill, target = _filling(route.slot, BASE + filled), BASE + route.target
                 yield CallPath(name, code + offset, target, stub.mark, stub.jump, keeps_r11=False, prepare=fill)
             far = FOREIGN if route.plt is None else BASE + route.plt
             keeps_r11 = not is_ours and not isinstance(route, ToCallerStack | ToSetjmp)
@@ -66,9 +71,9 @@ def call_paths(manifest: Manifest) -> Iterator[CallPath]:
     for offset, entry in manifest.entries:
         if entry.inside_call is not InsideCall.WIPE:
             mark = inner_mark(entry) if entry.inside_call is InsideCall.MARK else None
-            yield CallPath(
-                f"a call from inside to {entry.real:#x}", code + offset, BASE + entry.real, mark, keeps_r11=False
-            )
+            name, clearing = f"a call from inside to {entry.real:#x}", entry.clearing
+            path = CallPath(name, code + offset, BASE + entry.real, mark, keeps_r11=False)
+            yield replace(path, clearing=clearing) if entry.serves_as_inner_frame else path
     starts = {place.address: code + place.start for place in manifest.moved}
     for moved in manifest.additions.steps:
         if isinstance(moved.action, PointerJump):
@@ -97,7 +102,7 @@ def _pointer_jumps(moved: Moved, action: PointerJump, start: int, is_partial: bo
             name,
             start,
             thunk or target,
-            action.mark,
+            None,
             jump,
             moved.address,
             target == FOREIGN or is_partial,

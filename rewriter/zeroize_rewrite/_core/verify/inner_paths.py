@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from zeroize_analysis.elf.structures import align_up
 from zeroize_analysis.facts import MARK_STACK
 from zeroize_analysis.x86_64.decode import NAMES, R10, R11, RBP, RSP, Register, operation
 from zeroize_patches.specs import DetourStep, Exit, Moved, RspWrite, Settings
@@ -22,6 +23,7 @@ from .trial import (
     check_wiped,
     expect,
 )
+from .vector_model import VectorState
 
 GROWTH = 0x1400  # by which a computed write moves rsp here
 _TOP = STACK_TOP - 520
@@ -61,7 +63,7 @@ def without_frame(emulator: TrampolineEmulator, settings: Settings, path: CallPa
         check_same(path, before, general, rsp if makes_frame else _TOP, RBP if makes_frame else RSP)
         if mark is None or mark.copied is None or not makes_frame:
             return emulator.finish()
-        if (rsp - _TOP) % ARGUMENT_ALIGNMENT:
+        if (rsp - _TOP) % (ARGUMENT_ALIGNMENT if mark.copied else 16):
             raise BreachError("rsp is not aligned as the caller had it")
         if emulator.memory.read(rsp + 8, mark.copied) != emulator.memory.read(_TOP + 8, mark.copied):
             raise BreachError("a stack argument is lost")
@@ -69,18 +71,25 @@ def without_frame(emulator: TrampolineEmulator, settings: Settings, path: CallPa
         emulator.set_general({number: SECRET_WORD - number for number in SCRATCH_NUMBERS} | {RSP: rsp + 8})
         left.extend(emulator.general())
         left[RSP], left[RBP] = _TOP + 8, before[RBP]
+        as_left(emulator, path)
         emulator.on_arrival = come_back
         return emulator.go(emulator.memory.word(rsp))
 
     def come_back(at: int) -> None:
         expect(at, BASE + inside)
-        _unchanged(left, emulator.general())
+        _unchanged(left, emulator.general(), *(SCRATCH_NUMBERS if path.clearing else ()))
         emulator.finish()
 
     before.extend(start_path(emulator, path, _TOP, arrive))
     emulator.run(path.start)
     if makes_frame or (path.jump and path.jump.exit.sweeps):
         check_wiped(emulator, settings, low, _TOP - RED_ZONE - MARK_STACK if not makes_frame else _TOP + 8 - MARK_STACK)
+
+
+def as_left(emulator: TrampolineEmulator, path: CallPath) -> None:
+    """Puts on the x87 stack what the function returns there."""
+    if path.clearing:
+        emulator.registers = VectorState.filled(SECRET, emulator.level, path.clearing.results.x87)
 
 
 def as_last_jump(trial: Trial, path: CallPath) -> None:
@@ -150,6 +159,7 @@ def moving_rsp_under_frame(trial: Trial, moved: DetourStep, start: int) -> None:
 
     def jump() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK
+        rsp = max(rsp, align_up(trial.deepest + reserve, 16)) if raises_by_a_constant(moved) else rsp
         before.extend(_aim_rsp_write(emulator, moved, rsp, -GROWTH))
         emulator.on_arrival = arrive
         emulator.go(BASE + start)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Mapping
+from enum import Enum, auto
 from typing import Any
 
 import unicorn
@@ -11,6 +12,8 @@ from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import RSP, Decoder, Operation, operation
 from zeroize_patches.x86_64 import domains
 from zeroize_patches.x86_64.abi import PAGE, RED_ZONE
+from zeroize_patches.x86_64.memory import HINT_BITS, IS_FULL_AT
+from zeroize_patches.x86_64.wiping.hints import GRANULE, GUEST
 
 from zeroize_rewrite._core.emulate.cpu import BREAKPOINT, GENERAL, MODELLED, RIP, TRAP, Cpu
 from zeroize_rewrite._core.emulate.endings import StoppedError
@@ -31,6 +34,14 @@ _STACK_SIZE = 1 << 26
 _ABOVE = 32 * PAGE  # for the most stack arguments that a policy can declare
 _MAX_INSTRUCTIONS = 20_000_000
 _TIMEOUT_TRAPS = 2_000_000
+
+
+class Others(Enum):
+    """The calls that are open beside the one that is run."""
+
+    NONE = auto()
+    OPEN = auto()
+    OPEN_WITH_FULL_TRAIL = auto()
 
 
 def added_code(image: Image, start: int) -> dict[int, Instruction]:
@@ -86,6 +97,13 @@ class TrampolineEmulator(Cpu):
         for field, value in ((domains.KEY, KEY), (domains.KEY_BITS, KEY_BITS)):
             self.memory.write(BASE + variables["domain"] + field, struct.pack("<I", value))
         self.has_key = True
+
+    def open_calls(self, hints: int, others: Others) -> None:
+        """Forgets what earlier runs left open. Another call is counted in every granule of the stack."""
+        guests = 0 if others is Others.NONE else 1
+        self.memory.set_word(BASE + hints + IS_FULL_AT, others is Others.OPEN_WITH_FULL_TRAIL)
+        first, last = ((at // GRANULE) % (1 << HINT_BITS) for at in (STACK_TOP - _STACK_SIZE, STACK_TOP - 1))
+        self.memory.write(BASE + hints + 8 * first, struct.pack("<6xH", guests * GUEST) * (last - first + 1))
 
     def stop_at(self, address: int, original: int) -> None:
         """Count coming to this added code as coming to the library's instruction that it copies. Before any run."""

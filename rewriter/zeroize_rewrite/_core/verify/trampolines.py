@@ -19,7 +19,7 @@ from zeroize_patches.x86_64.wiping.trampolines import frame_size, wipe_length
 from zeroize_rewrite._core.manifest import Manifest
 from zeroize_rewrite._progress import SILENT, Progress
 
-from . import distrusted_marks, inner_paths
+from . import inner_paths, unbelieved_marks
 from .accounts.whole_file import account_for_bytes
 from .breach import BreachError, blaming
 from .call_paths import CallPath, call_paths
@@ -28,7 +28,7 @@ from .partial_boundary import partial_runs
 from .release_wipes import release_runs
 from .representatives import Representatives
 from .speculation import check_fences
-from .trampoline_emulator import TrampolineEmulator, added_code
+from .trampoline_emulator import Others, TrampolineEmulator, added_code
 from .trial import Trial
 
 LEVELS = {SSE2: "SSE2", AVX: "AVX", AVX512: "AVX-512"}
@@ -39,6 +39,7 @@ _WORTH_FORKING = 200
 _TRACKED = (WrapStrategy.TRACKED_FRAME, WrapStrategy.FORWARDING_FRAME)
 
 Run = Callable[[], None]
+_Use = tuple[Callable[[Trial], None], Others]
 
 
 def check_hardened(
@@ -93,7 +94,7 @@ class _Schedule:
         self._inside = stock.code_ranges[0][0] if stock.code_ranges else 0  # a place in the library to return to
         if manifest.partial:
             self._inside = manifest.partial.inside[0][0] + 1
-        self._emulator = cache(self._make_emulator)
+        self._emulators = cache(self._make_emulator)
 
     def runs(self) -> Iterator[tuple[str, Run]]:
         if self._settings.speculative:
@@ -104,6 +105,11 @@ class _Schedule:
         yield from self._detour_runs()
         yield from partial_runs(self._hardened, self._manifest)
         yield from release_runs(self._hardened, self._manifest)
+
+    def _emulator(self, level: int, others: Others = Others.NONE) -> TrampolineEmulator:
+        emulator = self._emulators(level)
+        emulator.open_calls(memory.addresses(self._manifest.data)["hints"], others)
+        return emulator
 
     def _make_emulator(self, level: int) -> TrampolineEmulator:
         manifest = self._manifest
@@ -163,12 +169,14 @@ class _Schedule:
                     run = partial(self._call, level, address, entry, site, 16 if is_deep else 0, is_deep)
                     yield f"the function at {entry.real:#x}, after a signal on {LEVELS[level]}", run
 
-    def _trial(self, level: int, entry: Trampoline, exit: Exit | None = None, skew: int = 0) -> Trial:
+    def _trial(
+        self, level: int, entry: Trampoline, exit: Exit | None = None, skew: int = 0, others: Others = Others.NONE
+    ) -> Trial:
         if exit is not None:
             if exit.clearing is None:
                 raise BreachError("an exit clears nothing")
             entry = replace(entry, clearing=exit.clearing)
-        trial = trial_of(self._emulator(level), self._settings, entry, skew)
+        trial = trial_of(self._emulator(level, others), self._settings, entry, skew)
         trial.is_exact = exit is None or exit.reserve == entry.reserve
         return trial
 
@@ -209,8 +217,9 @@ class _Schedule:
         """On one level only: these use no vector register."""
         host, forwarding = self._host(*_TRACKED), self._host(WrapStrategy.FORWARDING_FRAME)
 
-        def hosted(set_up: Callable[[Trial], None], path: CallPath, address: int, entry: Trampoline) -> None:
-            trial = self._trial(AVX, entry)
+        def hosted(use: _Use, path: CallPath, address: int, entry: Trampoline) -> None:
+            set_up, others = use
+            trial = self._trial(AVX, entry, others=others)
             set_up(trial)
             reserves = [path.mark.reserve] if path.mark else []
             reserves += [path.jump.exit.reserve, path.jump.onward.reserve] if path.jump else []
@@ -221,22 +230,26 @@ class _Schedule:
 
         for path in self._representatives.call_paths(self._paths):
             if host and host[1].reserve >= _ROOM and not path.jump:
-                yield from ((path.name, partial(hosted, each, path, *host)) for each in self._uses(path))
+                yield from ((path.name, partial(hosted, each, path, *host)) for each in self._uses(path, host[1]))
             yield path.name, partial(alone, path)
             may_be_last = (path.hands_over or path.site) and not path.takes_rbp
             if forwarding and may_be_last and not path.jump and not path.mark:
                 yield path.name, partial(self._last_jump, AVX, *forwarding, path)
 
-    def _uses(self, path: CallPath) -> Iterator[Callable[[Trial], None]]:
-        """Gives a set-up for each use that a function below a tracked frame can make of the path."""
+    def _uses(self, path: CallPath, host: Trampoline) -> Iterator[_Use]:
+        """Gives each use that a function below a tracked frame can make of the path."""
         mark, inside = path.mark, self._inside
-        if not self._settings.distrusts_hints or mark is None or mark.copied is None or path.hands_over:
-            yield partial(inner_paths.under_frame, path=path, inside=inside)
+        makes_frame = mark is not None and mark.copied is not None and not path.hands_over
+        if not (makes_frame and self._settings.distrusts_hints):
+            for others in (Others.NONE, Others.OPEN) if mark else (Others.NONE,):
+                yield partial(inner_paths.under_frame, path=path, inside=inside), others
+        if mark is None or not makes_frame or host.isolated:  # a private stack has hints of its own
             return
+        full = Others.OPEN_WITH_FULL_TRAIL
         for returns in (True, False):
-            yield partial(distrusted_marks.as_call, path=path, mark=mark, inside=inside, returns=returns)
+            yield partial(unbelieved_marks.as_call, path=path, mark=mark, inside=inside, returns=returns), full
         if not path.takes_rbp:
-            yield partial(distrusted_marks.as_jump, path=path, mark=mark)
+            yield partial(unbelieved_marks.as_jump, path=path, mark=mark), full
 
     def _detour_runs(self) -> Iterator[tuple[str, Run]]:
         host, settings = self._host(*_TRACKED), self._settings
@@ -253,9 +266,9 @@ class _Schedule:
         for at, moved in self._moved.items():
             what = f"the detour for {at:#x}"
             if isinstance(moved.action, RspWrite):
-                # Such a step would wipe the host, whose reserve it does not fit.
-                always_wipes = settings.distrusts_hints and inner_paths.raises_by_a_constant(moved)
-                if host and host[1].reserve >= _ROOM and not always_wipes:
+                # A step up that the host does not cover would wipe its frame.
+                is_covered = host and not settings.distrusts_hints and host[1].reserve >= moved.action.reserve + _ROOM
+                if host and host[1].reserve >= _ROOM and (is_covered or not inner_paths.raises_by_a_constant(moved)):
                     yield what, partial(hosted, at, moved.action.reserve, *host)
                 yield what, partial(alone, inner_paths.raising_rsp, at)
             elif (at in self._exits or moved.after_call) and not isinstance(moved.action, PointerJump):

@@ -124,7 +124,8 @@ class Trial:
 
     def check_arguments(self, general: list[int], frame: bytearray, rsp: int) -> None:
         # Only isolation has a use for rbx, and it keeps the caller's on the caller's stack.
-        free = (RSP, RBP, R11, RBX) if self.entry.isolated else (RSP, RBP, R11)
+        free: tuple[int, ...] = (RSP, RBP, R11, RBX) if self.entry.isolated else (RSP, RBP, R11)
+        free += (R10,) if self.entry.frees_r10 else ()
         for number in range(16):
             if number not in free and general[number] != self.before[number]:
                 raise BreachError(f"the argument or saved register {NAMES[number]} is lost")

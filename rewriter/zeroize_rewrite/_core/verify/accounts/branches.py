@@ -77,7 +77,7 @@ class _BranchReader:
                 return self._stock.symbols[relocation.symbol].name == function
             case ThroughSlot() as route:
                 is_same_function = not route.target or self._stock.pointer_at(slot) in (None, route.target)
-                return (route.slot, route.plt) == (slot, plt) and is_same_function
+                return route.slot == slot and route.plt in (plt, None) and is_same_function
             case ToFunction(target):
                 return relocation.type == R.RELATIVE and relocation.addend == target
 

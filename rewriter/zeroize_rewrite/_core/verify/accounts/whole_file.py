@@ -44,7 +44,7 @@ def _account(stock: Image, hardened: Image, manifest: Manifest) -> None:
     tables = LoaderTables(stock, hardened, manifest)
     changes = [*tables.check(ledger), *_pointers(stock, hardened, manifest, ledger)]
     _check_exports_moved(stock, hardened, manifest)
-    if manifest.outdated:  # only the digest of the library's own code can be checked
+    if not manifest.added.code_sha256:  # in format 1, only the digest of the library's own code can be checked
         for start, end in (*stock.code_ranges, (manifest.code, hardened.end)):
             ledger.explain(start, end - start)
     else:

@@ -107,7 +107,8 @@ def _operand(found: iced.Instruction, position: int) -> Argument:
 
 def _decoded(found: iced.Instruction) -> Decoded:
     name = _MNEMONICS[found.mnemonic]
-    if found.op_mask or found.has_lock_prefix or found.has_rep_prefix or found.has_repne_prefix:
+    name = f"lock {name}" if found.has_lock_prefix else name
+    if found.op_mask or found.has_rep_prefix or found.has_repne_prefix:
         name = f"prefixed {name}"
     operands = tuple([_operand(found, position) for position in range(found.op_count)])
     return Decoded(name, operands, _ENCODINGS[found.encoding], found.len)
@@ -128,6 +129,8 @@ class AddedCode:
         # A function whose first instructions were moved is still known by its own address.
         self._bodies = manifest.bodies if manifest else {}
         self.inside_test = start + manifest.partial.test if manifest and manifest.partial else None
+        places = manifest.bookkeeping._asdict() if manifest and manifest.bookkeeping else {}
+        self.bookkeeping = {name: start + offset for name, offset in places.items()}
         segment = image.load_at(start)
         self.image, self.start = image, start
         self._bytes = image.read(start, segment.address + segment.file_size - start) if segment else b""

@@ -41,7 +41,6 @@ from .world import LINKAGE, World
 # The loop that copies stack arguments is followed round by round, and the time grows with the square.
 MOST_COPIED = 2048
 _TOO_MANY_ARGUMENTS = f"with more than {MOST_COPIED} bytes of stack arguments"
-_ALWAYS_FRAMED = "that make a frame under --distrust-hints"
 # The lengths and reserves that are tried first. These only decide how fast the proof is.
 _LEAST_LENGTH, _GRAIN, _MOST, _FEW_COPIED = 256, 32, 1 << 29, 64
 Parameters = Mapping[str, Sum]
@@ -70,7 +69,6 @@ class _Prover:
         self._explorer = Explorer(code, Semantics(hardened, manifest.data))
         self._world = World(self._explorer, manifest.settings)
         self._theorems = Theorems(self._world)
-        self._distrusts = manifest.settings.distrusts_hints
         self._frameless: list[tuple[Instance, Trampoline]] = []
         self._left: Counter[str] = Counter()
 
@@ -142,9 +140,7 @@ class _Prover:
             )
             if entry.is_frameless and not any(instance.shape == known.shape for known, _ in self._frameless):
                 self._frameless.append((instance, entry))
-            if entry.inside_call is InsideCall.MARK and not entry.is_frameless and self._distrusts:
-                self._left[f"ways in from inside {_ALWAYS_FRAMED}"] += 1
-            elif entry.inside_call is not InsideCall.WIPE:
+            if entry.inside_call is not InsideCall.WIPE:
                 yield _Obligation(
                     "ways in from inside", name, instance, claims, partial(self._from_inside, start, entry)
                 )
@@ -154,14 +150,13 @@ class _Prover:
 
     def _from_inside(self, start: int, entry: Trampoline, parameters: Parameters) -> None:
         self._world.use(parameters, parameters[RESERVE])
+        destination = Destination(entry.real, keeps_r11=False, has_own_frame=entry.serves_as_inner_frame)
         mark = (
             Mark(entry.reserve, None if entry.is_frameless else entry.copied, may_clobber_r10_r11=entry.frees_r10)
             if entry.inside_call is InsideCall.MARK
             else None
         )
-        self._theorems.call_path(
-            start, Destination(entry.real, keeps_r11=False), mark, parameters[RESERVE], self._world.is_from_inside
-        )
+        self._theorems.call_path(start, destination, mark, parameters[RESERVE], self._world.is_from_inside)
 
     def _stubs(self) -> Iterator[_Obligation]:
         for offset, stub in self._manifest.stubs:
@@ -185,8 +180,6 @@ class _Prover:
     def _why_not_mark(self, mark: Mark | None) -> str | None:
         if mark is None or mark.copied is None:
             return None
-        if self._distrusts:
-            return _ALWAYS_FRAMED
         return _TOO_MANY_ARGUMENTS if mark.copied > MOST_COPIED else None
 
     def _stub(self, start: int, destination: Destination, stub: Stub, parameters: Parameters) -> None:
@@ -199,19 +192,13 @@ class _Prover:
                 continue
             start = self._manifest.code + offset
             instance = self._reader.door(offset, door)
-            claims = door.mark and door.mark[1:], door.forgets is None
+            claims = door.mark and door.mark[1:]
             yield _Obligation(
                 "doors", f"the door of {door.target:#x}", instance, claims, partial(self._door, start, door)
             )
 
     def _door(self, start: int, door: Door, parameters: Parameters) -> None:
-        world, destination, reserve = self._world, Destination(door.target), parameters[RESERVE]
-        self._theorems.call_path(
-            start, destination, door.mark, reserve, TRUE if door.forgets is None else world.is_from_inside
-        )
-        if door.forgets is not None:
-            world.use(parameters, reserve + door.forgets)
-            self._theorems.call_path(start, destination, None, reserve, world.is_from_outside)
+        self._theorems.call_path(start, Destination(door.target), door.mark, parameters[RESERVE])
 
     def _detours(self) -> Iterator[_Obligation]:
         starts = {place.address: self._manifest.code + place.start for place in self._manifest.moved}

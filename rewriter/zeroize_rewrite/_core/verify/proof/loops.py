@@ -201,7 +201,7 @@ def _joined(
     if len(ends) < 2 or len(written) > 1 or len({(end.place, end.others, end.variables) for end in ends}) > 1:
         return ends
     joined = ends[0].fork()
-    joined.facts, joined.hints, joined.flags = header.facts, header.hints, Flags("unknown")
+    joined.facts, joined.floors, joined.flags = header.facts, header.floors, Flags("unknown")
     joined.stack, joined.unknowns = header.stack + written.pop(), max(end.unknowns for end in ends)
     for register in range(len(joined.general)):
         values = {end.general[register] for end in ends}

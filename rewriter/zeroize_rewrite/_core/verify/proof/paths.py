@@ -5,6 +5,7 @@ from functools import cache
 
 from zeroize_rewrite._core.verify.breach import BreachError
 
+from . import contracts
 from .code import AddedCode, Cycle, Decoded, Mem, Number
 from .loops import summarise
 from .semantics import Semantics, is_plain_store
@@ -23,6 +24,7 @@ class Explorer:
         self.stop: int | None = None  # where a detour goes on with the library's own instructions
         self.landmarks: Sequence[Sum] = ()
         self._ladder = cache(self._find_ladder)
+        self._contracts = {at: name for name, at in code.bookkeeping.items() if name in contracts.CONTRACTS}
         self._steps = 0
 
     def run(self, start: SymbolicState) -> list[SymbolicState]:
@@ -42,7 +44,7 @@ class Explorer:
                 ends.append(state)
             elif cycle and state.calls == calls and address == cycle.header:
                 again.append(state)
-            elif inner := self.code.cycle_at(address):
+            elif address not in self._contracts and (inner := self.code.cycle_at(address)):
                 pending += self._loop(state, inner)
             else:
                 pending += self._step(state, address)
@@ -72,6 +74,8 @@ class Explorer:
                 raise BreachError("it may not return")
             if address == self.code.inside_test:
                 return self._test_inside(state)
+            if name := self._contracts.get(address):
+                return contracts.perform(state, name, self.semantics.floors)
             return self._perform(state, address, self.instance.get(address) or self.code.at(address))
         except BreachError as breach:
             raise BreachError(f"{breach}: {self.code.text(address)}") from None

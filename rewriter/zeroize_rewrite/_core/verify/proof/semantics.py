@@ -1,12 +1,13 @@
 """What each instruction of the added code does. One that is not listed here fails the proof."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from zeroize_analysis.elf.image import Image
 
 from zeroize_rewrite._core.verify.breach import BreachError
 
 from .code import Argument, Decoded, Mem, Number, Place, Reg
+from .contracts import Floors
 from .state import BASE, LANE, RAX, RBP, RBX, RCX, RDX, RED_ZONE, RSP, Flags, SymbolicState, in_library
 from .terms import (
     FALSE,
@@ -46,7 +47,7 @@ def register_area(state: SymbolicState) -> Sum:
 
 
 class Semantics:
-    """`on_hint` is told each word that is read from the table of hints, which may hold anything at any time.
+    """The table of hints may hold anything at any time, but for a returning call's own floor, which `floors` gives.
 
     The stack holds the kernel's mark of a signal frame nowhere below `lowest_magic`, or nowhere at all if that is None.
     """
@@ -59,7 +60,7 @@ class Semantics:
         self.lowest_magic: Sum | None = None
         self.parameters: Mapping[str, Sum] = {}
         self.names: Mapping[Sum, Sum] = {}  # unknowns that stand for a value once a register gets it
-        self.on_hint: Callable[[SymbolicState, Sum], None] = lambda state, hint: None
+        self.floors = Floors()
 
     def perform(self, state: SymbolicState, found: Decoded) -> None:
         """Any but a branch."""
@@ -147,11 +148,10 @@ class Semantics:
             return state.read(state.unsigned(address), size)
         if offset.terms:
             self._check_table(offset, size)
-            hint = state.fresh(False, (1 << 8 * size) - 1)
-            if size == 8:
-                state.hints += (hint,)
-                self.on_hint(state, hint)
-            return hint
+            if size == 4:
+                return self.floors.own
+            state.floors += (state.fresh(False),)
+            return state.floors[-1]
         if offset.constant in self._data:
             return self._variable(state, offset.constant, size)
         if self._image.is_constant(offset.constant) and offset.constant not in self._image.relocations:
@@ -166,7 +166,7 @@ class Semantics:
             raise BreachError("it stores the function's data off the stack")
         elif offset.terms:
             self._check_table(offset, size)
-            state.has_cleared_hints |= value == ZERO
+            state.floors += (value,) if size == 8 else ()
         else:
             self._variable(state, offset.constant, size)
             rest = (each for each in state.variables if each[0] != offset.constant)
@@ -219,6 +219,9 @@ class Semantics:
                 self.push(state, self.value(state, source))
             case "pop", (Reg(size=8) | Mem(size=8) as target,):
                 self._set(state, target, self.pop(state))
+            case "lock cmpxchg", (Mem(size=8) as hint, Reg() as floor) if in_library(self.address(state, hint)):
+                self._set(state, hint, self.value(state, floor))  # or else ZF is clear, and the call is counted anew
+                state.general[RAX], state.flags = state.fresh(False), Flags("equality", state.fresh(False, 1))
             case "pushfq", ():
                 self.push(state, unknown("the flags", is_secret=True))
             case "popfq", ():
@@ -237,6 +240,9 @@ class Semantics:
                 state.flags = Flags(
                     "carry", remainder(quotient(self.value(state, source), 1 << bit % (8 * source.size)), 2)
                 )
+            case "bts", (Mem(size=8) as word, Number()):
+                self._set(state, word, state.fresh(self.value(state, word).is_secret))
+                state.flags = Flags("unknown")
             case "stc" | "clc", ():
                 state.flags = Flags("carry", Sum(1 if name == "stc" else 0))
             case "xchg", (Reg("general", number, 8) as first, Reg("general") as second):

@@ -31,7 +31,7 @@ class ShapeReader:
         places = [offset for offset, _ in (*manifest.entries, *manifest.stubs, *manifest.doors, *manifest.detours)]
         places += [place.start for place in manifest.moved]
         self._starts = [*sorted(manifest.code + offset for offset in places), code.end]
-        self._manifest = manifest
+        self._manifest, self._own_slots = manifest, dict(manifest.own_slots.targets)
         self._trampolines = {entry.real: manifest.code + offset for offset, entry in manifest.entries}
 
     def everything(self, length: Length) -> Iterator[Instance]:
@@ -52,8 +52,8 @@ class ShapeReader:
         return self.read(self._manifest.code + offset, places, {RESERVE: stub.mark.reserve} if stub.mark else {})
 
     def expected(self, route: ThroughSlot) -> int | None:
-        """The trampoline that a stub's slot holds unless the function is interposed."""
-        return self._trampolines.get(route.target)
+        """The trampoline that a stub's slot holds unless the function is interposed, or the slot is bound at load."""
+        return None if route.slot in self._own_slots else self._trampolines.get(route.target)
 
     def door(self, offset: int, door: Door) -> Instance:
         parameters = {RESERVE: door.mark.reserve} if door.mark else {}

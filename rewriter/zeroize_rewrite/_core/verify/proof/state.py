@@ -26,7 +26,7 @@ from .terms import (
 )
 
 GENERAL = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", *(f"r{number}" for number in range(8, 16)))
-RAX, RCX, RDX, RBX, RSP, RBP, R10, R11 = 0, 1, 2, 3, 4, 5, 10, 11
+RAX, RCX, RDX, RBX, RSP, RBP, RSI, R10, R11 = 0, 1, 2, 3, 4, 5, 6, 10, 11
 LANE = 4  # bytes: the narrowest part of a vector register that a result takes
 RED_ZONE = 128
 HIGHEST_ADDRESS = 1 << 56  # that Linux gives a process
@@ -109,11 +109,11 @@ class SymbolicState:
     flags: Flags = field(default=Flags("unknown"))
     stack: tuple[Write, ...] = ()
     variables: tuple[tuple[int, int, Sum], ...] = ()  # the added code's own: address, size and value
-    hints: tuple[Sum, ...] = ()  # that the path has read
+    floors: tuple[Sum, ...] = ()  # of the running call, as the path has read or set them
     compared: tuple[Sum, ...] = ()
     calls: int = 0  # that have not returned
     unknowns: int = 0
-    has_cleared_hints: bool = False  # as a mark that finds no frame does, so that the wipe comes later
+    has_laid_trail: bool = False  # as a mark that believes no hint does, where the wipe comes later
     is_fenced: bool = False  # nothing but a return has followed an `lfence`
 
     def fork(self) -> "SymbolicState":
@@ -156,9 +156,8 @@ class SymbolicState:
         self.stack += (Write(low, high, ZERO),)
 
     def read(self, address: Sum, size: int) -> Sum:
-        """What the path has not written or read before is secret, unless a hint led there."""
-        end, is_hinted = address + size, any(not hint.terms.keys().isdisjoint(address.terms) for hint in self.hints)
-        is_secret, is_mixed = False, False
+        """What the path has not written or read before is secret."""
+        end, is_secret, is_mixed = address + size, False, False
         for write in reversed(self.stack):
             if not is_mixed and write.value is not None and write.low == address and write.high == end:
                 return write.value if size == 8 else self.unsigned(write.value, size)
@@ -172,12 +171,9 @@ class SymbolicState:
                 break
         else:
             is_secret = True
-        value = self.fresh(is_secret and not is_hinted, (1 << 8 * size) - 1)
+        value = self.fresh(is_secret, (1 << 8 * size) - 1)
         self.stack += (Write(address, end, value, value.is_secret, is_reading=True),)
         return value
-
-    def has_written_through(self, pointer: Sum) -> bool:
-        return any(not write.is_reading and write.low.terms == pointer.terms for write in self.stack)
 
     def is_dirty(self, byte: Sum) -> Statement:
         """The last write to this byte may have been of something else than zero."""

@@ -25,14 +25,13 @@ from .state import (
     secret_registers,
 )
 from .terms import TRUE, WORD, ZERO, Statement, Sum, at_least, either, equal, every, negation, unknown, within
-from .world import FRAME_SIZE, FURTHEST_FLOOR, LINKAGE, PROCESSORS, Returned, TrackedFrame, World
+from .world import FLOOR, LINKAGE, PROCESSORS, Returned, World
 
 # What the code between two of the library's instructions may leave below their rsp. The library reserves it there.
 OWN_WORDS = 96
 _TRIPWIRE = 3072 + 384  # its words, and the step in which a mark moves them
 _DETOUR_WORDS = RED_ZONE + 128  # what a detour may use below an rsp that it moves
 _BELOW_RSP = unknown("the word below rsp, where a call leaves its return address")
-_LOOKUPS = 2  # a quick look for the enclosing frame, and the mark's own
 _NEW_RSP = unknown("the new rsp", 0, 4 * HIGHEST_ADDRESS)
 _WIDEST_STORES = 5  # a wipe aligns itself to one store, and rounds its length up to four
 _BETWEEN_RUNGS = 1024  # a ladder that is entered by direct branches rounds a length up to its next rung
@@ -48,6 +47,7 @@ class Destination(NamedTuple):
     plt: int | None = None
     trampoline: int | None = None
     keeps_r11: bool = True
+    has_own_frame: bool = False  # that of a trampoline, which is proved on its own
 
 
 @contextmanager
@@ -95,17 +95,17 @@ class Theorems:
         """A call inside the library reaches its destination. With a mark, the stack that it needs will be wiped."""
         world, copied = self._world, mark.copied or 0 if mark else 0
         for state in self._starts(_WITHOUT_VECTORS, start, copied):
-            state.assume(caller)
+            state.assume(caller, world.is_not_from_a_frame)
             with _on(state.processor.name):
-                world.expect(state.processor, world.deepest, has_signals=False, in_use=OWN_WORDS)
+                world.expect(state.processor, has_signals=False)
                 for end in self._run(state):
                     self._check_destination(end, destination)
                     free = (R10, R11) if mark and mark.may_clobber_r10_r11 else () if destination.keeps_r11 else (R11,)
                     if mark and mark.copied is not None and end.general[RSP] != world.top - 8:
-                        self._inner_frame(end, copied, reserve, free)
+                        self._inner_frame(end, mark, reserve, free, destination)
                         continue
                     check_kept(end, state.general, state.others, free)
-                    self._check_marked(end, reserve, mark is not None and mark.copied is not None)
+                    self._check_marked(end, reserve, mark)
 
     def sweeping_return(self, start: int, reserve: Sum, sweeps: bool, caller: Statement) -> None:
         """A frameless function returns into the library, and wipes unless an enclosing call will."""
@@ -114,12 +114,12 @@ class Theorems:
             state.assume(caller)
             state.stack += (Write(top - reserve, top - 8, None, True),)
             with _on(state.processor.name):
-                world.expect(state.processor, world.deepest, has_signals=True, in_use=OWN_WORDS)
+                world.expect(state.processor, has_signals=True)
                 for end in self._run(state):
                     check_returns(end, top)
                     check_kept(end, state.general, state.others, (RSP,))
                     check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, top - 8))
-                    if sweeps and not self._may_skip_wipe(end, top - reserve):
+                    if sweeps and not self._is_covered(end, top - reserve):
                         check_clean(end, ZERO, top - OWN_WORDS, self._settings)
 
     def sweep_after_call(self, start: int, return_address: int, reserve: Sum, following: int) -> None:
@@ -128,14 +128,14 @@ class Theorems:
         for state in self._starts(_WITHOUT_VECTORS, start, 0):
             state.stack += (Write(rsp - reserve, rsp, None, True), Write(rsp - 8, rsp, _BELOW_RSP))
             with _on(state.processor.name):
-                world.expect(state.processor, world.deepest - 8, has_signals=True, in_use=OWN_WORDS + 8)
+                world.expect(state.processor, has_signals=True)
                 for end in self._run(state):
                     if end.place != BASE + following:
                         raise BreachError("it does not reach its destination")
                     check_kept(end, state.general, state.others, ())
                     check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, rsp))
                     has_joined = end.proves(negation(equal(_BELOW_RSP, BASE + return_address)))
-                    if not has_joined and not self._may_skip_wipe(end, rsp - reserve):
+                    if not has_joined and not self._is_covered(end, rsp - reserve):
                         check_clean(end, ZERO, rsp - OWN_WORDS, self._settings)
 
     def rsp_write(self, start: int, moved: Decoded, reserve: Sum, following: int) -> None:
@@ -168,7 +168,7 @@ class Theorems:
         world, old = self._world, state.general[RSP]
         if is_raising:
             state.stack += (Write(old - reserve, new - RED_ZONE, None, True),)
-        world.expect(state.processor, world.deepest, has_signals=True, in_use=_DETOUR_WORDS)
+        world.expect(state.processor, has_signals=True)
         for end in self._run(state):
             if end.place != BASE + following:
                 raise BreachError("it does not reach its destination")
@@ -176,11 +176,11 @@ class Theorems:
             if not is_raising:
                 own = within(ANY_BYTE, old - _DETOUR_WORDS, old - RED_ZONE)
                 check_writes(end, own, *self._lowering(end, new - reserve - _DETOUR_WORDS))
-                if not end.has_cleared_hints and not self._is_covered(end, new - reserve, old - _DETOUR_WORDS):
+                if not end.has_laid_trail and not self._is_covered(end, new - reserve):
                     raise BreachError("it goes on although no enclosing call may wipe that deep")
                 continue
             check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, new - RED_ZONE))
-            if not self._may_skip_wipe(end, old - RED_ZONE, old - _DETOUR_WORDS):
+            if not self._is_covered(end, old - RED_ZONE):
                 check_clean(end, ZERO, new - _DETOUR_WORDS, self._settings)
 
     def _starts(self, processors: Sequence[ProcessorKind], start: int, copied: int) -> Iterator[SymbolicState]:
@@ -208,23 +208,24 @@ class Theorems:
             if entry.inside_call is not InsideCall.WIPE:
                 state.assume(world.is_from_outside)
             with _on(state.processor.name):
-                world.expect(state.processor, world.deepest, has_signals=False)
+                world.expect(state.processor, has_signals=False)
                 results = []
                 for end in self._run(state):
                     if end.place != BASE + entry.real:
                         raise BreachError("it does not reach its function")
-                    lower = check_arguments(end, top, copied, (R11,) if is_frameless else (R11, RBP))
+                    free = (R10, R11) if entry.frees_r10 else (R11,)
+                    lower = check_arguments(end, top, copied, free if is_frameless else (*free, RBP))
                     if is_frameless and lower:
                         raise BreachError("it changes rsp")
-                    frame = self._frame(end, floor).address if entry.strategy.has_tracked_frame else None
+                    frame = self._frame(end, floor) if entry.strategy.has_tracked_frame else None
                     arguments_end = top - 8 if is_frameless else top - lower + copied
                     results.append((end, world.after_function(end, floor, arguments_end, frame)))
             yield from results
 
-    def _frame(self, state: SymbolicState, floor: Sum) -> TrackedFrame:
-        frame = TrackedFrame.at(state, state.general[RBP])
-        is_sound = every(frame.is_frame, equal(frame.floor, floor), equal(frame.address, self._world.top - LINKAGE))
-        state.require(is_sound, "its frame is not sealed with its floor")
+    def _frame(self, state: SymbolicState, floor: Sum) -> Sum:
+        frame = state.general[RBP]
+        is_stored = (equal(stored, floor) for stored in (state.read(frame - FLOOR, 8), *state.floors))
+        state.require(every(equal(frame, self._world.top - LINKAGE), *is_stored), "it does not store its floor")
         return frame
 
     def _once(self, code: Hashable, returned: Returned, clearing: Clearing | None, copied_back: int = 0) -> None:
@@ -265,16 +266,31 @@ class Theorems:
                     )
         self._proved.add(key)
 
-    def _inner_frame(self, entered: SymbolicState, copied: int, reserve: Sum, free: Sequence[int]) -> None:
-        world, top = self._world, self._world.top
+    def _inner_frame(
+        self, entered: SymbolicState, mark: Mark, reserve: Sum, free: Sequence[int], destination: Destination
+    ) -> None:
+        world, top, copied = self._world, self._world.top, mark.copied or 0
         lower = check_arguments(entered, top, copied, (RBP, *free))
-        floor = TrackedFrame.at(entered, entered.general[RBP]).floor
+        back = entered.read(entered.general[RSP], 8)
+        if destination.has_own_frame:
+            if (back - BASE).terms or (back - BASE).constant not in self._explorer.instance:
+                raise BreachError("its function does not return to its trampoline")
+            return
+        floor = entered.read(entered.general[RBP] - FLOOR, 8)
+        # The enclosing call wipes its own tripwire, which the mark may have moved before it gave up.
+        entered.floors = tuple(each for each in entered.floors if each == floor)
+        entered.stack = tuple(each for each in entered.stack if not self._moves_tripwire(each))
         frame = self._frame(entered, floor)
         entered.require(at_least(top - lower - reserve, floor), "its frame reserves too little")
-        returned = world.after_function(entered, floor, top - lower + copied, frame.address)
-        back = returned.state.place = entered.read(entered.general[RSP], 8)
+        returned = world.after_function(entered, floor, top - lower + copied, frame)
+        returned.state.place = back
         returned.state.general[RSP] += 8
-        self._once((back, copied), returned, None, copied)
+        self._once((back, copied), returned, None, copied if mark.is_counted else 0)
+
+    @staticmethod
+    def _moves_tripwire(write: Write) -> bool:
+        """Only that write goes to an address that was read from the hints."""
+        return not write.is_secret and any(variable.serial for variable in write.low.variables)
 
     def _check_destination(self, state: SymbolicState, destination: Destination) -> None:
         slot = None if destination.slot is None else self._explorer.semantics.load(state, BASE + destination.slot, 8)
@@ -287,34 +303,17 @@ class Theorems:
         if not is_right:
             raise BreachError("it does not reach its destination")
 
-    def _may_skip_wipe(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
-        return not self._settings.distrusts_hints and self._is_covered(state, lowest, above)
+    def _is_covered(self, state: SymbolicState, lowest: Sum) -> bool:
+        """The running call has a floor as low as this, as a signed number."""
+        return any(state.proves(either(at_least(lowest, floor), at_least(floor, WORD // 2))) for floor in state.floors)
 
-    def _is_covered(self, state: SymbolicState, lowest: Sum, above: Sum | None = None) -> bool:
-        """A frame that a hint led to has a seal that adds up, and a floor as low as this."""
-        for hint in state.hints[:_LOOKUPS]:
-            frame = TrackedFrame.at(state, hint)
-            is_low = either(at_least(lowest, frame.floor), at_least(frame.floor, WORD // 2))  # as a signed number
-            if state.proves(every(frame.adds_up, is_low, at_least(hint, above or state.general[RSP] - OWN_WORDS))):
-                return True
-        return False
-
-    def _check_marked(self, state: SymbolicState, reserve: Sum, must_cover: bool) -> None:
+    def _check_marked(self, state: SymbolicState, reserve: Sum, mark: Mark | None) -> None:
         top = self._world.top
-        if must_cover and not self._is_covered(state, top - reserve):
+        wipes_later = mark is None or (mark.copied is None and state.has_laid_trail)
+        if not wipes_later and not self._is_covered(state, top - reserve):
             raise BreachError("it goes on although no enclosing call may wipe that deep")
         check_writes(state, within(ANY_BYTE, top - OWN_WORDS, top - 8), *self._lowering(state, top - 8 - reserve))
 
     def _lowering(self, state: SymbolicState, wanted: Sum) -> list[Statement]:
-        """Checks what a mark did to a frame, and gives where it may have written for that."""
-        hint = next(filter(state.has_written_through, state.hints), None)
-        if hint is None:
-            return []
-        old = self._world.frames[hint]
-        new = TrackedFrame.at(state, old.address)
-        is_lower = within(new.floor, old.address - FURTHEST_FLOOR, old.floor + 1)
-        state.require(every(old.is_frame, new.is_frame, is_lower), "it may raise a floor, or lower an unsealed one")
-        return [
-            within(ANY_BYTE, old.address - FRAME_SIZE, old.address),
-            within(ANY_BYTE, wanted - _TRIPWIRE, old.floor),
-        ]
+        """Where a mark may have written, to move the tripwire."""
+        return [within(ANY_BYTE, wanted - _TRIPWIRE, floor) for floor in state.floors]

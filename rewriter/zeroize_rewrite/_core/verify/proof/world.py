@@ -7,6 +7,7 @@ from zeroize_patches.specs import Settings
 
 from zeroize_rewrite._core.verify.breach import BreachError
 
+from .contracts import Floors
 from .paths import Explorer
 from .semantics import AREA_WITH_TILES, LARGEST_AREA, register_area
 from .state import BASE, HIGHEST_ADDRESS, RED_ZONE, RSP, Flags, ProcessorKind, SymbolicState, Write, secret_registers
@@ -18,12 +19,12 @@ from .terms import (
     Sum,
     at_least,
     either,
-    equal,
     every,
     negation,
     remainder,
     shared_solver,
     unknown,
+    within,
 )
 
 PROCESSORS = (
@@ -38,38 +39,16 @@ PROCESSORS = (
 SCRATCH = (0, 1, 2, 6, 7, 8, 9, 10, 11)
 LINKAGE = 16  # the return address and rbp
 # A tracked frame, in bytes below its address.
-FLOOR, SEAL, CANARY, FRAME_SIZE = 8, 16, 24, 48
-CANARY_VALUE = -0x3D71A94B
+FLOOR, FRAME_SIZE = 8, 48
 FURTHEST_FLOOR = 1 << 30  # below its frame
 # The kernel aligns the register area to 64 bytes, always writes its first 416, and puts rt_sigframe below it.
 _AREA_ALIGNMENT, _ALWAYS_WRITTEN, _SIGFRAME = 64, 416, 456
 _LOWEST_STACK = 1 << 16  # Linux maps nothing below this
-# How far a call may start below a floor that it takes over, and a search for signal frames may look beyond the last.
+# How far a call may start below a trail that it follows, and a search for signal frames may look beyond the last.
 _BELOW_OTHER_FLOOR, _BEYOND_SIGNALS = 64, 1024
 
 _FLOOR_DEPTH = unknown("how far a floor lies below its frame", 0, FURTHEST_FLOOR)
 RETURN_ADDRESS = unknown("the return address", 0, HIGHEST_ADDRESS)
-
-
-class TrackedFrame(NamedTuple):
-    """The words of what may be a tracked frame."""
-
-    address: Sum
-    floor: Sum
-    seal: Sum
-    canary: Sum
-
-    @classmethod
-    def at(cls, state: SymbolicState, address: Sum) -> "TrackedFrame":
-        return cls(address, *(state.read(address - offset, 8) for offset in (FLOOR, SEAL, CANARY)))
-
-    @property
-    def adds_up(self) -> Statement:
-        return equal(remainder(self.floor + self.seal + self.address, WORD), 0)
-
-    @property
-    def is_frame(self) -> Statement:
-        return every(self.adds_up, equal(remainder(self.canary, WORD), CANARY_VALUE % WORD))
 
 
 class Returned(NamedTuple):
@@ -94,7 +73,6 @@ class World:
         self.deepest = unknown("the deepest", _LOWEST_STACK + settings.handler_allowance, HIGHEST_ADDRESS)
         self.top = self.deepest  # the caller's rsp before its call
         self.given = TRUE  # of the parameters
-        self.frames: dict[Sum, TrackedFrame] = {}  # as each hint's was when the hint was read
 
     def use(self, parameters: Mapping[str, Sum], depth: Sum, given: Statement = TRUE) -> None:
         self.given = given
@@ -119,6 +97,12 @@ class World:
         return every(at_least(RETURN_ADDRESS, BASE + code.image.start + 1), at_least(BASE + code.end, RETURN_ADDRESS))
 
     @property
+    def is_not_from_a_frame(self) -> Statement:
+        """A mark may otherwise lower the floor of the frame on rbp, which only emulation checks."""
+        low, high = (BASE + self.explorer.code.bookkeeping[name] for name in ("tracked_frames", "frameless_code"))
+        return negation(within(RETURN_ADDRESS, low, high + 1))
+
+    @property
     def is_from_outside(self) -> Statement:
         image = self.explorer.code.image
         end = image.end + -image.end % 4096
@@ -129,21 +113,11 @@ class World:
         area = AREA_WITH_TILES if processor.has_amx else LARGEST_AREA
         return area + _AREA_ALIGNMENT + _SIGFRAME + self.settings.handler_allowance
 
-    def expect(self, processor: ProcessorKind, lowest_floor: Sum, has_signals: bool, in_use: int = 0) -> None:
-        """In the next runs, words that pass for a frame are one, and lie clear of `in_use` bytes below the top."""
-
-        def on_hint(state: SymbolicState, hint: Sum) -> None:
-            frame = self.frames[hint] = TrackedFrame(hint, state.fresh(False), state.fresh(False), state.fresh(False))
-            for offset, word in zip((FLOOR, SEAL, CANARY), frame[1:], strict=True):
-                state.stack += (Write(hint - offset, hint - offset + 8, word, is_reading=True),)
-            is_real = every(
-                at_least(frame.floor, lowest_floor),
-                at_least(hint - FRAME_SIZE, frame.floor),
-                either(at_least(hint - FRAME_SIZE, self.top), at_least(self.top - in_use, hint)),
-            )
-            state.assume(either(negation(frame.is_frame), is_real))
-
-        self.explorer.semantics.on_hint = on_hint
+    def expect(
+        self, processor: ProcessorKind, has_signals: bool, own_floor: Sum = ZERO, may_follow_trail: bool = False
+    ) -> None:
+        """Sets the explorer up for the next runs."""
+        self.explorer.semantics.floors = Floors(self.deepest, own_floor, may_follow_trail)
         self.explorer.semantics.lowest_magic = self.deepest if has_signals else None
         self.explorer.landmarks = (self.deepest - _BELOW_OTHER_FLOOR, self.lowest_of_all(processor))
 
@@ -184,7 +158,7 @@ class World:
         general, state.others = secret_registers("function")
         for number in SCRATCH:
             state.general[number] = general[number]
-        state.flags, state.hints, state.compared, state.calls, state.unknowns = Flags("unknown"), (), (), 0, 0
+        state.flags, state.floors, state.compared, state.calls, state.unknowns = Flags("unknown"), (), (), 0, 0
         state.facts = frozenset()
         state.assume(self.given, at_least(lowered, self.deepest))
         if frame is not None:
@@ -199,16 +173,16 @@ class World:
 
         state = start.fork()
         state.stack += wires
-        self.expect(processor, floor, has_signals=False)
+        self.expect(processor, has_signals=False, own_floor=floor)
         yield Circumstance("", state, floor - (self.signal_room(processor) if heeds_signals else 0), ZERO)
 
         if heeds_signals and not processor.has_amx:
-            self.expect(processor, floor, has_signals=True)
+            self.expect(processor, has_signals=True, own_floor=floor)
             yield Circumstance(", after a signal", self._after_signal(returned), lowest, ZERO)
 
         state = start.fork()
         state.stack += (Write(ZERO, floor, None, is_given=True),)
-        self.expect(processor, self.deepest, has_signals=True)
+        self.expect(processor, has_signals=True, own_floor=floor, may_follow_trail=True)
         yield Circumstance(", with anything below its floor", state, lowest, floor)
 
     def _after_signal(self, returned: Returned) -> SymbolicState:

@@ -1,4 +1,4 @@
-"""Runs a mark of --distrust-hints where a hint does lead to a frame, which must not spare it a wipe of its own."""
+"""Runs a mark while two calls are open and the trail is full, so that it must wipe for itself."""
 
 from zeroize_analysis.facts import MARK_STACK
 from zeroize_analysis.x86_64.decode import RBP, RSP
@@ -7,7 +7,7 @@ from zeroize_patches.x86_64.abi import RED_ZONE
 
 from .breach import BreachError
 from .call_paths import CallPath
-from .inner_paths import check_same, start_path
+from .inner_paths import as_left, check_same, start_path
 from .trampoline_emulator import BASE
 from .trial import Trial, expect
 
@@ -33,7 +33,8 @@ def as_call(trial: Trial, path: CallPath, mark: Mark, inside: int, returns: bool
         if not returns:
             return trial.leave_body()
         emulator.set_general({RSP: rsp + 8})
-        emulator.on_arrival = come_back
+        as_left(emulator, path)
+        emulator.on_arrival, emulator.on_first_store = come_back, None
         return emulator.go(emulator.memory.word(rsp))
 
     def come_back(at: int) -> None:
