@@ -35,9 +35,9 @@ BREAKS = {
     "AVX on SSE2": (registers, "finish", "xorps xmm9, xmm9", "vpxor xmm9, xmm9, xmm9", {}, "does not exist"),
     "store below rsp": (wipe, "wipes", "mov rsp, r8", "", {}, "below the red zone"),
     "unmarkable tripwire": (wipe, "wipes", r"(r11 - 2696\]\n\s*)jne \S+", r"\1xor r10d, r10d", {}, "after a signal"),
-    "mark that does nothing": (marks, "mark", r"jb @mark_slowly", "clc", {}, "left dirty"),
+    "mark that does nothing": (marks, "mark", r"jb @mark_slowly\n", "clc\n", {}, "no frame of its own"),
     "mark that trusts no frame": (marks, "mark", r"(find_floor.none:\s*)stc", r"\1xor ecx, ecx", {}, "left dirty|own"),
-    "mark with no floor to read": (frames, "claim", r"lock cmpxchg .*", "", {}, "changes rsp|left dirty"),
+    "mark with no floor to read": (frames, "claim", r"lock cmpxchg .*", "cmp eax, eax", {}, "changes rsp|left dirty"),
     "mark whose frame clobbers": (inner_frames, "leaving", "pop r9", "pop r8", {}, "changes r9"),
     "mark whose frame stays dirty": (inner_frames, "leaving", "call @erase", "", {}, "left dirty"),
     "raised rsp without the wipe for its mark": (
@@ -67,7 +67,14 @@ BREAKS = {
     "system call": (tripwire, "arm", "arm.done:", SYSTEM_CALL, {}, "makes a system call"),
     "stub that clobbers": (stubs, "stub", "jmp @frame", "xor r9d, r9d\njmp @frame", {}, "changes r9"),
     "mark whose frame is too small": (inner_frames, "inner_frame", r"- 8\], r11d", "- 8], 8", {}, "left dirty"),
-    "unbelieved mark that trusts": (marks, "mark", r"jae @find_floor.none", "shl rax, 16\nshr rax, 16", {}, "no frame"),
+    "unbelieved mark that trusts": (
+        marks,
+        "mark",
+        r"jae @find_floor.none",
+        "shl rax, 16\nshr rax, 16",
+        {},
+        "left dirty",
+    ),
     "unbelieved mark that piles up": (marks, "mark", r"@tracked_frames", "@frameless_code", {}, "changes rsp"),
     "unbelieved mark without a trail": (trail, "routines", r"mov dword ptr \[rsi \+ rax\], edi", "", {}, "left dirty"),
     "unbelieved mark without a wipe": (

@@ -17,8 +17,8 @@ _WORDS_A_ROUND = 8
 DETOUR_BYTES = RED_ZONE + 32
 _SAVED = ("rax", "rcx", "rdx", "rsi", "r11")
 _DEPTH = 8 + 8 * len(_SAVED)  # from rsp to the pushed size, once those are saved
-# The return addresses of the routines that `move_rsp` calls lie this far past what the library reserves for a detour.
-_PAST_DETOUR = 32
+# That, and what `move_rsp` and the routines that it calls put below it.
+LEAST_BELOW_RSP = DETOUR_BYTES + 96
 # A hint further below than this may be one that nobody owns, so `mark` must look at it.
 _QUICK_REACH = 1 << 24
 
@@ -332,7 +332,6 @@ def move_rsp() -> str:
         jbe @move_rsp.raising
         mov r11, {new}
         sub r11, {reserve}
-        sub r11, {_PAST_DETOUR}
         call @find_floor
         jb @move_rsp.unbelieved
         call @lower_floor

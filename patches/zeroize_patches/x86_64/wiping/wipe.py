@@ -26,9 +26,14 @@ _STORES_A_ROUND = 4
 _BIAS = 0x2000
 
 
-def overshoot(step: int) -> int:
+def _stores_a_round(is_limited: bool) -> int:
+    """A hard limit on the stack has no room for a longer round."""
+    return 1 if is_limited else _STORES_A_ROUND
+
+
+def overshoot(step: int, is_limited: bool) -> int:
     """The most that a wipe adds by rounding to the grain, to a store and to a round of the loop."""
-    return GRAIN + max(step, GRAIN) * (1 + _STORES_A_ROUND)
+    return GRAIN + max(step, GRAIN) * (1 + _stores_a_round(is_limited))
 
 
 def wipe_label(step: int, has_avx: bool) -> str:
@@ -102,7 +107,7 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
     narrow = min(step, 16)
     unaligned_top = "\n".join(_store(narrow, has_avx, f"rbp - {n}", False) for n in range(narrow, step + 1, narrow))
     check, check_paths = signal_check(name, settings)
-    round_size = step * _STORES_A_ROUND
+    round_size = step * _stores_a_round(settings.most_below is not None)
     loop_stores = "\n".join(
         _store(step, has_avx, f"rcx + {_BIAS + round_size - n}") for n in range(step, round_size + 1, step)
     )

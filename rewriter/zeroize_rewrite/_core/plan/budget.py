@@ -59,9 +59,9 @@ def plan_budget(options: Options, handler_allowance: int) -> Budget:
     return Budget("ignore", min(SLACK, room), room, 0)
 
 
-def _frame_bytes(step: int) -> int:
+def _frame_bytes(step: int, is_limited: bool = True) -> int:
     """A tracked frame with its return address and rbp, and what the wipe rounds up."""
-    return frames.SIZE + 16 + overshoot(step)
+    return frames.SIZE + 16 + overshoot(step, is_limited)
 
 
 def _margin(handler_allowance: int) -> int:
@@ -87,4 +87,4 @@ def extra_stack(entry: Trampoline, unused: int, is_tracked: bool, settings: Sett
         below += WIDEST_GAP
     copies_to_private_stack = entry.isolated is not None and entry.isolated.caller_stack_call is None
     copy = 0 if copies_to_private_stack else copy_area(entry.copied)
-    return unused + entry.headroom + _frame_bytes(settings.step) + copy + below
+    return unused + entry.headroom + _frame_bytes(settings.step, settings.most_below is not None) + copy + below

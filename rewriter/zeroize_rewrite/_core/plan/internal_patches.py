@@ -26,6 +26,7 @@ from zeroize_patches.specs import (
     ToStandIn,
     WrapStrategy,
 )
+from zeroize_patches.x86_64.wiping.marks import LEAST_BELOW_RSP
 
 from .analysed import AnalysedLibrary
 from .callbacks import CallerStackCalls, PointerCalls, place_pointer_calls
@@ -222,7 +223,7 @@ class InternalPatchPlanner:
                 continue
             below = self._depths.reserves.functions[function.address].below_marks
             for site in (*function.marked_writes, *function.releases):
-                reserve = max(below, found[site].reserve if site in found else 0)
+                reserve = max(below, found[site].reserve if site in found else LEAST_BELOW_RSP)
                 found[site] = RspWrite(reserve, room.needs_flags(site))
         return found
 

@@ -58,7 +58,8 @@ def call_paths(manifest: Manifest) -> Iterator[CallPath]:
             yield CallPath(name, code + offset, BASE + route.target, stub.mark, stub.jump)
         elif isinstance(route, ThroughSlot):
             is_ours = route.target in trampolines
-            if is_ours:
+            goes_to_plt = route.slot in own_slots and route.plt is not None and not stub.hands_over
+            if is_ours and not goes_to_plt:
                 filled = own_slots.get(route.slot, trampolines[route.target])
                 fill, target = _filling(route.slot, BASE + filled), BASE + route.target
                 yield CallPath(name, code + offset, target, stub.mark, stub.jump, keeps_r11=False, prepare=fill)

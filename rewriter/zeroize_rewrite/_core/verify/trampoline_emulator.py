@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 import unicorn
@@ -13,7 +14,7 @@ from zeroize_analysis.x86_64.decode import RSP, Decoder, Operation, operation
 from zeroize_patches.x86_64 import domains
 from zeroize_patches.x86_64.abi import PAGE, RED_ZONE
 from zeroize_patches.x86_64.memory import HINT_BITS, IS_FULL_AT
-from zeroize_patches.x86_64.wiping.hints import GRANULE, GUEST
+from zeroize_patches.x86_64.wiping.hints import GRANULE
 
 from zeroize_rewrite._core.emulate.cpu import BREAKPOINT, GENERAL, MODELLED, RIP, TRAP, Cpu
 from zeroize_rewrite._core.emulate.endings import StoppedError
@@ -31,6 +32,7 @@ STACK_TOP = 0x7FFF_0000_0000
 KEY = 3
 KEY_BITS = 3 << 2 * KEY
 _STACK_SIZE = 1 << 26
+_STACK_BOTTOM = STACK_TOP - _STACK_SIZE
 _ABOVE = 32 * PAGE  # for the most stack arguments that a policy can declare
 _MAX_INSTRUCTIONS = 20_000_000
 _TIMEOUT_TRAPS = 2_000_000
@@ -42,6 +44,12 @@ class Others(Enum):
     NONE = auto()
     OPEN = auto()
     OPEN_WITH_FULL_TRAIL = auto()
+
+
+@cache
+def _hints(others: Others) -> bytes:
+    floors = range(_STACK_BOTTOM, STACK_TOP, GRANULE)
+    return struct.pack(f"<{len(floors)}Q", *(0 if others is Others.NONE else floor for floor in floors))
 
 
 def added_code(image: Image, start: int) -> dict[int, Instruction]:
@@ -99,11 +107,9 @@ class TrampolineEmulator(Cpu):
         self.has_key = True
 
     def open_calls(self, hints: int, others: Others) -> None:
-        """Forgets what earlier runs left open. Another call is counted in every granule of the stack."""
-        guests = 0 if others is Others.NONE else 1
+        """Forgets what earlier runs left open. Each other call owns one granule of the stack."""
         self.memory.set_word(BASE + hints + IS_FULL_AT, others is Others.OPEN_WITH_FULL_TRAIL)
-        first, last = ((at // GRANULE) % (1 << HINT_BITS) for at in (STACK_TOP - _STACK_SIZE, STACK_TOP - 1))
-        self.memory.write(BASE + hints + 8 * first, struct.pack("<6xH", guests * GUEST) * (last - first + 1))
+        self.memory.write(BASE + hints + 8 * (_STACK_BOTTOM // GRANULE % (1 << HINT_BITS)), _hints(others))
 
     def stop_at(self, address: int, original: int) -> None:
         """Count coming to this added code as coming to the library's instruction that it copies. Before any run."""
