@@ -124,6 +124,20 @@ def packing_of(path: Path, name: str | None = None) -> Packing | None:
         return _of_script(file) if _is_script(name or path.name, head) else _by_name(name or path.name, head)
 
 
+def packed_gap(path: Path) -> str | None:
+    """For a program or a script that is run as it is. A zip archive of scripts and data is no gap."""
+    packing = packing_of(path)
+    if packing and packing.format == "zip":
+        with suppress(zipfile.BadZipFile, zlib.error, RuntimeError, EOFError), zipfile.ZipFile(path) as archive:
+            heads = (archive.open(member).read(HEAD_BYTES) for member in archive.infolist())
+            if not any(head.startswith(ELF_MAGIC) or _by_head(head) for head in heads):
+                return None
+    if packing is None:
+        return None
+    advice = _UNPACK_IT if packing.advice == _ON_ITS_OWN else packing.advice
+    return f"{path.name} is {packing.what}, and what it unpacks was not examined; {advice}"
+
+
 def is_tar(head: bytes) -> bool:
     """The oldest form has no mark but its checksum."""
     if head[257:262] == b"ustar":

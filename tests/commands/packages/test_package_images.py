@@ -210,6 +210,18 @@ def test_an_allocator_inside_a_program_is_a_gap_unless_that_is_dropped(command, 
     command(stock, "--no-heap-wipe", "-o", "unwiped")
 
 
+def test_an_allocator_with_symbols_is_wiped_in_an_image(command, binaries):
+    source = '#include "own_allocator.c"'
+    server = binaries.compile(source, "-fno-builtin", "-w", "-l:libtcmalloc_minimal.a", "-lstdc++", "-lm")
+    layout = Layout()
+    stock = layout.finish(layout.image({"lib/ld-musl-x86_64.so.1": b"", "bin/server": program(server.read_bytes())}))
+    command(stock, "-o", "out")
+    before, after = (
+        subprocess.check_output(each).split()[1::2] for each in (server, unpack("out", "after") / "bin/server")
+    )
+    assert b"0" not in before and after == [b"0"] * len(before)
+
+
 def test_the_heap_wipe_is_left_out_where_it_cannot_load(command, binaries):
     layout = Layout()
     assert "heap is not wiped: it has neither" in command(

@@ -214,3 +214,11 @@ def test_status_sees_packed_crypto_that_came_later(command, binaries):
 def test_an_image_in_the_dir_form_is_refused(command):
     stock = packing.unpacked("in", {"version": b"Directory Transport Version: 1.1\n", "manifest.json": b"{}"})
     assert "skopeo copy dir:" in command(stock, code=2)
+
+
+def test_app_names_what_a_program_unpacks(command, binaries, stub):
+    library = saved("v.so", binaries.vendor).absolute()
+    for name in ("one-file", "makeself.run", "with-zip"):
+        program = saved(name, OPENED[name](binaries.vendor, stub)).absolute()
+        assert "what it unpacks was not examined" in command("app", program, library, "-o", f"{name}.app", code=1)
+    command("app", saved("data", stub + zipped({"a.txt": b"a"})).absolute(), library, "-o", "data.app")

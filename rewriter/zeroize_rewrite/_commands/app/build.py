@@ -13,6 +13,7 @@ from zeroize_rewrite._batch.rewriter import BatchRewriter, Job, Refused, gaps_in
 from zeroize_rewrite._batch.settings import Use
 from zeroize_rewrite._batch.survey import check_user_files, is_hardened, options_for_each
 from zeroize_rewrite._core.options import Options
+from zeroize_rewrite._core.packed import packed_gap
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.app import AppRecord, LibraryCopy
 from zeroize_rewrite._reports.documents import render
@@ -21,7 +22,7 @@ from zeroize_rewrite._reports.model import Report
 from zeroize_rewrite._reports.text import printable_path
 from zeroize_rewrite._system.linking import LinkedFile
 
-from .files import find_file
+from .files import find_file, find_path
 from .folder import COPIES, REPORTS, check_folder, copy_path, mirror_height, write_folder
 from .launch import plan_launch
 from .launcher import REQUIRED
@@ -50,6 +51,8 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     if request.pid is not None:
         running, gaps = files_of_process(request.pid)
         library_path, preloads = (process_variable(request.pid, name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD"))
+    started = [*map(find_path, request.files), *(file.path for file in running)]
+    gaps += dict.fromkeys(filter(None, map(packed_gap, started)))
     library_path = ":".join(part for part in library_path.split(":") if not folder_of(Path(part)))
     found = survey(named, running, request.adds, request.drops, library_path, preloads, progress)
     launch = plan_launch(found.orders, [choice.library for choice in found.chosen])

@@ -11,12 +11,17 @@ from zeroize_rewrite._system.locate import search
 _MOST_INTERPRETERS = 5  # as Linux allows
 
 
-def find_file(name: str) -> LinkedFile:
-    """`name` is a path, a command or a library's name. For a script, the result is its interpreter."""
+def find_path(name: str) -> Path:
+    """`name` is a path, a command or a library's name."""
     found = name if "/" in name or os.path.isfile(name) else shutil.which(name) or search(name)
     if found is None:
         raise InputError(f"{name}: no such file here, on PATH or in the loader's folders; give its path")
-    path = Path(found)
+    return Path(found)
+
+
+def find_file(name: str) -> LinkedFile:
+    """For a script, the result is its interpreter."""
+    path = find_path(name)
     for _ in range(_MOST_INTERPRETERS):
         head = read_head(path)
         if not head.startswith(b"#!"):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from zeroize_rewrite._batch.allocators import Allocators
+from zeroize_rewrite._batch.allocators import Allocators, wipes_own_free
 from zeroize_rewrite._batch.heap_wipe import ALLOCATOR, WIPE, wipe_module
 from zeroize_rewrite._batch.settings import PLACE
 from zeroize_rewrite._batch.substitute import for_each_platform
@@ -42,7 +42,7 @@ class HeapUsers:
         if file.is_program and any(needed.startswith(("libasan.", "libclang_rt.asan")) for needed in file.needed):
             self.sanitized.append(name)
         if "free" in file.defines and file.is_program:
-            self.with_own_free.append(name)
+            self.with_own_free += [name] if is_dropped or not wipes_own_free(file) else []
         elif file.defines.issuperset(ALLOCATOR) and can_be_replaced(file) and "malloc_debug" not in name:
             self.allocators.append(name)
 
@@ -98,7 +98,7 @@ def _add_limits(wipe: HeapWipe, users: HeapUsers, environment: dict[str, str]) -
             wipe.gaps.append(
                 f"the image sets {variable.name}, so {profile.unwiped} are freed unwiped; set it to {variable.value}"
             )
-    wipe.gaps += users.in_kept_files.gaps()
+    wipe.gaps += users.in_kept_files.gaps(users.in_kept_files.needing_copies())
     # The user drops what the service never runs.
     wipe.notes += [f"in a dropped file, {text}" for text in users.in_dropped_files.gaps()]
     if users.with_own_free:
