@@ -36,9 +36,6 @@ def write_app(command, site, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(build, "write_folder", lambda *arguments: calls.append(arguments))
         command(*APP)
-    _, record, launch, contents, _ = calls[0]
-    modules = folder._modules(Path("out"), record.copies, launch, contents)
-    monkeypatch.setattr(folder, "_modules", lambda *_: modules)  # assembling them is most of the time
 
     def write():
         folder.check_folder(Path("out"))

@@ -70,10 +70,10 @@ BREAKS = {
     "unbelieved mark that trusts": (
         marks,
         "mark",
-        r"jae @find_floor.none",
-        "shl rax, 16\nshr rax, 16",
+        r"sub rcx, rax  ",
+        "shl rax, 16\nshr rax, 16\nsub rcx, rax",
         {},
-        "left dirty",
+        "no frame of its own",
     ),
     "unbelieved mark that piles up": (marks, "mark", r"@tracked_frames", "@frameless_code", {}, "changes rsp"),
     "unbelieved mark without a trail": (trail, "routines", r"mov dword ptr \[rsi \+ rax\], edi", "", {}, "left dirty"),

@@ -1,8 +1,12 @@
 """What a library does as it loads, so that its own calls and its group's cost little. runtime/linking has the C."""
 
+import struct
+
 from zeroize_patches.specs import Group, OwnSlots
 
 from .wiping.trampolines import entry_label
+
+OWN_SLOT = struct.Struct("<III")  # struct own_slot
 
 
 def group_record(group: Group) -> str:

@@ -9,6 +9,7 @@ from zeroize_analysis.errors import CorruptError
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.assembler import branch
 from zeroize_patches.x86_64.audit import guard, layout, probes
+from zeroize_patches.x86_64.linking import OWN_SLOT
 from zeroize_patches.x86_64.wiping.inner_frames import HAND_OVER_PADDING
 
 from zeroize_rewrite._core.patch.editor import Editor
@@ -54,6 +55,10 @@ def instrument(
             jump_away(editor, call, _CALL_BYTES, probe, "audit")
     if library.hand_over is not None:
         jump_away(editor, library.hand_over, HAND_OVER_PADDING, editor.address(probes.SEE_THROUGH), "audit")
+    for row in library.own_slot_rows:  # the loader now fills the slot with the probe
+        slot, trampoline, function = OWN_SLOT.unpack(image.read(row, OWN_SLOT.size))
+        if trampoline in destinations:
+            editor.edits.put(row, OWN_SLOT.pack(slot, destinations[trampoline][0], function), "audit")
     for cell, function in cells.items():
         repoint(editor, cell, editor.address(guard.loader_label(function)))
     for index, function in resolvers.items():

@@ -13,6 +13,7 @@ from zeroize_analysis.program.pipeline import function_names
 from zeroize_analysis.x86_64.scan import scan_address_loads
 from zeroize_patches.specs import Settings, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import ANYTHING, Results
+from zeroize_patches.x86_64.linking import OWN_SLOT
 from zeroize_patches.x86_64.wiping import tripwire
 from zeroize_patches.x86_64.wiping.trampolines import LINKAGE, wipe_length
 
@@ -56,6 +57,7 @@ class WatchedLibrary:
     added_code: int | None = None  # what hardening added is not guarded; all the code that it leads to is
     # Where only a part of the file is hardened: its routine that tells whether a call comes from inside that part.
     boundary_test: int | None = None
+    own_slot_rows: range = range(0)  # by which a hardened library tells that one of its own slots is not interposed
 
 
 def unlisted(name: str, address: int) -> WatchedEntry:
@@ -123,7 +125,10 @@ def _hardened(path: Path, image: Image, options: Options, manifest: Manifest) ->
         return WatchedLibrary(path, image, frames, True, watched, {}, notes, unwatchable, boundary_test=test)
     hand_over = None if manifest.hand_over is None else manifest.code + manifest.hand_over
     loads = _address_loads(image, {each.target for each in watched})
-    return WatchedLibrary(path, image, frames, True, watched, loads, notes, unwatchable, hand_over, manifest.code)
+    first = manifest.code + (manifest.own_slot_rows or 0)
+    rows = range(first, first + OWN_SLOT.size * len(manifest.own_slots.targets), OWN_SLOT.size)
+    added = hand_over, manifest.code, None, rows
+    return WatchedLibrary(path, image, frames, True, watched, loads, notes, unwatchable, *added)
 
 
 def _not_watched(names: list[str], obstacle: str) -> str:

@@ -221,6 +221,7 @@ class _ManifestRecord:
     ways_out: int | None = None
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
+    own_slot_rows: int | None = None
     bookkeeping: Bookkeeping | None = None
     version: Literal[3] = 3
 

@@ -98,6 +98,7 @@ class Manifest:
     callback_sites: tuple[tuple[int, CallbackSite], ...] = ()
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
+    own_slot_rows: int | None = None  # the offset of their table, with the slot, trampoline and function of each
     bookkeeping: Bookkeeping | None = None  # None if it is outdated
     outside_code: int | None = None  # where the added code starts that counts as outside the file
     # Why the file should be hardened again. Its added code keeps to another protocol, and is not emulated or proved.

@@ -128,6 +128,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         cleanups=additions.cleanups,
         bare_targets=additions.bare_targets,
         hooks=additions.hooks,
+        own_slot_rows=places.get("own_slots"),
         bookkeeping=Bookkeeping(*(places[name] for name in Bookkeeping._fields)),
         own_slots=additions.own_slots,
         release_wipes=additions.release_wipes,
