@@ -22,6 +22,22 @@ def debian_packages(*names: str) -> Path:
     return cached(f"debian/{names[0]}-{fingerprint(names)}", fill)
 
 
+def debian_unstable_package(name: str) -> Path:
+    """The files of one package from Debian's unstable release, without what it depends on."""
+
+    def fill(state: Path) -> None:
+        mirror = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()[0]
+        keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
+        (state / "sources.list").write_text(f"deb [signed-by={keyring}] {mirror} sid main\n")
+        for folder in ("lists/partial", "sources.list.d"):
+            (state / folder).mkdir(parents=True)
+        run(*_apt_get(state), "update", "--error-on=any")
+        run(*_apt_get(state), "download", f"{name}/sid", cwd=state)
+        run("dpkg-deb", "--extract", *state.glob("*.deb"), state / "root")
+
+    return cached(f"debian/{name}-unstable", fill) / "root"
+
+
 def debian_source(name: str) -> Path:
     """The source of a Debian package, with Debian's patches applied."""
 

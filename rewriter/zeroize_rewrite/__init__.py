@@ -180,10 +180,14 @@ def search(
     after: float | None = None,
     origins: bool = True,
     children: bool = False,
+    unknown_keys: bool = False,
+    learn: bool = False,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Search:
     """Look for secrets in all memory and registers of one of: a running process, a core file, a command."""
     from ._search.run import SearchRequest, run_search
 
-    request = SearchRequest(pid, core, command, secrets, secret_files, keys, keylogs, after, origins, children)
+    request = SearchRequest(
+        pid, core, command, secrets, secret_files, keys, keylogs, after, origins, children, unknown_keys, learn
+    )
     return run_search(request, Progress(progress))

@@ -93,6 +93,11 @@ def _start_of(note: str) -> str:
 def _of_search(report: Search) -> _Sentences:
     yield from (("limits", text) for text in SEARCH_LIMITS)
     yield "limits", "No report holds a secret, so the secrets of two searches are matched by name and not by value."
+    if any(secret.state for secret in report.secrets):
+        yield (
+            "limits",
+            "Only keys that pass through a listed function are learned. Live copies of a key in use do not count.",
+        )
     yield from _notes(report.notes)
 
 

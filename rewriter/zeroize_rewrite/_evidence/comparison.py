@@ -13,6 +13,8 @@ from zeroize_rewrite._reports.vocabulary import MOMENTS
 from .joining import JoinedReports, SidedSearch, base_name, is_same_name
 
 _KEY_LOG_NAME = re.compile(r".*:\d+ ([A-Z][A-Z0-9_]*)", re.DOTALL)
+_FINGERPRINT = re.compile(r", [0-9a-f]{16}\Z")
+_UNKNOWN = "keys that their structure gives away"
 _CALLERS_NAMED = 3
 
 
@@ -62,6 +64,11 @@ class BeforeAndAfter:
                 "After hardening, the program was searched only at its exit, when its clean-up had already run."
             )
 
+    def limits(self) -> Iterator[Claim]:
+        if len(after := self._sides["after"]) == 1:
+            text = "Only one search was made after hardening, and what a program leaves may differ from run to run."
+            yield Claim(f"{text} `zeroize-rewrite check` makes five.", [], [after[0].source.number])
+
     def _totals(self, side: Side) -> tuple[int, int]:
         totals = [counts for row in self.rows if (counts := getattr(row, side))]
         return sum(counts.found for counts in totals), sum(counts.sought for counts in totals)
@@ -79,10 +86,10 @@ class BeforeAndAfter:
             yield f"it did not look for {listed(missed)}"
         held = {pair for search in self._sides["before"] for pair in self._held(search)}
         searched = {
-            (program, _row_name(secret.name))
+            (program, row)
             for search in self._sides["after"]
             for program in set(self._programs(search).values())
-            for secret in search.source.document.secrets
+            for row in sought_rows(search.source.document)
         }
         for program, name in sorted(held - searched):
             yield f"it did not search {program} for {name}"
@@ -149,12 +156,20 @@ def _copies(counts: SecretTally | None) -> int:
 
 def _row_name(secret: str) -> str:
     """Each connection has secrets of its own, and a key's file may be reached by another path."""
+    if _FINGERPRINT.search(secret):
+        return _UNKNOWN if secret.startswith("unknown ") else _FINGERPRINT.sub("", secret)
     from_key_log = _KEY_LOG_NAME.fullmatch(secret)
     return f"TLS {from_key_log[1]}" if from_key_log else secret.rpartition("/")[2]
 
 
+def sought_rows(report: Search) -> list[str]:
+    """The row of each secret. A search for unknown keys that found none has still looked for them."""
+    rows = [_row_name(secret.name) for secret in report.secrets]
+    return rows + [_UNKNOWN] * (report.unknown_keys and _UNKNOWN not in rows)
+
+
 def _counts_by_secret(reports: Sequence[Search]) -> dict[str, SecretTally]:
-    sought = Counter(_row_name(secret.name) for report in reports for secret in report.secrets)
+    sought = Counter(row for report in reports for row in sought_rows(report))
     found = Counter(_row_name(secret.name) for report in reports for secret in report.secrets if secret.finds)
     finds: defaultdict[str, list[SecretFind]] = defaultdict(list)
     for find in (find for report in reports for find in report.finds):

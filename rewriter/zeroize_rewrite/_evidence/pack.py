@@ -49,7 +49,7 @@ def make_pack(sources: Sources) -> Evidence:
         proved=merged(claims["proved"]),
         measured=merged([*map(_searched, test.runs), *claims["measured"]]),
         assumed=merged(claims["assumed"]),
-        limits=merged(claims["limits"]),
+        limits=merged([*test.limits(), *claims["limits"]]),
     )
     return msgspec.convert(_as_plain_text(msgspec.to_builtins(pack)), Evidence)
 

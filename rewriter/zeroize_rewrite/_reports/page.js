@@ -458,6 +458,7 @@ const PLACES_BY_TONE = {
 };
 const placeTone = (place) => Object.keys(PLACES_BY_TONE).find((name) => PLACES_BY_TONE[name].includes(place)) ?? "tracked";
 const pidColumn = { ...number("Process", (row) => row.pid), show: (row) => String(row.pid) };
+const learnedColumns = [column("State", (secret) => secret.state), number("Copies in use", (secret) => secret.held)];
 const amount = (find) => (find.whole ? "whole" : bytes(find.size));
 const callStack = (stack) =>
   lines(stack.map(({ function: name, file, address }) => [
@@ -507,10 +508,11 @@ function findSections(summary) {
 function searchPage() {
   const { secrets, processes, unsearched, exit_status: status } = report;
   const found = count(secrets.filter((secret) => secret.finds).length);
+  const held = secrets.some((secret) => secret.held) ? ", but for the live copies of keys in use" : "";
   const [colour, meaning] = {
     found: ["residue", `${found} of ${count(secrets.length)} secrets still there, whole or in part.`],
     incomplete: ["incomplete", "nothing was found, but the search does not show that nothing is there."],
-    "nothing found": ["clean", "no piece of a secret is in the memory or the registers that were searched."],
+    "nothing found": ["clean", `no piece of a secret is in the memory or the registers that were searched${held}.`],
   }[report.verdict];
   const summary = [
     html("p", {}, html("b", {}, tag(colour, report.verdict)), `: ${meaning}`),
@@ -530,6 +532,7 @@ function searchPage() {
       ]),
       listing("secrets", "Secrets", secrets, [
         column("Secret", (secret) => secret.name), number("Bytes", (secret) => secret.size), number("Finds", (secret) => secret.finds),
+        ...(secrets.some((secret) => secret.state) ? learnedColumns : []),
       ]),
       listing("processes", "Processes", processes, [
         column("Program", (process) => process.program), pidColumn, column("Searched", (process) => MOMENTS[process.moment]),

@@ -24,6 +24,7 @@ PlaceKind = Literal[
     "anonymous memory",
     "dump",  # a plain file of bytes, which does not tell what they were used for
 ]
+KeyState = Literal["in use", "released"]
 Moment = Literal["running", "exit", "core"]
 
 
@@ -33,6 +34,9 @@ class SoughtSecret(msgspec.Struct, frozen=True):
     name: str
     size: int
     finds: int
+    fingerprint: str | None = None  # of a key that was learned, or found by its structure
+    state: KeyState | None = None  # of a learned key, when its process was searched
+    held: int = 0  # copies of a key in use that lie in live memory, and so are no finds
 
 
 class Caller(msgspec.Struct, frozen=True):
@@ -109,3 +113,4 @@ class Search(Envelope, frozen=True, kw_only=True):
     notes: list[str]
     files: list[LoadedFile] = msgspec.field(default_factory=list)
     circumstances: Circumstances | None = None  # for a core, those of the search and not of the process
+    unknown_keys: bool = False  # keys were looked for by their structure too

@@ -5,6 +5,8 @@ from functools import cache
 
 AES_KEY_SIZES = (16, 24, 32)
 _AES_POLYNOMIAL, _AES_AFFINE_CONSTANT = 0x11B, 0x63
+_ROUND_CONSTANTS = (0x01, 0x02, 0x04, 0x08, 0x10, 0x20, 0x40, 0x80, 0x1B, 0x36)
+MIX, INVERSE_MIX = (2, 3, 1, 1), (14, 11, 13, 9)  # the first rows of MixColumns and of its inverse
 # By the length of a traffic secret: its hash, and the key lengths of the cipher suites that use it (RFC 8446, B.4).
 _TLS_SUITES = {32: ("sha256", (16, 32)), 48: ("sha384", (32,))}
 
@@ -21,30 +23,57 @@ def traffic_keys(secret: bytes, label: bytes = b"key") -> list[bytes]:
 
 def aes_round_keys(key: bytes) -> bytes:
     """The whole schedule for encryption, which starts with the key itself (FIPS 197, 5.2)."""
-    box, schedule, constant = _substitution_box(), bytearray(key), 1
-    rounds = len(key) // 4 + 6
+    schedule, rounds = bytearray(key), len(key) // 4 + 6
     for at in range(len(key), 16 * (rounds + 1), 4):
-        word = schedule[-4:]
-        if at % len(key) == 0:
-            word = (word[1:] + word[:1]).translate(box)
-            word[0] ^= constant
-            constant = _times(2)[constant]
-        elif len(key) == 32 and at % 32 == 16:
-            word = word.translate(box)
-        schedule += (int.from_bytes(word) ^ int.from_bytes(schedule[at - len(key) :][:4])).to_bytes(4)
+        schedule += _step(schedule[-4:], schedule[at - len(key) :][:4], at, len(key))
     return bytes(schedule)
+
+
+def aes_key_before(words: bytes, end: int) -> bytes:
+    """Runs a schedule backwards, from as many of its bytes as the key has, which end at offset `end`."""
+    for at in range(end - 4, len(words) - 4, -4):
+        words = _step(words[-8:-4], words[-4:], at, len(words)) + words[:-4]
+    return words
+
+
+def aes_expansion_number(earlier: bytes, last: bytes, word: bytes) -> int | None:
+    """Which of the steps that add a round constant gives `word`, from the last word and one a key's length back."""
+    substituted = (last[1:] + last[:1]).translate(_substitution_box())
+    constant, rest = divmod(int.from_bytes(substituted) ^ int.from_bytes(earlier) ^ int.from_bytes(word), 1 << 24)
+    return None if rest or constant not in _ROUND_CONSTANTS else _ROUND_CONSTANTS.index(constant) + 1
+
+
+def _step(last: bytes | bytearray, other: bytes | bytearray, at: int, key_size: int) -> bytes:
+    """Gives the word at offset `at` from the one a key's length before it, or the other way round."""
+    constant = 0
+    if at % key_size == 0:
+        last, constant = (last[1:] + last[:1]).translate(_substitution_box()), _ROUND_CONSTANTS[at // key_size - 1]
+    elif key_size == 32 and at % 32 == 16:
+        last = last.translate(_substitution_box())
+    return (int.from_bytes(last) ^ int.from_bytes(other) ^ constant << 24).to_bytes(4)
 
 
 def aes_decryption_keys(schedule: bytes) -> bytes:
     """The inner round keys as the equivalent inverse cipher keeps them: last first, after InvMixColumns."""
-    inner = b"".join(schedule[at : at + 16] for at in range(len(schedule) - 32, 0, -16))
+    return mixed_columns(reversed_blocks(schedule[16:-16]), INVERSE_MIX)
+
+
+def reversed_blocks(blocks: bytes) -> bytes:
+    return b"".join(blocks[at : at + 16] for at in range(len(blocks) - 16, -1, -16))
+
+
+def mixed_columns(columns: bytes, factors: tuple[int, ...]) -> bytes:
     mixed = 0
-    for turn, factor in enumerate((14, 11, 13, 9)):
-        turned = bytearray(len(inner))
+    for turn, factor in enumerate(factors):
+        turned = bytearray(len(columns))
         for row in range(4):
-            turned[row::4] = inner[(row + turn) % 4 :: 4]
+            turned[row::4] = columns[(row + turn) % 4 :: 4]
         mixed ^= int.from_bytes(turned.translate(_times(factor)))
-    return mixed.to_bytes(len(inner))
+    return mixed.to_bytes(len(columns))
+
+
+def swapped_words(value: bytes, width: int) -> bytes:
+    return b"".join(value[at : at + width][::-1] for at in range(0, len(value) - width + 1, width))
 
 
 @cache

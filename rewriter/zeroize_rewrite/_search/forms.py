@@ -11,7 +11,7 @@ from itertools import pairwise
 from zeroize_rewrite._system.private_keys import NamedSecret
 from zeroize_rewrite._system.secrets import KEY_SIZES, MIN_SECRET_BYTES
 
-from .derived import AES_KEY_SIZES, aes_decryption_keys, aes_round_keys, traffic_keys
+from .derived import AES_KEY_SIZES, aes_decryption_keys, aes_round_keys, swapped_words, traffic_keys
 
 SPREAD = "words spread across a vector"
 SPREAD_WORD, _LANES = 4, 4
@@ -95,14 +95,14 @@ def patterns_of(index: int, secret: NamedSecret) -> list[Pattern]:
 
 
 def _thirds(form: str, data: bytes, source: bytes) -> tuple[range, ...]:
-    """However a key is cut into three parts that differ by a byte at most, each part covers one of these."""
+    """Wherever the bytes go that are left over when a key is cut in three, each part covers one of these."""
     unit = CHARACTER_SIZES.get(form, 1)
     size, spare = divmod(len(data) // unit, 3)
     if form not in _SPLIT_FORMS or size >= _SHORTEST_TEXT_PIECE:
         return ()
     if size < (SHORTEST_THIRD if form in _PLAIN_FORMS and not is_text(source) else SHORTEST_PIECE):
         return ()
-    starts = sorted({0, size, size + bool(spare), 2 * size + spare})
+    starts = [0, *range(size, size + spare + 1), 2 * size + spare]
     thirds = (range(unit * start, unit * (start + size)) for start in starts)
     return tuple(each for each in thirds if is_varied(data[each.start : each.stop], min(_LEAST_VARIETY, size - 2)))
 
@@ -126,7 +126,7 @@ def _binary_forms(secret: NamedSecret) -> Iterator[tuple[str, bytes]]:
         return
     yield "bytes reversed", value[::-1]
     for width in (4, 8):
-        yield f"{width}-byte words swapped", _swapped(value, width)
+        yield f"{width}-byte words swapped", swapped_words(value, width)
     if secret.kind == "number" or len(value) > _LONGEST_SYMMETRIC:
         return
     yield from _hmac_pads(value)
@@ -137,7 +137,7 @@ def _binary_forms(secret: NamedSecret) -> Iterator[tuple[str, bytes]]:
         keys += [("QUIC packet key", key) for key in traffic_keys(value, b"quic key")]
     for form, key in keys:
         yield form, key
-        yield form, _swapped(key, 4)
+        yield form, swapped_words(key, 4)
         if secret.kind == "TLS 1.3":
             yield from _round_keys(f"AES round keys of the {form}", key)
 
@@ -148,7 +148,7 @@ def _hmac_pads(value: bytes) -> Iterator[tuple[str, bytes]]:
     for key in (value, *(hashed.digest() for hashed in hashes if len(value) > hashed.block_size)):
         for form, pad in _HMAC_PADS.items():
             padded = bytes(byte ^ pad for byte in key)
-            for data in (padded, _swapped(padded, 4), _swapped(padded, 8)):  # SHA loads big-endian words
+            for data in (padded, swapped_words(padded, 4), swapped_words(padded, 8)):  # SHA loads big-endian words
                 yield form, data
 
 
@@ -157,7 +157,7 @@ def _round_keys(form: str, key: bytes) -> Iterator[tuple[str, bytes]]:
         schedule = aes_round_keys(key)
         for data in (schedule[len(key) :], aes_decryption_keys(schedule)):
             yield form, data
-            yield form, _swapped(data, 4)  # table-driven code keeps them as numbers
+            yield form, swapped_words(data, 4)  # table-driven code keeps them as numbers
 
 
 def _text_forms(value: bytes) -> Iterator[tuple[str, bytes, bytes]]:
@@ -186,10 +186,6 @@ def _spread_words(value: bytes) -> Iterator[tuple[str, bytes, bytes]]:
         if len(set(word) - {0}) >= ANCHOR_VARIETY and is_varied(around):
             yield SPREAD, word * _LANES, word
             yield SPREAD, word[::-1] * _LANES, word
-
-
-def _swapped(value: bytes, width: int) -> bytes:
-    return b"".join(value[at : at + width][::-1] for at in range(0, len(value) - width + 1, width))
 
 
 def is_text(value: bytes) -> bool:

@@ -48,7 +48,7 @@ class _Sieve:
         lengths = np.array([len(pattern.data) for pattern in patterns])
         self._starts = np.cumsum(lengths) - lengths
         joined = np.frombuffer(b"".join(pattern.data for pattern in patterns) + bytes(width - 1), np.uint8)
-        is_anchor = _variety(joined, width) >= ANCHOR_VARIETY
+        is_anchor = variety([joined[at : len(joined) - width + 1 + at] for at in range(width)]) >= ANCHOR_VARIETY
         for overhang in range(1, width):
             is_anchor[self._starts + lengths - overhang] = False
         windows = self._windows(joined.data, 1)
@@ -107,16 +107,15 @@ class _Sieve:
         return hashes.view(np.int64)
 
 
-def _variety(joined: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:
-    """For each window, how many different bytes other than zero it has."""
-    columns = [joined[column : len(joined) - width + 1 + column] for column in range(width)]
-    variety = np.zeros(len(columns[0]), np.uint8)
+def variety(columns: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    """For each row, how many different bytes other than zero it has."""
+    count = np.zeros(len(columns[0]), np.uint8)
     for index, column in enumerate(columns):
         is_new = column != 0
         for earlier in columns[:index]:
             is_new &= column != earlier
-        variety += is_new
-    return variety
+        count += is_new
+    return count
 
 
 class _ThirdsSieve:

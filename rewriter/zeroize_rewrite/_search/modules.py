@@ -19,7 +19,8 @@ from zeroize_analysis.errors import BinaryError
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.search.layout import FrameBase
 
-from zeroize_rewrite._core.manifest import OWNER
+from zeroize_rewrite._core.manifest import OWNER, read_manifest
+from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._system.process import MappedRange
 
 _FRAME_BASES = {"rsp": FrameBase.RSP, "rbp": FrameBase.RBP}
@@ -49,6 +50,7 @@ class ModuleSymbols:
     def __init__(self, file: BufferedReader) -> None:
         elf = ElfFile(FileBytes(file.fileno()))
         self._loads, self._tables = elf.loads, symbol_tables(elf)
+        self.addresses = cache(self._addresses)
 
     def bias(self, mapping: MappedRange) -> int | None:
         """What the loader added to the file's addresses, given a mapping of its code or of its start."""
@@ -62,6 +64,16 @@ class ModuleSymbols:
         if not any(table.may_have(name) for name in names for table in self._tables):
             return {}
         return {symbol.name: symbol for symbol in self._symbols if symbol.name in names}
+
+    def _addresses(self, names: frozenset[str]) -> dict[int, str]:
+        """Of every function with one of these names. One address may have several, and one name several addresses."""
+        tables = [table for table in self._tables if any(map(table.may_have, names))]
+        return {
+            symbol.value: name
+            for table in tables
+            for symbol in table.symbols()
+            if symbol.section and symbol.type == FUNC and (name := symbol.name.partition("@")[0]) in names
+        }
 
     def name_at(self, address: int) -> str | None:
         index = bisect_right(self._symbols, address, key=lambda symbol: symbol.address) - 1
@@ -126,6 +138,19 @@ def _identify(file: BufferedReader) -> ModuleIdentity:
     return ModuleIdentity(hashlib.file_digest(file, "sha256").hexdigest(), is_hardened)
 
 
+def _other_entrances(file: BufferedReader) -> dict[int, list[int]]:
+    """In a hardened file, by where a function's symbol leads: where the file's own calls enter it."""
+    if not _identify(file).is_hardened:
+        return {}
+    file.seek(0)
+    manifest = read_manifest(Image(file.read()))
+    assert manifest is not None
+    entrances = {entry: [function] for entry, function in manifest.wrapped_functions.items()}
+    for body, function in manifest.bodies.items():
+        entrances.setdefault(function, []).append(body)
+    return entrances
+
+
 class _OncePerFile(Generic[_Facts]):
     """Reads a file once, by whatever path it is reached. Gives None for a file that cannot be read or understood."""
 
@@ -144,7 +169,7 @@ class _OncePerFile(Generic[_Facts]):
                     self._known[key] = None  # stays so if the file is refused
                     self._known[key] = self._read(file)
                 return self._known[key]
-        except (OSError, BinaryError):
+        except (OSError, BinaryError, InputError):
             return None
 
 
@@ -154,4 +179,5 @@ class ModuleCache:
     def __init__(self) -> None:
         self.symbols = _OncePerFile(ModuleSymbols)
         self.frames = _OncePerFile(ModuleFrames)
+        self.other_entrances = _OncePerFile(_other_entrances)
         self.identity = _OncePerFile(_identify)

@@ -25,22 +25,24 @@ class Place:
     thread: int | None = None
     file: str | None = None
     origin: BlockOrigin | None = None
+    register: str | None = None
     frames: tuple[Caller, ...] = ()
     is_constant: bool = False  # part of a program or library that the process cannot have written
 
 
 class Places:
     def __init__(
-        self, snapshot: Snapshot, addresses: Iterable[int], origins: Origins | None, modules: ModuleCache
+        self, snapshot: Snapshot, extents: Iterable[range], origins: Origins | None, modules: ModuleCache
     ) -> None:
         self._snapshot, self._origins, self._modules = snapshot, origins, modules
         self._stack_around = cache(partial(whole_stack, snapshot))
         self._heaps = GlibcHeaps(snapshot)
         self._recorded_stacks = RecordedStacks(snapshot)
-        self._chunks = {} if isinstance(snapshot, RawDump) else self._heaps.chunks_at(addresses)
+        self._chunks = {} if isinstance(snapshot, RawDump) else self._heaps.chunks_at(map(_middle, extents))
 
-    def of(self, address: int, extent: range) -> Place:
-        """`address` is one of those given at the start, and lies in the middle of `extent`."""
+    def of(self, extent: range) -> Place:
+        """`extent` is one of those given at the start."""
+        address = _middle(extent)
         if isinstance(self._snapshot, RawDump):
             return Place("dump", "the dump")
         mapping = self._snapshot.mapping_at(address) or MappedRange(extent.start, extent.stop, "")
@@ -106,6 +108,11 @@ class Places:
     @cached_property
     def _frames(self) -> StackFrames:
         return StackFrames(self._snapshot, self._loaded, self._modules)
+
+
+def _middle(extent: range) -> int:
+    """A copy is placed by its middle, since a match may run on into its neighbour by chance."""
+    return (extent.start + extent.stop) // 2
 
 
 def _in_heap(chunk: HeapChunk | None, mapping: MappedRange) -> Place:

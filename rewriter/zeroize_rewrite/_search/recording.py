@@ -3,7 +3,6 @@
 import mmap
 import os
 import signal
-import time
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -15,6 +14,7 @@ from zeroize_rewrite._reports.search import Caller
 from zeroize_rewrite._system import ptrace
 from zeroize_rewrite._system.process import AT_ENTRY, ProcessFiles, auxiliary_vector, mapping_at, status_of
 
+from .injection import ALL_BUT_TRAPS, SYSCALL, TRAP, system_call
 from .modules import FrameRule, ModuleCache, ModuleSymbol
 
 _ROLES: dict[str, recorder.AllocatorRole] = {
@@ -25,8 +25,7 @@ _ROLES: dict[str, recorder.AllocatorRole] = {
     "posix_memalign": "posix_memalign",
     "realloc": "realloc",
 }
-_TRAP, _NOP, _SYSCALL = b"\xcc", b"\x90", b"\x0f\x05"
-_SYSCALL_ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
+_NOP = b"\x90"
 _MAP_NORESERVE, _MAP_FIXED_NOREPLACE, _MADV_WIPEONFORK = 0x4000, 0x100000, 18
 # Far from where the kernel puts programs, heaps and libraries, so that none of those moves.
 _AREA_HINT = 0x5000_0000_0000
@@ -36,13 +35,6 @@ _MOST_RULES = 1 << layout.RULE_BITS - 1
 
 class NotRecordedError(Exception):
     """The process runs on without the recorder. The message says why."""
-
-
-class KilledDuringSetUpError(Exception):
-    """The process was killed meanwhile."""
-
-    def __init__(self, stop: ptrace.WaitStatus) -> None:
-        self.stop = stop
 
 
 @cache
@@ -67,9 +59,9 @@ class Recording:
     def break_at_entry(self) -> None:
         """The loader has mapped the allocator by the time that the program's entry point runs."""
         self.entry = auxiliary_vector(self.files.auxiliary).get(AT_ENTRY, 0)
-        displaced = self.files.read(self.entry, len(_SYSCALL + _TRAP))
+        displaced = self.files.read(self.entry, len(SYSCALL + TRAP))
         try:
-            self.files.write(self.entry, _TRAP)
+            self.files.write(self.entry, TRAP)
         except OSError:
             self.failure = "its code cannot be changed"
         else:
@@ -88,13 +80,13 @@ class Recording:
         if ptrace.fault_address(stop.tid) is None:
             return False
         values = ptrace.general_registers(stop.tid)
-        if self.displaced and stop.signal == signal.SIGTRAP and values["rip"] == self.entry + len(_TRAP):
+        if self.displaced and stop.signal == signal.SIGTRAP and values["rip"] == self.entry + len(TRAP):
             self._start(stop.tid, values | {"rip": self.entry})
             return True
         if not self.area:
             return False
         labels, offset = _program()[1], values["rip"] - self.area
-        if stop.signal == signal.SIGTRAP and offset == labels["walk.ask"] + len(_TRAP):
+        if stop.signal == signal.SIGTRAP and offset == labels["walk.ask"] + len(TRAP):
             self.files.use_thread(stop.tid)
             resume = "walk.look_up" if self._add_rule(values["rax"]) else "intern"
         elif stop.signal != signal.SIGTRAP and labels["walk"] <= offset < labels["intern"]:
@@ -122,9 +114,9 @@ class Recording:
 
     def _start(self, tid: int, values: dict[str, int]) -> None:
         displaced, self.displaced = self.displaced, b""
-        mask = ptrace.exchange_signal_mask(tid, ~(1 << signal.SIGTRAP - 1))
+        mask = ptrace.exchange_signal_mask(tid, ALL_BUT_TRAPS)
         try:
-            self.files.write(self.entry, _SYSCALL + _TRAP)
+            self.files.write(self.entry, SYSCALL + TRAP)
             self._install(tid, values)
             self.failure = None
         except NotRecordedError as error:
@@ -143,7 +135,7 @@ class Recording:
             raise NotRecordedError("no file of it has symbols for malloc and free")
 
         def call(number: int, *arguments: int) -> int:
-            return _system_call(tid, values, number, arguments)
+            return system_call(tid, values, number, arguments)
 
         flags, code = system.PRIVATE_ANONYMOUS | _MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_EXEC
         if (area := call(system.MMAP, _AREA_HINT, layout.AREA_SIZE, code, flags, -1, 0)) < 0:
@@ -223,18 +215,3 @@ class Recording:
         frames = self.modules.frames(path)
         rule = frames.rule_at(call) if frames else FrameRule()
         return Caller(module.name_at(call), mapping.name, address - bias), rule
-
-
-def _system_call(tid: int, values: dict[str, int], number: int, arguments: tuple[int, ...]) -> int:
-    """Runs the `syscall; int3` at rip. Other signals are blocked, but for those that cannot be."""
-    ptrace.set_general_registers(tid, values | dict(zip(_SYSCALL_ARGUMENTS, arguments, strict=False)) | {"rax": number})
-    ptrace.request(ptrace.CONTINUE, tid)
-    while True:
-        if (stop := ptrace.wait(time.monotonic() + ptrace.STOP_SECONDS, tid)) is None:
-            continue
-        if stop.has_ended or stop.event == ptrace.EXIT:
-            raise KilledDuringSetUpError(stop)
-        if stop.signal == signal.SIGTRAP:
-            result = ptrace.general_registers(tid)["rax"]
-            return result - (1 << 64) if result >> 63 else result
-        ptrace.resume(stop, stop.signal)

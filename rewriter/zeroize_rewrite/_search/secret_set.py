@@ -2,14 +2,17 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from zeroize_rewrite._errors import InputError
+from zeroize_rewrite._reports.text import counted
 from zeroize_rewrite._system.private_keys import NamedSecret
 from zeroize_rewrite._system.secrets import name_secret, read_key_log, read_private_key, read_secret_file
 
 from .forms import SHORTEST_PIECE, is_varied, patterns_of
 from .matcher import Matcher
+from .recognised import fingerprint
 
 # The tables take about 4 kB for each byte of a key while they are built, so this keeps a search near 600 MB.
 MOST_BYTES = 128 << 10
@@ -26,9 +29,14 @@ class SecretSet:
         self._size = 0
         self._log_notes: dict[Path, list[str]] = {}
         self._versions: dict[Path, tuple[int, ...]] = {}
+        self.learned: dict[int, str] = {}  # the fingerprint, by index
+        self.not_learned: set[str] = set()  # why keys may be missing
+        self._too_regular: set[bytes] = set()
+        self._files = [(path, read_secret_file) for path in files] + [(path, read_private_key) for path in keys]
         given = [part for number, value in enumerate(values, 1) for part in name_secret(f"secret {number}", value)]
-        given += [part for path in files for part in read_secret_file(path)]
-        given += [part for path in keys for part in read_private_key(path)]
+        for path, read in self._files:
+            self._has_changed(path)
+            given += read(path)
         self._repeated = [secret.name for secret in given if not self._add(secret)]
 
     @property
@@ -56,6 +64,30 @@ class SecretSet:
                 if secrets:
                     self._log_notes[path] = [f"{path}:{line} is not a line of a key log" for line in malformed[:3]]
 
+    def read_changed_files(self) -> None:
+        """A test may make a new key each time. A file that is gone, or half written, leaves the secrets as they are."""
+        for path, read in self._files:
+            if self._has_changed(path):
+                try:
+                    secrets = read(path)
+                except InputError:
+                    continue
+                for secret in secrets:
+                    self._add(replace(secret, name=f"{secret.name}, as rewritten"))
+
+    def learn(self, name: str, value: bytes) -> int | None:
+        """Gives the key's index, or None if it is not to be searched for."""
+        if value not in self._indices:
+            if len(value) < SHORTEST_PIECE or not is_varied(value):
+                self._too_regular.add(value)
+                return None
+            if self._size + len(value) > MOST_BYTES:
+                self.not_learned.add(f"the keys exceed the limit of {MOST_BYTES:,} bytes, so later ones were left out")
+                return None
+            self.learned[len(self.secrets)] = fingerprint(value)
+            self._add(NamedSecret(f"{name}, {fingerprint(value)}", value))
+        return self._indices[value]
+
     def require_key_logs(self) -> None:
         for path in self._key_logs:
             if path not in self._log_notes:
@@ -70,6 +102,9 @@ class SecretSet:
                 notes.append(
                     f"{secret.name} is so short or so regular that it may match by chance, and counts only whole"
                 )
+        if self._too_regular:
+            keys = counted(len(self._too_regular), "learned key")
+            notes.append(f"left out, as too short or too regular to be told from chance: {keys}")
         if any(secret.kind == "TLS 1.2" for secret in self.secrets):
             notes.append("TLS 1.2 traffic keys were not searched for: a key log lacks the server's random value")
         return notes

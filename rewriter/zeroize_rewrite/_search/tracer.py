@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 
 from zeroize_rewrite._reports.search import Moment, Unsearched
 from zeroize_rewrite._system import ptrace
-from zeroize_rewrite._system.process import ProcessFiles, status_of
+from zeroize_rewrite._system.process import ProcessFiles, processor_seconds, status_of
 from zeroize_rewrite._system.registers import ThreadState
 
+from .injection import KilledDuringSetUpError
+from .learning import KeyUses
 from .live import NOT_STOPPED, LiveSnapshot
 from .modules import ModuleCache
-from .recording import KilledDuringSetUpError, Recording
+from .recording import Recording
+from .secret_set import SecretSet
 from .snapshot import Snapshot
 
 TRACE_OPTIONS = ptrace.FOLLOW_DESCENDANTS | 1 << ptrace.EXIT | ptrace.KILL_WITH_TRACER
@@ -25,7 +28,21 @@ _GRACE_SECONDS = 2  # between SIGTERM and SIGKILL
 _CANCEL_SECONDS = 0.1  # how soon an interrupt from the user is noticed
 _FAULTS = sum(1 << number - 1 for number in (signal.SIGTRAP, signal.SIGSEGV, signal.SIGBUS))
 
-Examine = Callable[[Snapshot, Moment, Recording | None], None]
+_NOT_WATCHED = "no keys were learned from a process that has 32 bits, or whose code cannot be read and changed"
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGSYS, signal.SIGTRAP)
+
+Examine = Callable[[Snapshot, Moment, Recording | None, KeyUses | None], None]
+IsDue = Callable[[list[int]], bool]  # given the processes that run: whether it is time to search them
+
+
+@dataclass
+class Conduct:
+    """How a command's processes fared until they were searched."""
+
+    processor_seconds: float = 0
+    peak_bytes: int = 0  # of the largest
+    crashes: list[int] = field(default_factory=list)  # the signals
+    environments: dict[str, bytes] = field(default_factory=dict)  # by program, as it was first started
 
 
 @dataclass
@@ -36,13 +53,17 @@ class _Tracee:
     threads: set[int]  # those that have not begun to exit
     files: ProcessFiles | None = None
     recording: Recording | None = None
+    uses: KeyUses | None = None
     killed: list[ThreadState] = field(default_factory=list)  # the threads that its exit has taken so far
     is_vforked: bool = False  # its parent cannot stop until it execs or exits
     needs_search: bool = True  # it has yet to be searched
 
 
 class Tracer:
-    def __init__(self, pid: int, examine: Examine, records: bool, cancelled: threading.Event) -> None:
+    def __init__(
+        self, pid: int, examine: Examine, records: bool, learns_into: SecretSet | None, cancelled: threading.Event
+    ) -> None:
+        self._learns_into = learns_into
         self._first, self._examine, self._records, self._cancelled = pid, examine, records, cancelled
         self._tracees = {
             pid: _Tracee(pid, {pid}, needs_search=False)
@@ -54,17 +75,22 @@ class Tracer:
         self.exit_status: int | None = None
         self.unsearched: list[Unsearched] = []
         self.notes: list[str] = []
+        self.conduct = Conduct()
+        self._is_ending = False
 
-    def follow(self, seconds: float | None) -> None:
-        """Runs until the command ends. After `seconds`, if given, what still runs is searched and then ended."""
+    def follow(self, seconds: float | None, is_due: IsDue | None = None) -> None:
+        """Runs until the command ends. After `seconds`, or once it is due, what still runs is searched and ended."""
+        ends_it = seconds is not None or is_due is not None
+
+        def is_done() -> bool:
+            if not self._tracees or (not ends_it and self.exit_status is not None):
+                return True
+            return is_due is not None and is_due([tracee.pid for tracee in self._processes()])
+
         deadline = math.inf if seconds is None else time.monotonic() + seconds
         try:
             # With a time, a command that puts itself in the background is followed there.
-            self._serve(
-                lambda: not self._tracees or (seconds is None and self.exit_status is not None),
-                deadline,
-                is_commands_time=True,
-            )
+            self._serve(is_done, deadline, is_commands_time=True)
             if self._cancelled.is_set() or not self._tracees:
                 return
             held = self._pause_all()
@@ -72,7 +98,7 @@ class Tracer:
                 stopped = [ptrace.thread_state(tid) for tid in tracee.threads & held.keys()]
                 self.unsearched += [Unsearched(tracee.pid, NOT_STOPPED.format(t)) for t in tracee.threads - held.keys()]
                 self._search(tracee, "running", stopped)
-            if seconds is None:
+            if not ends_it:
                 self._detach_all(held.values())
                 return
             if self.exit_status is not None:
@@ -130,7 +156,7 @@ class Tracer:
             self._on_exec(tracee)
         elif stop.event == ptrace.EXIT:
             self._on_exit(tracee, stop.tid)
-        elif tracee.recording and tracee.recording.handles_signal(stop):
+        elif any(each and each.handles_signal(stop) for each in (tracee.uses, tracee.recording)):
             return 0
         else:
             ptrace.hide_interruption(stop)  # a traced thread is woken even by a signal that it ignores
@@ -155,6 +181,10 @@ class Tracer:
             self._open(child)
             if parent.recording and child.files:
                 child.recording = parent.recording.forked(child.files)
+            if parent.uses:
+                child.uses = parent.uses.forked(child.files)
+            if self._learns_into and not child.files:
+                self._learns_into.not_learned.add(_NOT_WATCHED)
         if early := self._early.pop(tid, None):
             self._handle(early)
 
@@ -163,18 +193,36 @@ class Tracer:
         former = ptrace.event_message(tracee.pid)
         if former != tracee.pid:
             self._tracees.pop(former, None)
-        tracee.threads, tracee.killed, tracee.recording = {tracee.pid}, [], None
+        if not tracee.needs_search and not self._is_ending:  # so far it was only the starter
+            self.conduct.processor_seconds -= processor_seconds(tracee.pid)
+        tracee.threads, tracee.killed, tracee.recording, tracee.uses = {tracee.pid}, [], None, None
         tracee.is_vforked, tracee.needs_search = False, True
         self._open(tracee)
+        if tracee.files:
+            with contextlib.suppress(OSError):
+                self.conduct.environments.setdefault(
+                    tracee.files.program, (tracee.files.folder / "environ").read_bytes()
+                )
+        if self._learns_into:
+            self._start_learning(tracee, self._learns_into)
         if self._records and tracee.files and ptrace.general_registers(tracee.pid):
             tracee.recording = Recording(tracee.files, self._modules)
             tracee.recording.break_at_entry()
+
+    def _start_learning(self, tracee: _Tracee, secret_set: SecretSet) -> None:
+        if tracee.files is None or not ptrace.general_registers(tracee.pid):
+            secret_set.not_learned.add(_NOT_WATCHED)
+            return
+        try:
+            tracee.uses = KeyUses.start(tracee.pid, tracee.files, self._modules, secret_set)
+        except OSError:
+            secret_set.not_learned.add(_NOT_WATCHED)
 
     def _open(self, tracee: _Tracee) -> None:
         if tracee.files:
             tracee.files.close()
         try:
-            tracee.files = ProcessFiles(tracee.pid, writable=self._records)
+            tracee.files = ProcessFiles(tracee.pid, writable=self._records or bool(self._learns_into))
         except OSError:
             tracee.files = None
 
@@ -193,6 +241,8 @@ class Tracer:
         if stop.tid == self._first:
             self.exit_status = os.waitstatus_to_exitcode(stop.status)
         if stop.tid == tracee.pid:  # reported after every other thread
+            if os.WIFSIGNALED(stop.status) and os.WTERMSIG(stop.status) in _CRASHES and not self._is_ending:
+                self.conduct.crashes.append(os.WTERMSIG(stop.status))
             if tracee.needs_search:
                 self.unsearched.append(Unsearched(tracee.pid, "it was killed before it could be searched"))
             if tracee.files:
@@ -208,11 +258,17 @@ class Tracer:
         tracee.files.use_thread(threads[0].tid)
         injected = tracee.recording.injected if tracee.recording else []
         try:
-            self._examine(
-                LiveSnapshot(tracee.pid, tracee.files, tracee.killed + threads, injected), moment, tracee.recording
-            )
+            self._measure(tracee.pid, threads[0].tid)
+            snapshot = LiveSnapshot(tracee.pid, tracee.files, tracee.killed + threads, injected)
+            self._examine(snapshot, moment, tracee.recording, tracee.uses)
         except OSError as error:
             self.unsearched.append(Unsearched(tracee.pid, f"its memory could not be read: {error.strerror}"))
+
+    def _measure(self, pid: int, tid: int) -> None:
+        """Before the search, which brings the pages of mapped files in."""
+        with contextlib.suppress(OSError, KeyError):
+            self.conduct.processor_seconds += processor_seconds(pid)
+            self.conduct.peak_bytes = max(self.conduct.peak_bytes, int(status_of(tid)["VmHWM"].split()[0]) << 10)
 
     def _pause_all(self) -> dict[int, ptrace.WaitStatus]:
         held = self._held = {}
@@ -232,6 +288,8 @@ class Tracer:
             with contextlib.suppress(OSError):
                 if tracee.recording:
                     tracee.recording.disable()
+                if tracee.uses:
+                    tracee.uses.breakpoints.remove()
             if tracee.files:
                 tracee.files.close()
         for stop in held:
@@ -239,6 +297,7 @@ class Tracer:
         self._tracees.clear()
 
     def _signal_all(self, number: int) -> None:
+        self._is_ending = True
         for tracee in self._processes():
             tracee.needs_search = False
             with contextlib.suppress(ProcessLookupError):

@@ -55,6 +55,7 @@ def launched(
     trace_options: int,
     if_untraceable: str,
     blocked_signals: Collection[int] | None = None,
+    stdin: int | None = None,
 ) -> Iterator[int]:
     """Gives the id of a traced process that is about to exec the command. If the exec fails, leaving the block raises.
 
@@ -70,7 +71,7 @@ def launched(
             words = [sys.executable, "-I", "-S", "-c", _STARTER, str(theirs.fileno()), program, *map(str, command)]
             try:
                 # This is a vfork. posix_spawn would do too, but glibc's leaves two signals ignored in the child.
-                starter = subprocess.Popen(words, pass_fds=[theirs.fileno(), *inherited_descriptors()])
+                starter = subprocess.Popen(words, stdin=stdin, pass_fds=[theirs.fileno(), *inherited_descriptors()])
             except (OSError, ValueError) as error:
                 raise InputError(f"{command[0]}: cannot run it: {error}") from None
         try:

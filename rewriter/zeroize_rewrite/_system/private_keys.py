@@ -13,7 +13,7 @@ from zeroize_rewrite._errors import InputError
 from .spellings import as_text, from_base64
 
 _PEM_KEY = re.compile(r"-----BEGIN ([A-Z0-9 ]*)PRIVATE KEY-----(.*?)-----END \1PRIVATE KEY-----", re.DOTALL)
-_PKCS12 = re.compile(rb"\x30(?:\x80|\x82..)\x02\x01\x03\x30", re.DOTALL)  # a sequence that starts with version 3
+_PKCS12 = re.compile(rb"\x30(?:\x80|\x81.|\x82..)\x02\x01\x03\x30", re.DOTALL)  # a sequence that starts with version 3
 _RSA_NUMBERS = {
     "d": "private exponent",
     "p": "prime p",

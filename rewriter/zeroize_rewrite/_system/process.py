@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import struct
+import time
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
@@ -127,6 +128,11 @@ def read_mappings(pid: int) -> list[MappedRange]:
 def status_of(tid: int) -> dict[str, str]:
     lines = Path(f"/proc/{tid}/status").read_text(errors="replace").split("\n")
     return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def processor_seconds(pid: int) -> float:
+    """Of all its threads, to the nanosecond. The clock's id is what clock_getcpuclockid gives."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def process_of(tid: int) -> int:

@@ -12,9 +12,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from elftools.elf.elffile import ELFFile
 from support.building import need, tool
 from support.keeping import KEY, build_keeper, gdb_core, kernel_core, running, searched
 from zeroize_rewrite import InputError, search
+from zeroize_rewrite._cli import main
+
+from tools.fetch import debian_unstable_package
 
 PLACES = {
     "live_stack": "live stack",
@@ -373,3 +377,68 @@ def test_a_damaged_core_gives_a_result_or_a_message(keeper, tmp_path):
         except InputError:
             outcomes.add("refused")
     assert {"found", "refused"} <= outcomes
+
+
+# ---- What else an evaluator would try
+
+
+def test_a_short_third_is_found_with_a_word_on_chance(keeper, tmp_path):
+    (tmp_path / "piece").write_bytes(bytes(3) + KEY[11:16] + bytes(24))
+    (find,) = searched("live", [keeper[0], tmp_path / "piece", "live_heap"], tmp_path, secrets=[KEY[:16]]).finds
+    assert (find.size, find.place) == (5, "live heap") and find.chance.startswith("by chance, up to 1 in")
+    assert searched("live", [*keeper, "live_heap"], tmp_path).finds[0].chance is None
+
+
+@pytest.mark.parametrize("way", ["live", "gcore", "command"])
+@pytest.mark.parametrize(
+    ("scenario", "function"),
+    [("dead_stack", "leave_on_stack"), ("thread_live_stack", "in_thread"), ("live_stack", "main")],
+)
+def test_a_find_on_a_stack_names_its_frame(keeper, tmp_path, way, scenario, function):
+    (find,) = searched(way, [*keeper, scenario], tmp_path).finds
+    assert (find.frames[0].function, find.frames[0].file) == (function, keeper[0])
+
+
+def test_children_are_searched_on_request(keeper):
+    with running(["sh", "-c", '"$@"; true', "sh", *keeper, "global"]) as shell:
+        alone, together = (search(pid=shell.pid, secrets=[KEY], children=on) for on in (False, True))
+    assert alone.verdict == "nothing found" and "--children" in alone.notes[0]
+    assert (together.verdict, len(together.processes)) == ("found", 2)
+
+
+@pytest.mark.parametrize("start", [b"\x01", Path(sys.executable).read_bytes()[:4096]], ids=["machine", "process"])
+def test_a_raw_dump_gives_offsets(tmp_path, start):
+    dump = tmp_path / "dump"
+    with dump.open("wb") as file:
+        file.write(start)
+        file.seek((1 << 36) + 3)
+        file.write(KEY[:11])
+    (find,) = search(core=dump, secrets=[KEY]).finds
+    assert (find.place, find.address, find.size) == ("dump", (1 << 36) + 3, 11)
+    assert search(core=dump, secrets=[KEY[::2]]).verdict == "nothing found"
+
+
+@pytest.mark.parametrize("scenario", ["thread_live_stack", "ended_thread"])
+def test_a_core_with_a_blanked_stack_is_not_nothing(keeper, tmp_path, scenario):
+    core = gdb_core([*keeper, scenario], tmp_path)
+    (find,) = search(core=core, secrets=[KEY]).finds
+    with core.open("r+b") as file:
+        stack = next(s for s in ELFFile(file).iter_segments() if 0 <= find.address - s["p_vaddr"] < s["p_memsz"])
+        file.seek(stack["p_offset"])
+        file.write(bytes(stack["p_filesz"]))
+    result = search(core=core, secrets=[KEY])
+    assert result.verdict == "incomplete" and "only zeros" in result.unsearched[0].reason
+
+
+def test_the_advice_under_run_is_not_to_use_run(keeper, tmp_path):
+    main(["app", keeper[0], "-o", str(tmp_path)])
+    (find,) = search(command=[tmp_path / "run", *keeper, "live_stack", "exit"], secrets=[KEY]).finds
+    assert "--add" in find.remedy and "zeroize-rewrite app" not in find.remedy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", [name for name in PLACES if "register" not in name])
+def test_the_places_under_the_newest_glibc(keeper, tmp_path, scenario):
+    libraries = debian_unstable_package("libc6") / "usr/lib/x86_64-linux-gnu"
+    loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
+    assert [find.place for find in searched("live", [*loader, *keeper, scenario], tmp_path).finds] == [PLACES[scenario]]

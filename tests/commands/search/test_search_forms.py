@@ -260,3 +260,57 @@ def test_swapped_pages_are_in_use_on_a_kernel_without_pagemap_scan(tmp_path):
     )
     with (tmp_path / "pagemap").open("rb") as file:
         assert sparse.used_pages(file.fileno(), 0, 0x6000) == [range(0x1000, 0x3000), range(0x5000, 0x6000)]
+
+
+# ---- Thirds
+
+
+@pytest.mark.parametrize("size", [15, 16, 20, 24, 28, 32, 33, 44, 48])
+def test_each_third_is_found_at_every_address(size):
+    key, short = bytes(random.Random(size).sample(range(1, 256), size)), size // 3
+    secrets = sought(key)
+    for cuts in {(short, 2 * short), (short, size - short), (size - 2 * short, size - short)}:
+        for third in (key[: cuts[0]], key[cuts[0] : cuts[1]], key[cuts[1] :]):
+            assert all(seen(secrets, third, at) == [("as given", len(third))] for at in range(8))
+            assert secrets.matcher.hits_in(third)
+
+
+def test_a_third_across_two_blocks_is_one_copy_and_less_than_a_third_is_none():
+    for key, size in ((KEY, 10), (KEY[:16], 5)):
+        secrets = sought(key)
+        for before in range(size + 1):
+            (hit,) = secrets.matcher.hits_in(bytes(matcher._BLOCK - before) + key[:size])
+            assert (hit.start, hit.size) == (matcher._BLOCK - before, size)
+    assert not any(seen(sought(KEY[:16]), KEY[:4], at) for at in range(8))
+
+
+def test_a_raw_key_with_a_line_break_is_searched_for_without_it_too():
+    assert seen(sought(KEY + b"\n"), aes_round_keys(KEY)[-16:]) == [("AES round keys", 16)]
+
+
+@pytest.mark.parametrize(
+    "password", ["h4nd-Z0ne", "quince-Wharf-7391-K\u00f6ln", "\u043f\u0430\u0440\u043e\u043b\u044c-7391-Wharf"]
+)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_password_in_wide_characters_is_one_copy(password, encoding):
+    secrets, size = sought(password.encode()), len(password.encode())
+    for at in range(8):
+        hits = secrets.matcher.hits_in(NOISE[:at] + password.encode(encoding) + NOISE[:9])
+        assert [(hit.pattern.form, hit.size) for hit in hits] == [(f"{encoding[:6].upper()} text", size)]
+
+
+def test_a_wide_password_is_found_after_its_start_was_overwritten():
+    password = "quince-Wharf-7391-ladle-Koln"
+    assert seen(sought(password.encode()), password.encode("utf-32-le")[16:]) == [("UTF-32 text", 24)]
+
+
+def test_a_growing_key_log_is_not_indexed_anew_each_time(tmp_path, monkeypatch):
+    indexed, build = [], matcher._Tables.__init__
+    monkeypatch.setattr(matcher._Tables, "__init__", lambda self, each: indexed.append(len(each)) or build(self, each))
+    secrets, keys = sought(logs=[tmp_path / "log"]), [random.Random(n).randbytes(16) for n in range(100)]
+    for key in keys:
+        with (tmp_path / "log").open("a") as log:
+            print("EXPORTER_SECRET 00", key.hex(), file=log)
+        secrets.read_key_logs()
+        assert len(secrets.matcher.tables) <= 4
+    assert len(names_seen(secrets, b"".join(keys))) == 100 and sum(indexed) < 1000 * indexed[0]  # against 5,050

@@ -1,4 +1,4 @@
-"""Makes a function of a running process go through the recorder first."""
+"""Makes a function of a running process go through the recorder first, or on past a breakpoint."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from zeroize_patches.x86_64.assembler import branch
 from .recorder import thunk
 
 LONGEST_DETOUR = 128  # the thunk, and five bytes' worth of instructions at their longest
+LONGEST_DISPLACED = 64  # an instruction, and two far jumps with their targets
 _JUMP_SIZE = 5
 
 
@@ -30,3 +31,23 @@ def hook(code: bytes, function: int, detour: int, entry: int) -> AllocatorHook |
     encoder.add_many([*moved, iced_x86.Instruction.create_branch(iced_x86.Code.JMP_REL32_64, moved[-1].next_ip)])
     prologue = thunk(entry)
     return AllocatorHook(branch("jmp", function, detour), prologue + encoder.encode(detour + len(prologue)))
+
+
+def displaced(code: bytes, function: int, place: int) -> bytes | None:
+    """Code for `place`, at any distance, that runs a function's first instruction and goes on with its second."""
+    first = iced_x86.Decoder(64, code, ip=function).decode()
+    if first.is_invalid:
+        return None
+    instructions = [first, iced_x86.Instruction.create_branch(iced_x86.Code.JMP_REL32_64, first.next_ip)]
+    if first.is_ip_rel_memory_operand:  # r11 holds nothing at a function's start (psABI)
+        scratch = iced_x86.Register.R11
+        instructions.insert(
+            0, iced_x86.Instruction.create_reg_u64(iced_x86.Code.MOV_R64_IMM64, scratch, first.ip_rel_memory_address)
+        )
+        first.memory_base, first.memory_displacement, first.memory_displ_size = scratch, 0, 0
+    encoder = iced_x86.BlockEncoder(64)
+    encoder.add_many(instructions)
+    try:
+        return encoder.encode(place)
+    except ValueError:
+        return None

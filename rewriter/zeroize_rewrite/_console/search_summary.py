@@ -4,19 +4,22 @@ import os
 import shutil
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from zeroize_rewrite._console.shorten import IN_THE_REPORT, demangled, readable, some_lines
-from zeroize_rewrite._reports.search import Caller, Search, SecretFind
+from zeroize_rewrite._reports.search import Caller, Search, SecretFind, SoughtSecret
 from zeroize_rewrite._reports.text import counted, how_it_failed, some
 
+from .shorten import IN_THE_REPORT, demangled, readable, some_lines
+
 _PLACES_SHOWN, _SECRETS_SHOWN, _NAMES_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN, _WIDEST = 3, 2, 3, 2, 2, 120
+_LEARNED_SHOWN = 4
 _LONGEST_CALLERS = 100  # more than any one readable name
 
 
 def search_summary(result: Search) -> Iterator[str]:
     yield _verdict(result)
-    yield from _finds(result)
+    yield from described_finds(result)
+    yield from learned_keys(result.secrets)
     missed = Counter[str]()
     for gap in result.unsearched:
         missed[gap.reason] += gap.size or 0
@@ -32,6 +35,20 @@ def search_summary(result: Search) -> Iterator[str]:
         yield f"searched {size / 1e6:,.1f} MB in {processes}, and the registers of {threads}"
 
 
+def learned_keys(secrets: Sequence[SoughtSecret]) -> list[str]:
+    """A line for the keys that one file gave to one function."""
+    groups = defaultdict[str, list[SoughtSecret]](list)
+    for secret in secrets:
+        if secret.state:
+            groups[secret.name.removesuffix(f", {secret.fingerprint}")].append(secret)
+    lines = []
+    for name, keys in groups.items():
+        states = Counter(key.state for key in keys)
+        counts = ", ".join(f"{count:,} {state}" for state, count in states.items())
+        lines.append(f"learned: {name}: {counts}; {sum(bool(key.finds) for key in keys) or 'none'} found")
+    return some_lines(lines, _LEARNED_SHOWN)
+
+
 def _is_raw(result: Search) -> bool:
     return result.source == "core" and not result.processes[0].threads
 
@@ -41,6 +58,8 @@ def _verdict(result: Search) -> str:
     if result.verdict == "found":
         found = sum(1 for secret in result.secrets if secret.finds)
         which = "the secret is" if total == 1 else f"{found:,} of {total:,} secrets {'is' if found == 1 else 'are'}"
+        if result.unknown_keys and all(secret.fingerprint and not secret.state for secret in result.secrets):
+            which = f"{counted(found, 'key')} {'is' if found == 1 else 'are'}"
         where = _programs(result, {find.pid for find in result.finds})
         pieces = "" if any(find.whole for find in result.finds) else " in pieces"
         ending = f"; the command {failure}" if failure else ""
@@ -50,7 +69,11 @@ def _verdict(result: Search) -> str:
         where = _programs(result, {process.pid for process in result.processes})
         if result.source == "core" and not _is_raw(result):
             where = f"what {result.target} holds of {where}"
-        return f"nothing found: no piece of {which} is in {where}"
+        if not total:
+            return f"nothing found: no AES schedule, ChaCha state or encoded private key is in {where}"
+        in_use = sum(secret.state == "in use" for secret in result.secrets)
+        held = f", but for the live copies of {counted(in_use, 'key')} in use" if in_use else ""
+        return f"nothing found: no piece of {which} is in {where}{held}"
     if failure:
         return f"incomplete: nothing was found, but {result.target} {failure}, and may never have held a secret"
     return "incomplete: nothing was found, but not everything could be searched"
@@ -61,7 +84,7 @@ def _programs(result: Search, pids: set[int]) -> str:
     return _distinct(os.path.basename(process.program) for process in result.processes[::-1] if process.pid in pids)
 
 
-def _finds(result: Search) -> Iterator[str]:
+def described_finds(result: Search) -> Iterator[str]:
     programs = {process.pid: os.path.basename(process.program) for process in result.processes}
     groups: dict[tuple[str, ...], list[SecretFind]] = defaultdict(list)
     for find in result.finds:
