@@ -42,11 +42,7 @@ def test_no_result_is_cleared_and_no_argument_lost(name, monkeypatch):
     monkeypatch.setattr(knowledge, "read_dwarf", lambda _: {})
     library, prototypes = INSTALLED[name].path, INSTALLED[name].prototypes()
     studied = analyse_library(library, read_library(library), Options())
-    exports = [
-        entry
-        for entry in plan_entries(studied, find_depths(studied), can_unwind=True)
-        if entry.address in studied.exports
-    ]
+    exports = [entry for entry in plan_entries(studied, find_depths(studied)) if entry.address in studied.exports]
     scored, cleared, lost = 0, [], []
     for entry in (entry for entry in exports if entry.spec):
         for declared in filter(None, map(prototypes.get, entry.names)):

@@ -35,6 +35,7 @@ class Reach(NamedTuple):
     lost: Problem | None
     unwinds: bool  # an exception may pass through it
     throws: bool  # one may start in an import, or an import such as longjmp may jump back past it
+    can_block: bool  # in an import, where its thread may be cancelled
     uses_x87: bool
     # Arguments and the return address pass on only through tail calls.
     stack_arguments: int
@@ -90,6 +91,7 @@ def _unmarked_recursion(program: Program, function: Function, component: set[int
 def _reach(function: Function, known: Mapping[int, Reach], has_setjmp: bool) -> Reach:
     """Where the library has a setjmp, any code behind a pointer may jump back to it."""
     lost, unwinds, throws, x87 = function.lost, False, False, function.uses_x87
+    can_block = False
     arguments, needs_caller, is_constant = function.stack_arguments, function.needs_caller, function.is_constant
     hidden, indexes = function.hidden_arguments or function.lost, function.indexes_frame
     for call in function.calls:
@@ -100,6 +102,7 @@ def _reach(function: Function, known: Mapping[int, Reach], has_setjmp: bool) -> 
         throws |= any(callee.throws for callee in callees) or any(f.unwinds or f.jumps_back for f in imports)
         throws |= has_setjmp and call.is_open
         unwinds |= throws or call.is_open or any(callee.unwinds for callee in callees)
+        can_block |= not all(map(libc.cannot_block, call.imports)) or any(callee.can_block for callee in callees)
         x87 |= call.returns and (is_foreign or any(callee.uses_x87 for callee in callees))
         # Behind a slot the callee may be interposed, but then it is the interposer that leaves something.
         is_constant &= len(callees) == 1 and callees[0].is_constant and not call.is_lazy
@@ -112,4 +115,4 @@ def _reach(function: Function, known: Mapping[int, Reach], has_setjmp: bool) -> 
         for callee in callees:
             arguments, indexes = max(arguments, callee.stack_arguments), indexes or callee.indexes_frame
             hidden, needs_caller = hidden or callee.hidden_arguments, needs_caller or callee.needs_caller
-    return Reach(lost, unwinds, throws, x87, arguments, hidden, indexes, needs_caller, is_constant)
+    return Reach(lost, unwinds, throws, can_block, x87, arguments, hidden, indexes, needs_caller, is_constant)

@@ -61,7 +61,7 @@ def assemble(additions: Additions) -> Assembly:
 
 def imports(additions: Additions) -> list[str]:
     """Weak imports, each reached through a slot labelled `slot.NAME`."""
-    names = [*exceptions.IMPORTS] if _unwinds(additions) else []
+    names: list[str] = []
     if isolation := additions.settings.isolation:
         names += isolation_parts.imports(additions, isolation)
     if (group := additions.settings.group) and group.anchor:

@@ -1,11 +1,10 @@
-"""Wipes as an exception leaves a call, if the unwinder at work is the one that the library's imports lead to.
+"""Wipes as an exception leaves a call. runtime/unwinding leads the exception to a landing pad, under any unwinder.
 
-A process may hold several: libgcc's, LLVM's, libunwind's, and private copies of any. None can read another's state.
+A pad finds the exception in rax, and in rdx the function of that unwinder which lets it go on.
 """
 
 from zeroize_patches.specs import Cleanup, Clearing, FrameLayout, Settings
 from zeroize_patches.x86_64.abi import SCALAR
-from zeroize_patches.x86_64.cfi import NO_CALL_SITES
 from zeroize_patches.x86_64.system import saving
 
 from . import callers
@@ -15,26 +14,25 @@ from .registers import finish_label
 from .trampolines import frameless_length
 from .wipe import GRAIN
 
-_GET_IP, _GET_START, _GET_TABLE = "_Unwind_GetIP", "_Unwind_GetRegionStart", "_Unwind_GetLanguageSpecificData"
-_SET_IP, _SET_REGISTER, _RESUME = "_Unwind_SetIP", "_Unwind_SetGR", "_Unwind_Resume"
-# In each of the three unwinders, the code that calls a personality routine lies between two of these.
-IMPORTS = (_GET_IP, _GET_START, _GET_TABLE, _SET_IP, _SET_REGISTER, _RESUME, "_Unwind_RaiseException")
-# They span 22 KiB in libgcc and less in the others. Functions that lie further apart may be in different files.
-_WIDEST_UNWINDER = 1 << 16
 KEEPS_EXCEPTION = Clearing(SCALAR)
 # A callback's exception takes the unwinder below the callback's allowance, with the library's saved registers.
 UNWINDER = 6656
 _LEAST_MARGIN = 4096
-_CLEANUP_PHASE, _INSTALL_CONTEXT, _CONTINUE_UNWIND = 2, 7, 8
+_CLEANUP_PHASE, _CONTINUE_UNWIND = 2, 8
+_PRIVATE_WORDS = 16  # their place in an exception
 
 
 def resume() -> str:
     """Lets the exception in rax go on. rsp must be at the caller's return address."""
-    return f"push rdx\n.cfa rsp, 16\nmov rdi, rax\n{_call(_RESUME)}\nud2"
-
-
-def _call(name: str) -> str:
-    return f"call qword ptr [rip + @slot.{name}]"
+    return f"""
+        push rdx
+        .cfa rsp, 16
+        mov rdi, rax
+        mov rsi, qword ptr [rax + {_PRIVATE_WORDS}]
+        mov rdx, qword ptr [rax + {_PRIVATE_WORDS + 8}]
+        call qword ptr [rsp]
+        ud2
+    """
 
 
 def _extra(settings: Settings) -> int:
@@ -76,95 +74,27 @@ def routines(settings: Settings) -> str:
         mov rbp, rsp
         {FRAME}
         add rcx, {_extra(settings)}
-        xor edx, edx
         jmp @{finish_label(KEEPS_EXCEPTION)}
     """
 
 
 def _personality(settings: Settings) -> str:
-    """A table holds two lists of offsets from the function's start, each ended by zero.
-
-    The first has the return addresses of tracked frames, in 16 bits. The second has pairs: another one, and its pad.
-    """
-    push, pop = saving("rbx", "r12", "r13")
-    span = "\n".join(
-        f"mov rax, qword ptr [rip + @slot.{name}]\ncmp rax, rdi\ncmovb rdi, rax\ncmp rax, rdx\ncmova rdx, rax"
-        for name in IMPORTS
-    )
     return f"""
     .routine personality
         {settings.branch_target}
         xor r11d, r11d                  ; the table is the function's language-specific data
     personality.with_table:
+        mov eax, {_CONTINUE_UNWIND}
         test sil, {_CLEANUP_PHASE}
-        je @personality.pass
-        mov rdi, -1
-        xor edx, edx
-        {span}
-        cmp rdi, qword ptr [rsp]
-        jae @personality.pass
-        cmp rdx, qword ptr [rsp]
-        jbe @personality.pass
-        sub rdx, rdi                    ; an import that is missing is zero, and so fails this too
-        cmp rdx, {_WIDEST_UNWINDER}
-        jb @personality.ours
-    personality.pass:
-        mov eax, {_CONTINUE_UNWIND}
-        ret
-    personality.ours:
-        {push}
-        .saved rbx, -16
-        .saved r12, -24
-        .saved r13, -32
-        push rcx
-        push rcx
-        .cfa rsp, 48
-        mov rbx, r8
-        mov r12, r11
-        test r12, r12
-        jne @personality.has_table
-        mov rdi, rbx
-        {_call(_GET_TABLE)}
-        lea r12, [rax + {len(NO_CALL_SITES)}]
-    personality.has_table:
-        mov rdi, rbx
-        {_call(_GET_START)}
-        mov r13, rax
-        mov rdi, rbx
-        {_call(_GET_IP)}
-        sub rax, r13
-        mov ecx, eax
-        mov eax, {_CONTINUE_UNWIND}
-        lea rsi, [rip + @unwind_tracked]
-    personality.tracked:
-        movzx edx, word ptr [r12]
-        add r12, 2
-        test edx, edx
-        je @personality.row
-        cmp ecx, edx
-        jne @personality.tracked
-        jmp @personality.land
-    personality.row:
-        add r12, 8
-        cmp dword ptr [r12 - 8], 0
         je @personality.done
-        cmp ecx, dword ptr [r12 - 8]
-        jne @personality.row
-        movsxd rsi, dword ptr [r12 - 4]
-        add rsi, r13
-    personality.land:
-        mov rdi, rbx
-        {_call(_SET_IP)}
-        mov rdi, rbx
-        xor esi, esi
-        mov rdx, qword ptr [rsp]
-        {_call(_SET_REGISTER)}
-        mov eax, {_INSTALL_CONTEXT}
+        mov rdi, qword ptr [rsp]
+        mov rsi, rcx
+        mov rdx, r8
+        mov rcx, r11
+        jmp @land_exception
     personality.done:
-        add rsp, 16
-        .cfa rsp, 32
-        {pop}
         ret
+    .embed unwinding
     """
 
 
@@ -205,9 +135,9 @@ def _pad(name: str, layout: FrameLayout, spec: Cleanup, settings: Settings) -> s
         {settings.branch_target}
         lea rcx, [{layout.base} + {layout.offset}]
         {restore}
-        lea rdx, [rcx + {frameless_length(spec.reserve)}]
-        sub rdx, rsp                    ; the frame may have a computed size
+        lea rsi, [rcx + {frameless_length(spec.reserve)}]
+        sub rsi, rsp                    ; the frame may have a computed size
         lea rsp, [rcx - 8]
-        mov rcx, rdx
+        mov rcx, rsi
         jmp @unwind.{"counted" if spec.counts_out else "frameless"}
     """

@@ -189,11 +189,6 @@ def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
     if unmarkable and CALLBACK in plan.depths.reserves.allowances:
         names = ", ".join(map(program.name, unmarkable))
         notes.append(f"a call through a pointer may reach these, whose depth is not recorded: {names}")
-    if any(
-        entry.spec and plan.depths.reach[entry.address].unwinds and not entry.spec.unwinds
-        for entry in plan.boundary.entries
-    ):
-        notes.append("the library has no relocation table to add to, so an exception passes without a wipe")
     if isolation := plan.additions.settings.isolation:
         keys = _KEYS[isolation.keys].format(signals=_HANDLERS[library.options.signal_handlers])
         notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {keys}")

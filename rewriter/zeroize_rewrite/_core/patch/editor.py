@@ -32,6 +32,7 @@ from zeroize_patches.x86_64.assembler import Assembly
 
 from zeroize_rewrite._core.manifest import changes_digest, encode_note
 from zeroize_rewrite._core.manifest.model import AddedBytes, Change
+from zeroize_rewrite._core.plan.loading import can_import
 
 from .edits import Edits
 from .relro import SECTION_TABLE_AT, make_relro_room
@@ -58,7 +59,8 @@ class Editor:
         self, stock: Image, frames: UnwindTables, assembly: Assembly, data_size: int, imports: Sequence[str]
     ) -> None:
         self.notes: list[str] = []
-        imports = list(dict.fromkeys([*imports, *assembly.imports]))
+        wanted = list(dict.fromkeys([*imports, *assembly.imports]))
+        imports = wanted if can_import(stock) else []  # all are weak, so each then reads as missing
         self._relro_room = make_relro_room(stock, 8 * len(imports)) if imports else None
         image = self._relro_room.image if self._relro_room else stock
         if imports and not self._relro_room and image.segment(PT.RELRO):
@@ -93,7 +95,7 @@ class Editor:
         self._first_constant = self._next_constant(1)
         self.code_address, self.data_address = self._code.address, self._variables.address + in_file
         first_slot = self._relro_room.address if self._relro_room else self._variables.address
-        self._slots = {f"slot.{name}": first_slot + 8 * n for n, name in enumerate(imports)}
+        self._slots = {f"slot.{name}": first_slot + (8 * n if imports else 0) for n, name in enumerate(wanted)}
         self._imports, self._first_slot, self._data_size = tuple(imports), first_slot, data_size
         if imports:
             self._tables.add_imports(imports, first_slot)

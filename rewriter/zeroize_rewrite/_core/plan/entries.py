@@ -42,12 +42,12 @@ class EntryPoint:
     hands_over: str | None = None  # where the call may end before the code that it jumps to has run
 
 
-def plan_entries(library: AnalysedLibrary, depths: Depths, can_unwind: bool) -> list[EntryPoint]:
+def plan_entries(library: AnalysedLibrary, depths: Depths) -> list[EntryPoint]:
     addresses = sorted(library.public if library.part else library.public | handed_over(library, depths.passing))
     looping = looping_through_slots(library, depths.reserves)
     has_open = any(call.is_open and not call.is_tail for call in depths.unframed_calls(library.program))
     return [
-        _decide(library, depths, address, can_unwind, address in looping, has_open) for address in sorted(addresses)
+        _decide(library, depths, address, address in looping, has_open) for address in sorted(addresses)
     ]
 
 
@@ -141,7 +141,7 @@ def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach
 
 
 def _decide(
-    library: AnalysedLibrary, depths: Depths, address: int, can_unwind: bool, is_looping: bool, has_open: bool
+    library: AnalysedLibrary, depths: Depths, address: int, is_looping: bool, has_open: bool
 ) -> EntryPoint:
     names, function, reach = library.names(address), library.program.functions[address], depths.reach[address]
     if found := _without_trampoline(library, depths.passing[address], reach, address):
@@ -159,7 +159,7 @@ def _decide(
     isolated, not_isolated = plan_isolated(library, address, passing, reserve)
     strategy = trampoline_strategy(passing, reserve, isolated is not None)
     copied = isolated.stack_arguments if isolated else passing.size
-    unwinds = (reach.unwinds or isolated is not None) and can_unwind  # a thread may be cancelled in any import
+    unwinds = reach.unwinds or reach.can_block or isolated is not None  # a cancelled thread is unwound too
     is_dispatcher = strategy.has_tracked_frame and any(call.is_open for call in function.calls)
     from_inside = inside_call(library, address, strategy, passing, depths.reserves, is_looping, has_open)
     # Only an export's results are known to be the same for every caller.

@@ -102,7 +102,8 @@ def plan_cleanups(
 
     def unwinds(call: CallSite) -> bool:
         imports, callees = map(libc.describe, call.imports), (depths.reach[callee] for callee in call.functions)
-        return call.is_open or any(each.unwinds for each in imports) or any(each.unwinds for each in callees)
+        in_import = any(each.unwinds for each in imports) or not all(map(libc.cannot_block, call.imports))
+        return call.is_open or in_import or any(each.unwinds or each.can_block for each in callees)
 
     by_record = defaultdict[int, dict[int, int]](dict)  # start of the record -> return address -> reserve below it
     uncounted = set[int]()  # records that a call from outside may be in without having been counted

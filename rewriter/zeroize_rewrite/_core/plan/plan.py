@@ -62,7 +62,7 @@ class Plan:
 
 def make_plan(library: AnalysedLibrary) -> Plan:
     image, depths = library.image, find_depths(library)
-    entries = plan_entries(library, depths, can_import(image))
+    entries = plan_entries(library, depths)
     _check_protected_heap(library, entries)
     wrapped = {entry.address for entry in entries if entry.spec}
     protected = library.reachable(wrapped)
