@@ -91,6 +91,7 @@ class CallSite(Struct, frozen=True):
     slot: int | None = None
     is_lazy: bool = False
     floats: Floats = Floats.NONE
+    fits_registers: bool = False  # its format shows that the import reads no stack argument
     cold_parts: tuple[tuple[int, int], ...] = ()  # other ranges of its own function that a jump may lead into
 
 

@@ -1,7 +1,6 @@
 """What the C and C++ run-time libraries do with the stack. tests/analysis/test_allowances.py measures the figures."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from .facts import Floats
 
@@ -129,22 +128,21 @@ def symbol_of(name: str) -> str:
     return name.partition(" of a ")[0]
 
 
-# Up to 2.36, glibc formats for an unbuffered stream in a buffer of 8 KiB, and takes this much down to the last of the
-# text. Converting a double adds 800 bytes, which any wipe of this length covers.
-UNBUFFERED_PRINTF = 10368
-_TO_STREAM = frozenset(("fprintf", "vfprintf", "__fprintf_chk", "__vfprintf_chk"))
-_TO_STDOUT = frozenset(("printf", "vprintf", "__printf_chk", "__vprintf_chk"))
+# Up to 2.36, glibc formats for an unbuffered stream in a buffer of 8 KiB, and takes 11,032 bytes in all. A wipe of this
+# length goes on for the rest, as any long one does. More would not fit a small stack where a later glibc takes 1.4 KB.
+UNBUFFERED_PRINTF = 9856
+_TO_GIVEN_STREAM = frozenset(("fprintf", "vfprintf", "__fprintf_chk", "__vfprintf_chk"))
+_TO_STREAM = _TO_GIVEN_STREAM | {"printf", "vprintf", "__printf_chk", "__vprintf_chk"}
 
 
-def printed_stream(name: str) -> Literal["argument", "stdout"] | None:
-    """Where a function of the `printf` family finds its stream."""
-    return "argument" if symbol_of(name) in _TO_STREAM else "stdout" if symbol_of(name) in _TO_STDOUT else None
+def prints_to_first_argument(name: str) -> bool:
+    """A long double is left out, since it needs room whatever the stream."""
+    return name.removesuffix(_CONVERTING[Floats.DOUBLE]) in _TO_GIVEN_STREAM
 
 
 def deepest(name: str, is_musl: bool) -> int:
-    """What an import may take where nothing looks at its arguments, as in a dependency that is not hardened."""
-    for_stream = UNBUFFERED_PRINTF if printed_stream(name) and not is_musl else 0
-    return max(allowance(name, is_musl), for_stream)
+    """What an import may take in a dependency that is not hardened, where nothing looks at its arguments."""
+    return UNBUFFERED_PRINTF if symbol_of(name) in _TO_STREAM and not is_musl else allowance(name, is_musl)
 
 
 def rare_depth(name: str) -> int:
@@ -160,6 +158,8 @@ def allowance(name: str, is_musl: bool) -> int:
         return MOST_UNCERTAIN
     if name.endswith(_CONVERTING[Floats.LONG_DOUBLE]):
         return max(usual, MOST_UNCERTAIN)  # in `printf`, its big numbers grow with the exponent
+    if symbol_of(name) in _TO_STREAM:  # for a call that cannot be led past a look at the stream
+        return MOST_UNCERTAIN
     if name == TLS_DESCRIPTOR and not is_musl:
         return _GLIBC_TLS_DESCRIPTOR
     return _MUSL_SENDMSG if is_musl and name == "sendmsg" else usual

@@ -229,6 +229,14 @@ class Stub(NamedTuple):
     mark: Mark | None = None
     hands_over: bool = False  # the target may read stack arguments that a forwarding frame did not copy
     jump: Jump | None = None
+    if_unbuffered: int | None = None  # what to mark instead, if the first argument is a stream without a buffer
+
+    @property
+    def for_unbuffered(self) -> "Stub | None":
+        """The stub at which such a call goes on."""
+        if self.mark is None or self.if_unbuffered is None:
+            return None
+        return self._replace(mark=self.mark._replace(reserve=self.if_unbuffered), if_unbuffered=None)
 
 
 class Door(NamedTuple):

@@ -108,7 +108,7 @@ def _reach(function: Function, known: Mapping[int, Reach], has_setjmp: bool) -> 
         is_constant &= len(callees) == 1 and callees[0].is_constant and not call.is_lazy
         if not call.is_tail:
             continue
-        if call.is_open or any(facts.has_stack_arguments for facts in imports):
+        if call.is_open or (not call.fits_registers and any(facts.has_stack_arguments for facts in imports)):
             hidden = hidden or Problem("it jumps on to code whose arguments are unknown", call.address)
         for name in (name for name in call.imports if libc.describe(name).needs_caller):
             needs_caller = needs_caller or Problem(f"it jumps on to {name}, which must see the caller", call.address)

@@ -24,6 +24,9 @@ from . import callers, inner_frames
 from .inner_frames import InnerFrame
 from .marks import with_size
 
+# glibc's _IO_UNBUFFERED, in the first word of a FILE. Macros that old programs were built with read that word too.
+_UNBUFFERED = 2
+
 
 def stub_label(stub: Stub) -> str:
     return f"stub_{hashlib.sha256(repr(stub).encode()).hexdigest()[:16]}"
@@ -85,7 +88,14 @@ def before_branch(name: str, mark: Mark | None, jump: Jump | None, then: str, se
 
 def stub(spec: Stub, expected: str | None, settings: Settings) -> str:
     """While the stub's slot holds the label `expected`, it goes straight to the function."""
-    name, route, mark = stub_label(spec), spec.route, spec.mark
+    name = stub_label(spec)
+    deeper = spec.for_unbuffered
+    look = f"test byte ptr [rdi], {_UNBUFFERED}\njne @{stub_label(deeper)}" if deeper else ""
+    return f"{name}:\n{look}\n{_stub_body(name, spec, expected, settings)}"
+
+
+def _stub_body(name: str, spec: Stub, expected: str | None, settings: Settings) -> str:
+    route, mark = spec.route, spec.mark
     onward, slot = _last_jump(route), "0"
     if isinstance(route, ThroughSlot) and route.target:
         slot = _slot(route)
@@ -95,11 +105,11 @@ def stub(spec: Stub, expected: str | None, settings: Settings) -> str:
     elif hand_over:
         onward = hand_over + onward
     elif (direct := _direct_label(route)) and (mark or spec.jump):
-        return f"{name}:\n{before_branch(name, mark, spec.jump, direct, settings)}"
+        return before_branch(name, mark, spec.jump, direct, settings)
     then = f"{name}.onward"
     if mark and not spec.jump:  # the floor is usually low enough, so that case takes no branch
-        return f"{name}:\n{_asking(mark)}\njb @{name}.rare\n{then}:\n{onward}\n{name}.rare:\n{unbelieved(mark, then)}"
-    return f"{name}:\n{before_branch(name, mark, spec.jump, then, settings)}\n{then}:\n{onward}"
+        return f"{_asking(mark)}\njb @{name}.rare\n{then}:\n{onward}\n{name}.rare:\n{unbelieved(mark, then)}"
+    return f"{before_branch(name, mark, spec.jump, then, settings)}\n{then}:\n{onward}"
 
 
 def _slot(route: ThroughSlot) -> str:

@@ -110,10 +110,12 @@ class StubRecord(NamedTuple):
     jump: Jump | None = None
     caller_stack_call: CallerStackCall | None = None
     is_setjmp: bool = False
+    if_unbuffered: int | None = None
 
     @classmethod
     def of(cls, stub: Stub) -> Self:
-        route, record = stub.route, cls(0, stub.mark, hands_over=stub.hands_over, jump=stub.jump)
+        route = stub.route
+        record = cls(0, stub.mark, hands_over=stub.hands_over, jump=stub.jump, if_unbuffered=stub.if_unbuffered)
         if isinstance(route, ToStandIn):
             return record._replace(stand_in=route.function)
         if isinstance(route, ToFunction):
@@ -127,7 +129,7 @@ class StubRecord(NamedTuple):
         )
 
     def spec(self) -> Stub:
-        return Stub(self._route(), self.mark, self.hands_over, self.jump)
+        return Stub(self._route(), self.mark, self.hands_over, self.jump, self.if_unbuffered)
 
     def _route(self) -> Route:
         if self.stand_in:

@@ -81,6 +81,7 @@ class Allowances:
         file = read_linking(path, image.data)
         is_musl = file.is_for_musl
         is_musl |= image.is_static and any(symbol.name == "__init_libc" for symbol in image.local_symbols)
+        self._streams: set[str] = set()
         raisable = set()
         for name in imports:
             rules = (rule for each in given for rule in reversed([*each.imports.items()]))
@@ -98,6 +99,8 @@ class Allowances:
                 rare = libc.rare_depth(name)
                 caveat = f"; a format that is not constant may take {rare} bytes, for a long double" if rare else ""
                 self.found[name] = libc.allowance(name, is_musl), f"table of the C library{caveat}"
+            if libc.prints_to_first_argument(name) and not is_musl:
+                self._streams.add(name)
             if is_worth_analysing(name) and name != libc.TLS_DESCRIPTOR:
                 raisable.add(name)
         c_files = {
@@ -137,6 +140,10 @@ class Allowances:
             return None if libc.describe(name).has_stack_arguments else 0
         provider = self.provider(name)
         return provider.functions[name].stack_arguments if provider else None
+
+    def by_stream(self, name: str) -> tuple[int, int] | None:
+        """What an import takes with a stream that has a buffer and with one that has none, where the two differ."""
+        return (libc.describe(name).allowance, libc.UNBUFFERED_PRINTF) if name in self._streams else None
 
     def is_plain(self, name: str) -> bool:
         """Whether a dependency's function is seen to keep to the psABI, and not to mind a frame above it."""

@@ -88,6 +88,9 @@ class InternalPatchPlanner:
         sites = {call.address: call for function in protected for call in function.calls}
         marks = {at: self._mark(call) for at, call in sites.items() if at in reserves.marked_calls}
         marks |= self._counted_by_callers(protected, marks)
+        plain = marks.keys() - self._exits.by_site.keys()
+        streams = {at: sizes for at in plain if (sizes := self._by_stream(sites[at]))}
+        marks |= {at: marks[at]._replace(reserve=buffered) for at, (buffered, _) in streams.items()}
         jumps = {at: self._jump(exit, sites[at]) for at, exit in self._exits.by_site.items() if at in sites}
         framed = [*marks.items(), *((at, jump.onward) for at, jump in jumps.items())]
         under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
@@ -98,6 +101,8 @@ class InternalPatchPlanner:
             for call in (call for call in function.calls if call.route != "pointer"):
                 route, site = self._route(call, address in self._wiping), call.address
                 stub = Stub(route, marks.get(site), site in handing_over, jumps.get(site))
+                if site in streams:
+                    stub = stub._replace(if_unbuffered=streams[site][1])
                 if stub != Stub(route) or isinstance(route, ToStandIn | ToCallerStack | ToSetjmp):
                     calls[site, call.size] = stub
                 elif shortcut := self._past_trampoline(call, route):
@@ -141,6 +146,14 @@ class InternalPatchPlanner:
             return function_mark(depths, call.functions[0], outside)
         is_plain = all(libc.is_known(name) or library.allowances.is_plain(name) for name in call.imports)
         return Mark(outside, import_arguments(library, call), may_clobber_r10_r11=is_plain)
+
+    def _by_stream(self, call: CallSite) -> tuple[int, int] | None:
+        """What to mark for a stream with a buffer and for one without, if the call's stub can look at its stream."""
+        library = self._library
+        if call.route != "slot" or len(call.imports) != 1 or not self._is_symbolic(call):
+            return None
+        sizes = library.allowances.by_stream(libc.converting(call.imports[0], call.floats))
+        return sizes and (library.budget.allow(sizes[0]), library.budget.allow(sizes[1]))
 
     def _counted_by_callers(self, functions: Iterable[Function], marks: Mapping[int, Mark]) -> dict[int, Mark]:
         """An import's stack arguments may be unknown while each call shows the most that it passes."""

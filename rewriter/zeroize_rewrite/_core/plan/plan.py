@@ -88,6 +88,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     unwound = exits.functions | inner.sweeping if any(spec.unwinds for spec in trampolines) else ()
     cleanups, problems = plan_cleanups(library, depths, unwound, inner.after_calls, exits)
     stubs = tuple(dict.fromkeys(each for each in inner.calls.values() if isinstance(each, Stub)))
+    stubs = tuple(dict.fromkeys([*stubs, *filter(None, (stub.for_unbuffered for stub in stubs))]))
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
     additions = replace(additions, own_slots=own_slots, frameless_calls=_frameless_calls(library, depths))

@@ -103,6 +103,8 @@ def tail_calls(function: Function) -> Iterator[CallSite]:
 
 def import_arguments(library: AnalysedLibrary, call: CallSite) -> int | None:
     """The most bytes of stack arguments that the call's imports read. None if unknown, or if one needs its caller."""
+    if call.fits_registers:
+        return 0
     sizes = [library.allowances.stack_arguments(name) for name in call.imports]
     if None in sizes or any(libc.describe(name).needs_caller for name in call.imports):
         return None

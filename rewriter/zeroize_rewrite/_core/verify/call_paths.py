@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from zeroize_analysis.x86_64.decode import RBP, RIP, RSP, MemoryOperand, Operand, Register, operation
+from zeroize_analysis.x86_64.decode import RBP, RDI, RIP, RSP, MemoryOperand, Operand, Register, operation
 from zeroize_patches.specs import (
     Clearing,
     InsideCall,
@@ -23,6 +23,7 @@ from zeroize_rewrite._core.manifest import Manifest
 from .trampoline_emulator import BASE, FOREIGN, STACK_TOP, TrampolineEmulator
 
 _CELL = STACK_TOP + 0x8000  # where a pointer in memory is put, clear of any frame
+_IO_UNBUFFERED = 2
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,11 @@ def call_paths(manifest: Manifest) -> Iterator[CallPath]:
             far = FOREIGN if route.plt is None else BASE + route.plt
             keeps_r11 = not is_ours and not isinstance(route, ToCallerStack | ToSetjmp)
             rest = stub.mark, stub.jump, None, stub.hands_over, keeps_r11
-            yield CallPath(name, code + offset, far, *rest, prepare=_filling(route.slot, FOREIGN))
+            path = CallPath(name, code + offset, far, *rest, prepare=_filling(route.slot, FOREIGN))
+            if deeper := stub.for_unbuffered:
+                yield replace(path, prepare=_with_stream(path.prepare, is_unbuffered=False))
+                path = replace(path, mark=deeper.mark, prepare=_with_stream(path.prepare, is_unbuffered=True))
+            yield path
     for offset, door in manifest.doors:
         yield CallPath(f"the door of {door.target:#x}", code + offset, BASE + door.target, door.mark)
     for offset, entry in manifest.entries:
@@ -83,6 +88,15 @@ def call_paths(manifest: Manifest) -> Iterator[CallPath]:
 
 def _filling(slot: int, value: int) -> Callable[[TrampolineEmulator], None]:
     return lambda emulator: emulator.memory.set_word(BASE + slot, value)
+
+
+def _with_stream(prepare: Callable[[TrampolineEmulator], None], is_unbuffered: bool) -> Callable[..., None]:
+    def with_stream(emulator: TrampolineEmulator) -> None:
+        prepare(emulator)
+        emulator.memory.set_word(_CELL, _IO_UNBUFFERED if is_unbuffered else 0xFFFFFFFF - _IO_UNBUFFERED)
+        emulator.set_general({RDI: _CELL})
+
+    return with_stream
 
 
 def _pointer_jumps(moved: Moved, action: PointerJump, start: int, is_partial: bool) -> Iterator[CallPath]:
