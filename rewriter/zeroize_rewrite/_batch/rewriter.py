@@ -21,6 +21,7 @@ from zeroize_rewrite._system.root import Needs
 
 from . import cache
 from .cache import Rewritten
+from .dependencies import dependency_gaps
 from .parallel import PendingFile, in_parallel
 
 _Content = TypeVar("_Content")
@@ -135,6 +136,7 @@ def gaps_in(report: Report, name: str, report_path: str) -> Iterator[str]:
         yield f"{name}: {count} of {len(report.entries)} entry points are not wiped; see {report_path}"
     if count := sum(entry.not_isolated is not None for entry in report.entries):
         yield f"{name}: {count} of {len(report.entries)} entry points are not isolated; see {report_path}"
+    yield from dependency_gaps(report, name)
     for allocator in (each for each in report.allocators if each.gaps):
         more = f"; see {report_path} for {len(allocator.gaps) - 1} more" if allocator.gaps[1:] else ""
         yield f"{name}: an allocator is not wholly wiped: in {allocator.name}, {allocator.gaps[0]}{more}"

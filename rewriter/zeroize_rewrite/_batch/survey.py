@@ -64,9 +64,13 @@ def check_user_files(options: Options) -> None:
             raise InputError(f"{header}: no such header")
 
 
+def general_options(options: Options) -> Options:
+    return replace(options, **{name: getattr(Options(), name) for name in _ABOUT_ONE_LIBRARY.split()})
+
+
 def options_for_each(are_named: Sequence[bool], options: Options) -> list[Options]:
     """Gives the options of each chosen file, from whether the user named that file."""
-    general = replace(options, **{name: getattr(Options(), name) for name in _ABOUT_ONE_LIBRARY.split()})
+    general = general_options(options)
     if len(are_named) > 1 and general != options and not any(are_named):
         raise InputError("an option such as --policy or --skip is about one library; name that library with --add")
     return [options if is_named or len(are_named) == 1 else general for is_named in are_named]

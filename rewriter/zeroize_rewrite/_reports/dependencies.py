@@ -11,11 +11,16 @@ def unsettled(report: Report) -> list[DeepDependency]:
     return [each for each in report.deep_dependencies if not each.settled]
 
 
-def with_settled(report: Report, others: Sequence[Report], dropped: Collection[str] = ()) -> Report:
-    """`others` are of the files that were hardened with it. `dropped` are the hashes of those that were left out."""
+def with_settled(
+    report: Report, others: Sequence[Report], dropped: Collection[str] = (), hardened_names: Collection[str] = ()
+) -> Report:
+    """`others` are of the files that were hardened with it. `dropped` are the hashes of those that were left out.
+
+    `hardened_names` are of libraries that were hardened too, and will take the place of the files that were analysed.
+    """
 
     def settle(dependency: DeepDependency) -> DeepDependency:
-        if any(is_covered_by(dependency, other) for other in others):
+        if dependency.name in hardened_names or any(_is_covered_by(dependency, other) for other in others):
             return replace(dependency, settled="hardened too")
         is_dropped = any(digest in dropped for digest in dependency.sha256)
         return replace(dependency, settled="dropped") if is_dropped else dependency
@@ -24,7 +29,7 @@ def with_settled(report: Report, others: Sequence[Report], dropped: Collection[s
     return replace(report, deep_dependencies=settled)
 
 
-def is_covered_by(dependency: DeepDependency, other: Report) -> bool:
+def _is_covered_by(dependency: DeepDependency, other: Report) -> bool:
     """An entry point that `other` could not wrap or was told to skip is a matter for that report."""
     if other.input.sha256 not in dependency.sha256:
         return False

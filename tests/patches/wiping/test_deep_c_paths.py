@@ -78,17 +78,17 @@ def test_a_tls_descriptor_that_saves_the_registers_of_amx(workshop, tmp_path):
         .section .note.GNU-stack"""
     (tmp_path / "resolver.s").write_text(resolver + "\n")
     tool("gcc", "-c", "resolver.s", cwd=tmp_path)
-    source = f"""__thread long calls; __attribute__((visibility("hidden"))) void *real_resolver;
+    source = """__thread long calls; __attribute__((visibility("hidden"))) void *real_resolver;
         extern char resolve_slowly[];
-        __attribute__((constructor)) static void start(void) {{
+        __attribute__((constructor)) static void start(void) {
             void **descriptor;
             __asm__("lea calls@tlsdesc(%%rip), %0" : "=a"(descriptor));
             real_resolver = *descriptor, *descriptor = resolve_slowly;
-        }}
-        long op(char *key) {{
+        }
+        long op(char *key) {
             __asm__ volatile("movdqu (%0), %%xmm6; movdqu 16(%0), %%xmm7" : : "r"(key) : "xmm6", "xmm7", "memory");
             return ++calls;
-        }}"""
+        }"""
     before, after = both(workshop, tmp_path, source, tmp_path / "resolver.o", "-mtls-dialect=gnu2", "-Wl,-z,norelro")
     assert before[2] > 11008
     assert_wiped(before, after)

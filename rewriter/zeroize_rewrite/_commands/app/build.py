@@ -9,13 +9,16 @@ from pathlib import Path
 from msgspec import structs
 
 from zeroize_rewrite._batch.allocators import is_for_allocator, wiping_allocators
-from zeroize_rewrite._batch.rewriter import BatchRewriter, Job, Refused, gaps_in, notes_on
+from zeroize_rewrite._batch.cache import file_digest
+from zeroize_rewrite._batch.dependencies import dependency_options, reached_from
+from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused, gaps_in, notes_on
 from zeroize_rewrite._batch.settings import Use
 from zeroize_rewrite._batch.survey import check_user_files, is_hardened, options_for_each
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.packed import packed_gap
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.app import AppRecord, LibraryCopy
+from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.documents import render
 from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.model import Report
@@ -27,7 +30,7 @@ from .folder import COPIES, REPORTS, check_folder, copy_path, mirror_height, wri
 from .launch import plan_launch
 from .launcher import REQUIRED
 from .running import files_of_process, folder_of, process_variable
-from .survey import Choice, survey
+from .survey import Choice, Survey, survey
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +58,9 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     gaps += dict.fromkeys(filter(None, map(packed_gap, started)))
     library_path = ":".join(part for part in library_path.split(":") if not folder_of(Path(part)))
     found = survey(named, running, request.adds, request.drops, library_path, preloads, progress)
+    has_crypto = not all(is_for_allocator(choice.reason) for choice in found.chosen)
+    outcomes, stock_bytes = _harden(found, request, progress)
     launch = plan_launch(found.orders, [choice.library for choice in found.chosen])
-    options = _options_of(found.chosen, request.options)
     gaps += [*found.gaps, *launch.gaps]
     notes = [*launch.notes, *(f"{file.path.name} was dropped, and stays as it is" for file in found.dropped)]
     if not any(file.is_program for file in found.roots):
@@ -64,19 +68,13 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     left_stock = [str(file.path) for file in found.dropped]
     every_file = [file for order in found.orders for file in order.files]
 
-    jobs, stock_bytes = {}, {}
-    for choice, its_options in zip(found.chosen, options, strict=True):
-        path = choice.library.path
-        if is_hardened(path):
-            notes.append(f"{path.name} is already hardened")
-        else:
-            stock_bytes[path] = path.read_bytes()
-            jobs[choice] = Job(path, hashlib.sha256(stock_bytes[path]).hexdigest(), choice.needs, its_options)
-    outcomes = BatchRewriter[bytes](bytes, request.uses_cache, progress).harden(list(jobs.values()))
+    notes += [f"{choice.library.path.name} is already hardened" for choice in found.chosen if choice not in outcomes]
+    together = [each.report for each in outcomes.values() if isinstance(each, Hardened)]
+    dropped = [file_digest(file.path) or "" for file in found.dropped]
 
     copies, heights, reports = [], {}, {}
     contents: dict[Path, bytes] = {}
-    for choice, rewritten in zip(jobs, outcomes, strict=True):
+    for choice, rewritten in outcomes.items():
         path, is_program = choice.library.path, choice.library.is_program
         stock = path.resolve() if is_program else path.parent.resolve() / path.name
         if isinstance(rewritten, Refused):
@@ -92,13 +90,14 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
                 f"the copy of {stock.name} runs only where `run` or a dynamically linked program starts it,"
                 " and finds this folder in /proc/self/exe"
             )
-        report = reports[str(stock)] = _as_written(rewritten.report, stock, request.folder / copy.copy)
+        settled = with_settled(rewritten.report, together, dropped)
+        report = reports[str(stock)] = _as_written(settled, stock, request.folder / copy.copy)
         contents |= {Path(copy.copy): rewritten.content, Path(copy.kept): stock_bytes[path]}
         contents[Path(copy.report)] = render(report, Path(copy.report))
         gaps += gaps_in(report, stock.name, copy.report)
         copies.append(copy)
     notes += notes_on(reports)
-    if all(is_for_allocator(choice.reason) for choice in found.chosen) and not found.dropped:
+    if not has_crypto and not found.dropped:
         gaps.append("no library with crypto was found; name the modules that the program opens, or use --pid or --add")
     record = AppRecord(
         tool_version=tool_version(),
@@ -112,6 +111,29 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     )
     write_folder(request.folder, record, launch, contents, heights)
     return record
+
+
+def _harden(
+    found: Survey, request: AppRequest, progress: Progress
+) -> tuple[dict[Choice, Hardened[bytes] | Refused], dict[Path, bytes]]:
+    """Also gives the stock files' bytes. A file's report names the dependencies to choose for the next round."""
+    rewriter = BatchRewriter[bytes](bytes, request.uses_cache, progress)
+    pending = dict(zip(found.chosen, _options_of(found.chosen, request.options), strict=True))
+    outcomes, stock_bytes = dict[Choice, Hardened[bytes] | Refused](), dict[Path, bytes]()
+    while pending:
+        jobs = {}
+        for choice, options in pending.items():
+            path = choice.library.path
+            if not is_hardened(path):
+                stock_bytes[path] = path.read_bytes()
+                jobs[choice] = Job(path, hashlib.sha256(stock_bytes[path]).hexdigest(), choice.needs, options)
+        pending = {}
+        for choice, outcome in zip(jobs, rewriter.harden(list(jobs.values())), strict=True):
+            outcomes[choice] = outcome
+            for path, reason in reached_from(outcome.report, choice.needs) if isinstance(outcome, Hardened) else ():
+                if added := found.add_dependency(path, reason):
+                    pending[added] = dependency_options(request.options)
+    return outcomes, stock_bytes
 
 
 def _options_of(chosen: Sequence[Choice], options: Options) -> list[Options]:

@@ -36,6 +36,17 @@ class Survey:
     dropped: list[LinkedFile]
     gaps: list[str]
 
+    def add_dependency(self, path: Path, reason: str) -> Choice | None:
+        """Chooses one more of the loaded libraries, unless it has been chosen or dropped."""
+        file = next((file for file in candidates(self.orders) if file.path.samefile(path)), None)
+        if file is None or file in self.dropped or any(choice.library is file for choice in self.chosen):
+            return None
+        needs = next(order.needs(file) for order in self.orders if file in order.files)
+        choice = Choice(file, needs, reason, is_named=False, has_allocator=False)
+        self.chosen.append(choice)
+        self.gaps.extend(gap for gap in _other_dependencies(choice, self.orders) if gap not in self.gaps)
+        return choice
+
 
 def survey(
     named: Sequence[LinkedFile],

@@ -42,11 +42,12 @@ def harden_packages(request: PackageRequest, progress: Progress, reports: Sequen
         options = dict(zip(plain, options_for_each([each.is_named for each in plain], request.options), strict=True))
         for each in (each for each in chosen if each.has_allocator):
             options[each] = wiping_allocators(options.get(each, request.options), each.reason or "")
-        results = []
         for job in jobs:
             progress.begin(f"files to harden in {job.path}: {len(job.chosen)}")
             with _about(job.path):
-                results.append(job.harden(options, root, progress))
+                job.harden(options, root, progress)
+        libraries = {job: job.hardened_libraries() for job in jobs}
+        results = [job.report(set[str]().union(*(libraries[each] for each in jobs if each != job))) for job in jobs]
         if request.dry_run:
             return results
         if not request.in_place:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from pathlib import Path
 
 from msgspec import structs
 
+from zeroize_rewrite._batch.dependencies import reached_from
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError
@@ -42,17 +44,18 @@ class TreeResult:
 class TreeHardener:
     rewriter: BatchRewriter[Path]
     options: Mapping[Finding, Options]
+    for_dependencies: Options
     workspace: Workspace
     drops_signatures: bool
 
     def harden(self, sources: LibrarySources, identity: Identity | None, obstacle: str | None = None) -> TreeResult:
         """`obstacle` says why nothing in this tree may change."""
         survey, result = sources.surveys[0], TreeResult()
+        chosen = [finding for finding in survey.findings if finding.outcome == "hardened"]
+        outcomes = dict.fromkeys(chosen, Refused(obstacle)) if obstacle else self._with_dependencies(chosen, sources)
         named = [finding.file for finding in survey.findings if finding.outcome != "foreign"]
         named += [archive.file for archive in survey.inner]
         packages = installers(survey.tree, {name for file in named for name in file.names})
-        chosen = [finding for finding in survey.findings if finding.outcome == "hardened"]
-        outcomes = dict.fromkeys(chosen, Refused(obstacle)) if obstacle else self._harden_members(chosen, sources)
         for finding in survey.findings:
             package = next((packages[name] for name in finding.file.names if name in packages), identity)
             member = _describe(finding, survey, package)
@@ -73,13 +76,28 @@ class TreeHardener:
         result.notes += [survey.prefix + note for note in renewal.notes]
         return result
 
+    def _with_dependencies(
+        self, chosen: list[Finding], sources: LibrarySources
+    ) -> Mapping[Finding, Hardened[Path] | Refused]:
+        """A member's report names the dependencies to choose for the next round."""
+        survey, outcomes = sources.surveys[0], dict[Finding, Hardened[Path] | Refused]()
+        while chosen:
+            done, chosen = self._harden_members(chosen, sources), []
+            outcomes |= done
+            for finding, outcome in done.items():
+                if isinstance(outcome, Hardened) and outcome.report.deep_dependencies:
+                    needs = sources.needs(finding.file.name, read_linking(finding.file.source))
+                    chosen += filter(None, starmap(survey.add_dependency, reached_from(outcome.report, needs)))
+        return outcomes
+
     def _harden_members(
         self, chosen: list[Finding], sources: LibrarySources
     ) -> Mapping[Finding, Hardened[Path] | Refused]:
         jobs = []
         for finding in chosen:
             needs = sources.needs(finding.file.name, read_linking(finding.file.source))
-            jobs.append(Job(finding.file.source, finding.sha256, needs, self.options[finding], sources.shown))
+            options = self.options.get(finding, self.for_dependencies)
+            jobs.append(Job(finding.file.source, finding.sha256, needs, options, sources.shown))
         return dict(zip(chosen, self.rewriter.harden(jobs), strict=True))
 
     def _harden_archive(

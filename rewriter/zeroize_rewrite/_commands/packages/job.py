@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from msgspec import structs
 
 from zeroize_rewrite._batch.cache import file_digest
+from zeroize_rewrite._batch.dependencies import dependency_options
 from zeroize_rewrite._batch.rewriter import BatchRewriter, gaps_in, notes_on
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.package import Member, PackageFile, PackageReport
 from zeroize_rewrite._reports.text import printable_path, some
@@ -70,9 +72,10 @@ class PackageJob:
             )
         self._result, self._content = TreeResult(), self._stock
 
-    def harden(self, options: Mapping[Finding, Options], root: Root | None, progress: Progress) -> PackageReport:
+    def harden(self, options: Mapping[Finding, Options], root: Root | None, progress: Progress) -> None:
         rewriter = BatchRewriter(self._workspace.keep, self._request.uses_cache, progress)
-        hardener = TreeHardener(rewriter, options, self._workspace, self._request.drops_signatures)
+        for_dependencies = dependency_options(self._request.options)
+        hardener = TreeHardener(rewriter, options, for_dependencies, self._workspace, self._request.drops_signatures)
         self._result = result = self.contents.harden(hardener, self._package.identity, root)
         container = self._package.container
         if self._package.kind == "file":
@@ -83,7 +86,12 @@ class PackageJob:
             container.write(result.changes, self._content)
             result.renewed += container.renewed
             result.dropped_signatures += container.broken_signatures(result.changes)
-        return self._report()
+
+    def hardened_libraries(self) -> set[str]:
+        """The names by which a file of another package may need a member that is hardened as a whole."""
+        whole = {member.path for member in self._result.members if member.report and not member.report.boundary}
+        providers = (each for survey in self.contents.surveys for each in survey.providers.items())
+        return {name for name, files in providers if all(printable_path(file.name) in whole for file in files)}
 
     def write_copy(self, target: Path) -> None:
         if not self.path.is_dir():
@@ -127,8 +135,10 @@ class PackageJob:
             raise InputError(". Also, ".join(member.why_not or f"it is {member.outcome}" for member in members))
         raise InputError("it is neither a package nor a file that can be hardened; see docs/commands.md")
 
-    def _report(self) -> PackageReport:
+    def report(self, hardened_elsewhere: Collection[str]) -> PackageReport:
+        """`hardened_elsewhere` names the libraries of the command's other packages."""
         contents, result, kind = self.contents, self._result, self._package.kind
+        result.members = _with_settled(result.members, hardened_elsewhere)
         identity = self._package.identity
         if isinstance(contents, ImageContents):
             kind, identity = "image", contents.name
@@ -201,6 +211,15 @@ class PackageJob:
             for file in filter(None, map(self._on_disk.by_name.get, self._result.changes)):
                 if file.source == self._on_disk.folder / file.name and file.source.stat().st_nlink > len(file.names):
                     yield f"{file.name} has a hard link elsewhere, which stays stock"
+
+
+def _with_settled(members: list[Member], hardened_elsewhere: Collection[str]) -> list[Member]:
+    together = [member.report for member in members if member.report]
+    dropped = {member.sha256 for member in members if member.outcome == "dropped"}
+    return [
+        structs.replace(each, report=each.report and with_settled(each.report, together, dropped, hardened_elsewhere))
+        for each in members
+    ]
 
 
 def _member_gaps(members: list[Member], examined: int) -> Iterator[str]:

@@ -4,6 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from zeroize_analysis.elf.structures import IDENTITY_BYTES
 
@@ -61,6 +62,7 @@ class TreeSurvey:
     inner: list[InnerArchive] = field(default_factory=list)
     providers: defaultdict[str, list[Provider]] = field(default_factory=lambda: defaultdict(list))
     heap_users: HeapUsers = field(default_factory=HeapUsers)
+    without_crypto: dict[TreeFile, bool] = field(default_factory=dict)  # and whether --drop names each
     gaps: list[str] = field(default_factory=list)
     static_libraries: list[str] = field(default_factory=list)
 
@@ -76,6 +78,15 @@ class TreeSurvey:
             if reason := self.heap_users.in_kept_files.reason_to_copy(self.prefix + file.names[0]):
                 found[file] = replace(found.get(file) or _finding(file, "hardened", reason), has_allocator=True)
         self.findings = [*found.values(), *(each for each in self.findings if each.is_packed)]
+
+    def add_dependency(self, path: Path, reason: str) -> Finding | None:
+        """Gives the finding if that is a file of this tree which is to be hardened, and has not been chosen before."""
+        file = self.tree.by_name.get(self.tree.name_of(path) or "")
+        if file is None or file not in self.without_crypto or any(each.file is file for each in self.findings):
+            return None
+        outcome: MemberOutcome = "dropped" if self.without_crypto[file] else "hardened"
+        self.findings.append(_finding(file, "already hardened" if is_hardened(file.source) else outcome, reason))
+        return self.findings[-1] if self.findings[-1].outcome == "hardened" else None
 
     def chosen(self) -> list[Finding]:
         return [each for survey in self.with_inner() for each in survey.findings if each.outcome == "hardened"]
@@ -138,6 +149,7 @@ class Surveyor:
         found.heap_users.observe(paths[0], linked, is_left_out)
         reason = crypto_in(linked) or (ADDED if is_added else None) or ("been named" if takes_all else None)
         if reason is None:
+            found.without_crypto[file] = is_left_out
             return None
         if linked.is_program and linked.interpreter is None and not is_left_out:
             found.heap_users.static_with_crypto.append(paths[0])

@@ -46,9 +46,7 @@ def plan_entries(library: AnalysedLibrary, depths: Depths) -> list[EntryPoint]:
     addresses = sorted(library.public if library.part else library.public | handed_over(library, depths.passing))
     looping = looping_through_slots(library, depths.reserves)
     has_open = any(call.is_open and not call.is_tail for call in depths.unframed_calls(library.program))
-    return [
-        _decide(library, depths, address, address in looping, has_open) for address in sorted(addresses)
-    ]
+    return [_decide(library, depths, address, address in looping, has_open) for address in sorted(addresses)]
 
 
 def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
@@ -140,9 +138,7 @@ def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach
     return None
 
 
-def _decide(
-    library: AnalysedLibrary, depths: Depths, address: int, is_looping: bool, has_open: bool
-) -> EntryPoint:
+def _decide(library: AnalysedLibrary, depths: Depths, address: int, is_looping: bool, has_open: bool) -> EntryPoint:
     names, function, reach = library.names(address), library.program.functions[address], depths.reach[address]
     if found := _without_trampoline(library, depths.passing[address], reach, address):
         return found

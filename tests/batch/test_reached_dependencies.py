@@ -1,0 +1,58 @@
+"""`app` and packages harden the dependencies that crypto reaches and cannot wipe after, and no others."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support.key_on_stack import assert_wiped, counter, library, outcome
+from zeroize_rewrite import rewrite_package
+from zeroize_rewrite._cli import main
+from zeroize_rewrite._reports.app import read_record
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    """libcipher calls libsmall and libmiddle, and libmiddle hands over to libfar. Nothing calls libunused."""
+    folder = tmp_path_factory.mktemp("chain") / "stock"
+    library(folder, "far", "EXPAND(far, 20000)")
+    library(folder, "small", "EXPAND(small, 500)")
+    library(folder, "unused", "EXPAND(unused, 20000)")
+    library(folder, "middle", "long far(), (*table[])() = {far}; long middle(char *k) { return table[0](k); }", "-lfar")
+    source = "long small(), middle(); long op(char *key) { return small(key) + middle(key); }"
+    library(folder, "cipher", source, "-Wl,--no-as-needed", "-lsmall", "-lmiddle", "-lunused")
+    return folder
+
+
+def test_app_follows_the_chain(stock, workshop, tmp_path):
+    command = counter(workshop), stock / "libcipher.so"
+    assert main(["app", *map(str, command), "--add", "libcipher", "--no-cache", "-o", str(tmp_path / "app")]) == 0
+    reasons = {Path(copy.stock).name: copy.reason for copy in read_record(tmp_path / "app").copies}
+    assert reasons.keys() == {"libcipher.so", "libmiddle.so", "libfar.so"}
+    assert reasons["libfar.so"] == "functions that libmiddle.so calls and cannot wipe after (far)"
+    assert_wiped(outcome(*command), outcome(tmp_path / "app" / "run", *command))
+    assert main(["status", str(tmp_path / "app")]) == 0
+
+
+def test_a_package_follows_the_chain(stock, workshop, tmp_path):
+    report = rewrite_package(stock, tmp_path / "copy", add=["libcipher"], cache=False)
+    assert not report.gaps
+    assert {member.path for member in report.members} == {"libcipher.so", "libmiddle.so", "libfar.so"}
+    assert_wiped(*(outcome(counter(workshop), folder / "libcipher.so") for folder in (stock, tmp_path / "copy")))
+
+
+def test_a_dropped_dependency_is_the_users_choice(stock):
+    report = rewrite_package(stock, add=["libcipher"], drop=["libmiddle"], cache=False, dry_run=True)
+    assert not report.gaps
+    cipher, middle = report.members
+    assert (cipher.report.deep_dependencies[0].settled, middle.outcome) == ("dropped", "dropped")
+
+
+def test_a_dependency_outside_the_package_is_a_gap_unless_the_command_hardens_it(stock, tmp_path, capsys):
+    folders = [tmp_path / "one", tmp_path / "other"]
+    for folder, name in zip(folders, ("libmiddle.so", "libfar.so"), strict=True):
+        folder.mkdir()
+        shutil.copy(stock / name, folder)
+    common = "--add", "lib*", "--no-cache", "--dry-run"
+    assert main([str(folders[0]), *common]) == 1
+    assert "its dependency libfar.so is not hardened" in capsys.readouterr().out
+    assert main([*map(str, folders), *common]) == 0
