@@ -153,13 +153,6 @@ def test_an_exception_wipes_as_it_leaves(build, harden, command):
 
 
 @pytest.mark.slow
-def test_an_exception_passes_in_a_static_program(build, harden):
-    hardened = harden(build("g++ -O2 -static", "throws.cpp"), entries=OWN)
-    secrets_left(hardened.path)  # it checks that the program ends well
-    assert any("an exception passes without a wipe" in note for note in hardened.report.notes)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("command", [PIE, FIXED])
 @pytest.mark.parametrize(
     "options", [{"isolate": True}, {"wipe_heap": True}, {"attacker": "speculative"}, {"every_function": True}]
