@@ -19,6 +19,20 @@ pytestmark = pytest.mark.slow
 PYTHON = "/usr/bin/python3"
 PROGRAMS = (PYTHON, "nginx", "curl", "git", "gpg", "gpg-agent", "ssh-keygen", "openssl")
 JEMALLOC = {"LD_PRELOAD": "libjemalloc.so.2"}
+CPYTHON_SUITES = ("ssl", "hashlib", "threading", "signal", "subprocess")
+RUBY_FIBRES = """
+trap("USR1") { $signals += 1 }
+$signals = 0
+walk = ->(depth) { depth.zero? ? (sleep 0; Fiber.yield(depth)) : [depth].each { walk.(depth - 1) } }
+threads = 4.times.map do
+  Thread.new do
+    fibres = 200.times.map { |n| Fiber.new { 5.times { walk.(n % 40); (raise "again" rescue nil) }; n } }
+    6.times.map { Process.kill("USR1", $$); fibres.sum(&:resume) }.last
+  end
+end
+overflow = ->(n) { overflow.(n + 1) }
+p threads.map(&:value), $signals > 0, Fiber.new { begin; overflow.(0); rescue SystemStackError; :caught; end }.resume
+"""
 NGINX = """daemon off; pid nginx.pid; error_log stderr; worker_processes 2; events {{}}
 http {{
     access_log off;
@@ -66,8 +80,8 @@ def shell(script):
 
 @pytest.mark.parametrize(
     ("suite", "env"),
-    [("test_ssl", None), ("test_hashlib", None), ("test_threading", None), ("test_ssl", JEMALLOC)],
-    ids=["ssl", "hashlib", "threading", "ssl-over-jemalloc"],
+    [*((f"test_{name}", None) for name in CPYTHON_SUITES), ("test_ssl", JEMALLOC)],
+    ids=[*CPYTHON_SUITES, "ssl-over-jemalloc"],
 )
 def test_cpython(compare, suite, env):
     def scenario(launcher, env):
@@ -80,7 +94,12 @@ def test_cpython(compare, suite, env):
 
     results = compare(scenario, env)
     print(f"{sum(not problems for problems in results.values())} of {len(results)} pass")
-    assert sum(not problems for problems in results.values()) > 60
+    assert sum(not problems for problems in results.values()) > (40 if suite == "test_signal" else 60)
+
+
+def test_rubys_fibres(compare):
+    printed = compare(lambda launcher, env: tool(*launcher, "ruby", "-e", RUBY_FIBRES, env=env))
+    assert printed == "[19900, 19900, 19900, 19900]\ntrue\n:caught\n"
 
 
 @pytest.mark.parametrize("env", [None, JEMALLOC], ids=["glibc", "jemalloc"])

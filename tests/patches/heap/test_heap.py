@@ -147,7 +147,7 @@ def test_its_pointers_cannot_be_overwritten(over, wipe):
         maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
         fields = [line.split() for line in maps]
         base = next(int(each[0].split("-")[0], 16) for each in fields if each[-1] == str(wipe))
-        table = base + int(re.search(r"<free@*\w*>:\n.*\n.*# (?:0x)?(\w+)", tool("objdump", "-d", wipe))[1], 16)
+        table = base + int(re.search(r"<free@*\w*>:\n(?:.*\n)+?.*# (?:0x)?(\w+)", tool("objdump", "-d", wipe))[1], 16)
         modes = [mode for span, mode, *_ in fields if table in range(*(int(end, 16) for end in span.split("-")))]
         assert modes == ["r--p"]
 

@@ -16,9 +16,14 @@ from zeroize_patches.x86_64 import domains
 from zeroize_rewrite._batch.heap_wipe import PROCESS_WIDE, wipe_module
 
 PAGE = 4096
-FILES = "text.c symbols/symbols.c process/pages.c process/unwind_rules.c heap/blocks.c heap/zeroing.S"
+FILES = "text.c symbols/symbols.c process/pages.c process/unwind_rules.c heap/blocks.c heap/*.S"
 GLUE = """
 #include "symbols/symbols.h"
+extern int vector_level, detect_vector_level(void);
+void limit_level(int most) {
+    int level = detect_vector_level();
+    vector_level = level < most ? level : most;
+}
 void *look_up(struct link_map *file, const char *name, enum version version) {
     struct symbol_table table = read_symbol_table(file->l_addr, file->l_ld);
     Elf64_Sym *symbol = find_symbol(&table, name, gnu_hash(name), version);
@@ -38,7 +43,7 @@ def c(workshop, tmp_path):
     def make(directory):
         (directory / "glue.c").write_text(GLUE)
         flags = "-O1", "-D_GNU_SOURCE", "-ffreestanding", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"
-        sources = [SOURCES / name for name in FILES.split()]
+        sources = [path for pattern in FILES.split() for path in SOURCES.glob(pattern)]
         tool("clang", "-shared", "-fPIC", *flags, f"-I{SOURCES}", *sources, "glue.c", "-o", "logic.so", cwd=directory)
         return (directory / "logic.so").read_bytes()
 
@@ -91,7 +96,9 @@ def test_with_no_node_left_the_kernel_is_asked(c):
     assert memory[:] == b"\1" * 8 + bytes(PAGE - 8) + b"\1" * PAGE + bytes(PAGE - 8) + b"\1" * 8
 
 
-def test_a_block_is_zeroed_and_nothing_beside_it(c):
+@pytest.mark.parametrize("level", range(1, 5), ids=["sse2", "avx", "avx512", "fast-avx512"])
+def test_a_block_is_zeroed_and_nothing_beside_it(c, level):
+    c.limit_level(level)
     chance, start = random.Random(0), address_of(memory := mmap.mmap(-1, 5 * PAGE))
     for size in (*range(300), *(chance.randrange(3 * PAGE) for _ in range(500))):
         at = chance.randrange(1, PAGE + 9)

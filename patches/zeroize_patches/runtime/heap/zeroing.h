@@ -1,4 +1,4 @@
-// The loops of zeroing.S. They hold the data only in registers that they clear, and use no stack.
+// The loops of zeroing.S. They hold the data only in registers that they clear.
 #pragma once
 
 #include <stdbool.h>

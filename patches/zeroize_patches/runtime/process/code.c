@@ -29,11 +29,18 @@ static struct code code_of(const struct dl_phdr_info *file, const Elf64_Phdr *se
     return (struct code){start, start + segment->p_memsz, (const uint8_t *)(file->dlpi_addr + index->p_vaddr)};
 }
 
-void note_unwind_tables(const struct dl_phdr_info *file) {
+static int note_file(struct dl_phdr_info *file, size_t size, void *unused) {
+    (void)size, (void)unused;
     for (size_t n = 0; n < file->dlpi_phnum && first_file_count < MOST_FILES; n++) {
         first_files[first_file_count] = code_of(file, &file->dlpi_phdr[n]);
         first_file_count += first_files[first_file_count].index != NULL;
     }
+    return 0;
+}
+
+void note_unwind_tables(void) {
+    if (!routes.next[ROUTE__dl_find_object])
+        dl_iterate_phdr(note_file, NULL);
 }
 
 static void note_fork(void) {

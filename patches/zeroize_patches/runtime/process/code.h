@@ -2,7 +2,8 @@
 #pragma once
 
 #include "process/unwind_rules.h"
-#include "symbols/symbols.h"
+
+#include <stdbool.h>
 
 // Its `function_end` is 0 if no function is known there.
 struct unwind_rule rule_at(uintptr_t address);
@@ -11,5 +12,5 @@ uintptr_t file_of(uintptr_t address);
 // Whether a file that was opened later would not be found now, because the loader cannot be asked.
 bool is_lookup_limited(void);
 
-void note_unwind_tables(const struct dl_phdr_info *file); // of each file that the process starts with
+void note_unwind_tables(void); // of the files that the process starts with
 void avoid_loader_lock_after_fork(void);

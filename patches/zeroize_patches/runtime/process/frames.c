@@ -5,7 +5,8 @@
 #include "process/signals.h"
 
 enum {
-    CACHE_BITS = 11,
+    CACHE_SIZE = 2048,
+    PLACE_BITS = 10,
     LARGEST_FRAME = (1 << 24) - 1,
     LARGEST_FUNCTION = 1 << 16, // or nearly all are smaller
     PUSHED_ARGUMENTS = 256,     // that a prologue seems to reserve, but only one call has
@@ -23,11 +24,13 @@ union step {
     };
 };
 
-// `check` is the key xor the step, so that threads and handlers share the cache with no lock: half an entry is none.
+// A ring of the steps in the order that they were learnt, so that a walk which is made again reads it in a row.
+// `check` is the key xor the step, so that threads and handlers share it with no lock: half an entry is none.
 static struct entry {
     uint64_t check, step;
-} cache[1 << CACHE_BITS];
-static bool has_cached;
+} cache[CACHE_SIZE];
+static uint32_t learnt;
+static uint16_t places[1 << PLACE_BITS][2]; // by the key's top bits: the last two entries that had them
 
 static union step make_step(const struct frame *frame) {
     struct unwind_rule rule = rule_at(frame->rip - !frame->is_interrupted);
@@ -43,28 +46,38 @@ static union step make_step(const struct frame *frame) {
                         .base = (uint8_t)rule.base};
 }
 
-__attribute__((noinline)) static union step learn_step(const struct frame *frame, uint64_t key, struct entry *entry) {
+__attribute__((noinline)) static union step learn_step(struct frame *frame, uint64_t key, uint16_t *place) {
     union step step = make_step(frame);
     if (step.base != NO_RULE || !is_lookup_limited()) {
-        has_cached = true;
-        __atomic_store_n(&entry->check, key ^ step.word, __ATOMIC_RELAXED);
-        __atomic_store_n(&entry->step, step.word, __ATOMIC_RELAXED);
+        frame->entry = __atomic_fetch_add(&learnt, 1, __ATOMIC_RELAXED) % CACHE_SIZE;
+        __atomic_store_n(&cache[frame->entry].check, key ^ step.word, __ATOMIC_RELAXED);
+        __atomic_store_n(&cache[frame->entry].step, step.word, __ATOMIC_RELAXED);
+        place[1] = place[0];
+        place[0] = frame->entry;
     }
     return step;
 }
 
-static union step step_from(const struct frame *frame) {
+static bool is_cached(struct frame *frame, size_t entry, uint64_t key, union step *step) {
+    frame->entry = entry % CACHE_SIZE;
+    step->word = __atomic_load_n(&cache[frame->entry].step, __ATOMIC_RELAXED);
+    return (__atomic_load_n(&cache[frame->entry].check, __ATOMIC_RELAXED) ^ step->word) == key;
+}
+
+static union step step_from(struct frame *frame) {
     // Two odd numbers with no pattern: the golden ratio's bits, and those of the square root of 2.
     uint64_t key = (frame->rip * 2 + frame->is_interrupted) * 0x9E3779B97F4A7C15 + frame->callee * 0x6A09E667F3BCC909;
-    struct entry *entry = &cache[key >> (64 - CACHE_BITS)];
-    union step step = {__atomic_load_n(&entry->step, __ATOMIC_RELAXED)};
-    return (__atomic_load_n(&entry->check, __ATOMIC_RELAXED) ^ step.word) == key ? step : learn_step(frame, key, entry);
+    uint16_t *place = places[key >> (64 - PLACE_BITS)];
+    union step step;
+    if (is_cached(frame, frame->entry + 1U, key, &step) || is_cached(frame, place[0], key, &step) ||
+        is_cached(frame, place[1], key, &step))
+        return step;
+    return learn_step(frame, key, place);
 }
 
 void forget_unwind_rules(void) {
-    for (struct entry *entry = cache; has_cached && entry < cache + (1 << CACHE_BITS); entry++)
-        if (__atomic_load_n(&entry->check, __ATOMIC_RELAXED))
-            __atomic_store_n(&entry->check, 0, __ATOMIC_RELAXED);
+    for (size_t entry = 0; entry < learnt && entry < CACHE_SIZE; entry++)
+        __atomic_store_n(&cache[entry].check, 0, __ATOMIC_RELAXED);
 }
 
 static bool step_out_of_handler(struct frame *frame, uintptr_t limit) {

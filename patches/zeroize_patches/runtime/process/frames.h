@@ -12,10 +12,11 @@ struct frame {
     const uintptr_t *rbp; // where its value is, since that may be a secret; or NULL
     uintptr_t callee;     // an address in the function that the walk came from, or 0
     bool is_interrupted;  // so rip is no return address
+    uint16_t entry;       // where the last step was cached
 };
 
 static inline struct frame caller_of(const struct call *call) {
-    return (struct frame){call->return_address, (uintptr_t)(call + 1), &call->rbp, 0, false};
+    return (struct frame){call->return_address, (uintptr_t)(call + 1), &call->rbp, 0, false, 0};
 }
 
 // Goes to the caller, or from a signal's handler to the code that it interrupted on the same stack. It reads only

@@ -13,11 +13,11 @@
 free:
     .cfi_startproc
     endbr64
+    test rdi, rdi
+    je 2f
     mov r11, [rip + routes + ROUTES_FAST_FREE]
     test r11, r11
     je measure_and_free
-    test rdi, rdi
-    je 2f
     mov rcx, [rdi - 8]
     and rcx, -16
     sub rcx, SMALLEST_CHUNK

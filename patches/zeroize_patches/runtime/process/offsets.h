@@ -42,12 +42,6 @@
 #define TRAP_FLAG 0x100
 #define DIRECTION_FLAG 0x400
 
-// `vector_level`
-#define LEVEL_SSE2 1
-#define LEVEL_AVX 2
-#define LEVEL_AVX512 3
-#define LEVEL_APX 4
-
 // A domain of --isolate and its cells, as x86_64/domains.py lays them out. A test compares the two.
 #define DOMAIN_KEY_BITS 12292
 #define DOMAIN_IS_WATCHED 12296

@@ -55,7 +55,6 @@ static int search_file(struct dl_phdr_info *file, size_t size, void *data) {
     struct symbol_table table = symbols_of(file);
     bool is_ours = file->dlpi_addr == (uintptr_t)&own_header;
     note_first_definitions(search, &table, is_ours);
-    note_unwind_tables(file);
     routes.first_file_count++;
     if (is_ours)
         routes.own_file = *file;
@@ -117,6 +116,7 @@ void find_routes(void) {
     for (enum route route = 0; route < ROUTE_COUNT; route++)
         search.hashes[route] = gnu_hash(route_name(route));
     dl_iterate_phdr(search_file, &search);
+    note_unwind_tables();
     change_symbols(&routes.own_file, withdraw_exports);
     choose_allocator();
     __atomic_store_n(&routes.is_ready, true, __ATOMIC_RELEASE);

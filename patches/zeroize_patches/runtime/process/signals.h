@@ -26,7 +26,7 @@ static inline ucontext_t *context_of(const struct handler_frame *frame) {
 
 static inline struct frame interrupted_frame(const struct handler_frame *frame) {
     const uintptr_t *registers = (const uintptr_t *)context_of(frame)->uc_mcontext.gregs;
-    return (struct frame){registers[REG_RIP], registers[REG_RSP], &registers[REG_RBP], 0, true};
+    return (struct frame){registers[REG_RIP], registers[REG_RSP], &registers[REG_RBP], 0, true, 0};
 }
 
 extern HIDDEN const char handler_returns_here[];

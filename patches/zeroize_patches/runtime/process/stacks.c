@@ -41,7 +41,8 @@ void start_first_stack(void) {
     const char *path = (const char *)getauxval(AT_EXECFN);
     uintptr_t here = stack_pointer(), top = page_above((uintptr_t)path + PATH_MAX);
     struct rlimit limit = {0, 0};
-    if (top < here || top - here > LARGEST_FIRST_STACK || system_call(SYS_getrlimit, RLIMIT_STACK, (long)&limit, 0))
+    if (top < here || top - here > LARGEST_FIRST_STACK ||
+        system_call_6(SYS_prlimit64, 0, RLIMIT_STACK, 0, (long)&limit, 0, 0))
         return;
     first_stack_top = top;
     limit_first_stack(limit.rlim_cur);

@@ -70,7 +70,6 @@ static void end_thread(void *round) {
     // glibc gives all but the top of its own stacks back to the kernel, which refuses locked pages.
     bool is_kept_whole = thread.has_supplied_stack || is_memory_locked;
     wipe_stack_below(above_protected(thread.own.low, stack_pointer()), is_kept_whole ? UINT32_MAX : EMPTY_PAGES);
-    clear_vector_registers();
 }
 
 // Made only with the first thread, so that a program with one thread has every key.

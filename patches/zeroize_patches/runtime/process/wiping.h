@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 // Zeroes the stack below the caller's frame, page by page down to `floor`, and writes to no page that is empty. It
-// stops after `empty_pages` of those in a row, and gives how many were still to come. It leaves data in xmm0 to xmm3.
+// stops after `empty_pages` of those in a row, and gives how many were still to come.
 uint32_t wipe_stack_below(uintptr_t floor, uint32_t empty_pages);
 // Makes the kernel extend the first thread's stack. Before Linux 4.20 it does so only near rsp.
 void extend_stack(uintptr_t address);

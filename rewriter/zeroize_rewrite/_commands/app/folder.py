@@ -76,7 +76,7 @@ def write_folder(
     programs = [folder / RUN, *(folder / each.copy for each in record.copies)]
     with locked(folder), write_errors(folder):
         settings = folder_settings(record.copies, launch, contents)
-        files = {Path(UNFINISHED): b"", **contents, **_modules(settings)}
+        files = {Path(UNFINISHED): b"", **contents, **_modules(settings, launch)}
         files[Path(RUN)] = with_settings("launcher", settings)
         files[Path(SYSTEMD)] = systemd_settings(folder, record.copies, launch)
         files[Path(RECORD)] = record.to_json()
@@ -103,8 +103,9 @@ def _check_library_paths(copies: Sequence[LibraryCopy], launch: Launch) -> None:
             )
 
 
-def _modules(settings: Settings) -> dict[Path, bytes]:
-    wipe, children = wipe_module(), initialised_first(with_settings("preload_glibc", settings))
+def _modules(settings: Settings, launch: Launch) -> dict[Path, bytes]:
+    wipe = wipe_module(launch.needs_libpthread)
+    children = initialised_first(with_settings("preload_glibc", settings))
     for_glibc = for_each_platform(WIPE, wipe) | for_each_platform(CHILDREN_MODULE, children)
     for_musl = {Path(PLACE, WIPE): wipe, Path(PLACE, CHILDREN_MODULE): with_settings("preload_musl", settings)}
     return loader_files(settings) | for_glibc | for_musl

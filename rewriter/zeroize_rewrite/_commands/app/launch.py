@@ -34,6 +34,7 @@ class Launch:
     bound_now: list[LinkedFile] = field(default_factory=list)  # by the audit module
     defaults: dict[str, str] = field(default_factory=dict)  # variables that are set unless the user has set them
     added_tls: int = 0
+    needs_libpthread: bool = True  # for the heap wipe; since glibc 2.34 it is empty, and only slows the start
     static_programs: list[Path] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -67,6 +68,7 @@ def plan_launch(orders: Sequence[LoadOrder], chosen: Sequence[LinkedFile]) -> La
     tls = max(sum(file.tls_bytes + file.tls_alignment for file in order.at_start[1:]) for order in orders)
     unbindable = [file for order in orders for file in order.files if _has_undefined_imports(file, order)]
 
+    launch.needs_libpthread = not is_newer
     obstacle = _tls_obstacle(orders)
     if not is_tunable and tls > _UNTUNED_TLS_RESERVE + _DEFAULT_TLS_TUNING:
         obstacle = "this glibc then has no room for the libraries' thread-local storage"

@@ -61,18 +61,19 @@ def plan_heap_wipe(tree: Tree, users: HeapUsers, environment: dict[str, str], wo
     search = LibrarySearch(tree)
     glibc = search.find_in_system("libc.so.6", ()) if tree.has_glibc else None
     has_threads = not glibc or search.find_in_system(_THREADS, ()) is not None
+    has_threads_apart = glibc is not None and "pthread_create" not in read_linking(glibc).defines  # before 2.34
     obstacle = None
     if not glibc and not tree.has_musl:
         obstacle = "it has neither glibc's loader nor musl's in the usual place"
     elif users.sanitized:
         obstacle = f"{some(users.sanitized)} would not start behind it, for AddressSanitizer"
-    elif glibc and not has_threads and "pthread_create" not in read_linking(glibc).defines:
+    elif has_threads_apart and not has_threads:
         obstacle = f"it has no {_THREADS}"
     if obstacle:
         return HeapWipe(gaps=[f"the image's heap is not wiped: {obstacle}"])
 
     wipe = HeapWipe(is_on=True)
-    content = wipe_module(needs_libpthread=has_threads)
+    content = wipe_module(needs_libpthread=has_threads and has_threads_apart)
     files = {f"{_FOLDER}/{path}": each for path, each in for_each_platform(WIPE, content).items()}
     if glibc and _FOR_ANY_PLATFORM not in (preloads := tree.text(_PRELOADS)).split():
         files[_PRELOADS] = os.fsencode(f"{_FOR_ANY_PLATFORM}\n{preloads}")
