@@ -1,7 +1,6 @@
 /* `nested_stacks random SEED` waits, jumps and takes signals on fibres and signal stacks that lie inside a thread's stack.
  * Every frame holds a pattern, which must be whole when the frame runs again. */
 #define _GNU_SOURCE
-#include <poll.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
@@ -99,7 +98,7 @@ INTERNAL void with_inner_fibre(void) {
 }
 
 static void on_signal(int number) {
-    if (number == SIGALRM) poll(0, 0, 0), usleep(0);
+    if (number == SIGALRM) syscall(SYS_read, -1, 0, 0); /* no real wait, or the next would be due */
     else WITH_PATTERN(300, (is_in_handler++, some_steps(), is_in_handler--));
 }
 
