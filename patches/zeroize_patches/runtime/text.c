@@ -40,18 +40,6 @@ bool text_contains(const char *text, const char *part) {
     return true;
 }
 
-bool list_contains(const char *list, const char *entry) {
-    for (;; list++) {
-        size_t length = length_before(list, ":");
-        const char *rest = after_prefix(list, entry);
-        if (rest && (!*rest || *rest == ':'))
-            return true;
-        list += length;
-        if (!*list)
-            return false;
-    }
-}
-
 bool is_control(char letter) {
     return (unsigned char)letter < ' ' || letter == '\x7f';
 }

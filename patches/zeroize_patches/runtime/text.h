@@ -13,6 +13,4 @@ const char *after_prefix(const char *text, const char *prefix);
 const char *base_name(const char *path);
 bool text_equals(const char *one, const char *other);
 bool text_contains(const char *text, const char *part);
-// Whether `entry` stands whole in a list that colons divide.
-bool list_contains(const char *list, const char *entry);
 bool is_control(char letter);

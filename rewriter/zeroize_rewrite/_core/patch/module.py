@@ -12,11 +12,9 @@ from zeroize_analysis.elf.structures import (
     HEADER,
     PT,
     READ,
-    RELA,
     SEGMENT,
     SYMBOL,
     WRITE,
-    R,
     Segment,
     align_up,
     encode_name,
@@ -24,83 +22,49 @@ from zeroize_analysis.elf.structures import (
 from zeroize_patches.x86_64 import cfi
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.assembler import Assembly
-from zeroize_patches.x86_64.linkage import Module, gnu_hash
 
 _IDENTITY, _IDENTITY_32 = b"\x7fELF\x02\x01\x01", b"\x7fELF\x01\x01\x01"
-_SHARED_OBJECT, _X86_64, _I386, _GLOBAL, _WEAK, _DT_SYMENT = 3, 62, 3, 0x10, 0x20, 11
-_VALUE_IN_SYMBOL = 8
+_SHARED_OBJECT, _X86_64, _I386, _GLOBAL, _DT_SYMENT = 3, 62, 3, 0x10, 11
 _DF_1_INITFIRST = 0x20
-_MOST_SEGMENTS = 6
-_BLOOM_WORDS, _BLOOM_SHIFT = 32, 11  # every lookup in a process passes through a preloaded library's filter
+_SEGMENTS = 5
 
 
-def shared_library(module: Module | Assembly) -> bytes:
-    """Writable tables, then code and its unwind rules, then variables. Plain assembly exports every routine."""
-    if isinstance(module, Assembly):
-        module = Module(module, [routine.name for routine in module.routines])
-    assembly, imported = module.assembly, sorted(set(module.imports.values()))
-    names = [*imported, *module.exports]
-    strings, name_at = _string_table([*names, *module.needed])
-    hashes = _hash_table(module.exports, 1 + len(imported))
-    sizes = {
-        "symbols": SYMBOL.size * (1 + len(names)),
-        "hashes": len(hashes),
-        "strings": len(strings),
-        "relocations": RELA.size * len(module.imports),
-    }
-    cells = {**dict.fromkeys(module.imports, 8), **module.tables}
-    at, dynamic_at = _lay_out(sizes, HEADER.size + _MOST_SEGMENTS * SEGMENT.size)
-    tags: list[tuple[int, int]] = [(DT.NEEDED, name_at[name]) for name in module.needed]
-    tags += [(DT.SYMTAB, at["symbols"]), (_DT_SYMENT, SYMBOL.size), (DT.GNU_HASH, at["hashes"])]
+def shared_library(assembly: Assembly) -> bytes:
+    """Tables, then code and its unwind rules. Every routine is exported, and nothing is imported."""
+    names = [routine.name for routine in assembly.routines]
+    strings, name_at = _string_table(names)
+    hashes = struct.pack(f"<{len(names) + 4}I", 1, len(names) + 1, len(names), 0, *range(len(names)))  # one chain
+    sizes = {"symbols": SYMBOL.size * (1 + len(names)), "hashes": len(hashes), "strings": len(strings)}
+    at, dynamic_at = _lay_out(sizes, HEADER.size + _SEGMENTS * SEGMENT.size)
+    tags: list[tuple[int, int]] = [(DT.SYMTAB, at["symbols"]), (_DT_SYMENT, SYMBOL.size), (DT.HASH, at["hashes"])]
     tags += [(DT.STRTAB, at["strings"]), (DT.STRSZ, len(strings))]
-    if module.imports:
-        tags += [(DT.RELA, at["relocations"]), (DT.RELASZ, sizes["relocations"]), (DT.RELAENT, RELA.size)]
-    dynamic_size = DYNAMIC.size * (len(tags) + 2)  # with room for DT_INIT and the end
-    labels, tables_end = _lay_out(cells, dynamic_at + dynamic_size)
-    code_at = align_up(tables_end, PAGE)
-    if module.constructor:
-        tags.append((DT.INIT, code_at + assembly.labels[module.constructor]))
-
+    dynamic_size = DYNAMIC.size * (len(tags) + 1)  # with the end
+    code_at = align_up(dynamic_at + dynamic_size, PAGE)
     frames_at = align_up(code_at + len(assembly.code), 8)
-    rules = assembly.descriptions(code_at)
-    frames, index = cfi.eh_frame(rules, frames_at, 0)
+    frames, index = cfi.eh_frame(assembly.descriptions(code_at), frames_at, 0)
     index_at = frames_at + len(frames)
     frame_index = cfi.eh_frame_header(index, index_at, frames_at)
-    end = index_at + len(frame_index)
-    variables_at = align_up(end, PAGE)
-    variables, variables_end = _lay_out(module.variables, variables_at)
-
-    symbols = bytes(SYMBOL.size) + b"".join(SYMBOL.pack(name_at[name], _WEAK, 0, 0, 0, 0) for name in imported)
-    for name in module.exports:
-        labels[f"symbol.{name}"] = at["symbols"] + len(symbols) + _VALUE_IN_SYMBOL
-        symbols += SYMBOL.pack(name_at[name], _GLOBAL | FUNC, 0, 1, code_at + assembly.labels[name], 0)
-    # Not GLOB_DAT, which gives an executable's PLT stub where that has taken the function's address.
-    relocations = b"".join(
-        RELA.pack(labels[label], R.JUMP_SLOT, 1 + imported.index(name), 0) for label, name in module.imports.items()
-    )
+    symbols = (SYMBOL.pack(name_at[name], _GLOBAL | FUNC, 0, 1, code_at + assembly.labels[name], 0) for name in names)
     segments = [
-        (PT.LOAD, READ | WRITE, 0, 0, code_at, code_at, PAGE),
-        (PT.LOAD, READ | EXECUTE, code_at, code_at, end - code_at, end - code_at, PAGE),
-        (PT.DYNAMIC, READ | WRITE, dynamic_at, dynamic_at, dynamic_size, dynamic_size, 8),
-        (PT.EH_FRAME, READ, index_at, index_at, len(frame_index), len(frame_index), 4),
-        (PT.STACK, READ | WRITE, 0, 0, 0, 0, 16),
+        (PT.LOAD, READ | WRITE, 0, code_at, PAGE),
+        (PT.LOAD, READ | EXECUTE, code_at, index_at + len(frame_index) - code_at, PAGE),
+        (PT.DYNAMIC, READ | WRITE, dynamic_at, dynamic_size, 8),
+        (PT.EH_FRAME, READ, index_at, len(frame_index), 4),
+        (PT.STACK, READ | WRITE, 0, 0, 16),
     ]
-    if variables:
-        segments.insert(2, (PT.LOAD, READ | WRITE, 0, variables_at, 0, variables_end - variables_at, PAGE))
     headers = HEADER.pack(
         _IDENTITY, _SHARED_OBJECT, _X86_64, 1, 0, HEADER.size, 0, 0, HEADER.size, SEGMENT.size, len(segments), 0, 0, 0
     )
-    for kind, flags, offset, address, file_size, size, align in segments:
-        headers += SEGMENT.pack(kind, flags, offset, address, address, file_size, size, align)
+    for kind, flags, start, size, align in segments:
+        headers += SEGMENT.pack(kind, flags, start, start, start, size, size, align)
     return _place(
         {
             0: headers,
-            at["symbols"]: symbols,
+            at["symbols"]: bytes(SYMBOL.size) + b"".join(symbols),
             at["hashes"]: hashes,
             at["strings"]: strings,
-            at["relocations"]: relocations,
             dynamic_at: b"".join(DYNAMIC.pack(*tag) for tag in tags),
-            code_at: assembly.link(code_at, {**labels, **variables, "base": 0, "code": code_at}),
+            code_at: assembly.link(code_at, {}),
             frames_at: frames + frame_index,
         }
     )
@@ -175,18 +139,6 @@ def _string_table(names: Sequence[str]) -> tuple[bytes, dict[str, int]]:
         offsets[name] = len(table)
         table += encode_name(name) + b"\0"
     return table, offsets
-
-
-def _hash_table(exports: Sequence[str], first: int) -> bytes:
-    """One bucket behind the filter."""
-    hashes, bloom = [gnu_hash(name) for name in exports], [0] * _BLOOM_WORDS
-    for value in hashes:
-        bloom[value // 64 % _BLOOM_WORDS] |= 1 << value % 64 | 1 << (value >> _BLOOM_SHIFT) % 64
-    chain = [value & ~1 for value in hashes]
-    chain[-1] |= 1
-    return struct.pack(
-        f"<4I{_BLOOM_WORDS}Q{1 + len(chain)}I", 1, first, _BLOOM_WORDS, _BLOOM_SHIFT, *bloom, first, *chain
-    )
 
 
 def _lay_out(sizes: Mapping[str, int], start: int) -> tuple[dict[str, int], int]:
