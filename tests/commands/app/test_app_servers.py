@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from support.building import need, tool
 from zeroize_rewrite._cli import main
+from zeroize_rewrite._commands.app.status import folder_status
 from zeroize_rewrite._system.process import descendants
 
 pytestmark = pytest.mark.slow
@@ -92,12 +93,12 @@ def test_sessions_of_sshd(folder, port):
             with eventually(lambda: socket.create_connection(("127.0.0.1", port))) as unauthenticated:
                 unauthenticated.sendall(b"SSH-2.0-test\r\n")
                 assert_hardened(eventually(sandboxed)[0], SSHD)
-                assert main(["status", str(folder), "--pid", str(server.pid)]) == 0
+                assert folder_status(folder, server.pid).unprotected == []
             eventually(lambda: not sandboxed())
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             with running(*ssh, "echo $PPID; read line; head -c 3000000 /dev/zero", **pipes) as client:
                 assert_hardened(int(client.stdout.readline()), SSHD)
-                assert main(["status", str(folder), "--pid", str(server.pid)]) == 0
+                assert folder_status(folder, server.pid).unprotected == []
                 assert (client.communicate(b"\n")[0], client.returncode) == (bytes(3000000), 0)
             variables = tool(*ssh, "env")
             assert "SSH_CLIENT=" in variables and "LD_" not in variables and "ZEROIZE" not in variables
