@@ -34,10 +34,10 @@ bool text_equals(const char *one, const char *other) {
 }
 
 bool text_contains(const char *text, const char *part) {
-    for (; !after_prefix(text, part); text++)
-        if (!*text)
-            return false;
-    return true;
+    for (; *text; text++)
+        if (after_prefix(text, part))
+            return true;
+    return !*part;
 }
 
 bool is_control(char letter) {

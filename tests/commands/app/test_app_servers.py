@@ -123,9 +123,10 @@ def test_haproxy_after_a_reload(folder, port):
     workers = []
     with running(folder / "run", "haproxy", "-W", "-f", "config", env={"PATH": "/usr/sbin"}) as master:
         for _ in range(3):
+            if workers:
+                master.send_signal(signal.SIGUSR2)
             workers.append(eventually(new_worker))
             time.sleep(1)  # the master executes itself once more, to wait
             assert_hardened(master.pid, HAPROXY)
             assert_hardened(workers[-1], HAPROXY)
             assert main(["status", str(folder), "--pid", str(master.pid)]) == 0
-            master.send_signal(signal.SIGUSR2)
