@@ -179,7 +179,7 @@ def test_a_child_starts_with_no_new_kind_of_system_call(enter, tmp_path):
         return set(re.findall(r"(?m)^(\w+)\(", (tmp_path / "trace").read_text().partition('execve("bin/main"')[2]))
 
     enter()
-    assert kinds("out/run") - {"getrlimit"} == kinds() != set()
+    assert kinds("out/run") == kinds() != set()
 
 
 @pytest.fixture
