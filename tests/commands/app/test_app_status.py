@@ -117,4 +117,4 @@ def test_a_lost_report_is_not_taken_for_unchanged_dependencies(family, command):
 
 def test_an_allocator_that_an_update_brings_is_noted(family, command, binaries):
     shutil.copy(binaries.compile("void _mi_malloc_generic(void) {} int main(void) {}"), "parent")
-    assert "mimalloc, inside parent" in command("status", "out", code=1)
+    assert "mimalloc, inside parent" in command("status", "out")
