@@ -4,8 +4,8 @@ import struct
 
 import pytest
 from support.building import tool
+from zeroize_rewrite._app.files import find_file
 from zeroize_rewrite._batch.survey import crypto_in
-from zeroize_rewrite._commands.app.files import find_file
 from zeroize_rewrite._core.knowledge.signs import SearchedBytes, signs
 
 

@@ -16,7 +16,7 @@ from support import packing
 from support.packing import SONAME, binaries, command, is_hardened, is_killed, saved, sha256, snapshot
 from support.process_memory import secrets_left
 from zeroize_rewrite import InputError, rewrite_package
-from zeroize_rewrite._commands.app import build, folder
+from zeroize_rewrite._app import build, folder
 
 __all__ = ["binaries", "command"]
 APP = "app", f"./site/{SONAME}", "-o", "out"

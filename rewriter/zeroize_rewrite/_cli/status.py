@@ -56,7 +56,7 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zeroize_rewrite._commands.app.status import folder_status
+    from zeroize_rewrite._app.status import folder_status
     from zeroize_rewrite._commands.packages.in_place import InPlace, hardened_in_place
     from zeroize_rewrite._commands.packages.status import in_place_status
     from zeroize_rewrite._reports.app import RECORD

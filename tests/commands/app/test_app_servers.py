@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 from support.building import need, tool
+from zeroize_rewrite._app.status import folder_status
 from zeroize_rewrite._cli import main
-from zeroize_rewrite._commands.app.status import folder_status
 from zeroize_rewrite._system.process import descendants
 
 pytestmark = pytest.mark.slow

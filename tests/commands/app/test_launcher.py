@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from support.building import need, sample_file, tool
 from zeroize_patches.runtime import build
+from zeroize_rewrite._app.launch import Launch
+from zeroize_rewrite._app.launcher import folder_settings, systemd_settings
 from zeroize_rewrite._batch.settings import with_settings
 from zeroize_rewrite._cli import main
-from zeroize_rewrite._commands.app.launch import Launch
-from zeroize_rewrite._commands.app.launcher import folder_settings, systemd_settings
 
 DOCUMENTED = (b"LD_AUDIT=", b"LD_PRELOAD=", b"GLIBC_TUNABLES=")
 # Prints all that a process inherits. With `odd` it first changes all that, and executes the other arguments.

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.building import tool
 from zeroize_patches.runtime.build import SOURCES
+from zeroize_rewrite._app.launch import Launch
 from zeroize_rewrite._batch.settings import Copy, KnownFile, Settings, Setup, Use, Variable, known_file
-from zeroize_rewrite._commands.app.launch import Launch
 
 STRINGS = POINTER(c_char_p)
 RESULTS = {

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not all([arguments.output, *arguments.files, *arguments.add, *arguments.drop]):
         raise InputError("a file's or folder's name is empty; see `zeroize-rewrite app --help`")
     options = read_options(arguments)
-    from .build import AppRequest, build_app
+    from zeroize_rewrite._app.build import AppRequest, build_app
 
     request = AppRequest(
         files=arguments.files,
