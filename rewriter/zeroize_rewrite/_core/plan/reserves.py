@@ -18,8 +18,9 @@ from .budget import MOST_UNMARKED, Budget
 # What a path that ends in abort or a callback's exception may use without being reserved. An exception wipes more.
 DYING_PATH = 2048
 # A function that this many places may call is an allocator or reports errors. The first is shallow. The second is
-# seldom called, so beyond this depth it gets a mark instead of making every caller's wipe longer.
-_POPULAR, COLD_SLACK = 100, 1024
+# seldom called, so beyond this depth it gets a mark instead of making every caller's wipe longer. glibc's allocator is
+# allowed 1,700 bytes.
+_POPULAR, COLD_SLACK = 100, 1920
 
 
 @dataclass(frozen=True, slots=True)
