@@ -72,6 +72,28 @@ def ahead(work: Callable[[], _Result], forks: bool) -> Iterator[Callable[[], _Re
         process.join()
 
 
+def apart(work: Callable[[], _Result], seconds: int) -> _Result | None:
+    """Does work that may crash or hang in a process with no input and no output. Gives None if it does either."""
+    receiver, sender = get_context("fork").Pipe(duplex=False)
+    parent = os.getpid()
+    if (child := os.fork()) == 0:  # a worker of a pool may start no process through multiprocessing
+        try:
+            _die_with(parent)
+            for descriptor in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            sender.send(work())
+        finally:
+            os._exit(0)
+    sender.close()
+    try:
+        with receiver, suppress(EOFError, OSError):
+            return receiver.recv() if receiver.poll(seconds) else None
+        return None
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
 def _start(work: Callable[[Any], Any], parent: int) -> None:
     _die_with(parent)
     _inherited.append(work)

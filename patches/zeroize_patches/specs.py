@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from .caller_specs import KnownCallers
 from .release_specs import NO_RELEASE_WIPES, ReleaseWipes
 from .x86_64.abi import Results
 
@@ -409,6 +410,7 @@ class Additions:
     frameless_calls: tuple[tuple[int, int], ...] = ()
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
+    known_callers: KnownCallers | None = None
 
     @property
     def entry_patches(self) -> tuple[EntryPatch, ...]:

@@ -40,6 +40,7 @@ def test_the_oracle_sees_a_stack_argument():
 def test_no_result_is_cleared_and_no_argument_lost(name, monkeypatch):
     monkeypatch.setattr(knowledge, "find_profile", lambda *_: None)
     monkeypatch.setattr(knowledge, "read_dwarf", lambda _: {})
+    monkeypatch.setattr(knowledge, "useful_headers", lambda *_: None)
     library, prototypes = INSTALLED[name].path, INSTALLED[name].prototypes()
     studied = analyse_library(library, read_library(library), Options())
     exports = [entry for entry in plan_entries(studied, find_depths(studied)) if entry.address in studied.exports]

@@ -10,6 +10,7 @@ _FAMILY = re.compile(r"(?:__isoc\d\d_|__)?v?(?P<kind>|f|s|sn|as|d)(?:printf|scan
 _FORMAT_POSITION = {"": 0, "f": 1, "s": 1, "as": 1, "d": 1, "sn": 2}
 # A conversion, with its length modifier and its letter. glibc takes `ll` and `q` for `L`.
 _CONVERSION = re.compile(rb"%[-+ #'I0-9$*.m]*([hljztLq]*)(\[\^?\]?[^\]]*\]|.)", re.DOTALL)
+_PLAIN_FLOAT = re.compile(rb"%[-+ #0-9.]*[lL]?[aAeEfFgG]")
 _LONGEST = 1 << 12
 _ARGUMENT_REGISTERS = 6
 # A program can give glibc further letters, which may take any number of arguments.
@@ -42,6 +43,14 @@ def fits_registers(image: Image, address: int, position: int) -> bool:
     is_standard = all(found[2][:1] in _STANDARD and b"m" not in found[0] for found in conversions)
     # In printf a `[` opens no set, so nothing that the pattern took for one may hide a conversion.
     return is_standard and count <= _ARGUMENT_REGISTERS and not any(b"%" in found[2] for found in conversions)
+
+
+def most_integer_arguments(image: Image, address: int) -> int | None:
+    """An upper bound on the arguments in general registers that a constant `printf` format takes."""
+    text = _text(image, address)
+    if text is None or b"$" in text:
+        return None
+    return text.count(b"%") + text.count(b"*") - len(_PLAIN_FLOAT.findall(text))
 
 
 def floats_in(image: Image, address: int) -> Floats:

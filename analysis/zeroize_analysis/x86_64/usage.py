@@ -43,6 +43,7 @@ def _bit(register: int) -> int:
 
 
 _REGISTER_BITS = {number: _bit(number) for number in REGISTER_NAMES}
+register_bit = _REGISTER_BITS.__getitem__
 
 
 class Usage(NamedTuple):

@@ -28,4 +28,6 @@ class Results:
 
 VOID = Results()
 SCALAR = Results(rax=8)
+# Two vector registers hold one eightbyte each. Only clang without AVX returns more in xmm1: half of a wide vector.
+BY_THE_PSABI = Results(rax=8, rdx=8, xmm0=64, xmm1=8, x87=2)
 ANYTHING = Results(rax=8, rdx=8, xmm0=64, xmm1=16, x87=2)

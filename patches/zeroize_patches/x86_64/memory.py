@@ -19,7 +19,8 @@ _ALWAYS = {
     "margin": 4,
     "shallow": 4,
     "tile_margin": 4,  # zero without AMX
-    "has_apx": 4,
+    "has_apx": 2,
+    "has_known_callers": 2,
     "to_shared_hints": 8,
     **{f"peer_{number}{part}": 8 for number in range(MOST_PEERS) for part in ("", ".size")},
     "spare": 48,  # so that the clock starts a cache line

@@ -29,6 +29,7 @@ from .wiping import (
     frames,
     hints,
     inner_frames,
+    known_callers,
     marks,
     partial,
     registers,
@@ -66,6 +67,8 @@ def imports(additions: Additions) -> list[str]:
         names += isolation_parts.imports(additions, isolation)
     if (group := additions.settings.group) and group.anchor:
         names.append(group.anchor)
+    if additions.known_callers:
+        names += known_callers.IMPORTS
     return list(dict.fromkeys(names))
 
 
@@ -89,7 +92,7 @@ def _in_order(additions: Additions) -> Iterator[str]:
                 has_tracked_frame,
                 reads_stack_arguments,
             ):
-                yield trampoline(entry, settings)
+                yield trampoline(entry, settings, additions.known_callers is not None)
 
     def doors(reads_stack_arguments: bool) -> Iterator[str]:
         chosen = (door for door in additions.doors if door.reads_stack_arguments == reads_stack_arguments)
@@ -134,12 +137,13 @@ def _border(label: str) -> str:
     return f"{label}:\n.data cc"
 
 
-def trampoline(entry: Trampoline, settings: Settings) -> str:
+def trampoline(entry: Trampoline, settings: Settings, knows_callers: bool) -> str:
     name, prologue = trampolines.entry_label(entry.real), trampolines.prologue(entry, settings)
     if entry.isolated is None:
         return prologue + trampolines.wiping(name, entry, settings)
     inner = f"isolated_{entry.real:x}"
-    outer = switch.outer(name, inner, entry, entry.isolated, settings.branch_target)
+    after = known_callers.after_isolated_call(name, entry.clearing) if knows_callers else ""
+    outer = switch.outer(name, inner, entry, entry.isolated, settings.branch_target, after)
     return f"{prologue}{outer}\n.routine {inner}\n{trampolines.wiping(inner, entry, settings)}"
 
 
@@ -175,6 +179,9 @@ def _options(additions: Additions) -> Iterator[str]:
     if settings.group:
         yield linking.join_group(settings.group)
         starts.append("call @start_group")
+    if additions.known_callers:
+        yield known_callers.start(additions.known_callers) + known_callers.clear_unread(additions.known_callers)
+        starts.append("call @start_known_callers")
     isolation = settings.isolation
     has_heap = isolation is not None and isolation.has_heap  # it then has stand-ins of its own, and is never unloaded
     if additions.heap_functions and not has_heap:
@@ -207,5 +214,6 @@ def _shared(additions: Additions) -> Iterator[str]:
     yield frames.claim(settings) + tripwire.arm(settings)
     tracked = {registers.finish_label(entry.clearing) for entry in entries if entry.strategy.has_tracked_frame}
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
-    yield from (registers.finish(finishes[name], settings, name in tracked) for name in sorted(finishes))
+    for name in sorted(finishes):
+        yield registers.finish(finishes[name], settings, name in tracked, additions.known_callers is not None)
     yield wipe.wipes(settings, {trampolines.wipe_length(entry) for entry in entries})

@@ -11,6 +11,7 @@ from msgspec import structs
 from zeroize_rewrite._batch.allocators import is_for_allocator, wiping_allocators
 from zeroize_rewrite._batch.cache import file_digest
 from zeroize_rewrite._batch.dependencies import dependency_options, reached_from
+from zeroize_rewrite._batch.known_callers import Surroundings
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused, gaps_in, notes_on
 from zeroize_rewrite._batch.settings import Use
 from zeroize_rewrite._batch.survey import check_user_files, is_hardened, options_for_each
@@ -120,13 +121,15 @@ def _harden(
     rewriter = BatchRewriter[bytes](bytes, request.uses_cache, progress)
     pending = dict(zip(found.chosen, _options_of(found.chosen, request.options), strict=True))
     outcomes, stock_bytes = dict[Choice, Hardened[bytes] | Refused](), dict[Path, bytes]()
+    surroundings = Surroundings(file for order in found.orders for file in order.files)
     while pending:
         jobs = {}
         for choice, options in pending.items():
             path = choice.library.path
             if not is_hardened(path):
                 stock_bytes[path] = path.read_bytes()
-                jobs[choice] = Job(path, hashlib.sha256(stock_bytes[path]).hexdigest(), choice.needs, options)
+                digest, callers = hashlib.sha256(stock_bytes[path]).hexdigest(), surroundings.callers_of(choice.library)
+                jobs[choice] = Job(path, digest, choice.needs, options, callers=callers)
         pending = {}
         for choice, outcome in zip(jobs, rewriter.harden(list(jobs.values())), strict=True):
             outcomes[choice] = outcome
@@ -164,6 +167,7 @@ def _describe_copy(stock: Path, reason: str, report: Report, height: int) -> Lib
         report=f"{REPORTS}/{stock.name[:64]}-{digest}.json",
         copy_sha256=report.output.sha256,
         real_code=report.real_code,
+        keeps_results=any(entry.kept for entry in report.entries),
     )
 
 

@@ -15,9 +15,11 @@ from pathlib import Path
 import msgspec
 import zeroize_analysis
 import zeroize_patches
+from zeroize_patches.caller_specs import KnownCallers
 
 from zeroize_rewrite._core.groups import Membership
 from zeroize_rewrite._core.knowledge.debug_files import find_debug_file
+from zeroize_rewrite._core.knowledge.installed_headers import useful_headers
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.refusals import integrity_sign
 from zeroize_rewrite._errors import InputError
@@ -61,10 +63,14 @@ def _engine_versions() -> Iterator[str]:
             yield f"{name} {version(name)}"
 
 
-def cache_key(path: Path, needs: Needs, options: Options, membership: Membership | None) -> str | None:
+def cache_key(
+    path: Path, needs: Needs, options: Options, membership: Membership | None, callers: KnownCallers | None
+) -> str | None:
     """Returns None if the inputs cannot all be named, since a header can include any file."""
     if options.headers:
         return None
+    image = read_library(path)
+    headers = useful_headers(path, image)
     inputs = (
         tool_digest(),
         path.name,
@@ -74,7 +80,9 @@ def cache_key(path: Path, needs: Needs, options: Options, membership: Membership
         {name: other and file_digest(other) for name, other in needs.items()},
         membership and membership.key,
         _debug_digest(path),
-        integrity_sign(path, read_library(path)),
+        callers,
+        headers and [(each.name, file_digest(each)) for each in headers.files],
+        integrity_sign(path, image),
     )
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 

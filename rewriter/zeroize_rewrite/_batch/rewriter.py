@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from msgspec import structs
+from zeroize_patches.caller_specs import KnownCallers
 
 from zeroize_rewrite._core.groups import Membership, find_groups
 from zeroize_rewrite._core.options import Options
@@ -34,6 +35,7 @@ class Job:
     needs: Needs
     options: Options
     shown: Callable[[Path], str] = str  # the name by which the user knows this file or a dependency
+    callers: KnownCallers | None = None
     membership: Membership | None = None
 
 
@@ -101,7 +103,7 @@ class BatchRewriter(Generic[_Content]):
         from zeroize_rewrite._core.pipeline import prepare  # a run that finds all in the cache needs no engine
 
         context = (lambda path: job.needs), {job.path: job.membership} if job.membership else {}
-        (outcome,) = prepare([job.path], None, job.options, True, progress, (), processes, *context)
+        (outcome,) = prepare([job.path], None, job.options, True, progress, (), processes, *context, job.callers)
         rewritten = Rewritten(outcome.hardened.data, _without_paths(outcome.report, job))
         if self._uses_cache and isinstance(key, str) and key == _key(job):  # no input has changed meanwhile
             cache.store(key, rewritten)
@@ -118,7 +120,7 @@ def _in_groups(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _key(job: Job) -> str | None:
-    return cache.cache_key(job.path, job.needs, job.options, job.membership)
+    return cache.cache_key(job.path, job.needs, job.options, job.membership, job.callers)
 
 
 def _without_paths(report: Report, job: Job) -> Report:
@@ -148,4 +150,7 @@ def notes_on(reports: Mapping[str, Report]) -> Iterator[str]:
     keeping = [os.path.basename(path) for path, each in reports.items() if any(entry.kept for entry in each.entries)]
     if keeping:
         names = some(dict.fromkeys(keeping))
-        yield f"result registers are kept in {names}; name each with --add, and give --header or --returns scalar"
+        yield (
+            f"result registers are kept in {names}, except after a call that was seen not to read them;"
+            " install the headers, or name each with --add, and give --header or --returns scalar"
+        )

@@ -1,5 +1,6 @@
 """The pipeline: read, analyse, cross-check and plan, assemble and patch, verify, report. Nothing is written here."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.workers import ahead
+from zeroize_patches.caller_specs import KnownCallers
 
 from zeroize_rewrite._errors import InputError, VerificationError, translated
 from zeroize_rewrite._progress import Progress
@@ -47,6 +49,7 @@ def prepare(
     processes: int = 1,
     needs_of: Callable[[Path], Needs | None] = lambda path: None,
     groups: Mapping[Path, Membership] | None = None,
+    callers: KnownCallers | None = None,
 ) -> list[Outcome]:
     """`groups` is for a caller that hardens more files than these together."""
     paths = [locate(library) for library in libraries]
@@ -70,6 +73,7 @@ def prepare(
             context = needs_of(path), groups.get(path)
             analysed.append(analyse_library(path, image, options, beside, progress, processes, *context))
     check_user_names(analysed)
+    analysed = [dataclasses.replace(library, known_callers=callers) for library in analysed]
     outcomes = []
     for library, target, noted in zip(analysed, outputs, notes, strict=True):
         with translated(library.path):

@@ -21,6 +21,7 @@ class LibraryCopy(msgspec.Struct, frozen=True, kw_only=True):
     report: str
     copy_sha256: str
     is_program: bool = False
+    keeps_results: bool = False  # for some caller, a register that may hold a result is not cleared
     real_code: RealCode | None = None
 
 

@@ -95,7 +95,8 @@ def assert_protected(*command, launcher="out/run", **env):
 
 def test_the_summary_leads_with_the_verdict_and_says_why(vendor):
     assert vendor.splitlines()[:2] == [
-        "Hardened 1 library, and freed memory is wiped in the whole process.",
+        "Hardened 1 library, and freed memory is wiped in the whole process."
+        " Some result registers are not cleared for every caller.",
         "  libvendor.so.1 has constants of SHA-2",
     ]
     (copy,) = record()["copies"]

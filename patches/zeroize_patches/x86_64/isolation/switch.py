@@ -18,7 +18,7 @@ _UNROLLED = 256
 _CALLER_STACK_CALL_WORDS = 10  # that it pushes on the private stack
 
 
-def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: str) -> str:
+def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: str, after_call: str) -> str:
     area = copy_area(isolated.stack_arguments)
     outputs = list(enumerate(isolated.outputs))
     # With outputs, rbx holds the top of what is ours on the private stack.
@@ -62,6 +62,7 @@ def outer(name: str, inner: str, entry: Trampoline, isolated: Isolated, endbr: s
         {call}
     {name}.back:
         {"".join(_copy_out(f"{name}.out{index}", _NOTE * (index + 1) + 24, entry) for index, _ in outputs)}
+        {after_call}
         {wipe}
         jmp @give_back
         {pad if entry.unwinds else ""}

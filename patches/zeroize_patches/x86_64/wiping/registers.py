@@ -4,6 +4,7 @@ from zeroize_patches.specs import Clearing, Settings
 from zeroize_patches.x86_64.abi import Results
 from zeroize_patches.x86_64.processor import AVX
 
+from . import known_callers
 from .frames import FRAME, quick_release
 from .wipe import ZERO, wipe_label
 
@@ -61,7 +62,7 @@ def clear_apx() -> str:
     return f".routine clear_apx\n.bytes {b''.join(xors).hex()}\nret"
 
 
-def finish(clearing: Clearing, settings: Settings, is_tracked: bool) -> str:
+def finish(clearing: Clearing, settings: Settings, is_tracked: bool, knows_callers: bool = False) -> str:
     """Clears the registers and goes on to the wipe. It is entered by a jump, in a frame on rbp,
     with the bytes to wipe below that frame in rcx.
 
@@ -76,12 +77,14 @@ def finish(clearing: Clearing, settings: Settings, is_tracked: bool) -> str:
     apx = f"cmp byte ptr [rip + @has_apx], 0\njne @{name}.apx" if "general" in settings.clear else ""
     usual, rare = quick_release(leave_label(clearing), settings)
     leave = f".routine {leave_label(clearing)}\n.falls_into {name}\n{FRAME}\n{usual}"
+    ask, asking = known_callers.in_finish(name, clearing) if knows_callers else ("", "")
     # A taken branch costs as much as clearing several registers, so each kind of processor runs straight through.
     return f"""
     .align 64
     {leave if is_tracked else ""}
     .routine {name}
         {FRAME}
+        {ask}
         cmp dword ptr [rip + @level], {AVX}
         jne @{name}.other
         {with_avx}
@@ -98,5 +101,6 @@ def finish(clearing: Clearing, settings: Settings, is_tracked: bool) -> str:
         {_low_vectors(clearing, settings, has_avx=False)}
         {rest}
         jmp @{wipe_label(min(settings.step, 16), has_avx=False)}
+        {asking}
         {rare if is_tracked else ""}
     """

@@ -73,7 +73,9 @@ def _summary(record: AppRecord, folder: Path) -> Iterator[str]:
     if record.gaps:
         yield f"Hardened {hardened}, with {counted(len(record.gaps), 'gap')} (exit 1): a secret may still be left."
     else:
-        yield f"Hardened {hardened}, and freed memory is wiped in the whole process."
+        kept = " Some result registers are not cleared for every caller."
+        verdict = f"Hardened {hardened}, and freed memory is wiped in the whole process."
+        yield verdict + kept if any(each.keeps_results for each in record.copies) else verdict
     rest = f"{folder / RECORD} lists them all"
     copies = [f"  {Path(each.stock).name} has {each.reason}" for each in record.copies]
     yield from some_lines(copies, _COPIES_SHOWN, rest)

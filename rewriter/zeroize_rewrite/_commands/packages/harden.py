@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from zeroize_rewrite._batch.dependencies import reached_from
+from zeroize_rewrite._batch.known_callers import Surroundings
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError
@@ -93,11 +94,12 @@ class TreeHardener:
     def _harden_members(
         self, chosen: list[Finding], sources: LibrarySources
     ) -> Mapping[Finding, Hardened[Path] | Refused]:
-        jobs = []
+        jobs, surroundings = [], Surroundings(map(read_linking, sources.surveys[0].linked))
         for finding in chosen:
-            needs = sources.needs(finding.file.name, read_linking(finding.file.source))
+            file = read_linking(finding.file.source)
+            needs, callers = sources.needs(finding.file.name, file), surroundings.callers_of(file)
             options = self.options.get(finding, self.for_dependencies)
-            jobs.append(Job(finding.file.source, finding.sha256, needs, options, sources.shown))
+            jobs.append(Job(file.path, finding.sha256, needs, options, sources.shown, callers))
         return dict(zip(chosen, self.rewriter.harden(jobs), strict=True))
 
     def _harden_archive(

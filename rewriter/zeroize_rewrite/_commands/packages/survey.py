@@ -58,6 +58,7 @@ class TreeSurvey:
     tree: Tree
     prefix: str  # of each member's path: the archives that lead to this tree
     examined: int = 0
+    linked: list[Path] = field(default_factory=list)  # the programs and libraries, any of which may call another
     findings: list[Finding] = field(default_factory=list)
     inner: list[InnerArchive] = field(default_factory=list)
     providers: defaultdict[str, list[Provider]] = field(default_factory=lambda: defaultdict(list))
@@ -139,6 +140,7 @@ class Surveyor:
         if all(start == end for start, end in linked.code):  # as in a separate debug file
             return None
         found.examined += 1
+        found.linked.append(file.source)
         if not linked.is_program:
             for known_as in {linked.soname or "", *map(posixpath.basename, file.names)}:
                 found.providers[known_as].append(Provider(file.name, linked.is_for_musl))

@@ -183,6 +183,8 @@ def _kind(library: AnalysedLibrary, address: int) -> EntryKind:
 
 def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
     notes, program = [], library.program
+    if callers := plan.additions.known_callers:
+        notes.append(f"kept registers are cleared all the same after {len(callers.sites):,} examined calls, if unread")
     unmarkable = [
         address for address in sorted(program.escaping) if plan.depths.reach[address].lost or address in program.pinned
     ]

@@ -1,7 +1,7 @@
 """From libclang's syntax tree to signatures."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -35,15 +35,16 @@ _METHODS = _STRUCTORS | _values(CursorKind.CXX_METHOD, CursorKind.CONVERSION_FUN
 _FUNCTIONS = _METHODS | _values(CursorKind.FUNCTION_DECL)
 
 
-def signatures(unit: Any) -> Iterator[tuple[str, str, Signature | None]]:
+def signatures(unit: Any, is_wanted: Callable[[str, str], bool]) -> Iterator[tuple[str, str, Signature | None]]:
     """Linker name, file and signature of each function; no signature where the convention is not System V's."""
     # A later declaration inherits from the earlier ones, and may add parameters or an asm label.
     latest = {cursor.get_usr(): cursor for cursor in _functions(unit.cursor)}
     reader = _ClangTypeReader()
     for cursor in latest.values():
-        signature = reader.signature(cursor)
+        file = cursor.location.file.name
         for name in _structor_names(cursor) if cursor._kind_id in _STRUCTORS else [cursor.mangled_name]:
-            yield name, cursor.location.file.name, signature
+            if is_wanted(name, file):
+                yield name, file, reader.signature(cursor)
 
 
 def uninstantiated(unit: Any) -> list[str]:

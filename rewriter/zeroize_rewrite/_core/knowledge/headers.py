@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,13 @@ CXX = ("-xc++", "-std=gnu++20", "-fno-access-control")
 VECTOR_BYTES_BY_MACRO = {"__AVX__": 32, "__AVX2__": 32, "__AVX512F__": 64}
 
 
-def read_headers(headers: Sequence[Path], include_dirs: Sequence[Path], defines: Sequence[str]) -> dict[str, Prototype]:
+def read_headers(
+    headers: Sequence[Path],
+    include_dirs: Sequence[Path],
+    defines: Sequence[str],
+    compiler_options: Sequence[str] = (),
+    is_wanted: Callable[[str, str], bool] = lambda name, file: True,
+) -> dict[str, Prototype]:
     """The functions that the headers declare, by linker name. They are included in order into one unit."""
     if not headers:
         return {}
@@ -31,7 +37,8 @@ def read_headers(headers: Sequence[Path], include_dirs: Sequence[Path], defines:
     prototypes: dict[str, Prototype] = {}
     unsettled = set()
     try:
-        for name, file, signature in signatures(_parse(headers, _arguments(headers, include_dirs, defines))):
+        unit = _parse(headers, [*compiler_options, *_arguments(headers, include_dirs, defines)])
+        for name, file, signature in signatures(unit, is_wanted):
             prototype = classify(signature, f"header {Path(file).name}", vector_bytes) if signature else None
             if prototype is None:
                 unsettled.add(name)

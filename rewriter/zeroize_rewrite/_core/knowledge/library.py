@@ -19,6 +19,7 @@ from zeroize_rewrite._errors import InputError
 from .dwarf import read_dwarf
 from .headers import read_headers
 from .hosts import find_host
+from .installed_headers import open_results, read_installed, useful_headers
 from .policy import RETURNS, FunctionRule, load_policy, require_match, settle
 from .profiles import find_embedded, find_profile
 from .prototype import Prototype, superset, widest
@@ -29,7 +30,7 @@ MOST_CODE_AS_A_WHOLE = 8 << 20
 
 class Knowledge:
     def __init__(self, path: Path, image: Image, frames: UnwindTables, options: Options) -> None:
-        self.options, self._image, self._frames = options, image, frames
+        self.options, self._path, self._image, self._frames = options, path, image, frames
         self.notes: list[str] = []
         exports = {symbol.name for _, symbol in image.exports}
         self.profile = None if image.is_program else find_profile(image.soname or path.name, exports)
@@ -157,6 +158,20 @@ class Knowledge:
             merged = merged and other and superset(merged, other)
         return merged
 
+    def installed_prototype(self, names: Sequence[str]) -> Prototype | None:
+        """What the headers that came with the library say. They are read when first asked, which is seldom."""
+        known = [each for name in names if (each := self.installed.get(name))]
+        return reduce(superset, known) if len(known) == len(names) else None
+
+    @cached_property
+    def installed(self) -> dict[str, Prototype]:
+        headers = useful_headers(self._path, self._image)
+        found = read_installed(headers, open_results(self._path, self._image)) if headers else {}
+        if headers and not found:
+            why = "reading them failed" if found is None else "none that parses alone declares an export"
+            self.notes.append(f"the installed headers were not used, since {why}")
+        return found or {}
+
     def _prototype(self, address: int | None, name: str) -> Prototype | None:
         found = self._headers.get(name) or self._dwarf.get(address or -1)
         if found is None and self.profile:
@@ -173,10 +188,10 @@ class Knowledge:
 def _ruled(prototype: Prototype | None, rule: FunctionRule, source: str) -> Prototype | None:
     if rule.results is None and rule.stack_bytes is None and rule.variadic is None:
         return prototype
-    prototype = prototype or Prototype(ANYTHING, None, False, source, exact=False)
+    prototype = prototype or Prototype(ANYTHING, None, False, source, exact=False, gives_results=False)
     if rule.results is not None:
         is_exact = rule.results not in (ANYTHING, RETURNS["scalar or double"])
-        prototype = replace(prototype, results=rule.results, source=source, exact=is_exact)
+        prototype = replace(prototype, results=rule.results, source=source, exact=is_exact, gives_results=True)
     if rule.stack_bytes is not None:
         prototype = replace(prototype, stack_bytes=rule.stack_bytes)
     return prototype if rule.variadic is None else replace(prototype, variadic=rule.variadic)

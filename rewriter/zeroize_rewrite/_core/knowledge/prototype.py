@@ -26,6 +26,7 @@ class Prototype:
     source: str
     parameters: tuple[Parameter, ...] = ()
     exact: bool = True  # False when `results` is a safe superset, so that a kept register may hold a leftover
+    gives_results: bool = True  # False for a rule that is only about the arguments
 
 
 def widest(first: Results, second: Results) -> Results:
@@ -53,4 +54,5 @@ def superset(first: Prototype, second: Prototype) -> Prototype:
         source=first.source,
         parameters=max(first.parameters, second.parameters, key=len),
         exact=first.exact and second.exact and first.results == second.results,
+        gives_results=first.gives_results or second.gives_results,
     )

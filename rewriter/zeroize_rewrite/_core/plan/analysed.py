@@ -19,6 +19,7 @@ from zeroize_analysis.program.reach import Assumptions
 from zeroize_analysis.workers import ahead
 from zeroize_analysis.x86_64.detours import Room
 from zeroize_analysis.x86_64.summary import ANY_EFFECTS
+from zeroize_patches.caller_specs import KnownCallers
 
 from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE, Membership
 from zeroize_rewrite._core.knowledge.library import Knowledge
@@ -55,6 +56,7 @@ class AnalysedLibrary:
     part: Part | None = None
     membership: Membership | None = None
     allocators: KnownAllocators = dataclasses.field(default_factory=KnownAllocators)
+    known_callers: KnownCallers | None = None
 
     @cached_property
     def public(self) -> frozenset[int]:

@@ -18,7 +18,7 @@ from .heap import wants_wiped_heap
 from .isolation import plan_isolated
 from .linking import looping_through_slots
 from .part import Part
-from .results import decide_results, fit_to_callers
+from .results import ResultPlanner, fit_to_callers
 from .strategy import Passing, inside_call, trampoline_strategy
 
 _WAIVE = "a `waive` in a --policy"
@@ -45,8 +45,9 @@ class EntryPoint:
 def plan_entries(library: AnalysedLibrary, depths: Depths) -> list[EntryPoint]:
     addresses = sorted(library.public if library.part else library.public | handed_over(library, depths.passing))
     looping = looping_through_slots(library, depths.reserves)
+    results = ResultPlanner(library)
     has_open = any(call.is_open and not call.is_tail for call in depths.unframed_calls(library.program))
-    return [_decide(library, depths, address, address in looping, has_open) for address in sorted(addresses)]
+    return [_decide(library, depths, results, address, address in looping, has_open) for address in addresses]
 
 
 def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
@@ -138,7 +139,14 @@ def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach
     return None
 
 
-def _decide(library: AnalysedLibrary, depths: Depths, address: int, is_looping: bool, has_open: bool) -> EntryPoint:
+def _decide(
+    library: AnalysedLibrary,
+    depths: Depths,
+    results: ResultPlanner,
+    address: int,
+    is_looping: bool,
+    has_open: bool,
+) -> EntryPoint:
     names, function, reach = library.names(address), library.program.functions[address], depths.reach[address]
     if found := _without_trampoline(library, depths.passing[address], reach, address):
         return found
@@ -146,7 +154,7 @@ def _decide(library: AnalysedLibrary, depths: Depths, address: int, is_looping: 
         return EntryPoint(address, names, "uncovered", str(obstacle[0]), obstacle[1])
 
     passing, reserve = depths.passing[address], depths.reserves.functions[address]
-    decision = decide_results(function, reach.uses_x87, library.prototype(address))
+    decision = results.decide(address, reach.uses_x87)
     if part := library.part:
         decision = fit_to_callers(
             decision, part.expected[address], part.changed[address], _by_pointer(library, part, address)

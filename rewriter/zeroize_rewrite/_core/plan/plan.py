@@ -35,7 +35,7 @@ from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_trac
 from .nesting import inner_frames_below, with_nested_calls
 from .release_wipes import ReleasePlan, plan_release_wipes
 from .reserves import Reserve
-from .results import decide_results, kept_for_callers
+from .results import decide_results, kept_for_callers, with_known_callers
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
         additions = replace(additions, hooks=Hooks(hooked(image, LOAD), hooked(image, UNLOAD)))
     elif bound:
         additions = replace(additions, hooks=Hooks(hooked(image, LOAD), 0))
+    additions = with_known_callers(additions, library, any(entry.kept for entry in entries))
 
     unwatched = {entry.address: watch_obstacle(library, depths, entry.address) for entry in entries if not entry.spec}
     reserves = depths.reserves.functions

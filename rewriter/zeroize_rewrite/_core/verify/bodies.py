@@ -179,7 +179,7 @@ class Bodies:
         after = call.after
         values, widths = after.by_name(), returned_bytes(replace(wrapped.entry.clearing, results=wrapped.results))
         if wrapped.has_inferred_results:
-            widths = {"rdx": 8, "xmm0": 16, "xmm1": 16} | widths
+            widths = {"rdx": 8, "xmm0": 16, "xmm1": 8} | widths
         registers = {
             f"the result in {name}": values[name].to_bytes(16, "little")[:size] for name, size in widths.items()
         }

@@ -1,0 +1,1 @@
+"""What the files that call a library do with its results."""
