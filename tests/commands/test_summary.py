@@ -10,6 +10,7 @@ from zeroize_rewrite._cli import main
 from zeroize_rewrite._commands.rewrite.advice import how_to_load
 from zeroize_rewrite._console.shorten import readable
 from zeroize_rewrite._console.summary import summary
+from zeroize_rewrite._reports.model import BoundaryFacts, PointerImport
 
 MOST_LINES, MOST_BYTES = 40, 4096
 CLOSING_LINES, CLOSING_BYTES = 6, 900  # what the command adds to a summary
@@ -48,6 +49,7 @@ def test_the_verdict_comes_first(report):
     [
         ({"grade": "waived", "trampoline": None}, ": every entry point is covered except 1 waived."),
         ({"kept": ["rdx"]}, ", but some result registers are not cleared."),
+        ({"hands_over": "a jump at 0x1000"}, ", but some calls hand over to code that is not wiped after."),
         ({"grade": "uncovered", "trampoline": None}, ", with gaps (exit 1): 1 entry point uncovered."),
         ({"not_isolated": "it is variadic"}, ", with gaps (exit 1): 1 entry point not isolated."),
     ],
@@ -56,6 +58,21 @@ def test_the_verdict_hides_no_gap(report, change, ending):
     changed = replace(report, entries=[replace(report.entries[0], **change), *report.entries[1:]])
     assert next(summary([changed], strict=False)).endswith(ending)
     assert next(summary([report, changed], strict=False)).endswith(ending)
+
+
+def test_the_verdict_names_every_limit_that_applies(report):
+    boundary = BoundaryFacts(found_by=["AES"], functions=1, analysed=1, in_file=9, every_function=False, left_out={})
+    limited = replace(
+        report,
+        entries=[replace(report.entry("length"), kept=["rdx"], hands_over="a jump at 0x1000")],
+        weakened=["--clear leaves the flags as they are"],
+        boundary=boundary,
+        pointer_imports=[PointerImport("printf", None, size=6144, wiped=1024)],
+    )
+    verdict, *rest = summary([limited], strict=False)
+    for limit in ("weakened", "result registers", "hand over", "outside the boundary", "through a pointer"):
+        assert limit in verdict
+    assert any(line.startswith("may hand over") and line.endswith(": length") for line in rest)
 
 
 @pytest.mark.parametrize("libraries", [1, 30])

@@ -16,7 +16,7 @@ from support.building import ROOT, compile_library, sample_file, tool
 from support.hostile_names import HOSTILE, OBEYED, SHOWN
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._reports.documents import render
-from zeroize_rewrite._reports.model import Change, PointerImport, Remark, Report
+from zeroize_rewrite._reports.model import Change, PointerImport, Remark, Report, WipedAllocator
 
 
 def command(*words, code, **environment):
@@ -95,6 +95,18 @@ def test_a_hostile_name_is_plain_text_on_the_page(hostile, tmp_path, kind, schem
     files = [report[key] for key in ("input", "output", "library") if key in report]
     for text in [*(file["sha256"] for file in files), *report.get("assumptions", ()), *report["notes"]]:
         assert text in seen["text"]
+
+
+def test_an_allocators_gap_is_on_the_page_and_open_in_the_pack(workshop, harden, tmp_path):
+    pool = WipedAllocator("the pool", ["pool_put"], ["pool_drop holds an inlined copy"])
+    report = msgspec.structs.replace(harden(workshop.library("timing")).report, allocators=[pool])
+    gap = "An allocator is not wholly wiped: in the pool, pool_drop holds an inlined copy."
+    steps = 'seen.warnings = all("#coverage .warning").map((each) => each.textContent);'
+    assert browse(tmp_path, render(report, Path("report.html")), steps)["warnings"] == [gap]
+    (tmp_path / "report.json").write_bytes(report.to_json())
+    assert main(["evidence", f"{tmp_path}/report.json", "-o", f"{tmp_path}/pack.json"]) == 1
+    pack = json.loads((tmp_path / "pack.json").read_text())["predicate"]
+    assert gap in [each["text"] for each in pack["open_points"]]
 
 
 def test_a_large_report_is_searched_sorted_and_paged(workshop, harden, tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from zeroize_rewrite._core.options import SLACK
 from zeroize_rewrite._reports.dependencies import remedy, unsettled
+from zeroize_rewrite._reports.limits import limits_of, with_limits
 from zeroize_rewrite._reports.model import Entry, RealCode, Report
 from zeroize_rewrite._reports.text import clipped, counted, some
 
@@ -48,6 +49,7 @@ def summary(reports: Sequence[Report], strict: bool) -> Iterator[str]:
     yield from _allocators(reports)
     yield from _dependencies(reports)
     yield from _kept(reports)
+    yield from _handing_over(reports)
     if strict:
         yield from _allowances(reports)
     yield from (f"weakened: {text}" for text in dict.fromkeys(text for report in reports for text in report.weakened))
@@ -70,11 +72,7 @@ def _verdict(reports: Sequence[Report], strict: bool) -> str:
     verdict = f"{subject}: every entry point is covered"
     if waived := sum(1 for entry in entries if entry.grade == "waived"):
         verdict += f" except {waived:,} waived"
-    if any(report.weakened for report in reports):
-        return f"{verdict}, but the wipe is weakened."
-    if any(entry.kept for entry in entries):
-        return f"{verdict}, but some result registers are not cleared."
-    return f"{verdict}."
+    return with_limits(verdict, limits_of(reports))
 
 
 def _counts(report: Report) -> Iterator[str]:
@@ -193,6 +191,11 @@ def _kept(reports: Sequence[Report]) -> Iterator[str]:
         registers = " ".join(dict.fromkeys(register for entry in kept for register in entry.kept))
         yield f"kept registers: {_examples(kept)}"
         yield f"  {registers} are not cleared where they may hold a result; settle it with {kept[0].remedy}"
+
+
+def _handing_over(reports: Sequence[Report]) -> Iterator[str]:
+    if handing := [entry for entry in _entries(reports) if entry.hands_over]:
+        yield f"may hand over, by a last jump to code whose arguments are unknown: {_examples(handing)}"
 
 
 def _allowances(reports: Sequence[Report]) -> Iterator[str]:

@@ -184,6 +184,8 @@ def _of_rewrite(report: Report) -> _Sentences:
         yield "open", f"{counted(len(uncovered), 'entry point')} could not be hardened; the limits name each."
         yield from (("limits", f"{entry.name} is not wiped: {entry.reason}.") for entry in uncovered)
     yield from map(_of_dependency, report.deep_dependencies)
+    for each in report.allocators:
+        yield from (("open", f"An allocator is not wholly wiped: in {each.name}, {gap}.") for gap in each.gaps)
     waived: defaultdict[str, list[str]] = defaultdict(list)
     for entry in (entry for entry in report.entries if entry.grade == "waived"):
         waived[entry.reason].append(entry.name)

@@ -281,6 +281,10 @@ function rewritePage() {
     report.weakened.map((text) => html("p", { class: "warning" }, `Weakened: ${text}`)),
     report.deep_dependencies.filter((each) => !each.settled).map((each) =>
       html("p", { class: "warning" }, `The dependency ${each.name} is not hardened: ${each.reason}.`)),
+    report.allocators.map(({ name, functions, gaps }) => [
+      functions.length > 0 && html("p", {}, `In ${name}, blocks are wiped as they pass ${functions.join(", ")}.`),
+      gaps.map((gap) => html("p", { class: "warning" }, `An allocator is not wholly wiped: in ${name}, ${gap}.`)),
+    ]),
   ];
   const columns = [
     column("Kind", (entry) => entry.kind, (entry) => html("span", { class: "number" }, entry.kind)),

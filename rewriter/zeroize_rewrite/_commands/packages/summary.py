@@ -8,6 +8,7 @@ from pathlib import Path
 
 from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.summary import failures, real_code
+from zeroize_rewrite._reports.limits import limits_of, with_limits
 from zeroize_rewrite._reports.package import Member, PackageReport
 from zeroize_rewrite._reports.text import clipped, counted, some
 
@@ -92,13 +93,7 @@ def _verdict(reports: Sequence[PackageReport], strict: bool) -> str:
     verdict = f"{start}: every entry point {'of those hardened ' if dropped else ''}is covered"
     if waived := sum(entry.grade == "waived" for entry in entries):
         verdict += f" except {waived:,} waived"
-    if any(report.weakened for report in hardened):
-        return f"{verdict}, but the wipe is weakened."
-    return (
-        f"{verdict}, but some result registers are not cleared."
-        if any(each.kept for each in entries)
-        else f"{verdict}."
-    )
+    return with_limits(verdict, limits_of(hardened))
 
 
 def _one_line(member: Member) -> str:
