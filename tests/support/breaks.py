@@ -76,7 +76,7 @@ BREAKS = {
         "no frame of its own",
     ),
     "unbelieved mark that piles up": (marks, "mark", r"@tracked_frames", "@frameless_code", {}, "changes rsp"),
-    "unbelieved mark without a trail": (trail, "routines", r"mov dword ptr \[rsi \+ rax\], edi", "", {}, "left dirty"),
+    "unbelieved mark without a trail": (trail, "routines", r"mov qword ptr \[rsi \+ rax\], rdi", "", {}, "left dirty"),
     "unbelieved mark without a wipe": (
         inner_frames,
         "leaving",

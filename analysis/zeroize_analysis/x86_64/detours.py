@@ -19,7 +19,9 @@ from .thunks import retpoline_at, retpoline_called
 _SHORT_JUMP_SIZE, _SHORT_REACH = 2, 128
 _FLAGS_LOOKAHEAD = 24
 _SETS_FLAGS = ("ret", "call", "cmp", "test", "add", "sub", "and", "or", "xor", "neg")
-_IGNORES_FLAGS = re.compile(r"v?mov.*|lea|push|pop|leave|nop|xchg|not|bswap|v?p?xorp?[sd]?|vzero.*|rorx|vp(?!test|cmp.str)\w+")
+_IGNORES_FLAGS = re.compile(
+    r"v?mov.*|lea|push|pop|leave|nop|xchg|not|bswap|v?p?xorp?[sd]?|vzero.*|rorx|vp(?!test|cmp.str)\w+"
+)
 
 
 class Window(NamedTuple):

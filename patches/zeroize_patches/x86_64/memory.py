@@ -4,12 +4,13 @@ from . import domains
 from .abi import PAGE
 
 HINT_BITS, START_BITS = 16, 12
-LEAVES, LEAF_BYTES = 1024, 512  # for 16 MiB of stack
+LEAVES, LEAF_BYTES = 1024, 1024  # for 16 MiB of stack
 # What the members of a group share, from the start of the hints. The clock's cache line holds no hint.
 CLOCK_AT, IS_FULL_AT = -64, -56
 OWNERS_OF_LEAVES_AT = 8 << HINT_BITS
 STARTS_AT = OWNERS_OF_LEAVES_AT + 8 * LEAVES
 LEAVES_AT = STARTS_AT + (8 << START_BITS)
+TABLES_END = LEAVES_AT + LEAVES * LEAF_BYTES
 # Each costs a call from outside a test. runtime/linking/group.c has the same figure.
 MOST_PEERS = 7
 
@@ -25,7 +26,7 @@ _ALWAYS = {
     **{f"peer_{number}{part}": 8 for number in range(MOST_PEERS) for part in ("", ".size")},
     "spare": 48,  # so that the clock starts a cache line
     "clock": -CLOCK_AT,
-    "hints": LEAVES_AT + LEAVES * LEAF_BYTES,
+    "hints": TABLES_END,
 }
 
 

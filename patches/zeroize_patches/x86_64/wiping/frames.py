@@ -156,8 +156,8 @@ def release(settings: Settings) -> str:
         cmp rcx, r11
         cmovb r11, rcx
         and r10, {-GRANULE}
-        cmp rcx, r10
-        jae @release.counted
+        cmp r10, rcx
+        jbe @release.counted
         sub r10, 1
         {index("r9d", "r10d")}
         jmp @release.granule
@@ -181,21 +181,22 @@ def without_frame(settings: Settings) -> str:
     names = ("rax", "rcx", "r8", "r9", "r10", "r11")
     push, pop = saving(*names)
     size, depth = f"qword ptr [rsp + {8 + 8 * len(names)}]", 8 + 8 * len(names)
-    find = f"movabs rcx, {_SPREAD}\nimul rcx, rax\nmov r9, rcx\nshr r9, {64 - START_BITS}"
+    find = f"movabs rcx, {_SPREAD}\nimul rcx, r11\nmov r9, rcx\nshr r9, {64 - START_BITS}"
     stamp = f"qword ptr [r8 + r9*8 + {STARTS_AT}]"
-    start = f"{push}\n{table('r8', settings)}\nlea r11, [rsp + {depth + 8}]\n{index('r9d', 'r11d')}"
+    start, granule = f"{push}\nlea r11, [rsp + {depth + 8}]", f"{table('r8', settings)}\n{index('r9d', 'r11d')}"
     return f"""
     .routine count_in
         .clobbers nothing
         {start}
+        {granule}
         {count("add", "r8 + r9*8", "count_in.counted")}
         push rbp
         .cfa rsp, {depth + 8}
         .saved rbp, {-depth - 8}
         mov rbp, r11
-        mov rax, r11
         sub r11, qword ptr [rsp + {depth + 8}]
         {_lay_trail(depth + 8)}
+        mov r11, rbp
         pop rbp
         .cfa rsp, {depth}
         .same rbp
@@ -205,17 +206,22 @@ def without_frame(settings: Settings) -> str:
         {pop}
         ret 8
 
-    .routine count_out
-        .clobbers nothing
-        {start}
-        {count("sub", "r8 + r9*8", "count_out.counted")}
-        mov rax, r11
+    .routine release_frameless          ; the call whose return address is at r11. It gives rax or a lower floor there.
+        .clobbers rcx, r8, r9, r10, r11
+        {granule}
+        {count("sub", "r8 + r9*8", "release_frameless.counted")}
         {find}
         mov r10, {stamp}
         sub r10, rcx
-        sub r11, {size}
+        mov r11, rax
+        jmp @follow_trail
+
+    .routine count_out
+        .clobbers nothing
+        {start}
         mov rax, r11
-        call @follow_trail
+        sub rax, {size}
+        call @release_frameless
         cmp rax, r11
         je @count_out.done
         mov rax, r11

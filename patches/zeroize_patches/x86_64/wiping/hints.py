@@ -52,22 +52,13 @@ def count(change: str, hint: str, done: str) -> str:
 
 def routines() -> str:
     """Each takes the table in rdx and a granule in esi."""
-    return _settle("settle", owns_above=False) + _settle("settle_below_own", owns_above=True) + _TAKE + _EXTEND
+    return _settle() + _take("take", may_be_crossed=False) + _take("take_below", may_be_crossed=True) + _EXTEND
 
 
-def _unless_quiet_above(busy: str, quiet: str, owns_above: bool) -> str:
+def _unless_quiet_above(busy: str, quiet: str) -> str:
     """Code that has crossed a granule is counted in the one above, or has crossed that too.
 
     An owner above whose floor lies lower owns this granule as well, and its own code may believe it.
-    """
-    other_owner = f"""
-        shr rax, 16
-        test eax, eax
-        je @{quiet}
-        shr eax, {GRANULE.bit_length() - 1}
-        sub eax, esi
-        cmp ax, 1
-        je @{busy}
     """
     return f"""
         lea eax, [rsi + 1]
@@ -76,72 +67,88 @@ def _unless_quiet_above(busy: str, quiet: str, owns_above: bool) -> str:
         rol rax, 16
         test ax, ax
         jne @{busy}
-        {"" if owns_above else other_owner}
+        shr rax, 16
+        test eax, eax
+        je @{quiet}
+        shr eax, {GRANULE.bit_length() - 1}
+        sub eax, esi
+        cmp ax, 1
+        je @{busy}
     {quiet}:
     """
 
 
-def _settle(name: str, owns_above: bool) -> str:
-    """Clears one CROSSED bit that nothing needs any more: the highest of the run in which this granule lies."""
+def _settle() -> str:
+    """Clears the CROSSED bits that nothing needs any more, from the top of their run down to this granule."""
     state = f"word ptr [rdx + rsi*8 + {STATE}]"
-    climb = f"""
-    {name}.climb:
-        lea eax, [rsi + 1]
-        movzx eax, ax
-        cmp word ptr [rdx + rax*8 + {STATE}], {CROSSED}
-        jne @{name}.top
-        mov esi, eax
-        cmp esi, dword ptr [rsp]
-        jne @{name}.climb
-    {name}.top:
-    """
     return f"""
-    .routine {name}
+    .routine settle
         .clobbers rax
         cmp {state}, {CROSSED}
-        je @{name}.crossed
+        je @settle.crossed
         ret
-    {name}.crossed:
+    settle.crossed:
         push rsi
         .cfa rsp, 16
-        {"" if owns_above else climb}
-        {_unless_quiet_above(f"{name}.done", f"{name}.seems_quiet", owns_above)}
+    settle.climb:
+        cmp esi, {(1 << HINT_BITS) - 1}
+        jae @settle.granule
+        add esi, 1
+        cmp {state}, {CROSSED}
+        je @settle.climb
+    settle.descend:
+        cmp esi, dword ptr [rsp]
+        jbe @settle.done
+        sub esi, 1
+    settle.granule:
+        cmp {state}, {CROSSED}
+        jne @settle.done
+        {_unless_quiet_above("settle.done", "settle.seems_quiet")}
         lock add {state}, {GUEST}       ; a thread may cross just now, so look again while nobody believes the hint
         lock and {state}, {0xFFFF - CROSSED}
-        {_unless_quiet_above(f"{name}.busy", f"{name}.is_quiet", owns_above)}
-    {name}.leave:
+        {_unless_quiet_above("settle.busy", "settle.is_quiet")}
         lock sub {state}, {GUEST}
-    {name}.done:
+        jmp @settle.descend
+    settle.busy:
+        lock or {state}, {CROSSED}
+        lock sub {state}, {GUEST}
+    settle.done:
         pop rsi
         .cfa rsp, 8
         ret
-        .cfa rsp, 16
-    {name}.busy:
-        lock or {state}, {CROSSED}
-        jmp @{name}.leave
     """
 
 
-# Granule 0 is never owned. So no floor has 32 low bits of zero, and an owner's floors agree in their other bits.
-_TAKE = f"""
-    .routine take                       ; for the floor in rcx. It sets the carry flag if the granule is not free.
+def _take(name: str, may_be_crossed: bool) -> str:
+    """For the floor in rcx. It sets the carry flag if the granule is not free.
+
+    A call's first granule must not be crossed: the call may be an inner frame, and an owner lays no trail for the one
+    that encloses it. Granule 0 is never owned. So no floor has 32 low bits of zero, and an owner's floors agree in
+    their other bits.
+    """
+    exchange, crossed = "lock cmpxchg qword ptr [rdx + rsi*8], rcx", 8 * STATE
+    if may_be_crossed:
+        keep = f"bt rax, {crossed}\njae @{name}.exchange\nbts rcx, {crossed}\n{name}.exchange:"
+        exchange = f"push rcx\n.cfa rsp, 16\n{keep}\n{exchange}\npop rcx\n.cfa rsp, 8"
+    return f"""
+    .routine {name}
         .clobbers rax
         test esi, esi
-        je @take.refused
+        je @{name}.refused
         mov rax, rcx
         shr rax, {_ADDRESS_BITS}
-        jne @take.refused
-        mov rax, qword ptr [rdx + rsi*8]
-        shr rax, 32
-        movzx eax, ax
+        jne @{name}.refused
+        mov eax, dword ptr [rdx + rsi*8 + 4]
+        and eax, {0xFFFF | (CROSSED << 16 if may_be_crossed else 0)}
         shl rax, 32                     ; all that the last owner may have left
-        lock cmpxchg qword ptr [rdx + rsi*8], rcx
-        jne @take.refused
+        {exchange}
+        jne @{name}.refused
         ret
-    take.refused:
+    {name}.refused:
         stc
         ret
-"""
+    """
+
 
 _EXTEND = f"""
     .routine extend                     ; from the owner's floor in rcx to r11. It sets the carry flag if it fails.
@@ -155,8 +162,7 @@ _EXTEND = f"""
         cmovb rcx, r11
         sub esi, 1
         jb @extend.done
-        call @settle_below_own
-        call @take
+        call @take_below
         jb @extend.done
         mov dword ptr [rdx + rsi*8 + 8], ecx
         jmp @extend.granule

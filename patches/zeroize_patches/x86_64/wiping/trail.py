@@ -16,6 +16,7 @@ from .hints import CROSSED, GRANULE, STATE, index, table
 
 STEP = 128
 _WORD = LEAF_BYTES * STEP // GRANULE
+assert _WORD == 8, "a shorter time would come round again within minutes"
 # Below the last step. A tripwire that an abandoned call left knows nothing of a signal that came before that call.
 _OFF_TRIPWIRE = 32
 _SPREAD = -0x61C88647  # 2**32 over the golden ratio
@@ -38,7 +39,7 @@ def routines(settings: Settings) -> str:
 def _find_leaf(name: str, takes: bool) -> str:
     """Gives in rsi the leaf for the address in rcx, with the table in rdx. It sets the carry flag if there is none."""
     owner = f"qword ptr [rdx + rsi*8 + {OWNERS_OF_LEAVES_AT}]"
-    take = f"lock cmpxchg {owner}, r8\nje @{name}.found\njmp @{name}.look"
+    take = f"lock cmpxchg {owner}, r8\nje @{name}.found\ncmp rax, r8\nje @{name}.found"
     return f"""
     .routine {name}
         .clobbers rax, rsi, r8
@@ -72,7 +73,7 @@ def _find_leaf(name: str, takes: bool) -> str:
 
 
 def _word_in_rax() -> str:
-    return f"mov eax, ecx\nand eax, {GRANULE - 1}\nshr eax, {(STEP // _WORD).bit_length() - 1}"
+    return f"mov eax, ecx\nand eax, {GRANULE - STEP}\nshr eax, {(STEP // _WORD).bit_length() - 1}"
 
 
 def _lay(settings: Settings) -> str:
@@ -97,19 +98,20 @@ def _lay(settings: Settings) -> str:
         cmp r11, rax
         cmovl r11, rax
         {table("rdx", settings)}
-        mov edi, 2                      ; the clock is even and a word is odd, so a word of zero was never written
+        mov edi, 1
         lock xadd qword ptr [rdx - {-CLOCK_AT}], rdi
-        add edi, 1
+        add rdi, 1
         and rcx, {-STEP}
     lay_trail.granule:
         call @take_leaf
         jb @lay_trail.full
     lay_trail.step:
         {_word_in_rax()}
-        mov dword ptr [rsi + rax], edi
+        mov qword ptr [rsi + rax], rdi
         cmp rcx, r11
         jle @lay_trail.done
         sub rcx, {STEP}
+        jb @lay_trail.done
         test eax, eax
         jne @lay_trail.step
     lay_trail.cross:
@@ -120,8 +122,9 @@ def _lay(settings: Settings) -> str:
         mov dword ptr [rdx - {-IS_FULL_AT}], 1
         and rcx, {-GRANULE}
         cmp rcx, r11
-        lea rcx, [rcx - {STEP}]
-        jg @lay_trail.cross
+        jle @lay_trail.done
+        sub rcx, {STEP}
+        jae @lay_trail.cross
     lay_trail.done:
         xor eax, eax
         cmp eax, dword ptr [rdx - {-IS_FULL_AT}]
@@ -134,11 +137,10 @@ def _follow(settings: Settings) -> str:
     push, pop = saving("rax", "rdx", "rsi")
     return f"""
     .routine follow_trail               ; lowers the floor in r11 past each step since the time in r10. r8 is the table.
-        .clobbers rcx, r8, r9, r11
+        .clobbers rcx, r8, r11
         {push}
         mov rdx, r8
-        mov r9, qword ptr [rdx - {-CLOCK_AT}]
-        sub r9, r10
+        cmp qword ptr [rdx - {-CLOCK_AT}], r10
         jbe @follow_trail.done
         mov rcx, r11
         and rcx, {-STEP}
@@ -147,15 +149,12 @@ def _follow(settings: Settings) -> str:
         jb @follow_trail.done
     follow_trail.step:
         {_word_in_rax()}
-        mov eax, dword ptr [rsi + rax]
-        test eax, eax
-        je @follow_trail.done
-        sub eax, r10d
-        cmp rax, r9
-        jae @follow_trail.done
+        cmp qword ptr [rsi + rax], r10
+        jbe @follow_trail.done
         {f"lea r11, [rcx - {_OFF_TRIPWIRE}]" if settings.uses_tripwire else "mov r11, rcx"}
-        test ecx, {GRANULE - 1}
-        lea rcx, [rcx - {STEP}]
+        sub rcx, {STEP}
+        jb @follow_trail.done
+        test eax, eax
         jne @follow_trail.step
         jmp @follow_trail.granule
     follow_trail.done:

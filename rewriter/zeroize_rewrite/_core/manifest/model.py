@@ -49,18 +49,19 @@ class Change(NamedTuple):
 
 
 class Bookkeeping(NamedTuple):
-    """The offsets of the routines that keep the hints and the trail, and of the code that tracked frames return to."""
+    """Offsets: of the routines that keep hints and trail, the code that tracked frames return to, and the hints."""
 
     count_call: int
     release: int
     count_in: int
-    count_out: int
+    release_frameless: int
     find_floor: int
     extend: int
     lay_trail: int
     is_in_frameless: int
     tracked_frames: int
     frameless_code: int
+    hints: int
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from zeroize_rewrite._progress import SILENT, Progress
 
 from . import inner_paths, unbelieved_marks
 from .accounts.whole_file import account_for_bytes
+from .bookkeeping import bookkeeping_runs
 from .breach import BreachError, blaming
 from .call_paths import CallPath, call_paths
 from .isolated_trial import trial_of
@@ -103,6 +104,7 @@ class _Schedule:
             yield from self._trampolines(level)
         yield from self._path_runs()
         yield from self._detour_runs()
+        yield from bookkeeping_runs(self._hardened, self._manifest)
         yield from partial_runs(self._hardened, self._manifest)
         yield from release_runs(self._hardened, self._manifest)
 

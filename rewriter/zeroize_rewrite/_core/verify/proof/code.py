@@ -1,7 +1,7 @@
 """The added code as iced-x86 decodes it from the file, and its loops."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import iced_x86 as iced
 from zeroize_analysis.elf.image import Image
@@ -19,6 +19,7 @@ _BANKS = {
     iced.Register.ST0: "x87",
 }
 _HIGH_BYTES = (iced.Register.AH, iced.Register.CH, iced.Register.DH, iced.Register.BH)
+_Node = TypeVar("_Node")
 _ENDS = ("jmp", "ret", "ud2", "int3", "invalid")
 
 
@@ -124,6 +125,14 @@ def _extended_xor(content: bytes) -> Decoded:
     return Decoded("xor", (Reg("extended", first - 16, 8),) * 2, "LEGACY", 4)
 
 
+def cycles(graph: Mapping[_Node, Collection[_Node]]) -> list[set[_Node]]:
+    """The largest sets in which each node leads to each, itself included."""
+    import networkx  # it takes a quarter of a second
+
+    parts = networkx.strongly_connected_components(networkx.DiGraph({at: [*to] for at, to in graph.items()}))
+    return [part for part in parts if len(part) > 1 or any(at in graph.get(at, ()) for at in part)]
+
+
 class AddedCode:
     def __init__(self, image: Image, start: int, manifest: Manifest | None = None) -> None:
         # A function whose first instructions were moved is still known by its own address.
@@ -186,17 +195,14 @@ class AddedCode:
 
     def _search(self, start: int) -> None:
         """A loop within a loop gets no header, so a path that goes round it runs into the limit on steps."""
-        import networkx  # a rewrite needs only the decoder
-
-        graph, pending = networkx.DiGraph(), [start]
+        graph, pending = dict[int, set[int]](), [start]
         while pending:
             if (address := pending.pop()) not in self._searched:
                 self._searched.add(address)
-                following = [*self.successors(address)]
-                graph.add_edges_from((address, each) for each in following)
-                pending += following
-        for body in (body for body in networkx.strongly_connected_components(graph) if len(body) > 1):
+                graph[address] = {*self.successors(address)}
+                pending += graph[address]
+        for body in cycles(graph):
             for header in sorted(body):
-                if networkx.is_directed_acyclic_graph(graph.subgraph(body - {header})):
+                if not cycles({address: graph[address] for address in body - {header}}):
                     self._cycles[header] = Cycle(header, frozenset(body))
                     break

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from zeroize_rewrite._core.verify.breach import BreachError
+from zeroize_rewrite._core.verify.contracts import CONTRACTS
 
-from . import contracts
+from . import bookkeeping
 from .code import AddedCode, Cycle, Decoded, Mem, Number
 from .loops import summarise
 from .semantics import Semantics, is_plain_store
@@ -24,7 +25,7 @@ class Explorer:
         self.stop: int | None = None  # where a detour goes on with the library's own instructions
         self.landmarks: Sequence[Sum] = ()
         self._ladder = cache(self._find_ladder)
-        self._contracts = {at: name for name, at in code.bookkeeping.items() if name in contracts.CONTRACTS}
+        self._contracts = {at: name for name, at in code.bookkeeping.items() if name in CONTRACTS}
         self._steps = 0
 
     def run(self, start: SymbolicState) -> list[SymbolicState]:
@@ -75,7 +76,7 @@ class Explorer:
             if address == self.code.inside_test:
                 return self._test_inside(state)
             if name := self._contracts.get(address):
-                return contracts.perform(state, name, self.semantics.floors)
+                return bookkeeping.perform(state, name, BASE + self.code.bookkeeping["hints"], self.semantics.floors)
             return self._perform(state, address, self.instance.get(address) or self.code.at(address))
         except BreachError as breach:
             raise BreachError(f"{breach}: {self.code.text(address)}") from None

@@ -6,8 +6,8 @@ from zeroize_analysis.elf.image import Image
 
 from zeroize_rewrite._core.verify.breach import BreachError
 
+from .bookkeeping import Floors
 from .code import Argument, Decoded, Mem, Number, Place, Reg
-from .contracts import Floors
 from .state import BASE, LANE, RAX, RBP, RBX, RCX, RDX, RED_ZONE, RSP, Flags, SymbolicState, in_library
 from .terms import (
     FALSE,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from zeroize_patches.specs import Clearing, InsideCall, Mark, Trampoline
 
 from zeroize_rewrite._core.verify.breach import BreachError
+from zeroize_rewrite._core.verify.contracts import FLOOR
 
 from .claims import ANY_BYTE, check_arguments, check_clean, check_cleared, check_kept, check_returns, check_writes
 from .code import Decoded
@@ -25,7 +26,7 @@ from .state import (
     secret_registers,
 )
 from .terms import TRUE, WORD, ZERO, Statement, Sum, at_least, either, equal, every, negation, unknown, within
-from .world import FLOOR, LINKAGE, PROCESSORS, Returned, World
+from .world import LINKAGE, PROCESSORS, Returned, World
 
 # What the code between two of the library's instructions may leave below their rsp. The library reserves it there.
 OWN_WORDS = 96

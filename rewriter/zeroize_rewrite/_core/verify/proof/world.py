@@ -6,8 +6,9 @@ from typing import NamedTuple
 from zeroize_patches.specs import Settings
 
 from zeroize_rewrite._core.verify.breach import BreachError
+from zeroize_rewrite._core.verify.contracts import FLOOR
 
-from .contracts import Floors
+from .bookkeeping import Floors
 from .paths import Explorer
 from .semantics import AREA_WITH_TILES, LARGEST_AREA, register_area
 from .state import BASE, HIGHEST_ADDRESS, RED_ZONE, RSP, Flags, ProcessorKind, SymbolicState, Write, secret_registers
@@ -38,8 +39,7 @@ PROCESSORS = (
 )
 SCRATCH = (0, 1, 2, 6, 7, 8, 9, 10, 11)
 LINKAGE = 16  # the return address and rbp
-# A tracked frame, in bytes below its address.
-FLOOR, FRAME_SIZE = 8, 48
+FRAME_SIZE = 48  # of a tracked frame
 FURTHEST_FLOOR = 1 << 30  # below its frame
 # The kernel aligns the register area to 64 bytes, always writes its first 416, and puts rt_sigframe below it.
 _AREA_ALIGNMENT, _ALWAYS_WRITTEN, _SIGFRAME = 64, 416, 456
