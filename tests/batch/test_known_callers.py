@@ -2,11 +2,14 @@
 
 import shutil
 import subprocess
+from random import Random
 
 import pytest
 from support import processor, result_registers
 from support.building import tool
+from zeroize_rewrite._batch.known_callers import Surroundings
 from zeroize_rewrite._cli import main
+from zeroize_rewrite._system.linking import read_linking
 
 FLAGS = [
     "gcc -O2",
@@ -196,6 +199,33 @@ def test_a_result_that_is_passed_straight_on_arrives(stock, flags, tmp_path, mon
         stock, "main", source, "-lt", "-lm", "-fno-builtin", "-D_GNU_SOURCE", "-includestdlib.h", flags=flags
     )
     assert run(app(program), program) == run(program)
+
+
+@pytest.mark.parametrize("flags", ["-mfunction-return=thunk -DCOUNT=plain++", "-mtls-dialect=gnu2 -DCOUNT=count++"])
+def test_an_x87_result_passes_a_call_that_keeps_to_no_convention(stock, flags):
+    build(stock, "libt.so", "long double third(int n) { return n / 3.0L; }")
+    wrapper = """
+        __thread volatile int count;
+        volatile int plain;
+        long double third(int);
+        long double wrapped(int n) { long double value = third(n); COUNT; return value; }"""
+    build(stock, "libw.so", wrapper, "-lt", flags=f"gcc -O2 {flags}")
+    source = '#include <stdio.h>\nlong double wrapped(int); int main(void) { printf("%Lg", wrapped(6)); }'
+    program = build(stock, "main", source, "-lw", "-lt")
+    assert run(app(program), program)[0] == "2"
+
+
+def test_a_damaged_caller_ends_nothing(stock):
+    program = build(stock, "main", f"{KEY} int main(void) {{ set_key(context, key); }}", "-lt")
+    files, chance, data = [read_linking(each) for each in (program, stock / "libt.so")], Random(0), program.read_bytes()
+    found = set()
+    for _ in range(200):
+        damaged = bytearray(data)
+        for place in chance.sample(range(len(data)), 24):
+            damaged[place] = chance.choice([0, 0x7F, 0x80, 0xFF, chance.randrange(256)])
+        program.write_bytes(damaged)
+        found.add(Surroundings(files).callers_of(files[1]) is None)
+    assert found == {False, True}
 
 
 def test_a_package_clears_for_its_own_programs_and_keeps_for_others(stock, tmp_path):

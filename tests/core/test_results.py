@@ -85,11 +85,13 @@ def test_an_x87_result_from_elsewhere_is_kept(tmp_path):
         __attribute__((noinline)) static long double inner(int n) { return n * 1.5L; }
         long double imported(int n) { return other(n); }
         long double by_pointer(long double (*call)(void)) { return call() * 2; }
+        __thread volatile int count;
+        long double counted(int n) { long double value = other(n); count++; return value; }
         long double own(int n) { return inner(n); }
         int dropped(int n) { return inner(n) > 3; }"""
-    entries, _ = planned(build(source, tmp_path / "libt.so"))
+    entries, _ = planned(build(source, tmp_path / "libt.so", "-mtls-dialect=gnu2"))
     counts = {name: entry.spec.clearing.results.x87 for name, entry in entries.items()}
-    assert counts == {"imported": 2, "by_pointer": 2, "own": 1, "dropped": 0}
+    assert counts == {"imported": 2, "by_pointer": 2, "counted": 2, "own": 1, "dropped": 0}
 
 
 def test_clang_without_avx_still_returns_a_wide_vector_in_two_registers(tmp_path):

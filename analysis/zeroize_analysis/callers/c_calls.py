@@ -72,8 +72,10 @@ class Preparation(NamedTuple):
         return count is None or position + count >= len(_BEFORE_RDX)
 
 
-def is_standard(name: str) -> bool:
-    """musl's imports have no versions to tell them by."""
+def is_standard(name: str, uses_glibc: bool) -> bool:
+    """For an import with none of glibc's versions. That is one of musl, or of C++ if its name is reserved."""
+    if uses_glibc and not name.startswith("_"):
+        return False
     return libc.is_known(name) and (libc.describe(name).is_plain or name.endswith(("printf", "scanf")))
 
 

@@ -22,7 +22,7 @@ _CALL_THROUGH, _JUMP_THROUGH, _LOAD = b"\xff\x15", b"\xff\x25", 0x8B
 _BEFORE_PLT_JUMP = (0, 1, 4, 5, 10)  # bytes of `bnd`, `endbr64` and mold's index
 _SHORT_REACH, _START_FILE_STEPS, _CHUNK = 128, 32, 1 << 22
 _WITHOUT_MATHEMATICS = (b"libc.so.6", b"libpthread.so.0", b"libdl.so.2", b"librt.so.1")
-_MOST_VERSIONS = 1 << 15
+_MOST_VERSIONS = 256  # files that one needs versions of, and versions of each
 
 
 class Branches(NamedTuple):
@@ -144,10 +144,10 @@ class CallingFile:
         image, versions, at = self.image, set[int](), self.image.tags.get(DT.VERNEED)
         if at is None or DT.VERSYM not in image.tags:
             return set()
-        while len(versions) < _MOST_VERSIONS:
+        for _ in range(_MOST_VERSIONS):
             _, count, file, entry, step = image.unpack("<HHIII", at)
             entry += at
-            for _ in range(count if string_at(image.strings, file) in _WITHOUT_MATHEMATICS else 0):
+            for _ in range(min(count, _MOST_VERSIONS) if string_at(image.strings, file) in _WITHOUT_MATHEMATICS else 0):
                 _, _, index, _, to_next = image.unpack("<IHHII", entry)
                 versions.add(index)
                 entry += to_next

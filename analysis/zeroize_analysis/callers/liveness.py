@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from iced_x86 import Code, FlowControl, Instruction
+from iced_x86 import Code, FlowControl, Instruction, Register
 
 from zeroize_analysis.elf.structures import IFUNC
 from zeroize_analysis.x86_64.iced import decode_at
@@ -124,9 +124,11 @@ class _Exploration:
 
     def _call(self, path: _Path, instruction: Instruction, undecided: int) -> None:
         file, _, frame = path.at
-        entered = self._enter(path, instruction, undecided, ARGUMENT_PARTS)
+        is_tls_descriptor = instruction.memory_base == Register.RAX and not instruction.memory_displacement
+        entered = self._enter(path, instruction, undecided, EVERY_PART if is_tls_descriptor else ARGUMENT_PARTS)
         if entered is None:
             return
+        undecided &= EVERY_PART if entered[0] is file else ARGUMENT_PARTS
         if entered[0] is file and drops_return_address(file.image, entered[1]):  # the thunk that stands for `ret`
             at = _Position(file, decode_at(file.image, entered[1]).next_ip, frame)
             self._pending.append((path._replace(at=at), undecided))
@@ -141,13 +143,12 @@ class _Exploration:
     ) -> tuple[CallingFile, int] | None:
         """Where a branch leads, if the path goes on there. Otherwise it records what the code there may read."""
         file, liveness, target = path.at.file, self._liveness, branch.near_branch_target
-        slot = (
-            file.slot_of(target) if target else branch.ip_rel_memory_address if branch.is_ip_rel_memory_operand else 0
-        )
+        cell = branch.ip_rel_memory_address if branch.is_ip_rel_memory_operand else 0
+        slot = file.slot_of(target) if target else cell
         if slot is None:
             return file, target
         name = file.name_in(slot)
-        if name and (name in file.glibc_imports or is_standard(name)):
+        if name and (name in file.glibc_imports or is_standard(name, bool(file.glibc_imports))):
             self._read |= undecided & path.preparation.read_by(name)
             return None
         other = liveness.definer(name) if name else None

@@ -39,7 +39,9 @@ def effect_of(instruction: Instruction) -> Effect:
         reads &= ~XMM0_HIGH
     elif _SCALAR.fullmatch(name) and instruction.op0_register == Register.XMM0:  # that half stays where it is
         reads, replaces = reads & ~XMM0_HIGH, replaces & ~XMM0_HIGH
-    if name == "vzeroupper":
+    if name == "call":  # the x87 stack is empty only at a call under the psABI, which a thunk's is not
+        replaces &= ~X87
+    elif name == "vzeroupper":
         replaces = XMM0_WIDE
     elif name == "syscall":
         reads |= RAX | RDX

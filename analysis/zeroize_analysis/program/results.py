@@ -66,6 +66,8 @@ class ResultAnalysis:
         return reduce(and_, (end | end >> _AS_ZERO for end in ends), _union(ends) & RESULTS)
 
     def _x87_depth_after_call(self, call: CallSite, depth: int | None) -> int | None:
+        if call.imports == (libc.TLS_DESCRIPTOR,):  # it preserves every register but rax
+            return depth
         if depth or call.is_open or not all(libc.describe(name).is_plain for name in call.imports):
             return None
         depths = {*map(self.x87_results, call.functions), *(0 for _ in call.imports)}

@@ -22,6 +22,7 @@ from zeroize_rewrite._system.locate import read_library
 # runtime/known_callers/fingerprint.c has the first three too.
 _BUILD_ID, _SHORTEST_BUILD_ID, _MULTIPLIER = 3, 8, np.uint64(0x9E3779B97F4A7C15)
 _MOST_CHECKSUMMED = 4 << 20  # of a file with no build ID, which is then read whole at each start
+_MOST_READ = 512 << 20  # in all, since the files stay in memory
 _READ = 4
 _PARTS = {getattr(parts, part.name or ""): part for part in ResultPart}
 
@@ -31,7 +32,7 @@ class Surroundings:
 
     def __init__(self, files: Iterable[LinkedFile]) -> None:
         self._files = cache(lambda: list({file.path.resolve(): file for file in files}.values()))
-        self._open = cache(_open)
+        self._open, self._bytes_read = cache(self._read), 0
 
     def callers_of(self, library: LinkedFile) -> KnownCallers | None:
         """None if no call is known to leave a register unread, or if a profile gives every result."""
@@ -41,6 +42,17 @@ class Surroundings:
                 return None
             return _describe(self._examine(library, CallingFile(image)))
         except (BinaryError, InputError):  # a damaged caller only keeps its registers
+            return None
+
+    def _read(self, file: LinkedFile) -> CallingFile | None:
+        """None for a file that could not be recognised once it is loaded."""
+        try:
+            if self._bytes_read + file.path.stat().st_size > _MOST_READ:
+                return None
+            image = Image(file.path.read_bytes())
+            self._bytes_read += len(image.data)
+            return CallingFile(image) if _build_id(image) or _constant_size(image) <= _MOST_CHECKSUMMED else None
+        except (BinaryError, OSError):
             return None
 
     def _examine(self, library: LinkedFile, own: CallingFile) -> dict[tuple[CallingFile, int], ReturnSite]:
@@ -71,15 +83,6 @@ def _is_small(file: LinkedFile) -> bool:
 
 def _mentions(image: Image, names: Collection[str]) -> bool:
     return not {name.encode(errors="replace") for name in names}.isdisjoint(image.data.split(b"\0"))
-
-
-def _open(file: LinkedFile) -> CallingFile | None:
-    """None for a file that could not be recognised once it is loaded."""
-    try:
-        image = Image(file.path.read_bytes())
-        return CallingFile(image) if _build_id(image) or _constant_size(image) <= _MOST_CHECKSUMMED else None
-    except (BinaryError, OSError):
-        return None
 
 
 def _describe(found: dict[tuple[CallingFile, int], ReturnSite]) -> KnownCallers | None:
