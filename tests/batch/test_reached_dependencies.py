@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.key_on_stack import assert_wiped, counter, library, outcome
+from support.building import tool
+from support.key_on_stack import COUNTER, assert_wiped, counter, library, outcome
 from zeroize_rewrite import rewrite_package
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._reports.app import read_record
@@ -31,6 +32,18 @@ def test_app_follows_the_chain(stock, workshop, tmp_path):
     assert reasons["libfar.so"] == "functions that libmiddle.so calls and cannot wipe after (far)"
     assert_wiped(outcome(*command), outcome(tmp_path / "app" / "run", *command))
     assert main(["status", str(tmp_path / "app")]) == 0
+
+
+@pytest.mark.parametrize("is_host", [False, True])
+def test_app_hardens_a_library_that_is_called_without_being_linked_unless_it_is_the_host(is_host, stock, tmp_path):
+    cipher = library(tmp_path, "cipher", "long far(); long op(char *key) { return far(key) + 1; }")
+    linked = [stock / "libfar.so"] if is_host else [stock / "libfar.so", cipher]
+    program, folders = tmp_path / "program", f"-Wl,--no-as-needed,-rpath,{tmp_path}:{stock}"
+    tool("gcc", "-Wl,-z,now", "-xc", "-", "-xnone", folders, *linked, "-o", program, input=COUNTER)
+    assert main(["app", str(program), "--add", str(cipher), "--no-cache", "-o", str(tmp_path / "app")]) == 0
+    assert len(read_record(tmp_path / "app").copies) == (1 if is_host else 2)
+    if not is_host:
+        assert_wiped(outcome(program, cipher), outcome(tmp_path / "app" / "run", program, cipher))
 
 
 def test_a_package_follows_the_chain(stock, workshop, tmp_path):

@@ -120,6 +120,11 @@ def test_a_dependency_that_is_not_found_is_a_gap_until_a_policy_gives_its_depth(
     assert main([str(user), "--dry-run", "--policy", str(tmp_path / "policy.toml")]) == 0
 
 
+def test_a_compilers_run_time_is_no_gap(tmp_path):
+    library(tmp_path, "unwind", BRANCHES % 20000)
+    assert not rewrite(library(tmp_path, "user", CALLS, "-lunwind"), dry_run=True).deep_dependencies
+
+
 def test_the_evidence_pack_says_what_the_reports_say(tmp_path):
     dependency, user = pair(tmp_path, DEEP["a deep branch"])
     for file in (user, dependency):

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from zeroize_rewrite._batch.allocators import is_for_allocator, wiping_allocators
 from zeroize_rewrite._batch.cache import file_digest
-from zeroize_rewrite._batch.dependencies import dependency_options, reached_from
+from zeroize_rewrite._batch.dependencies import dependency_options
 from zeroize_rewrite._batch.known_callers import Surroundings
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused, gaps_in, notes_on
 from zeroize_rewrite._batch.settings import Use
@@ -133,9 +133,9 @@ def _harden(
         pending = {}
         for choice, outcome in zip(jobs, rewriter.harden(list(jobs.values())), strict=True):
             outcomes[choice] = outcome
-            for path, reason in reached_from(outcome.report, choice.needs) if isinstance(outcome, Hardened) else ():
-                if added := found.add_dependency(path, reason):
-                    pending[added] = dependency_options(request.options)
+            if isinstance(outcome, Hardened):
+                added = found.add_dependencies(choice, outcome.report)
+                pending |= dict.fromkeys(added, dependency_options(request.options))
     return outcomes, stock_bytes
 
 

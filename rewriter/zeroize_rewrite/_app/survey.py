@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeroize_rewrite._batch.allocators import allocators_in, wipes_own_free
+from zeroize_rewrite._batch.dependencies import reached_from, reached_without_linking
 from zeroize_rewrite._batch.heap_wipe import ALLOCATOR, PROCESS_WIDE
 from zeroize_rewrite._batch.survey import ADDED, can_be_replaced, crypto_in, matches
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
+from zeroize_rewrite._reports.model import Report
 from zeroize_rewrite._system.dependencies import LoadOrder, load_orders
 from zeroize_rewrite._system.linking import LinkedFile
 from zeroize_rewrite._system.root import Needs
@@ -36,8 +38,14 @@ class Survey:
     dropped: list[LinkedFile]
     gaps: list[str]
 
-    def add_dependency(self, path: Path, reason: str) -> Choice | None:
-        """Chooses one more of the loaded libraries, unless it has been chosen or dropped."""
+    def add_dependencies(self, choice: Choice, report: Report) -> list[Choice]:
+        """Chooses the libraries that this one's copy can reach and cannot wipe after, and gives those that are new."""
+        reached = [*reached_from(report, choice.needs)]
+        for order in (order for order in self.orders if choice.library in order.files):
+            reached += reached_without_linking(report, choice.library, order)
+        return [added for path, reason in reached if (added := self._add(path, reason))]
+
+    def _add(self, path: Path, reason: str) -> Choice | None:
         file = next((file for file in candidates(self.orders) if file.path.samefile(path)), None)
         if file is None or file in self.dropped or any(choice.library is file for choice in self.chosen):
             return None

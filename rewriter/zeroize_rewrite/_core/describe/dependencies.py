@@ -12,6 +12,7 @@ from zeroize_rewrite._core.plan.dependency import StackUse
 from zeroize_rewrite._core.plan.plan import Plan
 from zeroize_rewrite._core.plan.strategy import forwards, tail_calls
 from zeroize_rewrite._reports.model import DeepDependency
+from zeroize_rewrite._system.runtimes import is_runtime
 
 # Stands for the functions whose address a dependency hands out.
 _BY_POINTER = ""
@@ -28,7 +29,7 @@ def deep_dependencies(library: AnalysedLibrary, plan: Plan) -> list[DeepDependen
     ways = _least_wiped(library, plan) if library.allowances.needed else {}
     found = []
     for needed in library.allowances.needed:
-        if reasons := dict(_reasons(library, needed, ways)):
+        if not is_runtime(needed.name) and (reasons := dict(_reasons(library, needed, ways))):
             digests = [] if needed.why_unknown else needed.digests
             names = sorted(reasons.keys() - {_BY_POINTER})
             found.append(DeepDependency(needed.name, digests, names, reasons[names[0] if names else _BY_POINTER]))

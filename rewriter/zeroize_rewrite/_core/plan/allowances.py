@@ -22,14 +22,12 @@ from zeroize_rewrite._reports.text import printable_path
 from zeroize_rewrite._system.dependencies import given_libraries, possible_libraries
 from zeroize_rewrite._system.linking import read_linking
 from zeroize_rewrite._system.root import Needs
+from zeroize_rewrite._system.runtimes import is_c_library, is_runtime, is_system_library
 from zeroize_rewrite._system.search_path import LibrarySearch, requester
 
 from .c_library import Paths, c_library, is_worth_analysing
 from .dependency import StackUse, analyse_dependency
 
-# These differ from machine to machine, so the table is their floor. The C library's files are analysed to raise it.
-_C_LIBRARY = ("libc.*", "libc-*", "libpthread.*", "librt.*", "libm.*")
-_SYSTEM_LIBRARIES = (*_C_LIBRARY, "ld-*", "libdl.*", "libutil.*", "libgcc_s.*", "libstdc++.*")
 # What a function with no small bound gets beyond the stack that it always uses. Only hardening its file covers it all.
 _USUAL_BEYOND_CERTAIN = 5120
 
@@ -106,13 +104,13 @@ class Allowances:
         c_files = {
             needed: LibrarySearch().find(needed, [requester(file)]) if needs is None else needs.get(needed)
             for needed in file.needed
-            if _is_one_of(needed, _C_LIBRARY)
+            if is_c_library(needed)
         }
         self._c_names = _defined_in(filter(None, c_files.values()))
         in_data = (relocation for relocation in image.relocations.values() if relocation.type == R.DIRECT)
         self._in_tables = {image.symbols[relocation.symbol].name for relocation in in_data}
         self._assumptions = Assumptions(partial(libc.deepest, is_musl=is_musl), max(self.callback, self._unknown // 2))
-        for needed in (needed for needed in file.needed if not _is_one_of(needed, _SYSTEM_LIBRARIES)):
+        for needed in (needed for needed in file.needed if not is_system_library(needed)):
             in_command = given_libraries(needed, beside)
             if needs is None:
                 paths = possible_libraries(needed, file, beside)
@@ -212,7 +210,7 @@ class Allowances:
         return usual, f"usual path in {library}, which may go deeper ({why})"
 
     def _further_imports(self, path: Path) -> Callable[[str], bool]:
-        has_further = not all(_is_one_of(needed, _SYSTEM_LIBRARIES) for needed in read_linking(path).needed)
+        has_further = not all(map(is_runtime, read_linking(path).needed))
         return lambda name: has_further and name not in self._c_names
 
 
@@ -222,7 +220,3 @@ def _defined_in(paths: Iterable[Path]) -> frozenset[str]:
         with suppress(InputError, OSError):  # `_raise_floors` says so in a note
             names |= read_linking(path).defines
     return frozenset(names)
-
-
-def _is_one_of(needed: str, globs: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(Path(needed).name, glob) for glob in globs)
