@@ -64,6 +64,15 @@ def pypi_source(name: str, version: str) -> Path:
     return cached(f"pypi-source/{name}-{version}", fill) / "source"
 
 
+def crate_source(name: str, version: str) -> Path:
+    def fill(folder: Path) -> None:
+        run("cargo", "init", "--lib", "--vcs=none", "--name=fetching", cwd=folder)
+        run("cargo", "add", "--no-default-features", f"{name}@={version}", cwd=folder)
+        run("cargo", "vendor", cwd=folder)
+
+    return cached(f"crate/{name}-{version}", fill) / "vendor" / name
+
+
 def python_environment(*requirements: str) -> Path:
     """The interpreter of a virtual environment with these requirements."""
 

@@ -1,0 +1,1 @@
+"""liboqs, which has no profile, under `app` with no options."""
