@@ -53,6 +53,18 @@ def test_a_package_follows_the_chain(stock, workshop, tmp_path):
     assert_wiped(*(outcome(counter(workshop), folder / "libcipher.so") for folder in (stock, tmp_path / "copy")))
 
 
+@pytest.mark.parametrize("is_called", [False, True])
+def test_what_cannot_be_wrapped_in_a_dependency_is_a_gap_only_if_crypto_calls_it(is_called, tmp_path):
+    switches = """__asm__(".globl odd; .type odd, @function; odd: mov (%rdi), %rsp; ret");"""
+    branches = "static EXPAND(deep, 20000) long far(char *key) { return key ? deep(key) + 1 : 0; }"
+    library(tmp_path, "far", branches + switches)
+    calls = "far(key) + odd(key)" if is_called else "far(key) + 1"
+    library(tmp_path, "cipher", f"long far(), odd(); long op(char *key) {{ return {calls}; }}", "-lfar")
+    report = rewrite_package(tmp_path, add=["libcipher"], cache=False, dry_run=True)
+    assert report.members[1].report.entry("odd").grade == ("uncovered" if is_called else "waived")
+    assert bool(report.gaps) == is_called
+
+
 def test_a_dropped_dependency_is_the_users_choice(stock):
     report = rewrite_package(stock, add=["libcipher"], drop=["libmiddle"], cache=False, dry_run=True)
     assert not report.gaps

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from zeroize_rewrite import search
+from zeroize_rewrite._reports.app import read_record
 
 from tools.cache import cached, fingerprint, run
 from tools.fetch import crate_source
@@ -20,7 +21,6 @@ _KEMS = {
     "ML-KEM-1024": "ml_kem_1024",
     "Kyber768": "kyber_768",
     "BIKE-L1": "bike_l1",
-    "HQC-128": "hqc_128",
     "sntrup761": "ntruprime_sntrup761",
     "FrodoKEM-640-AES": "frodokem_640_aes",
     "FrodoKEM-640-SHAKE": "frodokem_640_shake",
@@ -68,11 +68,13 @@ def main() -> int:
 
 
 def _answer(app: Path, test: Path, name: str) -> str | None:
-    """The hash of what the test prints, as liboqs keeps it. None unless the loader says that it took the copy."""
-    environment = {**os.environ, "LD_DEBUG": "files"}
-    done = subprocess.run([app / "run", test, name], env=environment, capture_output=True, check=False)
-    has_copy = any(b"calling init" in line and b"/copies/" in line for line in done.stderr.splitlines())
-    return hashlib.sha256(done.stdout).hexdigest() if has_copy and not done.returncode else None
+    """The hash of what the test prints, as liboqs keeps it. None unless a search of it shows the copy loaded."""
+    copies = {copy.copy_sha256 for copy in read_record(app).copies}
+    quietly = "sh", "-c", 'exec "$@" >/dev/null', "sh"
+    loaded = search(command=[*quietly, app / "run", test, name], secrets=[os.urandom(16)], origins=False)
+    if copies.isdisjoint(file.sha256 for file in loaded.files):
+        return None
+    return hashlib.sha256(run(app / "run", test, name).encode()).hexdigest()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from zeroize_rewrite._batch.allocators import is_for_allocator, wiping_allocators
 from zeroize_rewrite._batch.cache import file_digest
-from zeroize_rewrite._batch.dependencies import dependency_options
+from zeroize_rewrite._batch.dependencies import dependency_options, without_uncalled_gaps
 from zeroize_rewrite._batch.known_callers import Surroundings
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused, gaps_in, notes_on
 from zeroize_rewrite._batch.settings import Use
@@ -91,7 +91,7 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
                 f"the copy of {stock.name} runs only where `run` or a dynamically linked program starts it,"
                 " and finds this folder in /proc/self/exe"
             )
-        settled = with_settled(rewritten.report, together, dropped)
+        settled = with_settled(without_uncalled_gaps(rewritten.report, choice.reason, together), together, dropped)
         report = reports[str(stock)] = _as_written(settled, stock, request.folder / copy.copy)
         contents |= {Path(copy.copy): rewritten.content, Path(copy.kept): stock_bytes[path]}
         contents[Path(copy.report)] = render(report, Path(copy.report))

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._reports.dependencies import unsettled
-from zeroize_rewrite._reports.model import Report
+from zeroize_rewrite._reports.model import Entry, Report
 from zeroize_rewrite._reports.text import printable_path, some
 from zeroize_rewrite._system.dependencies import LoadOrder
 from zeroize_rewrite._system.linking import LinkedFile
@@ -17,6 +19,7 @@ from zeroize_rewrite._system.runtimes import is_runtime
 from .survey import general_options
 
 _NAMES_SHOWN = 2
+_REASON = "functions that "
 
 
 def reached_from(report: Report, needs: Needs) -> Iterator[tuple[Path, str]]:
@@ -44,7 +47,27 @@ def reached_without_linking(report: Report, file: LinkedFile, order: LoadOrder) 
 
 def _reason(report: Report, functions: Sequence[str]) -> str:
     names = f" ({some(functions, _NAMES_SHOWN)})" if functions else ""
-    return f"functions that {Path(report.input.path).name} calls and cannot wipe after{names}"
+    return f"{_REASON}{Path(report.input.path).name} calls and cannot wipe after{names}"
+
+
+def without_uncalled_gaps(report: Report, reason: str | None, together: Sequence[Report]) -> Report:
+    """In a file that was chosen only for its callers' sake, an entry point that none of them calls is no gap."""
+    if not (reason or "").startswith(_REASON):
+        return report
+    callers = [other for other in together if other.input.sha256 != report.input.sha256]
+    ways = [way for other in callers for way in other.deep_dependencies if report.input.sha256 in way.sha256]
+    called = {each.name for other in callers for each in other.allowances}
+    called.update(name for way in ways for name in way.functions)
+
+    def judged(entry: Entry) -> Entry:
+        is_called = any(name.partition("@")[0] in called for name in (entry.name, *entry.aliases))
+        is_called |= entry.kind == "table" and any(not way.functions for way in ways)
+        if entry.grade != "uncovered" or is_called:
+            return entry
+        why = f"no hardened file is seen to call it, and it could not be wrapped: {entry.reason}"
+        return structs.replace(entry, grade="waived", reason=why, remedy=None)
+
+    return structs.replace(report, entries=[*map(judged, report.entries)])
 
 
 def dependency_options(options: Options) -> Options:

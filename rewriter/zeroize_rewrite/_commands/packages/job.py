@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from zeroize_rewrite._batch.cache import file_digest
-from zeroize_rewrite._batch.dependencies import dependency_options
+from zeroize_rewrite._batch.dependencies import dependency_options, without_uncalled_gaps
 from zeroize_rewrite._batch.rewriter import BatchRewriter, gaps_in, notes_on
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError
@@ -216,10 +216,14 @@ class PackageJob:
 def _with_settled(members: list[Member], hardened_elsewhere: Collection[str]) -> list[Member]:
     together = [member.report for member in members if member.report]
     dropped = {member.sha256 for member in members if member.outcome == "dropped"}
-    return [
-        structs.replace(each, report=each.report and with_settled(each.report, together, dropped, hardened_elsewhere))
-        for each in members
-    ]
+
+    def settle(member: Member) -> Member:
+        if member.report is None:
+            return member
+        report = without_uncalled_gaps(member.report, member.reason, together)
+        return structs.replace(member, report=with_settled(report, together, dropped, hardened_elsewhere))
+
+    return [*map(settle, members)]
 
 
 def _member_gaps(members: list[Member], examined: int) -> Iterator[str]:
