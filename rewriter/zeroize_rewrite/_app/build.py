@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,14 +24,15 @@ from zeroize_rewrite._reports.documents import render
 from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.model import Report
 from zeroize_rewrite._reports.text import printable_path
-from zeroize_rewrite._system.linking import LinkedFile
 
 from .files import find_file, find_path
 from .folder import COPIES, REPORTS, check_folder, copy_path, mirror_height, write_folder
 from .launch import plan_launch
 from .launcher import REQUIRED
-from .running import files_of_process, folder_of, process_variable
+from .running import files_of_process, folder_of, process_variable, read_loaded
 from .survey import Choice, Survey, survey
+
+NO_CRYPTO = "no library with crypto was found; name the modules that the program opens, or use --pid or --add"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,9 @@ class AppRequest:
     files: Sequence[str]
     folder: Path
     pid: int | None = None
+    # Of processes that have ended: their programs and libraries, and LD_LIBRARY_PATH and LD_PRELOAD as they had them.
+    loaded: Sequence[Path] = ()
+    loader_variables: Mapping[str, str] | None = None
     adds: Sequence[str] = ()
     drops: Sequence[str] = ()
     options: Options = field(default_factory=Options)
@@ -49,9 +53,9 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     check_folder(request.folder)
     check_user_files(request.options)
     named = [find_file(name) for name in request.files]
-    library_path, preloads = os.environ.get("LD_LIBRARY_PATH", ""), os.environ.get("LD_PRELOAD", "")
-    running: list[LinkedFile] = []
-    gaps: list[str] = []
+    variables = request.loader_variables or os.environ
+    library_path, preloads = variables.get("LD_LIBRARY_PATH", ""), variables.get("LD_PRELOAD", "")
+    running, gaps = read_loaded(request.loaded, "the program")
     if request.pid is not None:
         running, gaps = files_of_process(request.pid)
         library_path, preloads = (process_variable(request.pid, name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD"))
@@ -99,7 +103,7 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
         copies.append(copy)
     notes += notes_on(reports)
     if not has_crypto and not found.dropped:
-        gaps.append("no library with crypto was found; name the modules that the program opens, or use --pid or --add")
+        gaps.append(NO_CRYPTO)
     record = AppRecord(
         tool_version=tool_version(),
         files=[str(file.path) for file in found.roots],

@@ -1,6 +1,7 @@
 """What a running process has loaded."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from zeroize_rewrite._batch.status import process_code
@@ -27,14 +28,22 @@ def files_of_process(pid: int) -> tuple[list[LinkedFile], list[str]]:
     program, *others = process_code(pid)
     if not os.path.exists(program.path):
         raise InputError(f"process {pid}: its program {program.path} is not here; run this in its container, if any")
-    files, gaps = [read_named(_stock_of(program.path) or program.path)], []
-    for path in filter(None, (_stock_of(code.path) for code in others)):
-        try:
-            files += filter(can_be_replaced, [read_named(path)])
-        except InputError as error:
-            gaps.append(f"process {pid} has loaded a file that was not examined: {error}")
+    files, gaps = read_loaded((code.path for code in others), f"process {pid}")
+    files.insert(0, read_named(_stock_of(program.path) or program.path))
     if program.is_replaced:
         gaps.append(f"process {pid} runs another {program.path} than the one here, which was examined instead")
+    return files, gaps
+
+
+def read_loaded(paths: Iterable[Path], who: str) -> tuple[list[LinkedFile], list[str]]:
+    """The programs among them and the libraries that can have a copy, and a gap for each that cannot be examined."""
+    files, gaps = [], []
+    for path in filter(None, map(_stock_of, paths)):
+        try:
+            if (file := read_named(path)).is_program or can_be_replaced(file):
+                files.append(file)
+        except InputError as error:
+            gaps.append(f"{who} has loaded a file that was not examined: {error}")
     return files, gaps
 
 

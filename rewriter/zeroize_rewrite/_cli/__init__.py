@@ -15,7 +15,7 @@ from .interrupts import Interrupts
 
 _DEFAULT_COMMAND = "_cli.harden"
 _COMMANDS = {
-    **{name: f"_commands.{name}.cli" for name in ("verify", "audit", "explain", "search", "app", "evidence")},
+    **{name: f"_commands.{name}.cli" for name in ("check", "verify", "audit", "explain", "search", "app", "evidence")},
     "demo": "_commands.audit.demo_cli",
     "restore": "_commands.packages.restore_cli",
     "status": "_cli.status",

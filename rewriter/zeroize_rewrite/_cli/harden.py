@@ -9,6 +9,7 @@ from zeroize_rewrite._console.terminal import Parser
 from zeroize_rewrite._reports.envelope import tool_version
 
 _EPILOG = """other commands:
+  check -o DIR -- PROGRAM...   search a program for its secrets, harden it, and show that they are gone
   search -- COMMAND...         look for your secrets in a process or a core file
   app FILE... -o DIR           harden a program with all its crypto, and wipe its heap
   status PATH                  check that what `app` or --in-place made is current

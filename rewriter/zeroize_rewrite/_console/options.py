@@ -47,6 +47,16 @@ def add_report(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_app_options(parser: argparse.ArgumentParser) -> None:
+    """For the commands that harden a whole program into a folder."""
+    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to write, or to renew")
+    parser.add_argument("--add", action="append", default=[], metavar="LIB", help="harden this library or program too")
+    parser.add_argument(
+        "--drop", action="append", default=[], metavar="LIB", help="leave this library or program as it is"
+    )
+    parser.add_argument("--no-cache", action="store_true", help="neither read nor keep hardened libraries in the cache")
+
+
 def report_paths(given: Sequence[Path], libraries: Sequence[str]) -> list[list[Path]]:
     """For each library, where its reports go. With several, each one's name goes before the ending."""
     for path in given:

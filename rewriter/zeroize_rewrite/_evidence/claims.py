@@ -60,7 +60,7 @@ def sorted_claims(joined: JoinedReports) -> dict[Heading, list[Claim]]:
         add(_of_app(app.document), [], [app.number])
     for package in sources.of(PackageReport):
         add(_of_package(package.document), [package.document.package_name], [package.number])
-    if not joined.pairs:
+    if not joined.pairs and not sources.are_sides_known:
         claims["open"].append(Claim("No report of a rewrite is in the pack, so no hashes could be compared."))
     claims["limits"].append(Claim(_CERTIFICATE))
     return claims

@@ -105,7 +105,7 @@ class BeforeAndAfter:
     def _held(self, search: SidedSearch) -> set[tuple[str, str]]:
         """Which program held which secret."""
         programs = self._programs(search)
-        return {(programs[find.pid], _row_name(find.secret)) for find in search.source.document.finds}
+        return {(programs[find.pid], row_name(find.secret)) for find in search.source.document.finds}
 
     def _run(self, search: SidedSearch) -> SearchRun:
         report = search.source.document
@@ -129,8 +129,11 @@ class BeforeAndAfter:
         for file in files:
             for pair in joined.with_stock(file.sha256):
                 yield Claim("After hardening, a searched process had still loaded the stock file.", [pair.name], cited)
-            if search.is_checked and not file.sha256 and any(pair.is_named_like(file.path) for pair in joined.pairs):
-                yield Claim(f"{file.path} was loaded, and could not be read to take its hash.", [], cited)
+            if search.is_checked and any(pair.is_named_like(file.path) for pair in joined.pairs):
+                if not file.sha256:
+                    yield Claim(f"{file.path} was loaded, and could not be read to take its hash.", [], cited)
+                elif file.hardened and not joined.with_hardened(file.sha256):
+                    yield Claim(f"{file.path} was loaded, and is not the copy that was written.", [], cited)
         # An allowance holds for the dependency's hardened copy too, which wipes for itself.
         loaded = [(f.path, p.stock.sha256 if (p := joined.with_hardened(f.sha256)) else f.sha256) for f in files]
         for pair in filter(None, (joined.with_hardened(file.sha256) for file in files)):
@@ -154,7 +157,7 @@ def _copies(counts: SecretTally | None) -> int:
     return sum(each.count for each in counts.copies) if counts else 0
 
 
-def _row_name(secret: str) -> str:
+def row_name(secret: str) -> str:
     """Each connection has secrets of its own, and a key's file may be reached by another path."""
     if _FINGERPRINT.search(secret):
         return _UNKNOWN if secret.startswith("unknown ") else _FINGERPRINT.sub("", secret)
@@ -164,16 +167,16 @@ def _row_name(secret: str) -> str:
 
 def sought_rows(report: Search) -> list[str]:
     """The row of each secret. A search for unknown keys that found none has still looked for them."""
-    rows = [_row_name(secret.name) for secret in report.secrets]
+    rows = [row_name(secret.name) for secret in report.secrets]
     return rows + [_UNKNOWN] * (report.unknown_keys and _UNKNOWN not in rows)
 
 
 def _counts_by_secret(reports: Sequence[Search]) -> dict[str, SecretTally]:
     sought = Counter(row for report in reports for row in sought_rows(report))
-    found = Counter(_row_name(secret.name) for report in reports for secret in report.secrets if secret.finds)
+    found = Counter(row_name(secret.name) for report in reports for secret in report.secrets if secret.finds)
     finds: defaultdict[str, list[SecretFind]] = defaultdict(list)
     for find in (find for report in reports for find in report.finds):
-        finds[_row_name(find.secret)].append(find)
+        finds[row_name(find.secret)].append(find)
     return {
         name: SecretTally(sought=n, found=found[name], copies=_grouped_copies(finds[name]))
         for name, n in sought.items()

@@ -145,6 +145,9 @@ class JoinedReports:
 
     def _place_search(self, source: Source[Search]) -> SidedSearch:
         hashed = [file for file in source.document.files if file.sha256]
+        if self.sources.are_sides_known and source.side:  # a round that went wrong is reported, not refused
+            self._agree_on_loaded(source, hashed)
+            return SidedSearch(source, source.side, is_checked=True)
         if not hashed:
             if source.side is None:
                 raise InputError(
@@ -172,7 +175,10 @@ class JoinedReports:
             raise _disagreement(
                 source, "it had loaded none of the files that the other reports are about", "leave it out"
             )
-        for pair, which in known:
+        self._agree_on_loaded(source, hashed)
+
+    def _agree_on_loaded(self, source: Source[Search], hashed: list[LoadedFile]) -> None:
+        for pair, which in self._loaded_pairs(hashed):
             self._agree(f"The searched program had loaded the {which} file.", pair, source)
 
     def _loaded_pairs(self, files: list[LoadedFile]) -> Iterator[tuple[FilePair, str]]:

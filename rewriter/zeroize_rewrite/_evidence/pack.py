@@ -51,6 +51,10 @@ def make_pack(sources: Sources) -> Evidence:
         assumed=merged(claims["assumed"]),
         limits=merged([*test.limits(), *claims["limits"]]),
     )
+    return as_plain_text(pack)
+
+
+def as_plain_text(pack: Evidence) -> Evidence:
     return msgspec.convert(_as_plain_text(msgspec.to_builtins(pack)), Evidence)
 
 

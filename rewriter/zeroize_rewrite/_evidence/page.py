@@ -1,7 +1,7 @@
 """A pack as a page. It has no script and hides nothing, so that it prints whole and reads the same anywhere."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from zeroize_rewrite._reports.evidence import (
@@ -20,6 +20,8 @@ from zeroize_rewrite._reports.page import Content, page, tag
 from zeroize_rewrite._reports.text import counted, listed
 from zeroize_rewrite._reports.vocabulary import GRADES
 
+from .markup import cited, section, table, with_code
+from .rounds_page import cost, learned_keys, rounds
 from .statement import statement
 
 _ROWS_ON_FIRST_SCREEN, _PLACES_IN_A_CELL, _NAMES_IN_A_CELL = 6, 3, 4
@@ -28,31 +30,16 @@ _OUTCOMES = {
     "gone": "None of the secrets was found after hardening",
     "left": "Secrets are left after hardening",
     "not shown": "The test is not conclusive",
+    "failed": "The hardened program did not work",
 }
 
 
 def evidence_page(pack: Evidence) -> str:
-    main = tag("main.pack", _first_screen(pack), _files(pack), _reports(pack), _claims(pack), _every_secret(pack))
+    of_check = [rounds(pack), cost(pack), learned_keys(pack)] if pack.rounds else None
+    main = tag(
+        "main.pack", _first_screen(pack), of_check, _files(pack), _reports(pack), _claims(pack), _every_secret(pack)
+    )
     return page(f"Key destruction evidence: {pack.title}", main, "statement", statement(pack))
-
-
-def _table(kind: str, headings: Sequence[str], rows: Iterable[Content]) -> Element:
-    head = tag("thead", tag("tr", (tag("th", heading, scope="col") for heading in headings)))
-    return tag(f"table.{kind}", head, tag("tbody", (tag("tr", cells) for cells in rows)))
-
-
-def _section(name: str, heading: str, introduction: str, *content: Content) -> Element:
-    return tag("section", tag("h2", heading), tag("p.faint", _with_code(introduction)), content, id=name)
-
-
-def _with_code(text: str) -> Content:
-    """Backquotes mark a command. In a name from a binary they change only the font."""
-    parts = text.split("`")
-    return text if len(parts) % 2 == 0 else [tag("code", p) if n % 2 else p for n, p in enumerate(parts)]
-
-
-def _cited(numbers: Iterable[int]) -> Content:
-    return [(" " if index else "", tag("a", f"[{n}]", href=f"#report-{n}")) for index, n in enumerate(numbers)]
 
 
 def _date(date: str) -> str:
@@ -60,7 +47,7 @@ def _date(date: str) -> str:
 
 
 def _first_screen(pack: Evidence) -> Element:
-    tone = "good" if pack.is_conclusive else "bad" if pack.outcome == "left" else "doubtful"
+    tone = "good" if pack.is_conclusive else "bad" if pack.outcome in ("left", "failed") else "doubtful"
     points = f", with {counted(len(pack.open_points), 'open point')}" if pack.open_points else ""
     return tag(
         "section",
@@ -97,11 +84,11 @@ def _test(pack: Evidence) -> Content:
         before, after = (_total([getattr(row, side) for row in rest]) for side in _SIDES)
         label = tag("a", f"{len(rest):,} more, listed at the end", href="#secrets")
         rows.append([tag("th", label, scope="row"), _sides(SecretRow("", before, after))])
-    runs = [tag("td.faint", (_run(pack, run) for run in pack.searches if run.side == side)) for side in _SIDES]
+    runs = [tag("td.faint", _runs(pack, side)) for side in _SIDES]
     rows.append([tag("th.faint", "What was searched", scope="row"), runs])
     return [
         tag("p", "The test: let the program use its secrets, then search all of its memory and registers for them."),
-        _table("comparison", ["Secret", "Before hardening", "After hardening"], rows),
+        table("comparison", ["Secret", "Before hardening", "After hardening"], rows),
     ]
 
 
@@ -132,6 +119,13 @@ def _count_cell(counts: SecretTally | None, tone_if_empty: str) -> Element:
     return tag("td.bad", tag("b", found), f": {where}")
 
 
+def _runs(pack: Evidence, side: Side) -> Content:
+    runs = [run for run in pack.searches if run.side == side]
+    if pack.rounds and len(runs) > 1:
+        return [_run(pack, runs[0]), tag("p", tag("a", f"And {counted(len(runs) - 1, 'more round')}.", href="#rounds"))]
+    return [_run(pack, run) for run in runs]
+
+
 def _run(pack: Evidence, run: SearchRun) -> Element:
     what = f"{listed(run.programs, _NAMES_IN_A_CELL)}, {listed(run.moments)}, {run.bytes_searched / 1e6:,.1f} MB. "
     if run.side_from == "user":
@@ -143,7 +137,7 @@ def _run(pack: Evidence, run: SearchRun) -> Element:
         loaded = "It had loaded no hardened file. "
     circumstances = pack.reports[run.report - 1].circumstances
     date = f"{_date(circumstances.date)} " if circumstances else None
-    return tag("p", what, loaded, tag("br"), date, _cited([run.report]))
+    return tag("p", what, loaded, tag("br"), date, cited([run.report]))
 
 
 def _facts(*pairs: tuple[str, Content]) -> Element:
@@ -156,7 +150,7 @@ def _hashed(file: File | PackageFile) -> Content:
 
 
 def _files(pack: Evidence) -> Element:
-    return _section(
+    return section(
         "files",
         "Files",
         "A stock file is the vendor's. In its hardened copy, each function by which the crypto code is entered, "
@@ -175,7 +169,7 @@ def _package(package: HardenedPackage) -> Element:
         for image in package.images
     ]
     facts = _facts(("Stock", _hashed(package.input)), ("Hardened", _hashed(package.output)), *images)
-    return tag("article", tag("h3", f"{package.name} ({package.kind}) ", _cited([package.report])), facts)
+    return tag("article", tag("h3", f"{package.name} ({package.kind}) ", cited([package.report])), facts)
 
 
 def _file(file: HardenedFile) -> Element:
@@ -186,7 +180,7 @@ def _file(file: HardenedFile) -> Element:
         ("Hardened", _hashed(file.hardened)),
         ("Entry points", grades and f"{sum(file.grades.values()):,} in all: {grades}"),
         ("Settings", "; ".join(file.options)),
-        ("Reports", _cited(file.reports)),
+        ("Reports", cited(file.reports)),
     )
     return tag("article", tag("h3", file.name), facts)
 
@@ -205,12 +199,12 @@ def _reports(pack: Evidence) -> Element:
                 tag("td", _date(ran.date) if ran else tag("span.faint", "not recorded")),
             ]
         )
-    return _section(
+    return section(
         "reports",
         "Reports, dates and processor",
         "Everything here comes from these reports, which are cited by number. Keep them with the pack.",
-        _facts(*(("Machine", [machine, " ", _cited(numbers)]) for machine, numbers in machines.items())),
-        _table("reports", ["", "Kind", "Report and its SHA-256", "Date"], rows),
+        _facts(*(("Machine", [machine, " ", cited(numbers)]) for machine, numbers in machines.items())),
+        table("reports", ["", "Kind", "Report and its SHA-256", "Date"], rows),
         [tag("h3", "The hashes agree"), _claim_list(pack.agreements)] if pack.agreements else None,
     )
 
@@ -223,7 +217,7 @@ def _claims(pack: Evidence) -> Content:
         ("limits", "Limits", "What is not covered, and what the reports themselves remark.", pack.limits),
     ]
     return [
-        _section(name, heading, introduction, _claim_list(claims) if claims else tag("p", "Nothing, in these reports."))
+        section(name, heading, introduction, _claim_list(claims) if claims else tag("p", "Nothing, in these reports."))
         for name, heading, introduction, claims in parts
     ]
 
@@ -243,7 +237,7 @@ def _claim_list(claims: Sequence[Claim]) -> Element:
 
 
 def _claim(claim: Claim) -> Element:
-    return tag("li", _with_code(claim.text), " ", _cited(claim.reports))
+    return tag("li", with_code(claim.text), " ", cited(claim.reports))
 
 
 def _every_secret(pack: Evidence) -> Element | None:
@@ -253,13 +247,13 @@ def _every_secret(pack: Evidence) -> Element | None:
         [tag("th", tag("code", row.name), scope="row"), _details(row.before, False), _details(row.after, True)]
         for row in pack.secrets
     )
-    return _section(
+    return section(
         "secrets",
         "Every secret and every find",
         "Freed heap is memory that was given back to the allocator, and dead stack is what a function left "
         "when it returned. Live memory is still in use. A piece has 8 bytes or more, or is a third of its key. "
         "The pack holds no secret.",
-        _table("comparison", ["Secret", "Before hardening", "After hardening"], rows),
+        table("comparison", ["Secret", "Before hardening", "After hardening"], rows),
     )
 
 
@@ -274,4 +268,4 @@ def _details(counts: SecretTally | None, with_remedy: bool) -> Element:
         known = [tag("div.faint", f"{verb} {names}") for verb, names in origins.items() if names]
         lines.append(tag("div", f"{listed(amounts)} in {copies.place}, {copies.form}", known))
     remedies = dict.fromkeys(copies.remedy for copies in counts.copies) if with_remedy else ()
-    return tag("td.plain", lines, (tag("p.faint", _with_code(remedy)) for remedy in remedies))
+    return tag("td.plain", lines, (tag("p.faint", with_code(remedy)) for remedy in remedies))

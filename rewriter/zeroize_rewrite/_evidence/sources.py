@@ -43,7 +43,10 @@ class Source(Generic[_Document]):
 class Sources:
     """In the order given. The same report twice counts once."""
 
-    def __init__(self, paths: Sequence[Path], before: Sequence[Path], after: Sequence[Path]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], before: Sequence[Path], after: Sequence[Path], are_sides_known: bool = False
+    ) -> None:
+        self.are_sides_known = are_sides_known  # the searches are our own, and not the word of a user
         self.all: list[Source[Any]] = []
         self.paths: list[Path] = []
         self.app_reports: dict[tuple[int, str], Source[Any]] = {}  # by the app's number and its name for the report

@@ -7,11 +7,13 @@ import msgspec
 from .envelope import Envelope
 from .model import Circumstances, File
 from .package import ContainerImage, PackageFile
+from .search import SoughtSecret
 
 Side = Literal["before", "after"]
 ReportKind = Literal["rewrite", "verify", "audit", "search", "app", "package"]
 # "gone": a secret was found before hardening, and a complete search for it afterwards found none at all.
-TestOutcome = Literal["gone", "left", "not shown"]
+# "failed": the hardened program did not work, which only `check` can tell.
+TestOutcome = Literal["gone", "left", "not shown", "failed"]
 
 
 class SourceReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +69,23 @@ class SearchRun(msgspec.Struct, frozen=True, kw_only=True):
     wipes_heap: bool  # it had loaded the heap wipe of `app`
 
 
+class Round(msgspec.Struct, frozen=True, kw_only=True):
+    """One start of the program by `check`."""
+
+    number: int  # 0 for the stock program
+    report: int
+    sought: int
+    found: int
+    places: dict[str, int]  # of the finds
+    learned: list[SoughtSecret]
+    failure: str | None  # why the program cannot be said to have worked
+    doubt: str | None  # why it would show nothing that nothing was found
+    attempts: int | None  # of the command that uses the service, if there is one
+    use_seconds: float | None  # of the attempt that succeeded
+    processor_seconds: float  # of all the program's processes, from their start to their search
+    peak_bytes: int  # of the largest of them
+
+
 class HardenedFile(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     package: str | None
@@ -104,6 +123,7 @@ class Evidence(Envelope, frozen=True, kw_only=True):
     measured: list[Claim]
     assumed: list[Claim]
     limits: list[Claim]
+    rounds: list[Round] = msgspec.field(default_factory=list)
 
     @property
     def is_conclusive(self) -> bool:

@@ -22,11 +22,12 @@ from zeroize_rewrite._system import ptrace
 from zeroize_rewrite._system.launch import check_command, launched
 from zeroize_rewrite._system.process import descendants
 
+from .conduct import Conduct
 from .dumps import opened_dump
 from .findings import Findings
 from .live import EndedError, stopped_process
 from .secret_set import SecretSet
-from .tracer import TRACE_OPTIONS, Conduct, IsDue, Tracer
+from .tracer import TRACE_OPTIONS, IsDue, Tracer
 
 _TRUSTED_FIELDS = (
     "format",
@@ -214,10 +215,7 @@ def _redacted(result: Search, secret_set: SecretSet) -> Search:
 
     @cache
     def cleaned(text: str) -> str:
-        data = text.encode(errors="surrogateescape")
-        for hit in secret_set.matcher.hits_in(data):
-            data = data[: hit.start] + b"*" * (hit.end - hit.start) + data[hit.end :]
-        return data.decode(errors="backslashreplace")
+        return secret_set.redacted(text.encode(errors="surrogateescape"))
 
     def walk(value: Any) -> Any:
         if isinstance(value, msgspec.Struct):

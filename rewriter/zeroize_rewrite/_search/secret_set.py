@@ -27,6 +27,8 @@ class SecretSet:
         self._key_logs = key_logs
         self._indices: dict[bytes, int] = {}
         self._size = 0
+        self._skipped: set[bytes] = set()
+        self._has_new_in_logs = False
         self._log_notes: dict[Path, list[str]] = {}
         self._versions: dict[Path, tuple[int, ...]] = {}
         self.learned: dict[int, str] = {}  # the fingerprint, by index
@@ -57,12 +59,34 @@ class SecretSet:
 
     def read_key_logs(self) -> None:
         for path in self._key_logs:
-            if self._has_changed(path):
-                secrets, malformed = read_key_log(path)
-                for secret in secrets:
+            self._read_key_log(path)
+
+    def _read_key_log(self, path: Path) -> None:
+        if self._has_changed(path):
+            secrets, malformed = read_key_log(path)
+            for secret in secrets:
+                if secret.value not in self._skipped:
+                    self._has_new_in_logs = True
                     self._add(secret)
-                if secrets:
-                    self._log_notes[path] = [f"{path}:{line} is not a line of a key log" for line in malformed[:3]]
+            if secrets:
+                self._log_notes[path] = [f"{path}:{line} is not a line of a key log" for line in malformed[:3]]
+
+    def skip_what_is_logged(self, skips: bool) -> None:
+        """What a key log holds now is from earlier runs. One that is a pipe cannot grow, and is read for good."""
+        self._skipped = set()
+        for path in self._key_logs:
+            if path.is_file():
+                self._skipped.update(secret.value for secret in (read_key_log(path)[0] if skips else ()))
+            else:
+                self._read_key_log(path)
+
+    def has_only_old_key_logs(self) -> bool:
+        return bool(self._skipped) and not self._has_new_in_logs
+
+    def redacted(self, data: bytes) -> str:
+        for hit in self.matcher.hits_in(data):
+            data = data[: hit.start] + b"*" * (hit.end - hit.start) + data[hit.end :]
+        return data.decode(errors="backslashreplace")
 
     def read_changed_files(self) -> None:
         """A test may make a new key each time. A file that is gone, or half written, leaves the secrets as they are."""

@@ -14,6 +14,7 @@ from zeroize_rewrite._system import ptrace
 from zeroize_rewrite._system.process import ProcessFiles, processor_seconds, status_of
 from zeroize_rewrite._system.registers import ThreadState
 
+from .conduct import Conduct
 from .injection import KilledDuringSetUpError
 from .learning import KeyUses
 from .live import NOT_STOPPED, LiveSnapshot
@@ -33,16 +34,6 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.
 
 Examine = Callable[[Snapshot, Moment, Recording | None, KeyUses | None], None]
 IsDue = Callable[[list[int]], bool]  # given the processes that run: whether it is time to search them
-
-
-@dataclass
-class Conduct:
-    """How a command's processes fared until they were searched."""
-
-    processor_seconds: float = 0
-    peak_bytes: int = 0  # of the largest
-    crashes: list[int] = field(default_factory=list)  # the signals
-    environments: dict[str, bytes] = field(default_factory=dict)  # by program, as it was first started
 
 
 @dataclass
@@ -199,10 +190,7 @@ class Tracer:
         tracee.is_vforked, tracee.needs_search = False, True
         self._open(tracee)
         if tracee.files:
-            with contextlib.suppress(OSError):
-                self.conduct.environments.setdefault(
-                    tracee.files.program, (tracee.files.folder / "environ").read_bytes()
-                )
+            self.conduct.add_start(tracee.files)
         if self._learns_into:
             self._start_learning(tracee, self._learns_into)
         if self._records and tracee.files and ptrace.general_registers(tracee.pid):
@@ -258,17 +246,11 @@ class Tracer:
         tracee.files.use_thread(threads[0].tid)
         injected = tracee.recording.injected if tracee.recording else []
         try:
-            self._measure(tracee.pid, threads[0].tid)
             snapshot = LiveSnapshot(tracee.pid, tracee.files, tracee.killed + threads, injected)
+            self.conduct.add_end(snapshot)
             self._examine(snapshot, moment, tracee.recording, tracee.uses)
         except OSError as error:
             self.unsearched.append(Unsearched(tracee.pid, f"its memory could not be read: {error.strerror}"))
-
-    def _measure(self, pid: int, tid: int) -> None:
-        """Before the search, which brings the pages of mapped files in."""
-        with contextlib.suppress(OSError, KeyError):
-            self.conduct.processor_seconds += processor_seconds(pid)
-            self.conduct.peak_bytes = max(self.conduct.peak_bytes, int(status_of(tid)["VmHWM"].split()[0]) << 10)
 
     def _pause_all(self) -> dict[int, ptrace.WaitStatus]:
         held = self._held = {}

@@ -42,7 +42,7 @@ def private_parts(name: str, content: bytes) -> list[NamedSecret]:
     with warnings.catch_warnings(action="ignore"):  # that a kind of key is old is beside the point here
         if blocks := _PEM_KEY.findall(text):
             return [part for each, block in _numbered(name, blocks) for part in _of_pem(each, *block)]
-        if keys := _json_keys(text):
+        if keys := _json_keys(name, text):
             return _of_json_keys(name, keys)
         return _of_der(name, content) or _of_seed_and_public_key(name, content)
 
@@ -108,11 +108,15 @@ def _of_seed_and_public_key(name: str, content: bytes) -> list[NamedSecret]:
     return _parts_of(name, key) if key.public_key().public_bytes_raw() == content[_ED25519_SEED:] else []
 
 
-def _json_keys(text: str) -> list[dict[str, Any]]:
+def _json_keys(name: str, text: str) -> list[dict[str, Any]]:
     """Each JSON Web Key (RFC 7517), whether alone, in a set or deeper in a document."""
     objects: list[dict[str, Any]] = []
-    with contextlib.suppress(ValueError, RecursionError):
-        json.loads(text, object_hook=objects.append)
+    if '"kty"' in text:
+        try:
+            json.loads(text, object_hook=objects.append)
+        except (ValueError, RecursionError) as error:
+            line = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+            raise InputError(f"{name}: it looks like a JSON Web Key, but is not valid JSON{line}") from None
     return [each for each in objects if "kty" in each]
 
 

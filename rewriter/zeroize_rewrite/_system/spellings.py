@@ -15,7 +15,7 @@ _HEX_DECORATION = re.compile(r"\b0[xX]|\\x|[-:,\s]")
 _ONE_DIGIT_BYTE = re.compile(r"\b0[xX](?=[0-9a-fA-F]\b)")
 # A line of xxd, of `hexdump -C` or of `od -tx1`: the offset, the bytes, and perhaps the same bytes as text.
 _DUMP_LINE = re.compile(
-    r"[0-9a-f]{7,8}: ((?:[0-9a-f]{2,8} ?)+?)(?:  .*)?|[0-9a-f]{6,8}((?: +[0-9a-f]{2})*)(?: +[|>].*[|<])?", re.I
+    r"[0-9a-f]{7,8}: ([0-9a-f]+(?: [0-9a-f]+)*)(?:  .*)?|[0-9a-f]{6,8}((?: +[0-9a-f]{2})*)(?: +[|>].*[|<])?", re.I
 )
 _WORD_DUMP_LINE = re.compile(r"0{6,8}( [0-9a-f]{4,16})+ *")
 _HEX_RUN = re.compile(r"(?<!\w)(?:(?:0[xX][0-9a-fA-F]{1,2}|[0-9a-fA-F]{2})\b[-:,\s]*){16,}")

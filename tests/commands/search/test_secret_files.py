@@ -102,6 +102,7 @@ def test_a_private_key_in_other_containers(tmp_path, read):
         (SIGNER.public_key().public_bytes(PEM, serialization.PublicFormat.SubjectPublicKeyInfo), "public key"),
         (b'{"kty": "EC", "x": "AAAA"}', "no private part"),
         (b'{"kty": "EC", "d": 5}', "not base64url"),
+        (b'{"kty": "oct",\n"k": "AAAA",}', "not valid JSON at line 2"),
         (b"-----BEGIN PRIVATE KEY-----\nMC4CAQAw\n-----END PRIVATE KEY-----\n", "damaged"),
         (b"0000000 fffb 05be 1234 5678\n0000008\n", "dump of words"),
     ],

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from zeroize_rewrite._console.options import add_options, read_options
+from zeroize_rewrite._console.options import add_app_options, add_options, read_options
 from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.summary import real_code
 from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display, show
@@ -29,13 +29,8 @@ def parser() -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("files", nargs="*", metavar="FILE", help="a program, a module that it opens, or a library")
-    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder to write, or to renew")
     parser.add_argument("--pid", type=int, help="also take the program and libraries of this running process")
-    parser.add_argument("--add", action="append", default=[], metavar="LIB", help="harden this library or program too")
-    parser.add_argument(
-        "--drop", action="append", default=[], metavar="LIB", help="leave this library or program as it is"
-    )
-    parser.add_argument("--no-cache", action="store_true", help="neither read nor keep hardened libraries in the cache")
+    add_app_options(parser)
     add_options(parser)
     return parser
 
