@@ -7,10 +7,11 @@ import shutil
 import pytest
 from support import result_registers
 from support.building import tool
-from support.installed import INSTALLED, LIBRARIES
+from support.installed import INSTALLED
 from zeroize_patches.x86_64.abi import Results
 from zeroize_rewrite import Options
 from zeroize_rewrite._batch.cache import cache_key
+from zeroize_rewrite._cli import main
 from zeroize_rewrite._core.knowledge import installed_headers
 from zeroize_rewrite._core.plan.analysed import analyse_library
 from zeroize_rewrite._core.plan.depths import find_depths
@@ -179,8 +180,14 @@ def test_apk_says_so_too(installed, tmp_path):
 
 
 def test_a_copy_of_an_installed_library_has_its_headers(tmp_path):
-    copy = shutil.copy(LIBRARIES / "libz.so.1", tmp_path / "libz.so.1")
-    assert "zlib.h" in {path.name for path in find_headers(copy, "libz.so.1").files}
+    copy = shutil.copy(INSTALLED["libsodium"].path, tmp_path / "libsodium.so.23")
+    assert "sodium.h" in {path.name for path in find_headers(copy, copy.name).files}
+
+
+def test_a_package_has_its_headers_inside(installed, tmp_path, capsys):
+    tool("tar", "-cf", tmp_path / "acme.tar", "-C", tmp_path, "usr")
+    assert main([str(tmp_path / "acme.tar"), "--add", "libacme", "--no-cache", "-o", str(tmp_path / "out.tar")]) == 0
+    assert capsys.readouterr().out.splitlines()[0].endswith("every entry point is covered.")
 
 
 def test_a_profile_spares_the_search(monkeypatch):
