@@ -14,6 +14,7 @@ ENDLESS = 1 << 40  # a depth that only the run time knows
 RETURN_ADDRESS = 8  # the depth at a function's first instruction
 RED_ZONE = 128
 MARK_STACK = 96  # room for the added code that records a depth
+SWITCHES_STACK = "a switch to another stack"  # a reason why a function is lost
 
 
 class Problem(NamedTuple):

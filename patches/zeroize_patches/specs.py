@@ -223,6 +223,32 @@ class ToStandIn:
 Route = ToFunction | ThroughSlot | ToStandIn
 
 
+class Leaving(NamedTuple):
+    """The wipe before a call to an import that may wait, or that does not come back."""
+
+    arguments: int  # how many registers the import takes; the other scratch registers are cleared
+    ends_frames: bool = False  # it is a longjmp, so the frames that cannot be resumed are wiped too
+    reads_buffer: bool = False  # it takes one byte from the stream in rdi, and waits only if that has none
+    # The call is to a function that waits, whose frame would take in old bytes. Only r10 and r11 are cleared.
+    is_early: bool = False
+
+
+class FrameRow(NamedTuple):
+    """What the wipe before leaving needs to know of a frame that it passes, beyond the unwind rules."""
+
+    start: int  # of the function's unwind record
+    depth: int = 0  # that no tracked frame answers for
+    is_below_rsp: bool = False  # or else that depth counts from the caller's rsp
+    may_resume: bool = False  # the function saves its place, as with setjmp
+    is_lost: bool = False  # its use of the stack is unknown, so no walk goes past it
+
+
+class FrameTable(NamedTuple):
+    base: int  # the file's lowest address
+    rows: tuple[FrameRow, ...]
+    fixed_frames: tuple[int, ...]  # the entry points with such a frame that may wait or leave
+
+
 class Stub(NamedTuple):
     """Added code between one of the library's own calls or tail jumps and its target."""
 
@@ -231,6 +257,7 @@ class Stub(NamedTuple):
     hands_over: bool = False  # the target may read stack arguments that a forwarding frame did not copy
     jump: Jump | None = None
     if_unbuffered: int | None = None  # what to mark instead, if the first argument is a stream without a buffer
+    leaving: Leaving | None = None
 
     @property
     def for_unbuffered(self) -> "Stub | None":
@@ -411,6 +438,7 @@ class Additions:
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     known_callers: KnownCallers | None = None
+    frame_table: FrameTable | None = None  # for a file that may wait or leave, or whose group may
 
     @property
     def entry_patches(self) -> tuple[EntryPatch, ...]:

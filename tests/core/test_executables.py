@@ -132,7 +132,7 @@ def test_in_a_large_library_only_the_crypto_is_the_boundary(build, monkeypatch, 
 
 
 @pytest.mark.parametrize("is_library", [False, True])
-def test_a_loop_that_never_returns_needs_every_function(build, harden, workshop, is_library):
+def test_a_loop_that_never_returns_wipes_before_it_waits(build, harden, workshop, is_library):
     if is_library:
         stock, options = workshop.library("server", GCC, "-DONLY_LIBRARY", "-Wl,-z,now"), {}
         program = build(f"gcc -DONLY_MAIN -Wl,--no-as-needed,-z,now {stock}", "server.c")
@@ -142,7 +142,7 @@ def test_a_loop_that_never_returns_needs_every_function(build, harden, workshop,
     def left(path):
         return secrets_left(program if is_library else path, env={"LD_LIBRARY_PATH": str(path.parent)})
 
-    assert left(stock) and left(harden(stock, **options).path)
+    assert left(stock) and left(harden(stock, **options).path) == 0
     assert left(harden(stock, **options, every_function=True).path) == 0
 
 

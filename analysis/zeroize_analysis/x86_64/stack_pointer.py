@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, Depth, Instruction
+from zeroize_analysis.facts import ENDLESS, MARK_STACK, NOWHERE, RED_ZONE, SWITCHES_STACK, Depth, Instruction
 
 from .decode import RSP, Decoder, operation
 from .state import LostError, PathState
@@ -31,7 +31,7 @@ class StackPointer:
         old = state.rsp
         if not isinstance(value, Stack):
             if not isinstance(value, Vague):
-                raise LostError("a switch to another stack")
+                raise LostError(SWITCHES_STACK)
             if at.mnemonic not in ("sub", "and") and (popped := self._popped_before_return(at)) is not None:
                 if old.depth.is_marked:
                     self.releases.add(at.address)

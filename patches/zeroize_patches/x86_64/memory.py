@@ -6,7 +6,7 @@ from .abi import PAGE
 HINT_BITS, START_BITS = 16, 12
 LEAVES, LEAF_BYTES = 1024, 1024  # for 16 MiB of stack
 # What the members of a group share, from the start of the hints. The clock's cache line holds no hint.
-CLOCK_AT, IS_FULL_AT = -64, -56
+CLOCK_AT, IS_FULL_AT, HAS_COROUTINES_AT = -64, -56, -48
 OWNERS_OF_LEAVES_AT = 8 << HINT_BITS
 STARTS_AT = OWNERS_OF_LEAVES_AT + 8 * LEAVES
 LEAVES_AT = STARTS_AT + (8 << START_BITS)

@@ -1,12 +1,13 @@
 """Puts together all the code that one library gains."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from zeroize_patches.specs import (
     Additions,
     Detour,
     Exit,
+    FrameTable,
     InsideCall,
     Jump,
     Mark,
@@ -30,6 +31,7 @@ from .wiping import (
     hints,
     inner_frames,
     known_callers,
+    leaving,
     marks,
     partial,
     registers,
@@ -50,14 +52,30 @@ def assemble(additions: Additions) -> Assembly:
     assembly = Assembly()
     assembly.redirects = {hex(patch.real): partial.body_label(patch.real) for patch in additions.entry_patches}
     assembly.redirects |= isolation_parts.redirects(additions.settings.isolation)
-    options = *_options(additions), *release_wipes.routines(additions.release_wipes)
+    options = *_options(additions), *release_wipes.routines(additions.release_wipes), leaving.routines(additions)
     for source in (*_first(additions), *_shared(additions), *options, *_in_order(additions)):
         assembly.add(source)
+    if table := additions.frame_table:
+        assembly.add(leaving.frame_table(table, _fixed_frames(additions, table, assembly.labels)))
     if not additions.partial:
         entries = {entry.real: trampolines.entry_label(entry.real) for entry in additions.trampolines}
         entries |= {door.target: stubs.door_label(door.target) for door in additions.doors}
         assembly.labels |= {pointer_label(at): assembly.labels[name] for at, name in entries.items()}
     return assembly
+
+
+def _fixed_frames(additions: Additions, table: FrameTable, labels: Mapping[str, int]) -> list[tuple[str, int]]:
+    chosen = set(table.fixed_frames)
+    depths = {
+        f"{_wiping_label(entry)}.back": trampolines.LINKAGE + trampolines.wipe_length(entry)
+        for entry in additions.trampolines
+        if entry.real in chosen
+    }
+    return sorted(depths.items(), key=lambda pair: labels[pair[0]])
+
+
+def _wiping_label(entry: Trampoline) -> str:
+    return f"isolated_{entry.real:x}" if entry.isolated else trampolines.entry_label(entry.real)
 
 
 def imports(additions: Additions) -> list[str]:
@@ -141,7 +159,7 @@ def trampoline(entry: Trampoline, settings: Settings, knows_callers: bool) -> st
     name, prologue = trampolines.entry_label(entry.real), trampolines.prologue(entry, settings)
     if entry.isolated is None:
         return prologue + trampolines.wiping(name, entry, settings)
-    inner = f"isolated_{entry.real:x}"
+    inner = _wiping_label(entry)
     after = known_callers.after_isolated_call(name, entry.clearing) if knows_callers else ""
     outer = switch.outer(name, inner, entry, entry.isolated, settings.branch_target, after)
     return f"{prologue}{outer}\n.routine {inner}\n{trampolines.wiping(inner, entry, settings)}"

@@ -16,7 +16,7 @@ from zeroize_patches.x86_64 import domains
 from zeroize_rewrite._batch.heap_wipe import PROCESS_WIDE, wipe_module
 
 PAGE = 4096
-FILES = "text.c symbols/symbols.c process/pages.c process/unwind_rules.c heap/blocks.c heap/*.S"
+FILES = "text.c symbols/symbols.c process/pages.c unwind_rules/unwind_rules.c heap/blocks.c heap/*.S"
 GLUE = """
 #include "symbols/symbols.h"
 extern int vector_level, detect_vector_level(void);

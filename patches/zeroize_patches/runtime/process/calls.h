@@ -2,7 +2,7 @@
 // an instruction make a check pass, or find a smaller frame, and so never refuse a true chain of calls.
 #pragma once
 
-#include "process/unwind_rules.h"
+#include "unwind_rules/unwind_rules.h"
 
 #include <stdbool.h>
 

@@ -1,7 +1,7 @@
 // Finds the unwind rule for an address in any file, in a signal's handler too.
 #pragma once
 
-#include "process/unwind_rules.h"
+#include "unwind_rules/unwind_rules.h"
 
 #include <stdbool.h>
 

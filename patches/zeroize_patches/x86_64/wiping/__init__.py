@@ -10,6 +10,7 @@ A call runs through it in this order:
     registers      clears the scratch registers once the function has returned
     wipe           checks the tripwire, zeroes the stack and returns to the caller
 
-`exceptions` and `signal_frames` deal with calls that are interrupted, and `partial` with a boundary inside a program.
+`exceptions` and `signal_frames` deal with calls that are interrupted, `leaving` with those that wait or do not return,
+and `partial` with a boundary inside a program.
 A routine's name is a symbol of the hardened file, so renaming a routine changes the output.
 """

@@ -18,7 +18,7 @@ from .hints import GRANULE, count, index, table
 FRAME = ".cfa rbp, 16\n.saved rbp, -16"
 FLOOR, STAMP, FORWARDS = 8, 16, 48
 SIZE = 48  # with the return address and rbp, a multiple of what an argument may need for its alignment
-_GUEST_BIT, _NEVER_BIT = 63, 62  # with the second, no trail is newer than the call
+GUEST_BIT, _NEVER_BIT = 63, 62  # with the second, no trail is newer than the call
 _SPREAD = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 
 
@@ -81,7 +81,7 @@ def claim(settings: Settings) -> str:
         {count("add", "rdx + rsi*8", "count_call.added")}
         {_lay_trail(16)}
         mov rax, qword ptr [rdx - {-CLOCK_AT}] ; again, so that it does not follow its own trail
-        bts rax, {_GUEST_BIT}
+        bts rax, {GUEST_BIT}
         mov qword ptr [rbp - {STAMP}], rax
     count_call.counted:
         pop rcx
@@ -164,7 +164,7 @@ def release(settings: Settings) -> str:
     release.guest:
         {count("sub", "r8 + r9*8", "release.counted")}
         mov r10, qword ptr [rbp - {STAMP}]
-        btr r10, {_GUEST_BIT}
+        btr r10, {GUEST_BIT}
         call @follow_trail
         mov rcx, rbp
         sub rcx, r11

@@ -56,6 +56,10 @@ def high_vectors() -> str:
     return "\n".join(vectors + [f"kxorw k{n}, k{n}, k{n}" for n in range(8)])
 
 
+def clear_x87(free: int = _X87_REGISTERS) -> str:
+    return "fldz\n" * free + "fstp st(0)\n" * free
+
+
 def clear_apx() -> str:
     """Clears r16 to r31, which Keystone cannot encode. Every processor that has them has AVX-512."""
     xors = (bytes([0xD5, 0x55 if n >= 24 else 0x50, 0x31, 0xC0 + 9 * (n % 8)]) for n in range(16, 32))
@@ -71,7 +75,7 @@ def finish(clearing: Clearing, settings: Settings, is_tracked: bool, knows_calle
     name, vectors = finish_label(clearing), "vector" in settings.clear
     free = _X87_REGISTERS - clearing.results.x87 if clearing.x87 and vectors else 0
     general = "xor esi, esi\nxor edi, edi" if "general" in settings.clear and not clearing.microsoft else ""
-    rest = "fldz\n" * free + "fstp st(0)\n" * free + general
+    rest = clear_x87(free) + general
     wipe = wipe_label(min(settings.step, 32), has_avx=True) if settings.step < 64 else "wipe_widest"
     with_avx = f"{_low_vectors(clearing, settings, has_avx=True)}\n{rest}\njmp @{wipe}"
     apx = f"cmp byte ptr [rip + @has_apx], 0\njne @{name}.apx" if "general" in settings.clear else ""

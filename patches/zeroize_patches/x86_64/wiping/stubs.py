@@ -20,7 +20,7 @@ from zeroize_patches.x86_64 import caller_stack, stand_ins
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 from zeroize_patches.x86_64.directives import scratch
 
-from . import callers, inner_frames
+from . import callers, inner_frames, leaving
 from .inner_frames import InnerFrame
 from .marks import with_size
 
@@ -91,19 +91,19 @@ def stub(spec: Stub, expected: str | None, settings: Settings) -> str:
     name = stub_label(spec)
     deeper = spec.for_unbuffered
     look = f"test byte ptr [rdi], {_UNBUFFERED}\njne @{stub_label(deeper)}" if deeper else ""
-    return f"{name}:\n{look}\n{_stub_body(name, spec, expected, settings)}"
+    return f"{name}:\n{look}\n{leaving.before_mark(spec.leaving)}\n{_stub_body(name, spec, expected, settings)}"
 
 
 def _stub_body(name: str, spec: Stub, expected: str | None, settings: Settings) -> str:
-    route, mark = spec.route, spec.mark
+    route, mark, ending = spec.route, spec.mark, leaving.after_mark(spec.leaving)
     onward, slot = _last_jump(route), "0"
     if isinstance(route, ThroughSlot) and route.target:
         slot = _slot(route)
     hand_over = inner_frames.before_jump(slot) if spec.hands_over else ""
     if isinstance(route, ThroughSlot) and expected:
         onward = f"lea r11, [rip + @{expected}]\ncmp r11, {slot}\nje @{route.target:#x}\n{hand_over}\n{onward}"
-    elif hand_over:
-        onward = hand_over + onward
+    elif hand_over or ending:
+        onward = f"{ending}\n{hand_over}{onward}"
     elif (direct := _direct_label(route)) and (mark or spec.jump):
         return before_branch(name, mark, spec.jump, direct, settings)
     then = f"{name}.onward"

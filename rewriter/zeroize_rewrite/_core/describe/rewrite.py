@@ -225,6 +225,7 @@ def _protected_heap(plan: Plan) -> Iterator[str]:
 def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
     options, budget, reserves = library.options, library.budget, plan.depths.reserves
     yield from (f"--clear leaves {_PARTS[part]} as they are" for part in ALL_PARTS if part not in options.clear)
+    yield from (f"a call keeps what it has used while it waits or leaves, since {why}" for why in plan.unwiped_waits)
     if options.signals == "ignore":
         yield "--signals ignore leaves a signal's copy of the registers on the stack"
     if budget.room is None:
@@ -255,9 +256,10 @@ def _assumptions(plan: Plan) -> list[str]:
     found = [
         "Code outside the file stays within its allowance; so does a function interposed for one of the library's own.",
         "A pointer that the library keeps to itself is written only by instructions that the analysis saw.",
-        "The caller's buffers and contexts, and the stacks of threads that the library starts, are not wiped.",
+        "The caller's buffers and contexts are not wiped, nor are the frames of a call that is still open.",
         heap,
-        "A call that is left by longjmp, and a signal taken on an alternate stack, are not wiped.",
+        "A call that code outside the file leaves by longjmp, and a signal taken on an alternate stack, are not wiped.",
+        "A call is wiped before it waits only where the file itself calls the C library to wait, by name.",
     ]
     is_tracked = any(plan.depths.reserves.functions[entry.address].is_tracked for entry in entries)
     if is_tracked and plan.additions.settings.distrusts_hints:

@@ -20,10 +20,12 @@ from zeroize_patches.specs import (
     Door,
     Exit,
     FrameLayout,
+    FrameTable,
     Hooks,
     InsideCall,
     Isolated,
     Jump,
+    Leaving,
     Mark,
     Moved,
     OwnSlots,
@@ -111,11 +113,13 @@ class StubRecord(NamedTuple):
     caller_stack_call: CallerStackCall | None = None
     is_setjmp: bool = False
     if_unbuffered: int | None = None
+    leaving: Leaving | None = None
 
     @classmethod
     def of(cls, stub: Stub) -> Self:
         route = stub.route
         record = cls(0, stub.mark, hands_over=stub.hands_over, jump=stub.jump, if_unbuffered=stub.if_unbuffered)
+        record = record._replace(leaving=stub.leaving)
         if isinstance(route, ToStandIn):
             return record._replace(stand_in=route.function)
         if isinstance(route, ToFunction):
@@ -129,7 +133,7 @@ class StubRecord(NamedTuple):
         )
 
     def spec(self) -> Stub:
-        return Stub(self._route(), self.mark, self.hands_over, self.jump, self.if_unbuffered)
+        return Stub(self._route(), self.mark, self.hands_over, self.jump, self.if_unbuffered, self.leaving)
 
     def _route(self) -> Route:
         if self.stand_in:
@@ -223,6 +227,7 @@ class _ManifestRecord:
     ways_out: int | None = None
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
+    frame_table: FrameTable | None = None
     own_slot_rows: int | None = None
     bookkeeping: Bookkeeping | None = None
     version: Literal[3] = 3

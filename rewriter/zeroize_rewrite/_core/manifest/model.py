@@ -11,6 +11,7 @@ from zeroize_patches.specs import (
     Detour,
     Door,
     EntryPatch,
+    FrameTable,
     Hooks,
     OwnSlots,
     PartialBoundary,
@@ -99,6 +100,7 @@ class Manifest:
     callback_sites: tuple[tuple[int, CallbackSite], ...] = ()
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
+    frame_table: FrameTable | None = None
     own_slot_rows: int | None = None  # the offset of their table, with the slot, trampoline and function of each
     bookkeeping: Bookkeeping | None = None  # None if it is outdated
     outside_code: int | None = None  # where the added code starts that counts as outside the file
@@ -118,6 +120,7 @@ class Manifest:
             bare_targets=self.bare_targets,
             hooks=self.hooks,
             own_slots=self.own_slots,
+            frame_table=self.frame_table,
             release_wipes=self.release_wipes,
             partial=self.partial
             and PartialBoundary(tuple(each.patch for each in self.entry_patches), self.partial.inside),

@@ -132,6 +132,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         own_slot_rows=places.get("own_slots"),
         bookkeeping=Bookkeeping._make([*(places[name] for name in Bookkeeping._fields[:-1]), hints]),
         own_slots=additions.own_slots,
+        frame_table=additions.frame_table,
         release_wipes=additions.release_wipes,
         partial=_partial_places(additions, places),
         outside_code=places.get("image_end"),

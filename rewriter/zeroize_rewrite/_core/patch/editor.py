@@ -139,13 +139,14 @@ class Editor:
         start = self._constant(struct.pack("<Q", code_end - own_start), 8)
         outside = {**variables, **self._slots, "image_end": code_end, "image_size": start}
         outside |= {"image_start": own_start, "file_start": self.image.start, "c_variables": self._c_variables}
-        self._data[code.offset : code.offset + code.size] = self._assembly.link(code.address, outside)
         descriptions = self._assembly.descriptions(code.address)
         personality = code.address + self._assembly.labels.get("personality", 0)
         records, index = cfi.eh_frame([*descriptions, *self._replaced], self._next_constant(8), personality)
         own_section = self._constant(records, 8)
         sections.add(f"{prefix}.rodata", SHT.PROGBITS, 0, *self._since(start), 8)
         segments = self._with_search_table(index, own_section)
+        outside["unwind_index"] = next(segment.address for segment in segments if segment.type == PT.EH_FRAME)
+        self._data[code.offset : code.offset + code.size] = self._assembly.link(code.address, outside)
         exports = {
             symbol: (text_index if self.image.sections else self.image.symbols[symbol].section, *place)
             for symbol, place in self._exports.items()

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.structures import DT, IFUNC
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_analysis.facts import Problem, Program
+from zeroize_analysis.facts import SWITCHES_STACK, CallSite, Problem, Program
 from zeroize_analysis.program.graph import callees_first
 from zeroize_analysis.program.pipeline import analyse, function_names
 from zeroize_analysis.program.reach import Assumptions
@@ -32,6 +32,7 @@ from zeroize_rewrite._system.root import Needs
 
 from .allowances import Allowances, handler_allowance
 from .budget import Budget, plan_budget
+from .leaving_imports import LEAVING
 from .part import Part, choose_part, fit_to_part
 
 # Stands for every function whose address escapes, since an open pointer may lead to any of them.
@@ -83,6 +84,28 @@ class AnalysedLibrary:
             start = image.tags.get(array, 0)
             found.update(map(image.pointer_at, range(start, start + image.tags.get(size, 0), 8)))
         return frozenset(at for at in self.program.functions if at in found and at not in self.public)
+
+    @cached_property
+    def leaving(self) -> frozenset[int]:
+        """The functions that can reach a call which waits or does not come back, in this file or its group."""
+        functions, callers = self.program.functions, defaultdict[int, list[int]](list)
+        callers.update({address: [_ANYWHERE] for address in self.program.escaping})
+        for address, function in functions.items():
+            for call in function.calls:
+                for callee in (*call.functions, _ANYWHERE) if call.is_open else call.functions:
+                    callers[callee].append(address)
+
+        def leaves(call: CallSite) -> bool:
+            in_group = self.membership and (call.is_open or any(map(self.membership.may_define, call.imports)))
+            return bool(in_group) or any(name in LEAVING for name in call.imports)
+
+        first = [address for address, function in functions.items() if any(map(leaves, function.calls))]
+        return frozenset(callees_first(first, lambda address: iter(callers[address]))) - {_ANYWHERE}
+
+    @cached_property
+    def stack_switch(self) -> Problem | None:
+        problems = (function.lost for function in self.program.functions.values())
+        return next((problem for problem in problems if problem and problem.reason == SWITCHES_STACK), None)
 
     def names(self, address: int) -> list[str]:
         return self.exports.get(address) or self.table_names.get(address) or [self.program.name(address)]

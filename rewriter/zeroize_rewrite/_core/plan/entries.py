@@ -129,7 +129,7 @@ def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach
     may_be_data = address in library.program.pinned and not library.part
     # A thread's main loop needs the key of a protected heap like any other function.
     needs_key = library.options.isolate_heap and not library.part and not _obstacle(library, passing, reach, address)
-    never_returns = not (function.returns or reach.unwinds or reach.lost)
+    never_returns = not (function.returns or reach.unwinds or reach.lost or address in library.leaving)
     if never_returns and not is_resolver and not may_be_data and not needs_key:
         return EntryPoint(address, names, "untouched", "it never returns")
     if library.part and address in library.program.pinned and library.part.xrefs.is_thunk(address):

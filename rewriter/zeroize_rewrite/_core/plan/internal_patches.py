@@ -34,6 +34,7 @@ from .depths import Depths, needs_sweep_after
 from .exits import Exits
 from .heap import has_stand_in
 from .layouts import Layouts
+from .leaving import plan_leaving
 from .outgoing import Outgoing
 from .strategy import forwards, import_arguments, tail_calls
 
@@ -95,12 +96,15 @@ class InternalPatchPlanner:
         framed = [*marks.items(), *((at, jump.onward) for at, jump in jumps.items())]
         under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
         handing_over = self._handing_over([*forwarding, *under_frames])
+        wipes_first = plan_leaving(self._library, self._depths, protected)
 
         calls: dict[tuple[int, int], Stub | int] = {}
         for address, function in functions.items():
             for call in (call for call in function.calls if call.route != "pointer"):
                 route, site = self._route(call, address in self._wiping), call.address
                 stub = Stub(route, marks.get(site), site in handing_over, jumps.get(site))
+                if site in wipes_first:
+                    stub = stub._replace(leaving=wipes_first[site])
                 if site in streams:
                     stub = stub._replace(if_unbuffered=streams[site][1])
                 if stub != Stub(route) or isinstance(route, ToStandIn | ToCallerStack | ToSetjmp):

@@ -30,6 +30,7 @@ from .exits import Exits, plan_cleanups, plan_exits
 from .heap import wiping_functions
 from .internal_patches import InternalPatchPlanner, function_mark
 from .isolation import plan_isolation
+from .leaving import plan_frame_table, unwiped_waits
 from .linking import plan_group, plan_own_slots
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
 from .nesting import inner_frames_below, with_nested_calls
@@ -58,6 +59,7 @@ class Plan:
     usual_extra_stack: int  # on the paths that call no import with an allowance above the slack
     notes: tuple[str, ...]
     releases: ReleasePlan
+    unwiped_waits: tuple[str, ...]  # why a call may keep its stack while it waits
 
 
 def make_plan(library: AnalysedLibrary) -> Plan:
@@ -92,6 +94,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
     additions = replace(additions, own_slots=own_slots, frameless_calls=_frameless_calls(library, depths))
+    additions = replace(additions, frame_table=plan_frame_table(library, depths, additions))
     releases = releases.beside(inner.detours)
     additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites, release_wipes=releases.wipes)
     if (settings.isolation or additions.heap_functions) and not can_import(image):
@@ -124,6 +127,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
             f"an exception does not wipe as it leaves {problem}: its unwind rules are unusual" for problem in problems
         )
         + describe_staying(inner.callbacks.staying),
+        unwiped_waits=tuple(unwiped_waits(library, protected)),
     )
 
 

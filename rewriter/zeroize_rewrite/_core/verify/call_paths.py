@@ -55,6 +55,8 @@ def call_paths(manifest: Manifest) -> Iterator[CallPath]:
     own_slots = dict(manifest.own_slots.targets)
     for offset, stub in manifest.stubs:  # native tests run those that lead to the heap's stand-ins
         name, route = f"the stub at {code + offset:#x}", stub.route
+        if stub.leaving:  # leaving.py runs these
+            continue
         if isinstance(route, ToFunction):
             yield CallPath(name, code + offset, BASE + route.target, stub.mark, stub.jump)
         elif isinstance(route, ThroughSlot):

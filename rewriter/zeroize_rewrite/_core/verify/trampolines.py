@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import MARK_STACK
 from zeroize_analysis.workers import Workers, ahead
 from zeroize_analysis.x86_64.decode import Decoder, operation
-from zeroize_patches.specs import Exit, PointerJump, RspWrite, Trampoline, WrapStrategy
+from zeroize_patches.specs import Exit, PointerJump, RspWrite, Stub, Trampoline, WrapStrategy
 from zeroize_patches.x86_64 import memory
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.processor import AVX, AVX512, SSE2
@@ -19,7 +19,7 @@ from zeroize_patches.x86_64.wiping.trampolines import frame_size, wipe_length
 from zeroize_rewrite._core.manifest import Manifest
 from zeroize_rewrite._progress import SILENT, Progress
 
-from . import inner_paths, unbelieved_marks
+from . import inner_paths, leaving, unbelieved_marks
 from .accounts.whole_file import account_for_bytes
 from .bookkeeping import bookkeeping_runs
 from .breach import BreachError, blaming
@@ -105,6 +105,7 @@ class _Schedule:
         yield from self._path_runs()
         yield from self._detour_runs()
         yield from bookkeeping_runs(self._hardened, self._manifest)
+        yield from self._leaving_runs()
         yield from partial_runs(self._hardened, self._manifest)
         yield from release_runs(self._hardened, self._manifest)
 
@@ -252,6 +253,22 @@ class _Schedule:
             yield partial(unbelieved_marks.as_call, path=path, mark=mark, inside=inside, returns=returns), full
         if not path.takes_rbp:
             yield partial(unbelieved_marks.as_jump, path=path, mark=mark), full
+
+    def _leaving_runs(self) -> Iterator[tuple[str, Run]]:
+        host = self._host(WrapStrategy.TRACKED_FRAME)
+        fixed = self._manifest.frame_table.fixed_frames if self._manifest.frame_table else ()
+        hosts = [*filter(None, [host]), *[(at, entry) for at, entry in self._entries if entry.real in fixed][:1]]
+
+        def hosted(start: int, stub: Stub, level: int, others: Others, address: int, entry: Trampoline) -> None:
+            trial = self._trial(level, entry, others=others)
+            leaving.as_last_jump(trial, start, stub)
+            trial.run(address, stub.mark.reserve if stub.mark else 0)
+
+        stubs = [(self._manifest.code + at, stub) for at, stub in self._manifest.stubs if stub.leaving]
+        for (start, stub), (address, entry) in product(stubs, hosts):
+            if leaving.is_emulated(stub) and not entry.isolated and (entry.strategy in _TRACKED or not stub.mark):
+                for level, others in zip(LEVELS, (Others.NONE, Others.OPEN, Others.NONE), strict=True):
+                    yield f"the stub at {start:#x}", partial(hosted, start, stub, level, others, address, entry)
 
     def _detour_runs(self) -> Iterator[tuple[str, Run]]:
         host, settings = self._host(*_TRACKED), self._settings

@@ -281,6 +281,8 @@ def _why_not(stub: Stub) -> str | None:
         return "that wipe the heap"
     if isinstance(stub.route, ToCallerStack | ToSetjmp):
         return "that leave a private stack"
+    if stub.leaving:
+        return "that wipe before the library waits or leaves"
     if stub.if_unbuffered:
         return "that look at a stream"
     if stub.hands_over:

@@ -1,4 +1,4 @@
-#include "process/unwind_rules.h"
+#include "unwind_rules/unwind_rules.h"
 
 #include <stdbool.h>
 #include <stddef.h>

@@ -1,0 +1,15 @@
+// What x86_64/wiping/leaving.py calls before the library waits or leaves.
+#pragma once
+
+#include <stdint.h>
+
+// A frame, as it is at a call. The return address lies just below `rsp`.
+struct place {
+    uintptr_t rsp, rbp;
+};
+
+// The lowest address that the call which is running at `place` may have used, or 0 if that stack must be left alone.
+uintptr_t floor_of_call(const struct place *place);
+
+// The same before a longjmp to `buffer`. Moves `place` up past the frames that end with it, and counts them out.
+uintptr_t leave_frames(struct place *place, const uintptr_t *buffer);

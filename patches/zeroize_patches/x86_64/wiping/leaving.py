@@ -1,0 +1,244 @@
+"""Wipes before the library waits, or leaves by another way than a return.
+
+No hint is believed here. runtime/leaving walks the running call's own frames, and each of those tells its floor.
+"""
+
+import struct
+from collections.abc import Sequence
+
+from zeroize_patches.specs import Additions, FrameRow, FrameTable, Leaving, Settings
+from zeroize_patches.x86_64.abi import ARGUMENTS
+from zeroize_patches.x86_64.memory import HAS_COROUTINES_AT
+from zeroize_patches.x86_64.processor import AVX
+from zeroize_patches.x86_64.system import saving
+
+from . import frames, tripwire
+from .hints import GRANULE, index, table
+from .marks import raise_words
+from .registers import clear_x87, high_vectors
+
+# What the wipe itself takes below the library's rsp. runtime/leaving/open_call.c counts on 640 below its argument.
+OWN_STACK = 736
+_KEPT = (*ARGUMENTS, "rax")
+_FLAG_BITS = 3  # of a row
+_ERASE_ROUND = 64  # by less than this, `erase` goes too far
+_BELOW_SAVED = 4  # words that `erase` and its caller push
+# A stream's next byte and the end of its buffer, in the FILE of glibc and of musl.
+_NEXT_BYTE, _BUFFER_END = 8, 16
+
+
+def _label(spec: Leaving) -> str:
+    if spec.is_early:
+        return _wipe_label(ends_frames=False)
+    return f"before_{'longjmp' if spec.ends_frames else 'getc' if spec.reads_buffer else 'leaving'}_{spec.arguments}"
+
+
+def before_mark(spec: Leaving | None) -> str:
+    """A mark may make an inner frame, which would take in old bytes."""
+    return f"call @{_label(spec)}" if spec and not spec.ends_frames else ""
+
+
+def after_mark(spec: Leaving | None) -> str:
+    """A longjmp ends that frame too. rsp is then as at a call from the first frame that lives on."""
+    return f"call @{_label(spec)}" if spec and spec.ends_frames else ""
+
+
+def routines(additions: Additions) -> str:
+    specs, settings = sorted({stub.leaving for stub in additions.stubs if stub.leaving}), additions.settings
+    if not specs:
+        return ""
+    wipes = (_wipe(ends_frames) for ends_frames in sorted({spec.ends_frames for spec in specs}))
+    helpers = _clear_every_vector(settings), _erase_below(settings), _for_the_walk(settings)
+    clearings = (_clearing(spec, settings) for spec in specs if not spec.is_early)
+    return "\n".join([*clearings, *wipes, *helpers, ".embed leaving"])
+
+
+def _wipe_label(ends_frames: bool) -> str:
+    return "wipe_left_frames" if ends_frames else "wipe_dead_stack"
+
+
+def _clearing(spec: Leaving, settings: Settings) -> str:
+    name, unused = _label(spec), ["rax", *ARGUMENTS[spec.arguments :], "r10", "r11"]
+    if spec.ends_frames:  # longjmp loads these too. The walk needs rbp.
+        unused += ["rbx", "r12", "r13", "r14", "r15"]
+    buffered = f"""
+        mov rax, qword ptr [rdi + {_NEXT_BYTE}]
+        cmp rax, qword ptr [rdi + {_BUFFER_END}]
+        jae @{name}.empty
+        ret
+    {name}.empty:
+    """
+    general = "\n".join(f"xor {each}, {each}" for each in unused) if "general" in settings.clear else ""
+    return f"""
+    .routine {name}
+        {buffered if spec.reads_buffer else ""}
+        {general}
+        call @clear_every_vector
+        jmp @{_wipe_label(spec.ends_frames)}
+    """
+
+
+def _clear_every_vector(settings: Settings) -> str:
+    clears = "vector" in settings.clear
+    numbers = range(16) if clears else ()
+    apx = "cmp byte ptr [rip + @has_apx], 0\nje @clear_every_vector.no_apx\ncall @clear_apx\nclear_every_vector.no_apx:"
+    return "\n".join(
+        [
+            ".routine clear_every_vector",
+            "cmp dword ptr [rip + @level], 0\njne @clear_every_vector.known\ncall @detect\nclear_every_vector.known:",
+            clear_x87() if clears else "",
+            f"cmp dword ptr [rip + @level], {AVX}\njb @clear_every_vector.sse\nje @clear_every_vector.avx",
+            apx if "general" in settings.clear else "",
+            high_vectors() if clears else "",
+            "clear_every_vector.avx:",
+            *(f"vpxor xmm{n}, xmm{n}, xmm{n}" for n in numbers),
+            "ret\nclear_every_vector.sse:",
+            *(f"xorps xmm{n}, xmm{n}" for n in numbers),
+            "ret",
+        ]
+    )
+
+
+def _wipe(ends_frames: bool) -> str:
+    """The stub's return address is at rsp, and the library's above that."""
+    name, (push, pop) = _wipe_label(ends_frames), saving(*_KEPT)
+    depth = 8 + 8 * len(_KEPT)
+    raising = f"""
+        pop rdx
+        .outermost
+        pop rbp
+        sub rdx, rsp
+        sub rdx, {depth + 8}
+        {raise_words(name, len(_KEPT) + 1)}
+        .saved rip, -8
+    """
+    zeros = (f"mov qword ptr [rsp - {8 * n}], 0" for n in range(1, len(_KEPT) + _BELOW_SAVED + 1))
+    newline = "\n"
+    return f"""
+    .routine {name}
+        {push}
+        lea rax, [rsp + {depth + 8}]
+        push rbp
+        .cfa rsp, {depth + 8}
+        push rax                        ; these two are a `struct place`
+        .cfa rsp, {depth + 16}
+        mov rsi, rdi
+        mov rdi, rsp
+        call @{"leave_frames" if ends_frames else "floor_of_call"}
+        mov r11, rax
+        {raising if ends_frames else "add rsp, 16"}
+        .cfa rsp, {depth}
+        call @erase_below
+        {pop}
+        xor r10d, r10d
+        xor r11d, r11d
+        {newline.join(zeros)}
+        ret
+    """
+
+
+def _erase_below(settings: Settings) -> str:
+    """Zeroes the stack down to the floor in r11, if there is one, and what signals have left below it.
+
+    An untouched tripwire stays, so that the call's own wipe is as short as ever. The words between are zeroed,
+    since the rest of a signal's frame may lie there when its register area lies above the floor.
+    """
+    overhang = tripwire.overhang(settings)
+    around_tripwire = f"""
+        cmp byte ptr [rip + @tripwire_enabled], 1
+        jne @erase_below.signalled
+        {tripwire.check()}
+        jne @erase_below.signalled
+        lea rax, [r11 + {_ERASE_ROUND}]
+        call @erase
+        mov ecx, {(_ERASE_ROUND + tripwire.OFFSETS[0]) // 8}
+        sub r11, {overhang}
+        jmp @erase_below.next
+    erase_below.word:
+        mov qword ptr [rax], 0
+    erase_below.next:
+        cmp rax, r11
+        jbe @erase_below.done
+        sub rax, 8
+        sub ecx, 1
+        jne @erase_below.word
+        mov ecx, {tripwire.SPACING // 8}
+        jmp @erase_below.next
+    erase_below.signalled:
+    """
+    return f"""
+    .routine erase_below
+        .clobbers rax, rcx, r10, r11
+        test r11, r11
+        je @erase_below.done
+        {around_tripwire if settings.uses_tripwire and overhang <= tripwire.SPAN else ""}
+        mov rax, r11
+        jmp @erase_with_margin
+    erase_below.done:
+        ret
+    """
+
+
+def _for_the_walk(settings: Settings) -> str:
+    """What the C calls. `floor_of_frame` finds what `release` would, and leaves the call counted."""
+    return f"""
+    .routine floor_of_frame
+        .clobbers caller_saved
+        mov r11, qword ptr [rdi - {frames.FLOOR}]
+        mov r10, qword ptr [rdi - {frames.STAMP}]
+        {table("r8", settings)}
+        btr r10, {frames.GUEST_BIT}
+        jb @floor_of_frame.trail
+    floor_of_frame.granule:
+        {index("r9d", "edi")}
+        mov ecx, edi
+        sub ecx, dword ptr [r8 + r9*8]  ; how far below rdi the floor lies
+        js @floor_of_frame.trail
+        cmp ecx, edi
+        je @floor_of_frame.trail
+        neg rcx
+        add rcx, rdi
+        cmp rcx, r11
+        cmovb r11, rcx
+        and rdi, {-GRANULE}
+        cmp rcx, rdi
+        lea rdi, [rdi - 1]
+        jb @floor_of_frame.granule
+    floor_of_frame.trail:
+        call @follow_trail
+        mov rax, r11
+        ret
+
+    .routine count_frame_out
+        push rbp
+        .cfa rsp, 16
+        .saved rbp, -16
+        mov rbp, rdi
+        call @release
+        pop rbp
+        .cfa rsp, 8
+        .same rbp
+        ret
+
+    .routine has_coroutines_below
+        .clobbers rax
+        {table("rax", settings)}
+        sub rax, {-HAS_COROUTINES_AT}
+        ret
+    """
+
+
+def frame_table(spec: FrameTable, fixed: Sequence[tuple[str, int]]) -> str:
+    """Goes last, where the other members of a group find it.
+
+    `fixed` has the return address of each fixed frame, in order, and the depth below its caller that it wipes.
+    """
+    rows = [f".offsets {spec.base:#x}, {row.start:#x}.exact\n{_facts(row)}" for row in sorted(spec.rows)]
+    rows += [f".offsets {spec.base + 1:#x}, {back}\n{_facts(FrameRow(0, depth))}" for back, depth in fixed]
+    places = "frame_table, image_end, unwind_index, tracked_frames, frameless_code, frame_rows, frame_table"
+    return "\n".join([".align 4\nframe_rows:", *rows, f"frame_table:\n.offsets {spec.base:#x}, {places}"])
+
+
+def _facts(row: FrameRow) -> str:
+    facts = row.depth << _FLAG_BITS | row.is_lost << 2 | row.may_resume << 1 | row.is_below_rsp
+    return f".data {struct.pack('<I', facts).hex()}"

@@ -1,0 +1,120 @@
+"""Decides which calls wipe before they wait or leave, and what that wipe must know of the frames above them."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from zeroize_analysis.facts import CallSite, Function
+from zeroize_analysis.program.reach import call_order
+from zeroize_patches.specs import Additions, FrameRow, FrameTable, Leaving, WrapStrategy
+from zeroize_patches.x86_64.abi import ARGUMENTS
+from zeroize_patches.x86_64.wiping.leaving import OWN_STACK
+
+from zeroize_rewrite._reports.text import some
+
+from .analysed import AnalysedLibrary
+from .depths import Depths
+from .layouts import Layouts
+from .leaving_imports import BYTE_READS, LEAVING, LONGJMPS, SELDOM_WAITS, WAITS
+
+# After a call to one of these, other code may resume a frame, or read it as a longjmp passes.
+_SAVES_PLACE = re.compile(r"setjmp|(get|swap)context|vfork|_pthread_cleanup_push")
+_MOST_NAMED = 5
+
+
+def _obstacle(library: AnalysedLibrary) -> str | None:
+    if library.budget.room is not None and library.budget.room < OWN_STACK:
+        return f"--extra-stack {library.options.extra_stack} has no room to find its frames"
+    # No walk can tell where such a stack ends.
+    return f"the file has {library.stack_switch}" if library.stack_switch else None
+
+
+def plan_leaving(library: AnalysedLibrary, depths: Depths, functions: Collection[Function]) -> dict[int, Leaving]:
+    """By call site."""
+    if _obstacle(library):
+        return {}
+    calls = [call for function in functions for call in function.calls if call.route != "pointer"]
+    calls = [call for call in calls if not library.room.moves_call(call.address)]
+    waiters = {at for at in _waiters(library) if not depths.passing[at].needs_r10}
+    early = (call for call in calls if not call.is_tail and not waiters.isdisjoint(call.functions))
+    found = {call.address: Leaving(len(ARGUMENTS), is_early=True) for call in early}
+    return found | {call.address: each for call in calls if (each := _before_import(library, call))}
+
+
+def _waiters(library: AnalysedLibrary) -> set[int]:
+    """The functions that wait themselves, or surely call one that does. In a program they may have an entry patch."""
+    found, waits = set[int](), WAITS - SELDOM_WAITS
+    for address in () if library.part else call_order(library.program):
+        calls = (call for call in library.program.functions[address].calls if call.route != "pointer")
+        if any(
+            waits.intersection(call.imports) or (call.on_every_path and found & {*call.functions}) for call in calls
+        ):
+            found.add(address)
+    return found
+
+
+def _before_import(library: AnalysedLibrary, call: CallSite) -> Leaving | None:
+    name = call.imports[0] if call.imports else ""
+    if name not in LEAVING:
+        return None
+    # Above an isolated call lies another stack, and above a program's boundary code that was not analysed.
+    knows_frames = not (library.options.isolate or library.options.isolate_heap or library.part)
+    return Leaving(LEAVING[name], name in LONGJMPS and knows_frames, name in BYTE_READS)
+
+
+def plan_frame_table(library: AnalysedLibrary, depths: Depths, additions: Additions) -> FrameTable | None:
+    if not additions.settings.group and not any(stub.leaving for stub in additions.stubs):
+        return None
+    rows: dict[int, FrameRow] = {}
+    for address, function in library.program.functions.items():
+        row = _row(library, depths, function) if address in library.leaving or function.lost else FrameRow(0)
+        sites = [address, *(call.address for call in function.calls if not call.is_tail)] if any(row) else []
+        records = map(library.frames.at, sites)
+        for start in {record.start for record in records if record}:  # a function's cold part has one of its own
+            rows[start] = FrameRow(start, *map(max, row[1:], rows.get(start, row)[1:]))  # type: ignore[arg-type]
+    fixed = (entry.real for entry in additions.trampolines if entry.strategy is WrapStrategy.FIXED_FRAME)
+    return FrameTable(library.image.start, tuple(rows.values()), tuple(at for at in fixed if at in library.leaving))
+
+
+def _row(library: AnalysedLibrary, depths: Depths, function: Function) -> FrameRow:
+    by_pointer = any(map(_SAVES_PLACE.search, library.program.escaping_imports))
+    may_resume = any(
+        any(map(_SAVES_PLACE.search, call.imports))
+        or any(depths.reach[callee].needs_caller for callee in call.functions)
+        or (call.is_open and by_pointer)
+        for call in function.calls
+    )
+    row = FrameRow(0, may_resume=may_resume, is_lost=bool(function.lost) or bool(_obstacle(library)))
+    if function.address not in depths.unframed:
+        return row
+    reserve = depths.reserves.functions[function.address]
+    if not function.marked_writes:
+        return row._replace(depth=reserve.size)
+    below = max((reserve.size - call.depth.fixed for call in function.calls if not call.depth.is_marked), default=0)
+    return row._replace(depth=max(below, reserve.below_marks), is_below_rsp=True)
+
+
+def unwiped_waits(library: AnalysedLibrary, protected: Collection[int]) -> Iterator[str]:
+    """Completes "a call may keep its stack while it waits or after it has left:"."""
+    program = library.program
+    functions = [program.functions[address] for address in sorted(library.leaving.intersection(protected))]
+    calls = [(function, call) for function in functions for call in function.calls]
+    if not any(name in LEAVING for _, call in calls for name in call.imports):
+        return
+    if obstacle := _obstacle(library):
+        yield obstacle
+        return
+    on_the_way = (
+        (function, call)
+        for function, call in calls
+        if not call.is_tail
+        and (not library.leaving.isdisjoint(call.functions) or any(name in LEAVING for name in call.imports))
+    )
+    layouts = Layouts(library)
+    unwalkable = {
+        program.name(function.address)
+        for function, call in on_the_way
+        if library.frames.at(call.address) is None
+        or (function.marked_writes and layouts.at(call.address + call.size - 1) is None)
+    }
+    if unwalkable:
+        yield f"the unwind rules of {some(sorted(unwalkable), _MOST_NAMED)} are missing or unusual"

@@ -1,0 +1,69 @@
+"""Runs a stub that wipes before the library waits or leaves, as the last jump of an entry point's function.
+
+The walk through the library's own frames is left to native tests: here those frames have neither code nor tables.
+"""
+
+from zeroize_analysis.x86_64.decode import NAMES, RAX, RBP, RDI, RSP
+from zeroize_patches.specs import Stub, ThroughSlot, ToFunction
+from zeroize_patches.x86_64.abi import ARGUMENTS
+
+from .breach import BreachError
+from .trampoline_emulator import BASE, CALLER, FOREIGN, STACK_TOP
+from .trial import BEFORE, SCRATCH_NUMBERS, SECRET, SECRET_WORD, Trial, expect
+from .vector_model import VectorState
+
+_ARGUMENT = STACK_TOP + 0x8000  # zeros, which are an empty stream and a jmp_buf that leads nowhere near
+
+
+def is_emulated(stub: Stub) -> bool:
+    """The others go on to leave a frameless function or a private stack."""
+    return type(stub.route) in (ThroughSlot, ToFunction) and not stub.jump and not stub.hands_over
+
+
+def as_last_jump(trial: Trial, start: int, stub: Stub) -> None:
+    emulator, spec, route = trial.emulator, stub.leaving, stub.route
+    assert spec is not None and isinstance(route, ThroughSlot | ToFunction)
+    arguments = {NAMES.index(name): _ARGUMENT + n for n, name in enumerate(ARGUMENTS[: spec.arguments])}
+    arguments |= {RAX: 8} if spec.is_early else {}
+    target = BASE + route.target if isinstance(route, ToFunction) else BASE + route.plt if route.plt else FOREIGN
+
+    def jump() -> None:
+        if isinstance(route, ThroughSlot):
+            emulator.memory.set_word(BASE + route.slot, FOREIGN)
+        emulator.memory.write(arguments.get(RDI, _ARGUMENT), bytes(64))
+        emulator.set_general(dict.fromkeys(SCRATCH_NUMBERS, SECRET_WORD) | arguments)
+        emulator.registers = VectorState.filled(SECRET, emulator.level)
+        emulator.on_arrival = arrive
+        emulator.go(BASE + start)
+
+    def arrive(at: int) -> None:
+        expect(at, target)
+        general = emulator.general()
+        _check_registers(trial, arguments, spec.is_early)
+        low = trial.deepest
+        below = emulator.memory.read(low, general[RSP] - low)  # the tripwire may still be there
+        if bytes([SECRET]) * 4 in below and "stack" in trial.settings.clear:
+            raise BreachError("the stack is left dirty before the import")
+        trial.deepest = min(low, trial.body_rsp - (stub.mark.reserve if stub.mark else 0))
+        if not spec.ends_frames:
+            if general[RSP] != trial.body_rsp:
+                raise BreachError("it changes rsp")
+            trial.dirty(trial.deepest + 8, trial.body_rsp)
+            return trial.leave_body()
+        if (general[RSP], general[RBP], emulator.memory.word(general[RSP])) != (trial.top - 8, BEFORE[RBP], CALLER):
+            raise BreachError("the caller's frame is not as it was")
+        return emulator.finish()
+
+    trial.inside, trial.is_exact = jump, False
+
+
+def _check_registers(trial: Trial, arguments: dict[int, int], keeps_vectors: bool) -> None:
+    general, clear = trial.emulator.general(), trial.settings.clear
+    for number in SCRATCH_NUMBERS:
+        if number in arguments and general[number] != arguments[number]:
+            raise BreachError(f"the argument {NAMES[number]} is lost")
+        if general[number] == SECRET_WORD and "general" in clear:
+            raise BreachError(f"{NAMES[number]} is not cleared")
+    left = SECRET if keeps_vectors or "vector" not in clear else 0
+    if trial.emulator.registers != VectorState.filled(left, trial.emulator.level):
+        raise BreachError("a vector argument is lost" if left else "a vector, mask or x87 register is not cleared")

@@ -1,0 +1,69 @@
+"""A call wipes what it has used before it waits, or leaves by another way than a return."""
+
+import re
+
+import pytest
+from support.building import GCC, ROOT, Toolchain
+from support.running import run_both
+from zeroize_rewrite._core.plan.leaving_imports import LEAVING
+
+WAITS = """fixed_depth marks after_signal after_abandoned_call around_abandoned_call around_inner_call inner_call
+    below_alloca last_jump after_longjmp_inside context stream never_returns exit"""
+LEAVES = "longjmp_to_caller short_longjmp_to_caller longjmp_after_abandoned_call longjmp_that_comes_back"
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture
+def leaving(workshop, harden):
+    def leaving(scenario, toolchain=GCC, cpu=None, **options):
+        stock = workshop.library("leaving", toolchain)
+        hardened = harden(stock, **{"returns": "scalar", "isolate": False} | options)
+        runs = run_both(workshop.driver("leaving"), stock, hardened.path, scenario, cpu=cpu)
+        return [run.figures["secret"] for run in runs]
+
+    return leaving
+
+
+@pytest.mark.parametrize("scenario", [*WAITS.split(), *LEAVES.split()])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {},
+        {"distrust_hints": True},
+        pytest.param({"toolchain": Toolchain("clang", "lld", "-O2 -fno-plt")}, marks=SLOW),
+        pytest.param({"toolchain": Toolchain(flags="-O0 -fcf-protection")}, marks=SLOW),
+        pytest.param({"signals": "always"}, marks=SLOW),
+    ],
+    ids=["default", "distrust", "clang", "unoptimised", "always"],
+)
+def test_nothing_is_left_at_that_moment(leaving, scenario, how):
+    before, after = leaving(scenario, **how)
+    assert before > after == 0
+
+
+@pytest.mark.parametrize("scenario", ["longjmp_by_copy", "carved_coroutine"])
+def test_frames_that_are_still_needed_stay(leaving, scenario):
+    """The two runs behave alike, and the frames that are surely left go."""
+    before, after = leaving(scenario)
+    assert after < before or before == 0
+
+
+def test_an_entry_point_that_waits_for_ever_is_covered(workshop, harden):
+    report = harden(workshop.library("leaving"), returns="scalar", isolate=False).report
+    assert report.entry("serves_for_ever").grade == "assumed"
+    assert not report.weakened
+
+
+def test_a_file_without_unwind_tables_is_weakened_and_behaves_as_before(workshop, harden):
+    stock = workshop.library("leaving", Toolchain(flags="-O2 -fno-asynchronous-unwind-tables"))
+    hardened = harden(stock, returns="scalar", isolate=False)
+    run_both(workshop.driver("leaving"), stock, hardened.path, "marks", "longjmp_to_caller")
+    assert "the unwind rules of" in hardened.report.weakened[0]
+
+
+def test_run_knows_no_wait_that_a_hardened_file_does_not():
+    lists = (ROOT / "patches/zeroize_patches/runtime/process/exports.h").read_text()
+    waits = re.findall(r"#define (?:WAITS|VERSIONED_WAITS|STREAM_READS)\(X\)((?:.*\\\n)*.*)", lists)
+    counts = {name: int(count) for name, count in re.findall(r"X\((\w+), (\d)", "".join(waits))}
+    assert len(counts) > 70
+    assert {name: LEAVING.get(name) for name in counts} == counts
