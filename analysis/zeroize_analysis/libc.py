@@ -132,6 +132,7 @@ def symbol_of(name: str) -> str:
 # length goes on for the rest, as any long one does. More would not fit a small stack where a later glibc takes 1.4 KB.
 UNBUFFERED_PRINTF = 9856
 _TO_GIVEN_STREAM = frozenset(("fprintf", "vfprintf", "__fprintf_chk", "__vfprintf_chk"))
+_WIDE_TO_STREAM = ("wprintf", "vwprintf", "fwprintf", "vfwprintf")
 _TO_STREAM = _TO_GIVEN_STREAM | {"printf", "vprintf", "__printf_chk", "__vprintf_chk"}
 
 
@@ -143,6 +144,15 @@ def prints_to_first_argument(name: str) -> bool:
 def deepest(name: str, is_musl: bool) -> int:
     """What an import may take in a dependency that is not hardened, where nothing looks at its arguments."""
     return UNBUFFERED_PRINTF if symbol_of(name) in _TO_STREAM and not is_musl else allowance(name, is_musl)
+
+
+def may_pass_allowance(name: str) -> bool:
+    """Whether ordinary arguments can take it further than any allowance that fits a small stack.
+
+    Wide text for an unbuffered stream takes 35 KB up to glibc 2.36, and a long double up to 28 KB.
+    """
+    prints_long_double = name.endswith(_CONVERTING[Floats.LONG_DOUBLE]) and "printf" in name
+    return prints_long_double or name.strip("_").removesuffix("_chk") in _WIDE_TO_STREAM
 
 
 def rare_depth(name: str) -> int:

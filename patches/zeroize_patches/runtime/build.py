@@ -51,6 +51,7 @@ class Target(NamedTuple):
     uses: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     stack: int = _MOST_STACK
+    for_size: bool = False  # nearly every file gains it, and it seldom runs
 
     @property
     def sources(self) -> list[Path]:
@@ -79,6 +80,7 @@ def _zig(target: Target, scratch: Path, *arguments: str | Path) -> None:
 
 def _compile(target: Target, scratch: Path) -> Path:
     for_compiler, for_linker = (_EMBED, ()) if target.kind == "embedded" else _KINDS[target.kind]
+    for_compiler = (*for_compiler, "-Oz") if target.for_size else for_compiler
     objects = {source: scratch / f"{number}.o" for number, source in enumerate(target.sources)}
     for source, compiled in objects.items():
         _zig(target, scratch, *_COMPILE, *for_compiler, "-c", source.relative_to(SOURCES), "-o", compiled)

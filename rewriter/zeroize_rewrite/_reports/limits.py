@@ -14,6 +14,9 @@ def limits_of(reports: Sequence[Report]) -> list[str]:
         "some result registers are not cleared": any(entry.kept for entry in entries),
         "some calls hand over to code that is not wiped after": any(entry.hands_over for entry in entries),
         "code outside the boundary does not wipe": any(report.boundary and report.entries for report in reports),
+        "the C library may go deeper than is wiped": any(
+            each.may_be_passed for report in reports for each in report.allowances
+        ),
         "a call through a pointer may go deeper than is wiped": any(
             not each.library and each.size > each.wiped for report in reports for each in report.pointer_imports
         ),

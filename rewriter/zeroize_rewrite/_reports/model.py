@@ -70,6 +70,7 @@ class Allowance(msgspec.Struct, frozen=True):
     size: int
     source: str
     kind: AllowanceKind | None = None
+    may_be_passed: bool = False  # with some arguments it is known to take more than a small stack allows for
 
 
 class PointerImport(msgspec.Struct, frozen=True):

@@ -4,6 +4,7 @@ import pytest
 from support.building import tool
 from support.key_on_stack import assert_wiped, counter, library, outcome
 from zeroize_rewrite import rewrite, verify
+from zeroize_rewrite._reports.limits import limits_of
 
 _HEADERS = "".join(f"#include <{name}.h>\n" for name in ("dlfcn", "netdb", "stdarg", "stdio", "string"))
 _OPENED = 'FILE *file = fopen("/dev/null", "w"); setvbuf(file, 0, _IONBF, 0);'
@@ -92,3 +93,13 @@ def test_a_tls_descriptor_that_saves_the_registers_of_amx(workshop, tmp_path):
     before, after = both(workshop, tmp_path, source, tmp_path / "resolver.o", "-mtls-dialect=gnu2", "-Wl,-z,norelro")
     assert before[2] > 11008
     assert_wiped(before, after)
+
+
+@pytest.mark.parametrize(
+    ("call", "is_named"),
+    [('fwprintf(file, L"%ls", key)', True), ('fprintf(file, "%Lf", 1.0L)', True), ('fprintf(file, "%f", 1.0)', False)],
+)
+def test_the_verdict_names_a_path_that_no_small_stack_has_room_for(call, is_named, tmp_path):
+    source = f"#include <wchar.h>\nlong op(FILE *file, wchar_t *key) {{ return {call} + 1; }}"
+    report = rewrite(library(tmp_path, "deep", _HEADERS + source), dry_run=True)
+    assert ("the C library may go deeper than is wiped" in limits_of([report])) == is_named

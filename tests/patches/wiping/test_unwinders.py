@@ -1,9 +1,12 @@
 """An exception wipes under an unwinder that is loaded after the library, or that is private to some file."""
 
+import re
+
 import pytest
 from support.building import need, tool
 from support.key_on_stack import assert_wiped, counter, library, outcome
 from zeroize_rewrite import Options, rewrite
+from zeroize_rewrite._system.locate import locate
 
 # One entry point for each kind of landing pad: in a tracked frame, in a fixed one, and in a function without a frame.
 SOURCE = """
@@ -104,6 +107,14 @@ def test_a_library_that_throws_with_its_own_unwinder(workshop, tmp_path):
     module = library(tmp_path, "host", host, "-lcipher", compiler="g++")
     rewrite(stock, tmp_path / "hardened" / stock.name)
     assert_wiped(*with_each(workshop, (tmp_path, tmp_path / "hardened"), module))
+
+
+def test_a_private_copy_of_llvms_unwinder_is_named(folders, tmp_path):
+    """Debian has no static one to link, so the library only takes a message from the shared one."""
+    message = re.search(rb"libunwind: [ -!#-\[]+", locate("libunwind.so.1").read_bytes())[0].decode()
+    report = rewrite(library(tmp_path, "cipher", f'{SOURCE} const char message[] = "{message}";'), dry_run=True)
+    assert any("LLVM's unwinder" in text for text in report.weakened)
+    assert not rewrite(folders[0] / "libcipher.so", dry_run=True).weakened
 
 
 STATIC_PROGRAM = r"""

@@ -2,14 +2,14 @@
 #include "symbols/symbols.h"
 #include "unwinders.h"
 
-enum { LONGEST_NAME = 32, RAX = 0, RDX = 1 };
+enum { RAX = 0, RDX = 1 };
 
 #define DECLARE(name) extern void import_##name(void) __asm__("_Unwind_" #name) __attribute__((weak));
 EACH_FUNCTION(DECLARE)
 #pragma weak dl_iterate_phdr
 
-#define NAME(name) "_Unwind_" #name,
-static const char names[][LONGEST_NAME] = {EACH_FUNCTION(NAME)};
+#define NAME(name) "_Unwind_" #name "\0"
+static const char names[] = EACH_FUNCTION(NAME);
 
 struct search {
     struct passed_frame *frame;
@@ -48,8 +48,12 @@ static int take_exports(struct dl_phdr_info *file, size_t size, void *argument) 
         if (segment->p_type != PT_LOAD || search->caller - file->dlpi_addr - segment->p_vaddr >= segment->p_memsz)
             continue;
         struct symbol_table table = symbols_of(file);
-        for (int n = 0; n < UNWIND_FUNCTIONS; n++)
-            search->frame->functions[n] = (uintptr_t)find_address(&table, names[n]);
+        uintptr_t *function = search->frame->functions;
+        for (const char *name = names; *name;) {
+            *function++ = (uintptr_t)find_address(&table, name);
+            while (*name++) {
+            }
+        }
         return 1;
     }
     return 0;

@@ -59,7 +59,9 @@ class OutsideCode:
         ]
 
     def advice(self) -> Iterator[str]:
-        """Of the imports behind pointers that come from no dependency. The others make their library a gap."""
+        """Of the imports that come from no dependency. The others make their library a gap."""
+        if deep := [each.name for each in self.allowances.values() if each.may_be_passed]:
+            yield f"{', '.join(deep)} may take 35 KB of stack; allow that with `allowances.imports` in a --policy"
         if shallow := [each.name for each in self.pointer_imports if not each.library and each.size > each.wiped]:
             yield f"a call through a pointer wipes less stack than these imports are allowed: {', '.join(shallow)}"
 
@@ -69,7 +71,9 @@ class OutsideCode:
         if name == LAZY_BINDING:
             return Allowance(name, size, "the loader's resolver", "lazy binding")
         source = "policy" if name.startswith(_DECLARED) else self._library.allowances.describe(name)[1]
-        return Allowance(name, size, source, "policy" if source == "policy" else self._kind(name))
+        if source == "policy":
+            return Allowance(name, size, source, "policy")
+        return Allowance(name, size, source, self._kind(name), libc.may_pass_allowance(name))
 
     def _kind(self, name: str) -> AllowanceKind:
         if name.endswith((libc.NOT_ANALYSED, libc.NEVER_RETURNS)):

@@ -222,12 +222,19 @@ def _protected_heap(plan: Plan) -> Iterator[str]:
         yield "a waived entry point does not open the key, and faults if it reaches a protected block"
 
 
+def _hides_llvms_unwinder(image: Image) -> bool:
+    """Each of its fatal messages starts with its name."""
+    return b"libunwind: " in image.data and all(symbol.name != "_Unwind_RaiseException" for symbol in image.symbols)
+
+
 def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
     options, budget, reserves = library.options, library.budget, plan.depths.reserves
     yield from (f"--clear leaves {_PARTS[part]} as they are" for part in ALL_PARTS if part not in options.clear)
     yield from (f"a call keeps what it has used while it waits or leaves, since {why}" for why in plan.unwiped_waits)
     if options.signals == "ignore":
         yield "--signals ignore leaves a signal's copy of the registers on the stack"
+    if any(entry.unwinds for entry in plan.additions.trampolines) and _hides_llvms_unwinder(library.image):
+        yield "it has a private copy of LLVM's unwinder, and an exception that this throws passes without a wipe"
     if budget.room is None:
         return
     limit = f"--extra-stack {options.extra_stack}"
