@@ -31,8 +31,13 @@ class HardenedSet:
 
 def rewrite_command(stock: Path, folder: Path, options: Sequence[str] = (), by_release: bool = False) -> list[str]:
     outputs = ["-o", str(folder / stock.name), "--report", str(folder / REPORT)]
-    launcher = ["env", f"PYTHONPATH={_release_path()}"] if by_release else []
-    return [*launcher, sys.executable, "-m", "zeroize_rewrite", str(stock), *outputs, *options]
+    return [*command_line(RELEASE if by_release else None), str(stock), *outputs, *options]
+
+
+def command_line(commit: str | None) -> list[str]:
+    """Starts zeroize-rewrite as it was at that commit, or as it is."""
+    launcher = ["env", f"PYTHONPATH={_source_path(commit)}"] if commit else []
+    return [*launcher, sys.executable, "-m", "zeroize_rewrite"]
 
 
 def harden(stock: LibrarySet, options: Sequence[str] = (), by_release: bool = False) -> HardenedSet:
@@ -53,12 +58,12 @@ def harden(stock: LibrarySet, options: Sequence[str] = (), by_release: bool = Fa
     return HardenedSet(replace(stock, files=files), tuple(json.loads(f.with_name(REPORT).read_text()) for f in files))
 
 
-def _release_path() -> str:
+def _source_path(commit: str) -> str:
     def fill(folder: Path) -> None:
-        run("git", "archive", "-o", folder / "source.tar", RELEASE, cwd=CHECKOUT)
+        run("git", "archive", "-o", folder / "source.tar", commit, cwd=CHECKOUT)
         run("tar", "-xf", "source.tar", cwd=folder)
 
-    source = cached(f"source/{RELEASE}", fill)
+    source = cached(f"source/{commit}", fill)
     return ":".join(str(source / part) for part in ("analysis", "patches", "rewriter"))
 
 

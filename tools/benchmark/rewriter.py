@@ -17,9 +17,10 @@ from tools import markdown
 from tools.benchmark.generated import generated_library
 from tools.benchmark.variants import STOCKS
 from tools.cache import SHOWN_OUTPUT, ToolError, cached, fingerprint, progress
-from tools.harden import RELEASE, REPORT, WRITTEN, rewrite_command
+from tools.harden import RELEASE, REPORT, WRITTEN, command_line, rewrite_command
 
-SCALING = "scaling"
+SCALING, VERIFY = "scaling", "verify"
+VERIFY_RELEASE, VERIFY_GOAL = "ff46629", 0.5
 SMALL_FUNCTIONS, SCALE, SCALING_GOAL = 1000, 10, 12
 SAMPLE_SECONDS = 0.2
 MEGABYTE = 10**6
@@ -42,7 +43,7 @@ class ResourceGoals:
 
 
 GOALS = {"libsodium": ResourceGoals(1.5, 0.18), "libcrypto": ResourceGoals(0.4, 0.22, (0.4, 0.33, 0.8))}
-SUBJECTS = [*GOALS, SCALING]
+SUBJECTS = [*GOALS, SCALING, VERIFY]
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Usage:
 def render(subjects: Sequence[str], options: Sequence[str], with_cfgfast: bool) -> str:
     rows: list[Sequence[str]] = []
     for subject in subjects:
-        rows += _scaling_rows(options) if subject == SCALING else _library_rows(subject, options, with_cfgfast)
+        own_rows = {SCALING: _scaling_rows, VERIFY: _verify_rows}.get(subject)
+        rows += own_rows(options) if own_rows else _library_rows(subject, options, with_cfgfast)
     return markdown.table(("measure", "result", "goal"), rows)
 
 
@@ -95,6 +97,25 @@ def _scaling_rows(options: Sequence[str]) -> Iterator[Sequence[str]]:
         ("memory", large.megabytes / small.megabytes),
     ):
         yield f"generated, {SCALE} times as large: {measure}", f"{ratio:.1f} times", f"{SCALING_GOAL} times"
+
+
+def _verify_rows(options: Sequence[str]) -> Iterator[Sequence[str]]:
+    (file,), totals = STOCKS["libsodium"]().files, []
+    for commit, given in ((None, options), (VERIFY_RELEASE, ())):
+        progress(f"rewriting and verifying {file.name}")
+        with tempfile.TemporaryDirectory() as temporary:
+            folder, start = Path(temporary), command_line(commit)
+            steps = {"rewrite": [str(file), "-o", str(folder / file.name), *given]}
+            steps["verify"] = ["verify", str(file), str(folder / file.name)]
+            totals.append(0.0)
+            for step, words in steps.items():
+                usage = watch([*start, *words], folder)
+                if usage.exit_code:
+                    raise ToolError(f"{step} failed on {file}:\n{(folder / 'stderr').read_text()[-SHOWN_OUTPUT:]}")
+                totals[-1] += usage.cpu_seconds
+                yield f"libsodium: {step}{f' at {commit}' if commit else ''}", str(usage), ""
+    ratio = f"{totals[0] / totals[1]:.2f} times"
+    yield f"libsodium: CPU time of both against {VERIFY_RELEASE}", ratio, f"{VERIFY_GOAL} times"
 
 
 def _rewrite(file: Path, options: Sequence[str], by_release: bool = False) -> tuple[Usage, float]:

@@ -47,6 +47,7 @@ class System:
         self.heaps = {HEAP: memory.map(HEAP, HEAP_SIZE), ADDED_HEAP: memory.map(ADDED_HEAP, ADDED_HEAP_SIZE)}
         # The added code maps from a heap of its own, so that the library gets the addresses that the stock one does.
         self.for_added_code = False
+        self.log: list[tuple[int, ...]] | None = None  # of the system calls, if one is wanted
         self._placed: dict[tuple[int, int], Region] = {}
 
     def used(self, heap: int) -> bytes:
@@ -79,6 +80,8 @@ class System:
         """A system call. An error is negative."""
         first, second, third, fourth = arguments[:4]
         self.state.system_calls += 1
+        if self.log is not None:
+            self.log.append((number, *arguments))
         if number == calls.MPROTECT:
             self.memory.protect(first, second, third)
         if number in _SUCCEED:

@@ -229,6 +229,7 @@ class _ManifestRecord:
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
     frame_table: FrameTable | None = None
     own_slot_rows: int | None = None
+    frameless_calls: tuple[tuple[int, int], ...] = ()
     bookkeeping: Bookkeeping | None = None
     version: Literal[3] = 3
 

@@ -50,7 +50,7 @@ class Change(NamedTuple):
 
 
 class Bookkeeping(NamedTuple):
-    """Offsets: of the routines that keep hints and trail, the code that tracked frames return to, and the hints."""
+    """Offsets of the routines that keep the hints and the trail, and of the code and variables that they look at."""
 
     count_call: int
     release: int
@@ -62,7 +62,10 @@ class Bookkeeping(NamedTuple):
     is_in_frameless: int
     tracked_frames: int
     frameless_code: int
+    detours: int
+    detours_end: int
     hints: int
+    peer_0: int
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,7 @@ class Manifest:
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
     frame_table: FrameTable | None = None
     own_slot_rows: int | None = None  # the offset of their table, with the slot, trampoline and function of each
+    frameless_calls: tuple[tuple[int, int], ...] = ()
     bookkeeping: Bookkeeping | None = None  # None if it is outdated
     outside_code: int | None = None  # where the added code starts that counts as outside the file
     # Why the file should be hardened again. Its added code keeps to another protocol, and is not emulated or proved.
@@ -121,6 +125,7 @@ class Manifest:
             hooks=self.hooks,
             own_slots=self.own_slots,
             frame_table=self.frame_table,
+            frameless_calls=self.frameless_calls,
             release_wipes=self.release_wipes,
             partial=self.partial
             and PartialBoundary(tuple(each.patch for each in self.entry_patches), self.partial.inside),

@@ -107,7 +107,9 @@ def _partial_places(additions: Additions, places: Mapping[str, int]) -> PartialP
 def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int], added: AddedBytes) -> Manifest:
     additions = plan.additions
     doors = {door.target: editor.address(door_label(door.target)) for door in additions.doors}
-    hints = memory.addresses(editor.data_address)["hints"] - editor.code_address
+    offsets = {name: at - editor.code_address for name, at in memory.addresses(editor.data_address).items()} | {
+        **places
+    }
     changed = {at: edit.content for at, edit in editor.edits.queued.items()}
     return Manifest(
         stock_sha256=hashlib.sha256(image.data).hexdigest(),
@@ -130,7 +132,8 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         bare_targets=additions.bare_targets,
         hooks=additions.hooks,
         own_slot_rows=places.get("own_slots"),
-        bookkeeping=Bookkeeping._make([*(places[name] for name in Bookkeeping._fields[:-1]), hints]),
+        bookkeeping=Bookkeeping(*(offsets[name] for name in Bookkeeping._fields)),
+        frameless_calls=additions.frameless_calls,
         own_slots=additions.own_slots,
         frame_table=additions.frame_table,
         release_wipes=additions.release_wipes,

@@ -44,6 +44,7 @@ class CallPath:
     takes_rbp: bool = False
     # Set where the entry point's own frame serves as the inner frame, so that the registers come back cleared.
     clearing: Clearing | None = None
+    serves_members: bool = False  # other members of its group may take it too
 
     @property
     def shape(self) -> object:
@@ -81,6 +82,7 @@ def call_paths(manifest: Manifest) -> Iterator[CallPath]:
             mark = inner_mark(entry) if entry.inside_call is InsideCall.MARK else None
             name, clearing = f"a call from inside to {entry.real:#x}", entry.clearing
             path = CallPath(name, code + offset, BASE + entry.real, mark, keeps_r11=False)
+            path = replace(path, serves_members=not entry.is_frameless)
             yield replace(path, clearing=clearing) if entry.serves_as_inner_frame else path
     starts = {place.address: code + place.start for place in manifest.moved}
     for moved in manifest.additions.steps:

@@ -11,9 +11,10 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import RSP, Decoder, Operation, operation
+from zeroize_patches.specs import Settings
 from zeroize_patches.x86_64 import domains
 from zeroize_patches.x86_64.abi import PAGE, RED_ZONE
-from zeroize_patches.x86_64.memory import HINT_BITS, IS_FULL_AT
+from zeroize_patches.x86_64.memory import HINT_BITS, IS_FULL_AT, TABLES_END
 from zeroize_patches.x86_64.wiping.hints import GRANULE
 
 from zeroize_rewrite._core.emulate.cpu import BREAKPOINT, GENERAL, MODELLED, RIP, TRAP, Cpu
@@ -28,9 +29,12 @@ from .vector_model import Stores, VectorState
 BASE = 0x7F00_0000_0000
 CALLER = 0x5500_0000_0000  # the return address
 FOREIGN = CALLER + 16  # a function outside the library
+# Where each other member of a group seems to lie: a return address is in it if it is above one of these, by up to 64.
+MEMBERS, MEMBER_SIZE = range(CALLER + 256, CALLER + PAGE, 256), 64
 STACK_TOP = 0x7FFF_0000_0000
 KEY = 3
 KEY_BITS = 3 << 2 * KEY
+_TO_LEADER = 1 << 32
 _STACK_SIZE = 1 << 26
 _STACK_BOTTOM = STACK_TOP - _STACK_SIZE
 _ABOVE = 32 * PAGE  # for the most stack arguments that a policy can declare
@@ -82,7 +86,7 @@ class TrampolineEmulator(Cpu):
         # Told the whole address, when the processor comes to the library's own code or leaves the library.
         self.on_arrival: Callable[[int], None] = lambda address: None
         self.on_first_store: Callable[[], None] | None = None
-        self.has_key = False
+        self.has_key, self._to_shared_hints = False, 0
         self._start, self._code = start, code
         self._runs: dict[int, tuple[list[Operation | Stores | Instruction], int]] = {}
         self._stops: dict[int, int] = {}
@@ -106,8 +110,18 @@ class TrampolineEmulator(Cpu):
             self.memory.write(BASE + variables["domain"] + field, struct.pack("<I", value))
         self.has_key = True
 
+    def join_group(self, variables: dict[str, int], settings: Settings) -> None:
+        """As the library's constructor does where all the members are loaded."""
+        for number, start in enumerate(MEMBERS[: settings.group.peers if settings.group else 0]):
+            self.memory.write(BASE + variables[f"peer_{number}"], struct.pack("<QQ", start + MEMBER_SIZE, MEMBER_SIZE))
+        if settings.follows_leader:
+            self._to_shared_hints = _TO_LEADER
+            self.memory.set_word(BASE + variables["to_shared_hints"], _TO_LEADER)
+            self.memory.map((BASE + variables["clock"] + _TO_LEADER) & -PAGE, TABLES_END + 2 * PAGE)
+
     def open_calls(self, hints: int, others: Others) -> None:
         """Forgets what earlier runs left open. Each other call owns one granule of the stack."""
+        hints += self._to_shared_hints
         self.memory.set_word(BASE + hints + IS_FULL_AT, others is Others.OPEN_WITH_FULL_TRAIL)
         self.memory.write(BASE + hints + 8 * (_STACK_BOTTOM // GRANULE % (1 << HINT_BITS)), _hints(others))
 

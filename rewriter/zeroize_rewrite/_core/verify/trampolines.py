@@ -25,11 +25,12 @@ from .bookkeeping import bookkeeping_runs
 from .breach import BreachError, blaming
 from .call_paths import CallPath, call_paths
 from .isolated_trial import trial_of
+from .lookups import lookup_runs
 from .partial_boundary import partial_runs
 from .release_wipes import release_runs
 from .representatives import Representatives
 from .speculation import check_fences
-from .trampoline_emulator import Others, TrampolineEmulator, added_code
+from .trampoline_emulator import BASE, MEMBER_SIZE, MEMBERS, Others, TrampolineEmulator, added_code
 from .trial import Trial
 
 LEVELS = {SSE2: "SSE2", AVX: "AVX", AVX512: "AVX-512"}
@@ -106,6 +107,7 @@ class _Schedule:
         yield from self._detour_runs()
         yield from bookkeeping_runs(self._hardened, self._manifest)
         yield from self._leaving_runs()
+        yield from lookup_runs(self._hardened, self._manifest, partial(self._emulator, AVX))
         yield from partial_runs(self._hardened, self._manifest)
         yield from release_runs(self._hardened, self._manifest)
 
@@ -119,6 +121,7 @@ class _Schedule:
         emulator = TrampolineEmulator(self._hardened, manifest.code, self._code, level)
         if level == AVX512 and self._settings.isolation:
             emulator.give_key(memory.addresses(manifest.data))
+        emulator.join_group(memory.addresses(manifest.data), self._settings)
         for body, real in manifest.bodies.items():
             emulator.stop_at(body, real)
         for previous, place in pairwise([None, *manifest.moved]):
@@ -228,20 +231,28 @@ class _Schedule:
             reserves += [path.jump.exit.reserve, path.jump.onward.reserve] if path.jump else []
             trial.run(address, sum(reserves))
 
-        def alone(path: CallPath) -> None:
-            inner_paths.without_frame(self._emulator(AVX), self._settings, path, self._inside)
+        def alone(path: CallPath, caller: int) -> None:
+            inner_paths.without_frame(self._emulator(AVX), self._settings, path, caller)
 
         for path in self._representatives.call_paths(self._paths):
-            if host and host[1].reserve >= _ROOM and not path.jump:
-                yield from ((path.name, partial(hosted, each, path, *host)) for each in self._uses(path, host[1]))
-            yield path.name, partial(alone, path)
+            for name, caller in self._callers(path):
+                if host and host[1].reserve >= _ROOM and not path.jump:
+                    yield from ((name, partial(hosted, use, path, *host)) for use in self._uses(path, host[1], caller))
+                yield name, partial(alone, path, caller)
             may_be_last = (path.hands_over or path.site) and not path.takes_rbp
             if forwarding and may_be_last and not path.jump and not path.mark:
                 yield path.name, partial(self._last_jump, AVX, *forwarding, path)
 
-    def _uses(self, path: CallPath, host: Trampoline) -> Iterator[_Use]:
+    def _callers(self, path: CallPath) -> Iterator[tuple[str, int]]:
+        """Return addresses, from the library's base: its own, and the first and the last in each other member."""
+        yield path.name, self._inside
+        group = self._settings.group
+        for start in MEMBERS[: group.peers if group and path.serves_members else 0]:
+            yield from ((f"{path.name}, from a member of its group", start + at - BASE) for at in (1, MEMBER_SIZE))
+
+    def _uses(self, path: CallPath, host: Trampoline, inside: int) -> Iterator[_Use]:
         """Gives each use that a function below a tracked frame can make of the path."""
-        mark, inside = path.mark, self._inside
+        mark = path.mark
         makes_frame = mark is not None and mark.copied is not None and not path.hands_over
         if not (makes_frame and self._settings.distrusts_hints):
             for others in (Others.NONE, Others.OPEN) if mark else (Others.NONE,):
@@ -251,6 +262,10 @@ class _Schedule:
         full = Others.OPEN_WITH_FULL_TRAIL
         for returns in (True, False):
             yield partial(unbelieved_marks.as_call, path=path, mark=mark, inside=inside, returns=returns), full
+        if inside != self._inside:
+            return
+        for _, end in () if self._settings.is_partial else self._manifest.frameless_calls[:1]:
+            yield partial(unbelieved_marks.as_call, path=path, mark=mark, inside=end, returns=True), Others.OPEN
         if not path.takes_rbp:
             yield partial(unbelieved_marks.as_jump, path=path, mark=mark), full
 

@@ -1,4 +1,4 @@
-"""Runs a mark while two calls are open and the trail is full, so that it must wipe for itself."""
+"""Runs a mark that must wipe for itself, since two calls are open and the trail is full or its caller frameless."""
 
 from zeroize_analysis.facts import MARK_STACK
 from zeroize_analysis.x86_64.decode import RBP, RSP

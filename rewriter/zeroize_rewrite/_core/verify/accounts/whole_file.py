@@ -22,6 +22,7 @@ from .copies import check_copies
 from .headers import check_headers, table_address
 from .ledger import Ledger
 from .loader_tables import LoaderTables
+from .own_slots import check_own_slots
 from .switches import check_switches
 
 
@@ -54,6 +55,7 @@ def _account(stock: Image, hardened: Image, manifest: Manifest) -> None:
         if changes_digest(changes) != manifest.added.changes_sha256:
             raise BreachError("its branches, pointers and exports are not those that the manifest lists")
         check_copies(stock, hardened, manifest)
+        check_own_slots(stock, hardened, manifest)
         _check_added(hardened, manifest, ledger)
     if code_digest(hardened, stock.code_ranges, {}) != manifest.code_sha256:
         raise BreachError("the library's code has changed since it was hardened")

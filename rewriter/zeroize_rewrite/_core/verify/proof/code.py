@@ -188,6 +188,15 @@ class AddedCode:
         if found.name != "call" and found.target is not None and found.target in self:
             yield found.target
 
+    def reached_from(self, start: int, known: Collection[int] = ()) -> dict[int, set[int]]:
+        """Each instruction that is not `known`, with its successors."""
+        graph, pending = dict[int, set[int]](), [start]
+        while pending:
+            if (address := pending.pop()) not in graph and address not in known:
+                graph[address] = {*self.successors(address)}
+                pending += graph[address]
+        return graph
+
     def cycle_at(self, address: int) -> Cycle | None:
         if address not in self._searched:
             self._search(address)
@@ -195,12 +204,8 @@ class AddedCode:
 
     def _search(self, start: int) -> None:
         """A loop within a loop gets no header, so a path that goes round it runs into the limit on steps."""
-        graph, pending = dict[int, set[int]](), [start]
-        while pending:
-            if (address := pending.pop()) not in self._searched:
-                self._searched.add(address)
-                graph[address] = {*self.successors(address)}
-                pending += graph[address]
+        graph = self.reached_from(start, self._searched)
+        self._searched.update(graph)
         for body in cycles(graph):
             for header in sorted(body):
                 if not cycles({address: graph[address] for address in body - {header}}):

@@ -34,7 +34,7 @@ from .code import AddedCode, Decoded, Mem, Number, Reg
 from .paths import Explorer
 from .semantics import Semantics
 from .shapes import LENGTH, RESERVE, Instance, Length, ShapeReader
-from .terms import TRUE, Sum, at_least, unknown
+from .terms import FALSE, TRUE, Sum, at_least, either, unknown
 from .theorems import Destination, Theorems
 from .world import LINKAGE, World
 
@@ -156,7 +156,8 @@ class _Prover:
             if entry.inside_call is InsideCall.MARK
             else None
         )
-        self._theorems.call_path(start, destination, mark, parameters[RESERVE], self._world.is_from_inside)
+        caller = either(self._world.is_from_inside, FALSE if entry.is_frameless else self._world.is_from_member)
+        self._theorems.call_path(start, destination, mark, parameters[RESERVE], caller)
 
     def _stubs(self) -> Iterator[_Obligation]:
         for offset, stub in self._manifest.stubs:

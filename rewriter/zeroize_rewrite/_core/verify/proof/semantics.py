@@ -8,7 +8,7 @@ from zeroize_rewrite._core.verify.breach import BreachError
 
 from .bookkeeping import Floors
 from .code import Argument, Decoded, Mem, Number, Place, Reg
-from .state import BASE, LANE, RAX, RBP, RBX, RCX, RDX, RED_ZONE, RSP, Flags, SymbolicState, in_library
+from .state import BASE, HIGHEST_ADDRESS, LANE, RAX, RBP, RBX, RCX, RDX, RED_ZONE, RSP, Flags, SymbolicState, in_library
 from .terms import (
     FALSE,
     ZERO,
@@ -40,6 +40,11 @@ _XORS = ("xorps", "pxor", "pxord", "pxorq")
 _OPPOSITES = {"ne": "e", "ae": "b", "a": "be", "ge": "l", "g": "le", "ns": "s"}
 
 
+def peer_word(number: int) -> Sum:
+    """Each member has two: its end and its size."""
+    return unknown(("a word of the peers", number), 0, HIGHEST_ADDRESS)
+
+
 def register_area(state: SymbolicState) -> Sum:
     if state.processor.has_amx:
         return Sum(AREA_WITH_TILES)
@@ -61,6 +66,7 @@ class Semantics:
         self.parameters: Mapping[str, Sum] = {}
         self.names: Mapping[Sum, Sum] = {}  # unknowns that stand for a value once a register gets it
         self.floors = Floors()
+        self.peers = range(0)  # the words that say where the other members of a group lie
 
     def perform(self, state: SymbolicState, found: Decoded) -> None:
         """Any but a branch."""
@@ -152,6 +158,8 @@ class Semantics:
                 return self.floors.own
             state.floors += (state.fresh(False),)
             return state.floors[-1]
+        if size == 8 and offset.constant in self.peers:
+            return peer_word(self.peers.index(offset.constant))
         if offset.constant in self._data:
             return self._variable(state, offset.constant, size)
         if self._image.is_constant(offset.constant) and offset.constant not in self._image.relocations:
@@ -175,7 +183,7 @@ class Semantics:
 
     def _variable(self, state: SymbolicState, address: int, size: int) -> Sum:
         self._variables.add(address + size)
-        if not self._data.start <= address <= self._table_start - size:
+        if not self._data.start <= address <= self._table_start - size or address & -8 in self.peers:
             raise BreachError("it writes outside the stack and its own variables")
         for start, length, value in state.variables:
             if start < address + size and address < start + length:

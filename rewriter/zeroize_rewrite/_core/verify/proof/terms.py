@@ -238,10 +238,10 @@ class Solver:
         question = f"(push){''.join(lines)}(assert (not {claim.text}))(check-sat)"
         for attempt, milliseconds in enumerate(_PATIENCE):
             if attempt or self._asked % _QUESTIONS_A_SOLVER == 0:
-                self._start(attempt)
+                self._start(attempt, milliseconds)
             self._asked += 1
             try:
-                answer = self._ask(f"(set-option :timeout {milliseconds}){question}")
+                answer = self._ask(question)
                 if answer == "unsat":
                     return frozenset(facts[int(name[1:])] for name in self._ask("(get-unsat-core)").strip("()").split())
             finally:
@@ -250,11 +250,12 @@ class Solver:
                 break
         return None
 
-    def _start(self, seed: int) -> None:
+    def _start(self, seed: int, milliseconds: int) -> None:
         options = (
             f"(set-option :rlimit {_EFFORT})(set-option :random-seed {seed})(set-option :produce-unsat-cores true)"
         )
-        self._ask(f"(reset){options}(set-logic QF_LIA)")
+        self._ask(f"(reset){options}(set-option :timeout {milliseconds})(set-logic QF_LIA)")
+        self._asked = -1 if seed else 0  # a retry has the solver to itself
 
     def _ask(self, script: str) -> str:
         return str(z3.Z3_eval_smtlib2_string(self._context.ref(), script)).strip()

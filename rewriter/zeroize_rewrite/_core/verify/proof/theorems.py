@@ -207,7 +207,7 @@ class Theorems:
         copied = 0 if is_frameless else entry.copied
         for state in self._starts(PROCESSORS, start, copied):
             if entry.inside_call is not InsideCall.WIPE:
-                state.assume(world.is_from_outside)
+                state.assume(world.is_from_outside, TRUE if is_frameless else negation(world.is_from_member))
             with _on(state.processor.name):
                 world.expect(state.processor, has_signals=False)
                 results = []

@@ -10,7 +10,7 @@ from zeroize_rewrite._core.verify.contracts import FLOOR
 
 from .bookkeeping import Floors
 from .paths import Explorer
-from .semantics import AREA_WITH_TILES, LARGEST_AREA, register_area
+from .semantics import AREA_WITH_TILES, LARGEST_AREA, peer_word, register_area
 from .state import BASE, HIGHEST_ADDRESS, RED_ZONE, RSP, Flags, ProcessorKind, SymbolicState, Write, secret_registers
 from .terms import (
     TRUE,
@@ -72,6 +72,9 @@ class World:
         # No call's floor and no signal frame lies lower.
         self.deepest = unknown("the deepest", _LOWEST_STACK + settings.handler_allowance, HIGHEST_ADDRESS)
         self.top = self.deepest  # the caller's rsp before its call
+        self._peers = settings.group.peers if settings.group else 0
+        first_peer = explorer.code.bookkeeping["peer_0"]
+        explorer.semantics.peers = range(first_peer, first_peer + 16 * self._peers, 8)
         self.given = TRUE  # of the parameters
 
     def use(self, parameters: Mapping[str, Sum], depth: Sum, given: Statement = TRUE) -> None:
@@ -95,6 +98,12 @@ class World:
     def is_from_inside(self) -> Statement:
         code = self.explorer.code
         return every(at_least(RETURN_ADDRESS, BASE + code.image.start + 1), at_least(BASE + code.end, RETURN_ADDRESS))
+
+    @property
+    def is_from_member(self) -> Statement:
+        """Of its group, wherever the constructor has said that those lie."""
+        ends_and_sizes = ((peer_word(2 * number), peer_word(2 * number + 1)) for number in range(self._peers))
+        return either(*(within(end - RETURN_ADDRESS, ZERO, size) for end, size in ends_and_sizes))
 
     @property
     def is_not_from_a_frame(self) -> Statement:

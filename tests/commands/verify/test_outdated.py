@@ -1,4 +1,4 @@
-"""Libraries that commit 6cc031e hardened, each in an archive with its stock file.
+"""Libraries that commit 6cc031e hardened in format 1 and ff46629 in format 2, each in an archive with its stock file.
 
 One is the sample depth.c after `--returns scalar`, and the other resizes.c with `--isolate --wipe-heap` as well.
 """
@@ -7,7 +7,9 @@ import tarfile
 
 import pytest
 from support.building import ROOT, tool
+from zeroize_analysis.elf.image import Image
 from zeroize_rewrite import InputError, Options, VerificationError, audit, rewrite, verify
+from zeroize_rewrite._core.manifest import read_manifest
 
 RELEASED = ROOT / "tests/released"
 
@@ -20,13 +22,18 @@ def unpack(archive_name, name, directory):
     return directory / "stock" / name, directory / "hardened" / name
 
 
+@pytest.fixture(params=["format-1", "format-2-pair"])
+def archive(request):
+    return request.param
+
+
 @pytest.fixture
-def pair(tmp_path):
-    return unpack("format-1.tar.xz", "libdepth.so", tmp_path)
+def pair(archive, tmp_path):
+    return unpack(f"{archive}.tar.xz", "libdepth.so", tmp_path)
 
 
-def test_one_with_a_private_stack_and_a_wiped_heap_passes_verify_and_audit(tmp_path):
-    stock, hardened = unpack("format-1-options.tar.xz", "libresizes.so", tmp_path)
+def test_one_with_a_private_stack_and_a_wiped_heap_passes_verify_and_audit(archive, tmp_path):
+    stock, hardened = unpack(f"{archive}-options.tar.xz", "libresizes.so", tmp_path)
     assert verify(stock, hardened).body("resize").calls > 0
     main = "char *resize(void); int main(void) { return *resize() != 10; }"
     tool("gcc", "-xc", "-", "-xnone", hardened, "-Wl,-z,now", "-o", tmp_path / "main", input=main)
@@ -45,6 +52,17 @@ def test_verify_still_notices_changed_code(pair):
     pair[1].write_bytes(data)
     with pytest.raises(VerificationError):
         verify(*pair)
+
+
+@pytest.mark.parametrize(("part", "complaint"), [("code", "added code has changed"), ("tables", "unwind tables have")])
+def test_verify_notices_changed_added_bytes_in_format_2(tmp_path, part, complaint):
+    stock, hardened = unpack("format-2-pair.tar.xz", "libdepth.so", tmp_path)
+    image = Image(hardened.read_bytes())
+    manifest, data = read_manifest(image), bytearray(image.data)
+    data[image.offset(manifest.code + 64 if part == "code" else manifest.added.unwind_index[0] - 16)] ^= 1
+    hardened.write_bytes(data)
+    with pytest.raises(VerificationError, match=complaint):
+        verify(stock, hardened)
 
 
 def test_audit_watches_it_and_advises_hardening_again(workshop, pair, monkeypatch):
