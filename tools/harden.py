@@ -10,6 +10,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from zeroize_rewrite._system.locate import locate
+
 from tools.cache import CHECKOUT, SHOWN_OUTPUT, ToolError, cached, fingerprint, run
 from tools.libraries import LibrarySet
 
@@ -56,6 +58,31 @@ def harden(stock: LibrarySet, options: Sequence[str] = (), by_release: bool = Fa
         for file in stock.files
     )
     return HardenedSet(replace(stock, files=files), tuple(json.loads(f.with_name(REPORT).read_text()) for f in files))
+
+
+def harden_together(sonames: Sequence[str]) -> Path:
+    """The folder that one command writes for these installed libraries."""
+
+    def fill(folder: Path) -> None:
+        command = [sys.executable, "-m", "zeroize_rewrite", *sonames, "-o", str(folder)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if not all((folder / soname).exists() for soname in sonames):
+            raise ToolError(f"zeroize-rewrite exited {done.returncode}:\n{done.stderr[-SHOWN_OUTPUT:]}")
+
+    return cached(f"hardened/together-{fingerprint([*map(locate, sonames), _rewriter_fingerprint()])}", fill)
+
+
+def copy_by_app(library: Path, options: Sequence[str] = ()) -> Path:
+    """The copy that `app` writes for a library."""
+
+    def fill(folder: Path) -> None:
+        command = [sys.executable, "-m", "zeroize_rewrite", "app", str(library), "-o", str(folder / "app"), *options]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if not (folder / "app/run").exists():
+            raise ToolError(f"zeroize-rewrite app exited {done.returncode}:\n{done.stderr[-SHOWN_OUTPUT:]}")
+
+    folder = cached(f"app/{library.name}-{fingerprint([library, _rewriter_fingerprint(), *options])}", fill)
+    return next(folder.glob(f"app/copies/*/root/{library.name.partition('.so')[0]}.so*"))
 
 
 def _source_path(commit: str) -> str:

@@ -20,6 +20,7 @@ Part = Literal["stack", "general", "vector", "flags"]
 ALL_PARTS: tuple[Part, ...] = ("stack", "general", "vector", "flags")
 # What a signal handler may use below the kernel's frame; it pushes some of the interrupted registers again.
 HANDLER_ALLOWANCE = 1024
+RUN_WIPES = "zeroize_rewrite_wipes_signal_frames"  # the promise of runtime/process/signals.c
 
 
 class WrapStrategy(Enum):
@@ -76,6 +77,7 @@ class Settings:
     is_partial: bool = False  # the boundary is a part of the file, so some of the file's own calls come from outside
     distrusts_hints: bool = False  # every call is a guest, and every mark wipes for itself
     group: Group | None = None
+    may_rely_on_run: bool = False  # for signals, in place of the tripwire
 
     @property
     def follows_leader(self) -> bool:
@@ -166,6 +168,7 @@ class Mark(NamedTuple):
     forwards: bool = False  # the inner frame is a forwarding one
     may_clobber_r10_r11: bool = False  # they hold nothing, so the usual case needs no stack
     is_counted: bool = True  # or else `copied` is the most that this caller passes, and may take in its variables
+    spares_members: bool = False  # it is skipped where the slot leads to a member of the group, which marks itself
 
 
 class Exit(NamedTuple):

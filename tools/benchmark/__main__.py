@@ -7,7 +7,7 @@ from pathlib import Path
 from tools.arguments import one_of, positive, split_rewriter_options
 from tools.benchmark import call_table, chart, rewriter
 from tools.benchmark.timing import measure
-from tools.benchmark.variants import CONTROL, KEYLESS, PEER, STOCKS, UNBLOCKED, VARIANTS, prepare
+from tools.benchmark.variants import CONTROL, KEYLESS, PEER, STOCKS, UNBLOCKED, UNDER_RUN, VARIANTS, prepare
 from tools.cache import CACHE, ToolError, progress
 from tools.harden import RELEASE
 
@@ -15,6 +15,7 @@ CALLS = f"""Time calls into stock and hardened libraries, in turns, and set the 
 {CONTROL} is a second stock copy and shows the noise. {KEYLESS} is --isolate in a process with no protection key left.
 {UNBLOCKED} has keys, and does not block signals.
 {RELEASE} is hardened by that commit of this project.
+{UNDER_RUN} is `app`'s copy. With it, the whole process preloads what `run` does, so every variant pays for the heap.
 {PEER} is libsodium rebuilt to wipe by itself, and gcc14 the same build without that.
 Words after `--` go to zeroize-rewrite. The subcommand `rewriter` measures the rewrite instead."""
 

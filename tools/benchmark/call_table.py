@@ -2,7 +2,7 @@
 
 from tools import markdown
 from tools.benchmark.timing import RowTiming
-from tools.benchmark.variants import DEFAULT, STOCK
+from tools.benchmark.variants import DEFAULT, STOCK, UNDER_RUN
 
 
 def render(library: str, timings: list[RowTiming], in_ticks: bool) -> str:
@@ -15,8 +15,9 @@ def _cells(library: str, timing: RowTiming, in_ticks: bool) -> dict[str, str]:
     for variant in timing.variants:
         if variant != STOCK:
             cells[variant] = f"{timing.ticks(variant):,.0f}" if in_ticks else f"{timing.overhead(variant):+.2%}"
-        if variant == DEFAULT:
-            cells["goal"] = "" if timing.row.goal is None else f"{timing.row.goal:+.1%}"
+        if variant in (DEFAULT, UNDER_RUN):
+            goal = timing.row.goal
+            cells[f"goal, {variant}"] = f"{goal[variant == UNDER_RUN]:+.1%}" if goal else ""
         if variant.startswith("isolate") and DEFAULT in timing.variants:
             cells[f"{variant}, ticks over default"] = f"{timing.added_ticks(variant, DEFAULT):+,.0f}"
     return cells

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 LENGTHS = {128: "128 B", 1024: "1 KiB", 16384: "16 KiB"}
-SODIUM_GOALS = {128: 0.15, 1024: 0.04, 16384: 0.004}
-CURVE_GOAL = 0.003
-MLKEM_GOAL = 0.015
-CIPHER_GOALS = {128: None, 1024: 0.12, 16384: 0.01}
-CRYPTO_LONG_GOAL, CRYPTO_SHORT_GOAL = 0.02, 0.10
+Goal = tuple[float, float]  # alone, and under `run`
+SODIUM_GOALS = {128: (0.12, 0.07), 1024: (0.035, 0.026), 16384: (0.004, 0.004)}
+CURVE_GOAL = 0.003, 0.003
+MLKEM_GOAL = 0.015, 0.015
+CIPHER_GOALS = {128: None, 1024: (0.12, 0.12), 16384: (0.01, 0.01)}
+CRYPTO_LONG_GOAL, CRYPTO_SHORT_GOAL, SETUP_GOAL = (0.02, 0.02), (0.09, 0.04), (0.15, 0.10)
 NID_ED25519 = 1087
 
 
@@ -17,7 +18,7 @@ NID_ED25519 = 1087
 class TableRow:
     operation: str
     length: int | None = None
-    goal: float | None = None
+    goal: Goal | None = None
 
     @property
     def label(self) -> str:
@@ -105,7 +106,7 @@ def libcrypto(call: LoadedCopy) -> list[TimedCall]:
     for name, getter in (("ChaCha20", "EVP_chacha20"), ("AES-256-CTR", "EVP_aes_256_ctr")):
         context = call("EVP_CIPHER_CTX_new")
         setup = (context, call(getter), 0, KEY, NONCE)
-        cases.append(TimedCall(TableRow(f"{name} init", goal=CRYPTO_SHORT_GOAL), "EVP_EncryptInit_ex", setup, 1))
+        cases.append(TimedCall(TableRow(f"{name} init", goal=SETUP_GOAL), "EVP_EncryptInit_ex", setup, 1))
         for length, goal in CIPHER_GOALS.items():
             cases.append(
                 TimedCall(TableRow(name, length, goal), "EVP_EncryptUpdate", (context, OUT, WRITTEN, TEXT, length), 1)

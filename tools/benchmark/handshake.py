@@ -18,12 +18,16 @@ from tools.benchmark import nginx
 from tools.benchmark.rewriter import Usage, watch
 from tools.benchmark.turns import Worker, piped, table, take_turns
 from tools.cache import ToolError, cached, fingerprint, progress, run
+from tools.harden import harden_together
 
 STOCK, HEAP_WIPE, LIBRARIES, RUN = "stock", "heap wipe alone", "hardened libraries alone", "`run`"
-GOALS = {HEAP_WIPE: 0.03, LIBRARIES: 0.04, RUN: 0.07}
+TWO_FILES = "two files from one command, without `run`"
+GOALS = {LIBRARIES: 0.03, RUN: 0.05, TWO_FILES: 0.06}
+NGINX_GOALS = {HEAP_WIPE: 0.03, RUN: 0.06}
 SECOND_RUN_GOAL = 0.03
 CONNECTIONS_A_TURN = 5
 _LEAVE_ALONE = "ZEROIZE_REWRITE_LEAVE_ALONE=1"  # or the variable would be put back
+_SIGNS = {"/root/libcrypto.so": (LIBRARIES, RUN), "/zeroize-wipe.so": (HEAP_WIPE, RUN), "/together-": (TWO_FILES,)}
 
 
 def build() -> list[Path]:
@@ -63,6 +67,7 @@ def launchers(folder: Path) -> dict[str, list[str | Path]]:
         HEAP_WIPE: [folder / "run", "env", "-u", "LD_AUDIT", _LEAVE_ALONE],
         LIBRARIES: [folder / "run", "env", "-u", "LD_PRELOAD", _LEAVE_ALONE],
         RUN: [folder / "run"],
+        TWO_FILES: ["env", f"LD_LIBRARY_PATH={harden_together(['libssl.so.3', 'libcrypto.so.3'])}"],
     }
 
 
@@ -73,14 +78,14 @@ def compare(
     goals: dict[str, float],
 ) -> str:
     variants = {name: partial(start, launcher) for name, launcher in launchers(folder).items()}
-    rounds = take_turns(variants, CONNECTIONS_A_TURN, processes, partial(_check_loaded, folder=folder))
+    rounds = take_turns(variants, CONNECTIONS_A_TURN, processes, _check_loaded)
     return table(rounds, list(variants), goals)
 
 
-def _check_loaded(name: str, pid: int, folder: Path) -> None:
-    maps, launcher = Path(f"/proc/{pid}/maps").read_text(), launchers(folder)[name]
-    for variable, sign in (("LD_AUDIT", "/root/libcrypto.so"), ("LD_PRELOAD", "/zeroize-wipe.so")):
-        if (sign in maps) != (bool(launcher) and variable not in launcher):
+def _check_loaded(name: str, pid: int) -> None:
+    maps = Path(f"/proc/{pid}/maps").read_text()
+    for sign, variants in _SIGNS.items():
+        if (sign in maps) != (name in variants):
             raise ToolError(f"{name}: it did not load what it should, so its time would mean nothing")
 
 
@@ -101,7 +106,7 @@ def main() -> int:
             runs = [] if arguments.folder else [harden(program, Path(temporary)) for _ in range(2)]
             folder, processes = (arguments.folder or Path(temporary, "app")).absolute(), arguments.processes
             print(compare(lambda launcher: piped([*launcher, program, *files]), folder, processes, GOALS), end="\n\n")
-            print(compare(lambda launcher: nginx.serving(launcher, *files), folder, processes, {}), end="\n\n")
+            print(compare(lambda launcher: nginx.serving(launcher, *files), folder, processes, NGINX_GOALS), end="\n\n")
     except (ToolError, OSError) as error:
         progress(str(error))
         return 1

@@ -1,7 +1,6 @@
 """Ticks of the time-stamp counter for each call, with every copy loaded in one process and timed in turns."""
 
 import ctypes
-import multiprocessing
 import os
 import random
 import statistics
@@ -10,10 +9,12 @@ from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import patch
 
 from tools.benchmark.cases import CASES, OUT, OUT_SIZE, LoadedCopy, TableRow, TimedCall
-from tools.benchmark.variants import KEYLESS, STOCK
+from tools.benchmark.variants import KEYLESS, STOCK, UNDER_RUN
 from tools.cache import ToolError, cached, fingerprint, run
 
 BATCH_TICKS = 50_000  # long against the counter's steps of some 30 ticks, short against the gap between interrupts
@@ -53,7 +54,7 @@ def measure(library: str, files: dict[str, Path], processes: int) -> list[RowTim
     )
     rounds: dict[TableRow, list[Round]] = defaultdict(list)
     for seed in range(processes):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with patch.dict(os.environ, _preloading(files)), ProcessPoolExecutor(1, get_context("spawn")) as pool:
             try:
                 measured = pool.submit(_measure_here, library, files, shim / "shim.so", seed).result()
             except BrokenProcessPool:
@@ -61,6 +62,13 @@ def measure(library: str, files: dict[str, Path], processes: int) -> list[RowTim
         for row, more in measured.items():
             rounds[row] += more
     return [RowTiming(*item) for item in rounds.items()]
+
+
+def _preloading(files: dict[str, Path]) -> dict[str, str]:
+    if UNDER_RUN not in files:
+        return {}
+    app = next(folder for folder in files[UNDER_RUN].parents if (folder / "app.json").exists())
+    return {"LD_PRELOAD": str(app / "loader/x86_64/zeroize-wipe.so")}
 
 
 def _measure_here(library: str, files: dict[str, Path], shim_file: Path, seed: int) -> dict[TableRow, list[Round]]:

@@ -7,10 +7,10 @@ from pathlib import Path
 from tools import libraries
 from tools.cache import cached, fingerprint, progress, run
 from tools.fetch import conda_packages
-from tools.harden import RELEASE, RefusedError, harden
+from tools.harden import RELEASE, RefusedError, copy_by_app, harden
 
 STOCK, CONTROL, DEFAULT, KEYLESS, PEER = "stock", "stock-again", "default", "isolate-no-keys", "gcc14-strub"
-UNBLOCKED = "isolate-no-system-calls"
+UNBLOCKED, UNDER_RUN = "isolate-no-system-calls", "under-run"
 
 STOCKS = {"libsodium": libraries.libsodium, "mlkem": libraries.mlkem, "libcrypto": libraries.libcrypto}
 OPTIONS = {
@@ -25,7 +25,7 @@ OPTIONS = {
     KEYLESS: ["--isolate"],  # loaded when the process has no protection key left
 }
 REBUILDS = {"gcc14": "-O2", PEER: "-O2 -fstrub=all -fzero-call-used-regs=all"}
-VARIANTS = [CONTROL, RELEASE, *OPTIONS, *REBUILDS]
+VARIANTS = [CONTROL, RELEASE, UNDER_RUN, *OPTIONS, *REBUILDS]
 
 
 def prepare(name: str, variants: Sequence[str], extra_options: Sequence[str]) -> dict[str, Path]:
@@ -37,6 +37,8 @@ def prepare(name: str, variants: Sequence[str], extra_options: Sequence[str]) ->
             files[variant] = _duplicate(stock.files[0])
         elif variant == RELEASE:
             (files[variant],) = harden(stock, by_release=True).library.files
+        elif variant == UNDER_RUN:
+            files[variant] = copy_by_app(stock.files[0], extra_options)
         elif variant in OPTIONS:
             try:
                 (file,) = harden(stock, [*OPTIONS[variant], *extra_options]).library.files

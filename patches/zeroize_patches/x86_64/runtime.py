@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from zeroize_patches.specs import (
+    RUN_WIPES,
     Additions,
     Detour,
     Exit,
@@ -85,6 +86,8 @@ def imports(additions: Additions) -> list[str]:
         names += isolation_parts.imports(additions, isolation)
     if (group := additions.settings.group) and group.anchor:
         names.append(group.anchor)
+    if additions.settings.may_rely_on_run:
+        names.append(RUN_WIPES)
     if additions.known_callers:
         names += known_callers.IMPORTS
     return list(dict.fromkeys(names))
@@ -228,7 +231,7 @@ def _shared(additions: Additions) -> Iterator[str]:
     yield from (hints.routines(), trail.routines(settings), frames.without_frame(settings), frames.release(settings))
     yield from (inner_frames.leaving(settings), inner_frames.hand_over(settings, additions.bare_targets))
     yield callers.is_in_frameless(additions.frameless_calls)
-    yield from (marks.sweep(settings), marks.move_rsp(), marks.mark(settings), callers.routines(settings))
+    yield from (marks.sweep(settings), marks.move_rsp(settings), marks.mark(settings), callers.routines(settings))
     yield frames.claim(settings) + tripwire.arm(settings)
     tracked = {registers.finish_label(entry.clearing) for entry in entries if entry.strategy.has_tracked_frame}
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}

@@ -11,6 +11,7 @@ from msgspec import structs
 from zeroize_rewrite._batch.allocators import is_for_allocator, wiping_allocators
 from zeroize_rewrite._batch.cache import file_digest
 from zeroize_rewrite._batch.dependencies import dependency_options, without_uncalled_gaps
+from zeroize_rewrite._batch.handlers import may_hide_handlers
 from zeroize_rewrite._batch.known_callers import Surroundings
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused, gaps_in, notes_on
 from zeroize_rewrite._batch.settings import Use
@@ -126,6 +127,7 @@ def _harden(
     pending = dict(zip(found.chosen, _options_of(found.chosen, request.options), strict=True))
     outcomes, stock_bytes = dict[Choice, Hardened[bytes] | Refused](), dict[Path, bytes]()
     surroundings = Surroundings(file for order in found.orders for file in order.files)
+    is_for_run = not any(map(may_hide_handlers, {file.path: file for o in found.orders for file in o.files}.values()))
     while pending:
         jobs = {}
         for choice, options in pending.items():
@@ -133,7 +135,7 @@ def _harden(
             if not is_hardened(path):
                 stock_bytes[path] = path.read_bytes()
                 digest, callers = hashlib.sha256(stock_bytes[path]).hexdigest(), surroundings.callers_of(choice.library)
-                jobs[choice] = Job(path, digest, choice.needs, options, callers=callers)
+                jobs[choice] = Job(path, digest, choice.needs, options, callers=callers, is_for_run=is_for_run)
         pending = {}
         for choice, outcome in zip(jobs, rewriter.harden(list(jobs.values())), strict=True):
             outcomes[choice] = outcome

@@ -64,7 +64,12 @@ def _engine_versions() -> Iterator[str]:
 
 
 def cache_key(
-    path: Path, needs: Needs, options: Options, membership: Membership | None, callers: KnownCallers | None
+    path: Path,
+    needs: Needs,
+    options: Options,
+    membership: Membership | None,
+    callers: KnownCallers | None,
+    is_for_run: bool,
 ) -> str | None:
     """Returns None if the inputs cannot all be named, since a header can include any file."""
     if options.headers:
@@ -81,6 +86,7 @@ def cache_key(
         membership and membership.key,
         _debug_digest(path),
         callers,
+        is_for_run,
         headers and [(each.name, file_digest(each)) for each in headers.files],
         integrity_sign(path, image),
     )

@@ -36,6 +36,7 @@ class Job:
     options: Options
     shown: Callable[[Path], str] = str  # the name by which the user knows this file or a dependency
     callers: KnownCallers | None = None
+    is_for_run: bool = False
     membership: Membership | None = None
 
 
@@ -103,7 +104,8 @@ class BatchRewriter(Generic[_Content]):
         from zeroize_rewrite._core.pipeline import prepare  # a run that finds all in the cache needs no engine
 
         context = (lambda path: job.needs), {job.path: job.membership} if job.membership else {}
-        (outcome,) = prepare([job.path], None, job.options, True, progress, (), processes, *context, job.callers)
+        process = job.callers, job.is_for_run
+        (outcome,) = prepare([job.path], None, job.options, True, progress, (), processes, *context, *process)
         rewritten = Rewritten(outcome.hardened.data, _without_paths(outcome.report, job))
         if self._uses_cache and isinstance(key, str) and key == _key(job):  # no input has changed meanwhile
             cache.store(key, rewritten)
@@ -120,7 +122,7 @@ def _in_groups(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _key(job: Job) -> str | None:
-    return cache.cache_key(job.path, job.needs, job.options, job.membership, job.callers)
+    return cache.cache_key(job.path, job.needs, job.options, job.membership, job.callers, job.is_for_run)
 
 
 def _without_paths(report: Report, job: Job) -> Report:

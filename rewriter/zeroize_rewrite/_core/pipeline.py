@@ -50,6 +50,7 @@ def prepare(
     needs_of: Callable[[Path], Needs | None] = lambda path: None,
     groups: Mapping[Path, Membership] | None = None,
     callers: KnownCallers | None = None,
+    is_for_run: bool = False,
 ) -> list[Outcome]:
     """`groups` is for a caller that hardens more files than these together."""
     paths = [locate(library) for library in libraries]
@@ -73,7 +74,7 @@ def prepare(
             context = needs_of(path), groups.get(path)
             analysed.append(analyse_library(path, image, options, beside, progress, processes, *context))
     check_user_names(analysed)
-    analysed = [dataclasses.replace(library, known_callers=callers) for library in analysed]
+    analysed = [dataclasses.replace(library, known_callers=callers, is_for_run=is_for_run) for library in analysed]
     outcomes = []
     for library, target, noted in zip(analysed, outputs, notes, strict=True):
         with translated(library.path):

@@ -110,6 +110,8 @@ static void leave_frames(struct call *call, uintptr_t target, const struct stack
 struct cleanup before_longjmp(struct call *call) {
     uintptr_t here = (uintptr_t)call, target = unmangle(((const uintptr_t *)call->arguments[0])[SAVED_RSP]);
     const struct stack *stack = stack_around(here);
+    if (thread.handlers) // not every such jump can be wiped
+        give_up_signal_frames();
     thread.handlers = 0;
     if (target == thread.place_rsp)
         thread.place_rsp = 0;

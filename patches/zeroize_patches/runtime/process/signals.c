@@ -21,8 +21,9 @@ _Static_assert(IS_REGISTER_AT(REG_RDI, CONTEXT_RDI) && IS_REGISTER_AT(REG_RAX, C
                "");
 
 enum { LARGEST_KERNEL_FRAME = 1 << 15, RESUME_FLAG = 1 << 16 }; // with AMX a frame takes 11 KiB
+enum { AREA_ALIGNMENT = 64, MAGIC_AT = 464 };                   // of the kernel's register area
 
-// Nonzero while every handler has a thunk, and every signal's frame has been wiped as its handler returned. A
+// Nonzero while every handler has a thunk, and each signal's frame and its handler's have been wiped on return. A
 // hardened library then needs no tripwire. Once it has fallen to 0 it stays there.
 EXPORTED uint32_t zeroize_rewrite_wipes_signal_frames;
 static bool has_given_up, has_set_id_thunk;
@@ -178,6 +179,13 @@ void enter_handler(struct handler_frame *frame) {
     thread.handlers++;
 }
 
+// A hardened call finds stacked signals by this number, which is about to be wiped with the kernel's frame. See
+// x86_64/wiping/signal_frames.py.
+__attribute__((noinline)) static void leave_kernel_s_magic(void) {
+    _Alignas(AREA_ALIGNMENT) volatile uint32_t line[AREA_ALIGNMENT / sizeof(uint32_t)];
+    line[MAGIC_AT % AREA_ALIGNMENT / sizeof *line] = FP_XSTATE_MAGIC1;
+}
+
 // Wipes the frames of a handler that has returned, and gives the address from which its own remain, or 0.
 uintptr_t leave_handler(const struct handler_frame *frame);
 uintptr_t leave_handler(const struct handler_frame *frame) {
@@ -189,5 +197,9 @@ uintptr_t leave_handler(const struct handler_frame *frame) {
     else if (frame->must_move && stack && interrupted.rsp == frame->rsp && is_within(stack, frame->rsp))
         rest = wipe_if_dead(&interrupted, stack);
     thread.handlers -= thread.handlers > 0;
+    if (!rest) { // the handler may have copied the interrupted registers
+        give_up_signal_frames();
+        leave_kernel_s_magic();
+    }
     return rest;
 }

@@ -187,7 +187,7 @@ def _lower_floor(settings: Settings) -> str:
         lea rax, [r11 + {FURTHEST}]
         cmp rax, rcx
         jl @lower_floor.refused
-        {_move_tripwire() if settings.uses_tripwire else ""}
+        {_move_tripwire(settings) if settings.uses_tripwire else ""}
         jmp @extend
     lower_floor.refused:
         stc
@@ -196,11 +196,21 @@ def _lower_floor(settings: Settings) -> str:
     """
 
 
-def _move_tripwire() -> str:
+def _step_without_tripwire() -> str:
+    return f"""
+        {tripwire.unless_run_wipes("rax", "lower_floor.wired")}
+        sub r11, {tripwire.SPACING // 2}
+        jmp @extend
+    lower_floor.wired:
+    """
+
+
+def _move_tripwire(settings: Settings) -> str:
     """Moves the tripwire from the floor in rcx to that in r11 or a little below, and gives the new floor in r11."""
     return f"""
         cmp byte ptr [rip + @tripwire_enabled], 1
         jne @extend
+        {_step_without_tripwire() if settings.may_rely_on_run else ""}
         lea rax, [rcx - {2 * tripwire.SPAN}]
         cmp r11, rax
         jae @lower_floor.near
@@ -220,12 +230,42 @@ def _move_tripwire() -> str:
     """
 
 
+def _return_if_covered(name: str, highest: int, pushed: int, settings: Settings) -> str:
+    """The usual case, with few registers to save. The first pushed word is a size, and any second one a new rsp.
+
+    It returns if the running call will wipe that much below it, and below rsp + `highest`.
+    """
+    push, pop = saving("rax", "rcx")
+    below_new_rsp = f"cmp qword ptr [rsp + 32], rcx\njb @{name}.unsure"
+    return f"""
+        {push}
+        lea eax, [rsp + 24]
+        {index("eax", "eax")}
+        {table("rcx", settings)}
+        mov rcx, qword ptr [rcx + rax*8]
+        test ecx, ecx
+        je @{name}.unsure
+        add rcx, qword ptr [rsp + 24]
+        lea rax, [rsp + {16 + highest}]
+        sub rax, rcx
+        cmp rax, {_QUICK_REACH}
+        jae @{name}.unsure
+        {below_new_rsp if pushed > 8 else ""}
+        {pop}
+        ret {pushed}
+        .cfa rsp, 24
+    {name}.unsure:
+        {pop}
+    """
+
+
 def sweep(settings: Settings) -> str:
     """`sweep` wipes unless the running call will, and `sweep_now` in any case."""
     push, pop = saving(*_SAVED)
     return f"""
     .routine sweep
         .clobbers nothing
+        {_return_if_covered("sweep", 16, 8, settings)}
         {push}
         lea r11, [rsp + {_DEPTH + 8}]
         sub r11, qword ptr [rsp + {_DEPTH}]
@@ -313,7 +353,7 @@ def raise_words(name: str, count: int) -> str:
     """
 
 
-def move_rsp() -> str:
+def move_rsp(settings: Settings) -> str:
     """Called by a detour before a write to rsp, with the new rsp and then the reserve below it pushed.
 
     Lowering is a mark. Raising is the last chance to wipe what no enclosing call knows of: it moves the detour's own
@@ -326,6 +366,7 @@ def move_rsp() -> str:
     .align 64
     .routine move_rsp
         .clobbers nothing
+        {_return_if_covered("move_rsp", 8 + DETOUR_BYTES, 16, settings)}
         {push}
         lea r11, {old}
         cmp r11, {new}

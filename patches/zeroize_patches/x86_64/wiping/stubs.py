@@ -107,6 +107,10 @@ def _stub_body(name: str, spec: Stub, expected: str | None, settings: Settings) 
     elif (direct := _direct_label(route)) and (mark or spec.jump):
         return before_branch(name, mark, spec.jump, direct, settings)
     then = f"{name}.onward"
+    if mark and mark.spares_members and isinstance(route, ThroughSlot):
+        others = callers.if_member("r10", _slot(route), then, settings, first=1)
+        first = f"{callers.in_peer('r10', _slot(route), 0)}\njae @{name}.rare"
+        return f"{first}\n{then}:\n{onward}\n{name}.rare:\n{others}\n{marking(mark, then)}"
     if mark and not spec.jump:  # the floor is usually low enough, so that case takes no branch
         return f"{_asking(mark)}\njb @{name}.rare\n{then}:\n{onward}\n{name}.rare:\n{unbelieved(mark, then)}"
     return f"{before_branch(name, mark, spec.jump, then, settings)}\n{then}:\n{onward}"

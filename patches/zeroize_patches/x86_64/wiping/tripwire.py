@@ -6,9 +6,10 @@ fall for a signal at the deepest point. A signal that they miss put those bytes 
 deeper than the register area leaves room for that, and such a call always wipes OVERHANG more.
 """
 
-from zeroize_patches.specs import Settings
+from zeroize_patches.specs import RUN_WIPES, Settings
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.processor import SIGNAL_CONTEXT
+from zeroize_patches.x86_64.system import saving
 
 SPACING = 384
 WORDS = 8
@@ -21,14 +22,31 @@ def overhang(settings: Settings) -> int:
     return SIGNAL_CONTEXT + settings.handler_allowance
 
 
+def unless_run_wipes(spare: str, then: str) -> str:
+    """Jumps unless the library that `run` preloads now wipes every signal's frame, so that no tripwire is needed.
+
+    That promise may be withdrawn during a call. Its tripwire is then found missing, as after a signal.
+    """
+    return f"""
+        mov {spare}, qword ptr [rip + @slot.{RUN_WIPES}]
+        test {spare}, {spare}
+        je @{then}
+        cmp dword ptr [{spare}], 0
+        je @{then}
+    """
+
+
 def arm(settings: Settings) -> str:
     """`arm` writes the tripwire below the floor in r11."""
     stores = "\n".join(f"mov qword ptr [r11 - {offset}], {PAINT}" for offset in OFFSETS)
+    push, pop = saving("rax")
+    under_run = f"{push}\n{unless_run_wipes('rax', 'arm.needed')}\n{pop}\nret\n.cfa rsp, 16\narm.needed:\n{pop}"
     return f"""
     .routine arm
         .clobbers nothing
         cmp byte ptr [rip + @tripwire_enabled], 1
         jne @arm.disabled
+        {under_run if settings.may_rely_on_run else ""}
         {stores if settings.uses_tripwire else ""}
     arm.done:
         ret

@@ -149,6 +149,14 @@ def signal_check(name: str, settings: Settings) -> tuple[str, str]:
     margin = "mov r11, rbp\nsub r11, rcx\ncall @below_signals\nmov rcx, rbp\nsub rcx, r11"
     if not settings.uses_tripwire:
         return scratch("rcx, r11", margin) if settings.signals == "always" else "", ""
+    by_tripwire = f"""
+        {tripwire.check()}
+        jne @{name}.signalled
+        {tripwire.erase()}
+        lea r8, [rcx - {RED_ZONE - 16}]
+        cmp r8d, dword ptr [rip + @shallow]
+        jg @{name}.deep
+    """
     usual = f"""
         .scratch rcx, r8, r10, r11
         mov r11, rbp
@@ -156,16 +164,13 @@ def signal_check(name: str, settings: Settings) -> tuple[str, str]:
         xor r10d, r10d
         cmp byte ptr [rip + @tripwire_enabled], 1
         jne @{name}.signalled
-        {tripwire.check()}
-        jne @{name}.signalled
-        {tripwire.erase()}
-        lea r8, [rcx - {RED_ZONE - 16}]
-        cmp r8d, dword ptr [rip + @shallow]
-        jg @{name}.deep
+        {tripwire.unless_run_wipes("r10", f"{name}.wired") if settings.may_rely_on_run else by_tripwire}
         .end_scratch
     """
+    without_run = f"{name}.wired:\n{by_tripwire}\njmp @{name}.sized"
     rare = f"""
-        .scratch rcx, r11
+        .scratch rcx, r8, r10, r11
+        {without_run if settings.may_rely_on_run else ""}
     {name}.deep:
         add rcx, {_overhang(settings)}
         jmp @{name}.sized

@@ -14,6 +14,7 @@ from zeroize_analysis.errors import CorruptError
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import R8, R9, R11, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP
 from zeroize_patches.x86_64.abi import PAGE
+from zeroize_patches.specs import RUN_WIPES
 
 from . import loader
 from .calls import EVENT_COST, GIVEN_BUDGET, Aftermath, ArgumentUse, Buffer, Registers, Run, TrialCall
@@ -176,8 +177,8 @@ class Machine:
         return first_stop
 
     def _imported(self, symbol: Symbol) -> int:
-        if symbol.name in ("__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregisterTMCloneTable"):
-            return 0  # weak hooks of the start-up code, which an ordinary process lacks
+        if symbol.name in ("__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregisterTMCloneTable", RUN_WIPES):
+            return 0  # weak symbols that an ordinary process lacks
         return self._import_addresses[symbol.name] + (_UNMAPPED if symbol.type == OBJECT else 0)
 
     def _content(self, region: Region) -> bytes:

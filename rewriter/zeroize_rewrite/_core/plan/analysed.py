@@ -58,6 +58,7 @@ class AnalysedLibrary:
     membership: Membership | None = None
     allocators: KnownAllocators = dataclasses.field(default_factory=KnownAllocators)
     known_callers: KnownCallers | None = None
+    is_for_run: bool = False  # it is meant for a process in which `run` sees every signal handler
 
     @cached_property
     def public(self) -> frozenset[int]:

@@ -234,7 +234,7 @@ def _check_protected_heap(library: AnalysedLibrary, entries: Sequence[EntryPoint
 
 def _settings(library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryPoint]) -> Settings:
     options = library.options
-    return Settings(
+    settings = Settings(
         signals=library.budget.signals,
         handler_allowance=library.handler_allowance,
         strategy=options.strategy,
@@ -248,3 +248,5 @@ def _settings(library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryP
         distrusts_hints=options.distrust_hints,
         group=plan_group(library, [entry.grade for entry in entries]),
     )
+    has_plain_frames = settings.uses_tripwire and not settings.isolation and not settings.is_partial
+    return replace(settings, may_rely_on_run=library.is_for_run and has_plain_frames and can_import(library.image))

@@ -13,6 +13,8 @@ from zeroize_analysis import libc
 from zeroize_analysis.facts import MARK_STACK, NOWHERE, CallSite, Depth, Function, Problem, Program
 from zeroize_analysis.program.reach import CALLBACK, Assumptions, Reach, call_order
 
+from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE
+
 from .budget import MOST_UNMARKED, Budget
 
 # What a path that ends in abort or a callback's exception may use without being reserved. An exception wipes more.
@@ -206,7 +208,8 @@ class _Planner:
             size = max([outside, *filter(None, sizes)])
             if (None in sizes or wants_frame or size > max(room, MARK_STACK)) and self.marking.on_call(call):
                 result.marked_calls.add(call.address)
-                return max(map(self.beside_mark, call.functions), default=MARK_STACK)
+                to_member = any(map(self.marking.is_of_group, call.imports))  # the mark is then skipped
+                return max(map(self.beside_mark, call.functions), default=MEMBER_ALLOWANCE if to_member else MARK_STACK)
             if None in sizes:
                 result.unbounded[caller.address] = Problem("recursion with no room for a mark", call.address)
             return size

@@ -24,6 +24,7 @@ from zeroize_rewrite._core.emulate.system import THREAD
 
 from . import vector_model
 from .breach import BreachError
+from .contracts import promise_slots
 from .vector_model import Stores, VectorState
 
 BASE = 0x7F00_0000_0000
@@ -95,6 +96,8 @@ class TrampolineEmulator(Cpu):
         for load in image.loads:
             content = image.read(load.address, load.file_size)
             self.memory.write(BASE + load.address, content if load.address >= start else TRAP * len(content))
+        for slot in promise_slots(image):  # as without `run`
+            self.memory.set_word(BASE + slot, 0)
         for address in _modelled_places(code):
             self.memory.write(BASE + address, TRAP)
         self.memory.map(STACK_TOP - _STACK_SIZE, _STACK_SIZE + _ABOVE)

@@ -1,6 +1,6 @@
 """What each instruction of the added code does. One that is not listed here fails the proof."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from zeroize_analysis.elf.image import Image
 
@@ -57,11 +57,12 @@ class Semantics:
     The stack holds the kernel's mark of a signal frame nowhere below `lowest_magic`, or nowhere at all if that is None.
     """
 
-    def __init__(self, image: Image, data: int) -> None:
+    def __init__(self, image: Image, data: int, promise_slots: Collection[int] = ()) -> None:
         segment = image.load_at(data)
         self._image, self._data = image, range(data, segment.address + segment.size if segment else data)
         self._variables: set[int] = set()
         self._table_start = self._data.stop
+        self._promise_slots = promise_slots
         self.lowest_magic: Sum | None = None
         self.parameters: Mapping[str, Sum] = {}
         self.names: Mapping[Sum, Sum] = {}  # unknowns that stand for a value once a register gets it
@@ -164,6 +165,8 @@ class Semantics:
             return self._variable(state, offset.constant, size)
         if self._image.is_constant(offset.constant) and offset.constant not in self._image.relocations:
             return Sum(int.from_bytes(self._image.read(offset.constant, size), "little"))
+        if offset.constant in self._promise_slots:  # the word that it points to is modelled in the slot itself
+            return ZERO if not state.processor.is_under_run else address if size == 8 else Sum(1)
         return unknown(("slot", offset.constant, size), 0, (1 << 8 * size) - 1)
 
     def store(self, state: SymbolicState, address: Sum, size: int, value: Sum) -> None:

@@ -42,6 +42,7 @@ class ProcessorKind(NamedTuple):
     is_valgrind: bool = False
     has_apx: bool = False
     has_amx: bool = False
+    is_under_run: bool = False  # which promises to wipe what a signal leaves
 
 
 class Write(NamedTuple):

@@ -26,7 +26,7 @@ from .state import (
     secret_registers,
 )
 from .terms import TRUE, WORD, ZERO, Statement, Sum, at_least, either, equal, every, negation, unknown, within
-from .world import LINKAGE, PROCESSORS, Returned, World
+from .world import LINKAGE, PROCESSORS, UNDER_RUN, Returned, World
 
 # What the code between two of the library's instructions may leave below their rsp. The library reserves it there.
 OWN_WORDS = 96
@@ -66,8 +66,12 @@ class Theorems:
         self._rounding = _WIDEST_STORES * max(settings.step, 16)
         if settings.speculative and settings.strategy == "unrolled" and settings.most_below is None:
             self._rounding += _BETWEEN_RUNGS
+        under_run = (UNDER_RUN,) if settings.may_rely_on_run else ()
+        self._processors, self._without_vectors = (*PROCESSORS, *under_run), (*_WITHOUT_VECTORS, *under_run)
         # What the added code's variables can hold: zeros, then whatever a proved path leaves there.
-        self._variables: dict[ProcessorKind, list[tuple[tuple[int, int, Sum], ...]]] = {p: [()] for p in PROCESSORS}
+        self._variables: dict[ProcessorKind, list[tuple[tuple[int, int, Sum], ...]]] = {
+            p: [()] for p in self._processors
+        }
         self._proved: set[Hashable] = set()
 
     def trampoline(self, start: int, entry: Trampoline, length: Sum, ending: Hashable) -> int:
@@ -95,7 +99,7 @@ class Theorems:
     ) -> None:
         """A call inside the library reaches its destination. With a mark, the stack that it needs will be wiped."""
         world, copied = self._world, mark.copied or 0 if mark else 0
-        for state in self._starts(_WITHOUT_VECTORS, start, copied):
+        for state in self._starts(self._without_vectors, start, copied):
             state.assume(caller, world.is_not_from_a_frame)
             with _on(state.processor.name):
                 world.expect(state.processor, has_signals=False)
@@ -111,7 +115,7 @@ class Theorems:
     def sweeping_return(self, start: int, reserve: Sum, sweeps: bool, caller: Statement) -> None:
         """A frameless function returns into the library, and wipes unless an enclosing call will."""
         world, top = self._world, self._world.top
-        for state in self._starts(_WITHOUT_VECTORS, start, 0):
+        for state in self._starts(self._without_vectors, start, 0):
             state.assume(caller)
             state.stack += (Write(top - reserve, top - 8, None, True),)
             with _on(state.processor.name):
@@ -126,7 +130,7 @@ class Theorems:
     def sweep_after_call(self, start: int, return_address: int, reserve: Sum, following: int) -> None:
         """A call that had no frame has returned here, or another path has joined."""
         world, rsp = self._world, self._world.top - 8
-        for state in self._starts(_WITHOUT_VECTORS, start, 0):
+        for state in self._starts(self._without_vectors, start, 0):
             state.stack += (Write(rsp - reserve, rsp, None, True), Write(rsp - 8, rsp, _BELOW_RSP))
             with _on(state.processor.name):
                 world.expect(state.processor, has_signals=True)
@@ -142,7 +146,7 @@ class Theorems:
     def rsp_write(self, start: int, moved: Decoded, reserve: Sum, following: int) -> None:
         """The detour does what the instruction did. Lowering rsp is a mark, and raising it wipes unless covered."""
         world, old = self._world, self._world.top - 8
-        for state in self._starts(_WITHOUT_VECTORS, start, 0):
+        for state in self._starts(self._without_vectors, start, 0):
             # The library's own rsp depends on these, so the detour may branch on them.
             state.general = [old if number == RSP else unknown(name) for number, name in enumerate(GENERAL)]
             semantics, expected, new = self._explorer.semantics, state.fork(), _NEW_RSP
@@ -205,7 +209,7 @@ class Theorems:
         world, top = self._world, self._world.top
         floor, is_frameless = top - LINKAGE - length, entry.is_frameless
         copied = 0 if is_frameless else entry.copied
-        for state in self._starts(PROCESSORS, start, copied):
+        for state in self._starts(self._processors, start, copied):
             if entry.inside_call is not InsideCall.WIPE:
                 state.assume(world.is_from_outside, TRUE if is_frameless else negation(world.is_from_member))
             with _on(state.processor.name):

@@ -37,6 +37,7 @@ PROCESSORS = (
     ProcessorKind("AVX-512 with APX and AMX", 64, has_apx=True, has_amx=True),
     ProcessorKind("Valgrind", 32, is_valgrind=True),
 )
+UNDER_RUN = ProcessorKind("AVX under run", 32, is_under_run=True)
 SCRATCH = (0, 1, 2, 6, 7, 8, 9, 10, 11)
 LINKAGE = 16  # the return address and rbp
 FRAME_SIZE = 48  # of a tracked frame
@@ -185,7 +186,7 @@ class World:
         self.expect(processor, has_signals=False, own_floor=floor)
         yield Circumstance("", state, floor - (self.signal_room(processor) if heeds_signals else 0), ZERO)
 
-        if heeds_signals and not processor.has_amx:
+        if heeds_signals and not processor.has_amx and not processor.is_under_run:
             self.expect(processor, has_signals=True, own_floor=floor)
             yield Circumstance(", after a signal", self._after_signal(returned), lowest, ZERO)
 
