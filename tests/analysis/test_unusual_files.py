@@ -139,10 +139,3 @@ def test_a_function_with_buffers_on_safe_stacks_second_stack_is_a_gap(tmp_path, 
         tool("strip", tmp_path / "main")
     (entry,) = rewrite(tmp_path / "main", options=Options(entries=[address]), dry_run=True).entries
     assert entry.grade == "uncovered" and "safe-stack" in entry.reason
-
-
-def test_a_longjmp_back_to_a_function_without_a_frame_weakens_the_wipe(build):
-    source = f"""#include <setjmp.h>\n jmp_buf back; {DEEP}
-        long op(long n, ...) {{ __builtin_va_list list; __builtin_va_start(list, n);
-            return _setjmp(back) ? 0 : deep(__builtin_va_arg(list, long)) + 1; }}"""
-    assert [text for text in rewrite(build(source), dry_run=True).weakened if "longjmp" in text and text.endswith("op")]

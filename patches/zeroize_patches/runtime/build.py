@@ -80,10 +80,11 @@ def _zig(target: Target, scratch: Path, *arguments: str | Path) -> None:
 
 def _compile(target: Target, scratch: Path) -> Path:
     for_compiler, for_linker = (_EMBED, ()) if target.kind == "embedded" else _KINDS[target.kind]
-    for_compiler = (*for_compiler, "-Oz") if target.for_size else for_compiler
     objects = {source: scratch / f"{number}.o" for number, source in enumerate(target.sources)}
     for source, compiled in objects.items():
-        _zig(target, scratch, *_COMPILE, *for_compiler, "-c", source.relative_to(SOURCES), "-o", compiled)
+        # A shared folder must come out alike in each target, since one file may embed several.
+        small = ["-Oz"] if target.for_size and source.parent.name == target.name else []
+        _zig(target, scratch, *_COMPILE, *for_compiler, *small, "-c", source.relative_to(SOURCES), "-o", compiled)
     result = scratch / target.name
     if target.kind == "embedded":
         named = [f"{source.relative_to(SOURCES)}={compiled}" for source, compiled in objects.items()]

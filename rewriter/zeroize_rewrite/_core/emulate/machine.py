@@ -13,8 +13,8 @@ from zeroize_analysis.elf.structures import OBJECT, Symbol, align_up
 from zeroize_analysis.errors import CorruptError
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import R8, R9, R11, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP
-from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.specs import RUN_WIPES
+from zeroize_patches.x86_64.abi import PAGE
 
 from . import loader
 from .calls import EVENT_COST, GIVEN_BUDGET, Aftermath, ArgumentUse, Buffer, Registers, Run, TrialCall

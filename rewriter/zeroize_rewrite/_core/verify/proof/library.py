@@ -26,8 +26,8 @@ from zeroize_patches.specs import (
 )
 
 from zeroize_rewrite._core.manifest import Manifest
-from zeroize_rewrite._core.verify.contracts import promise_slots
 from zeroize_rewrite._core.verify.breach import BreachError, blaming
+from zeroize_rewrite._core.verify.contracts import promise_slots
 from zeroize_rewrite._progress import SILENT, Progress
 from zeroize_rewrite._reports.model import Proof
 
