@@ -86,7 +86,7 @@ def test_every_result_arrives_and_no_key_stays(seed, tmp_path):
 def test_the_verdict_still_names_kept_registers(stock, capsys):
     app(build(stock, "main", f"{KEY} int main(void) {{ set_key(context, key); }}", "-lt"))
     verdict, *rest = capsys.readouterr().out.splitlines()
-    assert "result registers are not cleared for every caller" in verdict
+    assert "result registers are not cleared" in verdict
     assert any("except after a call that was seen not to read them" in line for line in rest)
 
 

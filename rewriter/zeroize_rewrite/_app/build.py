@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,8 +23,9 @@ from zeroize_rewrite._reports.app import AppRecord, LibraryCopy
 from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.documents import render
 from zeroize_rewrite._reports.envelope import tool_version
+from zeroize_rewrite._reports.limits import limits_of
 from zeroize_rewrite._reports.model import Report
-from zeroize_rewrite._reports.text import printable_path
+from zeroize_rewrite._reports.text import counted, printable_path
 
 from .files import find_file, find_path
 from .folder import COPIES, REPORTS, check_folder, copy_path, mirror_height, write_folder
@@ -113,10 +114,21 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
         left_stock=left_stock,
         gaps=gaps,
         notes=list(dict.fromkeys(notes)),
+        limits=tuple(_limits(found, list(reports.values()))),
         modules=tuple(REQUIRED),
     )
     write_folder(request.folder, record, launch, contents, heights)
     return record
+
+
+def _limits(found: Survey, reports: Sequence[Report]) -> Iterator[str]:
+    if found.dropped:
+        yield f"{counted(len(found.dropped), 'file is', 'files are')} dropped"
+    if waived := sum(entry.grade == "waived" for report in reports for entry in report.entries):
+        yield f"{counted(waived, 'entry point is', 'entry points are')} waived"
+    yield from limits_of(reports)
+    if not any(file.is_program for file in found.roots):
+        yield "no program was examined"
 
 
 def _harden(
@@ -173,7 +185,6 @@ def _describe_copy(stock: Path, reason: str, report: Report, height: int) -> Lib
         report=f"{REPORTS}/{stock.name[:64]}-{digest}.json",
         copy_sha256=report.output.sha256,
         real_code=report.real_code,
-        keeps_results=any(entry.kept for entry in report.entries),
     )
 
 

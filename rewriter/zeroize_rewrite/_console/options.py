@@ -110,7 +110,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--extra-stack", type=int, metavar="BYTES", help="touch at most this much more stack than the stock call"
     )
     tuning.add_argument(
-        "--distrust-hints", action="store_true", help="for callbacks that longjmp or switch greenlets; slower"
+        "--distrust-hints", action="store_true", help="make every mark wipe for itself; slower, and no cleaner"
     )
     tuning.add_argument(
         "--clear",

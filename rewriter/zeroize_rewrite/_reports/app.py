@@ -21,7 +21,6 @@ class LibraryCopy(msgspec.Struct, frozen=True, kw_only=True):
     report: str
     copy_sha256: str
     is_program: bool = False
-    keeps_results: bool = False  # for some caller, a register that may hold a result is not cleared
     real_code: RealCode | None = None
 
 
@@ -33,6 +32,7 @@ class AppRecord(Envelope, frozen=True, kw_only=True):
     left_stock: list[str]  # libraries with crypto that were dropped or refused
     gaps: list[str]
     notes: list[str]
+    limits: tuple[str, ...] = ()  # what the verdict names where there is no gap
     # Those without which `run` does not start. The first folders did not list theirs.
     modules: tuple[str, ...] = ("loader/x86_64/zeroize-wipe.so", "loader/x86_64/zeroize-copies.so")
 

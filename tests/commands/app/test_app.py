@@ -95,8 +95,8 @@ def assert_protected(*command, launcher="out/run", **env):
 
 def test_the_summary_leads_with_the_verdict_and_says_why(vendor):
     assert vendor.splitlines()[:2] == [
-        "Hardened 1 library, and freed memory is wiped in the whole process."
-        " Some result registers are not cleared for every caller.",
+        "Hardened 1 library, and freed memory is wiped in the whole process,"
+        " but some result registers are not cleared.",
         "  libvendor.so.1 has constants of SHA-2",
     ]
     (copy,) = record()["copies"]
@@ -289,7 +289,8 @@ def test_a_script_stands_for_its_interpreter(app, monkeypatch):
 def test_add_and_drop(app):
     plain = library("lib/libplain.so.2", source=source("int plain(void) { volatile int x = 1; return x; }"))
     program(library(), plain, RPATH)
-    app("bin/main", "--add", "libplain", "--drop", "libvendor.so")
+    verdict = app("bin/main", "--add", "libplain", "--drop", "libvendor.so", "--signals=ignore").splitlines()[0]
+    assert ", but 1 file is dropped" in verdict and "the wipe is weakened" in verdict
     assert hardened() == ["libplain.so.2"]
     assert "loads no such library" in app("bin/main", "--drop", "libabsent", code=2)
     assert "both" in app("bin/main", "--add", plain, "--drop", "libp*", code=2)
