@@ -13,7 +13,7 @@ debian = dpkg-query -W -f='$${db:Status-Status}\n' $(1) 2>&1 | grep -qvx install
 	$(SUDO) apt-get update -qq && \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1) >/dev/null
 
-.PHONY: harden demo test test-slow test-harden-with lint corpus benchmark sweep test-packages
+.PHONY: harden demo test test-slow test-harden-with lint corpus benchmark sweep liboqs test-packages
 
 harden: .venv/installed
 	@$(if $(filter libsodium.so,$(LIB)),$(call debian,libsodium23))
@@ -44,6 +44,10 @@ lint: .venv/dev
 
 corpus benchmark sweep: .venv/dev test-packages
 	$(BIN)/python -m tools.$@ $(ARGS)
+
+liboqs: .venv/dev test-packages
+	@$(call debian,cmake ninja-build)
+	$(BIN)/python -m tools.$@
 
 test-packages:
 	@$(call debian,$(shell grep -v '^#' tests/debian-packages.txt))
