@@ -22,7 +22,7 @@ from .unexplained import describe_unexplained, find_unexplained
 DeclaredTargets = Callable[[int], Collection[int] | None]
 
 # The C run time's start files test these and call them, if the program has them.
-_START_UP_HOOKS = ("__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregisterTMCloneTable", "_Jv_RegisterClasses")
+START_UP_HOOKS = ("__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregisterTMCloneTable", "_Jv_RegisterClasses")
 
 
 class ProgramBuilder:
@@ -101,7 +101,7 @@ class ProgramBuilder:
         """An import has no type if its library was not there at link time."""
         names = {s.name for s in self._image.symbols if s.type in (FUNC, NOTYPE) and s.name in self._pointers.leaked}
         destinations = (self._targets.direct(address) for address in leaked if self._image.is_code(address))
-        return (names | {to.imported for to in destinations if to.imported}).difference(_START_UP_HOOKS)
+        return (names | {to.imported for to in destinations if to.imported}).difference(START_UP_HOOKS)
 
     def _implementations(self, resolver: int) -> tuple[int, ...]:
         """What an IFUNC resolver may choose. A choice that is missed is still an entry point, since it escapes."""

@@ -12,6 +12,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.structures import R
 from zeroize_analysis.errors import BinaryError
 from zeroize_analysis.facts import Floats
+from zeroize_analysis.program.builder import START_UP_HOOKS
 from zeroize_analysis.program.reach import Assumptions
 from zeroize_analysis.x86_64.formats import format_position
 from zeroize_patches.specs import HANDLER_ALLOWANCE
@@ -58,12 +59,14 @@ class Allowances:
         needs: Needs | None = None,
         linked_in: Iterable[str] = (),
         processes: int = 1,
+        is_in_group: Callable[[str], bool] = lambda name: False,
     ) -> None:
         """`beside` are the other libraries of the same command. `needs` are the dependencies, if they are known.
 
-        `linked_in` are functions of the file itself that count as imports.
+        `linked_in` are functions of the file itself that count as imports. `is_in_group` says whether an import may
+        come from a file that is hardened with this one.
         """
-        self._processes = processes
+        self._processes, self._is_in_group = processes, is_in_group
         given = [policy.allowances for policy in reversed(policies)]
         self.callback = next((a.callback for a in given if a.callback is not None), libc.CALLBACK_ALLOWANCE)
         self._unknown = next((a.unknown_import for a in given if a.unknown_import is not None), libc.UNKNOWN_ALLOWANCE)
@@ -101,12 +104,12 @@ class Allowances:
                 self._streams.add(name)
             if is_worth_analysing(name) and name != libc.TLS_DESCRIPTOR:
                 raisable.add(name)
-        c_files = {
+        system_files = {
             needed: LibrarySearch().find(needed, [requester(file)]) if needs is None else needs.get(needed)
             for needed in file.needed
-            if is_c_library(needed)
+            if is_system_library(needed)
         }
-        self._c_names = _defined_in(filter(None, c_files.values()))
+        self._system_names = _defined_in(filter(None, system_files.values())).union(START_UP_HOOKS)
         in_data = (relocation for relocation in image.relocations.values() if relocation.type == R.DIRECT)
         self._in_tables = {image.symbols[relocation.symbol].name for relocation in in_data}
         self._assumptions = Assumptions(partial(libc.deepest, is_musl=is_musl), max(self.callback, self._unknown // 2))
@@ -118,8 +121,9 @@ class Allowances:
                 paths = [known] if (known := needs.get(needed)) else in_command
             self._analyse_each(printable_path(needed), paths, set(imports) - self.found.keys(), bool(in_command))
         raisable = {name for name in raisable if libc.is_known(name) or name not in self.found}
-        for needed, found in c_files.items():
-            self._raise_floors(printable_path(needed), found, raisable)
+        for needed, found in system_files.items():
+            if is_c_library(needed):
+                self._raise_floors(printable_path(needed), found, raisable)
 
     def share_c_depths(self) -> None:
         """Spares the next library that analysis, where these allowances come from another process."""
@@ -153,7 +157,7 @@ class Allowances:
 
     def is_unexplained(self, name: str) -> bool:
         """Whether nothing says where an import comes from or how deep it goes."""
-        return name not in self.found and name not in self._c_names and not libc.is_known(name)
+        return name not in self.found and name not in self._system_names and not libc.is_known(name)
 
     def _raise_floors(self, needed: str, path: Path | None, names: set[str]) -> None:
         try:
@@ -192,7 +196,7 @@ class Allowances:
             needed.digests.append(found.sha256)
             for function, use in found.functions.items():
                 needed.functions[function] = use.either(needed.functions.get(function, use))
-                allowed = self._allow(function, use, name, is_hardened_too)
+                allowed = self._allow(function, use, name, is_hardened_too or self._is_in_group(function))
                 self.found[function] = max(allowed, self.found.get(function, allowed))
             if behind := found.behind_pointers:
                 needed.behind_pointers = behind.either(needed.behind_pointers or behind)
@@ -211,7 +215,7 @@ class Allowances:
 
     def _further_imports(self, path: Path) -> Callable[[str], bool]:
         has_further = not all(map(is_runtime, read_linking(path).needed))
-        return lambda name: has_further and name not in self._c_names
+        return lambda name: has_further and name not in self._system_names
 
 
 def _defined_in(paths: Iterable[Path]) -> frozenset[str]:

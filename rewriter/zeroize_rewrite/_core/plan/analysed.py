@@ -153,8 +153,9 @@ def analyse_library(
 
     handler = handler_allowance(knowledge.policies)
     budget, also = plan_budget(options, handler), set[int]().union(*declared.values())
+    in_group = membership.imports.__contains__ if membership and not part else lambda name: False
     find_allowances = partial(
-        Allowances, path, image, knowledge.policies, beside, needs, as_imports.values(), processes
+        Allowances, path, image, knowledge.policies, beside, needs, as_imports.values(), processes, in_group
     )
     with ahead(find_allowances, forks=processes > 1) as found_allowances:
         program = analyse(
