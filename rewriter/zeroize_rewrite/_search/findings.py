@@ -202,7 +202,7 @@ def _find_at(snapshot: Snapshot, place: Place, secret: str, form: str, size: int
         file=place.file,
         origin=place.origin,
         frames=list(place.frames),
-        remedy=remedy(place.kind, place.origin, WIPE in snapshot.file_names),
+        remedy=remedy(place.kind, place.origin, WIPE in snapshot.file_names, place.register),
     )
 
 

@@ -1,5 +1,7 @@
 """What to do about a secret in each kind of place."""
 
+import re
+
 from zeroize_rewrite._reports.search import BlockOrigin, PlaceKind
 
 _RUN = "`zeroize-rewrite app PROGRAM -o DIR`, then start it with DIR/run"
@@ -37,10 +39,16 @@ _UNDER_RUN: dict[PlaceKind, str] = {
     "heap": f"{_OWN_ALLOCATOR}. Release or clear the block if it is in use, or clear it before it is freed.",
     "anonymous memory": f"{_OWN_ALLOCATOR}. The code that manages this memory must clear it.",
 }
+_RESULT_REGISTER = re.compile(r"rax|rdx|[xyz]mm[01]|(st|mm)[0-7]")  # an empty x87 stack may have its top anywhere
+_KEPT_RESULT = (
+    "A hardened library keeps this register where it may hold a result, and its report lists it as kept. Install the "
+    "library's headers, or give --header FILE or --returns scalar, and harden it again."
+)
 
 
-def remedy(place: PlaceKind, origin: BlockOrigin | None, is_under_run: bool) -> str:
+def remedy(place: PlaceKind, origin: BlockOrigin | None, is_under_run: bool, register: str | None = None) -> str:
     # The block's present owner may have inherited the bytes from a freed block.
     if place == "live heap" and origin and origin.freed_by is not None:
         place = "freed heap"
-    return (_REMEDIES | _UNDER_RUN if is_under_run else _REMEDIES)[place]
+    general = (_REMEDIES | _UNDER_RUN if is_under_run else _REMEDIES)[place]
+    return f"{_KEPT_RESULT} Otherwise: {general}" if register and _RESULT_REGISTER.fullmatch(register) else general
