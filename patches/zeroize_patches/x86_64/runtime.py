@@ -194,6 +194,7 @@ def _options(additions: Additions) -> Iterator[str]:
     settings, hooks, starts = additions.settings, additions.hooks, []
     if hooks is None:
         return
+    own = hex if additions.partial else pointer_label  # the library's own function may have a trampoline
     if additions.own_slots.targets:
         yield linking.bind_own_slots(additions.own_slots)
         starts.append("call @start_own_slots")
@@ -212,10 +213,10 @@ def _options(additions: Additions) -> Iterator[str]:
         yield from isolation_parts.routines(additions, isolation)
         starts.append("call @start_isolation")
     if settings.group or (isolation and not has_heap):  # an isolated library is in no group
-        yield f".routine {ON_UNLOAD}\n{settings.branch_target}\npush rax\n.cfa rsp, 16\ncall @{hooks.on_unload:#x}"
+        yield f".routine {ON_UNLOAD}\n{settings.branch_target}\npush rax\n.cfa rsp, 16\ncall @{own(hooks.on_unload)}"
         yield f"pop rax\n.cfa rsp, 8\njmp @{'leave_group' if settings.group else 'end_isolation'}"
     push, pop = saving("rdi", "rsi", "rdx")  # glibc gives constructors argc, argv and the environment
-    yield "\n".join([f".routine {ON_LOAD}", settings.branch_target, push, *starts, pop, f"jmp @{hooks.on_load:#x}"])
+    yield "\n".join([f".routine {ON_LOAD}", settings.branch_target, push, *starts, pop, f"jmp @{own(hooks.on_load)}"])
 
 
 def _shared(additions: Additions) -> Iterator[str]:

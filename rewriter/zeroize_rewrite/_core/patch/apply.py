@@ -18,12 +18,12 @@ from zeroize_patches.x86_64.wiping.trampolines import entry_label
 
 from zeroize_rewrite._core.manifest import Manifest, code_digest, encode_manifest
 from zeroize_rewrite._core.manifest.model import AddedBytes, Bookkeeping, EntryPatchPlace, MovedPlace, PartialPlaces
-from zeroize_rewrite._core.plan.loading import LOAD, UNLOAD
+from zeroize_rewrite._core.plan.loading import LOAD, UNLOAD, is_hooked_by_tag
 from zeroize_rewrite._core.plan.plan import Plan
 
 from .editor import Editor
 from .edits import Edit
-from .hooks import hook
+from .hooks import hook, lead_tag
 from .redirect import call_at_end, lead_to_detours, redirect_functions, retarget
 from .sections import Name
 
@@ -61,15 +61,19 @@ def apply_plan(plan: Plan, image: Image, frames: UnwindTables) -> Hardened:
 
 def _lead_to_added_code(plan: Plan, editor: Editor, assembly: Assembly) -> None:
     additions = plan.additions
-    for when, label in ((LOAD, runtime.ON_LOAD), (UNLOAD, runtime.ON_UNLOAD)):
-        if label in assembly.labels:
-            hook(editor, when, editor.address(label))
     sizes = {routine.name: routine.end - routine.start for routine in assembly.routines}
     labels = {entry.real: entry_label(entry.real) for entry in additions.trampolines}
     labels |= {door.target: door_label(door.target) for door in additions.doors}
     destinations = {at: (editor.address(label), sizes.get(label, 0)) for at, label in labels.items()}
+    hooked_cells = []
+    for when, label in ((LOAD, runtime.ON_LOAD), (UNLOAD, runtime.ON_UNLOAD)):
+        if label in assembly.labels:
+            hook(editor, when, editor.address(label))
+            hooked_cells += [] if is_hooked_by_tag(editor.image, when) else [editor.image.tags[when[1]]]
+        elif additions.partial is None:
+            lead_tag(editor, when, destinations)
     if additions.partial is None:
-        redirect_functions(editor, plan.boundary.address_loads, destinations)
+        redirect_functions(editor, plan.boundary.address_loads, destinations, hooked_cells)
     bodies = {patch.real: editor.address(body_label(patch.real)) for patch in additions.entry_patches}
     for (site, size), target in plan.calls.items():
         retarget(

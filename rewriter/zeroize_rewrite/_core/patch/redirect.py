@@ -1,7 +1,7 @@
 """Leads exports, taken addresses and calls to added code."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from zeroize_analysis.elf.structures import IFUNC, RELA, R
 from zeroize_patches.specs import Detour
@@ -17,7 +17,10 @@ _INT3, _ADDRESS_SIZE_PREFIX, _SHORT_JUMP = b"\xcc", b"\x67", b"\xeb"
 
 
 def redirect_functions(
-    editor: Editor, address_loads: Mapping[int, Iterable[int]], destinations: dict[int, tuple[int, int]]
+    editor: Editor,
+    address_loads: Mapping[int, Iterable[int]],
+    destinations: dict[int, tuple[int, int]],
+    hooked_cells: Collection[int] = (),
 ) -> None:
     """Make every pointer to each function lead to its (address, size) instead, so that pointers still compare equal."""
     image, edits = editor.image, editor.edits
@@ -25,7 +28,7 @@ def redirect_functions(
         if symbol.value in destinations and symbol.type != IFUNC:
             editor.point_export(index, *destinations[symbol.value])
     for cell, relocation in image.relocations.items():
-        if relocation.type == R.RELATIVE and relocation.addend in destinations:
+        if relocation.type == R.RELATIVE and relocation.addend in destinations and cell not in hooked_cells:
             repoint(editor, cell, destinations[relocation.addend][0])
     for function, (address, _) in destinations.items():
         for end in address_loads.get(function, ()):

@@ -20,6 +20,7 @@ from zeroize_analysis.workers import ahead
 from zeroize_analysis.x86_64.detours import Room
 from zeroize_analysis.x86_64.summary import ANY_EFFECTS
 from zeroize_patches.caller_specs import KnownCallers
+from zeroize_patches.x86_64.abi import VOID
 
 from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE, Membership
 from zeroize_rewrite._core.knowledge.library import Knowledge
@@ -32,6 +33,7 @@ from zeroize_rewrite._system.root import Needs
 
 from .allowances import Allowances, handler_allowance
 from .budget import Budget, plan_budget
+from .constructors import has_work_of_its_own, loader_functions
 from .leaving_imports import LEAVING
 from .part import Part, choose_part, fit_to_part
 
@@ -65,8 +67,20 @@ class AnalysedLibrary:
         """The functions that code outside the boundary can call."""
         if self.part:
             return self.part.selection.members if self.part.entries is None else self.part.entries
-        found = frozenset(self.exports.keys() | self.program.escaping | self.knowledge.entries())
+        found = self._offered | self.constructors
         return found | self.destructors.difference(self.program.pinned) if self.options.isolate_heap else found
+
+    @cached_property
+    def _offered(self) -> frozenset[int]:
+        return frozenset(self.exports.keys() | self.program.escaping | self.knowledge.entries())
+
+    @cached_property
+    def constructors(self) -> frozenset[int]:
+        """The entry points that only the loader calls, destructors too. A protected heap is not ready for them."""
+        if self.part or self.options.isolate_heap:
+            return frozenset()
+        found = loader_functions(self.image, self.program) - self._offered
+        return frozenset(address for address in found if has_work_of_its_own(self.image, self.program, address))
 
     @cached_property
     def destructors(self) -> frozenset[int]:
@@ -80,11 +94,7 @@ class AnalysedLibrary:
     @cached_property
     def called_by_loader(self) -> frozenset[int]:
         """The constructors and destructors that are no entry points."""
-        image, found = self.image, {self.image.tags.get(DT.INIT), self.image.tags.get(DT.FINI)}
-        for array, size in ((DT.INIT_ARRAY, DT.INIT_ARRAYSZ), (DT.FINI_ARRAY, DT.FINI_ARRAYSZ)):
-            start = image.tags.get(array, 0)
-            found.update(map(image.pointer_at, range(start, start + image.tags.get(size, 0), 8)))
-        return frozenset(at for at in self.program.functions if at in found and at not in self.public)
+        return loader_functions(self.image, self.program) - self.public
 
     @cached_property
     def leaving(self) -> frozenset[int]:
@@ -115,7 +125,13 @@ class AnalysedLibrary:
         return {name for address in self.program.functions for name in self.names(address)}
 
     def prototype(self, address: int) -> Prototype | None:
+        if address in self._only_for_loader:
+            return Prototype(VOID, 0, False, "the loader")
         return self.knowledge.prototype(address, self.names(address))
+
+    @cached_property
+    def _only_for_loader(self) -> frozenset[int]:
+        return self.constructors.difference(*(function.callees for function in self.program.functions.values()))
 
     def reachable(self, roots: Iterable[int]) -> frozenset[int]:
         def callees(address: int) -> Iterator[int]:

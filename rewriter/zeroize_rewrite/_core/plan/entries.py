@@ -70,7 +70,8 @@ def _interception_obstacle(
         return pinned, _ENTER_HIGHER if library.part else remedy
     if library.part and address in library.part.obstacles:
         return library.part.obstacles[address], _ENTER_HIGHER
-    if not library.part and address not in library.exports and address not in library.program.taken:
+    is_pointed_to = address in library.exports or address in library.program.taken or address in library.constructors
+    if not library.part and not is_pointed_to:
         return Problem("no pointer to it is found that could be redirected", address), _WAIVE
     if needs_caller := reach.needs_caller:
         return needs_caller, _WAIVE

@@ -31,6 +31,10 @@ def hooked(image: Image, when: tuple[DT, DT]) -> int:
     return image.tags[single] if is_hooked_by_tag(image, when) or relocation is None else relocation.addend
 
 
+def is_hooked(image: Image, when: tuple[DT, DT], function: int) -> bool:
+    return can_hook(image, when) and hooked(image, when) == function
+
+
 def can_import(image: Image) -> bool:
     """A new relocation needs a table to go in; the dynamic section has no room to name another."""
     return (

@@ -18,6 +18,7 @@ from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE
 
 from .analysed import AnalysedLibrary
 from .linking import joins_group
+from .loading import UNLOAD, is_hooked
 from .reserves import Reserve, Reserves
 
 # These return values in, or preserve, registers that the psABI leaves free, and their code need not show it.
@@ -80,6 +81,8 @@ def inside_call(
     `follows_frameless` says that a frameless entry point may call it through a pointer.
     """
     reserve, is_frameless = reserves.functions[address], strategy is WrapStrategy.PATCH_EXITS
+    if not is_frameless and not library.part and is_hooked(library.image, UNLOAD, address):
+        return InsideCall.WIPE  # the added code may call it, in the loader's place
     if address in reserves.marked_on_entry:
         return InsideCall.MARK
     if is_frameless:
