@@ -261,6 +261,7 @@ class Stub(NamedTuple):
     jump: Jump | None = None
     if_unbuffered: int | None = None  # what to mark instead, if the first argument is a stream without a buffer
     leaving: Leaving | None = None
+    clears: tuple[str, ...] = ()  # registers that hold only what an earlier callee left
 
     @property
     def for_unbuffered(self) -> "Stub | None":
@@ -299,6 +300,7 @@ class PointerJump(NamedTuple):
     jump: Jump | None
     caller_stack_call: CallerStackCall | None = None
     cold_parts: tuple[tuple[int, int], ...] = ()  # a jump into one of these stays in the function too
+    clears: tuple[str, ...] = ()  # these registers, if the jump leaves the file
 
 
 class FrameLayout(NamedTuple):
@@ -361,7 +363,8 @@ class CallbackSite(NamedTuple):
     """A call through a pointer, and the instructions before it that make room for a call to the added code."""
 
     instructions: tuple[Moved, ...]
-    call: CallerStackCall
+    call: CallerStackCall | None
+    clears: tuple[str, ...] = ()  # without `call`: these registers, if the call leaves the file
 
     @property
     def start(self) -> int:

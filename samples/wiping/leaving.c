@@ -47,8 +47,9 @@ long waits_without_frame(int file, ...) {
     while (count--)
         sink += va_arg(list, int);
     va_end(list);
+    static char byte;
     deep();
-    return read_byte(file) + 1;
+    return read(file, &byte, 1) + 1;
 }
 
 long waits_below_alloca(int file, int size) {

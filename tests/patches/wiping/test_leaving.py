@@ -8,7 +8,7 @@ from support.running import run_both
 from zeroize_rewrite._core.plan.leaving_imports import LEAVING
 
 WAITS = """fixed_depth marks after_signal after_abandoned_call around_abandoned_call around_inner_call inner_call
-    below_alloca last_jump after_longjmp_inside context stream never_returns exit"""
+    without_frame below_alloca last_jump after_longjmp_inside context stream never_returns exit"""
 LEAVES = "longjmp_to_caller short_longjmp_to_caller longjmp_after_abandoned_call longjmp_that_comes_back"
 SLOW = pytest.mark.slow
 

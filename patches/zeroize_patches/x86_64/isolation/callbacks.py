@@ -33,6 +33,7 @@ from zeroize_patches.x86_64.domains import (
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.relocation import relocated
 from zeroize_patches.x86_64.system import die, saving
+from zeroize_patches.x86_64.wiping import leftovers
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
 
@@ -73,7 +74,8 @@ def site(spec: CallbackSite) -> str:
     if any(map(_moves_rsp, lines)):
         prologue += "\n.outermost"
         back = returning_to(spec.end)
-    ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{label(spec.call)}"]
+    onward = label(spec.call) if spec.call else leftovers.callback_label(spec.clears)
+    ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{onward}"]
     return "\n".join([prologue, *body, *ending, ".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"])
 
 

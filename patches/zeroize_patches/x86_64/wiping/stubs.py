@@ -20,7 +20,7 @@ from zeroize_patches.x86_64 import caller_stack, stand_ins
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
 from zeroize_patches.x86_64.directives import scratch
 
-from . import callers, inner_frames, leaving
+from . import callers, inner_frames, leaving, leftovers
 from .inner_frames import InnerFrame
 from .marks import with_size
 
@@ -91,7 +91,8 @@ def stub(spec: Stub, expected: str | None, settings: Settings) -> str:
     name = stub_label(spec)
     deeper = spec.for_unbuffered
     look = f"test byte ptr [rdi], {_UNBUFFERED}\njne @{stub_label(deeper)}" if deeper else ""
-    return f"{name}:\n{look}\n{leaving.before_mark(spec.leaving)}\n{_stub_body(name, spec, expected, settings)}"
+    first = f"{leftovers.clearing(spec.clears)}\n{leaving.before_mark(spec.leaving)}"
+    return f"{name}:\n{look}\n{first}\n{_stub_body(name, spec, expected, settings)}"
 
 
 def _stub_body(name: str, spec: Stub, expected: str | None, settings: Settings) -> str:

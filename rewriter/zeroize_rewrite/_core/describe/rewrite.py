@@ -280,6 +280,11 @@ def _assumptions(plan: Plan) -> list[str]:
             f"{handing} entry points may end by jumping to code whose arguments are unknown. The stack is then wiped"
             " before the jump, and the registers that can hold arguments are left to that code."
         )
+    if plan.uncleared_calls:
+        found.append(
+            f"{plan.uncleared_calls} calls may lead outside the file with what an earlier callee left in registers."
+            " A copy that such code saves below its allowance is not wiped."
+        )
     if scalars := sum(1 for entry in entries if _is_taken_for_scalar(entry)):
         found.append(
             f"{scalars} entry points are taken to return all of rax; a void or narrower one may leave a value there."

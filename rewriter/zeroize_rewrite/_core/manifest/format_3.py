@@ -114,12 +114,13 @@ class StubRecord(NamedTuple):
     is_setjmp: bool = False
     if_unbuffered: int | None = None
     leaving: Leaving | None = None
+    clears: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, stub: Stub) -> Self:
         route = stub.route
         record = cls(0, stub.mark, hands_over=stub.hands_over, jump=stub.jump, if_unbuffered=stub.if_unbuffered)
-        record = record._replace(leaving=stub.leaving)
+        record = record._replace(leaving=stub.leaving, clears=stub.clears)
         if isinstance(route, ToStandIn):
             return record._replace(stand_in=route.function)
         if isinstance(route, ToFunction):
@@ -133,7 +134,7 @@ class StubRecord(NamedTuple):
         )
 
     def spec(self) -> Stub:
-        return Stub(self._route(), self.mark, self.hands_over, self.jump, self.if_unbuffered, self.leaving)
+        return Stub(self._route(), self.mark, self.hands_over, self.jump, self.if_unbuffered, self.leaving, self.clears)
 
     def _route(self) -> Route:
         if self.stand_in:
@@ -194,14 +195,15 @@ class _DetourRecord(NamedTuple):
 
 class _CallbackRecord(NamedTuple):
     instructions: tuple[_MovedRecord, ...]
-    call: CallerStackCall
+    call: CallerStackCall | None
+    clears: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, site: CallbackSite) -> Self:
-        return cls(tuple(map(_MovedRecord.of, site.instructions)), site.call)
+        return cls(tuple(map(_MovedRecord.of, site.instructions)), site.call, site.clears)
 
     def spec(self) -> CallbackSite:
-        return CallbackSite(tuple(Moved(*record[:5]) for record in self.instructions), self.call)
+        return CallbackSite(tuple(Moved(*record[:5]) for record in self.instructions), self.call, self.clears)
 
 
 @dataclass(frozen=True, kw_only=True)

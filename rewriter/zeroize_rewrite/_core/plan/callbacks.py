@@ -123,10 +123,13 @@ def _stack_bytes(function: Function, call: CallSite, copied: Mapping[int, int], 
     return None if inside is None else max(inside, *(copied.get(address, 0) for address in chain))
 
 
-def place_pointer_calls(library: AnalysedLibrary, planned: CallerStackCalls, hooked: Collection[int]) -> PointerCalls:
+def place_pointer_calls(
+    library: AnalysedLibrary, planned: CallerStackCalls, hooked: Collection[int], clears: Mapping[int, tuple[str, ...]]
+) -> PointerCalls:
     """A call through a pointer is mostly too short for a direct call, so the instructions before it move.
 
     Where they cannot, or a detour for one of the `hooked` instructions needs them, the call moves into a detour too.
+    One that only `clears` registers then stays as it is.
     """
     room, calls = (
         library.room,
@@ -147,7 +150,11 @@ def place_pointer_calls(library: AnalysedLibrary, planned: CallerStackCalls, hoo
         code = library.image.read(each.address, each.size)
         return Moved(each.address, code, each.mnemonic, each.text, room.refers_to(each))
 
-    sites = (CallbackSite(tuple(map(moved, window.instructions)), calls[at]) for at, window in in_place.items())
+    sites = [CallbackSite(tuple(map(moved, window.instructions)), calls[at]) for at, window in in_place.items()]
+    taken = {at for window in room.windows({*hooked, *in_detours}) for at in range(window.start, window.end)}
+    for at in sorted(clears.keys() - calls.keys()):
+        if (window := room.ending_in_call(at)) and taken.isdisjoint(range(window.start, window.end)):
+            sites.append(CallbackSite(tuple(map(moved, window.instructions)), None, clears[at]))
     unpatchable = (
         Problem("it has no room for a detour", at) for at in calls if at not in in_place and at not in in_detours
     )

@@ -36,6 +36,7 @@ from .heap import has_stand_in
 from .layouts import Layouts
 from .leaving import plan_leaving
 from .linking import joins_group
+from .leftovers import plan_clears
 from .outgoing import Outgoing
 from .strategy import forwards, import_arguments, tail_calls
 
@@ -47,6 +48,7 @@ class InternalPatches:
     callbacks: PointerCalls
     after_calls: Mapping[int, AfterCall]  # by return address
     sweeping: frozenset[int]  # the functions that sweep after a call or as they raise rsp
+    uncleared_calls: int  # that may lead outside the file with what an earlier callee left in registers
 
 
 def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
@@ -99,14 +101,15 @@ class InternalPatchPlanner:
         under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
         handing_over = self._handing_over([*forwarding, *under_frames])
         wipes_first = plan_leaving(self._library, self._depths, protected)
+        clears, passed_over = plan_clears(self._library, protected, wipes_first)
 
         calls: dict[tuple[int, int], Stub | int] = {}
         for address, function in functions.items():
             for call in (call for call in function.calls if call.route != "pointer"):
                 route, site = self._route(call, address in self._wiping), call.address
                 stub = Stub(route, marks.get(site), site in handing_over, jumps.get(site))
-                if site in wipes_first:
-                    stub = stub._replace(leaving=wipes_first[site])
+                if site in wipes_first or (site in clears and not self._library.room.moves_call(site)):
+                    stub = stub._replace(leaving=wipes_first.get(site), clears=clears.get(site, ()))
                 if site in streams:
                     stub = stub._replace(if_unbuffered=streams[site][1])
                 if stub != Stub(route) or isinstance(route, ToStandIn | ToCallerStack | ToSetjmp):
@@ -114,9 +117,11 @@ class InternalPatchPlanner:
                 elif shortcut := self._past_trampoline(call, route):
                     calls.setdefault((site, call.size), shortcut)
         leaving = {at for at, each in self._leaving_calls.by_site.items() if each.kind == "jump"}
+        by_pointer = {at: registers for at, registers in clears.items() if sites[at].route == "pointer"}
+        clearing_jumps = {at for at in by_pointer if sites[at].is_tail and self._library.room.jump_target(at)}
         pointer_jumps = {
-            at: self._pointer_jump(sites[at], jumps.get(at))
-            for at in handing_over | jumps.keys() | leaving
+            at: self._pointer_jump(sites[at], jumps.get(at))._replace(clears=clears.get(at, ()))
+            for at in handing_over | jumps.keys() | leaving | clearing_jumps
             if sites[at].route == "pointer"
         }
         after_calls = {
@@ -134,9 +139,10 @@ class InternalPatchPlanner:
             if not rsp_writes.keys().isdisjoint(function.marked_writes)
             or any(call.address + call.size in after_calls for call in function.calls)
         )
-        return InternalPatches(
-            calls, *self._detours(rsp_writes, pointer_jumps, after_calls, sites), after_calls, sweeping
-        )
+        clearing_calls = {at: registers for at, registers in by_pointer.items() if not sites[at].is_tail}
+        detours, callbacks = self._detours(rsp_writes, pointer_jumps, after_calls, sites, clearing_calls)
+        passed_over += len(by_pointer) - len(clearing_jumps) - sum(bool(site.clears) for site in callbacks.sites)
+        return InternalPatches(calls, detours, callbacks, after_calls, sweeping, passed_over)
 
     def _mark(self, call: CallSite) -> Mark:
         library, depths = self._library, self._depths
@@ -263,13 +269,14 @@ class InternalPatchPlanner:
         pointer_jumps: Mapping[int, PointerJump],
         after_calls: Mapping[int, AfterCall],
         calls: Collection[int],
+        clears: Mapping[int, tuple[str, ...]],
     ) -> tuple[tuple[Detour, ...], PointerCalls]:
         image, room = self._library.image, self._library.room
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
         hooked = {*map(room.entry_patch_site, self._entry_patched), *rsp_writes, *pointer_jumps, *after_calls, *returns}
         hooked.update(self._release_sites)
-        callbacks = place_pointer_calls(self._library, self._leaving_calls, hooked)
+        callbacks = place_pointer_calls(self._library, self._leaving_calls, hooked, clears)
         actions: dict[int, Action] = {**callbacks.in_detours, **pointer_jumps, **returns, **rsp_writes}
         for window in room.windows({*hooked, *callbacks.in_detours}):
             steps = (

@@ -60,6 +60,7 @@ class Plan:
     notes: tuple[str, ...]
     releases: ReleasePlan
     unwiped_waits: tuple[str, ...]  # why a call may keep its stack while it waits
+    uncleared_calls: int  # that may lead outside the file with leftovers in registers
 
 
 def make_plan(library: AnalysedLibrary) -> Plan:
@@ -127,6 +128,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
             f"an exception does not wipe as it leaves {problem}: its unwind rules are unusual" for problem in problems
         )
         + describe_staying(inner.callbacks.staying),
+        uncleared_calls=inner.uncleared_calls,
         unwiped_waits=tuple(unwiped_waits(library, protected)),
     )
 

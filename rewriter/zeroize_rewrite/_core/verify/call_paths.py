@@ -45,13 +45,22 @@ class CallPath:
     # Set where the entry point's own frame serves as the inner frame, so that the registers come back cleared.
     clearing: Clearing | None = None
     serves_members: bool = False  # other members of its group may take it too
+    clears: tuple[str, ...] = ()  # registers that must arrive as zero
 
     @property
     def shape(self) -> object:
-        return self.mark and self.mark[1:], self.jump, self.hands_over, self.keeps_r11, self.pushed, self.clearing
+        registers = self.keeps_r11, self.clearing, self.clears
+        return self.mark and self.mark[1:], self.jump, self.hands_over, self.pushed, registers
 
 
 def call_paths(manifest: Manifest) -> Iterator[CallPath]:
+    clears = {manifest.code + offset: stub.clears for offset, stub in manifest.stubs}
+    for path in _paths(manifest):
+        registers = clears.get(path.start, path.clears) if "general" in manifest.settings.clear else ()
+        yield path if registers == path.clears else replace(path, clears=registers)
+
+
+def _paths(manifest: Manifest) -> Iterator[CallPath]:
     code, trampolines = manifest.code, {entry.real: manifest.code + at for at, entry in manifest.entries}
     own_slots = dict(manifest.own_slots.targets)
     for offset, stub in manifest.stubs:  # native tests run those that lead to the heap's stand-ins
@@ -129,6 +138,7 @@ def _pointer_jumps(moved: Moved, action: PointerJump, start: int, is_partial: bo
             pushed,
             aim,
             takes_rbp=thunk is not None and operand == Register(RBP, 8),
+            clears=action.clears if target == FOREIGN else (),
         )
 
 

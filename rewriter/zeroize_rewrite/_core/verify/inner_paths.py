@@ -261,7 +261,8 @@ def check_same(path: CallPath, before: Sequence[int], after: Sequence[int], rsp:
     scratch = (
         (R10, R11) if any(mark and mark.may_clobber_r10_r11 for mark in marks) else () if path.keeps_r11 else (R11,)
     )
-    _unchanged(before, after, RSP, free, *scratch)
+    expected = [0 if NAMES[number] in path.clears else value for number, value in enumerate(before)]
+    _unchanged(expected, after, RSP, free, *scratch)
 
 
 def _unchanged(before: Sequence[int], after: Sequence[int], *free: int) -> None:

@@ -13,6 +13,7 @@ from .trial import BEFORE, SCRATCH_NUMBERS, SECRET, SECRET_WORD, Trial, expect
 from .vector_model import VectorState
 
 _ARGUMENT = STACK_TOP + 0x8000  # zeros, which are an empty stream and a jmp_buf that leads nowhere near
+_SSE_REGISTERS = 16
 
 
 def is_emulated(stub: Stub) -> bool:
@@ -25,6 +26,7 @@ def as_last_jump(trial: Trial, start: int, stub: Stub) -> None:
     assert spec is not None and isinstance(route, ThroughSlot | ToFunction)
     arguments = {NAMES.index(name): _ARGUMENT + n for n, name in enumerate(ARGUMENTS[: spec.arguments])}
     arguments |= {RAX: 8} if spec.is_early else {}
+    arguments = {number: value for number, value in arguments.items() if NAMES[number] not in stub.clears}
     target = BASE + route.target if isinstance(route, ToFunction) else BASE + route.plt if route.plt else FOREIGN
 
     def jump() -> None:
@@ -39,7 +41,7 @@ def as_last_jump(trial: Trial, start: int, stub: Stub) -> None:
     def arrive(at: int) -> None:
         expect(at, target)
         general = emulator.general()
-        _check_registers(trial, arguments, spec.is_early)
+        _check_registers(trial, arguments, stub)
         low = trial.deepest
         below = emulator.memory.read(low, general[RSP] - low)  # the tripwire may still be there
         if bytes([SECRET]) * 4 in below and "stack" in trial.settings.clear:
@@ -57,13 +59,17 @@ def as_last_jump(trial: Trial, start: int, stub: Stub) -> None:
     trial.inside, trial.is_exact = jump, False
 
 
-def _check_registers(trial: Trial, arguments: dict[int, int], keeps_vectors: bool) -> None:
+def _check_registers(trial: Trial, arguments: dict[int, int], stub: Stub) -> None:
     general, clear = trial.emulator.general(), trial.settings.clear
     for number in SCRATCH_NUMBERS:
         if number in arguments and general[number] != arguments[number]:
             raise BreachError(f"the argument {NAMES[number]} is lost")
         if general[number] == SECRET_WORD and "general" in clear:
             raise BreachError(f"{NAMES[number]} is not cleared")
-    left = SECRET if keeps_vectors or "vector" not in clear else 0
-    if trial.emulator.registers != VectorState.filled(left, trial.emulator.level):
-        raise BreachError("a vector argument is lost" if left else "a vector, mask or x87 register is not cleared")
+    registers, is_early = trial.emulator.registers, stub.leaving is not None and stub.leaving.is_early
+    if is_early or "vector" not in clear:
+        for number, value in enumerate(registers.vectors[:_SSE_REGISTERS]):
+            if set(value) != {0 if f"xmm{number}" in stub.clears and "vector" in clear else SECRET}:
+                raise BreachError(f"xmm{number} is lost, or is not cleared")
+    elif registers != VectorState.filled(0, trial.emulator.level):
+        raise BreachError("a vector, mask or x87 register is not cleared")

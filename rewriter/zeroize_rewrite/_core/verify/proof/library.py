@@ -283,6 +283,8 @@ def _why_not(stub: Stub) -> str | None:
         return "that wipe the heap"
     if isinstance(stub.route, ToCallerStack | ToSetjmp):
         return "that leave a private stack"
+    if stub.clears:
+        return "that clear registers for code outside"
     if stub.leaving:
         return "that wipe before the library waits or leaves"
     if stub.if_unbuffered:

@@ -1,0 +1,132 @@
+"""Finds the scratch registers that hold no argument at a call, only what an earlier callee has left in them.
+
+An argument is set on every path to its call. So a path that is not followed, such as a case of a `switch` or a
+landing pad, cannot make an argument of a register that the other paths leave to a callee.
+"""
+
+import re
+from functools import cache, reduce
+from operator import or_
+from typing import NamedTuple
+
+from iced_x86 import FlowControl
+
+from zeroize_analysis import libc
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.facts import CallSite, Function, Program
+from zeroize_analysis.x86_64.iced import decode_at
+from zeroize_analysis.x86_64.usage import ARGUMENTS, AVX512_ONLY, BITS, GENERAL, RESULTS, VECTORS, bits, usage_of
+
+_SCRATCH = bits(*GENERAL) | VECTORS
+_MICROSOFT_SAVED = bits("rsi", "rdi", *(f"xmm{number}" for number in range(6, 16)))
+_BEYOND_RESULTS = (VECTORS | AVX512_ONLY) & ~RESULTS
+# Compilers call these with the function's own arguments still in their registers.
+_PRESERVING = re.compile(r"mcount|fentry|probestack|chkstk|morestack|" + libc.TLS_DESCRIPTOR)
+_COPYING = re.compile(r"_*mem(p?cpy|move)")
+_MOST_NESTED = 3  # what deeper callees write is taken to be unchanged, which keeps a register
+
+
+class Leftovers(NamedTuple):
+    """As the bits of `usage.BITS`."""
+
+    needed: int  # may hold an argument, or a value that the function keeps across the call
+    left: int  # may have been written by a callee
+    has_vector_data: bool  # a callee has computed or copied in more vector registers than a result takes
+
+    @property
+    def free(self) -> int:
+        """Those of the general and SSE registers that may be cleared."""
+        return (self.left | ARGUMENTS | BITS["r11"]) & ~self.needed & _SCRATCH
+
+
+class LeftoverAnalysis:
+    def __init__(self, image: Image, program: Program) -> None:
+        self._image, self._functions = image, program.functions
+        self._own_writes, self._writes = cache(self._find_own_writes), cache(self._find_writes)
+
+    def at_calls(self, function: Function) -> dict[int, Leftovers]:
+        """By call site. It has none for a function whose code is not understood."""
+        if function.lost or function.foreign_convention or function.saves_scratch:
+            return {}
+        calls, states = {call.address: call for call in function.calls}, dict[int, Leftovers]()
+        pending = [(function.address, Leftovers(ARGUMENTS | _bits_of(function.inputs), 0, False))]
+        while pending:
+            address, state = pending.pop()
+            if old := states.get(address):
+                state = Leftovers(old.needed | state.needed, old.left | state.left, old[2] or state[2])
+                if state == old:
+                    continue
+            states[address] = state
+            changes, following = self._step(address, calls.get(address))
+            if (call := calls.get(address)) and not call.is_tail:
+                state = self._after(call, state)
+            elif changes & ~state.needed:
+                state = state._replace(needed=state.needed | changes)
+            pending += [(place, state) for place in following]
+        return {site: states[site] for site in calls if site in states}
+
+    def _step(self, address: int, call: CallSite | None) -> tuple[int, tuple[int, ...]]:
+        """What an instruction writes, and where the function goes on."""
+        instruction = decode_at(self._image, address)
+        flow, after = instruction.flow_control, instruction.next_ip
+        if call:
+            goes_on = flow == FlowControl.CONDITIONAL_BRANCH if call.is_tail else call.returns
+            return 0, (after,) if goes_on else ()
+        if flow == FlowControl.NEXT:
+            return usage_of(instruction).changes, (after,)
+        if flow == FlowControl.CONDITIONAL_BRANCH:
+            return usage_of(instruction).changes, (instruction.near_branch_target, after)
+        return 0, (instruction.near_branch_target,) if flow == FlowControl.UNCONDITIONAL_BRANCH else ()
+
+    def _after(self, call: CallSite, state: Leftovers) -> Leftovers:
+        if any(map(_PRESERVING.search, call.imports)):
+            return state._replace(needed=state.needed | RESULTS)
+        callees = [self._functions[address] for address in call.functions]
+        if any(each.lost or each.foreign_convention or each.saves_scratch for each in callees):
+            return state._replace(needed=_SCRATCH)
+        written = self._written_by(call, _MOST_NESTED)
+        results = BITS["rax"] if _is_plain(call) else RESULTS
+        # gcc keeps a value in a register that it knows the callee to leave alone.
+        lost = written if call.route == "direct" or _is_plain(call) else _SCRATCH & ~_MICROSOFT_SAVED | written
+        has_vector_data = bool(written & _BEYOND_RESULTS) and (not call.imports or _is_copy(call))
+        return Leftovers(state.needed & ~lost | results, state.left | lost, state.has_vector_data or has_vector_data)
+
+    def _written_by(self, call: CallSite, depth: int) -> int:
+        """Registers that no caller can expect to get back, since a target that is known writes them."""
+        if _is_plain(call):
+            return _SCRATCH if depth == _MOST_NESTED or _is_copy(call) else bits(*GENERAL)
+        return self._writes(call.functions[0], depth) if call.functions and call.route != "pointer" else 0
+
+    def _find_writes(self, address: int, depth: int) -> int:
+        function = self._functions[address]
+        if function.lost or function.saves_scratch:
+            return 0
+        calls = (call for call in function.calls if call.returns and depth > 1)
+        written = reduce(or_, (self._written_by(call, depth - 1) for call in calls), self._own_writes(address))
+        is_microsoft = {"rsi", "rdi"} <= function.preserved and function.saves_xmm6_to_15
+        return written & ~_bits_of(function.preserved) & ~(_MICROSOFT_SAVED if is_microsoft else 0)
+
+    def _find_own_writes(self, address: int) -> int:
+        calls = {call.address: call for call in self._functions[address].calls}
+        written, seen, pending = 0, set[int](), [address]
+        while pending:
+            if (at := pending.pop()) not in seen:
+                seen.add(at)
+                changes, following = self._step(at, calls.get(at))
+                written |= changes
+                pending += following
+        return written
+
+
+def _bits_of(names: frozenset[str]) -> int:
+    return bits(*(name for name in names if name in BITS))
+
+
+def _is_plain(call: CallSite) -> bool:
+    """Whether it calls a function of the C library, which returns rax at most."""
+    is_named = bool(call.imports) and not call.functions and not call.is_open
+    return is_named and all(libc.describe(name).is_plain and not _PRESERVING.search(name) for name in call.imports)
+
+
+def _is_copy(call: CallSite) -> bool:
+    return any(map(_COPYING.match, call.imports))
