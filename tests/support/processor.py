@@ -8,6 +8,7 @@ import pytest
 # By the kernel's flag, which it shows only for a feature that it has also switched on.
 PATHS = {"avx": "AVX", "avx512f": "AVX-512", "amx_tile": "AMX", "apx": "APX", "ospke": "protection keys"}
 HAS_AVX = "avx" in Path("/proc/cpuinfo").read_text().split()
+HAS_AVX512 = "avx512bw" in Path("/proc/cpuinfo").read_text().split()
 HAS_KEYS = "ospke" in Path("/proc/cpuinfo").read_text().split()
 NO_KEYS = "this processor has no protection keys"
 needs_keys = pytest.mark.skipif(not HAS_KEYS, reason=NO_KEYS)

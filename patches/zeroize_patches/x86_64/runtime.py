@@ -55,7 +55,13 @@ def assemble(additions: Additions) -> Assembly:
     assembly.redirects = {hex(patch.real): partial.body_label(patch.real) for patch in additions.entry_patches}
     assembly.redirects |= isolation_parts.redirects(additions.settings.isolation)
     options = *_options(additions), *release_wipes.routines(additions.release_wipes), leaving.routines(additions)
-    for source in (*_first(additions), *_shared(additions), *options, leftovers.routines(additions), *_in_order(additions)):
+    for source in (
+        *_first(additions),
+        *_shared(additions),
+        *options,
+        leftovers.routines(additions),
+        *_in_order(additions),
+    ):
         assembly.add(source)
     if table := additions.frame_table:
         assembly.add(leaving.frame_table(table, _fixed_frames(additions, table, assembly.labels)))

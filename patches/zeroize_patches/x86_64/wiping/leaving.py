@@ -144,9 +144,11 @@ def _erase_below(settings: Settings) -> str:
     since the rest of a signal's frame may lie there when its register area lies above the floor.
     """
     overhang = tripwire.overhang(settings)
+    under_run = f"{tripwire.unless_run_wipes('rax', 'erase_below.wired')}\nmov rax, r11\njmp @erase\nerase_below.wired:"
     around_tripwire = f"""
         cmp byte ptr [rip + @tripwire_enabled], 1
         jne @erase_below.signalled
+        {under_run if settings.may_rely_on_run else ""}
         {tripwire.check()}
         jne @erase_below.signalled
         lea rax, [r11 + {_ERASE_ROUND}]

@@ -35,8 +35,8 @@ from .exits import Exits
 from .heap import has_stand_in
 from .layouts import Layouts
 from .leaving import plan_leaving
-from .linking import joins_group
 from .leftovers import plan_clears
+from .linking import joins_group
 from .outgoing import Outgoing
 from .strategy import forwards, import_arguments, tail_calls
 
