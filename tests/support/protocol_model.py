@@ -137,9 +137,12 @@ class Run:
 
     def load(self, address, size):
         word = (self.stack if address >> 24 else self.tables).get(address & -8, 0)
-        if not word and OWNERS <= address < STARTS and _NO_FREE_LEAF in self.tables:
+        if not word and self._is_taken_for_good(address):
             return GARBAGE
         return word if size == 8 else word >> 8 * (address & 7) & (1 << 8 * size) - 1
+
+    def _is_taken_for_good(self, address):
+        return OWNERS <= address < STARTS and _NO_FREE_LEAF in self.tables
 
     def store(self, address, size, value):
         words = self.stack if address >> 24 else self.tables
@@ -152,7 +155,7 @@ class Run:
 
     def touch(self, address, place, is_torn):
         """Only its own stack's code writes a step of the trail, so a run of those counts as one access."""
-        if address >= CLOCK and not address >> 24:
+        if address >= CLOCK and not address >> 24 and not self._is_taken_for_good(address):
             if is_torn:
                 raise ViolationError("it changes a shared word without a lock")
             if self._may_pause and not (address >= LEAVES and self._last_touched >= LEAVES):
