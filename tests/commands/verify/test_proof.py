@@ -114,7 +114,14 @@ SUBTLE = {
         {},
         "no enclosing",
     ),
-    "hint of another table": (frames, "claim", "call @count_call", "add rdx, 8\ncall @count_call", {}, "outside the table"),
+    "hint of another table": (
+        frames,
+        "claim",
+        "call @count_call",
+        "add rdx, 8\ncall @count_call",
+        {},
+        "outside the table",
+    ),
     "mark that looks up a secret": (marks, "mark", "call @is_in_f", "mov rcx, rbx\ncall @is_in_f", {}, "is given the"),
     "mark that stores another floor": (frames, "claim", r"(lock cmpxchg .*) r11", r"\1 rbp", {}, "store its floor"),
 }

@@ -17,6 +17,7 @@ from zeroize_patches.x86_64.wiping import frames, hints, marks, registers, trail
 from zeroize_patches.x86_64.wiping.hints import GRANULE
 
 BORDER, WINDOW = 0x7FFE_4800_0000, GRANULE << HINT_BITS
+HIGH = (1 << 48) + 64 * GRANULE
 DIRTY, OVERREACH, SLOW, TORN = "not wiped", "not asked for", "stays slow", "without a lock"
 
 
@@ -61,6 +62,21 @@ SCENARIOS = {
     "a full trail": Scenario((fibre("a", ACROSS, "tracked", *EVERY_MARK, "longjmp"),), 3, free_leaves=0),
     "a trail that fills": Scenario((fibre("a", ACROSS, *PLAIN, "frameless"),), 4, free_leaves=2),
     "the end of the table": Scenario((fibre("a", ACROSS, *PLAIN, "longjmp", border=0x7FFE << 32),), 3, can_own=False),
+    "stacks above 47 bits": Scenario(
+        (fibre("a", ACROSS, *JUMPING, border=HIGH), fibre("b", SHORT, *JUMPING, border=BORDER + (1 << 49))),
+        3,
+        can_own=False,
+    ),
+    "a high stack that mirrors another": Scenario(
+        (fibre("a", SHORT, *JUMPING), fibre("b", SHORT, *JUMPING, border=BORDER + (1 << 49))), 3, can_own=False
+    ),
+    "uncovered code on a copied stack": Scenario(
+        (fibre("a", ACROSS, *JUMPING), fibre("a", ACROSS, "uncovered", *EVERY_MARK)), 3
+    ),
+    "signals in a frameless call": Scenario(
+        (fibre("a", ACROSS, "frameless", "quick mark", "signal", "longjmp"),), 2, 1
+    ),
+    "signals as rsp moves": Scenario((fibre("a", SHORT, "tracked", "alloca", "tail jump", "signal", "longjmp"),), 3, 1),
     "the tripwire": Scenario((fibre("a", ACROSS, *PLAIN, "longjmp"),), 3, settings=Settings()),
     "distrusted hints": Scenario(
         (fibre("a", ACROSS, *PLAIN, "tail jump", "longjmp"),),
@@ -128,6 +144,7 @@ BREAKS = {
     "an owner overlooks the trail": (registers, "finish", r"jne @\S+\.rare", "", "copied stacks", DIRTY),
     "an owner keeps its lower granules": (frames, "release", "jmp @release.granule", "", "three granules", SLOW),
     "an owner takes an owned granule": (hints, "routines", "jne @take_below.refused", "clc", "adjacent stacks", DIRTY),
+    "a count passes for an address": (trail, "routines", "lock or byte.*", "", "stacks above 47 bits", DIRTY),
     "a crossing stays": (hints, "routines", "lock and word.*", "", "three granules", SLOW),
     "one crossing is cleared at a time": (
         hints,

@@ -50,6 +50,18 @@ def count(change: str, hint: str, done: str) -> str:
     """
 
 
+def spoil_if_high(done: str) -> str:
+    """With the table in rdx. A count would pass for the top bits of an address like rcx, so it is made to stay full."""
+    return f"""
+        mov rax, rcx
+        shr rax, {_ADDRESS_BITS}
+        je @{done}
+        {index("eax", "ecx")}
+        lock or byte ptr [rdx + rax*8 + {STATE + 1}], 0x80
+    {done}:
+    """
+
+
 def routines() -> str:
     """Each takes the table in rdx and a granule in esi."""
     return _settle() + _take("take", may_be_crossed=False) + _take("take_below", may_be_crossed=True) + _EXTEND

@@ -12,7 +12,7 @@ from zeroize_patches.specs import Settings
 from zeroize_patches.x86_64.memory import CLOCK_AT, IS_FULL_AT, LEAF_BYTES, LEAVES, LEAVES_AT, OWNERS_OF_LEAVES_AT
 from zeroize_patches.x86_64.system import saving
 
-from .hints import CROSSED, GRANULE, STATE, index, table
+from .hints import CROSSED, GRANULE, STATE, index, spoil_if_high, table
 
 STEP = 128
 _WORD = LEAF_BYTES * STEP // GRANULE
@@ -103,6 +103,7 @@ def _lay(settings: Settings) -> str:
         add rdi, 1
         and rcx, {-STEP}
     lay_trail.granule:
+        {spoil_if_high("lay_trail.leaf")}
         call @take_leaf
         jb @lay_trail.full
     lay_trail.step:
