@@ -17,12 +17,13 @@ from zeroize_rewrite._core.verify.breach import BreachError
 from zeroize_rewrite._core.verify.proof.library import prove_library
 from zeroize_rewrite._progress import SILENT
 
-LEADER = "int led(int a) { volatile char b[300]; b[0] = a; return b[299]; }"
+LEADER = "int led(int a) { volatile char b[9000]; b[0] = a; return b[8999]; }"
 FOLLOWER = """
 #include <stdarg.h>
 int led(int);
 int shallow(int a) { volatile char b[200]; b[0] = a; return b[199]; }
 int deep(int a) { volatile char b[20000]; b[0] = a; return b[19999] + led(a) + shallow(a); }
+int rarely(int a) { volatile char b[40]; b[0] = a; return a ? led(a) + b[1] : 0; }
 int grows(int n) { volatile char b[n]; b[0] = n; return b[n - 1]; }
 int listed(int n, ...) { va_list l; va_start(l, n); while (n--) deep(va_arg(l, int)); va_end(l); return 1; }
 int eighth(int a, int b, int c, int d, int e, int f, int g, int h) { volatile int s[40] = {g}; return s[0] + h; }
@@ -44,6 +45,7 @@ BREAKS = {
         MEMBER,
     ),
     "outside taken for a member": (callers, "if_member", r"cmp (\w+), .*size\]", r"stc", "on SSE2"),
+    "import taken for a member": (stubs, "stub", r"(size\]\n)jae .*", r"\1", "left dirty|rsp|goes to"),
     "follower's own table": (marks, "mark", r"add rdx, .*to_shared_hints\]", "", "changes rsp|left dirty"),
     "slot of another function": (linking, "bind_own_slots", r"(entry_\w+), 0x\w+", r"\1, 0x1000", "table of own slots"),
     "slot left out": (linking, "bind_own_slots", r"mov edx, \d+", "mov edx, 1", "does not lead where it should"),
@@ -85,6 +87,7 @@ def follower(pair):
 def test_a_member_is_proved_for_any_peers(follower):
     image, manifest = follower
     assert manifest.settings.follows_leader and manifest.frameless_calls and len(manifest.own_slots.targets) > 1
+    assert any(stub.mark and stub.mark.spares_members for _, stub in manifest.stubs)
     slots = dict(manifest.own_slots.targets)
     assert any(isinstance(s.route, ThroughSlot) and s.route.slot in slots and s.hands_over for _, s in manifest.stubs)
     assert prove_library(image, manifest, wipe_length).proved["ways in from inside"] == len(manifest.entries)
