@@ -111,7 +111,9 @@ class Breakpoints:
         if (module := self.modules.symbols(path)) is None or (bias := module.bias(mapping)) is None:
             return
         if functions := module.addresses(self.names | {_LOADER_EVENT}):
-            others = self.modules.other_entrances(path) or {}
+            if (others := self.modules.other_entrances(path)) is None:
+                self.failures.add(f"the manifest of {mapping.name} cannot be read, so its own calls were not watched")
+                others = {}
             for symbol, name in functions.items():
                 for address in (symbol + bias, *(other + bias for other in others.get(symbol, ()))):
                     if mapping.start <= address < mapping.end and address not in self._sites:

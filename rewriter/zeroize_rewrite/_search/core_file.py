@@ -30,6 +30,7 @@ _STACK_GAP = 1 << 20  # the kernel maps nothing this close below the first stack
 _LEFT_OUT = "the core leaves this out: it was marked MADV_DONTDUMP or never written, and a core does not say which"
 _NOT_DUMPED = "the core leaves this out, as it does memory marked MADV_DONTDUMP"
 _BLANKED = "the core has only zeros for a stack, as gdb before 18 writes one with a guard region; use --pid"
+_SMALLEST_STACK = 12 << 10  # below its descriptor, with PTHREAD_STACK_MIN
 _DESCRIPTOR_ALIGNMENT = 64  # of glibc's struct pthread, and of the list entry in it
 _CORE_NOTE = "a core holds no memory marked MADV_DONTDUMP, where keys are often kept; --pid searches that too"
 
@@ -76,14 +77,18 @@ class CoreSnapshot(Snapshot):
                 self.mark_unsearched(mapping.start, mapping.end, _BLANKED)
 
     def _listed_descriptors(self) -> Iterator[int]:
-        """The loader's variables lead to the stacks of ended threads, which glibc keeps for reuse."""
+        """The loader's variables lead to the stacks of ended threads, which glibc keeps for reuse.
+
+        They also lead to the unused end of its own heap, but that has something just below it.
+        """
         loader = self.mapping_at(self.auxiliary.get(AT_BASE, 0))
         for mapping in self.mappings:
             if loader and loader.is_file and mapping.name == loader.name and "w" in mapping.access:
                 for (word,) in struct.iter_unpack(
                     "<Q", self.read(mapping.start, min(mapping.end - mapping.start, 4 * PAGE) & -8)
                 ):
-                    if word % PAGE and not word % _DESCRIPTOR_ALIGNMENT:
+                    is_aligned = word > _SMALLEST_STACK and word % PAGE and not word % _DESCRIPTOR_ALIGNMENT
+                    if is_aligned and not any(self.read(word - _SMALLEST_STACK, _SMALLEST_STACK)):
                         yield word
 
     def code_file_of(self, mapping: MappedRange) -> Path | None:

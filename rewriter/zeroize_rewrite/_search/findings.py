@@ -86,9 +86,9 @@ class Findings:
         self._secret_set.read_key_logs()
         self._secret_set.read_changed_files()
         scan, unknown = Scan(self._secret_set.matcher), UnknownKeys()
-        passes = [scan.cover] * (bool(self._secret_set.secrets) or not self._seeks_unknown) + [
-            unknown.cover
-        ] * self._seeks_unknown
+        passes = [unknown.cover] if self._seeks_unknown else []
+        if self._secret_set.secrets or not passes:
+            passes.append(scan.cover)
         total, done = sum(map(len, snapshot.contents)), 0
 
         def advance(size: int) -> None:
