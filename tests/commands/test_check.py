@@ -190,25 +190,26 @@ def free_port():
         return server.getsockname()[1]
 
 
+def check_tls_server(port, *command):
+    need("curl", "openssl")
+    request = "req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=localhost"
+    tool("openssl", *request.split())
+    use = f"--use=curl -fsk --noproxy '*' https://127.0.0.1:{port}/"
+    assert main(["check", "-o", "out", "--keylog=log", use, "--", *command]) == 0
+    assert column(pack(), "sought") == [5] * 6
+
+
 @pytest.mark.slow
 def test_nginx():
-    need("curl", "openssl", "/usr/sbin/nginx")
-    port, request = free_port(), "req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=localhost"
-    tool("openssl", *request.split())
-    server = (
-        f"listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3; ssl_certificate cert.pem; ssl_certificate_key key.pem;"
-    )
-    Path("nginx.conf").write_text(
-        f"pid nginx.pid; error_log error.log; events {{}} http {{ access_log off; server {{ {server} return 200; }} }}"
-    )
-    use = f"--use=curl -fsk --noproxy '*' https://127.0.0.1:{port}/"
-    assert (
-        main(
-            ["check", "-o", "out", "--keylog=log", use, "--", "/usr/sbin/nginx", "-p", os.getcwd(), "-c", "nginx.conf"]
-        )
-        == 0
-    )
-    assert column(pack(), "sought") == [5] * 6
+    need("/usr/sbin/nginx")
+    port = free_port()
+    Path("nginx.conf").write_text(f"""
+        pid nginx.pid; error_log error.log; events {{}}
+        http {{
+            access_log off; ssl_protocols TLSv1.3; ssl_certificate cert.pem; ssl_certificate_key key.pem;
+            server {{ listen 127.0.0.1:{port} ssl; return 200; }}
+        }}""")
+    check_tls_server(port, "/usr/sbin/nginx", "-p", os.getcwd(), "-c", "nginx.conf")
 
 
 @pytest.mark.slow

@@ -33,7 +33,8 @@ _NOT_WATCHED = "no keys were learned from a process that has 32 bits, or whose c
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGSYS, signal.SIGTRAP)
 
 Examine = Callable[[Snapshot, Moment, Recording | None, KeyUses | None], None]
-IsDue = Callable[[list[int]], bool]  # given the processes that run: whether it is time to search them
+# Whether it is time to search, given the processes that run and the seconds for which the tracer has held them up.
+IsDue = Callable[[list[int], float], bool]
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Tracer:
         self.unsearched: list[Unsearched] = []
         self.notes: list[str] = []
         self.conduct = Conduct()
-        self._is_ending = False
+        self._is_ending, self._held_seconds = False, 0.0
 
     def follow(self, seconds: float | None, is_due: IsDue | None = None) -> None:
         """Runs until the command ends. After `seconds`, or once it is due, what still runs is searched and ended."""
@@ -76,7 +77,7 @@ class Tracer:
         def is_done() -> bool:
             if not self._tracees or (not ends_it and self.exit_status is not None):
                 return True
-            return is_due is not None and is_due([tracee.pid for tracee in self._processes()])
+            return is_due is not None and is_due([tracee.pid for tracee in self._processes()], self._held_seconds)
 
         deadline = math.inf if seconds is None else time.monotonic() + seconds
         try:
@@ -114,7 +115,8 @@ class Tracer:
                 started = time.monotonic()
                 self._handle(stop)
                 if is_commands_time:
-                    deadline += time.monotonic() - started
+                    deadline += (held := time.monotonic() - started)
+                    self._held_seconds += held
 
     def _handle(self, stop: ptrace.WaitStatus) -> None:
         tracee = self._tracees.get(stop.tid)

@@ -1,5 +1,6 @@
 """--learn: keys that the user does not know, recorded as they pass into a library."""
 
+import ctypes.util
 import hashlib
 import subprocess
 import sys
@@ -119,3 +120,43 @@ def test_a_first_instruction_runs_far_from_its_function(code, start):
     *moved, back = list(iced_x86.Decoder(64, copy, ip=place))[: len(start) + 1]
     assert [str(each) for each in moved] == start and len(copy) <= hooks.LONGEST_DISPLACED
     assert int.from_bytes(copy[back.ip_rel_memory_address - place :][:8], "little") == 0x401000 + len(code) // 2
+
+
+# By library: how a program gives it `key`, and how it releases that. `c` is a context, and `h` a handle.
+CALLS = {
+    "crypto": [
+        ("h = P(l.HMAC_CTX_new()); l.HMAC_Init_ex(h, key, 32, P(l.EVP_sha256()), None)", "l.HMAC_CTX_free(h)"),
+        (
+            "h = P(l.EVP_CIPHER_CTX_new()); l.EVP_DecryptInit_ex(h, P(l.EVP_chacha20()), None, key, None)",
+            "l.EVP_CIPHER_CTX_free(h)",
+        ),
+    ],
+    "gcrypt": [("l.gcry_cipher_open(byref(h), 9, 1, 0); l.gcry_cipher_setkey(h, key, 32)", "l.gcry_cipher_close(h)")],
+    "mbedcrypto": [("l.mbedtls_aes_setkey_enc(c, key, 256)", "l.mbedtls_aes_free(c)")],
+    "wolfssl": [("l.wc_AesSetKey(c, key, 32, None, 0)", "l.wc_AesFree(c)")],
+    "nettle": [("l.nettle_aes256_set_encrypt_key(c, key)", "memset(c, 0, len(c))")],
+    "gnutls": [
+        ("l.gnutls_cipher_init(byref(h), 5, (c_size_t * 2)(addressof(key), 32), None)", "l.gnutls_cipher_deinit(h)")
+    ],
+}
+
+
+@pytest.mark.parametrize("library", CALLS)
+def test_each_profile_fits_its_library(library, tmp_path):
+    if (path := ctypes.util.find_library(library)) is None:
+        pytest.skip(f"{library} is not installed")
+    script = [
+        "from ctypes import *; import os, sys; P = c_void_p; l = CDLL(sys.argv[1]); keys = open(sys.argv[2], 'rb', 0)",
+        "for name in 'HMAC_CTX_new EVP_sha256 EVP_CIPHER_CTX_new EVP_chacha20'.split():",
+        "    getattr(l, name, l).restype = P",
+        "kept = []",
+    ]
+    for take, release in CALLS[library]:
+        start = f"key, c, h = create_string_buffer(32), create_string_buffer(4096), P(); keys.readinto(key); {take}"
+        script += [f"{start}; kept += key, c", f"{start}; kept += key, c; {release}; memset(key, 0, 32)"]
+    keys = [hashlib.sha256(bytes([n])).digest() for n in range(2 * len(CALLS[library]))]
+    (tmp_path / "keys").write_bytes(b"".join(keys))
+    command = [sys.executable, "-S", "-c", "\n".join([*script, "os._exit(0)"]), path, tmp_path / "keys"]
+    result = search(command=command, learn=True, origins=False)
+    states = {key.fingerprint: key.state for key in result.secrets}
+    assert [states.get(fingerprint(key)) for key in keys] == ["in use", "released"] * len(CALLS[library])

@@ -14,6 +14,7 @@ from zeroize_rewrite._reports.text import how_it_failed
 from zeroize_rewrite._system.process import processor_seconds, status_of
 
 _POLL_SECONDS, _LONGEST_PAUSE = 0.1, 0.5
+_MOST_HELD = 10  # times the limit, for which searching the children that end does not count against it
 _LAST_SECONDS = 5  # that an attempt may still take once the program has ended
 # A server may still be closing the connection when its client has ended. It is searched once it has rested this long.
 _REST_SECONDS, _LONGEST_UNREST = 0.2, 5
@@ -27,7 +28,7 @@ class Exercise:
     def __init__(self, command: str, environment: Mapping[str, str], seconds: float) -> None:
         self._command, self._environment, self._seconds = command, environment, seconds
         self._program_ended = threading.Event()
-        self._deadline = self._finished = math.inf
+        self._started = self._deadline = self._finished = math.inf
         self._sample = (-math.inf, {-1: 0.0})  # a time, and each process's processor time then
         self.attempts = 0
         self.seconds: float | None = None  # that the successful attempt took
@@ -38,7 +39,8 @@ class Exercise:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """On a thread of its own, since the tracer's thread collects every child that it has."""
-        self._deadline = time.monotonic() + self._seconds
+        self._started = time.monotonic()
+        self._deadline = self._started + self._seconds
         thread = threading.Thread(target=self._keep_trying)
         thread.start()
         try:
@@ -48,8 +50,9 @@ class Exercise:
             self._program_ended.set()
             thread.join()
 
-    def is_over(self, pids: list[int]) -> bool:
+    def is_over(self, pids: list[int], held_seconds: float) -> bool:
         """Whether the command is done, and these processes have come to rest since."""
+        self._deadline = self._started + self._seconds + min(held_seconds, _MOST_HELD * self._seconds)
         now, (then, before) = time.monotonic(), self._sample
         if now < self._finished or now < then + _REST_SECONDS:
             return False
