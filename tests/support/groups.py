@@ -1,0 +1,26 @@
+"""Two small libraries that work together, for the tests of groups and of a library's calls to its own exports."""
+
+from .key_on_stack import library
+
+KEY = "static unsigned char key[32];\n#define FILL for (int n = 0; n < 32; n++) key[n] = 0x81 + 3 * n\n"
+# `LEFT(key)` counts the pieces of the key in the dead stack, with no call that would overwrite them.
+LEFT = """
+#define LEFT(key) ({ long pieces = 0; const volatile char *top; __asm__ volatile("mov %%rsp, %0" : "=r"(top)); \\
+    for (int at = 8; at < 20000; at++) pieces += *(const volatile long *)(top - at) == *(const long *)(key); pieces; })
+"""
+# A shallow function needs no mark, and a deep one passes one.
+LOWER = """
+EXPAND(shallow, 256)
+EXPAND(deep, 12000)
+long anchor(void) { return 1; }
+"""
+DECLARED = f"{LEFT}long shallow(const unsigned char *), deep(const unsigned char *);\n"
+
+
+def counting(function, name="op"):
+    """Source of a function whose result is what its call to `function` has left."""
+    return f"long {name}(const unsigned char *key) {{ {function}(key); return LEFT(key); }}\n"
+
+
+def upper(folder, source, *flags, name="upper", compiler="gcc"):
+    return library(folder, name, DECLARED + source, "-llower", *flags, compiler=compiler)
