@@ -8,11 +8,12 @@ LEFT = """
 #define LEFT(key) ({ long pieces = 0; const volatile char *top; __asm__ volatile("mov %%rsp, %0" : "=r"(top)); \\
     for (int at = 8; at < 20000; at++) pieces += *(const volatile long *)(top - at) == *(const long *)(key); pieces; })
 """
-# A shallow function needs no mark, and a deep one passes one.
+# A shallow function needs no mark, and a deep one passes one. Each has a frame, since it calls another.
 LOWER = """
-EXPAND(shallow, 256)
-EXPAND(deep, 12000)
-long anchor(void) { return 1; }
+static EXPAND(fill_little, 256)
+static EXPAND(fill_much, 12000)
+__attribute__((noinline)) long shallow(const unsigned char *key) { return fill_little(key) + 1; }
+__attribute__((noinline)) long deep(const unsigned char *key) { return fill_much(key) + 1; }
 """
 DECLARED = f"{LEFT}long shallow(const unsigned char *), deep(const unsigned char *);\n"
 

@@ -16,6 +16,7 @@ from zeroize_rewrite._batch.known_callers import Surroundings
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused, gaps_in, notes_on
 from zeroize_rewrite._batch.settings import Use
 from zeroize_rewrite._batch.survey import check_user_files, is_hardened, options_for_each
+from zeroize_rewrite._core.direct import direct_copy
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.packed import packed_gap
 from zeroize_rewrite._progress import Progress
@@ -24,11 +25,11 @@ from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.documents import render
 from zeroize_rewrite._reports.envelope import tool_version
 from zeroize_rewrite._reports.limits import limits_of
-from zeroize_rewrite._reports.model import Report
+from zeroize_rewrite._reports.model import File, Report
 from zeroize_rewrite._reports.text import counted, printable_path
 
 from .files import find_file, find_path
-from .folder import COPIES, REPORTS, check_folder, copy_path, mirror_height, write_folder
+from .folder import COPIES, REPORTS, check_folder, copy_path, direct_path, mirror_height, write_folder
 from .launch import plan_launch
 from .launcher import REQUIRED
 from .running import files_of_process, folder_of, process_variable, read_loaded
@@ -90,15 +91,22 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
             continue
         height = heights[str(stock)] = mirror_height(choice.library, stock_bytes[path], every_file, launch)
         copy = _describe_copy(stock, choice.reason, rewritten.report, height)
+        direct_file = None
         if is_program:
             copy = structs.replace(copy, is_program=True)
+        elif rewritten.direct and launch.route == "audit":
+            direct = direct_copy(rewritten.content, rewritten.direct)
+            digest = hashlib.sha256(direct).hexdigest()
+            place = direct_path(copy.copy, digest)
+            copy, contents[Path(place)] = structs.replace(copy, direct=place, direct_sha256=digest), direct
+            direct_file = File(printable_path(request.folder / place), digest, len(direct))
         if launch.use_of(copy) is Use.EXECUTED:
             notes.append(
                 f"the copy of {stock.name} runs only where `run` or a dynamically linked program starts it,"
                 " and finds this folder in /proc/self/exe"
             )
         settled = with_settled(without_uncalled_gaps(rewritten.report, choice.reason, together), together, dropped)
-        report = reports[str(stock)] = _as_written(settled, stock, request.folder / copy.copy)
+        report = reports[str(stock)] = _as_written(settled, stock, request.folder / copy.copy, direct_file)
         contents |= {Path(copy.copy): rewritten.content, Path(copy.kept): stock_bytes[path]}
         contents[Path(copy.report)] = render(report, Path(copy.report))
         gaps += gaps_in(report, stock.name, copy.report)
@@ -188,10 +196,11 @@ def _describe_copy(stock: Path, reason: str, report: Report, height: int) -> Lib
     )
 
 
-def _as_written(report: Report, stock: Path, copy: Path) -> Report:
+def _as_written(report: Report, stock: Path, copy: Path, direct: File | None) -> Report:
     return structs.replace(
         report,
         input=structs.replace(report.input, path=printable_path(stock)),
         output=structs.replace(report.output, path=printable_path(copy)),
+        direct_output=direct,
         written=True,
     )

@@ -19,10 +19,12 @@ from .launcher import folder_settings, library_path, systemd_settings
 
 RUN, SYSTEMD = "run", "systemd.conf"
 COPIES, REPORTS, MODULES = "copies", "reports", "loader"
+DIRECT = ".direct"
 # This empty file is there until the first run has finished, and while a later one renames its files into place.
 UNFINISHED = ".unfinished"
 # A program may look for its files in ../lib or ../share, from where the kernel says that it is.
 _PROGRAM_HEIGHT = 2
+_NAME_KEPT = 48  # letters, so that a direct copy's name stays within 255 bytes
 _NOT_FOR_THE_LOADER = re.compile(r"[:;\0-\x1f\x7f]|\$(ORIGIN|LIB|PLATFORM|\{)")
 
 
@@ -64,6 +66,16 @@ def copy_path(stock: Path, digest: str, height: int) -> Path:
     return Path(COPIES, digest, "root", *stock.parts[1:][-max(height, 1) :])
 
 
+def direct_path(copy: str, sha256: str) -> str:
+    """Beside the copy, for a library that looks for its files by the process's maps."""
+    return str(Path(copy).with_name(f"{Path(copy).name[:_NAME_KEPT]}.{sha256[:16]}{DIRECT}"))
+
+
+def is_copy_of(path: Path, name: str) -> bool:
+    """By its name alone, so also for one that an earlier run wrote."""
+    return path.name == name or (path.suffix == DIRECT and path.name.rsplit(".", 2)[0] == name[:_NAME_KEPT])
+
+
 def write_folder(
     folder: Path, record: AppRecord, launch: Launch, contents: Mapping[Path, bytes], heights: Mapping[str, int]
 ) -> None:
@@ -73,7 +85,7 @@ def write_folder(
     an order that never sends a program to a copy that is not there.
     """
     _check_library_paths(record.copies, launch)
-    programs = [folder / RUN, *(folder / each.copy for each in record.copies)]
+    programs = [folder / RUN, *(folder / path for each in record.copies for path in each.forms)]
     with locked(folder), write_errors(folder):
         settings = folder_settings(record.copies, launch, contents)
         files = {Path(UNFINISHED): b"", **contents, **_modules(settings, launch)}

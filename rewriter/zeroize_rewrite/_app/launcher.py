@@ -52,6 +52,7 @@ def _describe(copy: LibraryCopy, launch: Launch, kept: bytes) -> Copy:
         changed=max(changed, 0) if is_current else 0,
         shown=_shown(copy),
         library_path=str(library_path(copy, launch)) if _is_found_by_name(copy, launch) else "",
+        direct=copy.direct or "",
     )
 
 

@@ -11,7 +11,7 @@ from zeroize_rewrite._reports.app import RECORD, read_record
 from zeroize_rewrite._system.linking import LinkedFile
 
 from .files import read_named
-from .folder import COPIES, MODULES
+from .folder import COPIES, MODULES, is_copy_of
 
 
 def process_variable(pid: int, name: str) -> str:
@@ -61,6 +61,6 @@ def _stock_of(path: Path) -> Path | None:
     if folder is None:
         return path
     copies = read_record(folder).copies
-    same = (each for each in copies if folder / each.copy == path)
-    earlier = (each for each in copies if Path(each.copy).name == path.name)
+    same = (each for each in copies for form in each.forms if folder / form == path)
+    earlier = (each for each in copies if is_copy_of(path, Path(each.copy).name))
     return next((Path(each.stock) for each in (*same, *earlier)), None)

@@ -19,7 +19,7 @@ from zeroize_rewrite._reports.text import printable_path, some
 from zeroize_rewrite._system.dependencies import load_orders
 from zeroize_rewrite._system.linking import LinkedFile, read_linking
 
-from .folder import COPIES, RUN, UNFINISHED
+from .folder import COPIES, RUN, UNFINISHED, is_copy_of
 from .running import folder_of
 from .survey import candidates, heap_gap
 
@@ -59,7 +59,7 @@ def _copy_problem(folder: Path, copy: LibraryCopy) -> str | None:
         return f"{copy.stock} is gone, or cannot be read"
     if digest != copy.stock_sha256:
         return f"{copy.stock} has changed since it was hardened, and is used as it is"
-    if file_digest(folder / copy.copy) != copy.copy_sha256 or file_digest(folder / copy.kept) != digest:
+    if any(file_digest(folder / path) != sha256 for path, sha256 in (*copy.forms.items(), (copy.kept, digest))):
         return f"the copy of {copy.stock} is missing or damaged"
     return None
 
@@ -109,7 +109,7 @@ def _new_crypto(record: AppRecord, allocators: Allocators, files: list[LinkedFil
 
 def _has_same_copy(copy: LibraryCopy, mapped: list[MappedCode]) -> bool:
     """A copy's tree is named after its bytes, so the path fits even if `app` has written it again since."""
-    return any(str(code.path).endswith(f"/{copy.copy}") for code in mapped)
+    return any(str(code.path).endswith(f"/{path}") for code in mapped for path in copy.forms)
 
 
 def _process_problems(record: AppRecord, mapped: list[MappedCode], children: Children) -> Iterator[str]:
@@ -133,5 +133,5 @@ def _wrong_files(record: AppRecord, mapped: list[MappedCode]) -> Iterator[str]:
             is_older = code.is_replaced and code.path.parent == stock.parent and code.path.name.startswith(stock.name)
             if code.path == real or is_older:
                 yield f"the stock {code.path}"
-            elif COPIES in code.path.parts and code.path.name == stock.name and not _has_same_copy(each, mapped):
+            elif COPIES in code.path.parts and is_copy_of(code.path, stock.name) and not _has_same_copy(each, mapped):
                 yield f"another copy of {stock.name}, {code.path}"

@@ -17,6 +17,7 @@ import zeroize_analysis
 import zeroize_patches
 from zeroize_patches.caller_specs import KnownCallers
 
+from zeroize_rewrite._core.direct import split_differences
 from zeroize_rewrite._core.groups import Membership
 from zeroize_rewrite._core.knowledge.debug_files import find_debug_file
 from zeroize_rewrite._core.knowledge.installed_headers import useful_headers
@@ -36,6 +37,7 @@ _KEPT_SECONDS = 30 * 24 * 3600  # since its last use
 class Rewritten:
     data: bytes
     report: Report
+    direct: bytes = b""  # the list by which `data` becomes its direct copy
 
 
 def file_digest(path: Path | str) -> str | None:
@@ -108,21 +110,22 @@ def load(key: str) -> Rewritten | None:
     try:
         with entry.open("rb") as file:
             report = msgspec.json.decode(file.readline(), type=Report)
-            data = file.read()
-    except (OSError, msgspec.DecodeError):
+            content = file.read()
+        data, _ = split_differences(content)
+    except (OSError, msgspec.DecodeError, InputError):
         return None
     if hashlib.sha256(data).hexdigest() != report.output.sha256:
         return None
     with suppress(OSError):
         entry.touch()
-    return Rewritten(data, report)
+    return Rewritten(data, report, content[len(data) :])
 
 
 def store(key: str, rewritten: Rewritten) -> None:
     """A cache that cannot be written costs only time."""
     with suppress(OSError, InputError):
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # what lies here ends up in the user's processes
-        write_all({_folder() / key: rewritten.report.to_json() + rewritten.data})
+        write_all({_folder() / key: rewritten.report.to_json() + rewritten.data + rewritten.direct})
         for entry in _folder().iterdir():
             if entry.stat().st_mtime < time.time() - _KEPT_SECONDS:
                 entry.unlink()

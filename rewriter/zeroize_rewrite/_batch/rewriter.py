@@ -44,6 +44,7 @@ class Job:
 class Hardened(Generic[_Content]):
     content: _Content
     report: Report  # whose output is left for the caller to name
+    direct: bytes = b""  # the list by which the file becomes its direct copy
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class BatchRewriter(Generic[_Content]):
         return key in self._done
 
     def _remember(self, key: str | Job, rewritten: Rewritten) -> None:
-        self._done[key] = Hardened(self._keep(rewritten.data), rewritten.report)
+        self._done[key] = Hardened(self._keep(rewritten.data), rewritten.report, rewritten.direct)
 
     def _finish(self, job: Job, key: str | Job) -> Hardened[_Content] | Refused:
         name, begin = job.shown(job.path), self._progress.begin
@@ -98,7 +99,7 @@ class BatchRewriter(Generic[_Content]):
         shown = {printable_path(needed): printable_path(job.shown(path)) for needed, path in job.needs.items() if path}
         dependencies = {shown.get(needed, needed): digest for needed, digest in done.report.dependencies.items()}
         stock = structs.replace(done.report.input, path=printable_path(name))
-        return Hardened(done.content, structs.replace(done.report, input=stock, dependencies=dependencies))
+        return replace(done, report=structs.replace(done.report, input=stock, dependencies=dependencies))
 
     def _rewrite(self, job: Job, key: str | Job, progress: Progress, processes: int) -> Rewritten:
         from zeroize_rewrite._core.pipeline import prepare  # a run that finds all in the cache needs no engine
@@ -106,7 +107,7 @@ class BatchRewriter(Generic[_Content]):
         context = (lambda path: job.needs), {job.path: job.membership} if job.membership else {}
         process = job.callers, job.is_for_run
         (outcome,) = prepare([job.path], None, job.options, True, progress, (), processes, *context, *process)
-        rewritten = Rewritten(outcome.hardened.data, _without_paths(outcome.report, job))
+        rewritten = Rewritten(outcome.hardened.data, _without_paths(outcome.report, job), outcome.direct_differences())
         if self._uses_cache and isinstance(key, str) and key == _key(job):  # no input has changed meanwhile
             cache.store(key, rewritten)
         return rewritten

@@ -43,6 +43,7 @@ class Copy(NamedTuple):
     shown: str = ""  # the stock file's path in a message
     name: str = ""  # the copy also stands in for this bare name, wherever a search for it would lead
     library_path: str = ""  # a folder for LD_LIBRARY_PATH
+    direct: str = ""  # the direct copy, which takes the place of `copy` where nothing can interpose
 
 
 class Variable(NamedTuple):

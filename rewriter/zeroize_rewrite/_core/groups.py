@@ -23,7 +23,7 @@ _PROTOCOL = 1
 
 class Membership(NamedTuple):
     identity: str
-    size: int
+    names: tuple[str, ...]  # of all the members
     anchor: str | None  # an export of the leader; None in the leader
     imports: frozenset[str]  # that other members define
 
@@ -34,7 +34,7 @@ class Membership(NamedTuple):
     @property
     def key(self) -> object:
         """The same in every process."""
-        return self.identity, self.size, self.anchor, sorted(self.imports)
+        return self.identity, self.anchor, sorted(self.imports)
 
 
 def find_groups(files: Sequence[LinkedFile], options: Mapping[Path, Options]) -> dict[Path, Membership]:
@@ -81,7 +81,7 @@ def _memberships(group: Sequence[LinkedFile], options: Mapping[Path, Options]) -
     identity = hashlib.sha256(repr((_PROTOCOL, names, _wiping(options[group[0].path]))).encode()).hexdigest()[:32]
     defined = frozenset[str]().union(*(file.defines for file in group))
     return {
-        file.path: Membership(identity, len(names), None if _name(file) == leader else anchor, file.imports & defined)
+        file.path: Membership(identity, tuple(names), None if _name(file) == leader else anchor, file.imports & defined)
         for file in group
     }
 

@@ -21,13 +21,16 @@ from zeroize_rewrite._system.outputs import check_writable, output_path
 from zeroize_rewrite._system.root import Needs
 
 from .describe.rewrite import describe
+from .direct import encode_differences
 from .groups import Membership, find_groups
 from .options import Options
 from .patch.apply import Hardened, apply_plan
+from .patch.direct import find_differences
 from .plan.analysed import AnalysedLibrary, analyse_library, check_user_names, inferring_nothing
 from .plan.cross_check import CheckedPlan, make_checked_plan
 from .refusals import check_rewritable, integrity_sign
 from .verify.breach import blaming
+from .verify.direct import check_direct
 from .verify.real_code import compare_real_code
 from .verify.trampolines import check_hardened
 
@@ -37,6 +40,14 @@ class Outcome:
     output: Path
     hardened: Hardened
     report: Report
+    slot_calls: tuple[int, ...] = ()  # where the stock library calls or jumps through a slot
+
+    def direct_differences(self) -> bytes:
+        """What turns the file into its direct copy; nothing if it has none."""
+        image, manifest = Image(self.hardened.data), self.hardened.manifest
+        differences = find_differences(image, manifest, self.slot_calls)
+        check_direct(image, manifest, differences)
+        return encode_differences(differences)
 
 
 def prepare(
@@ -80,9 +91,12 @@ def prepare(
         with translated(library.path):
             checked, hardened, runs, real_code = _harden(library, progress, processes)
             report = describe(checked, hardened, target, not dry_run, runs, real_code, noted)
-            outcomes.append(Outcome(target, hardened, report))
+            calls = (call for function in checked.library.program.functions.values() for call in function.calls)
+            outcomes.append(Outcome(target, hardened, report, tuple(c.address for c in calls if c.route == "slot")))
     reports = [outcome.report for outcome in outcomes]
-    return [Outcome(each.output, each.hardened, with_settled(each.report, reports)) for each in outcomes]
+    return [
+        Outcome(each.output, each.hardened, with_settled(each.report, reports), each.slot_calls) for each in outcomes
+    ]
 
 
 def _harden(

@@ -31,6 +31,13 @@ class FilePair:
     package: str | None
     cited: set[int] = field(default_factory=set)
 
+    @property
+    def direct_sha256(self) -> str | None:
+        return self.rewrite.direct_output.sha256 if self.rewrite and self.rewrite.direct_output else None
+
+    def kind_of(self, sha256: str | None) -> str:
+        return "hardened file" if sha256 == self.hardened.sha256 else "direct copy of the hardened file"
+
     def is_named_like(self, path: str) -> bool:
         return is_same_name(path, self.stock.path) or is_same_name(path, self.hardened.path)
 
@@ -73,7 +80,9 @@ class JoinedReports:
             pair.package = pair.package or installed_package(Path(pair.stock.path), pair.stock.sha256)
 
     def with_hardened(self, sha256: str | None) -> FilePair | None:
-        return next((pair for pair in self.pairs if pair.hardened.sha256 == sha256), None)
+        return next(
+            (pair for pair in self.pairs if sha256 and sha256 in (pair.hardened.sha256, pair.direct_sha256)), None
+        )
 
     def with_stock(self, sha256: str | None) -> list[FilePair]:
         return [pair for pair in self.pairs if pair.stock.sha256 == sha256]
@@ -109,7 +118,8 @@ class JoinedReports:
         for copy in source.document.copies:
             given = self.sources.app_reports[source.number, copy.report]
             pair = self.with_hardened(copy.copy_sha256)
-            if pair is None or given.number not in pair.cited or pair.stock.sha256 != copy.stock_sha256:
+            hashes = copy.stock_sha256, copy.direct_sha256
+            if pair is None or given.number not in pair.cited or (pair.stock.sha256, pair.direct_sha256) != hashes:
                 problem = f"it has other hashes for {base_name(copy.stock)} than {given}"
                 raise _disagreement(source, problem, "run `zeroize-rewrite app` again")
             self._agree("The folder of `app` lists the stock and the hardened file of the rewrite.", pair, source)
@@ -118,7 +128,9 @@ class JoinedReports:
         stock, hardened = source.document.stock, source.document.hardened
         if pair := self.with_hardened(hardened.sha256):
             self._check_stock(source, stock, pair)
-            self._agree("`verify` was given the stock and the hardened file of the rewrite.", pair, source)
+            self._agree(
+                f"`verify` was given the stock and the {pair.kind_of(hardened.sha256)} of the rewrite.", pair, source
+            )
         elif has_rewrites:
             raise self._unknown_file_error(source, "it verified", hardened.path, hardened.sha256)
         else:
@@ -141,7 +153,9 @@ class JoinedReports:
         if self.pairs and not pairs:
             raise self._unknown_file_error(source, "it audited", library.path, library.sha256)
         for pair in pairs:
-            self._agree(f"The audit was of the {'hardened' if is_hardened else 'stock'} file.", pair, source)
+            self._agree(
+                f"The audit was of the {pair.kind_of(library.sha256) if is_hardened else 'stock file'}.", pair, source
+            )
 
     def _place_search(self, source: Source[Search]) -> SidedSearch:
         hashed = [file for file in source.document.files if file.sha256]
@@ -179,13 +193,13 @@ class JoinedReports:
 
     def _agree_on_loaded(self, source: Source[Search], hashed: list[LoadedFile]) -> None:
         for pair, which in self._loaded_pairs(hashed):
-            self._agree(f"The searched program had loaded the {which} file.", pair, source)
+            self._agree(f"The searched program had loaded the {which}.", pair, source)
 
     def _loaded_pairs(self, files: list[LoadedFile]) -> Iterator[tuple[FilePair, str]]:
         for file in files:
             if pair := self.with_hardened(file.sha256):
-                yield pair, "hardened"
-            yield from ((pair, "stock") for pair in self.with_stock(file.sha256))
+                yield pair, pair.kind_of(file.sha256)
+            yield from ((pair, "stock file") for pair in self.with_stock(file.sha256))
 
     def _agree(self, text: str, pair: FilePair, source: Source[Any]) -> None:
         pair.cited.add(source.number)

@@ -22,6 +22,14 @@ class LibraryCopy(msgspec.Struct, frozen=True, kw_only=True):
     copy_sha256: str
     is_program: bool = False
     real_code: RealCode | None = None
+    # `copy` with its calls to its own exports made direct, for a process in which nothing can interpose
+    direct: str | None = None
+    direct_sha256: str | None = None
+
+    @property
+    def forms(self) -> dict[str, str | None]:
+        """The hash of each file that a process may run in place of the stock one."""
+        return {self.copy: self.copy_sha256} | ({self.direct: self.direct_sha256} if self.direct else {})
 
 
 class AppRecord(Envelope, frozen=True, kw_only=True):

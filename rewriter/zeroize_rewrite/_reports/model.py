@@ -193,6 +193,8 @@ class Report(Envelope, frozen=True, kw_only=True):
     real_code: RealCode | None = None
     allocators: list[WipedAllocator] = msgspec.field(default_factory=list)
     deep_dependencies: list[DeepDependency] = msgspec.field(default_factory=list)
+    group: list[str] = msgspec.field(default_factory=list)  # the libraries, this one too, that share one wipe
+    direct_output: File | None = None  # from `app`: `output`, with its calls to its own exports made direct
 
     def entry(self, name: str) -> Entry:
         for entry in self.entries:

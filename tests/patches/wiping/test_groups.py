@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support.building import tool
 from support.groups import KEY, LEFT, LOWER, counting, upper
-from support.key_on_stack import counter, library
+from support.key_on_stack import library
 from zeroize_rewrite import Options, audit, verify
 from zeroize_rewrite._core.pipeline import prepare
 from zeroize_rewrite._progress import SILENT
@@ -28,7 +28,10 @@ HOST = (
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
-__attribute__((noinline)) static void clear(void) { volatile char below[40000]; for (int n = 0; n < 40000; n++) below[n] = 0; }
+__attribute__((noinline)) static void clear(void) {
+    volatile char below[40000];
+    for (int n = 0; n < 40000; n++) below[n] = 0;
+}
 
 static void refuse_writable(void) {
 #ifdef __GLIBC__
@@ -36,7 +39,8 @@ static void refuse_writable(void) {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_mprotect, 0, 3),
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 32), BPF_JUMP(BPF_JMP | BPF_JSET, PROT_WRITE, 0, 1),
         BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)};
-    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, 2, &(struct sock_fprog){6, rules})) puts("no filter");
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, 2, &(struct sock_fprog){6, rules}))
+        puts("no filter");
 #endif
 }
 
@@ -50,7 +54,8 @@ int main(int count, char **steps) {
             if (!(opened[depth++] = dlopen(*step, RTLD_LAZY))) return puts(dlerror()), 2;
         } else if (!strcmp(*step, "close")) dlclose(opened[--depth]);
         else if (!strcmp(*step, "filter")) refuse_writable();
-        else if (!strcmp(*step, "where")) dladdr(dlsym(opened[depth - 1], "op"), &place), printf("%ld 0\n", (long)place.dli_fbase);
+        else if (!strcmp(*step, "where"))
+            dladdr(dlsym(opened[depth - 1], "op"), &place), printf("%ld 0\n", (long)place.dli_fbase);
         else {
             long (*function)(const unsigned char *) = dlsym(opened[depth - 1], *step);
             clear();
@@ -65,32 +70,54 @@ UPPER = counting("shallow") + counting("deep", "op_deep")
 # These call the lower library from code that no call from the program encloses.
 UNENCLOSED = """
 #include <pthread.h>
-static long left[3];
-static inline __attribute__((always_inline)) long use(void) {
-    FILL;
-    shallow(key);
-    long pieces = LEFT(key);
-    deep(key);
-    return pieces + LEFT(key);
-}
-__attribute__((constructor)) static void start(void) { left[0] = use(); }
-__attribute__((destructor)) static void end(void) { extern int printf(const char *, ...); printf("%ld 0\\n", use()); }
-long by_constructor(void) { return left[0]; }
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+static volatile int is_done;
+static long left;
+static void use(void) { FILL; deep(key); shallow(key); is_done = 0; }
+__attribute__((constructor(101))) static void start(void) { use(); is_done = 0; }
+__attribute__((constructor(102))) static void after_start(void) { left = LEFT(key); }
+__attribute__((destructor(102))) static void end(void) { use(); is_done = 0; }
+__attribute__((destructor(101))) static void after_end(void) { printf("%ld 0\\n", LEFT(key)); }
+long by_constructor(void) { return left; }
 
 static const volatile char *volatile stack;
-static void *work(void *unused) { FILL; stack = __builtin_frame_address(0); shallow(key); deep(key); return (void *)1; }
-long by_thread(void) {
-    static char memory[1 << 18] __attribute__((aligned(4096)));
+static void *work(void *unused) { FILL; stack = __builtin_frame_address(0); deep(key); shallow(key); return (void *)1; }
+static void *loop(void *unused) {
+    for (stack = __builtin_frame_address(0);; pause()) { FILL; deep(key); shallow(key); is_done = 1; }
+}
+static long in_thread(void *(*function)(void *)) {
+    char *memory = aligned_alloc(4096, 1 << 18);
     pthread_t thread;
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    pthread_attr_setstack(&attributes, memory, sizeof memory);
-    pthread_create(&thread, &attributes, work, 0);
-    pthread_join(thread, 0);
-    long pieces = 0;
-    for (const volatile char *at = memory; at < stack; at++) pieces += *(const volatile long *)at == *(long *)key;
+    pthread_attr_setstack(&attributes, memory, 1 << 18);
+    pthread_create(&thread, &attributes, function, 0);
+    if (function == work) pthread_join(thread, 0);
+    else while (!is_done) usleep(1000);
+    long pieces = 1;
+    for (int tries = 0; pieces && tries < 300; tries++, usleep(1000)) { // until the loop has come to wait
+        pieces = 0;
+        for (const volatile char *at = memory; at < stack; at += 8) pieces += *(volatile long *)at == *(long *)key;
+    }
     return pieces;
 }
+long by_thread(void) { return in_thread(work); }
+long by_loop(void) { return in_thread(loop); }
+"""
+UNUSUAL = """
+#include <stdarg.h>
+volatile int more;
+#define CALLERS(f) \\
+    long jump_##f(const unsigned char *key) { return f(key); } \\
+    long (*volatile to_##f)(const unsigned char *) = f; \\
+    long pointer_##f(const unsigned char *key) { return to_##f(key) + 1; } \\
+    long frameless_##f(const unsigned char *key, ...) { \\
+        va_list rest; va_start(rest, key); long sum = f(key); \\
+        for (int n = more; n; n--) sum += va_arg(rest, long); \\
+        return sum; }
+CALLERS(shallow) CALLERS(deep)
 """
 OWN = LOWER + LEFT + UPPER + "long value(const unsigned char *key) { return shallow(key) + deep(key); }"
 INTERPOSER = "long shallow(void) { return 1000; } long deep(void) { return 2000; }"
@@ -113,16 +140,20 @@ def mixed(folder, *files):
     return folder
 
 
+def host_program(workshop, compiler="gcc"):
+    def make(directory):
+        flags = "-O1", "-w", "-D_GNU_SOURCE", "-pthread", "-Wl,-z,now", "-o", directory / "host"
+        tool(compiler, *flags, "-xc", "-", input=HOST)
+        return directory / "host"
+
+    return workshop.once("host", compiler, make)
+
+
 @pytest.fixture
 def host(workshop):
     def run(*steps, compiler="gcc", **environment):
-        def make(directory):
-            flags = "-O1", "-w", "-D_GNU_SOURCE", "-pthread", "-Wl,-z,now", "-o", directory / "host"
-            tool(compiler, *flags, "-xc", "-", input=HOST)
-            return directory / "host"
-
         variables = [f"{name}={value}" for name, value in environment.items()]
-        printed = tool("env", *variables, workshop.once("host", compiler, make), *steps)
+        printed = tool("env", *variables, host_program(workshop, compiler), *steps)
         return [tuple(map(int, line.split())) for line in printed.splitlines()]
 
     return run
@@ -212,10 +243,27 @@ def test_a_call_from_a_waived_entry_point_is_wiped(pair, host):
 
 
 def test_a_call_from_a_constructor_a_destructor_or_a_thread_is_wiped(pair, host):
-    steps = "by_constructor", "by_thread", "close"
+    steps = "by_constructor", "by_thread", "by_loop"
     before, after = (host(folder / "libupper.so", *steps) for folder in pair(KEY + UNENCLOSED)[:2])
-    assert len(before) == 3 and all(left for left, _ in before)
-    assert [left for left, _ in after] == [0, 0, 0]
+    assert len(before) == 4 and all(left for left, _ in before)
+    assert [left for left, _ in after] == [0] * 4
+
+
+def test_a_member_whose_first_constructor_calls_the_group_is_wiped_for(pair, host):
+    source = KEY + UNENCLOSED.replace(
+        "__attribute__((constructor(101))) static", '__attribute__((visibility("hidden")))'
+    )
+    before, after = (
+        host(folder / "libupper.so", "by_constructor") for folder in pair(source, ("-Wl,-init,start",))[:2]
+    )
+    assert before[0][0] and after[0][0] == 0
+
+
+def test_a_call_by_a_jump_a_pointer_or_a_function_without_a_frame_is_wiped(pair, host):
+    steps = [f"{name}_{function}" for name in ("jump", "pointer", "frameless") for function in FUNCTIONS]
+    before, after = (host(folder / "libupper.so", *steps) for folder in pair(UNUSUAL)[:2])
+    assert_all_leak(before)
+    assert after == [(result, 0) for result, _ in before]
 
 
 @pytest.mark.slow
@@ -234,7 +282,7 @@ def test_a_group_may_have_more_members_than_a_trampoline_tests(host, tmp_path):
 
 def test_the_report_names_the_group(pair, harden):
     stock, _, reports = pair()
-    assert [report.group for report in reports.values()] == [["libupper.so"], ["liblower.so"]]
+    assert [report.group for report in reports.values()] == [["liblower.so", "libupper.so"]] * 2
     assert harden(stock / "liblower.so").report.group == []
 
 
@@ -247,7 +295,7 @@ def test_a_member_is_verified(pair, name):
 @pytest.mark.parametrize("names", [["liblower.so"], ["libupper.so"], ["liblower.so", "libupper.so"]], ids=str)
 def test_an_audit_finds_members_clean(pair, workshop, names):
     def verdicts(folder):
-        command = counter(workshop), folder / "libupper.so"
+        command = host_program(workshop), folder / "libupper.so", "op", "op_deep", *FUNCTIONS
         return {each.verdict for each in audit([folder / name for name in names], command)}
 
     stock, hard, _ = pair()
@@ -275,9 +323,9 @@ def own(workshop, harden):
 )
 def test_a_call_to_an_own_export_leaves_the_wipe_to_the_outer_call(own, host, flags, compiler, first):
     files = own(*flags, compiler=compiler)
-    before, after = (host(*first, file, "op", "op_deep", "value", compiler=compiler) for file in files)
+    before, after = (host(*first, file, "value", "op", "op_deep", compiler=compiler) for file in files)
     assert_all_leak(before)
-    assert after[0][0] and after[1][0] and after[2][0] == before[2][0]
+    assert after[0][0] == before[0][0] and after[1][0] and after[2][0]
     assert [left for _, left in after] == [0, 0, 0]
 
 

@@ -36,6 +36,7 @@ static void read_copy(const char **fields, struct copy *copy) {
     copy->shown = next_text(fields);
     copy->name = next_text(fields);
     copy->library_path = next_text(fields);
+    copy->direct = next_text(fields);
 }
 
 static void read_variable(const char **fields, struct variable *variable) {
@@ -82,6 +83,7 @@ void place_in_folder(struct settings *settings, const char *folder) {
         place(&copy->copy, folder);
         place(&copy->kept, folder);
         place(&copy->library_path, folder);
+        place(&copy->direct, folder);
     }
     for (size_t n = 0; n < settings->bound_count; n++)
         place(&settings->bound_now[n].path, folder);

@@ -11,7 +11,7 @@ enum use { LOADED, MAPPED, EXECUTED };
 struct copy {
     struct known_file stock;
     size_t changed;
-    const char *kept, *copy, *shown, *name, *library_path;
+    const char *kept, *copy, *shown, *name, *library_path, *direct;
     enum use use;
 };
 

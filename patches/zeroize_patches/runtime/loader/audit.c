@@ -4,6 +4,7 @@
 
 #include "app/bytes.h"
 #include "app/copies.h"
+#include "direct.h"
 #include "folder.h"
 #include "origin.h"
 #include "overlay/overlay.h"
@@ -18,9 +19,10 @@ enum { INFO_OFFSET = 64, LONGEST_DYNAMIC = 1 << 16 };
 
 static struct settings settings;
 static struct start start;
-static bool is_running;
+static bool is_running, is_only_module;
 // The loader calls this module under its lock, so one of each is enough.
 static const char *asked, *given;
+static const struct copy *chosen;
 
 // The program may later write over its environment, so it is read now.
 __attribute__((constructor)) static void on_load(int count, const char **arguments, const char **environment) {
@@ -31,6 +33,7 @@ __attribute__((constructor)) static void on_load(int count, const char **argumen
         place_in_folder(&settings, folder);
     else
         settings.copy_count = 0;
+    is_only_module = !has_other_audit_module(environment);
     start = (struct start){environment, use_program_copy(&settings, environment)};
 }
 
@@ -57,9 +60,9 @@ EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned int flag
         if (*each->name && text_equals(name, each->name))
             return (char *)(is_readable(each->copy) ? each->copy : name);
     asked = expand_origin(name, ((const struct link_map *)*cookie)->l_name);
-    const struct copy *copy = library_copy(&settings, asked);
-    if (copy)
-        name = given = lengthened(copy->copy, text_length(asked));
+    chosen = library_copy(&settings, asked);
+    if (chosen)
+        name = given = lengthened(chosen->copy, text_length(asked));
     return (char *)name;
 }
 
@@ -84,6 +87,8 @@ EXPORT unsigned int la_objopen(struct link_map *map, Lmid_t namespace, uintptr_t
         check_tls(map, &start);
     if (given && text_equals(map->l_name, given))
         append_text(map->l_name, asked); // a library that asks dladdr where it is must still find its own files
+    if (given && *chosen->direct && is_only_module && is_same_file(map->l_name, chosen->stock.path))
+        use_direct_copy(map, chosen->direct);
     given = NULL;
     if (is_to_be_bound_now(map->l_name))
         bind_now(map);

@@ -21,12 +21,16 @@ struct symbol_table symbols_of(const struct dl_phdr_info *file) {
     return read_symbol_table(file->dlpi_addr, dynamic ? (const Elf64_Dyn *)(file->dlpi_addr + dynamic->p_vaddr) : NULL);
 }
 
+// glibc has added the base to most tables' addresses, and musl to none.
+void *table_address(uintptr_t base, const Elf64_Dyn *entry) {
+    uintptr_t address = entry->d_un.d_ptr;
+    return (void *)(address < base ? address + base : address);
+}
+
 struct symbol_table read_symbol_table(uintptr_t base, const Elf64_Dyn *dynamic) {
     struct symbol_table table = {.base = base};
     for (; dynamic && dynamic->d_tag != DT_NULL; dynamic++) {
-        // glibc has added the base to most tables' addresses, and musl to none.
-        uintptr_t address = dynamic->d_un.d_ptr;
-        void *place = (void *)(address < base ? address + base : address);
+        void *place = table_address(base, dynamic);
         if (dynamic->d_tag == DT_STRTAB)
             table.names = place;
         else if (dynamic->d_tag == DT_SYMTAB)

@@ -24,6 +24,7 @@ const Elf64_Phdr *find_segment(const struct dl_phdr_info *file, uint32_t type);
 // A file with no dynamic section gives a table with nothing in it.
 struct symbol_table symbols_of(const struct dl_phdr_info *file);
 struct symbol_table read_symbol_table(uintptr_t base, const Elf64_Dyn *dynamic);
+void *table_address(uintptr_t base, const Elf64_Dyn *entry);
 
 uint32_t gnu_hash(const char *name);
 // The file's definition of the name, in another version if it lacks the wanted one; or NULL.

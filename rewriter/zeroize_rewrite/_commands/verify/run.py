@@ -6,10 +6,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
+from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_patches.x86_64.wiping.trampolines import wipe_length
 
 from zeroize_rewrite._core.describe.rewrite import describe_file
+from zeroize_rewrite._core.direct import other_form, split_differences
 from zeroize_rewrite._core.emulate.machine import Machine
 from zeroize_rewrite._core.knowledge.library import Knowledge
 from zeroize_rewrite._core.manifest import read_manifest
@@ -17,6 +19,7 @@ from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.verify.accounts.whole_file import account_for_bytes, check_origin
 from zeroize_rewrite._core.verify.bodies import OUT_OF_TIME, Bodies
 from zeroize_rewrite._core.verify.breach import BreachError, blaming
+from zeroize_rewrite._core.verify.direct import check_direct
 from zeroize_rewrite._core.verify.entry_points import WrappedEntry, find_wrapped_entries, libraries
 from zeroize_rewrite._core.verify.proof.library import prove_library
 from zeroize_rewrite._core.verify.trampolines import check_hardened
@@ -44,12 +47,16 @@ def verify_files(
     if not time_limit > 0:
         raise InputError(f"the time limit cannot be {time_limit}; give a number of seconds above zero")
     stock_path, path = locate(stock_name), locate(hardened_name)
-    stock, hardened = read_library(stock_path), read_library(path)
+    stock, given = read_library(stock_path), read_library(path)
     with translated(path):
+        content, differences = split_differences(given.data)
+        hardened = Image(other_form(content, differences)) if differences else given
         manifest = read_manifest(hardened)
         if manifest is None:
             raise InputError(f"{path}: it is not hardened; give the stock library first and the hardened one second")
         check_origin(stock, manifest)
+        if differences:
+            check_direct(hardened, manifest, differences)
         runs = 0
         if manifest.outdated:
             with blaming("the file"):
@@ -86,6 +93,11 @@ def verify_files(
         except BreachError as breach:
             raise VerificationError(str(breach)) from None
     notes = [*knowledge.notes]
+    if differences:
+        notes.append(
+            f"it is a direct copy: each of its {len(differences):,} direct calls leads where its slot does when nothing"
+            " interposes, and the other checks ran with those calls put back"
+        )
     if manifest.outdated:
         notes.append(f"its added code was neither proved nor run on its own: {manifest.outdated}")
     if stop := machine.unconstructed or runner.hardened.unconstructed:
@@ -94,7 +106,7 @@ def verify_files(
     return Verification(
         tool_version=tool_version(),
         stock=stock_file,
-        hardened=describe_file(path, hardened.data),
+        hardened=describe_file(path, given.data),
         stock_package=installed_package(stock_path, stock_file.sha256),
         circumstances=circumstances(),
         trampolines=len(manifest.entries),

@@ -100,6 +100,9 @@ def describe(
         input=describe_file(library.path, library.image.data),
         output=describe_file(output, hardened.data),
         written=written,
+        group=[*map(printable_path, library.membership.names)]
+        if library.membership and manifest.settings.group
+        else [],
         settings=Choices(
             signals=manifest.settings.signals,
             strategy=options.strategy,

@@ -16,7 +16,7 @@ from .analysed import AnalysedLibrary
 from .depths import Depths, handed_over
 from .heap import wants_wiped_heap
 from .isolation import plan_isolated
-from .linking import looping_through_slots
+from .linking import calls_group, loader_entries, looping_through_slots
 from .part import Part
 from .results import ResultPlanner, fit_to_callers
 from .strategy import Passing, inside_call, trampoline_strategy
@@ -47,7 +47,11 @@ def plan_entries(library: AnalysedLibrary, depths: Depths) -> list[EntryPoint]:
     looping = looping_through_slots(library, depths.reserves)
     results = ResultPlanner(library)
     has_open = any(call.is_open and not call.is_tail for call in depths.unframed_calls(library.program))
-    return [_decide(library, depths, results, address, address in looping, has_open) for address in addresses]
+    for_group = loader_entries(library).difference(addresses)
+    entries = (
+        _decide(library, depths, results, at, at in looping, has_open) for at in sorted({*addresses, *for_group})
+    )
+    return [entry for entry in entries if entry.spec or entry.address not in for_group]
 
 
 def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:
@@ -128,10 +132,11 @@ def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach
     if reach.is_constant and not is_resolver:
         return EntryPoint(address, names, "untouched", "it only returns a constant", stack_arguments=0)
     may_be_data = address in library.program.pinned and not library.part
-    # A thread's main loop needs the key of a protected heap like any other function.
-    needs_key = library.options.isolate_heap and not library.part and not _obstacle(library, passing, reach, address)
     never_returns = not (function.returns or reach.unwinds or reach.lost or address in library.leaving)
-    if never_returns and not is_resolver and not may_be_data and not needs_key:
+    # A thread's main loop needs the key of a protected heap like any other function, and must wipe for its group.
+    needs_frame = never_returns and (library.options.isolate_heap or calls_group(library, address)) and not library.part
+    needs_frame = needs_frame and not _obstacle(library, passing, reach, address)
+    if never_returns and not is_resolver and not may_be_data and not needs_frame:
         return EntryPoint(address, names, "untouched", "it never returns")
     if library.part and address in library.program.pinned and library.part.xrefs.is_thunk(address):
         return EntryPoint(address, names, "untouched", "it only jumps on to another function")

@@ -1,6 +1,6 @@
 """Decides what a library does as it loads: which of its slots skip their trampolines, and whether it joins a group."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 
 from zeroize_analysis.elf.structures import FUNC, PT, R
 from zeroize_patches.specs import Group, OwnSlots
@@ -10,7 +10,7 @@ from zeroize_patches.x86_64.memory import MOST_PEERS
 from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE
 
 from .analysed import AnalysedLibrary
-from .loading import LOAD, UNLOAD, can_hook, can_import
+from .loading import LOAD, UNLOAD, can_hook, can_import, hooked
 from .reserves import Reserves
 
 
@@ -53,11 +53,28 @@ def joins_group(library: AnalysedLibrary) -> bool:
     return bool(library.membership) and can_import(image) and can_hook(image, LOAD) and can_hook(image, UNLOAD)
 
 
-def plan_group(library: AnalysedLibrary, grades: Sequence[str]) -> Group | None:
+def calls_group(library: AnalysedLibrary, address: int) -> bool:
+    """Whether the function may call another member, which counts on a trampoline above that call."""
+    membership, functions = library.membership, library.program.functions
+    if membership is None or not joins_group(library):
+        return False
+    calls = (call for at in library.reachable([address]) for call in functions[at].calls)
+    return any(call.is_open or not membership.imports.isdisjoint(call.imports) for call in calls)
+
+
+def loader_entries(library: AnalysedLibrary) -> set[int]:
+    """The constructors and destructors that need a trampoline for the group's sake, if no hook has their cell."""
+    calling = {at for at in library.called_by_loader & library.program.taken if calls_group(library, at)}
+    return calling - {hooked(library.image, when) for when in (LOAD, UNLOAD) if calling}
+
+
+def plan_group(library: AnalysedLibrary, grades: Mapping[int, str], wrapped: Collection[int]) -> Group | None:
     """The other members go on wiping after the calls of one that may not wipe for them."""
     membership = library.membership
     if membership is None or not joins_group(library):
         return None
-    is_whole = {"waived", "uncovered"}.isdisjoint(grades) and library.assumptions.callback >= MEMBER_ALLOWANCE
+    is_whole = {"waived", "uncovered"}.isdisjoint(grades.values()) and library.assumptions.callback >= MEMBER_ALLOWANCE
     is_whole = is_whole and not library.assumptions.depths  # a declared depth stands for the calls below it too
-    return Group(membership.identity, min(membership.size - 1, MOST_PEERS), membership.anchor, is_whole)
+    bare = library.called_by_loader.union(grades).difference(wrapped)
+    is_whole = is_whole and not any(calls_group(library, at) for at in bare)
+    return Group(membership.identity, min(len(membership.names) - 1, MOST_PEERS), membership.anchor, is_whole)

@@ -248,7 +248,7 @@ def _settings(library: AnalysedLibrary, depths: Depths, entries: Sequence[EntryP
         most_below=library.budget.most_below,
         is_partial=library.part is not None,
         distrusts_hints=options.distrust_hints,
-        group=plan_group(library, [entry.grade for entry in entries]),
+        group=plan_group(library, {e.address: e.grade for e in entries}, {e.address for e in entries if e.spec}),
     )
     has_plain_frames = settings.uses_tripwire and not settings.isolation and not settings.is_partial
     return replace(settings, may_rely_on_run=library.is_for_run and has_plain_frames and can_import(library.image))
