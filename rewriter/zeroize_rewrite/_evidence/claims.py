@@ -14,7 +14,7 @@ from zeroize_rewrite._reports.search import Search
 from zeroize_rewrite._reports.text import counted, listed, with_counts
 from zeroize_rewrite._reports.vocabulary import AUDIT_LIMIT, SEARCH_LIMITS
 
-from .joining import JoinedReports
+from .joining import FilePair, JoinedReports
 
 Heading = Literal["open", "proved", "measured", "assumed", "limits"]
 _Sentences = Iterator[tuple[Heading, str]]
@@ -55,7 +55,7 @@ def sorted_claims(joined: JoinedReports) -> dict[Heading, list[Claim]]:
     for pair in joined.pairs:
         if pair.rewrite:
             add(_of_rewrite(with_settled(pair.rewrite, rewrites)), [pair.name], [pair.source.number])
-        add(_what_is_missing(joined, pair.hardened.sha256, pair.rewrite is not None), [pair.name], [])
+        add(_what_is_missing(joined, pair), [pair.name], [])
     for app in sources.of(AppRecord):
         add(_of_app(app.document), [], [app.number])
     for package in sources.of(PackageReport):
@@ -241,16 +241,19 @@ def _largest(allowances: Iterable[Allowance]) -> str:
     return ", ".join(f"{size:,} for {kind}" for kind, size in largest.items())
 
 
-def _what_is_missing(joined: JoinedReports, sha256: str, has_rewrite: bool) -> _Sentences:
-    sources = joined.sources
-    if not has_rewrite:
+def _what_is_missing(joined: JoinedReports, pair: FilePair) -> _Sentences:
+    sources, hashes = joined.sources, {pair.hardened.sha256, pair.direct_sha256} - {None}
+    verified = hashes & {source.document.hardened.sha256 for source in sources.of(Verification)}
+    if pair.rewrite is None:
         yield "open", "The report of its rewrite is not in the pack, so what was left out of it is not known."
-    if not any(source.document.hardened.sha256 == sha256 for source in sources.of(Verification)):
+    if not verified:
         yield "limits", "No report of `verify` is in the pack, so nothing is proved."
-    if not any(source.document.library.sha256 == sha256 for source in sources.of(Audit)):
+    elif pair.direct_sha256 and pair.direct_sha256 not in verified:  # its report covers both files
+        yield "limits", "No report of `verify` on the direct copy is in the pack, so only `app` has checked its calls."
+    if not any(source.document.library.sha256 in hashes for source in sources.of(Audit)):
         yield "limits", "No audit of the hardened file is in the pack."
     after = [search for search in joined.searches if search.side == "after" and search.is_checked]
-    if after and not any(file.sha256 == sha256 for search in after for file in search.source.document.files):
+    if after and not any(file.sha256 in hashes for search in after for file in search.source.document.files):
         yield "limits", "No searched process had loaded the hardened file."
 
 

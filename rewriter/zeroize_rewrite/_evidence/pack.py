@@ -82,6 +82,7 @@ def _file(pair: FilePair) -> HardenedFile:
         package=pair.package,
         stock=pair.stock,
         hardened=pair.hardened,
+        direct=pair.rewrite.direct_output if pair.rewrite else None,
         grades={grade: grades[grade] for grade in get_args(Grade) if grades[grade]},
         options=list(_options(pair.rewrite.settings)) if pair.rewrite else [],
         reports=sorted(pair.cited),

@@ -178,6 +178,7 @@ def _file(file: HardenedFile) -> Element:
         ("Package", file.package or "not known"),
         ("Stock", _hashed(file.stock)),
         ("Hardened", _hashed(file.hardened)),
+        *([("Its direct copy", _hashed(file.direct))] if file.direct else []),
         ("Entry points", grades and f"{sum(file.grades.values()):,} in all: {grades}"),
         ("Settings", "; ".join(file.options)),
         ("Reports", cited(file.reports)),

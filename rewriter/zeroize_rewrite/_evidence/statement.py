@@ -31,3 +31,4 @@ def _hardened(pack: Evidence) -> Iterator[tuple[str, str]]:
         for image in package.images:
             yield image.output_id.removeprefix("sha256:"), f"configuration of {next(iter(image.names), 'an image')}"
     yield from ((file.hardened.sha256, file.name) for file in pack.files)
+    yield from ((file.direct.sha256, f"direct copy of {file.name}") for file in pack.files if file.direct)

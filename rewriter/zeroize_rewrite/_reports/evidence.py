@@ -94,6 +94,7 @@ class HardenedFile(msgspec.Struct, frozen=True, kw_only=True):
     grades: dict[str, int]  # entry points; empty without the report of its rewrite
     options: list[str]  # the settings that are not the default
     reports: list[int]
+    direct: File | None = None  # what `run` uses in place of `hardened` where nothing can interpose
 
 
 class HardenedPackage(msgspec.Struct, frozen=True, kw_only=True):

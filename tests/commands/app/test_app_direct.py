@@ -152,8 +152,12 @@ def test_status_and_the_pack_know_the_direct_copy(place, command):
     search = "search", "--secret-file", "key", "--report", "search.json"
     command(*search, "--", folder / "out/run", folder / "main", code=1)  # the program keeps its own key
     assert copy.direct_sha256 in [file["sha256"] for file in json.loads(Path("search.json").read_text())["files"]]
-    command("evidence", folder / "out", "search.json", "-o", "pack", code=1)
-    assert "had loaded the direct copy of the hardened file" in tool("grep", "-rh", "had loaded", "pack")
+    command("evidence", folder / "out", "search.json", "-o", "pack.json", "-o", "pack.html", code=1)
+    assert {"sha256": copy.direct_sha256} in [
+        each["digest"] for each in json.loads(Path("pack.json").read_text())["subject"]
+    ]
+    page = Path("pack.html").read_text()
+    assert "had loaded the direct copy of the hardened file" in page and "No searched process" not in page
 
 
 def test_the_direct_copy_is_verified_and_audited(place):

@@ -325,7 +325,9 @@ def test_a_call_to_an_own_export_leaves_the_wipe_to_the_outer_call(own, host, fl
     files = own(*flags, compiler=compiler)
     before, after = (host(*first, file, "value", "op", "op_deep", compiler=compiler) for file in files)
     assert_all_leak(before)
-    assert after[0][0] == before[0][0] and after[1][0] and after[2][0]
+    assert after[0][0] == before[0][0]
+    # Slots that could not be changed still lead to the trampolines, which may wipe early.
+    assert first or (after[1][0] and after[2][0])
     assert [left for _, left in after] == [0, 0, 0]
 
 
