@@ -40,8 +40,9 @@ def _past_landing(image: Image, address: int) -> Instruction:
 def _own_functions(image: Image, manifest: Manifest) -> dict[int, int | None]:
     """By slot, for the names that the loader's module looks for in other files."""
     start, wrapped, found = image.tags.get(DT.JMPREL, 0), manifest.wrapped_functions, {}
+    size = image.tags.get(DT.PLTRELSZ, 0)
     for slot, relocation in image.relocations.items():
-        if relocation.type == R.JUMP_SLOT and relocation.record in range(start, start + image.tags[DT.PLTRELSZ]):
+        if relocation.type == R.JUMP_SLOT and relocation.record in range(start, start + size):
             _, info, _, _, value, _ = image.unpack(
                 SYMBOL.format, image.tags[DT.SYMTAB] + relocation.symbol * SYMBOL.size
             )
