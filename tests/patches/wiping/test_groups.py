@@ -249,7 +249,7 @@ def test_a_call_from_a_constructor_a_destructor_or_a_thread_is_wiped(pair, host)
     assert [left for left, _ in after] == [0] * 4
 
 
-def test_a_member_whose_first_constructor_calls_the_group_is_wiped_for(pair, host):
+def test_a_call_from_the_constructor_that_the_added_code_extends_is_wiped(pair, host):
     source = KEY + UNENCLOSED.replace(
         "__attribute__((constructor(101))) static", '__attribute__((visibility("hidden")))'
     )

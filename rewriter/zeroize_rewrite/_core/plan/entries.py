@@ -16,7 +16,7 @@ from .analysed import AnalysedLibrary
 from .depths import Depths, handed_over
 from .heap import wants_wiped_heap
 from .isolation import plan_isolated
-from .linking import calls_group, loader_entries, looping_through_slots
+from .linking import calls_group, looping_through_slots
 from .part import Part
 from .results import ResultPlanner, fit_to_callers
 from .strategy import Passing, inside_call, trampoline_strategy
@@ -47,11 +47,7 @@ def plan_entries(library: AnalysedLibrary, depths: Depths) -> list[EntryPoint]:
     looping = looping_through_slots(library, depths.reserves)
     results = ResultPlanner(library)
     has_open = any(call.is_open and not call.is_tail for call in depths.unframed_calls(library.program))
-    for_group = loader_entries(library).difference(addresses)
-    entries = (
-        _decide(library, depths, results, at, at in looping, has_open) for at in sorted({*addresses, *for_group})
-    )
-    return [entry for entry in entries if entry.spec or entry.address not in for_group]
+    return [_decide(library, depths, results, address, address in looping, has_open) for address in addresses]
 
 
 def _is_unresolved(library: AnalysedLibrary, address: int) -> bool:

@@ -10,7 +10,7 @@ from zeroize_patches.x86_64.memory import MOST_PEERS
 from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE
 
 from .analysed import AnalysedLibrary
-from .loading import LOAD, UNLOAD, can_hook, can_import, hooked
+from .loading import LOAD, UNLOAD, can_hook, can_import
 from .reserves import Reserves
 
 
@@ -62,12 +62,6 @@ def calls_group(library: AnalysedLibrary, address: int) -> bool:
     return any(call.is_open or not membership.imports.isdisjoint(call.imports) for call in calls)
 
 
-def loader_entries(library: AnalysedLibrary) -> set[int]:
-    """The constructors and destructors that need a trampoline for the group's sake, if no hook has their cell."""
-    calling = {at for at in library.called_by_loader & library.program.taken if calls_group(library, at)}
-    return calling - {hooked(library.image, when) for when in (LOAD, UNLOAD) if calling}
-
-
 def plan_group(library: AnalysedLibrary, grades: Mapping[int, str], wrapped: Collection[int]) -> Group | None:
     """The other members go on wiping after the calls of one that may not wipe for them."""
     membership = library.membership
@@ -75,6 +69,5 @@ def plan_group(library: AnalysedLibrary, grades: Mapping[int, str], wrapped: Col
         return None
     is_whole = {"waived", "uncovered"}.isdisjoint(grades.values()) and library.assumptions.callback >= MEMBER_ALLOWANCE
     is_whole = is_whole and not library.assumptions.depths  # a declared depth stands for the calls below it too
-    bare = library.called_by_loader.union(grades).difference(wrapped)
-    is_whole = is_whole and not any(calls_group(library, at) for at in bare)
+    is_whole = is_whole and not any(calls_group(library, at) for at in grades if at not in wrapped)
     return Group(membership.identity, min(len(membership.names) - 1, MOST_PEERS), membership.anchor, is_whole)
