@@ -4,7 +4,9 @@ import re
 
 import pytest
 from support.building import GCC, ROOT, Toolchain
+from support.key_on_stack import assert_wiped, counter, library, outcome
 from support.running import run_both
+from zeroize_rewrite._cli import main
 from zeroize_rewrite._core.plan.leaving_imports import LEAVING
 
 WAITS = """fixed_depth marks after_signal after_abandoned_call around_abandoned_call around_inner_call inner_call
@@ -67,3 +69,39 @@ def test_run_knows_no_wait_that_a_hardened_file_does_not():
     counts = {name: int(count) for name, count in re.findall(r"X\((\w+), (\d)", "".join(waits))}
     assert len(counts) > 70
     assert {name: LEAVING.get(name) for name in counts} == counts
+
+
+INNER = """#include <setjmp.h>
+#include <unistd.h>
+static EXPAND(expand, 9000)
+long derive(const unsigned char *key) { return expand(key) + 1; }
+long receive(void) { return usleep(1) + 1; }
+void fail(jmp_buf to) { longjmp(to, 3); }
+"""
+OUTER = """#include <setjmp.h>
+long derive(const unsigned char *), receive(void); void fail(jmp_buf);
+static EXPAND(expand, 20000)
+long waits(const unsigned char *key, jmp_buf to) { long sum = expand(key) + derive(key); return sum + receive(); }
+long jumps(const unsigned char *key, jmp_buf to) { long sum = expand(key) + derive(key); fail(to); return sum; }
+"""
+# Its `usleep` never comes back, so the stack stays as it was during the wait.
+HOST = """#include <setjmp.h>
+static jmp_buf to;
+int usleep(int time) { longjmp(to, 3); }
+long CALLED(const unsigned char *, jmp_buf);
+long op(const unsigned char *key) { return setjmp(to) ?: CALLED(key, to); }
+"""
+
+
+@pytest.mark.parametrize("name", ["waits", "jumps"])
+def test_a_member_of_a_group_wipes_for_the_member_that_called_it(workshop, tmp_path, name):
+    def make(directory):
+        inner = library(directory / "stock", "inner", INNER)
+        outer = library(directory / "stock", "outer", OUTER, "-linner")
+        assert main([str(outer), str(inner), "-o", f"{directory}/hard/"]) == 0
+        return directory / "stock", directory / "hard"
+
+    folders = workshop.once("waiting group", (), make)
+    host = library(tmp_path, "host", HOST, f"-DCALLED={name}", f"-L{folders[0]}", "-louter")
+    command = "/usr/bin/env", f"LD_PRELOAD={host}", counter(workshop), host
+    assert_wiped(*(outcome(*command, folder=folder) for folder in folders))
