@@ -18,6 +18,7 @@ Keys = Literal["use", "require", "off"]
 CallerStackKind = Literal["call", "jump", "wait", "import"]
 Part = Literal["stack", "general", "vector", "flags"]
 ALL_PARTS: tuple[Part, ...] = ("stack", "general", "vector", "flags")
+UPPER_XMM0 = "upper xmm0"  # among the names of registers to clear: all of it but the low 8 bytes
 # What a signal handler may use below the kernel's frame; it pushes some of the interrupted registers again.
 HANDLER_ALLOWANCE = 1024
 RUN_WIPES = "zeroize_rewrite_wipes_signal_frames"  # the promise of runtime/process/signals.c

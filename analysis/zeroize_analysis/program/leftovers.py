@@ -23,6 +23,8 @@ _BEYOND_RESULTS = (VECTORS | AVX512_ONLY) & ~RESULTS
 # Compilers call these with the function's own arguments still in their registers.
 _PRESERVING = re.compile(r"mcount|fentry|probestack|chkstk|morestack|" + libc.TLS_DESCRIPTOR)
 _COPYING = re.compile(r"_*mem(p?cpy|move)")
+_UPPER_XMM0 = 1 << len(BITS)  # all of it but the low 8 bytes
+_LOOKAHEAD = 12  # instructions after a call, for one that reads its result
 _MOST_NESTED = 3  # what deeper callees write is taken to be unchanged, which keeps a register
 
 
@@ -38,6 +40,11 @@ class Leftovers(NamedTuple):
         """Those of the general and SSE registers that may be cleared."""
         return (self.left | ARGUMENTS | BITS["r11"]) & ~self.needed & _SCRATCH
 
+    @property
+    def is_xmm0_scalar(self) -> bool:
+        """Whether xmm0 is needed, but no more than its low 8 bytes."""
+        return self.needed & (BITS["xmm0"] | _UPPER_XMM0) == BITS["xmm0"]
+
 
 class LeftoverAnalysis:
     def __init__(self, image: Image, program: Program) -> None:
@@ -49,7 +56,7 @@ class LeftoverAnalysis:
         if function.lost or function.foreign_convention or function.saves_scratch:
             return {}
         calls, states = {call.address: call for call in function.calls}, dict[int, Leftovers]()
-        pending = [(function.address, Leftovers(ARGUMENTS | _bits_of(function.inputs), 0, False))]
+        pending = [(function.address, Leftovers(ARGUMENTS | _UPPER_XMM0 | _bits_of(function.inputs), 0, False))]
         while pending:
             address, state = pending.pop()
             if old := states.get(address):
@@ -60,10 +67,18 @@ class LeftoverAnalysis:
             changes, following = self._step(address, calls.get(address))
             if (call := calls.get(address)) and not call.is_tail:
                 state = self._after(call, state)
-            elif changes & ~state.needed:
-                state = state._replace(needed=state.needed | changes)
+            elif changes:
+                state = state._replace(needed=state.needed | _with_upper(changes))
             pending += [(place, state) for place in following]
-        return {site: states[site] for site in calls if site in states}
+        reached = ((call, states[site]) for site, call in calls.items() if site in states)
+        return {call.address: state._replace(needed=state.needed | self._also_read(call)) for call, state in reached}
+
+    def _also_read(self, call: CallSite) -> int:
+        """A result in rax is never passed on as an argument, but a jump may go by it."""
+        if call.route == "pointer":
+            return BITS["rax"] if call.is_tail else 0
+        callees = [self._functions[address] for address in call.functions]
+        return _with_upper(_SCRATCH) if any(each.foreign_convention or each.inputs for each in callees) else 0
 
     def _step(self, address: int, call: CallSite | None) -> tuple[int, tuple[int, ...]]:
         """What an instruction writes, and where the function goes on."""
@@ -80,16 +95,35 @@ class LeftoverAnalysis:
 
     def _after(self, call: CallSite, state: Leftovers) -> Leftovers:
         if any(map(_PRESERVING.search, call.imports)):
-            return state._replace(needed=state.needed | RESULTS)
+            return state._replace(needed=state.needed | _with_upper(RESULTS))
         callees = [self._functions[address] for address in call.functions]
         if any(each.lost or each.foreign_convention or each.saves_scratch for each in callees):
-            return state._replace(needed=_SCRATCH)
+            return state._replace(needed=_with_upper(_SCRATCH))
         written = self._written_by(call, _MOST_NESTED)
-        results = BITS["rax"] if _is_plain(call) else RESULTS
         # gcc keeps a value in a register that it knows the callee to leave alone.
         lost = written if call.route == "direct" or _is_plain(call) else _SCRATCH & ~_MICROSOFT_SAVED | written
         has_vector_data = bool(written & _BEYOND_RESULTS) and (not call.imports or _is_copy(call))
-        return Leftovers(state.needed & ~lost | results, state.left | lost, state.has_vector_data or has_vector_data)
+        needed = state.needed & ~_with_upper(lost) | self._results(call, lost) & ~BITS["rax"]
+        return Leftovers(needed, state.left | lost, state.has_vector_data or has_vector_data)
+
+    def _results(self, call: CallSite, lost: int) -> int:
+        """A result has two eightbytes at most. If one is in rax, the other is in rdx or in the low half of xmm0."""
+        if _is_plain(call):
+            return BITS["rax"]
+        if lost & BITS["rax"] and self._reads_rax(call.address + call.size):
+            return bits("rax", "rdx", "xmm0")
+        return _with_upper(RESULTS)
+
+    def _reads_rax(self, address: int) -> bool:
+        for _ in range(_LOOKAHEAD):
+            instruction = decode_at(self._image, address)
+            usage = usage_of(instruction)
+            if usage.needs & BITS["rax"]:
+                return not usage.changes & BITS["rax"]  # as `or eax, -1` and `sbb eax, eax` do
+            if usage.changes & BITS["rax"] or instruction.flow_control != FlowControl.NEXT:
+                break
+            address = instruction.next_ip
+        return False
 
     def _written_by(self, call: CallSite, depth: int) -> int:
         """Registers that no caller can expect to get back, since a target that is known writes them."""
@@ -116,6 +150,10 @@ class LeftoverAnalysis:
                 written |= changes
                 pending += following
         return written
+
+
+def _with_upper(registers: int) -> int:
+    return registers | _UPPER_XMM0 if registers & BITS["xmm0"] else registers
 
 
 def _bits_of(names: frozenset[str]) -> int:

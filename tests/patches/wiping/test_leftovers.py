@@ -16,10 +16,15 @@ OUT long words(const unsigned char *key) {
     __asm__ volatile("mov (%0), %%rcx; mov 8(%0), %%rsi; mov 16(%0), %%r8; mov 24(%0), %%r9" : : "D"(key) : CLOBBERS);
     return key[7];
 }
+OUT long results(const unsigned char *key) {
+    __asm__ volatile("pxor %%xmm0, %%xmm0; movhps (%0), %%xmm0; movdqu (%0), %%xmm1" : : "D"(key) : "xmm0", "xmm1");
+    return key[7];
+}
 typedef long Callback(long);
 __attribute__((noipa)) static long notify(Callback *back) { return back(5) + 1; }
 long after_vectors(const unsigned char *key, Callback *back) { long r = vectors(key); return back(50) + r; }
 long after_words(const unsigned char *key, Callback *back) { long r = words(key); return back(50) + r; }
+long after_results(const unsigned char *key, Callback *back) { long r = results(key); return back(50) + r; }
 long in_a_loop(const unsigned char *key, Callback *back) {
     long sum = 0;
     for (int n = 0; n < key[0]; n++) if ((sum += vectors(key)) & 2 && back) sum += back(n + 1000);
@@ -37,6 +42,12 @@ double keeps(Floats *back, long b, long c, long d, long e, long f, double w, dou
 double passes(Floats *back, const unsigned char *key) {
     vectors(key);
     return back(half(key[1]), 2, 3, 4, 5, 6, 7, 8, 9, 10) + 1;
+}
+typedef struct { long count; double share; } Mixed;
+OUT Mixed measure(const unsigned char *key) { vectors(key); return (Mixed){key[2], key[3] / 8.0}; }
+double mixes(Floats *back, const unsigned char *key) {
+    Mixed found = measure(key);
+    return back(found.share, 2, 3, 4, found.count, 6, 7, 8, 9, 10) + 1;
 }
 typedef __attribute__((ms_abi)) long Microsoft(long);
 double across(Microsoft *back, const unsigned char *key, volatile double *in) {
@@ -60,7 +71,7 @@ long op(const unsigned char *key) { return CALLED(key, back); }
 PROGRAM = r"""
 #include <stdio.h>
 double keeps(void *, long, long, long, long, long, double, double, double, double), passes(void *, char *);
-double across(void *, char *, double *);
+double across(void *, char *, double *), mixes(void *, char *);
 static double show(double w, double x, double y, double z, long a, long b, long c, long d, long e, long f) {
     return printf("%g %g %g %g %ld %ld %ld %ld %ld %ld\n", w, x, y, z, a, b, c, d, e, f);
 }
@@ -68,6 +79,7 @@ static __attribute__((ms_abi)) long twice(long n) { return 2 * n; }
 int main(void) {
     char key[33] = "0123456789abcdefghijklmnopqrstuv";
     double in = 1.5;
+    mixes(show, key);
     printf("%g %g %g\n", keeps(show, 1, 2, 3, 4, 5, .1, .2, .3, .4), passes(show, key), across(twice, key, &in));
 }
 """
@@ -79,7 +91,9 @@ def folders(request, workshop, harden):
     return stock.parent, harden(stock, isolate=False).path.parent
 
 
-@pytest.mark.parametrize("name", ["after_vectors", "after_words", "in_a_loop", "through_a_helper", "by_last_jump"])
+@pytest.mark.parametrize(
+    "name", ["after_vectors", "after_words", "after_results", "in_a_loop", "through_a_helper", "by_last_jump"]
+)
 def test_a_callback_finds_no_key(workshop, folders, tmp_path, name):
     host = library(tmp_path, "host", HOST, f"-DCALLED={name}", f"-L{folders[0]}", "-lleft")
     assert_wiped(*(outcome(counter(workshop), host, folder=folder) for folder in folders))

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from zeroize_patches.specs import Additions, Settings
+from zeroize_patches.specs import UPPER_XMM0, Additions, Settings
 from zeroize_patches.x86_64.processor import AVX
 
 from . import callers
@@ -51,10 +51,12 @@ def _for_callback(registers: tuple[str, ...], settings: Settings) -> str:
 
 def _clear(name: str, registers: tuple[str, ...], settings: Settings) -> str:
     vectors = [each for each in registers if each.startswith("xmm")]
-    general = [each for each in registers if each not in vectors and "general" in settings.clear]
+    general = [each for each in registers if "xmm" not in each and "general" in settings.clear]
     lines = [f".routine {name}", *(f"xor {each}, {each}" for each in general)]
     if "vector" not in settings.clear:
         return "\n".join([*lines, "ret"])
-    avx, sse = (f"vpxor {each}, {each}, {each}" for each in vectors), (f"xorps {each}, {each}" for each in vectors)
+    avx, sse = [f"vpxor {each}, {each}, {each}" for each in vectors], [f"xorps {each}, {each}" for each in vectors]
+    if UPPER_XMM0 in registers:
+        avx, sse = [*avx, "vmovq xmm0, xmm0"], [*sse, "movq xmm0, xmm0"]
     level = f"cmp dword ptr [rip + @level], {AVX}\njb @{name}.sse"
     return "\n".join([*lines, level, *avx, "ja @clear_high\nret", f"{name}.sse:", *sse, "ret"])

@@ -7,7 +7,7 @@ from zeroize_analysis import libc
 from zeroize_analysis.facts import CallSite, Function
 from zeroize_analysis.program.leftovers import LeftoverAnalysis, Leftovers
 from zeroize_analysis.x86_64.usage import names_of
-from zeroize_patches.specs import Leaving
+from zeroize_patches.specs import UPPER_XMM0, Leaving
 
 from .analysed import AnalysedLibrary
 
@@ -55,5 +55,9 @@ def plan_clears(library: AnalysedLibrary, functions: Collection[Function], leavi
     chosen = kinds[0][:_MOST_SITES]
     for kind in kinds[1:]:
         chosen += kind if len(chosen) + len(kind) <= _MOST_SITES else []
-    by_site = {site: names_of(dirty[site].free) for site in {*chosen, *early.intersection(dirty)}}
+    by_site = {site: _registers(dirty[site]) for site in {*chosen, *early.intersection(dirty)}}
     return Clears(by_site, sum(site not in by_site for site in outside))
+
+
+def _registers(state: Leftovers) -> tuple[str, ...]:
+    return (*names_of(state.free), *([UPPER_XMM0] if state.is_xmm0_scalar else []))

@@ -4,7 +4,7 @@ The walk through the library's own frames is left to native tests: here those fr
 """
 
 from zeroize_analysis.x86_64.decode import NAMES, RAX, RBP, RDI, RSP
-from zeroize_patches.specs import Stub, ThroughSlot, ToFunction
+from zeroize_patches.specs import UPPER_XMM0, Stub, ThroughSlot, ToFunction
 from zeroize_patches.x86_64.abi import ARGUMENTS
 
 from .breach import BreachError
@@ -69,6 +69,8 @@ def _check_registers(trial: Trial, arguments: dict[int, int], stub: Stub) -> Non
     registers, is_early = trial.emulator.registers, stub.leaving is not None and stub.leaving.is_early
     if is_early or "vector" not in clear:
         for number, value in enumerate(registers.vectors[:_SSE_REGISTERS]):
+            if number == 0 and UPPER_XMM0 in stub.clears:
+                value = value[:8]
             if set(value) != {0 if f"xmm{number}" in stub.clears and "vector" in clear else SECRET}:
                 raise BreachError(f"xmm{number} is lost, or is not cleared")
     elif registers != VectorState.filled(0, trial.emulator.level):
