@@ -19,6 +19,7 @@ from .options import Options
 MEMBER_ALLOWANCE = libc.CALLBACK_ALLOWANCE
 # Raise this whenever members come to share their hints, trail or registry in another way.
 _PROTOCOL = 1
+_IN_ANY_FILE = "_init", "_fini"  # older linkers export these
 
 
 class Membership(NamedTuple):
@@ -95,4 +96,5 @@ def _anchor(leaders: Sequence[LinkedFile], group: Sequence[LinkedFile]) -> str |
         return None
     names = (symbol.name for _, symbol in exports if symbol.type == FUNC and symbol.full_name == symbol.name)
     usable = (name for name in names if name not in others and all(name in file.defines for file in leaders))
-    return min((name for name in usable if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)), default=None)
+    plain = (name for name in usable if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and name not in _IN_ANY_FILE)
+    return min(plain, key=lambda name: (name.startswith("_"), name), default=None)

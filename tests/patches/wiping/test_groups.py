@@ -191,6 +191,11 @@ def test_only_the_outer_call_wipes(pair, host, flags, compiler):
     assert [left for _, left in after[:2]] == [0, 0]
 
 
+def test_a_leader_may_have_only_names_that_start_with_an_underscore(pair, host):
+    calls = host(pair(flags=("-Dshallow=__shallow", "-Ddeep=__deep"))[1] / "libupper.so", "op", "op_deep")
+    assert [(bool(inside), left) for inside, left in calls] == [(True, 0)] * 2
+
+
 def test_a_member_is_clean_when_it_is_loaded_alone(pair, host):
     before, after = (host(folder / "liblower.so", *FUNCTIONS) for folder in pair()[:2])
     assert_all_leak(before)
