@@ -48,7 +48,9 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as temporary:
             command = [build(), *handshake.build()[1:]]
             folder = (arguments.folder or harden(command[0], Path(temporary))).resolve()
-            variants = {name: partial(piped, [*start, *command]) for name, start in handshake.launchers(folder).items()}
+            variants = {
+                name: partial(piped, [*start, *command]) for name, start in handshake.folder_launchers(folder).items()
+            }
             check = partial(_check_loaded, folder=folder)
             print(
                 table(

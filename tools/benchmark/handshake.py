@@ -60,13 +60,19 @@ def harden(program: Path, scratch: Path) -> Usage:
     return usage
 
 
-def launchers(folder: Path) -> dict[str, list[str | Path]]:
+def folder_launchers(folder: Path) -> dict[str, list[str | Path]]:
     return {
         STOCK: [],
         "stock again": [],
         HEAP_WIPE: [folder / "run", "env", "-u", "LD_AUDIT", _LEAVE_ALONE],
         LIBRARIES: [folder / "run", "env", "-u", "LD_PRELOAD", _LEAVE_ALONE],
         RUN: [folder / "run"],
+    }
+
+
+def launchers(folder: Path) -> dict[str, list[str | Path]]:
+    return {
+        **folder_launchers(folder),
         TWO_FILES: ["env", f"LD_LIBRARY_PATH={harden_together(['libssl.so.3', 'libcrypto.so.3'])}"],
     }
 
