@@ -218,3 +218,15 @@ def test_explain(build, capsys):
 def test_refusals(build, command, sources, options, message):
     with pytest.raises(InputError, match=message):
         rewrite(build(command, *sources), options=Options(**options), dry_run=True)
+
+
+def test_an_entry_point_may_jump_through_a_pointer_to_a_function_that_needs_no_trampoline(tmp_path):
+    (tmp_path / "main.c").write_text("""
+        static long constant(void) { return 7; }
+        long (*volatile chosen)(void) = constant;
+        __attribute__((noipa)) long own_choice(void) { return chosen(); }
+        int main(void) { return own_choice() != 7; }""")
+    tool("gcc", "-O2", tmp_path / "main.c", "-o", tmp_path / "stock")
+    report = rewrite(tmp_path / "stock", tmp_path / "copy", Options(entries=OWN))
+    assert report.entry("own_choice").trampoline
+    assert subprocess.run([tmp_path / "copy"]).returncode == 0

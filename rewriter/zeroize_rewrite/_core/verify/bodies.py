@@ -165,10 +165,14 @@ class Bodies:
         return run.trace[run.trace.index(body) + 1 :] if body in run.trace else run.trace[1:]
 
     def _hands_over(self, entry: Trampoline, stock: Run, hardened: Run) -> bool:
-        """Whether the call jumped, without a frame of ours, to code outside the file or to an uncovered function."""
+        """Whether the call jumped, without a frame of ours, outside the file or to a function that has no trampoline."""
         if entry.strategy not in _UNCOUNTED:
             return False
         base, manifest = self.hardened.base, self._manifest
+        # In a partial boundary no door stands before a function, so any jump through a pointer hands over.
+        has_asked = manifest.hand_over is not None and base + manifest.code + manifest.hand_over in hardened.trace
+        if manifest.partial and has_asked and hardened.trace[-2] - base < manifest.code:
+            return True
         steps = ((source - base, target - base) for source, target in pairwise(hardened.trace))
         return self.stock.ended_outside(stock) or any(
             source >= manifest.code and target in manifest.bare_targets for source, target in steps
