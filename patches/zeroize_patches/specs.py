@@ -233,8 +233,9 @@ class Leaving(NamedTuple):
     arguments: int  # how many registers the import takes; the other scratch registers are cleared
     ends_frames: bool = False  # it is a longjmp, so the frames that cannot be resumed are wiped too
     reads_buffer: bool = False  # it takes one byte from the stream in rdi, and waits only if that has none
-    # The call is to a function that waits, whose frame would take in old bytes. Only r10 and r11 are cleared.
+    # The call is to a function that waits, whose frame would take in old bytes. Only r10 is cleared.
     is_early: bool = False
+    is_by_pointer: bool = False  # the import's address is in r11
 
 
 class FrameRow(NamedTuple):
@@ -366,6 +367,7 @@ class CallbackSite(NamedTuple):
     instructions: tuple[Moved, ...]
     call: CallerStackCall | None
     clears: tuple[str, ...] = ()  # without `call`: these registers, if the call leaves the file
+    leaving: Leaving | None = None  # or else this wipe
 
     @property
     def start(self) -> int:
@@ -454,6 +456,10 @@ class Additions:
     @property
     def steps(self) -> list[DetourStep]:
         return [step for detour in self.detours for step in detour.instructions]
+
+    @property
+    def leavings(self) -> set[Leaving]:
+        return set(filter(None, [*(s.leaving for s in self.stubs), *(site.leaving for site in self.callback_sites)]))
 
     @property
     def pointer_jumps(self) -> list[PointerJump]:

@@ -33,7 +33,7 @@ from zeroize_patches.x86_64.domains import (
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.relocation import relocated
 from zeroize_patches.x86_64.system import die, saving
-from zeroize_patches.x86_64.wiping import leftovers
+from zeroize_patches.x86_64.wiping import leaving, leftovers
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
 
@@ -43,7 +43,6 @@ _SAVED = ("rbx", "r12", "r13", "r14", "r15")
 _HOME_SPACE = 64  # a function of the Microsoft convention may write to the 32 bytes above its return address
 _LONGEST_CHAIN = 32
 _UNWINDER = 2560  # what it uses beyond the margin for signals, which a sweep wipes anyway
-_JUMP = ".bytes 3e41ffe3 ; notrack jmp r11"
 _CALL = ".bytes 3e41ffd6 ; notrack call r14"
 # push rcx; mov ecx, 0; rdsspq rcx; jrcxz past; mov ecx, 1; incsspq rcx; past: pop rcx. None changes the flags.
 _POP_SHADOW_STACK = ".bytes 51b900000000f3480f1ec9e30ab901000000f3480faee959"
@@ -74,7 +73,10 @@ def site(spec: CallbackSite) -> str:
     if any(map(_moves_rsp, lines)):
         prologue += "\n.outermost"
         back = returning_to(spec.end)
-    onward = label(spec.call) if spec.call else leftovers.callback_label(spec.clears)
+    if spec.call:
+        onward = label(spec.call)
+    else:
+        onward = leaving.pointer_label(spec.leaving) if spec.leaving else leftovers.callback_label(spec.clears)
     ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{onward}"]
     return "\n".join([prologue, *body, *ending, ".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"])
 
@@ -304,7 +306,7 @@ def _caller_stack_routine(call: CallerStackCall, settings: Settings, resume: str
         mov r11, r14
         {pop}
     {name}.jump:
-        {_JUMP}
+        {leftovers.JUMP_TO_R11}
         {rules}
         .landing {name}.back
         {settings.branch_target}

@@ -14,12 +14,13 @@ from zeroize_patches.x86_64.system import saving
 
 from . import frames, tripwire
 from .hints import GRANULE, index, table
+from .leftovers import JUMP_TO_R11
 from .marks import raise_words
 from .registers import clear_x87, high_vectors
 
 # What the wipe itself takes below the library's rsp. runtime/leaving/open_call.c counts on 640 below its argument.
 OWN_STACK = 736
-_KEPT = (*ARGUMENTS, "rax")
+_KEPT = (*ARGUMENTS, "rax", "r11")
 _FLAG_BITS = 3  # of a row
 _ERASE_ROUND = 64  # by less than this, `erase` goes too far
 _BELOW_SAVED = 4  # words that `erase` and its caller push
@@ -30,7 +31,8 @@ _NEXT_BYTE, _BUFFER_END = 8, 16
 def _label(spec: Leaving) -> str:
     if spec.is_early:
         return _wipe_label(ends_frames=False)
-    return f"before_{'longjmp' if spec.ends_frames else 'getc' if spec.reads_buffer else 'leaving'}_{spec.arguments}"
+    ending = "_by_pointer" if spec.is_by_pointer else ""
+    return f"before_{'longjmp' if spec.ends_frames else 'getc' if spec.reads_buffer else 'leaving'}_{spec.arguments}{ending}"
 
 
 def before_mark(spec: Leaving | None) -> str:
@@ -43,8 +45,13 @@ def after_mark(spec: Leaving | None) -> str:
     return f"call @{_label(spec)}" if spec and spec.ends_frames else ""
 
 
+def pointer_label(spec: Leaving) -> str:
+    """Wipes, and jumps on to the import in r11."""
+    return f"{_label(spec)}_and_on"
+
+
 def routines(additions: Additions) -> str:
-    specs, settings = sorted({stub.leaving for stub in additions.stubs if stub.leaving}), additions.settings
+    specs, settings = sorted(additions.leavings), additions.settings
     if not specs:
         return ""
     wipes = (_wipe(ends_frames) for ends_frames in sorted({spec.ends_frames for spec in specs}))
@@ -58,7 +65,9 @@ def _wipe_label(ends_frames: bool) -> str:
 
 
 def _clearing(spec: Leaving, settings: Settings) -> str:
-    name, unused = _label(spec), ["rax", *ARGUMENTS[spec.arguments :], "r10", "r11"]
+    name, unused = _label(spec), ["rax", *ARGUMENTS[spec.arguments :], "r10"]
+    if not spec.is_by_pointer:
+        unused.append("r11")
     if spec.ends_frames:  # longjmp loads these too. The walk needs rbp.
         unused += ["rbx", "r12", "r13", "r14", "r15"]
     buffered = f"""
@@ -68,6 +77,7 @@ def _clearing(spec: Leaving, settings: Settings) -> str:
         ret
     {name}.empty:
     """
+    by_pointer = f".routine {pointer_label(spec)}\ncall @{name}\n{JUMP_TO_R11}"
     general = "\n".join(f"xor {each}, {each}" for each in unused) if "general" in settings.clear else ""
     return f"""
     .routine {name}
@@ -75,6 +85,7 @@ def _clearing(spec: Leaving, settings: Settings) -> str:
         {general}
         call @clear_every_vector
         jmp @{_wipe_label(spec.ends_frames)}
+    {by_pointer if spec.is_by_pointer else ""}
     """
 
 
@@ -131,7 +142,6 @@ def _wipe(ends_frames: bool) -> str:
         call @erase_below
         {pop}
         xor r10d, r10d
-        xor r11d, r11d
         {newline.join(zeros)}
         ret
     """

@@ -8,7 +8,7 @@ from zeroize_patches.x86_64.processor import AVX
 from . import callers
 from .registers import high_vectors
 
-_JUMP = ".bytes 3e41ffe3 ; notrack jmp r11"
+JUMP_TO_R11 = ".bytes 3e41ffe3 ; notrack jmp r11"
 
 
 def _label(registers: tuple[str, ...]) -> str:
@@ -44,7 +44,7 @@ def _for_callback(registers: tuple[str, ...], settings: Settings) -> str:
         jb @{name}.go
         call @{name}.clear
     {name}.go:
-        {_JUMP}
+        {JUMP_TO_R11}
     {_clear(f"{name}.clear", tuple(each for each in registers if each != "r11"), settings)}
     """
 

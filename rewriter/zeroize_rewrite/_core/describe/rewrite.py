@@ -270,7 +270,7 @@ def _assumptions(plan: Plan) -> list[str]:
         heap,
         "A call that code outside the file leaves by longjmp, and a signal taken on an alternate stack, are not wiped.",
         "A callback gets the registers that may hold an argument as they are; an earlier callee's result may be one.",
-        "A call is wiped before it waits only where the file itself calls the C library to wait, by name.",
+        "A call is wiped before it waits only where the file itself calls the C library to wait.",
     ]
     is_tracked = any(plan.depths.reserves.functions[entry.address].is_tracked for entry in entries)
     if is_tracked and plan.additions.settings.distrusts_hints:

@@ -197,13 +197,14 @@ class _CallbackRecord(NamedTuple):
     instructions: tuple[_MovedRecord, ...]
     call: CallerStackCall | None
     clears: tuple[str, ...] = ()
+    leaving: Leaving | None = None
 
     @classmethod
     def of(cls, site: CallbackSite) -> Self:
-        return cls(tuple(map(_MovedRecord.of, site.instructions)), site.call, site.clears)
+        return cls(tuple(map(_MovedRecord.of, site.instructions)), *site[1:])
 
     def spec(self) -> CallbackSite:
-        return CallbackSite(tuple(Moved(*record[:5]) for record in self.instructions), self.call, self.clears)
+        return CallbackSite(tuple(Moved(*record[:5]) for record in self.instructions), *self[1:])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -124,12 +124,12 @@ def _stack_bytes(function: Function, call: CallSite, copied: Mapping[int, int], 
 
 
 def place_pointer_calls(
-    library: AnalysedLibrary, planned: CallerStackCalls, hooked: Collection[int], clears: Mapping[int, tuple[str, ...]]
+    library: AnalysedLibrary, planned: CallerStackCalls, hooked: Collection[int], others: Mapping[int, CallbackSite]
 ) -> PointerCalls:
     """A call through a pointer is mostly too short for a direct call, so the instructions before it move.
 
     Where they cannot, or a detour for one of the `hooked` instructions needs them, the call moves into a detour too.
-    One that only `clears` registers then stays as it is.
+    One of the `others`, which are given without their instructions, then stays as it is.
     """
     room, calls = (
         library.room,
@@ -152,9 +152,9 @@ def place_pointer_calls(
 
     sites = [CallbackSite(tuple(map(moved, window.instructions)), calls[at]) for at, window in in_place.items()]
     taken = {at for window in room.windows({*hooked, *in_detours}) for at in range(window.start, window.end)}
-    for at in sorted(clears.keys() - calls.keys()):
+    for at in sorted(others.keys() - calls.keys()):
         if (window := room.ending_in_call(at)) and taken.isdisjoint(range(window.start, window.end)):
-            sites.append(CallbackSite(tuple(map(moved, window.instructions)), None, clears[at]))
+            sites.append(others[at]._replace(instructions=tuple(map(moved, window.instructions))))
     unpatchable = (
         Problem("it has no room for a detour", at) for at in calls if at not in in_place and at not in in_detours
     )

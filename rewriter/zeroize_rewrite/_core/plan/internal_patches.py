@@ -10,6 +10,7 @@ from zeroize_analysis.facts import CallSite, Function
 from zeroize_patches.specs import (
     Action,
     AfterCall,
+    CallbackSite,
     Detour,
     DetourStep,
     Exit,
@@ -139,7 +140,10 @@ class InternalPatchPlanner:
             if not rsp_writes.keys().isdisjoint(function.marked_writes)
             or any(call.address + call.size in after_calls for call in function.calls)
         )
-        clearing_calls = {at: registers for at, registers in by_pointer.items() if not sites[at].is_tail}
+        clearing_calls = {at: CallbackSite((), None, each) for at, each in by_pointer.items() if not sites[at].is_tail}
+        clearing_calls |= {
+            at: CallbackSite((), None, (), each) for at, each in wipes_first.items() if each.is_by_pointer
+        }
         detours, callbacks = self._detours(rsp_writes, pointer_jumps, after_calls, sites, clearing_calls)
         passed_over += len(by_pointer) - len(clearing_jumps) - sum(bool(site.clears) for site in callbacks.sites)
         return InternalPatches(calls, detours, callbacks, after_calls, sweeping, passed_over)
@@ -269,14 +273,14 @@ class InternalPatchPlanner:
         pointer_jumps: Mapping[int, PointerJump],
         after_calls: Mapping[int, AfterCall],
         calls: Collection[int],
-        clears: Mapping[int, tuple[str, ...]],
+        pointer_calls: Mapping[int, CallbackSite],
     ) -> tuple[tuple[Detour, ...], PointerCalls]:
         image, room = self._library.image, self._library.room
         returns = {at: exit for at, exit in self._exits.by_site.items() if at not in calls}
         detours, layouts = [], Layouts(self._library)
         hooked = {*map(room.entry_patch_site, self._entry_patched), *rsp_writes, *pointer_jumps, *after_calls, *returns}
         hooked.update(self._release_sites)
-        callbacks = place_pointer_calls(self._library, self._leaving_calls, hooked, clears)
+        callbacks = place_pointer_calls(self._library, self._leaving_calls, hooked, pointer_calls)
         actions: dict[int, Action] = {**callbacks.in_detours, **pointer_jumps, **returns, **rsp_writes}
         for window in room.windows({*hooked, *callbacks.in_detours}):
             steps = (

@@ -32,7 +32,7 @@ def plan_leaving(library: AnalysedLibrary, depths: Depths, functions: Collection
     """By call site."""
     if _obstacle(library):
         return {}
-    calls = [call for function in functions for call in function.calls if call.route != "pointer"]
+    calls = [call for function in functions for call in function.calls if _has_one_target(call)]
     calls = [call for call in calls if not library.room.moves_call(call.address)]
     waiters = {at for at in _waiters(library) if not depths.passing[at].needs_r10}
     early = (call for call in calls if not call.is_tail and not waiters.isdisjoint(call.functions))
@@ -40,11 +40,17 @@ def plan_leaving(library: AnalysedLibrary, depths: Depths, functions: Collection
     return found | {call.address: each for call in calls if (each := _before_import(library, call))}
 
 
+def _has_one_target(call: CallSite) -> bool:
+    """With -fno-plt, and in Rust, a loop keeps an import's address in a register."""
+    is_import = len(call.imports) == 1 and not (call.functions or call.is_open or call.is_tail)
+    return call.route != "pointer" or is_import
+
+
 def _waiters(library: AnalysedLibrary) -> set[int]:
     """The functions that wait themselves, or surely call one that does. In a program they may have an entry patch."""
     found, waits = set[int](), WAITS - SELDOM_WAITS
     for address in () if library.part else call_order(library.program):
-        calls = (call for call in library.program.functions[address].calls if call.route != "pointer")
+        calls = (call for call in library.program.functions[address].calls if _has_one_target(call))
         if any(
             waits.intersection(call.imports) or (call.on_every_path and found & {*call.functions}) for call in calls
         ):
@@ -58,11 +64,11 @@ def _before_import(library: AnalysedLibrary, call: CallSite) -> Leaving | None:
         return None
     # Above an isolated call lies another stack, and above a program's boundary code that was not analysed.
     knows_frames = not (library.options.isolate or library.options.isolate_heap or library.part)
-    return Leaving(LEAVING[name], name in LONGJMPS and knows_frames, name in BYTE_READS)
+    return Leaving(LEAVING[name], name in LONGJMPS and knows_frames, name in BYTE_READS, False, call.route == "pointer")
 
 
 def plan_frame_table(library: AnalysedLibrary, depths: Depths, additions: Additions) -> FrameTable | None:
-    if not additions.settings.group and not any(stub.leaving for stub in additions.stubs):
+    if not additions.settings.group and not additions.leavings:
         return None
     rows: dict[int, FrameRow] = {}
     for address, function in library.program.functions.items():

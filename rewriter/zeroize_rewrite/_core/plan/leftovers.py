@@ -30,7 +30,7 @@ def plan_clears(library: AnalysedLibrary, functions: Collection[Function], leavi
     def leads_outside(call: CallSite) -> bool:
         """An import's allowance covers the loader's lazy binding of it, unless the call is handed over to it."""
         if call.route == "pointer":
-            return call.is_open or bool(call.imports)
+            return (call.is_open or bool(call.imports)) and call.address not in leaving
         return call.is_tail and not all(map(libc.is_known, call.imports)) and call.address not in leaving
 
     def is_near(call: CallSite) -> bool:

@@ -95,9 +95,9 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
     additions = replace(additions, own_slots=own_slots, frameless_calls=_frameless_calls(library, depths))
-    additions = replace(additions, frame_table=plan_frame_table(library, depths, additions))
     releases = releases.beside(inner.detours)
     additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites, release_wipes=releases.wipes)
+    additions = replace(additions, frame_table=plan_frame_table(library, depths, additions))
     if (settings.isolation or additions.heap_functions) and not can_import(image):
         raise InputError(f"{library.path}: it has no relocation table to add to, which --isolate and --wipe-heap need")
     if settings.isolation or additions.heap_functions or settings.group:

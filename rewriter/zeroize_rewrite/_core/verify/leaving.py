@@ -3,7 +3,7 @@
 The walk through the library's own frames is left to native tests: here those frames have neither code nor tables.
 """
 
-from zeroize_analysis.x86_64.decode import NAMES, RAX, RBP, RDI, RSP
+from zeroize_analysis.x86_64.decode import NAMES, R11, RAX, RBP, RDI, RSP
 from zeroize_patches.specs import UPPER_XMM0, Stub, ThroughSlot, ToFunction
 from zeroize_patches.x86_64.abi import ARGUMENTS
 
@@ -25,7 +25,7 @@ def as_last_jump(trial: Trial, start: int, stub: Stub) -> None:
     emulator, spec, route = trial.emulator, stub.leaving, stub.route
     assert spec is not None and isinstance(route, ThroughSlot | ToFunction)
     arguments = {NAMES.index(name): _ARGUMENT + n for n, name in enumerate(ARGUMENTS[: spec.arguments])}
-    arguments |= {RAX: 8} if spec.is_early else {}
+    arguments |= {RAX: 8, R11: 0} if spec.is_early else {}
     arguments = {number: value for number, value in arguments.items() if NAMES[number] not in stub.clears}
     target = BASE + route.target if isinstance(route, ToFunction) else BASE + route.plt if route.plt else FOREIGN
 
@@ -62,7 +62,7 @@ def as_last_jump(trial: Trial, start: int, stub: Stub) -> None:
 def _check_registers(trial: Trial, arguments: dict[int, int], stub: Stub) -> None:
     general, clear = trial.emulator.general(), trial.settings.clear
     for number in SCRATCH_NUMBERS:
-        if number in arguments and general[number] != arguments[number]:
+        if number in arguments and general[number] != arguments[number] and number != R11:
             raise BreachError(f"the argument {NAMES[number]} is lost")
         if general[number] == SECRET_WORD and "general" in clear:
             raise BreachError(f"{NAMES[number]} is not cleared")
