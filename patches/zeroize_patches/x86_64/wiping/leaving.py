@@ -31,8 +31,8 @@ _NEXT_BYTE, _BUFFER_END = 8, 16
 def _label(spec: Leaving) -> str:
     if spec.is_early:
         return _wipe_label(ends_frames=False)
-    ending = "_by_pointer" if spec.is_by_pointer else ""
-    return f"before_{'longjmp' if spec.ends_frames else 'getc' if spec.reads_buffer else 'leaving'}_{spec.arguments}{ending}"
+    kind = "longjmp" if spec.ends_frames else "getc" if spec.reads_buffer else "leaving"
+    return f"before_{kind}_{spec.arguments}{'_by_pointer' if spec.is_by_pointer else ''}"
 
 
 def before_mark(spec: Leaving | None) -> str:
