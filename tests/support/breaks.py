@@ -96,7 +96,7 @@ def break_emitter(monkeypatch, module, emitter, old, new):
     monkeypatch.setattr(assembler, "_check_declared", lambda *arguments: None)
     monkeypatch.setattr(assembler, "_check_order", lambda *arguments: None)
     emit = getattr(module, emitter)
-    monkeypatch.setattr(module, emitter, lambda *arguments: re.sub(old, new, emit(*arguments)))
+    monkeypatch.setattr(module, emitter, lambda *given, **named: re.sub(old, new, emit(*given, **named)))
 
 
 def sample_for(name):

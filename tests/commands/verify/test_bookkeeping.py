@@ -5,7 +5,7 @@ from support.breaks import break_emitter
 from support.building import compile_library
 from zeroize_analysis.elf.image import Image
 from zeroize_patches.x86_64.wiping import callers, frames, hints, marks, trail
-from zeroize_rewrite import Options, VerificationError, rewrite
+from zeroize_rewrite import VerificationError, rewrite
 from zeroize_rewrite._core.manifest import read_manifest
 from zeroize_rewrite._core.verify.bookkeeping import bookkeeping_runs
 from zeroize_rewrite._core.verify.breach import BreachError
@@ -54,9 +54,8 @@ def test_a_routine_that_breaks_its_contract_is_rejected(library, monkeypatch, tm
 
 
 @pytest.mark.parametrize("name", [name for name, contract in CONTRACTS.items() if contract.stack])
-def test_no_contract_allows_more_stack_than_is_used(library, monkeypatch, tmp_path, without_real_code, name):
-    rewrite(library, tmp_path / "out.so", Options())
-    image = Image((tmp_path / "out.so").read_bytes())
+def test_no_contract_allows_more_stack_than_is_used(workshop, harden, monkeypatch, name):
+    image = Image(harden(workshop.library("small")).path.read_bytes())
     monkeypatch.setitem(CONTRACTS, name, CONTRACTS[name]._replace(stack=CONTRACTS[name].stack - 8))
     with pytest.raises(BreachError, match="stack that it may use"):
         dict(bookkeeping_runs(image, read_manifest(image)))[f"the routine {name}"]()

@@ -101,6 +101,7 @@ def test_emulation_rejects_broken_code(pair, monkeypatch, without_real_code, nam
         harden(pair)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in BREAKS if "member" in name])
 def test_the_proof_rejects_a_broken_test_for_members(pair, monkeypatch, without_real_code, name):
     break_emitter(monkeypatch, *BREAKS[name][:-1])

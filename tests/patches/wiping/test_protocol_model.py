@@ -62,11 +62,7 @@ SCENARIOS = {
     "a full trail": Scenario((fibre("a", ACROSS, "tracked", *EVERY_MARK, "longjmp"),), 3, free_leaves=0),
     "a trail that fills": Scenario((fibre("a", ACROSS, *PLAIN, "frameless"),), 4, free_leaves=2),
     "the end of the table": Scenario((fibre("a", ACROSS, *PLAIN, "longjmp", border=0x7FFE << 32),), 3, can_own=False),
-    "stacks above 47 bits": Scenario(
-        (fibre("a", ACROSS, *JUMPING, border=HIGH), fibre("b", SHORT, *JUMPING, border=BORDER + (1 << 49))),
-        3,
-        can_own=False,
-    ),
+    "a stack above 47 bits": Scenario((fibre("a", (*ACROSS, -1024), *JUMPING, border=HIGH),), 3, can_own=False),
     "a high stack that mirrors another": Scenario(
         (fibre("a", SHORT, *JUMPING), fibre("b", SHORT, *JUMPING, border=BORDER + (1 << 49))), 3, can_own=False
     ),
@@ -144,7 +140,14 @@ BREAKS = {
     "an owner overlooks the trail": (registers, "finish", r"jne @\S+\.rare", "", "copied stacks", DIRTY),
     "an owner keeps its lower granules": (frames, "release", "jmp @release.granule", "", "three granules", SLOW),
     "an owner takes an owned granule": (hints, "routines", "jne @take_below.refused", "clc", "adjacent stacks", DIRTY),
-    "a count passes for an address": (trail, "routines", "lock or byte.*", "", "stacks above 47 bits", DIRTY),
+    "a count passes for an address": (
+        trail,
+        "routines",
+        "lock or byte.*",
+        "",
+        "a high stack that mirrors another",
+        DIRTY,
+    ),
     "a crossing stays": (hints, "routines", "lock and word.*", "", "three granules", SLOW),
     "one crossing is cleared at a time": (
         hints,

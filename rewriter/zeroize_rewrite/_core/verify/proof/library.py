@@ -36,7 +36,7 @@ from .paths import Explorer
 from .semantics import Semantics
 from .shapes import LENGTH, RESERVE, Instance, Length, ShapeReader
 from .terms import FALSE, TRUE, Sum, at_least, either, unknown
-from .theorems import Destination, Theorems
+from .theorems import DETOUR_WORDS, Destination, Theorems
 from .world import LINKAGE, World
 
 # The loop that copies stack arguments is followed round by round, and the time grows with the square.
@@ -57,6 +57,7 @@ class _Obligation(NamedTuple):
     prove: Callable[[Parameters], int | None]  # may give how much of the length is not the function's to use
     reserve: int = 0
     copied: int = 0
+    least_reserve: int = 1  # for which the proof is tried first
 
 
 def prove_library(hardened: Image, manifest: Manifest, length: Length, progress: Progress = SILENT) -> Proof:
@@ -94,7 +95,7 @@ class _Prover:
         """For every usual length and reserve at once. Where that fails, for each that the file has."""
         # A frame with many arguments needs a length to match.
         least = min(each.instance.parameters.get(LENGTH, 0) for each in group) if group[0].copied > _FEW_COPIED else 0
-        usual = {LENGTH: range(max(least, _LEAST_LENGTH), _MOST, _GRAIN), RESERVE: range(1, _MOST)}
+        usual = {LENGTH: range(max(least, _LEAST_LENGTH), _MOST, _GRAIN), RESERVE: range(group[0].least_reserve, _MOST)}
         if all(value in usual[name] for each in group for name, value in each.instance.parameters.items()):
             with suppress(BreachError):
                 self._prove_for(group, {name: _any_of(name, values) for name, values in usual.items()})
@@ -226,7 +227,8 @@ class _Prover:
                 following = moved.end if moved.address in last else starts[moved.end]
                 instance = self._reader.read(start, {"next": following}, {RESERVE: action.reserve})
                 prove = partial(self._rsp_write, start, copies[moved.address], following)
-                yield _Obligation("writes to rsp", name, instance, copies[moved.address] - start, prove)
+                claims = copies[moved.address] - start
+                yield _Obligation("writes to rsp", name, instance, claims, prove, least_reserve=DETOUR_WORDS)
             elif isinstance(exit := action, Exit):
                 parameters = {RESERVE: exit.reserve}
                 if exit.clearing:

@@ -31,7 +31,7 @@ from .world import LINKAGE, PROCESSORS, UNDER_RUN, Returned, World
 # What the code between two of the library's instructions may leave below their rsp. The library reserves it there.
 OWN_WORDS = 96
 _TRIPWIRE = 3072 + 384  # its words, and the step in which a mark moves them
-_DETOUR_WORDS = RED_ZONE + 128  # what a detour may use below an rsp that it moves
+DETOUR_WORDS = RED_ZONE + 128  # what a detour may use below an rsp that it moves
 _BELOW_RSP = unknown("the word below rsp, where a call leaves its return address")
 _NEW_RSP = unknown("the new rsp", 0, 4 * HIGHEST_ADDRESS)
 _WIDEST_STORES = 5  # a wipe aligns itself to one store, and rounds its length up to four
@@ -155,12 +155,12 @@ class Theorems:
             # Under one name, whatever instruction computes it, so that all such detours raise the same questions.
             # A short step keeps its value, since the detour's own rsp may come to have that too.
             step = expected.general[RSP] - old
-            if not step.terms and -_DETOUR_WORDS <= step.constant <= 0:
+            if not step.terms and -DETOUR_WORDS <= step.constant <= 0:
                 new = expected.general[RSP]
             semantics.names = {expected.general[RSP]: new}
             for each in (state, expected):
                 each.general = [semantics.names.get(value, value) for value in each.general]
-            state.assume(at_least(new, world.deepest + reserve + _DETOUR_WORDS))
+            state.assume(at_least(new, world.deepest + reserve + DETOUR_WORDS))
             for is_raising in (False, True) if new is _NEW_RSP else (new == old,):
                 case = state.fork()
                 case.assume(at_least(new, old) if is_raising else at_least(old - 1, new))
@@ -179,14 +179,14 @@ class Theorems:
                 raise BreachError("it does not reach its destination")
             check_kept(end, expected.general, expected.others, ())
             if not is_raising:
-                own = within(ANY_BYTE, old - _DETOUR_WORDS, old - RED_ZONE)
-                check_writes(end, own, *self._lowering(end, new - reserve - _DETOUR_WORDS))
+                own = within(ANY_BYTE, old - DETOUR_WORDS, old - RED_ZONE)
+                check_writes(end, own, *self._lowering(end, new - reserve - DETOUR_WORDS))
                 if not end.has_laid_trail and not self._is_covered(end, new - reserve):
                     raise BreachError("it goes on although no enclosing call may wipe that deep")
                 continue
             check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, new - RED_ZONE))
             if not self._is_covered(end, old - RED_ZONE):
-                check_clean(end, ZERO, new - _DETOUR_WORDS, self._settings)
+                check_clean(end, ZERO, new - DETOUR_WORDS, self._settings)
 
     def _starts(self, processors: Sequence[ProcessorKind], start: int, copied: int) -> Iterator[SymbolicState]:
         for processor in processors:
