@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from .model import Report
 from .text import listed
 
+DEEP_POINTER = "a call through a pointer may go deeper than is wiped"
+
 
 def limits_of(reports: Sequence[Report]) -> list[str]:
     """Each completes "but ..."."""
@@ -17,10 +19,11 @@ def limits_of(reports: Sequence[Report]) -> list[str]:
         "the C library may go deeper than is wiped": any(
             each.may_be_passed for report in reports for each in report.allowances
         ),
-        "a call through a pointer may go deeper than is wiped": any(
+        DEEP_POINTER: any(
             not each.library and each.size > each.wiped for report in reports for each in report.pointer_imports
         ),
     }
+    applies |= {text: True for report in reports for text in report.limits}
     return [text for text, does_apply in applies.items() if does_apply]
 
 

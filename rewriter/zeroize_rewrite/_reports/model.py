@@ -195,6 +195,7 @@ class Report(Envelope, frozen=True, kw_only=True):
     deep_dependencies: list[DeepDependency] = msgspec.field(default_factory=list)
     group: list[str] = msgspec.field(default_factory=list)  # the libraries, this one too, that share one wipe
     direct_output: File | None = None  # from `app`: `output`, with its calls to its own exports made direct
+    limits: list[str] = msgspec.field(default_factory=list)  # for the verdict, beyond those that other fields show
 
     def entry(self, name: str) -> Entry:
         for entry in self.entries:

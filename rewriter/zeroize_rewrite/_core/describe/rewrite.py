@@ -20,6 +20,7 @@ from zeroize_rewrite._core.plan.entries import EntryPoint
 from zeroize_rewrite._core.plan.heap import unwiped_frees
 from zeroize_rewrite._core.plan.plan import Plan
 from zeroize_rewrite._reports.envelope import tool_version
+from zeroize_rewrite._reports.limits import DEEP_POINTER
 from zeroize_rewrite._reports.model import (
     Allowance,
     Change,
@@ -125,6 +126,7 @@ def describe(
         weakened=list(_weakened(library, plan)),
         notes=[printable_path(note) for note in notes],
         assumptions=_assumptions(plan),
+        limits=list(_limits(library, plan)),
         dependencies={printable_path(path): digest for path, digest in library.allowances.dependencies.items()},
         allowances=allowances,
         extra_stack=max(plan.extra_stack.values(), default=0) + in_releases,
@@ -184,14 +186,32 @@ def _kind(library: AnalysedLibrary, address: int) -> EntryKind:
     return "call" if library.part and not library.part.xrefs.is_taken(address) else "table"
 
 
+def _unmarkable(library: AnalysedLibrary, plan: Plan) -> list[int]:
+    """The functions that a call through a pointer may reach, and that cannot record their depth."""
+    program = library.program
+    escaping = sorted(program.escaping) if CALLBACK in plan.depths.reserves.allowances else []
+    return [address for address in escaping if plan.depths.reach[address].lost or address in program.pinned]
+
+
+def _unwiped_frees(library: AnalysedLibrary, plan: Plan) -> list[str]:
+    is_wiped_by_name = any(entry.wipes_heap for entry in plan.boundary.entries) and not library.options.isolate_heap
+    return list(unwiped_frees(library)) if is_wiped_by_name else []
+
+
+def _limits(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
+    if _unmarkable(library, plan):
+        yield DEEP_POINTER
+    if plan.uncleared_calls:
+        yield "some callbacks get what an earlier call left in registers"
+    if _unwiped_frees(library, plan):
+        yield "a block that is released through a pointer is not wiped"
+
+
 def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
     notes, program = [], library.program
     if callers := plan.additions.known_callers:
         notes.append(f"kept registers are cleared all the same after {len(callers.sites):,} examined calls, if unread")
-    unmarkable = [
-        address for address in sorted(program.escaping) if plan.depths.reach[address].lost or address in program.pinned
-    ]
-    if unmarkable and CALLBACK in plan.depths.reserves.allowances:
+    if unmarkable := _unmarkable(library, plan):
         names = ", ".join(map(program.name, unmarkable))
         notes.append(f"a call through a pointer may reach these, whose depth is not recorded: {names}")
     if isolation := plan.additions.settings.isolation:
@@ -205,7 +225,7 @@ def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
         notes += _protected_heap(plan)
     if any(entry.wipes_heap for entry in plan.boundary.entries):
         notes.append("under an allocator that lacks malloc_usable_size, blocks are not wiped, and loading says so")
-        if not library.options.isolate_heap and (names := ", ".join(unwiped_frees(library))):
+        if names := ", ".join(_unwiped_frees(library, plan)):
             notes.append(f"a block that is released through a pointer to {names} is not wiped")
         if not plan.additions.heap_functions and not library.options.isolate_heap:
             notes.append("--wipe-heap found no call to free, realloc or operator delete")
