@@ -151,6 +151,7 @@ class Trampoline:
     exits: tuple[int, ...] = ()  # where a frameless function returns or makes a tail jump
     is_taken: bool = False  # the library may call it through a pointer
     serves_as_inner_frame: bool = False  # a call from inside may be treated like any other if no hint is believed
+    is_branch_target: bool = True  # the function starts with `endbr64`
 
     @property
     def is_frameless(self) -> bool:

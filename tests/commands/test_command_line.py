@@ -137,7 +137,7 @@ def test_it_runs_installed_outside_the_checkout(source, workshop, tmp_path):
     environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{dependencies}"}
     tool(sys.executable, "-S", tmp_path / "site/bin/zeroize-rewrite", "libsodium.so", cwd=tmp_path, env=environment)
     assert (tmp_path / "hardened/libsodium.so.23").exists()
-    (built,) = tmp_path.glob("site/zeroize_patches/runtime/built/*")
+    (built,) = tmp_path.glob("site/zeroize_patches/runtime/built/launcher-*")
     assert source == "git" or built.read_bytes() == runtime.binary("launcher")
     app = sys.executable, "-S", tmp_path / "site/bin/zeroize-rewrite", "app", workshop.library("small"), "--no-cache"
     tool(*app, "--add", "libsmall", "-o", "app", cwd=tmp_path, env=environment | {"PATH": ""})

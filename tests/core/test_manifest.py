@@ -67,7 +67,12 @@ def holds(new, old):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("libsodium", 0.21), pytest.param("libcrypto", 0.225, marks=pytest.mark.slow)]
+    ("name", "most"),
+    [
+        ("libsodium", 0.19),
+        pytest.param("libsodium", 0.18, marks=pytest.mark.xfail(strict=True, reason="it grows by 18.9%")),
+        pytest.param("libcrypto", 0.20, marks=pytest.mark.slow),
+    ],
 )
 def test_a_library_grows_by_no_more_than_its_goal(harden, name, most):
     stock = INSTALLED[name].path

@@ -197,8 +197,8 @@ def test_a_profile_spares_the_search(monkeypatch):
 
 
 def test_the_cache_key_follows_the_headers(installed, tmp_path):
-    keys = [cache_key(installed, {}, Options(), None, None)]
+    keys = [cache_key(installed, {}, Options(), None, None, False)]
     write(tmp_path / "usr/include/acme.h", "int set_key(void);")
-    keys.append(cache_key(installed, {}, Options(), None, None))
+    keys.append(cache_key(installed, {}, Options(), None, None, False))
     (tmp_path / "usr/include/acme.h").unlink()
-    assert len({*keys, cache_key(installed, {}, Options(), None, None)} - {None}) == 3
+    assert len({*keys, cache_key(installed, {}, Options(), None, None, False)} - {None}) == 3

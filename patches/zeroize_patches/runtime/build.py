@@ -33,6 +33,7 @@ _KINDS = {
     "program": (("-fPIE",), ("-static",)),
     "module": (("-fPIC", "-fno-plt", "-fcf-protection=branch"), ("-shared", "-Wl,-z,now")),
 }
+_SELDOM_RUN = ("leaving", "linking", "symbols", "unwind_rules", "unwinding")  # and nearly every file gains them
 _EMBED = (
     *_KINDS["module"][0],
     # Only what is weak lies in another file. zig turns -fPIE into -fPIC, so clang is told directly.
@@ -51,7 +52,6 @@ class Target(NamedTuple):
     uses: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     stack: int = _MOST_STACK
-    for_size: bool = False  # nearly every file gains it, and it seldom runs
 
     @property
     def sources(self) -> list[Path]:
@@ -82,8 +82,8 @@ def _compile(target: Target, scratch: Path) -> Path:
     for_compiler, for_linker = (_EMBED, ()) if target.kind == "embedded" else _KINDS[target.kind]
     objects = {source: scratch / f"{number}.o" for number, source in enumerate(target.sources)}
     for source, compiled in objects.items():
-        # A shared folder must come out alike in each target, since one file may embed several.
-        small = ["-Oz"] if target.for_size and source.parent.name == target.name else []
+        # By folder, since one file may embed several targets, and what they share must come out alike.
+        small = ["-Oz"] if target.kind == "embedded" and source.parent.name in _SELDOM_RUN else []
         _zig(target, scratch, *_COMPILE, *for_compiler, *small, "-c", source.relative_to(SOURCES), "-o", compiled)
     result = scratch / target.name
     if target.kind == "embedded":

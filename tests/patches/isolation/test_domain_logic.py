@@ -18,7 +18,7 @@ OF_A_CELL = """low size caller suspended thread ticket kind keeps_key protects_h
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     own = (f"isolation/{name}.c" for name in ("regions", "stack_pool", "protected_heap"))
-    shared = "text.c", "services/messages.c", "symbols/symbols.c", "heap/blocks.c", "heap/zeroing.S"
+    shared = "text.c", "services/messages.c", "symbols/symbols.c", "heap/blocks.c", "heap/zeroing.S", "heap/processor.S"
     return compile_c(tmp_path_factory.mktemp("domain") / "logic", [*own, *shared], DRIVER)
 
 

@@ -3,6 +3,8 @@
 A pad finds the exception in rax, and in rdx the function of that unwinder which lets it go on.
 """
 
+from dataclasses import replace
+
 from zeroize_patches.specs import Cleanup, Clearing, FrameLayout, Settings
 from zeroize_patches.x86_64.abi import SCALAR
 from zeroize_patches.x86_64.system import saving
@@ -14,7 +16,7 @@ from .registers import finish_label
 from .trampolines import frameless_length
 from .wipe import GRAIN
 
-KEEPS_EXCEPTION = Clearing(SCALAR)
+KEEPS_EXCEPTION = Clearing(replace(SCALAR, rdx=8))  # rdx holds the function that lets it go on
 # A callback's exception takes the unwinder below the callback's allowance, with the library's saved registers.
 UNWINDER = 6656
 _LEAST_MARGIN = 4096

@@ -89,9 +89,9 @@ def enter(target: str, reserve: int, frame: InnerFrame) -> str:
     """
 
 
-def enter_short(target: str, frame: InnerFrame) -> str:
+def enter_short(target: str, frame: InnerFrame, jump: str = "jmp") -> str:
     """The same with the reserve in r11. This form is the shortest, but needs r10."""
-    return scratch("r10", f"lea r10, [rip + @{target}]\njmp @{frame.label}.short")
+    return scratch("r10", f"lea r10, [rip + @{target}]\n{jump} @{frame.label}.short")
 
 
 def _frame_bytes(frame: InnerFrame) -> int:

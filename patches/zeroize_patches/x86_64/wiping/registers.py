@@ -17,15 +17,17 @@ def trim_integers(results: Results, settings: Settings) -> str:
         return ""
     extend = "movsx" if results.signed else "movzx"
     rax = {0: "xor eax, eax", 1: f"{extend} eax, al", 2: f"{extend} eax, ax", 4: "mov eax, eax", 8: ""}
-    rdx = {0: "xor edx, edx", 4: "mov edx, edx", 8: ""}
+    rdx = {0: "", 4: "mov edx, edx", 8: ""}  # `finish` clears the whole of it, which keeps most trampolines short
     return f"{rax[results.rax]}\n{rdx[results.rdx]}"
 
 
 def finish_label(clearing: Clearing) -> str:
-    """Entry points that differ only in their integer results share a routine, and trim those results themselves."""
+    """Entry points that differ only in the width of their integer results share a routine, and trim those first."""
     results = clearing.results
     x87 = f"_st{results.x87}" if clearing.x87 else ""
-    return f"finish_{results.xmm0}_{results.xmm1}{x87}{'_ms' if clearing.microsoft else ''}"
+    return (
+        f"finish_{results.xmm0}_{results.xmm1}{x87}{'_rdx' if results.rdx else ''}{'_ms' if clearing.microsoft else ''}"
+    )
 
 
 def leave_label(clearing: Clearing) -> str:
@@ -76,6 +78,7 @@ def finish(clearing: Clearing, settings: Settings, is_tracked: bool, knows_calle
     free = _X87_REGISTERS - clearing.results.x87 if clearing.x87 and vectors else 0
     general = "xor esi, esi\nxor edi, edi" if "general" in settings.clear and not clearing.microsoft else ""
     rest = clear_x87(free) + general
+    rest += "\nxor edx, edx" if "general" in settings.clear and not clearing.results.rdx else ""
     wipe = wipe_label(min(settings.step, 32), has_avx=True) if settings.step < 64 else "wipe_widest"
     with_avx = f"{_low_vectors(clearing, settings, has_avx=True)}\n{rest}\njmp @{wipe}"
     apx = f"cmp byte ptr [rip + @has_apx], 0\njne @{name}.apx" if "general" in settings.clear else ""

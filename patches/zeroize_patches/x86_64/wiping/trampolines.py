@@ -6,10 +6,10 @@ from zeroize_patches.x86_64.directives import scratch
 
 from . import callers, frames, inner_frames, tripwire
 from .frames import FRAME
-from .inner_frames import LEAST_LENGTH
+from .inner_frames import LEAST_LENGTH, InnerFrame
 from .marks import with_size
 from .registers import finish_label, leave_label, trim_integers
-from .stubs import marking, unbelieved
+from .stubs import marking
 from .wipe import GRAIN
 
 # The return address and rbp. A length counts from the saved rbp, and a reserve from the caller's rsp.
@@ -50,7 +50,8 @@ def inner_mark(entry: Trampoline) -> Mark:
 def prologue(entry: Trampoline, settings: Settings) -> str:
     """Sends calls from the library or its group on to the function, since the call that is running will wipe."""
     name, real = entry_label(entry.real), hex(entry.real)
-    start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n.shares_record\n{settings.branch_target}\n"
+    landing = settings.branch_target if entry.is_branch_target else ""
+    start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n.shares_record\n{landing}\n"
     if entry.inside_call is InsideCall.WIPE:
         return start
     if entry.is_frameless or settings.is_partial:  # the exits, or the saver, make the same test
@@ -67,7 +68,7 @@ def prologue(entry: Trampoline, settings: Settings) -> str:
     start += scratch("r11", f"mov r11d, {mark.reserve}\ncall @mark_if_inside\njae @{real}")
     if entry.serves_as_inner_frame:
         return f"{start}\n"
-    return f"{start}\ntest r11d, r11d\nje @{name}.outside\n{unbelieved(mark, real)}\n{name}.outside:\n"
+    return f"{start}\ntest r11d, r11d\n{inner_frames.enter_short(real, InnerFrame.of(mark), 'jne')}\n"
 
 
 def wiping(name: str, entry: Trampoline, settings: Settings) -> str:

@@ -87,6 +87,7 @@ class TrampolineRecord:
     exits: tuple[int, ...] = ()
     is_taken: bool = False
     serves_as_inner_frame: bool = False
+    is_branch_target: bool = True
 
     @classmethod
     def of(cls, spec: Trampoline) -> Self:

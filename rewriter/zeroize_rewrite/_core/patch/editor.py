@@ -278,8 +278,10 @@ class Editor:
                 floor = note.new_address + note.size
         # patchelf 0.14 moves what lies next to the program headers, and forgets to say where this one went.
         staying = [table for table in room.tables if table.tag not in (None, DT.VERDEF)]
-        while staying and _pack_down(staying, room.end) < floor:
-            staying.pop(0).new_address = 0
+        leaving = sorted(staying, key=lambda table: table.tag != DT.VERSYM)  # that one is small, and mostly enough
+        while staying and _pack_down(staying, room.end) < floor and _pack_down(staying, room.end, True) < floor:
+            leaving[0].new_address = 0
+            staying.remove(leaving.pop(0))
         offset, length = self._offset(room.start), room.end - room.start
         self._data[offset : offset + length] = bytes(length)
 
@@ -318,8 +320,9 @@ def _place(segment: Segment) -> tuple[int, int, int]:
     return segment.address, segment.offset, segment.file_size
 
 
-def _pack_down(tables: list[Table], end: int) -> int:
+def _pack_down(tables: list[Table], end: int, closes_gaps: bool = False) -> int:
     """Leave each table where it is, or as near as those after it allow. Gives the start of the first."""
     for table in reversed(tables):
-        end = table.new_address = min(table.address, (end - len(table.content)) // table.align * table.align)
+        highest = (end - len(table.content)) // table.align * table.align
+        end = table.new_address = highest if closes_gaps else min(table.address, highest)
     return end

@@ -17,6 +17,7 @@ from .depths import Depths, handed_over
 from .heap import wants_wiped_heap
 from .isolation import plan_isolated
 from .linking import calls_group, looping_through_slots
+from .loading import starts_with_endbr
 from .part import Part
 from .results import ResultPlanner, fit_to_callers
 from .strategy import Passing, inside_call, trampoline_strategy
@@ -182,6 +183,7 @@ def _decide(
         headroom=library.budget.headroom if is_dispatcher else 0,
         frees_r10=not passing.needs_r10,
         is_taken=address in library.program.taken,
+        is_branch_target=starts_with_endbr(library.image, address),
         serves_as_inner_frame=is_plain_export and from_inside is InsideCall.MARK and strategy.has_tracked_frame,
     )
     grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"

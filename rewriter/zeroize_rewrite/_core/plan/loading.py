@@ -49,4 +49,8 @@ def is_marked_for_branch_tracking(image: Image) -> bool:
             if (kind, size) == (_X86_FEATURES, 4):
                 return bool(features & _BRANCH_TRACKING)
     # A caller may be built for it even so, and a function that has `endbr64` should keep it.
-    return any(image.rest(symbol.value, 4) == b"\xf3\x0f\x1e\xfa" for _, symbol in image.exports)
+    return any(starts_with_endbr(image, symbol.value) for _, symbol in image.exports)
+
+
+def starts_with_endbr(image: Image, address: int) -> bool:
+    return image.rest(address, 4) == b"\xf3\x0f\x1e\xfa"

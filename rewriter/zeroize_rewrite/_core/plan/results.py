@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from zeroize_analysis.facts import Function
+from zeroize_analysis.facts import CallSite, Function
+from zeroize_analysis.program.graph import callees_first
 from zeroize_analysis.program.liveness import Expected
 from zeroize_analysis.program.results import WHOLE_XMM1, ResultAnalysis
 from zeroize_analysis.x86_64 import usage
@@ -54,9 +55,26 @@ class ResultPlanner:
         effects, most = self._library.program.functions[address].register_effects, BY_THE_PSABI
         if uses_x87 and effects.computed & IN_X87 and (count := self._code.x87_results(address)) is not None:
             most = replace(most, x87=count)
-        if effects.computed & IN_XMM1 and self._is_from_clang and self._code.unread(address) & WHOLE_XMM1:
+        if effects.computed & IN_XMM1 and self._is_from_clang and self._may_fill_xmm1(address):
             most = replace(most, xmm1=ANYTHING.xmm1)
         return Prototype(most, None, False, "inference", exact=False)
+
+    def _may_fill_xmm1(self, address: int) -> bool:
+        """Without AVX, Clang returns a vector of 32 bytes in xmm0 and xmm1. A jump passes that on."""
+        functions = self._library.program.functions
+
+        def jumps(at: int) -> list[CallSite]:
+            return [call for call in functions[at].calls if call.is_tail]
+
+        chain = callees_first([address], lambda at: (callee for call in jumps(at) for callee in call.functions))
+        return any(
+            self._code.unread(at) & WHOLE_XMM1 or (any(call.is_open for call in jumps(at)) and self._pointer_fills_xmm1)
+            for at in chain
+        )
+
+    @cached_property
+    def _pointer_fills_xmm1(self) -> bool:
+        return any(self._code.unread(at) & WHOLE_XMM1 for at in sorted(self._library.program.escaping))
 
     def _as_declared(self, address: int, inferred: ResultDecision, declared: Prototype) -> ResultDecision:
         """Nobody has vouched for an installed header, so a register is cleared only if the code agrees."""

@@ -165,7 +165,7 @@ class Bodies:
         return run.trace[run.trace.index(body) + 1 :] if body in run.trace else run.trace[1:]
 
     def _hands_over(self, entry: Trampoline, stock: Run, hardened: Run) -> bool:
-        """Whether the call jumped, without a frame of ours, outside the file or to a function that has no trampoline."""
+        """Whether the call jumped, without a frame of ours, outside the file or to a function with no trampoline."""
         if entry.strategy not in _UNCOUNTED:
             return False
         base, manifest = self.hardened.base, self._manifest
