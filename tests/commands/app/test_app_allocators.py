@@ -68,6 +68,24 @@ def exporting(binaries, *names):
     return binaries.library(soname="libruntime.so", source="".join(f"void {name}(void) {{}}" for name in names))
 
 
+def test_an_allocator_inside_a_program_may_be_given_a_block_with_a_guard_page(app):
+    source = """
+        #include <sys/mman.h>
+        #include <unistd.h>
+        #include "secret.h"
+        void *mallocx(unsigned long, int), dallocx(void *, int);
+        int main(void) {
+            char *volatile block = mallocx(5 * 4096, 12), byte;
+            secret_to_memory((void *)(block + 4096), 64);
+            if (mprotect(block, 4096, PROT_NONE)) return 1;
+            dallocx(block, 0);
+            return write(1, "done\\n", 5) != 5 || read(0, &byte, 1);
+        }"""
+    main, _ = app(source, "-l:libjemalloc_pic.a", "-lm", "-Wl,--exclude-libs,ALL,--gc-sections", code=0, options=())
+    assert secrets_left(main) > 0
+    assert secrets_left("out/run", main) == 0
+
+
 def test_a_stripped_jemalloc_inside_a_program_is_a_gap_whose_advice_works(app):
     hidden = "-s", "-l:libjemalloc_pic.a", "-lm", "-Wl,--exclude-libs,ALL,--gc-sections"
     main, (gap,) = app(releasing("mallocx", "dallocx"), *hidden, code=1)

@@ -16,11 +16,19 @@ enum {
     TOP_BIT = 63,
 };
 
+// Only the library that `run` preloads knows of such pages.
+bool zeroize_rewrite_is_protected_page(uintptr_t address);
+#pragma weak zeroize_rewrite_is_protected_page
+
+static bool is_protected(const char *page) {
+    return zeroize_rewrite_is_protected_page && zeroize_rewrite_is_protected_page((uintptr_t)page);
+}
+
 void wipe_released(char *block, size_t size, size_t keep) {
     for (size_t at = keep, part; at < size; at += part) {
         size_t to_page_end = PAGE - (uintptr_t)(block + at) % PAGE;
         part = size - at < to_page_end ? size - at : to_page_end;
-        if (size < PAGE || has_nonzero_byte(block + at, part))
+        if (size < PAGE || (!is_protected(block + at) && has_nonzero_byte(block + at, part)))
             zero_bytes(block + at, part);
     }
 }

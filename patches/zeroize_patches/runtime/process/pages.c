@@ -1,5 +1,7 @@
 #include "process/pages.h"
 
+#include "process/routes.h"
+
 #include "heap/blocks.h"
 
 #include <linux/futex.h>
@@ -115,6 +117,12 @@ uintptr_t above_protected(uintptr_t low, uintptr_t high) {
 
 bool is_protected_page(uintptr_t address) {
     return __atomic_load_n(&root, __ATOMIC_RELAXED) != OPEN && above_protected(address, address + 1) != address;
+}
+
+// For the wipes inside a file's own allocator.
+EXPORTED bool zeroize_rewrite_is_protected_page(uintptr_t address);
+bool zeroize_rewrite_is_protected_page(uintptr_t address) {
+    return is_protected_page(address);
 }
 
 void forget_pages(uintptr_t start, size_t size) {
