@@ -45,7 +45,7 @@ _NUMBER = re.compile(r"(?<![\w(])(?:- ?)?(?:0x[0-9a-f]+|\d+)\b")
 _SIZE = re.compile(r"(\w*(word|byte) )?ptr ")
 _INT3 = b"\xcc"
 # An unwinder reads a record from its start, so it must stay short.
-_MOST_SHARING = 24
+_MOST_SHARING = 32
 # Keystone rejects these, or is known to get them wrong.
 _BY_HAND = {
     "endbr64": "f30f1efa",

@@ -21,6 +21,7 @@ from .model import Manifest as Manifest
 
 OWNER = b"zeroize-rewrite"
 _NT_VERSION = 1
+_LZMA_FOR_TEXT = {"id": lzma.FILTER_LZMA2, "pb": 0}
 _MAX_BYTES = 256 << 20
 
 
@@ -48,7 +49,7 @@ def changes_digest(changes: Iterable[Change]) -> str:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return lzma.compress(format_3.encode(manifest))
+    return lzma.compress(format_3.encode(manifest), filters=[_LZMA_FOR_TEXT])
 
 
 def encode_note(address: int, version: int = VERSION) -> bytes:

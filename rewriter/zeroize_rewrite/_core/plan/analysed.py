@@ -169,7 +169,7 @@ def analyse_library(
 
     handler = handler_allowance(knowledge.policies)
     budget, also = plan_budget(options, handler), set[int]().union(*declared.values())
-    in_group = membership.imports.__contains__ if membership and not part else lambda name: False
+    in_group = (membership.imports if membership and not part else frozenset()).__contains__  # it must be pickled
     find_allowances = partial(
         Allowances, path, image, knowledge.policies, beside, needs, as_imports.values(), processes, in_group
     )
