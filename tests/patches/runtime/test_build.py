@@ -34,6 +34,7 @@ def test_another_checkout_gives_the_same_bytes(request):
     assert runtime.binary("launcher") == here
 
 
+@pytest.mark.slow
 def test_a_change_to_any_source_needs_a_new_build(checkout):
     follow_the_advice()
     for name, comment in (("text.c", "//"), ("launcher/files.h", "//"), ("build.py", "#")):
