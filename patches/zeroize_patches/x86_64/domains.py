@@ -10,20 +10,15 @@ from .directives import scratch
 
 GRANULE_BITS, CELL_BITS, CELL_COUNT = 24, 6, 16384
 GRANULE, CELL_BYTES = 1 << GRANULE_BITS, 1 << CELL_BITS
-GUARD_PAGES = 16 * PAGE  # below each region
 THREAD_BITS = 10
-SIZE_CLASSES = 64
 
 # A domain. `fork` gives a child zeros in the first part.
 LAST_USED = 0  # by a hash of the thread: the cell of the stack that it took last
 IS_LOCKED = LAST_USED + (8 << THREAD_BITS)  # the regions are locked in this process
-HEAP_LOCKS = IS_LOCKED + 64  # by size class
 RESET_BY_FORK = 3 * PAGE
 KEY, KEY_BITS, IS_WATCHED, HAS_HEAP, COPIES_STACKS = (RESET_BY_FORK + 4 * n for n in range(5))
 AGE = COPIES_STACKS + 4  # how often no stack was idle
-FIRST_STACK, NEXT_SUSPECT, CURSOR, UNUSED_HEAP, REDIRECT, HOOKS = (RESET_BY_FORK + 64 + 8 * n for n in range(6))
-FREE_LISTS = RESET_BY_FORK + 128
-ORIGINALS = FREE_LISTS + 8 * SIZE_CLASSES  # the functions that the hooks stand for
+FIRST_STACK = RESET_BY_FORK + 64  # runtime/isolation/domain.h has the fields that only the C uses
 AWAY = RESET_BY_FORK + PAGE  # by a hash of the thread: how many of its calls are suspended
 CELLS = AWAY + (4 << THREAD_BITS)
 DOMAIN_BYTES = CELLS + CELL_COUNT * CELL_BYTES
