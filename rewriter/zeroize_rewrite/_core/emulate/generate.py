@@ -23,14 +23,20 @@ _GUESSES: tuple[tuple[Filling, int], ...] = (
     ("zeros", 1),
     ("pointers", 0),
 )
-_LONG = 600  # a length past the point at which ciphers change to their widest code
+LONG = 600  # a length past the point at which ciphers change to their widest code
 _MOST_HOPELESS = 2
 
 
 def generate(
-    machine: Machine, function: int, count: int, parameters: Sequence[Parameter], setup: tuple[int, ...], budget: int
+    machine: Machine,
+    function: int,
+    count: int,
+    parameters: Sequence[Parameter],
+    setup: tuple[int, ...],
+    budget: int,
+    largest: int = LONG,
 ) -> list[TrialCall] | StoppedError:
-    """Calls that return, or why none did. `count` is the most arguments that it may take.
+    """Calls that return, or why none did. `count` is the most arguments that it may take, `largest` the most in one.
 
     The first guess goes without `setup`, because a library often chooses other code once it is initialised.
     """
@@ -38,7 +44,7 @@ def generate(
     # A struct by value takes an unknown share of the registers, so the kinds after it say nothing.
     kinds = kinds[: kinds.index("other")] if "other" in kinds else kinds
     stops: list[StoppedError] = []
-    for filling, number in _GUESSES:
+    for filling, number in (guess for guess in _GUESSES if guess[1] <= largest):
         buffer = Buffer(_BUFFER_SIZE, filling)
         by_kind: dict[str, Argument] = {"pointer": buffer, "callback": "callback"}
         arguments = (*(by_kind.get(kind, number) for kind in kinds), *[number] * (count - len(kinds)))
@@ -47,7 +53,7 @@ def generate(
         )
         if run.stop is None:
             longer = TrialCall(
-                tuple(_LONG if isinstance(each, int) else each for each in call.arguments), setup, budget
+                tuple(largest if isinstance(each, int) else each for each in call.arguments), setup, budget
             )
             other = machine.run(function, longer)
             return [call, longer] if other.stop is None and other.trace != run.trace else [call]

@@ -71,6 +71,9 @@ class Bodies:
     def check(self, wrapped: WrappedEntry) -> Body:
         self.stock.arguments_used = ArgumentUse()
         calls = wrapped.given or wrapped.generate(self.stock)
+        if not wrapped.given and self._passes_callers_bound(wrapped.entry):
+            self.stock.arguments_used = ArgumentUse()
+            calls = wrapped.generate(self.stock, largest=1)
         self._check_arguments(wrapped)
         if isinstance(calls, TooLongError) and wrapped.budget == FIRST_BUDGET:
             calls = StoppedError(OUT_OF_TIME)  # stands unless its second turn comes
@@ -97,6 +100,11 @@ class Bodies:
             stock_left_residue=leaks,
             not_checked=str(calls) if isinstance(calls, StoppedError) else next(iter(reasons), None),
         )
+
+    def _passes_callers_bound(self, entry: Trampoline) -> bool:
+        """A made-up number may tell a variadic function of more arguments than any real caller passes."""
+        is_bound = entry.isolated is not None and entry.isolated.copy_size_is_upper_bound
+        return is_bound and self.stock.arguments_used.size > entry.copied
 
     def _check_arguments(self, wrapped: WrappedEntry) -> None:
         """This needs no call that returns."""

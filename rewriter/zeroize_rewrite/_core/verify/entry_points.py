@@ -13,7 +13,7 @@ from zeroize_patches.x86_64.abi import PAGE, Results
 
 from zeroize_rewrite._core.emulate.calls import GENERATED_BUDGET, GIVEN_BUDGET, Buffer, TrialCall
 from zeroize_rewrite._core.emulate.endings import StoppedError
-from zeroize_rewrite._core.emulate.generate import generate
+from zeroize_rewrite._core.emulate.generate import LONG, generate
 from zeroize_rewrite._core.emulate.machine import Library, Machine
 from zeroize_rewrite._core.knowledge.library import Knowledge
 from zeroize_rewrite._core.knowledge.policy import MAX_DEPTH, require_match
@@ -41,9 +41,9 @@ class WrappedEntry:
     budget: int = GENERATED_BUDGET
     has_inferred_results: bool = False  # a register is then cleared only if an import was the last to write it
 
-    def generate(self, stock: Machine) -> list[TrialCall] | StoppedError:
+    def generate(self, stock: Machine, largest: int = LONG) -> list[TrialCall] | StoppedError:
         """The calls pass more arguments than were counted, in case the count is wrong."""
-        return generate(stock, self.entry.real, MOST_ARGUMENTS, self.parameters, self.setup, self.budget)
+        return generate(stock, self.entry.real, MOST_ARGUMENTS, self.parameters, self.setup, self.budget, largest)
 
 
 def libraries(stock: Image, hardened: Image, manifest: Manifest) -> tuple[Library, Library]:
