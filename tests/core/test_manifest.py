@@ -1,17 +1,24 @@
 """The form in which a hardened file stores its manifest, and what all that is added costs in size."""
 
 import lzma
+import sys
 import tarfile
 
 import pytest
+from core.test_elf_tools import assert_accounted_for, complaints, edited_copy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.building import ROOT
+from support.building import ROOT, tool
 from support.installed import INSTALLED
 from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.structures import PT
+from zeroize_analysis.elf.symbol_tables import symbol_tables
 from zeroize_rewrite import InputError
-from zeroize_rewrite._core.manifest import format_3, manifest_note, read_manifest
+from zeroize_rewrite._core.manifest import encode_note, format_3, manifest_note, read_manifest
 from zeroize_rewrite._core.manifest.columns import by_columns, by_rows
+from zeroize_rewrite._core.patch.spare_room import SpareRoom
+from zeroize_rewrite._core.verify.accounts.whole_file import account_for_bytes
+from zeroize_rewrite._core.verify.breach import BreachError
 
 LEAVES = st.none() | st.booleans() | st.integers(-3, 3) | st.sampled_from(["", "mark"])
 NAMES = st.sampled_from(["real", "shape"])
@@ -67,13 +74,52 @@ def holds(new, old):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"),
-    [
-        ("libsodium", 0.19),
-        pytest.param("libsodium", 0.18, marks=pytest.mark.xfail(strict=True, reason="it grows by 18.9%")),
-        pytest.param("libcrypto", 0.20, marks=pytest.mark.slow),
-    ],
+    ("name", "most"), [("libsodium", 0.18), pytest.param("libcrypto", 0.20, marks=pytest.mark.slow)]
 )
 def test_a_library_grows_by_no_more_than_its_goal(harden, name, most):
     stock = INSTALLED[name].path
     assert harden(stock).path.stat().st_size <= (1 + most) * stock.stat().st_size
+
+
+def test_the_manifest_takes_the_place_of_the_stock_unwind_index(harden):
+    stock = INSTALLED["libsodium"].path
+    index, hardened = Image(stock.read_bytes()).segment(PT.EH_FRAME), Image(harden(stock).path.read_bytes())
+    assert manifest_note(hardened).address == index.address != hardened.segment(PT.EH_FRAME).address
+
+
+@pytest.mark.parametrize("edit", ["strip", "eu-strip", "objcopy", "debuglink", "patchelf", "auditwheel"])
+def test_a_manifest_in_that_place_survives_editing(harden, tmp_path, edit):
+    stock = INSTALLED["libsodium"].path
+    hardened = harden(stock).path
+    edited = edited_copy(hardened, tmp_path, edit)
+    assert read_manifest(Image(edited.read_bytes())) == read_manifest(Image(hardened.read_bytes()))
+    assert tool(sys.executable, "-Sc", f"import ctypes; print(ctypes.CDLL({str(edited)!r}).sodium_init())") == "0\n"
+    if edit not in ("patchelf", "auditwheel"):
+        assert_accounted_for(stock, edited)
+    assert complaints(hardened) - complaints(stock) == set()
+
+
+@pytest.mark.parametrize("names_it", [False, True])
+def test_an_index_that_the_code_refers_to_is_left_alone(tmp_path, names_it):
+    body = "return __GNU_EH_FRAME_HDR;" if names_it else "return 0;"
+    source = f'extern char __GNU_EH_FRAME_HDR[] __attribute__((visibility("hidden"))); char *f(void) {{ {body} }}'
+    tool("gcc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "lib.so", input=source)
+    assert (SpareRoom(Image((tmp_path / "lib.so").read_bytes())).take(4, 4) is None) == names_it
+
+
+def test_a_manifest_on_the_stock_constants_is_a_breach(harden):
+    stock = INSTALLED["libsodium"].path
+    data = bytearray(harden(stock).path.read_bytes())
+    image, before = Image(bytes(data)), Image(stock.read_bytes())
+    note, moved = manifest_note(image), manifest_note(image).address - 64
+    packed = image.read(note.address, note.size)
+    data[image.offset(note.address) : image.offset(note.address) + note.size] = before.read(note.address, note.size)
+    data[image.offset(moved) : image.offset(moved) + note.size] = packed
+    image = Image(bytes(data).replace(note.record, encode_note(moved)))
+    with pytest.raises(BreachError, match="lies on the stock file's own bytes"):
+        account_for_bytes(before, image, read_manifest(image))
+
+
+def test_the_packed_symbols_can_be_read_again(harden):
+    image = Image(harden(INSTALLED["libsodium"].path).path.read_bytes())
+    assert "zeroize.crypto_auth" in {symbol.name for table in symbol_tables(image) for symbol in table.symbols()}

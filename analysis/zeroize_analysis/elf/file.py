@@ -62,7 +62,7 @@ class ElfFile:
         self.section_table: int = section_table
         self.names_index: int = names_index
         self._section_count: int = section_count if section_table else 0
-        if entry_size != SEGMENT.size:
+        if count and entry_size != SEGMENT.size:
             raise CorruptError("program headers of the wrong size")
         if count == _MANY_SEGMENTS:
             count = Section(*self._rows(SECTION, section_table, 1, "the section headers")[0]).info

@@ -75,6 +75,12 @@ class Routine:
     last: bytes = b""  # its last instruction, unless a constant follows that
     compiled_rules: bytes | None = None  # for a function of the C, in place of `rules`
 
+    def can_share_record(self, first: "Routine") -> bool:
+        """So can routines that never move rsp, since their record is empty."""
+        if self.shares_record or first.shares_record:
+            return self.shares_record and first.shares_record
+        return not any(each.rules or each.compiled_rules or each.landing or each.personality for each in (self, first))
+
 
 @cache
 def _engines() -> tuple[keystone.Ks, capstone.Cs]:
@@ -173,7 +179,7 @@ class Assembly:
         """The unwind records, for code at `base`."""
         groups: list[list[Routine]] = []
         for routine in self.routines:
-            if groups and routine.shares_record and groups[-1][0].shares_record and len(groups[-1]) < _MOST_SHARING:
+            if groups and routine.can_share_record(groups[-1][0]) and len(groups[-1]) < _MOST_SHARING:
                 groups[-1].append(routine)
             else:
                 groups.append([routine])

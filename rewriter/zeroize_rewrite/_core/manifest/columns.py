@@ -9,8 +9,10 @@ _SHORTEST_TABLE = 8
 def by_columns(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: by_columns(part) for name, part in value.items()}
-    if not isinstance(value, list | tuple) or len(value) < _SHORTEST_TABLE:
+    if not isinstance(value, list | tuple):
         return value
+    if len(value) < _SHORTEST_TABLE:
+        return [*map(by_columns, value)]
     first = value[0]
     if all(type(row) is int for row in value):
         steps = [later - earlier for earlier, later in pairwise([0, *value])]
@@ -33,4 +35,6 @@ def by_rows(value: Any) -> Any:
             return [[*row] for row in zip(*map(by_rows, columns), strict=True)]
         case dict():
             return {name: by_rows(part) for name, part in value.items()}
+        case list():
+            return [*map(by_rows, value)]
     return value

@@ -2,7 +2,8 @@
 
 The program header table grows where it is. The loader's tables behind it slide to make room, and those that no longer
 fit go to the new read-only segment. Where code is in the way, the header table moves to the start of that segment,
-which is the only other place where strip accepts it.
+which is the only other place where strip accepts it. The manifest and the tables that have to move take the place of
+the old unwind index, as far as they fit.
 """
 
 import hashlib
@@ -37,9 +38,10 @@ from zeroize_rewrite._core.plan.loading import can_import
 from .edits import Edits
 from .relro import SECTION_TABLE_AT, make_relro_room
 from .sections import ALLOCATED, EXECUTABLE, WRITABLE, Name, Sections
+from .spare_room import SpareRoom
 from .tables import Table, Tables
 
-_CACHE_LINE = 64
+_CACHE_LINE, _TABLE_ALIGNMENT = 64, 8
 _MOST_PADDING = 16 << 20
 _SEGMENT_COUNT_AT, _SECTION_COUNT_AT, _SEGMENT_TABLE_AT = 56, 60, 32
 
@@ -74,7 +76,7 @@ class Editor:
         table_at = struct.unpack_from("<Q", image.data, SECTION_TABLE_AT)[0]
         loaded_end = max(segment.offset + segment.file_size for segment in image.segments)
         if image.sections and loaded_end <= table_at == len(image.data) - len(image.sections) * SECTION.size:
-            del self._data[table_at:]
+            del self._data[_end_of_kept_sections(image, loaded_end, table_at) :]
         self._end = image.end
         self._code = self._new_segment(READ | EXECUTE, len(assembly.code), len(assembly.code))
         slots_size = _CACHE_LINE if self._relro_room else align_up(8 * len(imports) + 1, _CACHE_LINE)
@@ -99,7 +101,7 @@ class Editor:
         self._imports, self._first_slot, self._data_size = tuple(imports), first_slot, data_size
         if imports:
             self._tables.add_imports(imports, first_slot)
-        self._sections = Sections(image)
+        self._sections, self._spare_room = Sections(image), SpareRoom(image)
         self._exports: dict[int, tuple[int, int]] = {}
         self._replaced: list[cfi.Description] = []
 
@@ -153,8 +155,9 @@ class Editor:
         }
         self.changes += [Change("export", symbol, place) for symbol, place in exports.items()]
         if manifest is not None:
-            stored = self._constant(manifest(self._added(segments)), 1)
-            sections.add(f"{prefix}.manifest", SHT.PROGBITS, 0, *self._since(stored), 1)
+            packed = manifest(self._added(segments))
+            stored = self._anywhere(packed, 1)
+            sections.add(f"{prefix}.manifest", SHT.PROGBITS, 0, stored, self._offset(stored), len(packed), 1)
             address, offset, size = self._since(self._constant(encode_note(stored), 4))
             sections.add(f".note{prefix}", SHT.NOTE, 0, address, offset, size, 4)
             segments.append(Segment(PT.NOTE, READ, offset, address, address, size, size, 4))
@@ -219,6 +222,13 @@ class Editor:
         self._data += content
         return address
 
+    def _anywhere(self, content: bytes, align: int) -> int:
+        if (address := self._spare_room.take(len(content), align)) is None:
+            return self._constant(content, align)
+        offset = self._offset(address)
+        self._data[offset : offset + len(content)] = content
+        return address
+
     def _since(self, address: int) -> tuple[int, int, int]:
         return address, self._offset(address), self._next_constant(1) - address
 
@@ -246,7 +256,7 @@ class Editor:
         for table in self._tables.all:
             if not table.new_address:
                 stays = len(table.content) == table.size and not (self._room and table in self._room.tables)
-                table.new_address = table.address if stays else self._constant(table.content, table.align)
+                table.new_address = table.address if stays else self._anywhere(table.content, table.align)
             self._place_table(table, segments)
         offset, constants_size = self._offset(table_at), self._since(self._constants.address)[2]
         segments = [
@@ -314,6 +324,14 @@ class Editor:
             if old.type in (PT.NOTE, PT.PROPERTY, PT.INTERP) and 0 <= distance < table.size:
                 address = table.new_address + distance
                 segments[index] = segment._replace(offset=offset + distance, address=address, physical=address)
+
+
+def _end_of_kept_sections(image: Image, loaded_end: int, table_at: int) -> int:
+    """The section headers are written anew, and so are the sections' names, which mostly lie just before them."""
+    names = image.sections[image.names_index]
+    others = (each for each in image.sections if each is not names and each.type != SHT.NOBITS)
+    is_last = max([loaded_end, *(each.offset + each.size for each in others)]) <= names.offset
+    return names.offset if is_last and 0 <= table_at - names.offset - names.size < _TABLE_ALIGNMENT else table_at
 
 
 def _place(segment: Segment) -> tuple[int, int, int]:

@@ -57,6 +57,7 @@ def _account(stock: Image, hardened: Image, manifest: Manifest) -> None:
         check_copies(stock, hardened, manifest)
         check_own_slots(stock, hardened, manifest)
         _check_added(hardened, manifest, ledger)
+    _check_places(stock, hardened, tables)
     if code_digest(hardened, stock.code_ranges, {}) != manifest.code_sha256:
         raise BreachError("the library's code has changed since it was hardened")
     for address, size in _disused(stock, tables):
@@ -120,6 +121,16 @@ def _check_added(hardened: Image, manifest: Manifest, ledger: Ledger) -> None:
     ledger.explain(manifest.code, added.code_size)
     ledger.explain(start, size)
     ledger.explain(note.address, note.size)  # xz has checksums of its own
+
+
+def _check_places(stock: Image, hardened: Image, tables: LoaderTables) -> None:
+    """Their bytes count as explained, so they must not lie on anything that the stock file uses."""
+    index, note = stock.segment(PT.EH_FRAME), manifest_note(hardened)
+    spare = range(index.address, index.address + index.size + 1) if index else range(0)
+    pieces = [(table.address, table.size) for table in tables.new.all if table.address in spare[:-1]]
+    pieces += [(note.address, note.size)] if note.address < stock.end else []
+    if not all(address in spare and address + size in spare for address, size in pieces):
+        raise BreachError("its manifest or one of the loader's tables lies on the stock file's own bytes")
 
 
 def _disused(stock: Image, tables: LoaderTables) -> list[tuple[int, int]]:
