@@ -242,7 +242,6 @@ class Leaving(NamedTuple):
 class FrameRow(NamedTuple):
     """What the wipe before leaving needs to know of a frame that it passes, beyond the unwind rules."""
 
-    start: int  # of the function's unwind record
     depth: int = 0  # that no tracked frame answers for
     is_below_rsp: bool = False  # or else that depth counts from the caller's rsp
     may_resume: bool = False  # the function saves its place, as with setjmp
@@ -251,7 +250,9 @@ class FrameRow(NamedTuple):
 
 class FrameTable(NamedTuple):
     base: int  # the file's lowest address
-    rows: tuple[FrameRow, ...]
+    rows: tuple[tuple[int, FrameRow], ...]  # by the start of a function's unwind record
+    # In place of those and of the unwind tables, if it is short: each call on the way to a wait, by return address.
+    calls: "tuple[tuple[int, FrameLayout, FrameRow], ...] | None"
     fixed_frames: tuple[int, ...]  # the entry points with such a frame that may wait or leave
 
 

@@ -28,6 +28,7 @@ from .wiping import (
     callers,
     detours,
     exceptions,
+    frame_table,
     frames,
     hints,
     inner_frames,
@@ -64,7 +65,7 @@ def assemble(additions: Additions) -> Assembly:
     ):
         assembly.add(source)
     if table := additions.frame_table:
-        assembly.add(leaving.frame_table(table, _fixed_frames(additions, table, assembly.labels)))
+        assembly.add(frame_table.table(table, _fixed_frames(additions, table, assembly.labels)))
     if not additions.partial:
         entries = {entry.real: trampolines.entry_label(entry.real) for entry in additions.trampolines}
         entries |= {door.target: stubs.door_label(door.target) for door in additions.doors}

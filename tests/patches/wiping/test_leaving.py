@@ -13,6 +13,7 @@ WAITS = """fixed_depth marks after_signal after_abandoned_call around_abandoned_
     without_frame below_alloca last_jump after_longjmp_inside context stream never_returns exit"""
 LEAVES = "longjmp_to_caller short_longjmp_to_caller longjmp_after_abandoned_call longjmp_that_comes_back"
 SLOW = pytest.mark.slow
+TOO_LARGE_TO_LIST = Toolchain(flags="-O2 -Wl,-z,max-page-size=0x100000")  # so the walk reads its unwind tables
 
 
 @pytest.fixture
@@ -32,11 +33,12 @@ def leaving(workshop, harden):
     [
         {},
         {"distrust_hints": True},
+        {"toolchain": TOO_LARGE_TO_LIST},
         pytest.param({"toolchain": Toolchain("clang", "lld", "-O2 -fno-plt")}, marks=SLOW),
         pytest.param({"toolchain": Toolchain(flags="-O0 -fcf-protection")}, marks=SLOW),
         pytest.param({"signals": "always"}, marks=SLOW),
     ],
-    ids=["default", "distrust", "clang", "unoptimised", "always"],
+    ids=["default", "distrust", "parsed", "clang", "unoptimised", "always"],
 )
 def test_nothing_is_left_at_that_moment(leaving, scenario, how):
     before, after = leaving(scenario, **how)

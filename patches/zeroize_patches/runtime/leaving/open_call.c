@@ -1,10 +1,10 @@
-// Finds the frames of the running call by its unwind tables. Unlike a hint, they cannot be those of another call.
+// Finds the frames of the running call by their unwind rules. Unlike a hint, they cannot be those of another call.
 #include "leaving/open_call.h"
 
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "unwind_rules/unwind_rules.h"
+#include "leaving/steps.h"
 
 enum {
     MOST_PEERS = 7,
@@ -13,18 +13,6 @@ enum {
     LEAST_GAP = 1024,        // that a coroutine leaves on the stack for the one that started it
     OWN_STACK = 640,         // for this C and the assembly around it
     OFF_TRIPWIRE = 32,
-};
-// A row's flags. Its depth is above them.
-enum { BELOW_RSP = 1, MAY_RESUME = 2, IS_LOST = 4, FLAG_BITS = 3 };
-
-// What is known of a function, by its first address, or of a fixed frame, by the last byte of its call.
-struct row {
-    uint32_t address, facts;
-};
-
-// The last bytes of a file's added code. The offsets count from the file's lowest address.
-struct frame_table {
-    uint32_t self, end, unwind_index, tracked, tracked_end, rows, rows_end;
 };
 
 struct range {
@@ -44,10 +32,6 @@ struct walk {
     bool is_tracked, may_resume;
 };
 
-static uintptr_t base_of(const struct frame_table *table) {
-    return (uintptr_t)table - table->self;
-}
-
 static const struct frame_table *table_for(uintptr_t address) {
     if (address - base_of(&frame_table) < frame_table.end)
         return &frame_table;
@@ -59,21 +43,6 @@ static const struct frame_table *table_for(uintptr_t address) {
     return NULL;
 }
 
-static uint32_t facts_at(const struct frame_table *table, uintptr_t address) {
-    const struct row *rows = (const struct row *)(base_of(table) + table->rows);
-    size_t low = 0, high = (table->rows_end - table->rows) / sizeof *rows;
-    for (address -= base_of(table); low < high;) {
-        size_t middle = (low + high) / 2;
-        if (rows[middle].address == address)
-            return rows[middle].facts;
-        if (rows[middle].address < address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return 0;
-}
-
 // Fails outside the library and its group, and wherever the way up is not plain.
 static bool step_up(struct walk *walk) {
     struct place *place = &walk->place;
@@ -81,38 +50,38 @@ static bool step_up(struct walk *walk) {
     const struct frame_table *table = table_for(back);
     if (!table)
         return false;
-    struct unwind_rule rule = read_unwind_rule((const uint8_t *)(base_of(table) + table->unwind_index), back - 1);
-    uintptr_t above = (rule.base == FROM_RBP ? place->rbp : place->rsp) + rule.offset;
-    if (rule.base == NO_RULE || rule.rbp_depth == RBP_LOST || above - place->rsp - 1 >= LARGEST_FRAME)
+    uint32_t offset = (uint32_t)(back - base_of(table));
+    walk->is_tracked = offset >= table->tracked && offset < table->tracked_end;
+    struct step step = walk->is_tracked ? (struct step){RBP_FRAME, 0} : find_step(table, offset);
+    uintptr_t above = (step.rule & BY_RBP ? place->rbp : place->rsp) + (step.rule >> OFFSET_SHIFT);
+    if (above - place->rsp - 1 >= LARGEST_FRAME || step.facts & IS_LOST)
         return false;
-    uint32_t facts = facts_at(table, back - 1) | facts_at(table, rule.function_start), depth = facts >> FLAG_BITS;
-    if (facts & IS_LOST)
-        return false;
-    walk->is_tracked = back - base_of(table) - table->tracked < table->tracked_end - table->tracked;
-    walk->may_resume = facts & MAY_RESUME;
+    uint32_t depth = step.facts >> DEPTH_SHIFT;
+    walk->may_resume = step.facts & MAY_RESUME;
     if (walk->is_tracked)
         walk->floor = floor_of_frame(place->rbp);
     else
-        walk->floor = depth ? (facts & BELOW_RSP ? place->rsp : above) - depth : 0;
-    if (rule.rbp_depth != RBP_UNCHANGED)
-        place->rbp = *(const uintptr_t *)(above - rule.rbp_depth);
+        walk->floor = depth ? (step.facts & BELOW_RSP ? place->rsp : above) - depth : 0;
+    if (step.rule & RBP_DEPTH)
+        place->rbp = *(const uintptr_t *)(above - (step.rule & RBP_DEPTH));
     place->rsp = above;
     return true;
 }
 
 // A floor on another stack does no harm: the walk only goes up, so that stack and its floors lie above this one.
-uintptr_t floor_of_call(const struct place *place) {
+struct used_stack stack_of_call(const struct place *place) {
     uintptr_t floor = (uintptr_t)place - OWN_STACK;
     size_t floors = 0;
-    for (struct walk walk = {.place = *place}; step_up(&walk);) {
+    struct walk walk = {.place = *place};
+    while (step_up(&walk)) {
         floors += walk.floor != 0;
         if (walk.floor && walk.floor < floor)
             floor = walk.floor;
     }
     if (*has_coroutines_below())
-        return 0;
+        return (struct used_stack){0};
     // The lowest tripwire knows nothing of a signal that came before it was armed.
-    return floors > 1 ? floor - OFF_TRIPWIRE : floor;
+    return (struct used_stack){floors > 1 ? floor - OFF_TRIPWIRE : floor, walk.place.rsp - floor};
 }
 
 // glibc hides a saved rsp, and musl does not. Under each the other reading is no address near this stack.
@@ -142,12 +111,12 @@ static bool suspends_coroutine(const struct place *place, const uintptr_t *buffe
     return leads_between(buffer, place->rsp + LEAST_GAP, walk.place.rsp);
 }
 
-uintptr_t leave_frames(struct place *place, const uintptr_t *buffer) {
+struct used_stack leave_frames(struct place *place, const uintptr_t *buffer) {
     if (suspends_coroutine(place, buffer))
         *has_coroutines_below() = true;
-    uintptr_t floor = floor_of_call(place);
-    if (!floor)
-        return 0;
+    struct used_stack used = stack_of_call(place);
+    if (!used.floor)
+        return used;
     struct place first = first_to_live_on(place, buffer);
     for (struct walk walk = {.place = *place}; walk.place.rsp < first.rsp;) {
         uintptr_t frame = walk.place.rbp;
@@ -156,5 +125,5 @@ uintptr_t leave_frames(struct place *place, const uintptr_t *buffer) {
             count_frame_out(frame);
     }
     *place = first;
-    return floor;
+    return used;
 }

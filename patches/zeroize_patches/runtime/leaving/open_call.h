@@ -8,8 +8,13 @@ struct place {
     uintptr_t rsp, rbp;
 };
 
-// The lowest address that the call which is running at `place` may have used, or 0 if that stack must be left alone.
-uintptr_t floor_of_call(const struct place *place);
+// The lowest address that a call may have used, or 0 if that stack must be left alone, and how deep that is.
+struct used_stack {
+    uintptr_t floor, depth;
+};
+
+// Of the call that is running at `place`.
+struct used_stack stack_of_call(const struct place *place);
 
 // The same before a longjmp to `buffer`. Moves `place` up past the frames that end with it, and counts them out.
-uintptr_t leave_frames(struct place *place, const uintptr_t *buffer);
+struct used_stack leave_frames(struct place *place, const uintptr_t *buffer);

@@ -17,7 +17,7 @@ from zeroize_patches.x86_64.system import saving
 from . import callers, frames
 from .frames import FORWARDS, FRAME
 from .marks import raise_words
-from .registers import finish_label, high_vectors, trim_integers
+from .registers import finish_label, trim_integers
 from .wipe import GRAIN, signal_check
 
 # Room for what `claim` and `arm` push on their first call.
@@ -304,11 +304,9 @@ def _clear_spare(settings: Settings) -> str:
     return "\n".join(
         [
             ".routine clear_spare\n.clobbers nothing",
-            f"cmp dword ptr [rip + @level], {AVX}\njb @clear_spare.sse\nje @clear_spare.avx",
-            high_vectors(),
-            "clear_spare.avx:",
+            f"cmp dword ptr [rip + @level], {AVX}\njb @clear_spare.sse",
             *(f"vpxor xmm{n}, xmm{n}, xmm{n}" for n in numbers),
-            "ret\nclear_spare.sse:",
+            "ja @clear_high\nret\nclear_spare.sse:",
             *(f"xorps xmm{n}, xmm{n}" for n in numbers),
             "ret",
         ]

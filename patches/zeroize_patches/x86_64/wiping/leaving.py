@@ -3,11 +3,8 @@
 No hint is believed here. runtime/leaving walks the running call's own frames, and each of those tells its floor.
 """
 
-import struct
-from collections.abc import Sequence
-
-from zeroize_patches.specs import Additions, FrameRow, FrameTable, Leaving, Settings
-from zeroize_patches.x86_64.abi import ARGUMENTS
+from zeroize_patches.specs import Additions, Leaving, Settings
+from zeroize_patches.x86_64.abi import ARGUMENTS, PAGE
 from zeroize_patches.x86_64.memory import HAS_COROUTINES_AT
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.system import saving
@@ -16,13 +13,11 @@ from . import frames, tripwire
 from .hints import GRANULE, index, table
 from .leftovers import JUMP_TO_R11
 from .marks import raise_words
-from .registers import clear_x87, high_vectors
+from .registers import clear_x87
 
 # What the wipe itself takes below the library's rsp. runtime/leaving/open_call.c counts on 640 below its argument.
 OWN_STACK = 736
 _KEPT = (*ARGUMENTS, "rax", "r11")
-_FLAG_BITS = 3  # of a row
-_ERASE_ROUND = 64  # by less than this, `erase` goes too far
 _BELOW_SAVED = 4  # words that `erase` and its caller push
 # A stream's next byte and the end of its buffer, in the FILE of glibc and of musl.
 _NEXT_BYTE, _BUFFER_END = 8, 16
@@ -52,12 +47,13 @@ def pointer_label(spec: Leaving) -> str:
 
 def routines(additions: Additions) -> str:
     specs, settings = sorted(additions.leavings), additions.settings
-    if not specs:
+    if not specs or additions.frame_table is None:
         return ""
     wipes = (_wipe(ends_frames) for ends_frames in sorted({spec.ends_frames for spec in specs}))
     helpers = _clear_every_vector(settings), _erase_below(settings), _for_the_walk(settings)
     clearings = (_clearing(spec, settings) for spec in specs if not spec.is_early)
-    return "\n".join([*clearings, *wipes, *helpers, ".embed leaving"])
+    steps = f".routine find_step\njmp @{'listed' if additions.frame_table.calls is not None else 'parsed'}_step"
+    return "\n".join([*clearings, *wipes, *helpers, steps, ".embed leaving"])
 
 
 def _wipe_label(ends_frames: bool) -> str:
@@ -91,23 +87,28 @@ def _clearing(spec: Leaving, settings: Settings) -> str:
 
 def _clear_every_vector(settings: Settings) -> str:
     clears = "vector" in settings.clear
-    numbers = range(16) if clears else ()
     apx = "cmp byte ptr [rip + @has_apx], 0\nje @clear_every_vector.no_apx\ncall @clear_apx\nclear_every_vector.no_apx:"
-    return "\n".join(
-        [
-            ".routine clear_every_vector",
-            "cmp dword ptr [rip + @level], 0\njne @clear_every_vector.known\ncall @detect\nclear_every_vector.known:",
-            clear_x87() if clears else "",
-            f"cmp dword ptr [rip + @level], {AVX}\njb @clear_every_vector.sse\nje @clear_every_vector.avx",
-            apx if "general" in settings.clear else "",
-            high_vectors() if clears else "",
-            "clear_every_vector.avx:",
-            *(f"vpxor xmm{n}, xmm{n}, xmm{n}" for n in numbers),
-            "ret\nclear_every_vector.sse:",
-            *(f"xorps xmm{n}, xmm{n}" for n in numbers),
-            "ret",
-        ]
-    )
+    with_sse = "\n".join(f"xorps xmm{n}, xmm{n}" for n in range(16))
+    vectors = f"""
+        {clear_x87()}
+        cmp dword ptr [rip + @level], {AVX}
+        jb @clear_every_vector.sse
+        vzeroall
+        ja @clear_high
+        ret
+    clear_every_vector.sse:
+        {with_sse}
+    """
+    return f"""
+    .routine clear_every_vector
+        cmp dword ptr [rip + @level], 0
+        jne @clear_every_vector.known
+        call @detect
+    clear_every_vector.known:
+        {apx if "general" in settings.clear else ""}
+        {vectors if clears else ""}
+        ret
+    """
 
 
 def _wipe(ends_frames: bool) -> str:
@@ -123,7 +124,7 @@ def _wipe(ends_frames: bool) -> str:
         {raise_words(name, len(_KEPT) + 1)}
         .saved rip, -8
     """
-    zeros = (f"mov qword ptr [rsp - {8 * n}], 0" for n in range(1, len(_KEPT) + _BELOW_SAVED + 1))
+    zeros = (f"mov qword ptr [rsp - {8 * n}], r10" for n in range(1, len(_KEPT) + _BELOW_SAVED + 1))
     newline = "\n"
     return f"""
     .routine {name}
@@ -135,8 +136,9 @@ def _wipe(ends_frames: bool) -> str:
         .cfa rsp, {depth + 16}
         mov rsi, rdi
         mov rdi, rsp
-        call @{"leave_frames" if ends_frames else "floor_of_call"}
+        call @{"leave_frames" if ends_frames else "stack_of_call"}
         mov r11, rax
+        mov rsi, rdx
         {raising if ends_frames else "add rsp, 16"}
         .cfa rsp, {depth}
         call @erase_below
@@ -150,37 +152,49 @@ def _wipe(ends_frames: bool) -> str:
 def _erase_below(settings: Settings) -> str:
     """Zeroes the stack down to the floor in r11, if there is one, and what signals have left below it.
 
-    An untouched tripwire stays, so that the call's own wipe is as short as ever. The words between are zeroed,
-    since the rest of a signal's frame may lie there when its register area lies above the floor.
+    rsi is the call's depth. An untouched tripwire stays, so that the call's own wipe is as short as ever. Below a deep
+    call the words between are zeroed, since the rest of a signal's frame may lie there when its register area lies
+    above the floor. Each piece is at most a page, and they go from high to low, so that a guard page is met.
     """
     overhang = tripwire.overhang(settings)
-    under_run = f"{tripwire.unless_run_wipes('rax', 'erase_below.wired')}\nmov rax, r11\njmp @erase\nerase_below.wired:"
+    under_run = f"{tripwire.unless_run_wipes('rax', 'erase_below.wired')}\nxor esi, esi\njmp @erase_below.clean"
     around_tripwire = f"""
         cmp byte ptr [rip + @tripwire_enabled], 1
         jne @erase_below.signalled
         {under_run if settings.may_rely_on_run else ""}
+    erase_below.wired:
         {tripwire.check()}
         jne @erase_below.signalled
-        lea rax, [r11 + {_ERASE_ROUND}]
-        call @erase
-        mov ecx, {(_ERASE_ROUND + tripwire.OFFSETS[0]) // 8}
-        sub r11, {overhang}
-        jmp @erase_below.next
-    erase_below.word:
-        mov qword ptr [rax], 0
-    erase_below.next:
-        cmp rax, r11
+    erase_below.clean:
+        xor eax, eax
+        mov rdx, rsp
+    erase_below.page:
+        lea rdi, [rdx - {PAGE}]
+        cmp rdi, r11
+        cmovb rdi, r11
+        mov rcx, rdx
+        sub rcx, rdi
+        mov rdx, rdi
+        rep stosb byte ptr [rdi], al
+        cmp rdx, r11
+        ja @erase_below.page
+        mov ecx, dword ptr [rip + @shallow]
+        cmp rsi, rcx
         jbe @erase_below.done
-        sub rax, 8
-        sub ecx, 1
-        jne @erase_below.word
-        mov ecx, {tripwire.SPACING // 8}
-        jmp @erase_below.next
+        sub r11, {overhang}
+    erase_below.gap:
+        sub rdx, {tripwire.SPACING}
+        mov rdi, rdx
+        mov ecx, {tripwire.SPACING - tripwire.OFFSETS[0]}
+        rep stosb byte ptr [rdi], al
+        cmp rdx, r11
+        ja @erase_below.gap
+        ret
     erase_below.signalled:
     """
     return f"""
     .routine erase_below
-        .clobbers rax, rcx, r10, r11
+        .clobbers rax, rcx, rdx, rsi, rdi, r10, r11
         test r11, r11
         je @erase_below.done
         {around_tripwire if settings.uses_tripwire and overhang <= tripwire.SPAN else ""}
@@ -238,19 +252,3 @@ def _for_the_walk(settings: Settings) -> str:
         sub rax, {-HAS_COROUTINES_AT}
         ret
     """
-
-
-def frame_table(spec: FrameTable, fixed: Sequence[tuple[str, int]]) -> str:
-    """Goes last, where the other members of a group find it.
-
-    `fixed` has the return address of each fixed frame, in order, and the depth below its caller that it wipes.
-    """
-    rows = [f".offsets {spec.base:#x}, {row.start:#x}.exact\n{_facts(row)}" for row in sorted(spec.rows)]
-    rows += [f".offsets {spec.base + 1:#x}, {back}\n{_facts(FrameRow(0, depth))}" for back, depth in fixed]
-    places = "frame_table, image_end, unwind_index, tracked_frames, frameless_code, frame_rows, frame_table"
-    return "\n".join([".align 4\nframe_rows:", *rows, f"frame_table:\n.offsets {spec.base:#x}, {places}"])
-
-
-def _facts(row: FrameRow) -> str:
-    facts = row.depth << _FLAG_BITS | row.is_lost << 2 | row.may_resume << 1 | row.is_below_rsp
-    return f".data {struct.pack('<I', facts).hex()}"

@@ -29,7 +29,7 @@ def routines(additions: Additions) -> str:
     others = {stub.clears for stub in additions.stubs} | {jump.clears for jump in additions.pointer_jumps}
     lines = [_clear(_label(each), each, additions.settings) for each in sorted(others - {()})]
     lines += [_for_callback(each, additions.settings) for each in sorted(at_sites)]
-    return "\n".join([*lines, f".routine clear_high\n{high_vectors()}\nret"]) if lines else ""
+    return "\n".join([*lines, f".routine clear_high\n.clobbers nothing\n{high_vectors()}\nret"])
 
 
 def _for_callback(registers: tuple[str, ...], settings: Settings) -> str:

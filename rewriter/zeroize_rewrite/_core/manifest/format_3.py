@@ -20,7 +20,6 @@ from zeroize_patches.specs import (
     Door,
     Exit,
     FrameLayout,
-    FrameTable,
     Hooks,
     InsideCall,
     Isolated,
@@ -231,7 +230,7 @@ class _ManifestRecord:
     ways_out: int | None = None
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
-    frame_table: FrameTable | None = None
+    waiting_fixed_frame: int | None = None
     own_slot_rows: int | None = None
     frameless_calls: tuple[tuple[int, int], ...] = ()
     bookkeeping: Bookkeeping | None = None

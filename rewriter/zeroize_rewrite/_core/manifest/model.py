@@ -11,7 +11,6 @@ from zeroize_patches.specs import (
     Detour,
     Door,
     EntryPatch,
-    FrameTable,
     Hooks,
     OwnSlots,
     PartialBoundary,
@@ -103,7 +102,7 @@ class Manifest:
     callback_sites: tuple[tuple[int, CallbackSite], ...] = ()
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
-    frame_table: FrameTable | None = None
+    waiting_fixed_frame: int | None = None  # an entry point with such a frame, to try the wipes before a wait under
     own_slot_rows: int | None = None  # the offset of their table, with the slot, trampoline and function of each
     frameless_calls: tuple[tuple[int, int], ...] = ()
     bookkeeping: Bookkeeping | None = None  # None if it is outdated
@@ -124,7 +123,6 @@ class Manifest:
             bare_targets=self.bare_targets,
             hooks=self.hooks,
             own_slots=self.own_slots,
-            frame_table=self.frame_table,
             frameless_calls=self.frameless_calls,
             release_wipes=self.release_wipes,
             partial=self.partial

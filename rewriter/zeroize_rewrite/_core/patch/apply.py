@@ -139,7 +139,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         bookkeeping=Bookkeeping(*(offsets[name] for name in Bookkeeping._fields)),
         frameless_calls=additions.frameless_calls,
         own_slots=additions.own_slots,
-        frame_table=additions.frame_table,
+        waiting_fixed_frame=next(iter(additions.frame_table.fixed_frames), None) if additions.frame_table else None,
         release_wipes=additions.release_wipes,
         partial=_partial_places(additions, places),
         outside_code=places.get("image_end"),

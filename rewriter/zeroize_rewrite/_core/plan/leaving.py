@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterator
+from itertools import islice
 
 from zeroize_analysis.facts import CallSite, Function
 from zeroize_analysis.program.reach import call_order
-from zeroize_patches.specs import Additions, FrameRow, FrameTable, Leaving, WrapStrategy
+from zeroize_patches.specs import Additions, FrameLayout, FrameRow, FrameTable, Leaving, WrapStrategy
 from zeroize_patches.x86_64.abi import ARGUMENTS
+from zeroize_patches.x86_64.wiping.frame_table import LARGEST_LISTED, MOST_LISTED
 from zeroize_patches.x86_64.wiping.leaving import OWN_STACK
 
 from zeroize_rewrite._reports.text import some
@@ -70,15 +72,51 @@ def _before_import(library: AnalysedLibrary, call: CallSite) -> Leaving | None:
 def plan_frame_table(library: AnalysedLibrary, depths: Depths, additions: Additions) -> FrameTable | None:
     if not additions.settings.group and not additions.leavings:
         return None
+    frames = [entry for entry in additions.trampolines if entry.strategy is WrapStrategy.FIXED_FRAME]
+    fixed = tuple(entry.real for entry in frames if entry.real in library.leaving)
+    is_small = max([library.image.end - library.image.start, *(entry.reserve for entry in frames)]) < LARGEST_LISTED
+    # The others have frames of further kinds, in other members or in the added code.
+    is_plain = not (additions.settings.group or additions.settings.isolation or library.part)
+    calls = _listed_calls(library, depths, MOST_LISTED - len(fixed)) if is_small and is_plain else None
+    rows = tuple(_rows_by_record(library, depths).items()) if calls is None else ()
+    return FrameTable(library.image.start, rows, calls, fixed)
+
+
+def _calls_on_the_way(library: AnalysedLibrary) -> Iterator[tuple[Function, CallSite]]:
+    """Those whose return address a walk may meet."""
+    for address in sorted(library.leaving):
+        function = library.program.functions[address]
+        for call in (call for call in function.calls if not call.is_tail):
+            if call.is_open or not library.leaving.isdisjoint(call.functions) or LEAVING.keys() & call.imports:
+                yield function, call
+
+
+def _listed_calls(
+    library: AnalysedLibrary, depths: Depths, most_rows: int
+) -> tuple[tuple[int, FrameLayout, FrameRow], ...] | None:
+    calls = list(islice(_calls_on_the_way(library), MOST_LISTED + 1))
+    rows: dict[int, FrameRow] = {}
+    for function, call in calls:
+        _merge(rows, call.address + call.size, _row(library, depths, function))
+    if len(calls) + sum(map(any, rows.values())) > most_rows:
+        return None
+    layouts = Layouts(library)
+    return tuple((back, layout, row) for back, row in rows.items() if (layout := layouts.at(back - 1)))
+
+
+def _rows_by_record(library: AnalysedLibrary, depths: Depths) -> dict[int, FrameRow]:
     rows: dict[int, FrameRow] = {}
     for address, function in library.program.functions.items():
-        row = _row(library, depths, function) if address in library.leaving or function.lost else FrameRow(0)
+        row = _row(library, depths, function) if address in library.leaving or function.lost else FrameRow()
         sites = [address, *(call.address for call in function.calls if not call.is_tail)] if any(row) else []
-        records = map(library.frames.at, sites)
-        for start in {record.start for record in records if record}:  # a function's cold part has one of its own
-            rows[start] = FrameRow(start, *map(max, row[1:], rows.get(start, row)[1:]))  # type: ignore[arg-type]
-    fixed = (entry.real for entry in additions.trampolines if entry.strategy is WrapStrategy.FIXED_FRAME)
-    return FrameTable(library.image.start, tuple(rows.values()), tuple(at for at in fixed if at in library.leaving))
+        for record in filter(None, map(library.frames.at, sites)):  # a function's cold part has one of its own
+            _merge(rows, record.start, row)
+    return rows
+
+
+def _merge(rows: dict[int, FrameRow], address: int, row: FrameRow) -> None:
+    """Two functions may share code."""
+    rows[address] = FrameRow(*map(max, row, rows.get(address, row)))  # type: ignore[arg-type]
 
 
 def _row(library: AnalysedLibrary, depths: Depths, function: Function) -> FrameRow:
@@ -89,7 +127,7 @@ def _row(library: AnalysedLibrary, depths: Depths, function: Function) -> FrameR
         or (call.is_open and by_pointer)
         for call in function.calls
     )
-    row = FrameRow(0, may_resume=may_resume, is_lost=bool(function.lost) or bool(_obstacle(library)))
+    row = FrameRow(may_resume=may_resume, is_lost=bool(function.lost) or bool(_obstacle(library)))
     if function.address not in depths.unframed:
         return row
     reserve = depths.reserves.functions[function.address]
@@ -109,12 +147,7 @@ def unwiped_waits(library: AnalysedLibrary, protected: Collection[int]) -> Itera
     if obstacle := _obstacle(library):
         yield obstacle
         return
-    on_the_way = (
-        (function, call)
-        for function, call in calls
-        if not call.is_tail
-        and (not library.leaving.isdisjoint(call.functions) or any(name in LEAVING for name in call.imports))
-    )
+    on_the_way = (pair for pair in _calls_on_the_way(library) if pair[0].address in protected)
     layouts = Layouts(library)
     unwalkable = {
         program.name(function.address)

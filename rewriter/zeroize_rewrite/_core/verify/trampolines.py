@@ -271,8 +271,8 @@ class _Schedule:
 
     def _leaving_runs(self) -> Iterator[tuple[str, Run]]:
         host = self._host(WrapStrategy.TRACKED_FRAME)
-        fixed = self._manifest.frame_table.fixed_frames if self._manifest.frame_table else ()
-        hosts = [*filter(None, [host]), *[(at, entry) for at, entry in self._entries if entry.real in fixed][:1]]
+        fixed = [(at, entry) for at, entry in self._entries if entry.real == self._manifest.waiting_fixed_frame]
+        hosts = [*filter(None, [host]), *fixed]
 
         def hosted(start: int, stub: Stub, level: int, others: Others, address: int, entry: Trampoline) -> None:
             trial = self._trial(level, entry, others=others)

@@ -75,6 +75,8 @@ def perform(op: Operation, registers: VectorState) -> None:
         registers.x87, registers.x87_used = [0, *registers.x87[:7]], registers.x87_used + 1
     elif name == "fstp" and operands == ("st(0)",):
         registers.x87, registers.x87_used = [*registers.x87[1:], registers.x87[0]], registers.x87_used - 1
+    elif name == "vzeroall":
+        registers.vectors[:16] = [bytes(len(old)) for old in registers.vectors[:16]]
     elif name == "kxorw" and same:
         registers.masks[int(str(operands[0])[1])] = 0
     elif name in ("movd", "vmovd") and (source := _VECTOR.match(str(operands[1]))):
