@@ -27,7 +27,7 @@ _ALWAYS = {
     "spare": 48,  # so that the clock starts a cache line
     "clock": -CLOCK_AT,
     "hints": TABLES_END,
-    "step_cache": 8 << 10,  # runtime/leaving/parsed_steps.c has the same figure
+    "step_cache": PAGE,  # runtime/leaving/parsed_steps.c has the same figure
 }
 
 

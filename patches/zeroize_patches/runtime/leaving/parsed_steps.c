@@ -5,7 +5,8 @@
 
 #include "unwind_rules/unwind_rules.h"
 
-enum { CACHE_BITS = 10 };
+// One page, since a server finds it cold at each request. A set of four keeps its few dozen steps from colliding.
+enum { SET_BITS = 7, WAYS = 4 };
 static const uint32_t SPREAD = 0x9E3779B9; // 2**32 over the golden ratio
 
 // The facts of a function, by its first address, or of a fixed frame, by the last byte of its call.
@@ -27,21 +28,44 @@ static uint32_t facts_at(const struct frame_table *table, uintptr_t address) {
     return 0;
 }
 
-__attribute__((noinline)) static struct step learn(const struct frame_table *table, uint32_t back, uint64_t *entry) {
+// An entry is one word with its whole key, and goes when its file does. So threads and handlers need no lock.
+static uint64_t *set_for(const struct frame_table *table, uint32_t key) {
+    return (uint64_t *)(base_of(table) + table->cache) + (size_t)(key * SPREAD >> (32 - SET_BITS)) * WAYS;
+}
+
+__attribute__((always_inline)) static uint32_t recall(const struct frame_table *table, uint32_t key) {
+    const uint64_t *set = set_for(table, key);
+    uint32_t found = 0;
+#pragma clang loop unroll(full)
+    for (size_t way = 0; way < WAYS; way++) { // with no branch to mispredict
+        uint64_t entry = __atomic_load_n(set + way, __ATOMIC_RELAXED);
+        found |= (uint32_t)(entry >> 32) & -(uint32_t)((uint32_t)entry == key);
+    }
+    return found;
+}
+
+static void remember(const struct frame_table *table, uint32_t key, uint32_t value) {
+    uint64_t *set = set_for(table, key), entry = (uint64_t)value << 32 | key;
+    for (size_t way = 0; way < WAYS; way++)
+        entry = __atomic_exchange_n(set + way, entry, __ATOMIC_RELAXED);
+}
+
+__attribute__((noinline)) static struct step learn(const struct frame_table *table, uint32_t back) {
     uintptr_t base = base_of(table);
     struct unwind_rule rule = read_unwind_rule((const uint8_t *)(base + table->unwind_index), base + back - 1);
     if (rule.base == NO_RULE || rule.rbp_depth & ~(uint32_t)RBP_DEPTH || rule.offset > UINT32_MAX >> OFFSET_SHIFT)
         return (struct step){0};
     struct step step = {rule.offset << OFFSET_SHIFT | rule.rbp_depth | (rule.base == FROM_RBP ? BY_RBP : 0),
                         facts_at(table, back - 1) | facts_at(table, rule.function_start - base)};
-    if (!step.facts)
-        __atomic_store_n(entry, (uint64_t)step.rule << 32 | back, __ATOMIC_RELAXED);
+    remember(table, back, step.rule | (step.facts ? HAS_FACTS : 0));
+    if (step.facts)
+        remember(table, ~back, step.facts);
     return step;
 }
 
-// An entry is one word with its whole key, and goes when its file does. So threads and handlers need no lock.
 struct step parsed_step(const struct frame_table *table, uint32_t back) {
-    uint64_t *entry = (uint64_t *)(base_of(table) + table->cache) + (back * SPREAD >> (32 - CACHE_BITS));
-    uint64_t word = __atomic_load_n(entry, __ATOMIC_RELAXED);
-    return (uint32_t)word == back ? (struct step){(uint32_t)(word >> 32), 0} : learn(table, back, entry);
+    struct step step = {recall(table, back), 0};
+    if (step.rule & HAS_FACTS)
+        step.facts = recall(table, ~back);
+    return (step.rule & HAS_FACTS ? step.facts : step.rule) ? step : learn(table, back);
 }

@@ -10,7 +10,7 @@ struct frame_table {
 
 // The flags of a rule. Above them come the depth of the caller's rbp below the caller's rsp, or zero if rbp is
 // unchanged, and then the distance from the base to the caller's rsp.
-enum { BY_RBP = 1, IS_FIXED_FRAME = 2, RBP_DEPTH = 0xF8, OFFSET_SHIFT = 8 };
+enum { BY_RBP = 1, IS_FIXED_FRAME = 2, HAS_FACTS = 4, RBP_DEPTH = 0xF8, OFFSET_SHIFT = 8 };
 enum { RBP_FRAME = 16 << OFFSET_SHIFT | 16 | BY_RBP };
 // The flags of a frame's facts. Above them is the depth that no tracked frame answers for.
 enum { BELOW_RSP = 1, MAY_RESUME = 2, IS_LOST = 4, DEPTH_SHIFT = 3 };
