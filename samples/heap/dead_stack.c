@@ -2,12 +2,14 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/select.h>
@@ -26,6 +28,26 @@ static void in_a_thread(void *(*function)(void *)) {
 }
 
 static void *idle(void *unused) { return unused; }
+static void *hold_briefly(void *mutex) {
+    return pthread_mutex_lock(mutex), usleep(200000), pthread_mutex_unlock(mutex), mutex;
+}
+
+/* A descriptor that was nonblocking, and is no more since the program did what `second` says. */
+static int blocking_again(int blocking) {
+    int off = 0, on = 1, file = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    if (second == 0) ioctl(file, FIONBIO, &off);
+    if (second == 1) fcntl(dup(file), F_SETFL, 0);
+    if (second == 2) dup2(blocking, file);
+    if (second == 3) close(file), CHECK(dup(blocking) == file);
+    if (second == 4) fclose(fdopen(file, "r")), CHECK(dup(blocking) == file);
+    if (second == 5) syscall(SYS_close, file), CHECK(dup(blocking) == file);
+    if (second == 6) ioctl(blocking, FIONBIO, &on), fcntl(file = blocking, F_SETFL, 0);
+#if __GLIBC__ && __GLIBC_MINOR__ >= 34
+    if (second == 7) closefrom(file), CHECK(dup(blocking) == file);
+#endif
+    return file;
+}
+
 static const char *way;
 static unsigned long vectors[32];
 
@@ -48,6 +70,10 @@ static void *wait_once(void *unused) {
     sigemptyset(&set), sigaddset(&set, SIGUSR1), pthread_sigmask(SIG_BLOCK, &set, 0), raise(SIGUSR1);
     sem_init(&semaphore, 0, 1), pthread_barrier_init(&barrier, 0, 1), pthread_mutex_lock(&mutex);
     pthread_create(&thread, 0, idle, 0);
+    int changed = blocking_again(ends[0]);
+    pthread_mutex_t held = PTHREAD_MUTEX_INITIALIZER;
+    if (strstr(way, "mutex") && !pthread_create(&thread, 0, hold_briefly, &held))
+        while (!pthread_mutex_trylock(&held)) pthread_mutex_unlock(&held), sched_yield();
 #define WAY(name, call)                                                                                                \
     if (!strcmp(way, name)) {                                                                                          \
         leave_secret(2000), leave_secret(60000), leave_secret(120000), secret_to_registers();                          \
@@ -76,6 +102,13 @@ static void *wait_once(void *unused) {
     WAY("condition", pthread_cond_timedwait(&condition, &mutex, &soon) == ETIMEDOUT)
     WAY("join", !pthread_join(thread, 0))
     WAY("futex", syscall(SYS_futex, &word, 0, 0, 0, 0, 0) < 0 && errno == EAGAIN)
+    WAY("mutex", !pthread_mutex_lock(&held))
+    WAY("timed_mutex", pthread_mutex_timedlock(&held, &soon) == ETIMEDOUT)
+    WAY("file_lock", fcntl(-1, F_SETLKW, 0) < 0 && errno == EBADF)
+    WAY("write", write(ends[1], "1", 1) == 1)
+    WAY("send", send(ends[1], "1", 1, 0) == 1)
+    WAY("changed_read", read(changed, bytes, 0) <= 0)
+    WAY("changed_write", write(changed, bytes, 0) <= 0)
     WAY("fgets", fgets(bytes, 4 * one, file) && bytes[0] == '1')
     WAY("getc", getc(file) == '1')
     WAY("fscanf", fscanf(file, "%d", &number) == 1 && number == 1)
@@ -88,6 +121,13 @@ static void *wait_once(void *unused) {
 static void waits(void) {
     way = getenv("WAY");
     first ? in_a_thread(wait_once) : (void)wait_once(0);
+}
+
+/* No wrapper sees that the socket can block again. */
+static void changed_unseen(void) {
+    int file = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    CHECK(!raw_call(SYS_fcntl, file, F_SETFL, 0));
+    leave_secret(2000), leave_secret(9000), read(file, &file, 0), finish();
 }
 
 /* The wait is reached through a library that was opened later. */
@@ -111,6 +151,8 @@ static void *guarded(void *unused) {
     return unused;
 }
 static void guard_in_stack(void) { first ? in_a_thread(guarded) : (void)guarded(0); }
+
+static void naps(void) { leave_secret(60000), wait_briefly(), finish(); }
 
 static sigjmp_buf place;
 INTERNAL void fail(int levels) {
@@ -168,15 +210,18 @@ static void (*scene)(void);
 static void *play(void *unused) { return scene(), unused; }
 static char fibre_stack[1 << 19] __attribute__((aligned(16)));
 
-/* `first` says where: in the first thread, in another, on a fibre from makecontext, or on a stack that nothing knows. */
+/* `first` says where: in the first thread, in another, on a fibre from makecontext, on a stack that nothing knows, or
+ * on a fibre inside the thread's stack. */
 static void somewhere(void (*function)(void)) {
     scene = function;
     if (first == 0) function();
     if (first == 1) in_a_thread(play);
 #ifdef __GLIBC__
     static ucontext_t fibre, home;
-    getcontext(&fibre), fibre.uc_stack = (stack_t){fibre_stack, 0, sizeof fibre_stack}, makecontext(&fibre, function, 0);
-    if (first == 2) swapcontext(&home, &fibre);
+    char inside[sizeof fibre_stack];
+    getcontext(&fibre), fibre.uc_stack = (stack_t){first == 4 ? inside : fibre_stack, 0, sizeof fibre_stack};
+    makecontext(&fibre, function, 0);
+    if (first == 2 || first == 4) swapcontext(&home, &fibre);
 #endif
     __asm__ volatile("mov %0, %%rsp; call *%1" ::"r"(fibre_stack + sizeof fibre_stack), "r"(function) : "memory");
 }
@@ -199,8 +244,8 @@ static void flag(void) {
 
 int main(int count, char **words) {
     read_arguments(count, words);
-    WHEN(waits) WHEN(through_plugin) WHEN(near_the_limit) WHEN(guard_in_stack) WHEN(flag)
+    WHEN(waits) WHEN(through_plugin) WHEN(near_the_limit) WHEN(guard_in_stack) WHEN(flag) WHEN(changed_unseen)
 #define SOMEWHERE(name) if (!strcmp(words[1], #name)) somewhere(name);
-    SOMEWHERE(jump) SOMEWHERE(signal_spills) SOMEWHERE(signal_with_secret) SOMEWHERE(signal_jumps_out)
+    SOMEWHERE(naps) SOMEWHERE(jump) SOMEWHERE(signal_spills) SOMEWHERE(signal_with_secret) SOMEWHERE(signal_jumps_out)
     return 2;
 }

@@ -145,6 +145,21 @@ static void carved(void) {
     for (int n = 0; n < 3; n++) usleep(0), catch(), pass(creator, coroutine);
 }
 
+/* The same on a fibre, and then with a second fibre at the bottom of the first one's stack. */
+static char shared_stack[STACK];
+static ucontext_t outer, inner, home;
+static void carve_and_finish(void) { carved(), finish(); }
+static void inner_main(void) { for (;;) WITH_PATTERN(100, swapcontext(&inner, &outer)); }
+static void split_and_finish(void) {
+    getcontext(&inner), inner.uc_stack = (stack_t){shared_stack, 0, STACK / 2}, makecontext(&inner, inner_main, 0);
+    for (int n = 0; n < 3; n++) swapcontext(&outer, &inner), usleep(0);
+    finish();
+}
+static void shared_fibre(void) {
+    getcontext(&outer), outer.uc_stack = (stack_t){shared_stack, 0, STACK};
+    makecontext(&outer, first ? split_and_finish : carve_and_finish, 0), swapcontext(&home, &outer);
+}
+
 static void *play(void *start) {
     for (seed = (long)start; steps < 20000;) step();
     return 0;
@@ -153,7 +168,7 @@ static void *play(void *start) {
 int main(int count, char **words) {
     pthread_t threads[2];
     read_arguments(count, words);
-    WHEN(carved)
+    WHEN(carved) WHEN(shared_fibre)
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_signal}, 0);
     sigaction(SIGUSR2, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_ONSTACK}, 0);
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_signal}, 0);

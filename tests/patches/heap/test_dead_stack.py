@@ -7,8 +7,8 @@ from support.preloading import player_of
 from support.process_memory import waiting
 
 WAYS = """epoll_wait epoll_pwait poll ppoll select pselect accept read readv recv recvfrom sleep nanosleep sigwait
-    waitpid sem_wait barrier condition clockwait join futex fgets getc fscanf"""
-FIRST_THREAD, OTHER_THREAD, FIBRE, UNKNOWN_STACK = range(4)
+    waitpid sem_wait barrier condition clockwait join futex fgets getc fscanf mutex timed_mutex file_lock write send"""
+FIRST_THREAD, OTHER_THREAD, FIBRE, UNKNOWN_STACK, INNER_FIBRE = range(5)
 FORTIFIED = "-O2", "-D_FORTIFY_SOURCE=2"
 
 
@@ -34,6 +34,24 @@ def test_so_does_its_checked_form(over, way):
 def test_a_wait_wipes_in_any_build(over, build, place):
     over(*build).is_wiped("waits", place, WAY="read")
     over(*build).is_wiped("waits", place, WAY="getc")
+    over(*build).is_wiped("waits", place, WAY="mutex")
+
+
+@pytest.mark.parametrize("way", ["changed_read", "changed_write"])
+@pytest.mark.parametrize(
+    "change", range(8), ids=["ioctl", "alias", "dup2", "close", "fclose", "syscall", "fcntl", "closefrom"]
+)
+def test_a_descriptor_that_can_block_again_gets_the_whole_wipe(over, change, way):
+    over().is_wiped("waits", FIRST_THREAD, change, WAY=way)
+
+
+def test_a_read_wipes_even_where_that_change_was_not_seen(over):
+    over().is_wiped("changed_unseen")
+
+
+@pytest.mark.parametrize("place", [FIBRE, INNER_FIBRE])
+def test_a_wait_on_a_fibre_wipes_its_stack(over, place):
+    over().is_wiped("naps", place)
 
 
 @pytest.mark.parametrize("libc", ["glibc", "musl"])
@@ -89,5 +107,6 @@ def test_no_live_byte_changes_with_stacks_inside_stacks(workshop, flags, seed):
 
 
 @pytest.mark.parametrize("flags", ["-O0", "-O2"])
-def test_coroutines_below_the_threads_own_frames_live_on(workshop, flags):
-    player_of(workshop, "nested_stacks", "glibc", "-U_FORTIFY_SOURCE", flags).behaves("carved")
+@pytest.mark.parametrize("scenario", ["carved", "shared_fibre 0", "shared_fibre 1"])
+def test_coroutines_below_the_running_frames_live_on(workshop, flags, scenario):
+    player_of(workshop, "nested_stacks", "glibc", "-U_FORTIFY_SOURCE", flags).behaves(*scenario.split())

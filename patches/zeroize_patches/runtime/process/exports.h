@@ -8,8 +8,8 @@
     X(epoll_wait, 4, before_timed_wait) X(epoll_pwait, 5, before_timed_wait) \
     X(poll, 3, before_poll) X(__poll_chk, 4, before_poll) X(ppoll, 4, before_wait) X(__ppoll_chk, 5, before_wait) \
     X(select, 5, before_wait) X(pselect, 6, before_wait) \
-    X(accept, 3, before_wait) X(accept4, 4, before_wait) X(connect, 3, before_wait) \
-    X(read, 3, before_wait) X(__read_chk, 4, before_wait) X(readv, 3, before_wait) X(eventfd_read, 2, before_wait) \
+    X(accept, 3, before_read) X(accept4, 4, before_accept4) X(connect, 3, before_read) \
+    X(read, 3, before_read) X(__read_chk, 4, before_read) X(readv, 3, before_read) X(eventfd_read, 2, before_read) \
     X(recv, 4, before_receive) X(recvfrom, 6, before_receive) X(recvmmsg, 5, before_receive) \
     X(__recv_chk, 5, before_checked_receive) X(__recvfrom_chk, 6, before_checked_receive) \
     X(recvmsg, 3, before_receive_message) \
@@ -21,6 +21,7 @@
     X(wait4, 4, before_wait) X(system, 1, before_wait) X(pclose, 1, before_wait) \
     X(sem_wait, 1, before_wait) X(sem_timedwait, 2, before_wait) X(pthread_barrier_wait, 1, before_wait) \
     X(pthread_join, 2, before_wait) X(pthread_timedjoin_np, 3, before_wait) X(thrd_join, 2, before_wait) \
+    X(pthread_mutex_timedlock, 2, before_lock) X(mtx_timedlock, 2, before_lock) \
     X(cnd_wait, 2, before_wait) X(cnd_timedwait, 3, before_wait) \
     X(msgrcv, 5, before_wait) X(mq_receive, 4, before_wait) X(mq_timedreceive, 5, before_wait) \
     X(semop, 3, before_wait) X(semtimedop, 4, before_wait) X(flock, 2, before_wait) X(aio_suspend, 3, before_wait) \
@@ -40,14 +41,22 @@
     X(setuid, 1, before_set_id) X(seteuid, 1, before_set_id) X(setreuid, 2, before_set_id) \
     X(setresuid, 3, before_set_id) X(setgid, 1, before_set_id) X(setegid, 1, before_set_id) \
     X(setregid, 2, before_set_id) X(setresgid, 3, before_set_id) X(setgroups, 2, before_set_id) \
-    X(initgroups, 2, before_set_id)
+    X(initgroups, 2, before_set_id) \
+    X(socket, 3, before_socket) X(fcntl, 3, before_fcntl) X(fcntl64, 3, before_fcntl) X(ioctl, 3, before_ioctl) \
+    X(close, 1, before_close) X(fdopen, 2, before_close) X(dup2, 2, before_dup2) X(dup3, 3, before_dup2)
 
-// Waits that are exported under versions. The first two take the condition variable of glibc before 2.3.2.
+// These are exported under versions. The first two take the condition variable of glibc before 2.3.2.
 #define OLD_WAITS(X) X(old_pthread_cond_wait, 2, before_wait) X(old_pthread_cond_timedwait, 3, before_wait)
-#define VERSIONED_WAITS(X) \
+#define VERSIONED(X) \
     X(pthread_cond_wait, 2, before_wait) X(pthread_cond_timedwait, 3, before_wait) \
     X(pthread_cond_clockwait, 4, before_wait) X(sem_clockwait, 3, before_wait) \
-    X(pthread_clockjoin_np, 4, before_wait) X(epoll_pwait2, 5, before_wait)
+    X(pthread_clockjoin_np, 4, before_wait) X(epoll_pwait2, 5, before_wait) \
+    X(pthread_mutex_clocklock, 3, before_lock) X(close_range, 3, before_close_range) X(closefrom, 1, before_close_range)
+
+// X(name, how many arguments it has). These run no hook for a descriptor that is known to be nonblocking.
+#define WRITES(X) X(write, 3) X(writev, 3) X(send, 4) X(sendto, 6) X(sendmsg, 3) X(sendfile, 4) X(sendfile64, 4)
+// And these run none for a mutex that is free.
+#define LOCKS(X) X(pthread_mutex_lock, 1) X(mtx_lock, 1)
 
 // X(name, how many arguments it has, where its stream is). These wait only when the stream's buffer is empty.
 #define STREAM_READS(X) \
@@ -74,8 +83,8 @@
     X(_ZdlPvm) X(_ZdlPvmSt11align_val_t) X(_ZdaPvm) X(_ZdaPvmSt11align_val_t)
 
 // In this order stubs.S numbers its stubs.
-#define HOOKED(X) WAITS(X) CHANGES(X) OLD_WAITS(X) VERSIONED_WAITS(X)
-#define EXPORTS(X) HOOKED(X) STREAM_READS(X) SAVES(X) WRAPPERS(X) SIZED_FREES(X) DELETES(X)
+#define HOOKED(X) WAITS(X) CHANGES(X) OLD_WAITS(X) VERSIONED(X)
+#define EXPORTS(X) HOOKED(X) WRITES(X) LOCKS(X) STREAM_READS(X) SAVES(X) WRAPPERS(X) SIZED_FREES(X) DELETES(X)
 
 // Not exported, only looked up. They may be missing, and an import would find the program's own or its PLT entry.
 #define LOOKED_UP(X) \

@@ -46,7 +46,12 @@ static union step make_step(const struct frame *frame) {
                         .base = (uint8_t)rule.base};
 }
 
-__attribute__((noinline)) static union step learn_step(struct frame *frame, uint64_t key, uint16_t *place) {
+static uint16_t *place_of(uint64_t key) {
+    return places[key >> (64 - PLACE_BITS)];
+}
+
+__attribute__((noinline)) static union step learn_step(struct frame *frame, uint64_t key) {
+    uint16_t *place = place_of(key);
     union step step = make_step(frame);
     if (step.base != NO_RULE || !is_lookup_limited()) {
         frame->entry = __atomic_fetch_add(&learnt, 1, __ATOMIC_RELAXED) % CACHE_SIZE;
@@ -64,15 +69,14 @@ static bool is_cached(struct frame *frame, size_t entry, uint64_t key, union ste
     return (__atomic_load_n(&cache[frame->entry].check, __ATOMIC_RELAXED) ^ step->word) == key;
 }
 
-static union step step_from(struct frame *frame) {
+static inline uint64_t key_of(const struct frame *frame) {
     // Two odd numbers with no pattern: the golden ratio's bits, and those of the square root of 2.
-    uint64_t key = (frame->rip * 2 + frame->is_interrupted) * 0x9E3779B97F4A7C15 + frame->callee * 0x6A09E667F3BCC909;
-    uint16_t *place = places[key >> (64 - PLACE_BITS)];
-    union step step;
-    if (is_cached(frame, frame->entry + 1U, key, &step) || is_cached(frame, place[0], key, &step) ||
-        is_cached(frame, place[1], key, &step))
-        return step;
-    return learn_step(frame, key, place);
+    return (frame->rip * 2 + frame->is_interrupted) * 0x9E3779B97F4A7C15 + frame->callee * 0x6A09E667F3BCC909;
+}
+
+static inline bool find_step(struct frame *frame, uint64_t key, union step *step) {
+    return is_cached(frame, frame->entry + 1U, key, step) || is_cached(frame, place_of(key)[0], key, step) ||
+           is_cached(frame, place_of(key)[1], key, step);
 }
 
 void forget_unwind_rules(void) {
@@ -100,16 +104,8 @@ static bool is_whole_frame(const struct frame *frame, uintptr_t rbp, uintptr_t r
     return true;
 }
 
-bool step_up(struct frame *frame, uintptr_t limit) {
-    if (frame->rip == (uintptr_t)handler_returns_here && !frame->is_interrupted)
-        return step_out_of_handler(frame, limit);
-    union step step = step_from(frame);
-    const uintptr_t *base = step.base == FROM_RBP ? frame->rbp : step.base == FROM_RSP ? &frame->rsp : NULL;
-    if (!base)
-        return false;
-    uintptr_t above = *base + step.offset;
-    if (above <= frame->rsp || above > limit || above % 8 ||
-        (step.base == FROM_RBP && !is_whole_frame(frame, *base, step.reserved)))
+static inline bool climb(struct frame *frame, uintptr_t above, union step step, uintptr_t limit) {
+    if (above <= frame->rsp || above > limit || above % 8)
         return false;
     const uintptr_t *slot = (const uintptr_t *)above - step.rbp_words;
     if (step.rbp_words != RBP_UNCHANGED) // a function may have popped it, but not beyond the red zone
@@ -121,8 +117,34 @@ bool step_up(struct frame *frame, uintptr_t limit) {
     return true;
 }
 
+bool step_up(struct frame *frame, uintptr_t limit) {
+    if (frame->rip == (uintptr_t)handler_returns_here && !frame->is_interrupted)
+        return step_out_of_handler(frame, limit);
+    union step step;
+    if (!find_step(frame, key_of(frame), &step))
+        step = learn_step(frame, key_of(frame));
+    if (step.base == FROM_RSP)
+        return climb(frame, frame->rsp + step.offset, step, limit);
+    if (step.base != FROM_RBP || !frame->rbp)
+        return false;
+    uintptr_t above = *frame->rbp + step.offset;
+    return above > frame->rsp && above <= limit && is_whole_frame(frame, *frame->rbp, step.reserved) &&
+           climb(frame, above, step, limit);
+}
+
+// Takes the usual steps, which are cached and need no frame pointer, with the frame in registers. The step from
+// a handler is never cached.
+static void take_usual_steps(struct frame *frame, uintptr_t limit) {
+    struct frame at = *frame;
+    union step step;
+    while (!at.is_interrupted && at.rsp != limit && find_step(&at, key_of(&at), &step) && step.base == FROM_RSP &&
+           climb(&at, at.rsp + step.offset, step, limit)) {
+    }
+    *frame = at;
+}
+
 bool reaches_root(struct frame *frame, const struct stack *stack) {
-    while (frame->rsp != stack->root)
+    for (take_usual_steps(frame, stack->root); frame->rsp != stack->root; take_usual_steps(frame, stack->root))
         if (!step_up(frame, stack->root))
             return false;
     return stack != &thread.fibre || frame->rip == fibre_exit;

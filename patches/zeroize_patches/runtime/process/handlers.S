@@ -6,7 +6,7 @@
 // its red zone:
 //
 //     interrupted rsp ->  | red zone | rip | rdi | rcx | rax |  <- rsp in resume_wiping
-#include "heap/assembly.h"
+#include "process/assembly.h"
 #include "process/offsets.h"
 
 #define CONTEXT (HANDLER_BYTES + 8)
@@ -73,13 +73,7 @@ handler_returns_here:
     jne 1f
     mov rdi, rsp
     call leave_handler
-    test rax, rax
-    je 1f
-    mov rdi, rax
-    mov rcx, rsp
-    sub rcx, rax
-    xor eax, eax
-    rep stosb
+    zero_up_to_rsp
 
 1:  lea rbx, [rsp + CONTEXT]
     mov r12, [rsp + HANDLER_RSP]

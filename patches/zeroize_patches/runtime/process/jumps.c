@@ -93,18 +93,20 @@ static void leave_signal_stack(struct call *call) {
         jump_and_wipe(call, wipe_down_to(thread.signal.low, EMPTY_PAGES), thread.signal.root);
 }
 
-static void leave_frames(struct call *call, uintptr_t target, const struct stack *stack) {
+// It returns only if it cannot wipe, and tells whether the frames are known to end.
+static bool leave_frames(struct call *call, uintptr_t target, const struct stack *stack) {
     struct frame frame = caller_of(call);
     if (target < frame.rsp) { // nothing but a coroutine is resumed below the thread's own frames
         thread.has_coroutines_below |= stack == &thread.own && reaches_root(&frame, stack);
-        return;
+        return false;
     }
     if (!reaches_target(&frame, target, stack) || (stack == &thread.own && may_have_frames_below()))
-        return;
+        return false;
     // The landing must not lie where the jump's own arguments are.
     if (target - sizeof(struct landing) >= (uintptr_t)(call->others_saved) &&
         above_protected((uintptr_t)call, target) == (uintptr_t)call)
-        jump_and_wipe(call, wipe_if_dead(&frame, stack), 0);
+        jump_and_wipe(call, wipe_if_dead(&frame, stack, EMPTY_PAGES), 0);
+    return true;
 }
 
 struct cleanup before_longjmp(struct call *call) {
@@ -117,7 +119,7 @@ struct cleanup before_longjmp(struct call *call) {
         thread.place_rsp = 0;
     if (is_within(&thread.signal, here) && here - thread.signal.low >= LEAST_ROOM && !is_within(&thread.signal, target))
         leave_signal_stack(call);
-    if (stack && is_within(stack, target))
-        leave_frames(call, target, stack);
+    if (!stack || !is_within(stack, target) || !leave_frames(call, target, stack))
+        note_unknown_jump(here, target);
     return (struct cleanup){0, true};
 }

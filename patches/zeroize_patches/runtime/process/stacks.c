@@ -24,6 +24,8 @@ enum {
 
 _Thread_local struct thread thread;
 static uintptr_t first_stack_top, first_stack_low;
+// Coroutines may have frames below rsp on a fibre. It holds for the process, since a fibre may go on in another thread.
+static bool may_fibres_be_shared;
 HIDDEN uintptr_t real_main;
 void enter_main(void);
 
@@ -90,6 +92,8 @@ struct cleanup before_makecontext(struct call *call) {
         struct frame frame = caller_of(call);
         thread.has_coroutines_below |= stack_around(frame.rsp) == &thread.own && reaches_root(&frame, &thread.own);
     }
+    if (is_within(&thread.fibre, high - 1) && current_fibre_around((uintptr_t)call) && high <= (uintptr_t)call)
+        may_fibres_be_shared = true;
     if (is_glibc()) { // above the root it puts the arguments that do not fit in registers, and uc_link
         int count = (int)call->arguments[2];
         uintptr_t words = 1 + (count > REGISTER_ARGUMENTS ? (uintptr_t)count - REGISTER_ARGUMENTS : 0);
@@ -103,6 +107,7 @@ struct cleanup before_makecontext(struct call *call) {
 static struct cleanup before_switch(const ucontext_t *to) {
     if (!is_glibc())
         return NO_CLEANUP;
+    thread.is_on_fibre = false;
     struct stack stack = {(uintptr_t)to->uc_stack.ss_sp + SPARED_BOTTOM, fibre_marks(to)[0]};
     uintptr_t rsp = (uintptr_t)to->uc_mcontext.gregs[REG_RSP];
     if (fibre_marks(to)[1] == fibre_check(to, stack.root) && is_within(&stack, rsp)) {
@@ -113,6 +118,8 @@ static struct cleanup before_switch(const ucontext_t *to) {
         thread.fibre.low = stack.low;
         __atomic_signal_fence(__ATOMIC_SEQ_CST);
         thread.fibre.root = stack.root;
+        __atomic_signal_fence(__ATOMIC_SEQ_CST);
+        thread.is_on_fibre = true;
     }
     return NO_CLEANUP;
 }
@@ -126,10 +133,23 @@ struct cleanup before_swapcontext(struct call *call) {
     return before_switch((const ucontext_t *)call->arguments[1]);
 }
 
+static const struct stack *if_around(const struct stack *stack, uintptr_t address) {
+    return is_within(stack, address) && address - stack->low >= LEAST_ROOM ? stack : NULL;
+}
+
 const struct stack *stack_around(uintptr_t address) {
     // A fibre that was an array on the thread's stack may be long gone, and then only a walk can tell.
-    const struct stack *stack = is_within(&thread.own, address) ? &thread.own : &thread.fibre;
-    return is_within(stack, address) && address - stack->low >= LEAST_ROOM ? stack : NULL;
+    return if_around(is_within(&thread.own, address) ? &thread.own : &thread.fibre, address);
+}
+
+const struct stack *current_fibre_around(uintptr_t address) {
+    return thread.is_on_fibre ? if_around(&thread.fibre, address) : NULL;
+}
+
+void note_unknown_jump(uintptr_t from, uintptr_t to) {
+    if (is_within(&thread.fibre, from) && is_within(&thread.fibre, to))
+        may_fibres_be_shared = true;
+    thread.is_on_fibre = false;
 }
 
 bool may_have_frames_below(void) {
@@ -145,17 +165,17 @@ uintptr_t wipe_down_to(uintptr_t low, uint32_t empty_pages) {
 }
 
 // The kernel maps the first thread's stack as it is used, so it is extended only as far as the wipe must look.
-static uintptr_t wipe_first_stack(void) {
+static uintptr_t wipe_first_stack(uint32_t most_empty) {
     uintptr_t here = stack_pointer();
     if (thread.mapped_low > here)
         thread.mapped_low = page_below(here);
-    for (uint32_t empty_pages = EMPTY_PAGES;;) {
+    for (uint32_t empty_pages = most_empty;;) {
         uintptr_t floor = above_protected(thread.mapped_low, here), lower = thread.mapped_low - GROWTH;
         uint32_t left = wipe_stack_below(floor, empty_pages);
         if (!left || floor != thread.mapped_low)
             break;
         // The next pass finds empty all that this one has wiped.
-        empty_pages = (uint32_t)((here - floor) / PAGE) + (left < EMPTY_PAGES ? left : EMPTY_PAGES);
+        empty_pages = (uint32_t)((here - floor) / PAGE) + (left < most_empty ? left : most_empty);
         lower = above_protected(lower > first_stack_low ? lower : first_stack_low, floor);
         if (lower >= floor)
             break;
@@ -165,14 +185,14 @@ static uintptr_t wipe_first_stack(void) {
     return here - 8;
 }
 
-uintptr_t wipe_if_dead(struct frame *frame, const struct stack *stack) {
+uintptr_t wipe_if_dead(struct frame *frame, const struct stack *stack, uint32_t empty_pages) {
     if (!reaches_root(frame, stack))
         return 0;
     if (stack != &thread.own)
-        return wipe_down_to(stack->low, EMPTY_PAGES);
+        return may_fibres_be_shared ? 0 : wipe_down_to(stack->low, empty_pages);
     if (may_have_frames_below())
         return 0;
     if (thread.mapped_low)
-        return wipe_first_stack();
-    return wipe_down_to(stack->low + (thread.has_supplied_stack ? SPARED_BOTTOM : 0), EMPTY_PAGES);
+        return wipe_first_stack(empty_pages);
+    return wipe_down_to(stack->low + (thread.has_supplied_stack ? SPARED_BOTTOM : 0), empty_pages);
 }

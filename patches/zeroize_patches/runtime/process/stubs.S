@@ -1,5 +1,5 @@
 // The exports that run a hook and then jump to the real function.
-#include "heap/assembly.h"
+#include "process/assembly.h"
 #include "process/exports.h"
 #include "process/offsets.h"
 
@@ -47,6 +47,31 @@
     .size \name, . - \name
 .endm
 
+.macro writes name, count
+    export \name
+    cmp edi, MOST_DESCRIPTORS
+    jae 2f
+    mov eax, edi
+    shr eax, 6
+    lea r10, [rip + nonblocking]
+    mov r10, [r10 + 8 * rax]
+    bt r10, rdi
+    jnc 2f
+    go_to_real
+2:  go_to_hook \count, before_wait
+    .size \name, . - \name
+.endm
+
+// The first 8 bytes of a free mutex are zero, in glibc and in musl, unless it is of an unusual kind.
+.macro locks name, count
+    export \name
+    cmp qword ptr [rdi], 0
+    jne 2f
+    go_to_real
+2:  go_to_hook \count, before_lock
+    .size \name, . - \name
+.endm
+
 .macro stream_read name, count, stream
     export \name
     .ifc \stream, stdin
@@ -78,13 +103,17 @@
 
 #define AS_HOOKED(name, count, hook) hooked name, count, hook;
 #define AS_VERSIONED(name, count, hook) hooked versioned_##name, count, hook;
+#define AS_WRITE(name, count) writes name, count;
+#define AS_LOCK(name, count) locks name, count;
 #define AS_STREAM_READ(name, count, stream) stream_read name, count, stream;
 #define AS_SAVE(name, count) saves_place name, count;
     .cfi_startproc
     WAITS(AS_HOOKED)
     CHANGES(AS_HOOKED)
     OLD_WAITS(AS_VERSIONED)
-    VERSIONED_WAITS(AS_VERSIONED)
+    VERSIONED(AS_VERSIONED)
+    WRITES(AS_WRITE)
+    LOCKS(AS_LOCK)
     STREAM_READS(AS_STREAM_READ)
     SAVES(AS_SAVE)
     .cfi_endproc
@@ -99,7 +128,10 @@
 .symver versioned_sem_clockwait, sem_clockwait@GLIBC_2.30
 .symver versioned_pthread_clockjoin_np, pthread_clockjoin_np@GLIBC_2.31
 .symver versioned_epoll_pwait2, epoll_pwait2@GLIBC_2.35
-.irp name, pthread_cond_clockwait, sem_clockwait, pthread_clockjoin_np
+.symver versioned_pthread_mutex_clocklock, pthread_mutex_clocklock@GLIBC_2.30
+.symver versioned_close_range, close_range@GLIBC_2.34
+.symver versioned_closefrom, closefrom@GLIBC_2.34
+.irp name, pthread_cond_clockwait, sem_clockwait, pthread_clockjoin_np, pthread_mutex_clocklock
     .globl versioned_again_\name
     .set versioned_again_\name, versioned_\name
     .symver versioned_again_\name, \name@GLIBC_2.34
@@ -118,18 +150,13 @@ function run_hook
     mov rsi, rax
     call call_hook
     mov ebx, edx
-    test rax, rax
-    je 1f
-    mov rdi, rax
-    mov rcx, rsp
-    sub rcx, rax
-    xor eax, eax
-    rep stosb
-1:  test bl, bl
+    zero_up_to_rsp
+    test bl, bl
     je 2f
     call clear_vector_registers
 2:  .irp register, rdi, rsi, rdx, rcx, r8, r9, r11, r15, r14, r13, r12, rbx, rbp
     restore \register
+    mov qword ptr [rsp - 8], 0  // the real function may not have saved it
     .endr
     xor eax, eax                // none of the functions takes an argument in a vector register
     xor r10d, r10d

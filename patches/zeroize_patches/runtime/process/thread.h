@@ -18,6 +18,7 @@ struct thread {
     uintptr_t suspended_slot; // holds `suspended_value` while frames that a longjmp left may be resumed
     uintptr_t suspended_value;
     uint32_t handlers; // running now
+    bool is_on_fibre;  // no switch away from `fibre` has been seen
     bool has_coroutines_below, has_supplied_stack;
 };
 extern HIDDEN _Thread_local struct thread thread __attribute__((tls_model("initial-exec")));

@@ -1,4 +1,5 @@
 // Before a thread waits, its dead stack and its scratch registers are wiped. A call that cannot wait is let through.
+#include "process/descriptors.h"
 #include "process/mappings.h"
 #include "process/signals.h"
 #include "process/stacks.h"
@@ -30,10 +31,23 @@ struct cleanup before_nothing(struct call *call) {
     return NO_CLEANUP;
 }
 
-struct cleanup before_wait(struct call *call) {
+static struct cleanup wipe(const struct call *call, uint32_t empty_pages) {
+    const struct stack *fibre = current_fibre_around((uintptr_t)call);
     struct frame frame = caller_of(call);
-    bool may_be_on_own_stack = stack_around((uintptr_t)call) == &thread.own;
-    return (struct cleanup){may_be_on_own_stack ? wipe_if_dead(&frame, &thread.own) : 0, true};
+    uintptr_t rest = fibre ? wipe_if_dead(&frame, fibre, empty_pages) : 0;
+    if (!rest && stack_around((uintptr_t)call) == &thread.own) {
+        frame = caller_of(call);
+        rest = wipe_if_dead(&frame, &thread.own, empty_pages);
+    }
+    return (struct cleanup){rest, true};
+}
+
+struct cleanup before_wait(struct call *call) {
+    return wipe(call, EMPTY_PAGES);
+}
+
+struct cleanup before_read(struct call *call) {
+    return wipe(call, is_nonblocking(call->arguments[0]) ? FEW_EMPTY_PAGES : EMPTY_PAGES);
 }
 
 static struct cleanup wait_if(bool may_wait, struct call *call) {
@@ -49,15 +63,15 @@ struct cleanup before_poll(struct call *call) {
 }
 
 struct cleanup before_receive(struct call *call) {
-    return wait_if(!(call->arguments[3] & MSG_DONTWAIT), call);
+    return call->arguments[3] & MSG_DONTWAIT ? NO_CLEANUP : before_read(call);
 }
 
 struct cleanup before_checked_receive(struct call *call) {
-    return wait_if(!(call->arguments[4] & MSG_DONTWAIT), call);
+    return call->arguments[4] & MSG_DONTWAIT ? NO_CLEANUP : before_read(call);
 }
 
 struct cleanup before_receive_message(struct call *call) {
-    return wait_if(!(call->arguments[2] & MSG_DONTWAIT), call);
+    return call->arguments[2] & MSG_DONTWAIT ? NO_CLEANUP : before_read(call);
 }
 
 // The function would save the registers that hold no argument.
@@ -123,5 +137,6 @@ struct cleanup before_syscall(struct call *call) {
         call->target = mapping_syscall;
     else if (number == SYS_rt_sigaction && arguments[1])
         give_up_signal_frames();
+    note_descriptor_syscall(number);
     return wait_if(may_wait(number, arguments), call);
 }

@@ -1,6 +1,7 @@
 #include "heap/processor.h"
 
-#define PAGE 4096
+#define PAGE_BITS 12
+#define PAGE (1 << PAGE_BITS)
 
 function wipe_stack_below
     mov r8, rdi                 // the floor
@@ -25,7 +26,20 @@ function wipe_stack_below
     test al, al
     jne 3f
     dec r10d
+    je 4f
+    lea eax, [r10 + 1]
+    cmp eax, r11d
     jne 2b
+    mov rsi, r10                // after one empty page the rest mostly are, and one scan of them all is quicker
+    shl rsi, PAGE_BITS
+    mov rdi, r9
+    sub rdi, rsi
+    cmp rdi, r8
+    jl 2b
+    call has_nonzero_byte
+    test al, al
+    jne 2b
+    xor r10d, r10d
     jmp 4f
 3:  mov rdi, r9
     xor eax, eax
