@@ -72,17 +72,22 @@ def harden_together(sonames: Sequence[str]) -> Path:
     return cached(f"hardened/together-{fingerprint([*map(locate, sonames), _rewriter_fingerprint()])}", fill)
 
 
-def copy_by_app(library: Path, options: Sequence[str] = ()) -> Path:
-    """The copy that `app` writes for a library."""
+def app_folder(files: Sequence[Path], options: Sequence[str] = (), commit: str | None = None) -> Path:
+    """The folder that `app` writes for these files."""
 
     def fill(folder: Path) -> None:
-        command = [sys.executable, "-m", "zeroize_rewrite", "app", str(library), "-o", str(folder / "app"), *options]
+        command = [*command_line(commit), "app", *map(str, files), "-o", str(folder / "app"), *options]
         done = subprocess.run(command, capture_output=True, text=True)
         if not (folder / "app/run").exists():
             raise ToolError(f"zeroize-rewrite app exited {done.returncode}:\n{done.stderr[-SHOWN_OUTPUT:]}")
 
-    folder = cached(f"app/{library.name}-{fingerprint([library, _rewriter_fingerprint(), *options])}", fill)
-    return next(folder.glob(f"app/copies/*/root/{library.name.partition('.so')[0]}.so*"))
+    name = fingerprint([*files, *map(str, files), commit or _rewriter_fingerprint(), *options])
+    return cached(f"app/{files[0].name}-{name}", fill) / "app"
+
+
+def copy_by_app(library: Path, options: Sequence[str] = ()) -> Path:
+    """The copy that `app` writes for a library."""
+    return next(app_folder([library], options).glob(f"copies/*/root/{library.name.partition('.so')[0]}.so*"))
 
 
 def _source_path(commit: str) -> str:
