@@ -86,6 +86,15 @@ def test_a_seccomp_filter_costs_only_the_key(stock, harden, driver, tmp_path):
     assert status == f"status {signal.SIGABRT:d}"
 
 
+def test_a_filter_that_comes_after_the_load_costs_only_the_key(stock, harden, driver, tmp_path):
+    message, *lines = run_with_keys(tmp_path, [driver, "late-filter", harden(stock, **BOTH).path]).splitlines()
+    assert "a new seccomp filter" in message and lines == ["nested 1", "closed"]
+
+
+def test_the_first_call_maps_nothing(stock, harden, play):
+    assert play("no-mapping", harden(stock, isolate=True).path) == []
+
+
 def test_ended_threads_and_dlclose_leave_no_mapping(stock, harden, play):
     library = harden(stock, **BOTH).path
     assert play("threads", library, 10_000) == ["gained 0"]

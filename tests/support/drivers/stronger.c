@@ -1,13 +1,17 @@
 /* `stronger SCENARIO LIBRARY [N...]` plays the attackers that --isolate and --wipe-heap are for. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -39,6 +43,8 @@ static void in_thread(void *(*run)(void *), void *argument) {
 
 static void nothing(const void *key) {}
 static void *call_once(void *unused) { return CALL(hold)(nothing), unused; }
+
+static void reenter(const void *key) { call_once(0); }
 
 /* The spy exists before the call, as a thread made during one would share its rights. */
 static pthread_barrier_t turn;
@@ -79,6 +85,19 @@ static void keys(void) {
     printf("signal: %ld %d\n", result, handled);
 }
 
+/* The filter gives `within` for the system calls from `low` to `high`, and `outside` for the others. */
+static void install_filter(unsigned low, unsigned high, unsigned within, unsigned outside) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JGE, low, 0, 2),
+        BPF_JUMP(BPF_JMP | BPF_JGT, high, 1, 0),
+        BPF_STMT(BPF_RET, within),
+        BPF_STMT(BPF_RET, outside),
+    };
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){5, rules}))
+        exit(1);
+}
+
 static unsigned char output[4000];
 static void peek(const void *unused) { printf("meanwhile %x\n", output[0]); }
 void dump_core(const void *key) { __asm__ volatile(""); }
@@ -102,7 +121,12 @@ int main(int count, char **words) {
         dlclose(library), printf("gained %d\n", mappings() - before);
     }
     WHEN("fork") call_once(0), fork() ? wait(0) : printf("child %ld\n", CALL(hold)(nothing));
-    WHEN("exhausted") setrlimit(RLIMIT_AS, &(struct rlimit){1, 1}), call_once(0), puts("called");
+    WHEN("exhausted") setrlimit(RLIMIT_AS, &(struct rlimit){1, 1}), CALL(hold)(reenter), puts("called");
+    WHEN("late-filter") {
+        install_filter(SYS_pkey_mprotect, SYS_pkey_free, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW);
+        dup2(1, 2), printf("nested %ld\n", CALL(hold)(reenter)), dlclose(library), puts("closed");
+    }
+    WHEN("no-mapping") install_filter(SYS_mmap, SYS_munmap, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW), call_once(0), _exit(0);
     WHEN("output") {
         memset(output, 0x99, sizeof output);
         int same = CALL(derive)(output, first, peek) == output && !CALL(derive)(0, first, peek);

@@ -37,6 +37,8 @@ struct cell {
 // It stands for free, realloc and their kin, none of which has more arguments.
 typedef void *Hooked(void *block, size_t second, size_t third);
 
+enum late_filter { STILL_LOADING, NO_FILTER_SEEN, FILTER_PASSED, FILTER_FAILED };
+
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding)
 struct domain {
     // `fork` gives a child zeros up to `key`.
@@ -53,6 +55,7 @@ struct domain {
     uintptr_t unused_heap;
     int (*redirect)(struct dl_phdr_info *file, size_t size, void *unused);
     uintptr_t hooks;
+    _Atomic enum late_filter late_filter;
     alignas(CACHE_LINE) void *_Atomic free_lists[SIZE_CLASSES];
     Hooked *originals[MOST_HOOKS];
 

@@ -5,6 +5,8 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include "domain.h"
+#include "services/messages.h"
 #include "services/signal_mask.h"
 #include "system.h"
 
@@ -56,4 +58,25 @@ int allocate_key(void) {
         return KEY_FILTERED;
     long key = new_key();
     return key > 0 ? (int)key : NO_KEY;
+}
+
+// A filter that the program installs can only be seen now. The first to be seen is tried, and no later one.
+bool may_ask_for_key(void) {
+    struct domain *domain = current_domain();
+    if (domain->late_filter == NO_FILTER_SEEN && is_filtered()) {
+        bool passes = passes_filter();
+        if (!passes && isolation_settings.keys == KEYS_REQUIRE)
+            DIE("this library was hardened to require a memory protection key, which a new seccomp filter keeps from "
+                "it");
+        if (!passes)
+            SAY("a new seccomp filter keeps this library from using its memory protection key, so what it maps from "
+                "now on has none; allow pkey_mprotect");
+        domain->late_filter = passes ? FILTER_PASSED : FILTER_FAILED;
+    }
+    return domain->late_filter != FILTER_FAILED;
+}
+
+void free_key(uint32_t key) {
+    if (!is_filtered() || passes_filter()) // else the key is only lost
+        system_call(SYS_pkey_free, key, 0, 0);
 }

@@ -36,10 +36,16 @@ void check_key(void) {
         DIE("this library was hardened to require a memory protection key, and none is available");
 }
 
+void prepare_first_call(void) {
+    map_idle_stack();
+    current_domain()->late_filter = NO_FILTER_SEEN;
+}
+
 void start_own_domain(void) {
     retire_stacks(); // those of calls made before now have no key
     found_domain();
     check_key();
+    prepare_first_call();
 }
 
 void end_isolation(void) {
@@ -50,5 +56,5 @@ void end_isolation(void) {
         return;
     domain->is_watched = false;
     tell_watcher(NULL, key);
-    system_call(SYS_pkey_free, key, 0, 0);
+    free_key(key);
 }

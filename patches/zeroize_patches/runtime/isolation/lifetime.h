@@ -9,3 +9,5 @@ void end_isolation(void);
 // The two steps of the start: only the founder of a domain takes the first.
 void found_domain(void);
 void check_key(void);
+// Maps a stack now, so that a program can install a seccomp filter and then make its calls one at a time.
+void prepare_first_call(void);

@@ -1,5 +1,7 @@
 #include "regions.h"
 
+#include "keys.h"
+
 enum {
     // Of a stack. The limit on locked memory is small, and shared with the library's own use of it.
     LOCKED = 16 * PAGE,
@@ -38,7 +40,7 @@ static bool reserve_at(uintptr_t start, size_t size) {
 }
 
 bool protect(uintptr_t start, size_t size, int access) {
-    uint32_t key = current_domain()->key;
+    uint32_t key = current_domain()->key && may_ask_for_key() ? current_domain()->key : 0;
     return system_call_6(key ? SYS_pkey_mprotect : SYS_mprotect, (long)start, (long)size, access, key, 0, 0) == 0 &&
            system_call(SYS_madvise, (long)start, (long)size, MADV_DONTDUMP) == 0;
 }

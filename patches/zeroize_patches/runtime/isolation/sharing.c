@@ -94,6 +94,7 @@ void start_shared_domain(void) {
         found_domain();
     }
     check_key();
+    prepare_first_call();
     unhook_own_slots(); // so that the next sees which allocator they lead to
     start_heap();
     dl_iterate_phdr(current_domain()->redirect, NULL);

@@ -149,17 +149,28 @@ static struct cell *take_idle(uintptr_t frame) {
     return NULL;
 }
 
-static struct cell *take_new(uintptr_t frame) {
+static void add_to_pool(struct cell *stack, uintptr_t caller) {
     struct domain *domain = current_domain();
-    struct cell *stack = map_region(STACK, isolation_settings.stack_size);
-    if (!stack)
-        return NULL;
-    *stack_of(frame) = stack;
-    stack->caller = frame;
+    stack->caller = caller;
     stack->next = domain->first_stack;
     while (!atomic_compare_exchange_weak(&domain->first_stack, &stack->next, stack))
         continue;
+}
+
+static struct cell *take_new(uintptr_t frame) {
+    struct cell *stack = map_region(STACK, isolation_settings.stack_size);
+    if (stack) {
+        *stack_of(frame) = stack;
+        add_to_pool(stack, frame);
+    }
     return stack;
+}
+
+void map_idle_stack(void) {
+    lock_regions_again();
+    struct cell *stack = map_region(STACK, isolation_settings.stack_size);
+    if (stack)
+        add_to_pool(stack, 0);
 }
 
 // Shrinks all but a few of the suspended stacks, and gives the number of all stacks.

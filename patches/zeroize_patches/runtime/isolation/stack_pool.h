@@ -9,6 +9,7 @@
 
 // Gives the call with this outer frame a stack, or ends the process.
 struct cell *pool_find_stack(uintptr_t frame);
+void map_idle_stack(void);
 // A call that this thread has suspended and not abandoned, or NULL.
 struct cell *pool_find_suspended(void);
 // Makes a shrunk stack whole again, as its call resumes with this rsp.
