@@ -74,6 +74,9 @@ static void ways(void) {
     WAY("delete[]", delete_array(block), words(block, 0, size));
     WAY("grow", left_by_move(block, size, RESIZE(block, 3 * size), 3 * size));
     WAY("shrink", left_by_move(block, size, RESIZE(block, size / 4), size / 4));
+#ifndef MIMALLOC /* whose realloc leaves such an end until the block is released */
+    WAY("trim", left_by_move(block, size, RESIZE(block, size / 16 * 15), size / 16 * 15));
+#endif
     WAY("realloc", left_by_move(block, size, realloc(block, 3 * size), 3 * size));
     WAY("realloc-to-0", (void)!realloc(block, 0), words(block, 0, size));
 #ifdef JEMALLOC

@@ -14,7 +14,7 @@ from .abi import ARGUMENTS
 _TARGET = "pools"
 _SAVED = (*ARGUMENTS, "rax", "r10", "r11")
 _VECTORS, _VECTOR_BYTES = 16, 16
-_ALLOCATOR_BYTES = 48  # of struct allocator
+_ALLOCATOR_BYTES = 48  # of struct inner_allocator
 # An allocator's function may push the callee-saved registers, which can hold secrets, and so may one that it calls.
 _CALLEES_PUSHES = 128
 _LOAD_SIZE = {8: "movzx esi, byte ptr", 16: "movzx esi, word ptr", 32: "mov esi, dword ptr", 64: "mov rsi, qword ptr"}
@@ -102,7 +102,7 @@ def _release(wipe: Release) -> str:
 def _resize(wipe: Resize) -> str:
     """The C gives the block to return, or null to let the function itself run."""
     name = _label(wipe)
-    # struct allocator, from its last word to its first
+    # struct inner_allocator, from its last word to its first
     traits = wipe.release_takes_size | (wipe.sizing == "classes") << 8
     functions = wipe.size_class, wipe.in_place, wipe.release, wipe.allocate, wipe.measure
     body = [f"push {traits}", *("push 0" if at is None else f"lea rax, [rip + @{at:#x}]\npush rax" for at in functions)]

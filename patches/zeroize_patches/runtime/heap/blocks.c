@@ -30,11 +30,14 @@ static size_t within_page(const char *start, size_t size) {
 }
 
 // Apart, so that a small block costs no frame, in which the caller's registers would be saved.
-__attribute__((noinline)) static void zero_pages(char *start, size_t size) {
-    for (size_t part; size; start += part, size -= part) {
+__attribute__((noinline)) void zero_pages(char *start, size_t size, size_t empty_pages) {
+    for (size_t part, left = empty_pages; size && left; start += part, size -= part) {
         part = within_page(start, size);
-        if (!is_protected_page((uintptr_t)start) && has_nonzero_byte(start, part))
+        left--;
+        if (!is_protected_page((uintptr_t)start) && has_nonzero_byte(start, part)) {
             zero_bytes(start, part);
+            left = empty_pages;
+        }
     }
 }
 
@@ -42,7 +45,7 @@ void zero_block(void *start, size_t size) {
     if (size < PAGE)
         zero_bytes(start, size);
     else
-        zero_pages(start, size);
+        zero_pages(start, size, SIZE_MAX);
 }
 
 void copy_block(char *to, const char *from, size_t size) {

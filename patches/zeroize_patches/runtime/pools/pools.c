@@ -2,6 +2,7 @@
 
 #include <stdint.h>
 
+#include "heap/blocks.h"
 #include "heap/zeroing.h"
 #include "system.h"
 
@@ -11,26 +12,14 @@ enum {
     CLASSES_PER_DOUBLING = 4,
     LEAST_LARGE_CLASS = 16 << 10, // a smaller block lies in a slab, and no block shrinks to that in place
     GROWTH_SHARE = 4,             // tcmalloc grows a block by at least a quarter, so that small steps stay linear
-    // Growing and shrinking look alike, so to wipe more at each step would make growth in small steps quadratic.
-    LONGEST_SPARE_WIPED = PAGE,
+    // Growing and shrinking look alike, so to look at all that is spare would make growth in small steps quadratic.
+    EMPTY_SPARE_PAGES = 4,
     TOP_BIT = 63,
 };
 
-// Only the library that `run` preloads knows of such pages.
-bool zeroize_rewrite_is_protected_page(uintptr_t address);
-#pragma weak zeroize_rewrite_is_protected_page
-
-static bool is_protected(const char *page) {
-    return zeroize_rewrite_is_protected_page && zeroize_rewrite_is_protected_page((uintptr_t)page);
-}
-
 void wipe_released(char *block, size_t size, size_t keep) {
-    for (size_t at = keep, part; at < size; at += part) {
-        size_t to_page_end = PAGE - (uintptr_t)(block + at) % PAGE;
-        part = size - at < to_page_end ? size - at : to_page_end;
-        if (size < PAGE || (!is_protected(block + at) && has_nonzero_byte(block + at, part)))
-            zero_bytes(block + at, part);
-    }
+    if (size > keep)
+        zero_block(block + keep, size - keep);
 }
 
 void wipe_lost_end(char *block, size_t size, size_t extra, int flags, measure_function *measure,
@@ -48,7 +37,7 @@ static bool is_aligned(uintptr_t value, int flags) {
 }
 
 // Whether the allocator's own function is certain to leave the block where it is.
-static bool stays(const struct allocator *allocator, const char *block, size_t usable, size_t size, int flags) {
+static bool stays(const struct inner_allocator *allocator, const char *block, size_t usable, size_t size, int flags) {
     if (size > usable || !is_aligned((uintptr_t)block | usable, flags))
         return false;
     if (!allocator->has_classes)
@@ -57,7 +46,7 @@ static bool stays(const struct allocator *allocator, const char *block, size_t u
     return usable - size < power_below / CLASSES_PER_DOUBLING;
 }
 
-static void release(const struct allocator *allocator, void *block, size_t size, int flags) {
+static void release(const struct inner_allocator *allocator, void *block, size_t size, int flags) {
     if (allocator->release_takes_size)
         allocator->release_sized(block, size, flags);
     else
@@ -65,7 +54,7 @@ static void release(const struct allocator *allocator, void *block, size_t size,
 }
 
 // With no room for a second block, it is left to the allocator to extend the first or to fail.
-static void *move(const struct allocator *allocator, char *block, size_t usable, size_t size, int flags) {
+static void *move(const struct inner_allocator *allocator, char *block, size_t usable, size_t size, int flags) {
     size_t grown = usable + usable / GROWTH_SHARE;
     char *moved = !allocator->has_classes && usable < size && size < grown ? allocator->allocate(grown, flags) : NULL;
     if (!moved)
@@ -81,7 +70,7 @@ static void *move(const struct allocator *allocator, char *block, size_t usable,
     return moved;
 }
 
-void *wiping_rallocx(const struct allocator *allocator, char *block, size_t size, int flags) {
+void *wiping_rallocx(const struct inner_allocator *allocator, char *block, size_t size, int flags) {
     size_t usable = block ? allocator->measure(block, 0) : 0;
     if (!usable) // tcmalloc can measure nothing until its constructor has run
         return NULL;
@@ -90,8 +79,7 @@ void *wiping_rallocx(const struct allocator *allocator, char *block, size_t size
         return NULL;
     }
     if (stays(allocator, block, usable, size, flags)) {
-        if (usable - size <= LONGEST_SPARE_WIPED)
-            wipe_released(block, usable, size);
+        zero_pages(block + size, usable - size, EMPTY_SPARE_PAGES);
         return NULL;
     }
     if (allocator->resize_in_place && is_aligned((uintptr_t)block, flags)) {
@@ -105,11 +93,11 @@ void *wiping_rallocx(const struct allocator *allocator, char *block, size_t size
     return move(allocator, block, usable, size, flags);
 }
 
-void *wiping_realloc(const struct allocator *allocator, char *block, size_t size) {
+void *wiping_realloc(const struct inner_allocator *allocator, char *block, size_t size) {
     return wiping_rallocx(allocator, block, size, 0);
 }
 
-void *wiping_arena_ralloc(const struct allocator *allocator, bool zeroes, char *block, size_t usable, size_t size,
+void *wiping_arena_ralloc(const struct inner_allocator *allocator, bool zeroes, char *block, size_t usable, size_t size,
                           size_t alignment) {
     int flags = (alignment ? __builtin_ctzl(alignment) : 0) | (zeroes ? ZERO_FLAG : 0);
     if (!stays(allocator, block, usable, size, flags))

@@ -8,7 +8,7 @@
 typedef size_t measure_function(void *block, int flags);
 typedef size_t class_function(size_t size, int flags);
 
-struct allocator {
+struct inner_allocator {
     measure_function *measure;
     void *(*allocate)(size_t size, int flags);
     union { // it wipes the block itself
@@ -27,7 +27,7 @@ void wipe_lost_end(char *block, size_t size, size_t extra, int flags, measure_fu
                    class_function *size_class);
 
 // Each gives the resized block, or null if the allocator's own function is to run.
-void *wiping_realloc(const struct allocator *allocator, char *block, size_t size);
-void *wiping_rallocx(const struct allocator *allocator, char *block, size_t size, int flags);
-void *wiping_arena_ralloc(const struct allocator *allocator, bool zeroes, char *block, size_t usable, size_t size,
+void *wiping_realloc(const struct inner_allocator *allocator, char *block, size_t size);
+void *wiping_rallocx(const struct inner_allocator *allocator, char *block, size_t size, int flags);
+void *wiping_arena_ralloc(const struct inner_allocator *allocator, bool zeroes, char *block, size_t usable, size_t size,
                           size_t alignment);

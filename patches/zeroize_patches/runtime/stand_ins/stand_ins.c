@@ -30,16 +30,6 @@ IMPORTED void in_cxx_library(void) __asm__("_ZSt15get_new_handlerv");
 static bool can_measure_malloc, can_measure_new;
 static enum allocator_kind kind;
 
-// Nothing here sees the program's calls of mprotect.
-bool is_protected_page(uintptr_t address) {
-    (void)address;
-    return false;
-}
-
-void forget_pages(uintptr_t start, size_t size) {
-    (void)start, (void)size;
-}
-
 // Made for each call from the import slots, which are read-only, so that no writable pointer leads to a function.
 #define ALLOCATOR (&(const struct allocator){malloc, free, realloc, malloc_usable_size, .kind = kind})
 

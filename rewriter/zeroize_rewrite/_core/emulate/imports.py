@@ -86,6 +86,7 @@ class Imports:
             "__tls_get_addr": lambda index, *_: self._memory.word(TLS_ADDRESS) + self._memory.word(index + 8),
             "dladdr": self._describe_address,
             f"dl_iterate_phdr {WATCH}": self._answer_nothing,
+            "zeroize_rewrite_is_protected_page": lambda *_: 0,
             "pthread_self": lambda *_: THREAD,
             "pthread_key_create": self._create_key,
             "pthread_getspecific": lambda key, *_: system.state.thread_keys.get(key & _INT, 0),
