@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -43,6 +44,7 @@ static int show(char **words, char **variables) {
     while (*pair && *pair != AT_PAGESZ) pair += 2;
     printf("page %lu\n", pair[1]);
     text[fread(text, 1, sizeof text - 1, fopen("/proc/self/maps", "r"))] = 0;
+    if (getenv("SHOW_MAPS")) fputs(text, stdout);
     char *copy = strstr(text, "/copies/");
     fprintf(stderr, "%s%s%s", copy && copy < strchr(text, '\n') ? "program " : "", /* which lies lowest */
             strstr(text, "/root/libvendor") ? "library " : "", strstr(text, "zeroize-wipe.so") ? "wipe" : "");
@@ -60,6 +62,8 @@ int main(int count, char **words, char **variables) {
     if (!strcmp(way, "execvpe")) return execvpe(path, arguments, wanted);
     if (!strcmp(way, "fexecve")) return fexecve(open(path, O_RDONLY), arguments, wanted);
     if (!strcmp(way, "execveat") && execveat) return execveat(AT_FDCWD, path, arguments, wanted, 0);
+    if (!strcmp(way, "syscall")) return syscall(SYS_execve, path, arguments, wanted);
+    if (!strcmp(way, "syscall_at")) return syscall(SYS_execveat, AT_FDCWD, path, arguments, wanted, 0);
     if (!strcmp(way, "null")) return execve(path, arguments, NULL);
     if (!strcmp(way, "vfork") && !vfork()) _exit(execve(path, arguments, wanted));
     if (!strcmp(way, "posix_spawn")) error = posix_spawn(&child, path, NULL, NULL, arguments, wanted);

@@ -9,14 +9,14 @@ import os
 import statistics
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from tools import markdown
 from tools.arguments import positive
-from tools.benchmark.turns import Start, Worker, take_turns
+from tools.benchmark.turns import Worker, take_turns
 from tools.cache import CHECKOUT, ToolError, cached, fingerprint, progress, run
 from tools.harden import app_folder
 
@@ -53,17 +53,17 @@ def build() -> list[Path]:
 
 
 class Launch(NamedTuple):
-    command: list[str | Path]
+    command: list[str]
     environment: Mapping[str, str]
 
 
 def _by_launcher(folder: Path, program: Path) -> Launch:
-    return Launch([folder / "run", program], os.environ)
+    return Launch([str(folder / "run"), str(program)], os.environ)
 
 
 def _as_child(folder: Path, program: Path) -> Launch:
     entries = run(folder / "run", "env", "-0").split("\0")[:-1]
-    return Launch([program], dict(entry.split("=", 1) for entry in entries))
+    return Launch([str(program)], dict(entry.split("=", 1) for entry in entries))
 
 
 def _time_starts(launch: Launch, times: int) -> float:
@@ -76,6 +76,11 @@ def _time_starts(launch: Launch, times: int) -> float:
     return seconds * 1e9 / times
 
 
+@contextmanager
+def _starting(launch: Launch) -> Iterator[Worker]:
+    yield Worker(os.getpid(), partial(_time_starts, launch))
+
+
 def _check_copies(launch: Launch, program: Program) -> None:
     maps = run(*launch.command, "maps", env=launch.environment).splitlines()
     copies = {line.split()[-1] for line in maps if "/app/copies/" in line}
@@ -84,9 +89,7 @@ def _check_copies(launch: Launch, program: Program) -> None:
 
 
 def _compare(launches: Mapping[str, Launch], passes: int) -> list[str]:
-    variants: dict[str, Start] = {
-        name: partial(nullcontext, Worker(0, partial(_time_starts, launch))) for name, launch in launches.items()
-    }
+    variants = {name: partial(_starting, launch) for name, launch in launches.items()}
     rounds = take_turns(variants, STARTS_A_TURN, passes, lambda *_: None)
     times = [f"{statistics.median(turns[name] for turns in rounds) / 1000:,.0f}" for name in launches]
     return [*times, f"{statistics.median(turns[NOW] / turns[RELEASE] for turns in rounds):.2f}"]
@@ -100,7 +103,8 @@ def _rows(paths: Sequence[Path], folders: Mapping[str, Path], passes: int) -> It
             launches = {name: launch(folder, path) for name, folder in folders.items()}
             for each in launches.values():
                 _check_copies(each, program)
-            yield how, program.name, *_compare({"stock": Launch([path], os.environ), **launches}, passes), f"{GOAL:.2f}"
+            figures = _compare({"stock": Launch([str(path)], os.environ), **launches}, passes)
+            yield how, program.name, *figures, f"{GOAL:.2f}"
 
 
 def main() -> int:

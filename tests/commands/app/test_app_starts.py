@@ -17,6 +17,7 @@ from tools.fetch import conda_packages
 __all__ = ["command"]
 COVERED = "program library wipe"
 WAYS = "execve execle execvpe fexecve execv execvp execl execlp vfork posix_spawn posix_spawnp system popen null"
+WAYS += " syscall syscall_at"
 SOURCES = sample_file("app_starts.c"), sample_file("chacha20.c")
 
 
@@ -128,6 +129,23 @@ def test_the_heap_wipe_stays_in_front_of_an_allocator_that_a_script_preloads(ent
     assert "variable LD_PRELOAD=libjemalloc.so.2:/" in shown[1]
 
 
+@pytest.mark.parametrize("libc", ["glibc", "musl"])
+def test_a_program_that_is_given_to_the_loader_runs_as_its_copy(enter, libc):
+    enter(libc)
+    loader = re.search(r"interpreter: (.*)]", tool("readelf", "-l", "bin/main"))[1]
+
+    def seen(*words):
+        code, printed, mapped = run(*words)
+        return code, re.findall(r"(?m)^(?:exe|word|name) [^,\n]*", printed), mapped.removeprefix("program ")
+
+    for options in ([], ["--" if libc == "musl" else "--inhibit-cache"], ["--argv0", "other"]):
+        for word in ("", "long" * 3000):
+            words = loader, *options, "bin/main", word
+            assert seen("out/run", *words) == (0, seen(*words)[1], "library wipe")
+            assert re.search(r"/copies/\S+/main\n", run("out/run", *words, SHOW_MAPS="")[1])
+    assert "libvendor" in run("out/run", loader, "--list", "bin/main")[1]
+
+
 def test_a_child_can_be_left_alone(libc):
     assert_as_stock("bin/main", "execve", "bin/main", "ZEROIZE_REWRITE_LEAVE_ALONE=", mapped="")
 
@@ -215,6 +233,18 @@ def test_a_debugger_that_starts_the_program_gets_the_copy(waiter):
 def test_an_update_of_the_program_reaches_a_child(waiter):
     tool("gcc", "-O1", *SOURCES, "-w", "-o", "next")
     assert run("out/run", "sh", "-c", "mv next bin/main; bin/main")[::2] == (0, "wipe")
+
+
+def test_the_bytes_are_compared_unless_the_kernel_says_that_the_file_is_untouched(waiter, command):
+    def is_compared():
+        tool("strace", "-o", "trace", "-e", "openat", "out/run", "bin/main", "direct", input="")
+        return '/stock"' in Path("trace").read_text()
+
+    for times, expected in (((1, 1), False), (None, True)):  # the second makes both times alike, as in an image
+        os.utime("bin/main", times)
+        assert is_compared()
+        command("app", "bin/main", "-o", "out")
+        assert is_compared() == expected
 
 
 def test_an_exception_passes_the_copys_trampolines(command):

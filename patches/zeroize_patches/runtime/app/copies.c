@@ -16,8 +16,14 @@ const struct copy *copy_of(const struct settings *settings, enum use use, const 
     return NULL;
 }
 
+static bool is_untouched(const struct copy *copy) {
+    struct identity stock = identify(copy->stock.path);
+    return stock.is_stamped && stock.changed == copy->changed && stock.size == copy->stock.size;
+}
+
 bool is_usable(const struct copy *copy) {
-    return (!*copy->kept || has_same_bytes(copy->stock.path, copy->kept)) && is_readable(copy->copy);
+    return (!*copy->kept || is_untouched(copy) || has_same_bytes(copy->stock.path, copy->kept)) &&
+           is_readable(copy->copy);
 }
 
 const struct copy *library_copy(const struct settings *settings, const char *path) {

@@ -6,6 +6,10 @@
 
 enum { NANOSECONDS = 1000000000 };
 
+static uint64_t nanoseconds(struct timespec time) {
+    return (uint64_t)time.tv_sec * NANOSECONDS + (uint64_t)time.tv_nsec;
+}
+
 struct identity identify(const char *path) {
     return identify_at(AT_FDCWD, path, 0);
 }
@@ -15,8 +19,9 @@ struct identity identify_at(int folder, const char *path, int flags) {
     status.st_mode = 0;
     if (system_call_6(SYS_newfstatat, folder, (long)path, (long)&status, flags, 0, 0) || !S_ISREG(status.st_mode))
         return (struct identity){0};
-    uint64_t changed = (uint64_t)status.st_ctim.tv_sec * NANOSECONDS + (uint64_t)status.st_ctim.tv_nsec;
-    return (struct identity){true, status.st_dev, status.st_ino, (uint64_t)status.st_size, changed};
+    uint64_t changed = nanoseconds(status.st_ctim);
+    bool is_stamped = changed % NANOSECONDS && changed != nanoseconds(status.st_mtim);
+    return (struct identity){true, status.st_dev, status.st_ino, (uint64_t)status.st_size, changed, is_stamped};
 }
 
 static bool is_at(const struct identity *file, const char *path) {

@@ -14,6 +14,8 @@ struct identity {
     bool is_regular;
     uint64_t device, inode, size;
     uint64_t changed; // in nanoseconds
+    // The kernel's clock gave that time. The file system of an image may repeat the mtime, which anyone can set.
+    bool is_stamped;
 };
 
 // The size spares a look at the path for nearly every other file.

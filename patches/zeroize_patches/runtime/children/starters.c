@@ -24,6 +24,8 @@ enum function {
     EXECV_P,
     EXECVEAT,
     FEXECVE,
+    RAW_EXECVE,
+    RAW_EXECVEAT,
     SPAWN,
     SPAWN_P,
     OLD_SPAWN,
@@ -32,9 +34,10 @@ enum function {
     PIDFD_P,
     FUNCTIONS
 };
+// The raw ones have no name, as they go straight to the kernel: a program's own execve may be what calls `syscall`.
 static const char names[FUNCTIONS][sizeof "posix_spawnp"] = {
-    "execve",      "execvpe",      "execv",       "execvp",       "execveat",    "fexecve",
-    "posix_spawn", "posix_spawnp", "posix_spawn", "posix_spawnp", "pidfd_spawn", "pidfd_spawnp"};
+    "execve", "execvpe",     "execv",        "execvp",      "execveat",     "fexecve",     "",
+    "",       "posix_spawn", "posix_spawnp", "posix_spawn", "posix_spawnp", "pidfd_spawn", "pidfd_spawnp"};
 static void *next[FUNCTIONS];
 
 struct call {
@@ -50,7 +53,8 @@ struct call {
 
 void find_next_starters(void) {
     for (size_t n = 0; n < FUNCTIONS; n++)
-        next[n] = find_next(names[n], n == OLD_SPAWN || n == OLD_SPAWN_P ? OLD_VERSION : DEFAULT_VERSION);
+        if (*names[n])
+            next[n] = find_next(names[n], n == OLD_SPAWN || n == OLD_SPAWN_P ? OLD_VERSION : DEFAULT_VERSION);
 }
 
 static bool is_spawn(const struct call *call) {
@@ -58,7 +62,7 @@ static bool is_spawn(const struct call *call) {
 }
 
 static int execute_at(const struct call *call, char *const *environment) {
-    if (next[EXECVEAT])
+    if (call->function == EXECVEAT && next[EXECVEAT])
         return ((__typeof__(&execveat))next[EXECVEAT])(call->folder, call->path, call->arguments, environment,
                                                        call->flags);
     errno = (int)-system_call_6(SYS_execveat, call->folder, (long)call->path, (long)call->arguments, (long)environment,
@@ -77,7 +81,11 @@ static int perform(const struct call *call, char *const *environment) {
     case EXECVE:
     case EXECVE_P:
         return ((__typeof__(&execve))next[function])(call->path, call->arguments, environment);
+    case RAW_EXECVE:
+        errno = (int)execute_file(call->path, (const char **)call->arguments, (const char **)environment);
+        return -1;
     case EXECVEAT:
+    case RAW_EXECVEAT:
         return execute_at(call, environment);
     case FEXECVE:
         return ((__typeof__(&fexecve))next[function])(call->folder, call->arguments, environment);
@@ -114,13 +122,14 @@ static __attribute__((noinline)) void lead_to_copy(struct call *call) {
     }
     if (call->actions && *path != '/') // they may change the working directory
         return;
-    bool has_folder = function == EXECVEAT || function == FEXECVE;
+    bool has_folder = function == EXECVEAT || function == RAW_EXECVEAT || function == FEXECVE;
     struct identity file = identify_at(has_folder ? call->folder : AT_FDCWD, path, call->flags);
     const struct copy *copy = copy_of(&settings, EXECUTED, &file);
     if (!copy || !is_executable_file(copy->stock.path) || !is_usable(copy))
         return;
     call->path = copy->copy;
-    call->function = has_folder ? EXECVE : function;
+    if (has_folder)
+        call->function = function == RAW_EXECVEAT ? RAW_EXECVE : EXECVE;
 }
 
 static int start_child(struct call call) {
@@ -162,6 +171,13 @@ EXPORT int execveat(int folder, const char *path, char *const arguments[], char 
 
 EXPORT int fexecve(int file, char *const arguments[], char *const environment[]) {
     return start_child((struct call){FEXECVE, "", arguments, environment, file, .flags = AT_EMPTY_PATH});
+}
+
+long zeroize_rewrite_execute(long number, long first, long second, long third, long fourth, long fifth) {
+    if (number == SYS_execve)
+        return execute(RAW_EXECVE, (const char *)first, (char *const *)second, (char *const *)third);
+    return start_child((struct call){RAW_EXECVEAT, (const char *)second, (char *const *)third, (char *const *)fourth,
+                                     (int)first, .flags = (int)fifth});
 }
 
 static int execute_listed(enum function function, const char *path, const char *first, va_list rest) {

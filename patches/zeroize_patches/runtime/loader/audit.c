@@ -26,7 +26,7 @@ static const struct copy *chosen;
 
 // The program may later write over its environment, so it is read now.
 __attribute__((constructor)) static void on_load(int count, const char **arguments, const char **environment) {
-    (void)count, (void)arguments;
+    (void)count;
     read_settings(own_settings(), &settings);
     const char *folder = folder_in_audit_list(environment, settings.marker);
     if (folder)
@@ -34,7 +34,7 @@ __attribute__((constructor)) static void on_load(int count, const char **argumen
     else
         settings.copy_count = 0;
     is_only_module = !has_other_audit_module(environment);
-    start = (struct start){environment, use_program_copy(&settings, environment)};
+    start = (struct start){environment, use_program_copy(&settings, arguments, environment)};
 }
 
 EXPORT unsigned int la_version(unsigned int version) {

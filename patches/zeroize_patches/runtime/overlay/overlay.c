@@ -6,6 +6,7 @@
 #include "app/execute.h"
 #include "app/memory.h"
 #include "app/start.h"
+#include "by_loader.h"
 #include "segments.h"
 #include "symbols/symbols.h"
 
@@ -159,12 +160,17 @@ static _Noreturn void start_again(struct process *process, const char *copy) {
     enter(entry, arguments - 1);
 }
 
-const struct copy *use_program_copy(const struct settings *settings, const char **environment) {
+const struct copy *use_program_copy(const struct settings *settings, const char **arguments, const char **environment) {
+    if (!has_copies(settings, MAPPED))
+        return NULL;
     struct process process;
     process.environment = environment;
-    process.loader_base = auxiliary_value(environment, AT_BASE); // zero under `ld.so PROGRAM`
-    const struct copy *copy =
-        process.loader_base && has_copies(settings, MAPPED) ? own_copy(settings, environment) : NULL;
+    process.loader_base = auxiliary_value(environment, AT_BASE);
+    if (!process.loader_base) { // the kernel started the loader as the program
+        execute_copy_by_loader(settings, arguments, environment);
+        return NULL;
+    }
+    const struct copy *copy = own_copy(settings, environment);
     if (!copy)
         return NULL;
     bool is_readable = map_elf(copy->stock.path, &process.stock);

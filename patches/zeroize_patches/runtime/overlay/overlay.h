@@ -9,4 +9,4 @@
 
 // Call it before any code of the program or its libraries has run, with the kernel's environment. It returns NULL if
 // the program has no usable copy. Otherwise it returns only when called again after the new start, and gives the copy.
-const struct copy *use_program_copy(const struct settings *settings, const char **environment);
+const struct copy *use_program_copy(const struct settings *settings, const char **arguments, const char **environment);

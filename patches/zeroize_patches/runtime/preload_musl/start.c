@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "app/copies.h"
+#include "app/start.h"
 #include "children/children.h"
 #include "children/next.h"
 #include "overlay/overlay.h"
@@ -16,7 +17,7 @@ __attribute__((constructor)) static void on_load(void) {
         return;
     set_up(environment);
     if ((uintptr_t)environment > (uintptr_t)__builtin_frame_address(0)) // it is still the kernel's
-        use_program_copy(&settings, environment);
+        use_program_copy(&settings, arguments_before(environment), environment);
     hide_additions(&additions, environment);
 }
 

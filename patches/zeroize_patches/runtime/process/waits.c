@@ -10,6 +10,9 @@
 // These came after the headers of glibc 2.28.
 enum { SYS_IO_URING_ENTER = 426, SYS_EPOLL_PWAIT2 = 441, SYS_FUTEX_WAITV = 449, SYS_FUTEX_WAIT = 455 };
 
+// Of the module that covers children, if that is loaded. It takes the arguments of `syscall`.
+EXPORTED void zeroize_rewrite_execute(void) __attribute__((weak));
+
 static long no_such_function(void) {
     errno = ENOSYS;
     return -1;
@@ -135,6 +138,8 @@ struct cleanup before_syscall(struct call *call) {
     const uintptr_t *arguments = call->arguments + 1;
     if (changes_mappings(number))
         call->target = mapping_syscall;
+    else if ((number == SYS_execve || number == SYS_execveat) && zeroize_rewrite_execute)
+        call->target = zeroize_rewrite_execute;
     else if (number == SYS_rt_sigaction && arguments[1])
         give_up_signal_frames();
     note_descriptor_syscall(number);
