@@ -93,6 +93,7 @@ class CallSite(Struct, frozen=True):
     is_lazy: bool = False
     floats: Floats = Floats.NONE
     fits_registers: bool = False  # its format shows that the import reads no stack argument
+    format_may_go_deep: bool = False  # it is not constant, or may ask for thousands of digits
     cold_parts: tuple[tuple[int, int], ...] = ()  # other ranges of its own function that a jump may lead into
 
 

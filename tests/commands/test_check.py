@@ -81,6 +81,14 @@ def test_one_command_closes_the_finding_and_its_page_shows_how(tmp_path, capfd):
     assert len(seen["cost"]) == 4 and all(text.endswith("%") for text in seen["cost"])
 
 
+def test_the_headline_names_the_limits_of_the_folder(capfd):
+    assert main(["check", "-o", "out", "--add=libmix.so", "--rounds=1", *SERVICE]) == 0
+    assert (
+        capfd.readouterr().out.splitlines()[0].endswith("There is no gap, but some result registers are not cleared.")
+    )
+    assert "Some result registers are not cleared." in [claim["text"] for claim in pack()["limits"]]
+
+
 def test_a_leak_in_one_round_of_five_is_not_gone(tmp_path, capfd):
     Path("fault-4").write_text("leak")
     document = checked(*SERVICE, code=1)
@@ -107,10 +115,12 @@ def test_a_copy_that_crashes_is_caught(monkeypatch):
     build = run.build_app
 
     def build_and_break(request, progress):
-        copy = request.folder / next(each.copy for each in build(request, progress).copies if "libmix" in each.copy)
+        record = build(request, progress)
+        copy = request.folder / next(each.copy for each in record.copies if "libmix" in each.copy)
         body = bytes.fromhex("4881ec")  # sub rsp, with which the function starts
         assert body in copy.read_bytes()
-        copy.write_bytes(copy.read_bytes().replace(body, bytes.fromhex("0f0b90")))
+        copy.write_bytes(copy.read_bytes().replace(body, bytes.fromhex("0f0b90"), 1))
+        return record
 
     monkeypatch.setattr(run, "build_app", build_and_break)
     document = checked(*QUICKLY, *SERVICE, code=1)

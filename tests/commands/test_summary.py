@@ -10,6 +10,7 @@ from zeroize_rewrite._cli import main
 from zeroize_rewrite._commands.rewrite.advice import how_to_load
 from zeroize_rewrite._console.shorten import readable
 from zeroize_rewrite._console.summary import summary
+from zeroize_rewrite._reports.limits import DEEP_POINTER
 from zeroize_rewrite._reports.model import BoundaryFacts, PointerImport
 
 MOST_LINES, MOST_BYTES = 40, 4096
@@ -23,7 +24,7 @@ def assert_one_screen(lines, lines_to_spare=0, bytes_to_spare=0):
 
 @pytest.fixture
 def report(workshop, harden):
-    return harden(workshop.library("small"), returns="scalar").report
+    return replace(harden(workshop.library("small"), returns="scalar").report, limits=[], left_to_run=[])
 
 
 def crowded(report, name):
@@ -70,9 +71,17 @@ def test_the_verdict_names_every_limit_that_applies(report):
         pointer_imports=[PointerImport("printf", None, size=6144, wiped=1024)],
     )
     verdict, *rest = summary([limited], strict=False)
-    for limit in ("weakened", "result registers", "hand over", "outside the boundary", "through a pointer"):
-        assert limit in verdict
+    assert all(limit in verdict for limit in ("weakened", "result registers", "hand over", "2 more limits below"))
+    assert rest[:2] == ["limit: code outside the boundary does not wipe", f"limit: {DEEP_POINTER}"]
     assert any(line.startswith("may hand over") and line.endswith(": length") for line in rest)
+
+
+def test_a_gap_hides_no_limit(report):
+    entries = [replace(report.entries[0], grade="uncovered", trampoline=None), replace(report.entries[1], kept=["rdx"])]
+    assert (
+        list(summary([replace(report, entries=entries)], strict=False))[1]
+        == "limits: some result registers are not cleared"
+    )
 
 
 def test_the_verdict_names_a_free_that_is_not_wiped(tmp_path, capsys):

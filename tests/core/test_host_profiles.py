@@ -74,3 +74,13 @@ def test_a_java_method_may_return_a_double(module, tmp_path):
 )
 def test_what_is_said_of_functions_reached_by_pointer(module, text, flags, results):
     assert find_host(Image(module(text, *flags).read_bytes())).by_pointer == results
+
+
+def test_cffi_hands_out_functions_that_may_return_a_struct(module):
+    table = """
+        struct two { long a, b; };
+        static struct two direct(long x) { return (struct two){x, 2 * x}; }
+        struct { char *name; void *method; long kind; void *direct; } globals[] = {{"pair", method, 27, direct}};
+        char backend[] = "_cffi_backend";"""
+    report = rewrite(module(PYTHON + table), dry_run=True)
+    assert (report.entry("method").kept, report.entry("direct").kept) == ([], ["rax", "rdx"])

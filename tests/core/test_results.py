@@ -52,14 +52,22 @@ def write(path, text):
 
 @pytest.fixture
 def installed(tmp_path):
-    """A library in a root, with its header and its link."""
+    """A library in a root, with its header and its link. apk lists them without checksums, so a test may edit them."""
     library = build(SOURCE, tmp_path / FOLDER / "libacme.so.1", "-Wl,-soname,libacme.so.1")
     (library.parent / "libacme.so").symlink_to(f"/{FOLDER}/libacme.so.1")
     write(tmp_path / "usr/include/acme.h", HEADER)
+    list_in_apk(tmp_path, "usr/include/acme.h")
     return library
 
 
+def list_in_apk(root, *headers):
+    listed = "".join(f"F:{os.path.dirname(name)}\nR:{os.path.basename(name)}\n" for name in headers)
+    own, development = f"F:{FOLDER}\nR:libacme.so.1", f"{listed}F:{FOLDER}\nR:libacme.so"
+    write(root / "lib/apk/db/installed", f"P:acme\nV:1\n{own}\n\nP:acme-dev\nV:1\n{development}\n\n")
+
+
 def list_in_dpkg(root, versions=("1.0", "1.0")):
+    (root / "lib/apk/db/installed").unlink(missing_ok=True)
     files = {"libacme1": [f"{FOLDER}/libacme.so.1"], "libacme-dev": [f"{FOLDER}/libacme.so", "usr/include/acme.h"]}
     paragraphs = (f"Package: {name}\nVersion: {version}\n" for name, version in zip(files, versions, strict=True))
     write(root / "var/lib/dpkg/status", "\n".join(paragraphs))
@@ -109,12 +117,73 @@ def test_installed_headers_settle_the_results(installed, tmp_path):
     assert (entries["set_key"].kept, entries["set_key"].results_from, notes) == ((), "header acme.h", [])
 
 
-def test_a_prefix_has_its_own_headers_and_one_may_need_another(tmp_path):
-    library = build(SOURCE, tmp_path / "opt/lib/libacme.so")
-    write(tmp_path / "opt/include/acme-2/acme.h", "#define ACME\n#include <parts/keys.h>")
-    write(tmp_path / "opt/include/acme-2/parts/keys.h", f"#ifndef ACME\n#error\n#endif\nsize_t size;{HEADER}")
-    write(tmp_path / "opt/include/acme-2/broken.h", "unknown_t set_key(void);")
-    assert kept(library) == ()
+def test_one_header_may_need_another(installed, tmp_path):
+    headers = {
+        "usr/include/acme-2/acme.h": "#define ACME\n#include <parts/keys.h>",
+        "usr/include/acme-2/parts/keys.h": f"#ifndef ACME\n#error\n#endif\nsize_t size;{HEADER}",
+        "usr/include/acme-2/broken.h": "unknown_t other(void); void set_key(void);",
+    }
+    for name, text in headers.items():
+        write(tmp_path / name, text)
+    list_in_apk(tmp_path, *headers)
+    assert kept(installed) == ()
+
+
+USES_ITS_RESULT = "long count(long *p) { return *p += 3; } double scale(double *p) { return *p *= 3; }"
+
+
+def assert_results_stay(library):
+    results = {name: entry.spec.clearing.results for name, entry in planned(library)[0].items()}
+    assert results["count"].rax == 8 and results["scale"].xmm0 >= 8
+
+
+def test_a_header_that_no_package_database_lists_is_not_used(tmp_path):
+    """It is that of an older version, and the code looks the same whether or not it returns the value."""
+    write(tmp_path / "opt/include/acme.h", "void count(long *); void scale(double *);")
+    assert_results_stay(build(USES_ITS_RESULT, tmp_path / "opt/lib/libacme.so"))
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "#ifdef X\nlong count(long *);\n#else\nvoid count(long *);\n#endif",
+        "#define own count\n#ifdef X\nlong own(long *);\n#else\nvoid own(long *);\n#endif",
+        "#ifdef X\nlong\n#else\nvoid\n#endif\ncount(long *);",
+        "#ifdef X\ntypedef double real;\n#else\ntypedef int real;\n#endif\ntypedef real v; v scale(double *);",
+        "#ifdef X\n#define STATUS long\n#else\n#define STATUS void\n#endif\nSTATUS count(long *);",
+    ],
+)
+def test_a_result_that_a_macro_chooses_is_kept(header, installed, tmp_path):
+    write(tmp_path / "usr/include/acme.h", f"{header}\n{HEADER}")
+    assert_results_stay(build(SOURCE + USES_ITS_RESULT, installed))
+    assert kept(installed) == ()
+
+
+def test_a_vector_that_clang_returns_in_four_registers_is_not_cut(tmp_path):
+    source = """
+        typedef long v __attribute__((vector_size(64)));
+        v twice(v *p) { return *p + *p; }
+        v used(v *p) { return *p += *p; }
+        void clears(void) { __asm__("pxor %xmm0,%xmm0; pxor %xmm1,%xmm1; pxor %xmm2,%xmm2; pxor %xmm3,%xmm3"); }
+        void copies(v *to, v *from) { *to = *from; }"""
+    for flags, expected in ((["-g"], {"twice", "used"}), (["-g", "-mavx2"], {"twice", "used"}), ([], {"twice"})):
+        entries, _ = planned(build(source, tmp_path / "libt.so", *flags, compiler="clang"))
+        assert {name for name, entry in entries.items() if entry.grade == "uncovered"} == expected
+
+
+def test_gccs_dwarf_may_hide_the_microsoft_convention(tmp_path):
+    source = """
+        struct two { double a, b; };
+        __attribute__((ms_abi)) double half(double x) { return x / 2; }
+        __attribute__((ms_abi)) struct two in_memory(void) { return (struct two){1, 2}; }"""
+    entries, _ = planned(build(source, tmp_path / "libt.so", "-g"))
+    half, in_memory = (entries[name].spec.clearing for name in ("half", "in_memory"))
+    assert (half.microsoft, half.results, in_memory.microsoft, in_memory.results.rax) == (
+        True,
+        Results(xmm0=8),
+        True,
+        8,
+    )
 
 
 @pytest.mark.parametrize(
@@ -174,8 +243,6 @@ def test_dpkg_says_which_headers_are_the_librarys(installed, tmp_path):
 
 def test_apk_says_so_too(installed, tmp_path):
     write(tmp_path / "usr/include/other.h", "double set_key(void);")
-    own, development = f"F:{FOLDER}\nR:libacme.so.1", f"F:usr/include\nR:acme.h\nF:{FOLDER}\nR:libacme.so"
-    write(tmp_path / "lib/apk/db/installed", f"P:acme\nV:1\n{own}\n\nP:acme-dev\nV:1\n{development}\n\n")
     assert find_headers(installed, None).files == (tmp_path / "usr/include/acme.h",)
 
 
@@ -185,9 +252,9 @@ def test_a_copy_of_an_installed_library_has_its_headers(tmp_path):
 
 
 def test_a_package_has_its_headers_inside(installed, tmp_path, capsys):
-    tool("tar", "-cf", tmp_path / "acme.tar", "-C", tmp_path, "usr")
+    tool("tar", "-cf", tmp_path / "acme.tar", "-C", tmp_path, "usr", "lib")
     assert main([str(tmp_path / "acme.tar"), "--add", "libacme", "--no-cache", "-o", str(tmp_path / "out.tar")]) == 0
-    assert capsys.readouterr().out.splitlines()[0].endswith("every entry point is covered.")
+    assert "every entry point is covered, but only `app` wipes" in capsys.readouterr().out.splitlines()[0]
 
 
 def test_a_profile_spares_the_search(monkeypatch):

@@ -46,14 +46,17 @@ def check_relocations(image: Image) -> None:
             )
 
 
+def is_filter(image: Image) -> bool:
+    return not image.tags.keys().isdisjoint(_FILTERS)
+
+
 def unknown_parts(image: Image) -> list[str]:
     """Notes for the report on the parts of the file that the analysis does not understand."""
     notes = []
-    for tag in sorted(image.tags.keys() - _KNOWN_TAGS):
-        if tag in _FILTERS:
-            notes.append("it is a filter, so the loader may take its exports from another library; harden that one")
-        else:
-            notes.append(f"the dynamic tag {tag:#x} is not understood, and is taken not to affect the code")
+    if is_filter(image):
+        notes.append("it is a filter, so the loader may take its exports from another library; harden that one")
+    for tag in sorted(image.tags.keys() - _KNOWN_TAGS - {*_FILTERS}):
+        notes.append(f"the dynamic tag {tag:#x} is not understood, and is taken not to affect the code")
     for segment in image.segments:
         where = f"the segment at {segment.address:#x}"
         if segment.type not in _KNOWN_SEGMENTS:

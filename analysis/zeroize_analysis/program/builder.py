@@ -200,6 +200,7 @@ class ProgramBuilder:
             slot=named.slot if named else None,
             is_lazy=any(to.is_lazy for to in transfer.destinations) or any(map(self._is_lazy, transfer.pointers)),
             floats=transfer.floats,
+            format_may_go_deep=transfer.format_may_go_deep,
             fits_registers=transfer.fits_registers and named is not None,
             cold_parts=self._other_extents(address, transfer.labels),
         )

@@ -1,22 +1,26 @@
 """What the paths to a function's returns show about its result, beyond which registers it writes."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import IntEnum
 from functools import reduce
 from operator import and_, or_
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from iced_x86 import FlowControl, Instruction, OpKind, Register
+from iced_x86 import FlowControl, Instruction, OpKind, Register, RegisterExt
 
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.facts import CallSite, Program
+from zeroize_analysis.x86_64.decode import IN_RAX
 from zeroize_analysis.x86_64.iced import MNEMONICS, decode_at
 from zeroize_analysis.x86_64.usage import BITS, RESULTS, register_bit, usage_of
 
 _State = TypeVar("_State")
 _MOST_STEPS, _MOST_NESTED = 4000, 12  # past these, nothing more is concluded
 _MOST_X87_RESULTS = 2
+_WIDEST_VECTOR, _MOST_PIECES = 64, 4
+_IMMEDIATES = (OpKind.IMMEDIATE32, OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE64)
 _EMPTIES_X87 = ("emms", "femms", "fninit", "finit", "fnsave", "fsave")
 _REARRANGES_X87 = re.compile(r"ffreep?|f(inc|dec)stp|fldenv|.*rstor.*")
 # Compilers leave what these write unread: they restore rsp with `pop`, and want only the flags of the others.
@@ -27,11 +31,31 @@ WHOLE_XMM1 = BITS["xmm2"]  # no result register has this bit
 _AS_ZERO = len(BITS)  # shifts a register's bit to one which says that it was set to zero
 
 
+class _InRax(IntEnum):
+    HARMLESS = 0  # what it held on entry, a constant, or what an import returned
+    UNREAD = 1  # computed for no other use than as the result
+    WORKING = 2
+
+
+class _Vectors(NamedTuple):
+    """Of the first vector registers, by number."""
+
+    sizes: tuple[int, ...] = (0,) * _MOST_PIECES  # of the last write; 0 for a scalar or a zero
+    read: frozenset[int] = frozenset()  # since then
+    has_effects: bool = False  # the path has called something, or stored outside its frame
+
+    @property
+    def pieces(self) -> range:
+        count = _WIDEST_VECTOR // (self.sizes[0] or _WIDEST_VECTOR)
+        return range(count if count > 1 and len(set(self.sizes[:count])) == 1 else 0)
+
+
 class ResultAnalysis:
     def __init__(self, image: Image, program: Program) -> None:
         self._image, self._functions = image, program.functions
         self._x87: dict[int, int | None] = {}
         self._unread: dict[int, int] = {}
+        self._in_rax: dict[int, _InRax] = {}
         self._nested = 0
 
     def x87_results(self, function: int) -> int | None:
@@ -65,6 +89,34 @@ class ResultAnalysis:
         ends = set(self._ends(function, 0, _unread_after, lambda call, _: 0))
         return reduce(and_, (end | end >> _AS_ZERO for end in ends), _union(ends) & RESULTS)
 
+    def may_leave_in_rax(self, function: int) -> bool:
+        """Whether it may return with a working value in rax, were it void."""
+        return self._rax_at_return(function) is _InRax.WORKING
+
+    def may_return_in_pieces(self, function: int, is_declared_wide: bool) -> bool:
+        """Without AVX-512, Clang returns a vector of 64 bytes in two or four registers, against the psABI.
+
+        With no declaration, that shows only where every path computes such pieces and does nothing else with them.
+        """
+        ends = self._ends(function, _Vectors(), _vectors_after, lambda call, _: _Vectors(has_effects=True))
+        if is_declared_wide:
+            return any(end.pieces for end in ends)
+        found = {bool(end.pieces) and not (end.has_effects or end.read.intersection(end.pieces)) for end in ends}
+        return found == {True}
+
+    def _rax_at_return(self, function: int) -> _InRax:
+        if function not in self._in_rax:
+            self._in_rax[function] = _InRax.WORKING  # for a recursive call
+            ends = self._ends(function, _InRax.HARMLESS, _rax_after, self._rax_after_call, [_InRax.WORKING])
+            self._in_rax[function] = max(ends, default=_InRax.HARMLESS)
+        return self._in_rax[function]
+
+    def _rax_after_call(self, call: CallSite, before: _InRax) -> _InRax:
+        """A void function may ignore a callee's result."""
+        is_kept = any(self._functions[at].register_effects.unchanged & IN_RAX for at in call.functions)
+        may_hold = call.is_open or (is_kept and before) or any(map(self._rax_at_return, call.functions))
+        return _InRax.WORKING if may_hold else _InRax.HARMLESS
+
     def _x87_depth_after_call(self, call: CallSite, depth: int | None) -> int | None:
         if call.imports == (libc.TLS_DESCRIPTOR,):  # it preserves every register but rax
             return depth
@@ -79,10 +131,15 @@ class ResultAnalysis:
         first: _State,
         after: Callable[[Instruction, _State], _State],
         after_call: Callable[[CallSite, _State], _State],
+        unfollowed: Sequence[_State] = (),
     ) -> Iterator[_State]:
-        """The state at the end of each path that returns. The cases of a jump table are not followed."""
+        """The state at the end of each path that returns, and `unfollowed` for the others, as of a jump table.
+
+        So it does for a short jump into another function, although that is followed too.
+        """
         function = self._functions[address]
         if function.lost or self._nested > _MOST_NESTED:
+            yield from unfollowed
             return
         calls, pending, seen = {call.address: call for call in function.calls}, [(address, first)], set[object]()
         while pending and len(seen) < _MOST_STEPS:
@@ -106,8 +163,12 @@ class ResultAnalysis:
                 yield state
             elif flow in (FlowControl.CONDITIONAL_BRANCH, FlowControl.UNCONDITIONAL_BRANCH) and not call:
                 pending.append((instruction.near_branch_target, state))
+                yield from unfollowed if instruction.near_branch_target in self._functions else ()
             elif flow == FlowControl.NEXT:
                 pending.append((instruction.next_ip, after(instruction, state)))
+            elif flow == FlowControl.INDIRECT_BRANCH and not call:
+                yield from unfollowed
+        yield from unfollowed if pending else ()
 
 
 def _union(masks: Iterable[int]) -> int:
@@ -134,7 +195,37 @@ def _unread_after(instruction: Instruction, unread: int) -> int:
     name, written = MNEMONICS[instruction.mnemonic], register_bit(instruction.op0_register) & usage.changes & RESULTS
     if _ZEROING.fullmatch(name) and not usage.needs:
         return unread | written << _AS_ZERO
-    is_stack_protector = instruction.segment_prefix == Register.FS and name in ("sub", "xor")
-    if is_stack_protector or _HAS_OTHER_PURPOSE.fullmatch(name):
+    if _checks_canary(instruction) or _HAS_OTHER_PURPOSE.fullmatch(name):
         return unread
     return unread | written | (WHOLE_XMM1 if written == BITS["xmm1"] and not _SCALAR.fullmatch(name) else 0)
+
+
+def _rax_after(instruction: Instruction, held: _InRax) -> _InRax:
+    usage, unread = usage_of(instruction), _unread_after(instruction, 0)
+    if not usage.changes & BITS["rax"]:
+        return _InRax.WORKING if held and (usage.needs | usage.may_need) & BITS["rax"] else held
+    name = MNEMONICS[instruction.mnemonic]
+    is_whole = instruction.op0_register in (Register.RAX, Register.EAX)
+    is_address = name == "lea" and instruction.is_ip_rel_memory_operand
+    is_constant = is_address or (name == "mov" and instruction.op1_kind in _IMMEDIATES)
+    if is_whole and (is_constant or _checks_canary(instruction) or unread >> _AS_ZERO):
+        return _InRax.HARMLESS
+    return _InRax.UNREAD if unread & BITS["rax"] else _InRax.WORKING
+
+
+def _vectors_after(instruction: Instruction, vectors: _Vectors) -> _Vectors:
+    usage, name = usage_of(instruction), MNEMONICS[instruction.mnemonic]
+    bits = [BITS[f"xmm{number}"] for number in range(_MOST_PIECES)]
+    sizes, read = list(vectors.sizes), {n for n, bit in enumerate(bits) if (usage.needs | usage.may_need) & bit}
+    read |= vectors.read
+    for number in (number for number, bit in enumerate(bits) if usage.changes & bit):
+        is_zero = _ZEROING.fullmatch(name) and not usage.needs
+        is_piece = register_bit(instruction.op0_register) == bits[number] and not (is_zero or _SCALAR.fullmatch(name))
+        sizes[number] = RegisterExt.size(instruction.op0_register) if is_piece else 0
+        read.discard(number)
+    stores = instruction.op0_kind == OpKind.MEMORY and instruction.memory_base not in (Register.RSP, Register.RBP)
+    return _Vectors(tuple(sizes), frozenset(read), vectors.has_effects or stores)
+
+
+def _checks_canary(instruction: Instruction) -> bool:
+    return instruction.segment_prefix == Register.FS and MNEMONICS[instruction.mnemonic] in ("sub", "xor")

@@ -2,7 +2,11 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from zeroize_analysis.facts import Function
+import numpy as np
+
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.facts import Function, Program
+from zeroize_analysis.x86_64.scan import data_areas, scan_address_loads
 
 from .discovery import FunctionDiscovery
 from .graph import graph_of
@@ -47,3 +51,22 @@ def describe_unexplained(unexplained: Mapping[int, str], names: Mapping[int, str
         places = [f"{names.get(at, '')} {at:#x}".strip() for at, reason in unexplained.items() if reason == kind]
         if places:
             yield f"{kind} ({len(places)}): {', '.join(places)}"
+
+
+def held_as_offsets(image: Image, program: Program) -> list[int]:
+    """The unused functions to which a word of data may be the distance, for arithmetic that was not recognised.
+
+    It may count from the start of the file, from itself, or from the nearest address before it that the code takes.
+    """
+    unused = (at for at, reason in program.unexplained.items() if reason == UNUSED)
+    wanted = [at for at in unused if not program.functions[at].is_constant]
+    if not wanted:
+        return []
+    taken, found = np.array(sorted({image.start, *scan_address_loads(image).values()})), set[int]()
+    for address, size in data_areas(image):
+        start = address + -address % 4
+        words = np.frombuffer(image.rest(start, max(address + size - start, 0) // 4 * 4), "<i4").astype(np.int64)
+        cells = start + 4 * np.arange(len(words))
+        for bases in (image.start, cells, taken[np.searchsorted(taken, cells, "right") - 1]):
+            found.update(np.intersect1d(words + bases, wanted).tolist())
+    return sorted(found)

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
-from zeroize_analysis.facts import Floats, Instruction, RegisterEffects
+from zeroize_analysis.facts import Instruction, RegisterEffects
 
 from .decode import ARGUMENTS, IN_MMX, IN_RAX, IN_X87, R10, R11, RAX, RIP, WATCHED, Operation
 from .effects import Effects
-from .formats import fits_registers, floats_in, format_position
+from .formats import fits_registers, floats_in, format_position, may_go_deep
 from .state import LostError, PathState
 from .summary import ANY_EFFECTS, ANY_WRITES, SCRATCH, UNKNOWN_CALLEE, Callee, Transfer
 from .targets import Destination, Targets
@@ -63,9 +63,8 @@ class Calls:
             raise LostError("a call that returns to another place")
         passed = self.effects.arguments.call(state, at, callee, is_named=isinstance(to, Destination))
         depth, name = state.rsp.depth.plus(-8) if is_tail else state.rsp.depth, getattr(to, "imported", None)
-        floats, fits = _read_format(self.targets.image, state, name) if name else (Floats.NONE, False)
         transfer = Transfer(at.size, is_tail, depth, in_place, callee.returns, passed=passed)
-        self._record(at, to, replace(transfer, floats=floats, fits_registers=fits) if floats or fits else transfer)
+        self._record(at, to, _with_format(transfer, self.targets.image, state, name) if name else transfer)
         if callee.returns:
             self._note_writes(to, callee)
         self.effects.saves_xmm6_to_15 |= is_tail and callee.saves_xmm6_to_15
@@ -113,6 +112,7 @@ class Calls:
             pointers=old.pointers if isinstance(to, Destination) else old.pointers | {to},
             floats=max(old.floats, new.floats),
             fits_registers=old.fits_registers and new.fits_registers,
+            format_may_go_deep=old.format_may_go_deep or new.format_may_go_deep,
             passed=old.passed | new.passed,
         )
 
@@ -125,12 +125,17 @@ def _imported(name: str) -> Callee:
     return Callee(facts.returns, _AFTER_PLAIN_IMPORT if facts.is_plain else ANY_EFFECTS)
 
 
-def _read_format(image: Image, state: PathState, name: str) -> tuple[Floats, bool]:
-    """What a call to an import converts, and whether it takes no stack argument, if the walk knows its format."""
-    position = format_position(name)
-    value = None if position is None else state.registers[ARGUMENTS[position]]
+def _with_format(transfer: Transfer, image: Image, state: PathState, name: str) -> Transfer:
+    """Adds what the format shows, for a call to `printf`, `scanf` or their kin."""
+    if (position := format_position(name)) is None:
+        return transfer
+    value = state.registers[ARGUMENTS[position]]
     formats = [value] if isinstance(value, int) else value.choices if isinstance(value, Address) else ()
-    if position is None or not formats:
-        return Floats.NONE, False
-    floats = max(floats_in(image, address) for address in formats)
-    return floats, all(fits_registers(image, address, position) for address in formats)
+    if not formats:
+        return replace(transfer, format_may_go_deep=True)
+    return replace(
+        transfer,
+        floats=max(floats_in(image, address) for address in formats),
+        fits_registers=all(fits_registers(image, address, position) for address in formats),
+        format_may_go_deep=any(may_go_deep(image, address, name) for address in formats),
+    )

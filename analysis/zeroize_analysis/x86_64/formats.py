@@ -11,6 +11,8 @@ _FORMAT_POSITION = {"": 0, "f": 1, "s": 1, "as": 1, "d": 1, "sn": 2}
 # A conversion, with its length modifier and its letter. glibc takes `ll` and `q` for `L`.
 _CONVERSION = re.compile(rb"%[-+ #'I0-9$*.m]*([hljztLq]*)(\[\^?\]?[^\]]*\]|.)", re.DOTALL)
 _PLAIN_FLOAT = re.compile(rb"%[-+ #0-9.]*[lL]?[aAeEfFgG]")
+# glibc formats up to 1,000 bytes in its frame, and takes more from the stack for a greater width or precision.
+_WIDE = re.compile(rb"\*|[0-9]{4}")
 _LONGEST = 1 << 12
 _ARGUMENT_REGISTERS = 6
 # A program can give glibc further letters, which may take any number of arguments.
@@ -59,3 +61,10 @@ def floats_in(image: Image, address: int) -> Floats:
     if any(length in (b"L", b"ll", b"q") for length in lengths):
         return Floats.LONG_DOUBLE
     return Floats.DOUBLE if lengths else Floats.NONE
+
+
+def may_go_deep(image: Image, address: int, name: str) -> bool:
+    """Whether the format may take the call past the allowance for what `floats_in` sees."""
+    if (text := _text(image, address)) is None:
+        return True
+    return "printf" in name and any(_WIDE.search(found[0]) for found in _CONVERSION.finditer(text))

@@ -49,17 +49,21 @@ def own_addresses(image: Image, loads: Mapping[int, int]) -> set[int]:
     return found
 
 
+def data_areas(image: Image) -> list[tuple[int, int]]:
+    """The address and size of each stretch of data that may lead to a function."""
+    if not image.sections:
+        return [(load.address, load.file_size) for load in image.loads if not load.flags & EXECUTE]
+    named = zip(image.section_names, image.sections, strict=True)
+    data = [s for name, s in named if s.address and s.type == SHT.PROGBITS and name not in _NO_POINTERS]
+    return [(s.address, s.size) for s in data if not image.is_code(s.address)]
+
+
 def scan_fixed_pointers(image: Image) -> dict[int, int]:
     """In a program at a fixed address, each aligned word of data that may point into the program, by its place."""
     if not image.is_fixed:
         return {}
-    named = zip(image.section_names, image.sections, strict=True)
-    data = [s for name, s in named if s.address and s.type == SHT.PROGBITS and name not in _NO_POINTERS]
-    areas = [(s.address, s.size) for s in data if not image.is_code(s.address)]
-    if not image.sections:
-        areas = [(load.address, load.file_size) for load in image.loads if not load.flags & EXECUTE]
     found: dict[int, int] = {}
-    for address, size in areas:
+    for address, size in data_areas(image):
         start = address + -address % 8
         words = np.frombuffer(image.rest(start, max(address + size - start, 0) // 8 * 8), "<u8")
         indexes = np.flatnonzero((words >= image.start) & (words < image.end))

@@ -54,6 +54,7 @@ class Transfer(Struct, frozen=True):
     pointers: frozenset[Pointer | None] = frozenset()  # None is a pointer of unknown origin
     floats: Floats = Floats.NONE
     fits_registers: bool = False
+    format_may_go_deep: bool = False
     passed: frozenset[PassedRegister] = frozenset()
     labels: frozenset[int] = frozenset()  # where a jump through a pointer may also lead, without leaving the function
 

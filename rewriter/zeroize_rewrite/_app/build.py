@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,11 +11,11 @@ from msgspec import structs
 from zeroize_rewrite._batch.allocators import is_for_allocator, wiping_allocators
 from zeroize_rewrite._batch.cache import file_digest
 from zeroize_rewrite._batch.dependencies import dependency_options, without_uncalled_gaps
-from zeroize_rewrite._batch.handlers import may_hide_handlers
 from zeroize_rewrite._batch.known_callers import Surroundings
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused, gaps_in, notes_on
 from zeroize_rewrite._batch.settings import Use
 from zeroize_rewrite._batch.survey import check_user_files, is_hardened, options_for_each
+from zeroize_rewrite._batch.system_calls import SystemCall, raw_system_calls
 from zeroize_rewrite._core.direct import direct_copy
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.packed import packed_gap
@@ -24,14 +24,14 @@ from zeroize_rewrite._reports.app import AppRecord, LibraryCopy
 from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.documents import render
 from zeroize_rewrite._reports.envelope import tool_version
-from zeroize_rewrite._reports.limits import limits_of
 from zeroize_rewrite._reports.model import File, Report
-from zeroize_rewrite._reports.text import counted, printable_path
+from zeroize_rewrite._reports.text import printable_path
 
 from .files import find_file, find_path
 from .folder import COPIES, REPORTS, check_folder, copy_path, direct_path, mirror_height, write_folder
 from .launch import plan_launch
 from .launcher import REQUIRED
+from .limits import app_limits
 from .running import files_of_process, folder_of, process_variable, read_loaded
 from .survey import Choice, Survey, survey
 
@@ -67,14 +67,16 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
     library_path = ":".join(part for part in library_path.split(":") if not folder_of(Path(part)))
     found = survey(named, running, request.adds, request.drops, library_path, preloads, progress)
     has_crypto = not all(is_for_allocator(choice.reason) for choice in found.chosen)
-    outcomes, stock_bytes = _harden(found, request, progress)
+    every_file = [file for order in found.orders for file in order.files]
+    raw_calls = {file: raw_system_calls(file) for file in {file.path: file for file in every_file}.values()}
+    sees_handlers = not any(SystemCall.SIGACTION in calls for calls in raw_calls.values())
+    outcomes, stock_bytes = _harden(found, request, sees_handlers, progress)
     launch = plan_launch(found.orders, [choice.library for choice in found.chosen])
     gaps += [*found.gaps, *launch.gaps]
     notes = [*launch.notes, *(f"{file.path.name} was dropped, and stays as it is" for file in found.dropped)]
     if not any(file.is_program for file in found.roots):
         notes.append("no program was named, so its allocator and any crypto of its own were not examined")
     left_stock = [str(file.path) for file in found.dropped]
-    every_file = [file for order in found.orders for file in order.files]
 
     notes += [f"{choice.library.path.name} is already hardened" for choice in found.chosen if choice not in outcomes]
     together = [each.report for each in outcomes.values() if isinstance(each, Hardened)]
@@ -122,32 +124,21 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
         left_stock=left_stock,
         gaps=gaps,
         notes=list(dict.fromkeys(notes)),
-        limits=tuple(_limits(found, list(reports.values()))),
+        limits=tuple(app_limits(found, launch, list(reports.values()), raw_calls)),
         modules=tuple(REQUIRED),
     )
     write_folder(request.folder, record, launch, contents, heights)
     return record
 
 
-def _limits(found: Survey, reports: Sequence[Report]) -> Iterator[str]:
-    if found.dropped:
-        yield f"{counted(len(found.dropped), 'file is', 'files are')} dropped"
-    if waived := sum(entry.grade == "waived" for report in reports for entry in report.entries):
-        yield f"{counted(waived, 'entry point is', 'entry points are')} waived"
-    yield from limits_of(reports)
-    if not any(file.is_program for file in found.roots):
-        yield "no program was examined"
-
-
 def _harden(
-    found: Survey, request: AppRequest, progress: Progress
+    found: Survey, request: AppRequest, is_for_run: bool, progress: Progress
 ) -> tuple[dict[Choice, Hardened[bytes] | Refused], dict[Path, bytes]]:
     """Also gives the stock files' bytes. A file's report names the dependencies to choose for the next round."""
     rewriter = BatchRewriter[bytes](bytes, request.uses_cache, progress)
     pending = dict(zip(found.chosen, _options_of(found.chosen, request.options), strict=True))
     outcomes, stock_bytes = dict[Choice, Hardened[bytes] | Refused](), dict[Path, bytes]()
     surroundings = Surroundings(file for order in found.orders for file in order.files)
-    is_for_run = not any(map(may_hide_handlers, {file.path: file for o in found.orders for file in o.files}.values()))
     while pending:
         jobs = {}
         for choice, options in pending.items():

@@ -32,6 +32,7 @@ class Launch:
     # How a copy is found: by the audit module, in LD_LIBRARY_PATH, or there and by a wrapper of musl's dlopen.
     route: Literal["audit", "path", "musl"] = "audit"
     bound_now: list[LinkedFile] = field(default_factory=list)  # by the audit module
+    binding_lazily: list[LinkedFile] = field(default_factory=list)  # all the same
     defaults: dict[str, str] = field(default_factory=dict)  # variables that are set unless the user has set them
     added_tls: int = 0
     needs_libpthread: bool = True  # for the heap wipe; since glibc 2.34 it is empty, and only slows the start
@@ -88,7 +89,8 @@ def plan_launch(orders: Sequence[LoadOrder], chosen: Sequence[LinkedFile]) -> La
     elif not unbindable:
         launch.defaults["LD_BIND_NOW"] = "1"
     # Python opens its modules with RTLD_NOW.
-    if names := sorted({file.path.name for file in unbindable if file.imports.isdisjoint(_IN_CPYTHON)}):
+    launch.binding_lazily = [file for file in unbindable if file.imports.isdisjoint(_IN_CPYTHON)]
+    if names := sorted({file.path.name for file in launch.binding_lazily}):
         launch.notes.append(f"lazy binding stays on for {some(names)}, whose imports may not all be there at load")
     return launch
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from zeroize_rewrite._core.options import SLACK
 from zeroize_rewrite._reports.dependencies import remedy, unsettled
-from zeroize_rewrite._reports.limits import limits_of, with_limits
+from zeroize_rewrite._reports.limits import beside_gaps, further_limits, limits_of, with_limits
 from zeroize_rewrite._reports.model import Entry, RealCode, Report
 from zeroize_rewrite._reports.text import clipped, counted, some
 
@@ -39,6 +39,7 @@ def failures(reports: Sequence[Report], strict: bool) -> list[str]:
 
 def summary(reports: Sequence[Report], strict: bool) -> Iterator[str]:
     yield _verdict(reports, strict)
+    yield from (beside_gaps if failures(reports, strict) else further_limits)(limits_of(reports))
     if len(reports) == 1:
         yield from _counts(reports[0])
     else:
@@ -66,9 +67,9 @@ def _verdict(reports: Sequence[Report], strict: bool) -> str:
         return f"{subject}, with gaps (exit 1): {'; '.join(reasons)}."
     entries = _entries(reports)
     if not entries and any(each.functions for report in reports for each in report.allocators):
-        return f"{subject}: released blocks are wiped, and there is no entry point."
+        return with_limits(f"{subject}: released blocks are wiped, and there is no entry point", limits_of(reports))
     if not entries:
-        return f"{subject}: there is no entry point, so there is nothing to wipe."
+        return with_limits(f"{subject}: there is no entry point, so there is nothing to wipe", limits_of(reports))
     verdict = f"{subject}: every entry point is covered"
     if waived := sum(1 for entry in entries if entry.grade == "waived"):
         verdict += f" except {waived:,} waived"

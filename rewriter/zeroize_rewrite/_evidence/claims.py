@@ -86,6 +86,10 @@ def _notes(notes: Iterable[str]) -> _Sentences:
         yield "limits", f"Note: {note}." if len(note) <= _LONGEST_NOTE else f"Note: {_start_of(note)}"
 
 
+def _of_limit(text: str) -> tuple[Heading, str]:
+    return "limits", f"{text[:1].upper()}{text[1:]}."
+
+
 def _start_of(note: str) -> str:
     return f"{note[:_LONGEST_NOTE].rpartition(' ')[0]} ... The rest is in the report."
 
@@ -200,6 +204,7 @@ def _of_rewrite(report: Report) -> _Sentences:
         yield "open", f"These were to run on a private stack, and do not: {listed(shared)}."
     if keeping := [entry.name for entry in report.entries if entry.kept]:
         yield "limits", f"A register that may hold a result is not cleared after {listed(keeping)}."
+    yield from map(_of_limit, report.limits)
     runs = counted(report.verified_runs, "run")
     yield "measured", f"In an emulator, the added code cleaned up after synthetic function bodies, in {runs}."
     if (real := report.real_code) and real.returned:
@@ -259,6 +264,7 @@ def _what_is_missing(joined: JoinedReports, pair: FilePair) -> _Sentences:
 
 def _of_app(record: AppRecord) -> _Sentences:
     yield from (("open", f"`app` left a gap: {gap}.") for gap in record.gaps)
+    yield from map(_of_limit, record.limits)
     if record.left_stock:
         yield "limits", f"These hold crypto and were left as they are: {listed(record.left_stock)}."
     yield (
@@ -273,6 +279,7 @@ def _of_package(report: PackageReport) -> _Sentences:
     yield from (("open", f"The package has a gap: {gap}.") for gap in report.gaps)
     for member in (member for member in report.members if member.outcome != "hardened"):
         yield "limits", f"{member.path} was left as it is: {member.why_not or member.outcome}."
+    yield from map(_of_limit, report.limits)
     if report.dropped_signatures:
         yield "limits", f"These signatures were dropped: {listed(report.dropped_signatures)}."
     yield from _notes(report.notes)

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from .model import Report
-from .text import listed
+from .text import counted, listed
 
 DEEP_POINTER = "a call through a pointer may go deeper than is wiped"
+UNLINKED_IMPORT = "an import from a library that is not linked may go deeper than is wiped"
+_MOST_IN_A_SENTENCE = 3
 
 
-def limits_of(reports: Sequence[Report]) -> list[str]:
-    """Each completes "but ..."."""
+def limits_of(reports: Sequence[Report], is_under_run: bool = False) -> list[str]:
+    """Each completes "but ...". The library that `run` preloads is in an image's heap wipe too."""
     entries = [entry for report in reports for entry in report.entries]
     applies = {
         "the wipe is weakened": any(report.weakened for report in reports),
@@ -24,8 +26,26 @@ def limits_of(reports: Sequence[Report]) -> list[str]:
         ),
     }
     applies |= {text: True for report in reports for text in report.limits}
+    if left := [*dict.fromkeys(text for report in reports for text in report.left_to_run)]:
+        applies[f"only `app` wipes {listed(left)}"] = not is_under_run
     return [text for text, does_apply in applies.items() if does_apply]
 
 
 def with_limits(verdict: str, limits: Sequence[str]) -> str:
-    return f"{verdict}, but {listed(limits)}." if limits else f"{verdict}."
+    """A sentence with the first few. `further_limits` gives the lines that must follow it."""
+    if not limits:
+        return f"{verdict}."
+    *first, last = limits[:_MOST_IN_A_SENTENCE]
+    named = f"{', '.join(first)}, and {last}" if first else last
+    if rest := len(limits[_MOST_IN_A_SENTENCE:]):
+        named += f"; see {counted(rest, 'more limit')} below"
+    return f"{verdict}, but {named}."
+
+
+def further_limits(limits: Sequence[str]) -> list[str]:
+    return [f"limit: {text}" for text in limits[_MOST_IN_A_SENTENCE:]]
+
+
+def beside_gaps(limits: Sequence[str]) -> list[str]:
+    """For a verdict that names only the gaps."""
+    return [f"limits: {'; '.join(limits)}"] if limits else []

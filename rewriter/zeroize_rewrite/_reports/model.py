@@ -196,6 +196,7 @@ class Report(Envelope, frozen=True, kw_only=True):
     group: list[str] = msgspec.field(default_factory=list)  # the libraries, this one too, that share one wipe
     direct_output: File | None = None  # from `app`: `output`, with its calls to its own exports made direct
     limits: list[str] = msgspec.field(default_factory=list)  # for the verdict, beyond those that other fields show
+    left_to_run: list[str] = msgspec.field(default_factory=list)  # what stays unless the process is under `run`
 
     def entry(self, name: str) -> Entry:
         for entry in self.entries:

@@ -61,6 +61,7 @@ class PackageReport(Envelope, frozen=True, kw_only=True):
     images: list[ContainerImage]
     gaps: list[str]
     notes: list[str]
+    limits: list[str] = msgspec.field(default_factory=list)  # for the verdict, beyond those of the members' reports
 
     def member(self, path: str) -> Member:
         return {name: member for member in self.members for name in (member.path, *member.links)}[path]

@@ -259,6 +259,10 @@ function setting(name, value) {
   return Array.isArray(value) ? value.join(", ") : value;
 }
 
+function limitsOf(report) {
+  return (report.limits ?? []).map((text) => `${text[0].toUpperCase()}${text.slice(1)}.`);
+}
+
 function realCode(run) {
   if (!run?.inferred) return [];
   if (run.not_run) return [`The real code was not run, since ${run.not_run}.`];
@@ -314,6 +318,7 @@ function rewritePage() {
       entrySections("Coverage", summary, GRADES, (entry) => entry.grade, (entry) => entry.bound ?? 0, columns,
         (entry) => [entry.reason, entry.rests_on, entry.hands_over && "hands over"].join(" "), describePlan),
       section("limits", "Assumptions and limits", list([
+        ...limitsOf(report),
         ...report.assumptions,
         `A call may need up to ${bytes(report.extra_stack)} more stack than with the stock library.`,
         `The added code was checked in ${count(report.verified_runs)} emulated runs, around synthetic function bodies.`,
@@ -609,6 +614,7 @@ function packagePage() {
       ])),
       section("limits", "Assumptions and limits", list([
         "A file in which no crypto was recognised stays as it is, and is not listed.",
+        ...new Set([report, ...hardened.map((member) => member.report)].flatMap(limitsOf)),
         ...report.notes,
         ...new Set(hardened.flatMap((member) => member.report.assumptions)),
       ])),

@@ -1,4 +1,8 @@
-"""Finds the headers that were installed with a library: on this machine, or in the root or package that holds it."""
+"""Finds the headers that were installed with a library: on this machine, or in the root or image that holds it.
+
+A package database must say that both come from one build. A header that only lies nearby may be that of an older
+version, in which a function was still void, and no look at the code can rule that out.
+"""
 
 import filecmp
 import hashlib
@@ -7,7 +11,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +20,6 @@ from .search_path import LibrarySearch
 _HEADER = re.compile(r"(.*/)?include/.*\.(h|hh|hpp|hxx)")
 _LIBRARY_FOLDER = re.compile(r"((?:.*/)?)lib(?:64)?(?:/x86_64-linux-\w+)?")
 _DPKG, _APK = "var/lib/dpkg", "lib/apk/db/installed"
-_MOST_FILES = 20_000  # in a folder of headers that no package database explains
 
 
 @dataclass(frozen=True)
@@ -55,16 +57,13 @@ def _installed_with(library: Path) -> InstalledHeaders | None:
     include = root.folder / root.resolve(f"{prefix}include")
     if not include.is_dir():
         return None
-    names = _listed(root, name, link)
-    if names is None:
-        names = _unlisted(root, include, library)
-    files = {path for each in names if _HEADER.fullmatch(each) and (path := root.file(each))}
+    files = {path for each in _listed(root, name, link) if (path := root.file(each))}
     return InstalledHeaders(root.folder, include, tuple(sorted(files))) if files else None
 
 
 def _root_of(library: Path) -> Path:
-    """The nearest folder that is laid out as a system is."""
-    marks = (_DPKG, _APK, "usr/lib", "usr/lib64", "usr/local/lib")
+    """The nearest folder that has a package database."""
+    marks = (_DPKG, _APK)
     return next(
         (folder for folder in library.parents if any((folder / mark).exists() for mark in marks)), Path(library.anchor)
     )
@@ -81,11 +80,9 @@ def _development_link(root: Root, name: str) -> str | None:
     return name if {root.resolve(f"{folder}/{each}") for each in versions} == {name} else None
 
 
-def _listed(root: Root, library: str, link: str) -> list[str] | None:
-    """The files of the library's development package. None if no package database knows the library."""
+def _listed(root: Root, library: str, link: str) -> list[str]:
+    """The headers of the library's development package."""
     packages = [*_dpkg_packages(root, library, link), *_apk_packages(root, library, link)]
-    if not packages:
-        return None
     own, development = (
         next((each for each in packages if _spellings(name).intersection(each.files)), None) for name in (library, link)
     )
@@ -129,14 +126,3 @@ def _apk_packages(root: Root, *names: str) -> Iterator[_Package]:
                 facts[key] = value
                 files += [f"{facts['F']}/{value}"] if key == "R" else []
             yield _Package(facts["V"], files, {})
-
-
-def _unlisted(root: Root, include: Path, library: Path) -> list[str]:
-    """Among a whole system's headers, two libraries may declare one name. So only those named after it count."""
-    found = (os.path.join(folder, last) for folder, _, files in os.walk(include) for last in files)
-    paths = list(islice(found, _MOST_FILES + 1))
-    if any(os.path.lexists(include / each) for each in ("stdio.h", "linux")):
-        stem = re.escape(re.split(r"[-.]", library.name.removeprefix("lib"))[0])
-        is_named = re.compile(rf"(^|/)(lib)?{stem}(lib)?([-_./\d]|$)").search
-        paths = [path for path in paths if is_named(os.path.relpath(path, include))]
-    return [os.path.relpath(path, root.folder) for path in paths] if len(paths) <= _MOST_FILES else []

@@ -7,8 +7,8 @@ from support.building import header
 from support.running import HANG_SECONDS, assert_clean, assert_no_secret, run
 from zeroize_patches.x86_64.wiping import tripwire
 from zeroize_rewrite import Options, verify
-from zeroize_rewrite._batch.handlers import may_hide_handlers
 from zeroize_rewrite._batch.heap_wipe import WIPE, wipe_module
+from zeroize_rewrite._batch.system_calls import SystemCall, raw_system_calls
 from zeroize_rewrite._core.pipeline import prepare
 from zeroize_rewrite._progress import SILENT
 from zeroize_rewrite._system.linking import read_linking
@@ -68,4 +68,4 @@ def test_the_copy_is_verified_and_proved(workshop, copy):
 def test_a_raw_sigaction_keeps_the_tripwire(tmp_path, number, hides):
     source = f'int main(void) {{ __asm__ volatile("syscall" :: "a"({number}L), "D"(0) : "rcx", "r11"); }}'
     subprocess.run(["cc", "-O2", "-xc", "-", "-o", tmp_path / "raw"], input=source, text=True, check=True)
-    assert may_hide_handlers(read_linking(tmp_path / "raw")) == hides
+    assert (SystemCall.SIGACTION in raw_system_calls(read_linking(tmp_path / "raw"))) == hides

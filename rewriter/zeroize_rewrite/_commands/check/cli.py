@@ -12,6 +12,7 @@ from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display, show
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.evidence import Evidence
+from zeroize_rewrite._reports.limits import beside_gaps, further_limits
 from zeroize_rewrite._reports.search import Search
 from zeroize_rewrite._reports.text import some
 
@@ -84,16 +85,17 @@ def run(arguments: argparse.Namespace) -> int:
     )
     check_writable(outputs(folder), secret_paths(arguments))
     with progress_display(runs_a_program=True) as progress:
-        pack, searches = run_check(request, progress)
-    show(*_summary(pack, searches), f"wrote {folder / PAGE}")
+        pack, searches, limits = run_check(request, progress)
+    show(*_summary(pack, searches, limits), f"wrote {folder / PAGE}")
     if pack.outcome == "gone":
         launcher = shlex.quote(f"{folder}/run")
         show(f"start it with: {launcher} COMMAND...   (for a service, see {folder / 'systemd.conf'})")
     return ExitCode.CLEAN if pack.is_conclusive else ExitCode.GAPS
 
 
-def _summary(pack: Evidence, searches: Sequence[Search]) -> Iterator[str]:
+def _summary(pack: Evidence, searches: Sequence[Search], limits: Sequence[str]) -> Iterator[str]:
     yield f"{pack.outcome}: {pack.headline}"
+    yield from further_limits(limits) if pack.is_conclusive else beside_gaps(limits)
     number, search = next(((n, each) for n, each in enumerate(searches, 1) if each.finds), (0, searches[-1]))
     if number:
         yield f"round {number} kept:"

@@ -1,6 +1,7 @@
 """`check` from start to end."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,15 +57,15 @@ def outputs(folder: Path) -> list[Path]:
     return [folder / PAGE, folder / STATEMENT, folder / SEARCHES / "stock.json"]
 
 
-def run_check(request: CheckRequest, progress: Progress) -> tuple[Evidence, list[Search]]:
-    """Also gives the searches of the hardened rounds."""
+def run_check(request: CheckRequest, progress: Progress) -> tuple[Evidence, list[Search], Sequence[str]]:
+    """Also gives the searches of the hardened rounds, and the folder's limits."""
     request.check()
     folder = request.app.folder
     page, as_statement, stock_report = outputs(folder)
     check_writable(outputs(folder), [])
     rounds = Rounds(request.search, request.use, request.timeout, progress)
     stock = _stock_trial(rounds, request.rounds, progress)
-    build_app(_for_what_was_loaded(request.app, stock), progress)
+    limits = build_app(_for_what_was_loaded(request.app, stock), progress).limits
     for outdated in (page, as_statement, stock_report, *stock_report.parent.glob("round-*.json")):
         outdated.unlink(missing_ok=True)
     hardened: list[Trial] = []
@@ -75,9 +76,10 @@ def run_check(request: CheckRequest, progress: Progress) -> tuple[Evidence, list
             break
     after = {stock_report.with_name(f"round-{n}.json"): trial.search.to_json() for n, trial in enumerate(hardened, 1)}
     write_all({stock_report: stock.search.to_json(), **after})
-    pack = with_rounds(make_pack(Sources([folder], [stock_report], list(after), are_sides_known=True)), stock, hardened)
+    pack = make_pack(Sources([folder], [stock_report], list(after), are_sides_known=True))
+    pack = with_rounds(pack, stock, hardened, limits)
     write_all({page: evidence_page(pack).encode(), as_statement: statement(pack).encode()})
-    return pack, [trial.search for trial in hardened]
+    return pack, [trial.search for trial in hardened], limits
 
 
 def _stock_trial(rounds: Rounds, most: int, progress: Progress) -> Trial:

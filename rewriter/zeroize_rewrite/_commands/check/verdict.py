@@ -9,6 +9,7 @@ from zeroize_rewrite._app.build import NO_CRYPTO
 from zeroize_rewrite._evidence.comparison import row_name, sought_rows
 from zeroize_rewrite._evidence.pack import as_plain_text
 from zeroize_rewrite._reports.evidence import Evidence, Round, SearchRun, TestOutcome
+from zeroize_rewrite._reports.limits import with_limits
 from zeroize_rewrite._reports.text import counted, listed
 
 from .rounds import Trial
@@ -16,14 +17,14 @@ from .rounds import Trial
 _NAMES_SHOWN = 3
 
 
-def with_rounds(pack: Evidence, stock: Trial, hardened: Sequence[Trial]) -> Evidence:
-    """`pack` was made from the searches of these trials, in this order."""
+def with_rounds(pack: Evidence, stock: Trial, hardened: Sequence[Trial], limits: Sequence[str]) -> Evidence:
+    """`pack` was made from the searches of these trials, in this order. `limits` are those of the folder."""
     pairs = zip([stock, *hardened], pack.searches, strict=True)
     rounds = [_round(number, trial, run, stock) for number, (trial, run) in enumerate(pairs)]
     # That gap of `app` is a guess that a module was missed, and here the loaded ones were seen.
     guesses = [claim for claim in pack.open_points if NO_CRYPTO in claim.text]
     pack = replace(pack, open_points=[c for c in pack.open_points if c not in guesses], limits=[*guesses, *pack.limits])
-    outcome, headline = _conclusion(pack, rounds)
+    outcome, headline = _conclusion(pack, rounds, limits)
     return as_plain_text(replace(pack, rounds=rounds, outcome=outcome, headline=headline))
 
 
@@ -58,7 +59,7 @@ def _doubts(trial: Trial, run: SearchRun, stock: Trial) -> Iterator[str]:
         yield f"there was no new {listed(missed, _NAMES_SHOWN)} to look for"
 
 
-def _conclusion(pack: Evidence, rounds: Sequence[Round]) -> tuple[TestOutcome, str]:
+def _conclusion(pack: Evidence, rounds: Sequence[Round], limits: Sequence[str]) -> tuple[TestOutcome, str]:
     stock, *hardened = rounds
     before = f"The stock program kept {stock.found:,} of {counted(stock.sought, 'secret')}."
     if not stock.found:
@@ -83,4 +84,6 @@ def _conclusion(pack: Evidence, rounds: Sequence[Round]) -> tuple[TestOutcome, s
         headline += " Keys that were still in use are listed, and their live copies do not count."
     if pack.open_points:
         headline += f" But with {counted(len(pack.open_points), 'open point')}, another use may still leave a secret."
+    elif limits:
+        headline += f" {with_limits('There is no gap', limits)}"
     return "gone", headline

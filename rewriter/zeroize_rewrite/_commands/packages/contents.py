@@ -27,6 +27,7 @@ class Contents(ABC):
     images: list[ContainerImage] = field(default_factory=list)  # once it is hardened
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)
 
     @abstractmethod
     def harden(self, hardener: TreeHardener, identity: Identity | None, root: Root | None) -> TreeResult:
@@ -60,6 +61,8 @@ class ImageContents(Contents):
         self.notes += [text for wipe in self._wipes for text in wipe.notes]
         if others := sorted(layout.other_platforms - {"unknown/unknown"}):
             self.notes.append(f"the images for {', '.join(others)} stay as they are")
+            self.limits.append("the images for other platforms stay stock")
+        self.limits += [text for wipe in self._wipes for text in wipe.limits]
         changing = [
             image.stock.id
             for image, survey, wipe in zip(self._images, self.surveys, self._wipes, strict=True)

@@ -54,6 +54,7 @@ class HeapWipe:
     variables: dict[str, str] = field(default_factory=dict)  # to set in the image's environment
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)
 
 
 def plan_heap_wipe(tree: Tree, users: HeapUsers, environment: dict[str, str], workspace: Workspace) -> HeapWipe:
@@ -110,6 +111,7 @@ def _add_limits(wipe: HeapWipe, users: HeapUsers, environment: dict[str, str]) -
         )
     if users.allocators and not environment.get("LD_PRELOAD"):
         wipe.notes.append(f"a script that preloads {_names(users.allocators)} must put {_FOR_X86_64} in front of it")
+        wipe.limits.append("a script that preloads an allocator escapes the heap wipe")
 
 
 def _names(paths: Sequence[str]) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import structs
@@ -28,7 +28,7 @@ from .in_place import InPlace
 from .opening import OpenPackage, carries_code, is_archive, open_archive
 from .outputs import copy_file
 from .request import PackageRequest
-from .survey import Finding, Surveyor
+from .survey import Finding, Surveyor, TreeSurvey
 from .tree import Tree
 from .workspace import Workspace
 
@@ -171,6 +171,7 @@ class PackageJob:
             images=contents.images,
             gaps=[*dict.fromkeys(map(printable_path, gaps))],
             notes=[*dict.fromkeys(map(printable_path, notes))],
+            limits=[*dict.fromkeys([*self._limits(surveys), *contents.limits, *self._package.limits])],
         )
 
     def _as_written(self, member: Member) -> Member:
@@ -183,6 +184,19 @@ class PackageJob:
         output = structs.replace(member.report.output, path=path)
         report = structs.replace(member.report, output=output, written=not self._request.dry_run)
         return structs.replace(member, report=report)
+
+    def _limits(self, surveys: Sequence[TreeSurvey]) -> Iterator[str]:
+        if any(survey.static_libraries for survey in surveys):
+            yield "static libraries stay stock"
+        if any(member.outcome == "foreign" for member in self._result.members):
+            yield "files for other processors or systems stay stock"
+        if self._linked_elsewhere():
+            yield "hard links from elsewhere stay stock"
+
+    def _linked_elsewhere(self) -> list[str]:
+        changed = filter(None, map(self._on_disk.by_name.get, self._result.changes if self._place else ()))
+        in_place = (file for file in changed if file.source == self._on_disk.folder / file.name)
+        return [file.name for file in in_place if file.source.stat().st_nlink > len(file.names)]
 
     def _notes(self) -> Iterator[str]:
         surveys = [each for survey in self.contents.surveys for each in survey.with_inner()]
@@ -207,10 +221,7 @@ class PackageJob:
             yield f"pip reads a wheel's name, so keep the form of {self.path.name}"
         if self._place is None and os.geteuid() and self._on_disk.owners - {os.geteuid()}:
             yield "the copy belongs to you; only root can keep the other owners of its files"
-        if self._place:
-            for file in filter(None, map(self._on_disk.by_name.get, self._result.changes)):
-                if file.source == self._on_disk.folder / file.name and file.source.stat().st_nlink > len(file.names):
-                    yield f"{file.name} has a hard link elsewhere, which stays stock"
+        yield from (f"{name} has a hard link elsewhere, which stays stock" for name in self._linked_elsewhere())
 
 
 def _with_settled(members: list[Member], hardened_elsewhere: Collection[str]) -> list[Member]:

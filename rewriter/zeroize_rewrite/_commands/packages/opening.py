@@ -44,6 +44,7 @@ class OpenPackage:
     kind: PackageKind
     identity: Identity | None = None
     notes: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)
 
 
 def is_package(path: Path | str) -> bool:
@@ -113,10 +114,11 @@ def _open_tar(path: Path, shown: str, workspace: Workspace) -> OpenPackage:
     if folder is None:
         return OpenPackage(archive, "tar")
     archive.refuse_outward_links()
-    notes = []
+    notes, limits = [], []
     if f"{folder}/binding.gyp" in archive.tree.by_name or '"install"' in archive.tree.text(f"{folder}/package.json"):
         notes.append("it may build or fetch native code as it is installed; if it does, harden node_modules instead")
-    return OpenPackage(archive, "npm", npm_identity(archive.tree, folder), notes)
+        limits.append("native code that it builds or fetches as it is installed stays stock")
+    return OpenPackage(archive, "npm", npm_identity(archive.tree, folder), notes, limits)
 
 
 def _refuse_other_packages(tree: Tree) -> None:

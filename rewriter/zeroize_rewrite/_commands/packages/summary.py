@@ -8,7 +8,7 @@ from pathlib import Path
 
 from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.summary import failures, real_code
-from zeroize_rewrite._reports.limits import limits_of, with_limits
+from zeroize_rewrite._reports.limits import beside_gaps, further_limits, limits_of, with_limits
 from zeroize_rewrite._reports.package import Member, PackageReport
 from zeroize_rewrite._reports.text import clipped, counted, some
 
@@ -45,7 +45,13 @@ def package_summary(reports: Sequence[PackageReport], strict: bool) -> Iterator[
             for text in own
         ]
 
-    yield _verdict(reports, strict)
+    limits = _limits(reports)
+    if reasons := package_failures(reports, strict):
+        yield f"{_start(reports)}, with {'; '.join(reasons)} (exit 1): a secret may still be left."
+        yield from beside_gaps(limits)
+    else:
+        yield with_limits(_verdict(reports), limits)
+        yield from further_limits(limits)
     yield from some_lines([_one_line(member) for member in _members(reports) if member.report], _MEMBERS_SHOWN)
     counts = Counter[str](member.outcome for member in _members(reports))
     if left := [f"{counts[outcome]:,} {words}" for outcome, words in _LEFT.items() if counts[outcome]]:
@@ -67,33 +73,43 @@ def package_summary(reports: Sequence[PackageReport], strict: bool) -> Iterator[
     yield from _closing(reports)
 
 
-def _verdict(reports: Sequence[PackageReport], strict: bool) -> str:
-    subject = _name(reports[0]) if len(reports) == 1 else f"{len(reports)} packages"
+def _limits(reports: Sequence[PackageReport]) -> list[str]:
+    found = []
+    for report in reports:
+        is_under_run = bool(report.images) and all(image.wipes_heap for image in report.images)
+        found += [*limits_of([each.report for each in report.members if each.report], is_under_run), *report.limits]
+    return [*dict.fromkeys(found)]
+
+
+def _subject(reports: Sequence[PackageReport]) -> str:
+    return _name(reports[0]) if len(reports) == 1 else f"{len(reports)} packages"
+
+
+def _start(reports: Sequence[PackageReport]) -> str:
+    what = _subject(reports)
+    if len(reports) > 1 or reports[0].kind != "file":
+        what = f"{counted(sum(member.report is not None for member in _members(reports)), 'file')} in {what}"
+    return f"Hardened {what}" if reports[0].written else f"Dry run of {what}"
+
+
+def _verdict(reports: Sequence[PackageReport]) -> str:
     members, examined = _members(reports), sum(report.examined for report in reports)
     hardened = [member.report for member in members if member.report]
-    count = (
-        f"{counted(len(hardened), 'file')} in {subject}" if len(reports) > 1 or reports[0].kind != "file" else subject
-    )
-    start = f"Hardened {count}" if reports[0].written else f"Dry run of {count}"
-    if reasons := package_failures(reports, strict):
-        return f"{start}, with {'; '.join(reasons)} (exit 1): a secret may still be left."
+    start, nothing = _start(reports), f"Nothing to harden in {_subject(reports)}"
     if not hardened:
         if any(image.layer for report in reports for image in report.images):
-            return f"{start}: only the heap wipe is added."
+            return f"{start}: only the heap wipe is added"
         if any(member.outcome != "foreign" for member in members):
-            return f"Nothing to harden in {subject}: each file with crypto is already hardened, or was dropped."
+            return f"{nothing}: each file with crypto is already hardened, or was dropped"
         if not examined:
-            return f"Nothing to harden in {subject}: it holds no native program or library."
-        return (
-            f"Nothing to harden in {subject}: no crypto was found in its {counted(examined, 'native file')}; see --add."
-        )
+            return f"{nothing}: it holds no native program or library"
+        return f"{nothing}: no crypto was found in its {counted(examined, 'native file')}; see --add"
     entries = [entry for report in hardened for entry in report.entries]
     if dropped := sum(member.outcome == "dropped" for member in members):
         start += f", and dropped {dropped:,}"
     verdict = f"{start}: every entry point {'of those hardened ' if dropped else ''}is covered"
-    if waived := sum(entry.grade == "waived" for entry in entries):
-        verdict += f" except {waived:,} waived"
-    return with_limits(verdict, limits_of(hardened))
+    waived = sum(entry.grade == "waived" for entry in entries)
+    return f"{verdict} except {waived:,} waived" if waived else verdict
 
 
 def _one_line(member: Member) -> str:

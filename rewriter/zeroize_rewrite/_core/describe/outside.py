@@ -61,9 +61,18 @@ class OutsideCode:
     def advice(self) -> Iterator[str]:
         """Of the imports that come from no dependency. The others make their library a gap."""
         if deep := [each.name for each in self.allowances.values() if each.may_be_passed]:
-            yield f"{', '.join(deep)} may take 35 KB of stack; allow that with `allowances.imports` in a --policy"
+            names = ", ".join(deep)
+            yield f"{names} may take 35 KB of stack, by the format; allow that with `allowances.imports` in a --policy"
         if shallow := [each.name for each in self.pointer_imports if not each.library and each.size > each.wiped]:
             yield f"a call through a pointer wipes less stack than these imports are allowed: {', '.join(shallow)}"
+
+    @cached_property
+    def _open_formats(self) -> set[str]:
+        """The imports that get a format which may take them past their allowance."""
+        functions = (self._library.program.functions[address] for address in self._plan.boundary.protected)
+        calls = (call for each in functions for call in each.calls if call.format_may_go_deep)
+        living = (call for call in calls if call.address not in self._plan.depths.reserves.dying_calls)
+        return {libc.converting(name, call.floats) for call in living for name in call.imports}
 
     def _allowance(self, name: str, size: int) -> Allowance:
         if name == CALLBACK:
@@ -73,7 +82,9 @@ class OutsideCode:
         source = "policy" if name.startswith(_DECLARED) else self._library.allowances.describe(name)[1]
         if source == "policy":
             return Allowance(name, size, source, "policy")
-        return Allowance(name, size, source, self._kind(name), libc.may_pass_allowance(name))
+        return Allowance(
+            name, size, source, self._kind(name), libc.may_pass_allowance(name) or name in self._open_formats
+        )
 
     def _kind(self, name: str) -> AllowanceKind:
         if name.endswith((libc.NOT_ANALYSED, libc.NEVER_RETURNS)):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.program.bounds import Bounded
-from zeroize_analysis.program.reach import CALLBACK
 from zeroize_patches.specs import ALL_PARTS
 from zeroize_patches.x86_64 import release_wipes
 from zeroize_patches.x86_64.abi import SCALAR
@@ -17,10 +16,8 @@ from zeroize_rewrite._core.patch.apply import Hardened
 from zeroize_rewrite._core.plan.analysed import AnalysedLibrary
 from zeroize_rewrite._core.plan.cross_check import CheckedPlan
 from zeroize_rewrite._core.plan.entries import EntryPoint
-from zeroize_rewrite._core.plan.heap import unwiped_frees
 from zeroize_rewrite._core.plan.plan import Plan
 from zeroize_rewrite._reports.envelope import tool_version
-from zeroize_rewrite._reports.limits import DEEP_POINTER
 from zeroize_rewrite._reports.model import (
     Allowance,
     Change,
@@ -38,6 +35,7 @@ from zeroize_rewrite._reports.text import printable_path
 from .boundary import boundary_notes, describe_boundary
 from .cross_check import describe_cross_check
 from .dependencies import deep_dependencies
+from .limits import find_limits, left_to_run
 from .outside import OutsideCode
 
 _FRAMES_PILE_UP = "The figures for extra stack count a recursion once. Each further level takes at least 64 bytes more."
@@ -84,10 +82,12 @@ def describe(
     if manifest.settings.signals != "ignore":
         size = manifest.settings.handler_allowance
         allowances.append(Allowance("signal handler", size, "below the kernel's frame", "signal"))
+    limits = find_limits(library, plan)
     notes = [
         *notes,
         *boundary_notes(library),
         *outside.advice(),
+        *(limit.note for limit in limits if limit.note),
         *knowledge.notes,
         *library.allowances.notes,
         *library.program.notes,
@@ -126,7 +126,8 @@ def describe(
         weakened=list(_weakened(library, plan)),
         notes=[printable_path(note) for note in notes],
         assumptions=_assumptions(plan),
-        limits=list(_limits(library, plan)),
+        limits=[limit.text for limit in limits],
+        left_to_run=list(left_to_run(library, plan)),
         dependencies={printable_path(path): digest for path, digest in library.allowances.dependencies.items()},
         allowances=allowances,
         extra_stack=max(plan.extra_stack.values(), default=0) + in_releases,
@@ -186,34 +187,10 @@ def _kind(library: AnalysedLibrary, address: int) -> EntryKind:
     return "call" if library.part and not library.part.xrefs.is_taken(address) else "table"
 
 
-def _unmarkable(library: AnalysedLibrary, plan: Plan) -> list[int]:
-    """The functions that a call through a pointer may reach, and that cannot record their depth."""
-    program = library.program
-    escaping = sorted(program.escaping) if CALLBACK in plan.depths.reserves.allowances else []
-    return [address for address in escaping if plan.depths.reach[address].lost or address in program.pinned]
-
-
-def _unwiped_frees(library: AnalysedLibrary, plan: Plan) -> list[str]:
-    is_wiped_by_name = any(entry.wipes_heap for entry in plan.boundary.entries) and not library.options.isolate_heap
-    return list(unwiped_frees(library)) if is_wiped_by_name else []
-
-
-def _limits(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
-    if _unmarkable(library, plan):
-        yield DEEP_POINTER
-    if plan.uncleared_calls:
-        yield "some callbacks get what an earlier call left in registers"
-    if _unwiped_frees(library, plan):
-        yield "a block that is released through a pointer is not wiped"
-
-
 def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
-    notes, program = [], library.program
+    notes = []
     if callers := plan.additions.known_callers:
         notes.append(f"kept registers are cleared all the same after {len(callers.sites):,} examined calls, if unread")
-    if unmarkable := _unmarkable(library, plan):
-        names = ", ".join(map(program.name, unmarkable))
-        notes.append(f"a call through a pointer may reach these, whose depth is not recorded: {names}")
     if isolation := plan.additions.settings.isolation:
         keys = _KEYS[isolation.keys].format(signals=_HANDLERS[library.options.signal_handlers])
         notes.append(f"a private stack has {isolation.stack_size >> 10} KiB; {keys}")
@@ -225,8 +202,6 @@ def _notes(library: AnalysedLibrary, plan: Plan) -> list[str]:
         notes += _protected_heap(plan)
     if any(entry.wipes_heap for entry in plan.boundary.entries):
         notes.append("under an allocator that lacks malloc_usable_size, blocks are not wiped, and loading says so")
-        if names := ", ".join(_unwiped_frees(library, plan)):
-            notes.append(f"a block that is released through a pointer to {names} is not wiped")
         if not plan.additions.heap_functions and not library.options.isolate_heap:
             notes.append("--wipe-heap found no call to free, realloc or operator delete")
     return notes

@@ -5,23 +5,24 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
 from elftools.dwarf.compileunit import CompileUnit
 from elftools.dwarf.die import DIE
-from elftools.dwarf.dwarf_expr import DWARFExprParser
+from elftools.dwarf.dwarf_expr import DWARFExprOp, DWARFExprParser
 from elftools.dwarf.dwarfinfo import DWARFInfo
 from elftools.dwarf.locationlists import LocationEntry, LocationExpr, LocationParser
 from elftools.dwarf.ranges import BaseAddressEntry
 from elftools.elf.elffile import ELFFile
 from zeroize_analysis.elf.structures import decode_name
+from zeroize_patches.x86_64.abi import ANYTHING
 
 from zeroize_rewrite._errors import InputError
 
 from .classifier import Signature, classify, microsoft_signature
-from .datatypes import Scalar, Void
+from .datatypes import Record, Scalar, Void
 from .debug_files import find_debug_file, load_dwarf, section_bytes
 from .dwarf_types import DwarfTypeReader, children, text, value
 from .prototype import Prototype, superset
@@ -36,6 +37,7 @@ _OTHER_ABI_OPTIONS = re.compile(
 )
 _FRAME_BASE_IS_CFA = [0x9C]  # DW_OP_call_frame_cfa
 _NEVER_FIRST = ("DW_OP_reg1", "DW_OP_reg2", "DW_OP_reg8", "DW_OP_reg9")  # rdx, rcx, r8, r9
+_PSABI_ONLY = ("DW_OP_reg4", "DW_OP_reg5", *(f"DW_OP_reg{17 + n}" for n in range(8)))  # rsi, rdi, xmm0 to xmm7
 _FUNCTION_SYMBOLS = (0, 2)  # STT_NOTYPE and STT_FUNC
 # A function keeps its convention under these suffixes, but not under others such as .isra, .constprop and .part.
 _RENAMED = re.compile(r"(\.(localalias|lto_priv|llvm|__uniq)(\.\d+)?)+$")
@@ -167,6 +169,8 @@ class _FunctionReader:
         if is_declared or self._looks_microsoft(chain[0], prototype):
             reduced = microsoft_signature(result)
             return classify(reduced, self._source) if reduced else None
+        if self._may_hide_microsoft(chain[0]):
+            return replace(prototype, if_microsoft=prototype.results if microsoft_signature(result) else ANYTHING)
         return prototype
 
     def _unit_has_types(self, unit: DIE) -> bool:
@@ -176,7 +180,7 @@ class _FunctionReader:
 
     def _looks_microsoft(self, die: DIE, prototype: Prototype) -> bool:
         """gcc does not record `ms_abi`, but it does record where the parameters are when the function starts."""
-        if not text(die.cu.get_top_DIE(), "DW_AT_producer").startswith("GNU"):
+        if not _is_from_gcc(die):
             return False
         first = self._first_in_general_register(die)
         for entry in _parameters(die):
@@ -184,18 +188,29 @@ class _FunctionReader:
             is_first = _origins(entry)[-1] is first
             if attribute is None or not (is_first or attribute.form == "DW_FORM_exprloc"):
                 continue
-            location = self._locations.parse_from_attribute(attribute, die.cu["version"], entry)
-            places = [location] if isinstance(location, LocationExpr) else location
-            expression = next(
-                (place.loc_expr for place in places if isinstance(place, LocationExpr | LocationEntry)), []
-            )
-            for operation in DWARFExprParser(die.cu.structs).parse_expr(expression)[:1]:
+            for operation in self._first_operation(die, entry):
                 if is_first and operation.op_name in _NEVER_FIRST:
                     return True
                 in_frame = operation.op_name == "DW_OP_fbreg" and value(die, "DW_AT_frame_base") == _FRAME_BASE_IS_CFA
                 if in_frame and prototype.stack_bytes is not None and operation.args[0] >= prototype.stack_bytes:
                     return True
         return False
+
+    def _may_hide_microsoft(self, die: DIE) -> bool:
+        """Whether no parameter shows the convention. `ms_abi` passes no struct in a vector register, rsi or rdi."""
+        if not _is_from_gcc(die) or self._first_in_general_register(die) is not None:
+            return False
+        records = (each for each in _parameters(die) if isinstance(self._types.type_of(_origins(each)[-1]), Record))
+        return not any(step.op_name in _PSABI_ONLY for each in records for step in self._first_operation(die, each))
+
+    def _first_operation(self, function: DIE, parameter: DIE) -> list[DWARFExprOp]:
+        """Of the expression for where the parameter is at first, if there is one."""
+        if (attribute := parameter.attributes.get("DW_AT_location")) is None:
+            return []
+        location = self._locations.parse_from_attribute(attribute, function.cu["version"], parameter)
+        places = [location] if isinstance(location, LocationExpr) else location
+        expression = next((place.loc_expr for place in places if isinstance(place, LocationExpr | LocationEntry)), [])
+        return DWARFExprParser(function.cu.structs).parse_expr(expression)[:1]
 
     def _first_in_general_register(self, die: DIE) -> DIE | None:
         """The parameter that the psABI puts in rdi, or in rsi behind the address of a result."""
@@ -214,6 +229,10 @@ def _follows_psabi(unit: DIE) -> bool:
     return known_language and not _OTHER_ABI_OPTIONS.search(text(unit, "DW_AT_producer"))
 
 
+def _is_from_gcc(die: DIE) -> bool:
+    return text(die.cu.get_top_DIE(), "DW_AT_producer").startswith("GNU")
+
+
 def _is_ordinary(die: DIE) -> bool:
     made_up = "DW_AT_trampoline" in die.attributes or value(die, "DW_AT_artificial")
     convention = value(die, "DW_AT_calling_convention", _NORMAL_CONVENTION)
@@ -222,9 +241,8 @@ def _is_ordinary(die: DIE) -> bool:
 
 def _may_omit_parameters(chain: list[DIE]) -> bool:
     """At -O0 clang leaves an unused class passed by invisible reference out of a definition's parameters."""
-    from_gcc = text(chain[0].cu.get_top_DIE(), "DW_AT_producer").startswith("GNU")
     optimized = any(key in chain[0].attributes for key in ("DW_AT_call_all_calls", "DW_AT_GNU_all_call_sites"))
-    return not (from_gcc or optimized or "DW_AT_declaration" in chain[-1].attributes)
+    return not (_is_from_gcc(chain[0]) or optimized or "DW_AT_declaration" in chain[-1].attributes)
 
 
 def _subprograms(scope: DIE) -> Iterator[DIE]:

@@ -1,6 +1,7 @@
 """Profiles for modules that Python, Node or Java loads. They follow from the host, whatever the module does."""
 
 import fnmatch
+import re
 from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
@@ -16,10 +17,11 @@ from .policy import RETURNS, Policy, StrictTable, parse_policy, read_toml
 # Each function that these call back returns a scalar.
 _PLAIN_LIBRARIES = "libc.* libm.* libdl.* librt.* libpthread.* libutil.* ld-* libgcc_s.* libpython* libjvm.*"
 _CPP_LIBRARIES = "libstdc++.* libc++.* libc++abi.*"  # a stream's virtual functions can return a pair
+_METHOD_NAME, _LONGEST_NAME = re.compile(rb"[A-Za-z_]\w*\0"), 256
 
 
 class HostIdentity(StrictTable, frozen=True):
-    """All but `unless_text` are globs, of which one match is enough."""
+    """All but the texts are globs, of which one match is enough."""
 
     name: str
     exports: tuple[str, ...]
@@ -27,11 +29,17 @@ class HostIdentity(StrictTable, frozen=True):
     # With one of these, the module may hand out a function that returns something else than a scalar.
     unless_imports: tuple[str, ...] = ()
     unless_text: tuple[str, ...] = ()
+    # With one of these texts, that may be any function but the methods in its tables.
+    only_methods_with_text: tuple[str, ...] = ()
 
 
 class Host(NamedTuple):
     policy: Policy
     by_pointer: Results | None  # the most that a caller outside the module can expect of a function without an export
+    only: frozenset[int] | None = None  # the functions of which that holds, if not of all
+
+    def results_of(self, address: int) -> Results | None:
+        return self.by_pointer if self.only is None or address in self.only else None
 
 
 def find_host(image: Image) -> Host | None:
@@ -41,8 +49,24 @@ def find_host(image: Image) -> Host | None:
         if _any_match(exports, identity.exports) or _any_match(imports, identity.imports):
             is_open = _any_match(imports, identity.unless_imports)
             is_open |= any(text.encode() in image.data for text in identity.unless_text)
-            return Host(policy, None if is_open else _for_dependencies(image.tag_strings(DT.NEEDED)))
+            only = (
+                _methods(image)
+                if any(text.encode() in image.data for text in identity.only_methods_with_text)
+                else None
+            )
+            return Host(policy, None if is_open else _for_dependencies(image.tag_strings(DT.NEEDED)), only)
     return None
+
+
+def _methods(image: Image) -> frozenset[int]:
+    """The functions in rows that start with a name, the function and a number that says how to call it."""
+
+    def is_method(cell: int) -> bool:
+        name = image.pointer_at(cell - 8) if cell - 8 in image.relocations else None
+        is_named = name is not None and _METHOD_NAME.match(image.rest(name, _LONGEST_NAME))
+        return bool(is_named) and cell + 8 not in image.relocations
+
+    return frozenset(filter(None, map(image.pointer_at, filter(is_method, image.relocations))))
 
 
 def _for_dependencies(needed: Sequence[str]) -> Results | None:

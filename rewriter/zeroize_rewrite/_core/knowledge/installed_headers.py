@@ -2,7 +2,7 @@
 
 import re
 import resource
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from zeroize_analysis.elf.image import Image
@@ -11,6 +11,7 @@ from zeroize_analysis.workers import apart
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._system.development_files import InstalledHeaders, find_headers
 
+from .conditional_results import with_several_results
 from .headers import read_headers
 from .policy import settle
 from .profiles import find_profile
@@ -47,23 +48,24 @@ def read_installed(headers: InstalledHeaders, wanted: Collection[str]) -> dict[s
 def _read(headers: InstalledHeaders, wanted: set[str]) -> dict[str, Prototype]:
     """Each header is a unit of its own, since those of one package often exclude each other."""
     _limit_memory()
+    texts = {path: path.read_bytes() for path in headers.files if path.stat().st_size <= _LARGEST_HEADER}
     own, options, found = set(headers.files), [*_compiler_options(headers)], dict[str, Prototype]()
 
     def is_wanted(name: str, file: str) -> bool:
         return name in wanted and Path(file).resolve() in own
 
-    for _, header in zip(range(_MOST_UNITS), _worth_reading(headers, wanted, found), strict=False):
+    for _, header in zip(range(_MOST_UNITS), _worth_reading(texts, wanted, found), strict=False):
         try:
             declared = read_headers([header], (), (), options, is_wanted)
         except InputError:
             continue
         found |= {name: superset(found.get(name, each), each) for name, each in declared.items()}
-    return found
+    doubtful = with_several_results(texts.values())
+    return {name: each for name, each in found.items() if doubtful.isdisjoint(_words_of(name))}
 
 
-def _worth_reading(headers: InstalledHeaders, wanted: set[str], found: Collection[str]) -> Iterator[Path]:
+def _worth_reading(texts: Mapping[Path, bytes], wanted: set[str], found: Collection[str]) -> Iterator[Path]:
     """Those that include the most come first, since others may refuse to be included alone. `found` grows meanwhile."""
-    texts = {path: path.read_bytes() for path in headers.files if path.stat().st_size <= _LARGEST_HEADER}
     by_word: dict[bytes, set[str]] = {}
     for name in wanted:
         for word in _words_of(name):

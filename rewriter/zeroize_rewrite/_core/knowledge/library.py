@@ -113,7 +113,9 @@ class Knowledge:
             if name in interface:
                 rule = settle([profile.policy], [name])
                 results = rule.results and widest(rule.results, SCALAR)
-                return FunctionRule(results=results, structs_by_value=rule.structs_by_value), profile.policy.source
+                return FunctionRule(
+                    results=results, may_be_void=True, structs_by_value=rule.structs_by_value
+                ), profile.policy.source
         return FunctionRule(), ""
 
     def pointer_targets(self) -> dict[str, set[int]]:
@@ -152,7 +154,7 @@ class Knowledge:
 
     def prototype(self, address: int, names: Sequence[str]) -> Prototype | None:
         """One function may have been folded from several, so every name must be accounted for."""
-        known = [self._prototype(address if len(names) == 1 else None, name) for name in names]
+        known = [self._prototype(address, name, len(names) == 1) for name in names]
         merged = known[0]
         for other in known[1:]:
             merged = merged and other and superset(merged, other)
@@ -172,16 +174,16 @@ class Knowledge:
             self.notes.append(f"the installed headers were not used, since {why}")
         return found or {}
 
-    def _prototype(self, address: int | None, name: str) -> Prototype | None:
-        found = self._headers.get(name) or self._dwarf.get(address or -1)
+    def _prototype(self, address: int, name: str, is_only_name: bool) -> Prototype | None:
+        found = self._headers.get(name) or (self._dwarf.get(address) if is_only_name else None)
         if found is None and self.profile:
             found = _ruled(None, settle([self.profile], [name]), self.profile.source)
         if found is None:
             found = _ruled(None, *self._embedded_rule(name))
-        if found is None and self._host and (most := self._host.by_pointer) and name not in self._exports:
-            found = Prototype(most, None, False, self._host.policy.source, exact=most == SCALAR)
+        if found is None and self._host and (most := self._host.results_of(address)) and name not in self._exports:
+            found = Prototype(most, None, False, self._host.policy.source, exact=most == SCALAR, may_be_void=True)
         if self.options.returns and (found is None or found.results == ANYTHING):
-            found = _ruled(found, FunctionRule(results=SCALAR), "--returns scalar")
+            found = _ruled(found, FunctionRule(results=SCALAR, may_be_void=True), "--returns scalar")
         return _ruled(found, settle(self.user_policies, [name]), "policy")
 
 
@@ -192,6 +194,7 @@ def _ruled(prototype: Prototype | None, rule: FunctionRule, source: str) -> Prot
     if rule.results is not None:
         is_exact = rule.results not in (ANYTHING, RETURNS["scalar or double"])
         prototype = replace(prototype, results=rule.results, source=source, exact=is_exact, gives_results=True)
+        prototype = replace(prototype, may_be_void=bool(rule.may_be_void), if_microsoft=None)
     if rule.stack_bytes is not None:
         prototype = replace(prototype, stack_bytes=rule.stack_bytes)
     return prototype if rule.variadic is None else replace(prototype, variadic=rule.variadic)

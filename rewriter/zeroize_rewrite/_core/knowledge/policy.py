@@ -152,6 +152,7 @@ class FunctionRule:
     secret_outputs: tuple[SecretOutputRule, ...] = ()
     most_stack_bytes: int | None = None
     readable_results: bool | None = None
+    may_be_void: bool | None = field(default=None, compare=False)  # it goes with `results`
 
 
 @dataclass(frozen=True)
@@ -209,6 +210,7 @@ class _FunctionTable(StrictTable, frozen=True):
     def rule(self) -> FunctionRule:
         settings = msgspec.structs.asdict(self)
         settings["match"] = (self.match,) if isinstance(self.match, str) else self.match
+        settings["may_be_void"] = None if self.returns is None else self.returns == "scalar"
         settings["results"] = RETURNS.get(settings.pop("returns"))
         return FunctionRule(**settings)
 

@@ -1,6 +1,7 @@
 """What a declaration says about how a function is called."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal
 
 from zeroize_patches.x86_64.abi import Results
@@ -27,6 +28,8 @@ class Prototype:
     parameters: tuple[Parameter, ...] = ()
     exact: bool = True  # False when `results` is a safe superset, so that a kept register may hold a leftover
     gives_results: bool = True  # False for a rule that is only about the arguments
+    may_be_void: bool = False  # rax is kept by a rule that is meant for any function without a float or a struct
+    if_microsoft: Results | None = None  # its results under `ms_abi`, where the declaration would not show that
 
 
 def widest(first: Results, second: Results) -> Results:
@@ -47,6 +50,9 @@ def widest(first: Results, second: Results) -> Results:
 def superset(first: Prototype, second: Prototype) -> Prototype:
     """A prototype that is safe for code that is called in both ways."""
     sizes = [size for size in (first.stack_bytes, second.stack_bytes) if size is not None]
+    under_microsoft = [each.if_microsoft for each in (first, second) if each.if_microsoft is not None]
+    if under_microsoft:
+        under_microsoft += [first.results, second.results]
     return Prototype(
         results=widest(first.results, second.results),
         stack_bytes=max(sizes) if len(sizes) == 2 else None,
@@ -55,4 +61,6 @@ def superset(first: Prototype, second: Prototype) -> Prototype:
         parameters=max(first.parameters, second.parameters, key=len),
         exact=first.exact and second.exact and first.results == second.results,
         gives_results=first.gives_results or second.gives_results,
+        may_be_void=first.may_be_void or second.may_be_void,
+        if_microsoft=reduce(widest, under_microsoft) if under_microsoft else None,
     )

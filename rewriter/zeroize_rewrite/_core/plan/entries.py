@@ -156,6 +156,9 @@ def _decide(
     if obstacle := _limit_obstacle(library, depths, address):
         return EntryPoint(address, names, "uncovered", str(obstacle[0]), obstacle[1])
 
+    if problem := results.obstacle(address):
+        return EntryPoint(address, names, "uncovered", str(problem), _WAIVE)
+
     passing, reserve = depths.passing[address], depths.reserves.functions[address]
     decision = results.decide(address, reach.uses_x87)
     if part := library.part:

@@ -61,6 +61,8 @@ class Plan:
     releases: ReleasePlan
     unwiped_waits: tuple[str, ...]  # why a call may keep its stack while it waits
     uncleared_calls: int  # that may lead outside the file with leftovers in registers
+    uncleaned: int  # functions that an exception leaves without a wipe
+    staying_callbacks: int  # calls that cannot leave a private stack
 
 
 def make_plan(library: AnalysedLibrary) -> Plan:
@@ -128,6 +130,8 @@ def make_plan(library: AnalysedLibrary) -> Plan:
             f"an exception does not wipe as it leaves {problem}: its unwind rules are unusual" for problem in problems
         )
         + describe_staying(inner.callbacks.staying),
+        uncleaned=len(problems),
+        staying_callbacks=len(inner.callbacks.staying),
         uncleared_calls=inner.uncleared_calls,
         unwiped_waits=tuple(unwiped_waits(library, protected)),
     )

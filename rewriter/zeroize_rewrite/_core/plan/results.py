@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from zeroize_analysis.facts import CallSite, Function
+from zeroize_analysis.facts import CallSite, Function, Problem
 from zeroize_analysis.program.graph import callees_first
 from zeroize_analysis.program.liveness import Expected
 from zeroize_analysis.program.results import WHOLE_XMM1, ResultAnalysis
@@ -50,6 +50,18 @@ class ResultPlanner:
         if self._contradicts(address, declared.results):
             return inferred
         return self._as_declared(address, inferred, declared)
+
+    def obstacle(self, address: int) -> Problem | None:
+        """Why a trampoline would clear a part of its result."""
+        prototype = self._library.prototype(address)
+        is_open = prototype is None or (not prototype.exact and prototype.results.xmm0 == ANYTHING.xmm0)
+        computed = self._library.program.functions[address].register_effects.computed
+        if not (is_open and computed & IN_XMM1 and self._is_from_clang):
+            return None
+        is_declared_wide = prototype is not None and prototype.results != ANYTHING
+        if self._code.may_return_in_pieces(address, is_declared_wide):
+            return Problem("it keeps to another calling convention: it returns a vector in pieces", address)
+        return None
 
     def _by_the_psabi(self, address: int, uses_x87: bool) -> Prototype:
         effects, most = self._library.program.functions[address].register_effects, BY_THE_PSABI
@@ -123,8 +135,12 @@ def _in_eightbytes(results: Results) -> Results:
 
 def decide_results(function: Function, uses_x87: bool, prototype: Prototype | None) -> ResultDecision:
     effects = function.register_effects
-    is_declared = bool(prototype and prototype.parameters)  # a header or DWARF, which give only psABI functions
-    microsoft = not is_declared and {"rsi", "rdi"} <= function.preserved and function.saves_xmm6_to_15
+    microsoft = {"rsi", "rdi"} <= function.preserved and function.saves_xmm6_to_15
+    if microsoft and prototype and prototype.if_microsoft is not None:
+        is_exact = prototype.exact and prototype.if_microsoft == prototype.results
+        prototype = replace(prototype, results=prototype.if_microsoft, exact=is_exact)
+    elif prototype and prototype.parameters:  # a header or DWARF, which otherwise give only psABI functions
+        microsoft = False
     kept = ["xmm6-xmm15"] if microsoft and effects.computed & IN_XMM6_TO_15 else []
     if prototype and prototype.exact:
         results = prototype.results
@@ -143,6 +159,7 @@ def decide_results(function: Function, uses_x87: bool, prototype: Prototype | No
 def with_known_callers(additions: Additions, library: AnalysedLibrary, keeps_any: bool) -> Additions:
     """The copy must be able to look for those callers as it loads."""
     image, callers = library.image, library.known_callers
+    keeps_any |= bool(library.options.returns)  # rax, after a void function
     is_wanted = callers and keeps_any and not library.part and set(ALL_PARTS) <= set(library.options.clear)
     if not is_wanted or not can_import(image) or not can_hook(image, LOAD):
         return additions
