@@ -16,6 +16,7 @@ WipeStrategy = Literal["auto", "unrolled", "loop", "loop-fenced"]  # of the stor
 Keys = Literal["use", "require", "off"]
 # A call or a jump through a pointer, a call to an import that may wait, or a call to any other function.
 CallerStackKind = Literal["call", "jump", "wait", "import"]
+WaitTest = Literal["empty", "command waits", "mutex", "musl mutex", "writer", "holder", "musl holder"]
 Part = Literal["stack", "general", "vector", "flags"]
 ALL_PARTS: tuple[Part, ...] = ("stack", "general", "vector", "flags")
 UPPER_XMM0 = "upper xmm0"  # among the names of registers to clear: all of it but the low 8 bytes
@@ -232,11 +233,20 @@ class Leaving(NamedTuple):
     """The wipe before a call to an import that may wait, or that does not come back."""
 
     arguments: int  # how many registers the import takes; the other scratch registers are cleared
-    ends_frames: bool = False  # it is a longjmp, so the frames that cannot be resumed are wiped too
-    reads_buffer: bool = False  # it takes one byte from the stream in rdi, and waits only if that has none
+    is_longjmp: bool = False
+    ends_frames: bool = False  # the frames that cannot be resumed after it are wiped too
+    only_if: WaitTest | None = None  # the import waits only if its arguments show this
     # The call is to a function that waits, whose frame would take in old bytes. Only r10 is cleared.
     is_early: bool = False
     is_by_pointer: bool = False  # the import's address is in r11
+
+
+class BeforeCallback(NamedTuple):
+    """What a call or a jump through a pointer does first, if that leads outside the file and its group."""
+
+    clears: tuple[str, ...]
+    wipes: bool
+    allowance: int = 0  # for the callback, if that is more than the function has reserved
 
 
 class FrameRow(NamedTuple):
@@ -245,12 +255,13 @@ class FrameRow(NamedTuple):
     depth: int = 0  # that no tracked frame answers for
     is_below_rsp: bool = False  # or else that depth counts from the caller's rsp
     may_resume: bool = False  # the function saves its place, as with setjmp
+    may_suspend: bool = False  # it has just done so, and may leave a coroutine behind by a longjmp under this call
     is_lost: bool = False  # its use of the stack is unknown, so no walk goes past it
 
 
 class FrameTable(NamedTuple):
     base: int  # the file's lowest address
-    rows: tuple[tuple[int, FrameRow], ...]  # by the start of a function's unwind record
+    rows: tuple[tuple[int, FrameRow], ...]  # by the start of a function's unwind record, or the last byte of a call
     # In place of those and of the unwind tables, if it is short: each call on the way to a wait, by return address.
     calls: "tuple[tuple[int, FrameLayout, FrameRow], ...] | None"
     fixed_frames: tuple[int, ...]  # the entry points with such a frame that may wait or leave
@@ -304,7 +315,7 @@ class PointerJump(NamedTuple):
     jump: Jump | None
     caller_stack_call: CallerStackCall | None = None
     cold_parts: tuple[tuple[int, int], ...] = ()  # a jump into one of these stays in the function too
-    clears: tuple[str, ...] = ()  # these registers, if the jump leaves the file
+    before: BeforeCallback | None = None
 
 
 class FrameLayout(NamedTuple):
@@ -368,8 +379,8 @@ class CallbackSite(NamedTuple):
 
     instructions: tuple[Moved, ...]
     call: CallerStackCall | None
-    clears: tuple[str, ...] = ()  # without `call`: these registers, if the call leaves the file
-    leaving: Leaving | None = None  # or else this wipe
+    before: BeforeCallback | None = None  # without `call`
+    leaving: Leaving | None = None  # or else this wipe, for a pointer that surely leads to an import
 
     @property
     def start(self) -> int:
@@ -450,6 +461,7 @@ class Additions:
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     known_callers: KnownCallers | None = None
     frame_table: FrameTable | None = None  # for a file that may wait or leave, or whose group may
+    quick_imports: tuple[str, ...] = ()  # a pointer that leads to one of these needs no wipe
 
     @property
     def entry_patches(self) -> tuple[EntryPatch, ...]:
@@ -462,6 +474,15 @@ class Additions:
     @property
     def leavings(self) -> set[Leaving]:
         return set(filter(None, [*(s.leaving for s in self.stubs), *(site.leaving for site in self.callback_sites)]))
+
+    @property
+    def before_callbacks(self) -> set[BeforeCallback]:
+        at_calls, at_jumps = (site.before for site in self.callback_sites), (jump.before for jump in self.pointer_jumps)
+        return set(filter(None, [*at_calls, *at_jumps]))
+
+    @property
+    def walks_frames(self) -> bool:
+        return bool(self.leavings) or any(each.wipes for each in self.before_callbacks)
 
     @property
     def pointer_jumps(self) -> list[PointerJump]:

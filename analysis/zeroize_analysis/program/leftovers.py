@@ -5,6 +5,7 @@ landing pad, cannot make an argument of a register that the other paths leave to
 """
 
 import re
+from collections.abc import Callable, Mapping
 from functools import cache, reduce
 from operator import or_
 from typing import NamedTuple
@@ -24,6 +25,7 @@ _BEYOND_RESULTS = (VECTORS | AVX512_ONLY) & ~RESULTS
 _PRESERVING = re.compile(r"mcount|fentry|probestack|chkstk|morestack|" + libc.TLS_DESCRIPTOR)
 _COPYING = re.compile(r"_*mem(p?cpy|move)")
 _UPPER_XMM0 = 1 << len(BITS)  # all of it but the low 8 bytes
+_BEYOND_ARGUMENTS = bits(*(f"xmm{number}" for number in range(8, 16)))
 _LOOKAHEAD = 12  # instructions after a call, for one that reads its result
 _MOST_NESTED = 3  # what deeper callees write is taken to be unchanged, which keeps a register
 
@@ -32,23 +34,34 @@ class Leftovers(NamedTuple):
     """As the bits of `usage.BITS`."""
 
     needed: int  # may hold an argument, or a value that the function keeps across the call
-    left: int  # may have been written by a callee
+    results: int  # may hold a callee's result, which may be passed on
+    left: int  # may have been written by a callee, or hold what the function itself is done with
+    computed: int  # the results that a callee in the file is seen to write, and that no declaration settles
     has_vector_data: bool  # a callee has computed or copied in more vector registers than a result takes
 
     @property
     def free(self) -> int:
         """Those of the general and SSE registers that may be cleared."""
-        return (self.left | ARGUMENTS | BITS["r11"]) & ~self.needed & _SCRATCH
+        return (self.left | ARGUMENTS | BITS["r11"]) & ~(self.needed | self.results) & _SCRATCH
+
+    @property
+    def has_free_data(self) -> bool:
+        return bool(self.left & self.free)
+
+    @property
+    def doubtful(self) -> int:
+        """Those that must be kept, though they may hold only what a callee left."""
+        return self.computed & self.results & ~self.needed & _SCRATCH
 
     @property
     def is_xmm0_scalar(self) -> bool:
         """Whether xmm0 is needed, but no more than its low 8 bytes."""
-        return self.needed & (BITS["xmm0"] | _UPPER_XMM0) == BITS["xmm0"]
+        return (self.needed | self.results) & (BITS["xmm0"] | _UPPER_XMM0) == BITS["xmm0"]
 
 
 class LeftoverAnalysis:
-    def __init__(self, image: Image, program: Program) -> None:
-        self._image, self._functions = image, program.functions
+    def __init__(self, image: Image, program: Program, declared_results: Callable[[int], int]) -> None:
+        self._image, self._functions, self._declared = image, program.functions, cache(declared_results)
         self._own_writes, self._writes = cache(self._find_own_writes), cache(self._find_writes)
 
     def at_calls(self, function: Function) -> dict[int, Leftovers]:
@@ -56,11 +69,11 @@ class LeftoverAnalysis:
         if function.lost or function.foreign_convention or function.saves_scratch:
             return {}
         calls, states = {call.address: call for call in function.calls}, dict[int, Leftovers]()
-        pending = [(function.address, Leftovers(ARGUMENTS | _UPPER_XMM0 | _bits_of(function.inputs), 0, False))]
+        pending = [(function.address, Leftovers(ARGUMENTS | _UPPER_XMM0 | _bits_of(function.inputs), 0, 0, 0, False))]
         while pending:
             address, state = pending.pop()
             if old := states.get(address):
-                state = Leftovers(old.needed | state.needed, old.left | state.left, old[2] or state[2])
+                state = Leftovers(*map(or_, old, state))
                 if state == old:
                     continue
             states[address] = state
@@ -71,12 +84,42 @@ class LeftoverAnalysis:
                 state = state._replace(needed=state.needed | _with_upper(changes))
             pending += [(place, state) for place in following]
         reached = ((call, states[site]) for site, call in calls.items() if site in states)
-        return {call.address: state._replace(needed=state.needed | self._also_read(call)) for call, state in reached}
+        return {call.address: self._at_call(call, state, calls) for call, state in reached}
+
+    def _at_call(self, call: CallSite, state: Leftovers, calls: Mapping[int, CallSite]) -> Leftovers:
+        state = state._replace(needed=state.needed | self._also_read(call))
+        if call.route != "pointer":
+            return state
+        if not (state.needed | state.results) & bits("rsi", "rcx"):  # no third argument comes without a second
+            state = state._replace(results=state.results & ~BITS["rdx"])
+        own = 0 if call.is_tail or not call.returns else state.needed & _BEYOND_ARGUMENTS
+        done = own & ~self._read_from(call.address + call.size, own, calls) if own else 0
+        return state._replace(
+            needed=state.needed & ~done, left=state.left | done, has_vector_data=state.has_vector_data or bool(done)
+        )
+
+    def _read_from(self, start: int, registers: int, calls: Mapping[int, CallSite]) -> int:
+        """Those that may be read before they are set. A callee of the Microsoft convention would keep them."""
+        read, seen, pending = 0, dict[int, int](), [(start, registers)]
+        while pending:
+            address, unset = pending.pop()
+            if not (unset := unset & ~seen.get(address, 0) & ~read):
+                continue
+            seen[address] = seen.get(address, 0) | unset
+            instruction, call = decode_at(self._image, address), calls.get(address)
+            usage = usage_of(instruction)
+            is_unfollowed = instruction.flow_control == FlowControl.INDIRECT_BRANCH
+            read |= unset if is_unfollowed else unset & (usage.needs | usage.may_need)
+            read |= unset & self._also_read(call) if call else 0
+            pending += [(place, unset & ~usage.replaces) for place in self._step(address, call)[1]]
+        return read
 
     def _also_read(self, call: CallSite) -> int:
-        """A result in rax is never passed on as an argument, but a jump may go by it."""
+        """A jump goes by a register, which a retpoline does not show. A call's target is taken before any clearing."""
         if call.route == "pointer":
-            return BITS["rax"] if call.is_tail else 0
+            instruction = decode_at(self._image, call.address)
+            is_plain = instruction.flow_control == FlowControl.INDIRECT_BRANCH
+            return 0 if not call.is_tail else usage_of(instruction).needs if is_plain else bits("rax", "rdx")
         callees = [self._functions[address] for address in call.functions]
         return _with_upper(_SCRATCH) if any(each.foreign_convention or each.inputs for each in callees) else 0
 
@@ -103,8 +146,17 @@ class LeftoverAnalysis:
         # gcc keeps a value in a register that it knows the callee to leave alone.
         lost = written if call.route == "direct" or _is_plain(call) else _SCRATCH & ~_MICROSOFT_SAVED | written
         has_vector_data = bool(written & _BEYOND_RESULTS) and (not call.imports or _is_copy(call))
-        needed = state.needed & ~_with_upper(lost) | self._results(call, lost) & ~BITS["rax"]
-        return Leftovers(needed, state.left | lost, state.has_vector_data or has_vector_data)
+        kept, results = ~_with_upper(lost), self._results(call, lost) & ~BITS["rax"]
+        is_settled = call.route != "pointer" and len(callees) == 1 and self._declared(callees[0].address) != RESULTS
+        if is_settled:
+            results &= _with_upper(self._declared(callees[0].address))
+        return Leftovers(
+            state.needed & kept,
+            state.results & kept | results,
+            state.left | lost,
+            state.computed & kept | (0 if is_settled else written & results),
+            state.has_vector_data or has_vector_data,
+        )
 
     def _results(self, call: CallSite, lost: int) -> int:
         """A result has two eightbytes at most. If one is in rax, the other is in rdx or in the low half of xmm0."""

@@ -25,6 +25,7 @@ from .isolation import parts as isolation_parts
 from .relocation import pointer_label
 from .system import saving
 from .wiping import (
+    before_callbacks,
     callers,
     detours,
     exceptions,
@@ -61,6 +62,7 @@ def assemble(additions: Additions) -> Assembly:
         *_shared(additions),
         *options,
         leftovers.routines(additions),
+        before_callbacks.routines(additions),
         *_in_order(additions),
     ):
         assembly.add(source)
@@ -96,6 +98,7 @@ def imports(additions: Additions) -> list[str]:
         names.append(group.anchor)
     if additions.settings.may_rely_on_run:
         names.append(RUN_WIPES)
+    names += additions.quick_imports
     if additions.known_callers:
         names += known_callers.IMPORTS
     return list(dict.fromkeys(names))

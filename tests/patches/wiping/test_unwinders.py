@@ -113,7 +113,7 @@ def test_a_private_copy_of_llvms_unwinder_is_named(folders, tmp_path):
     """Debian has no static one to link, so the library only takes a message from the shared one."""
     message = re.search(rb"libunwind: [ -!#-\[]+", locate("libunwind.so.1").read_bytes())[0].decode()
     report = rewrite(library(tmp_path, "cipher", f'{SOURCE} const char message[] = "{message}";'), dry_run=True)
-    assert any("LLVM's unwinder" in text for text in report.weakened)
+    assert any("LLVM's or libunwind's unwinder" in text for text in report.weakened)
     assert not rewrite(folders[0] / "libcipher.so", dry_run=True).weakened
 
 

@@ -16,5 +16,8 @@ struct used_stack {
 // Of the call that is running at `place`.
 struct used_stack stack_of_call(const struct place *place);
 
-// The same before a longjmp to `buffer`. Moves `place` up past the frames that end with it, and counts them out.
+// The same before a longjmp to `buffer`, which may leave a coroutine behind.
+struct used_stack stack_before_longjmp(const struct place *place, const uintptr_t *buffer);
+
+// The same, and it moves `place` up past the frames that end with it, and counts them out.
 struct used_stack leave_frames(struct place *place, const uintptr_t *buffer);

@@ -9,7 +9,7 @@
 enum { SET_BITS = 7, WAYS = 4 };
 static const uint32_t SPREAD = 0x9E3779B9; // 2**32 over the golden ratio
 
-// The facts of a function, by its first address, or of a fixed frame, by the last byte of its call.
+// The facts of a function, by its first address, or of one call, by its last byte.
 struct row {
     uint32_t address, facts;
 };

@@ -13,7 +13,7 @@ struct frame_table {
 enum { BY_RBP = 1, IS_FIXED_FRAME = 2, HAS_FACTS = 4, RBP_DEPTH = 0xF8, OFFSET_SHIFT = 8 };
 enum { RBP_FRAME = 16 << OFFSET_SHIFT | 16 | BY_RBP };
 // The flags of a frame's facts. Above them is the depth that no tracked frame answers for.
-enum { BELOW_RSP = 1, MAY_RESUME = 2, IS_LOST = 4, DEPTH_SHIFT = 3 };
+enum { BELOW_RSP = 1, MAY_RESUME = 2, IS_LOST = 4, MAY_SUSPEND = 8, DEPTH_SHIFT = 4 };
 
 // With an offset of zero there is no way up.
 struct step {

@@ -33,7 +33,7 @@ from zeroize_patches.x86_64.domains import (
 from zeroize_patches.x86_64.processor import AVX
 from zeroize_patches.x86_64.relocation import relocated
 from zeroize_patches.x86_64.system import die, saving
-from zeroize_patches.x86_64.wiping import leaving, leftovers
+from zeroize_patches.x86_64.wiping import before_callbacks, leaving, leftovers
 from zeroize_patches.x86_64.wiping.frames import FRAME
 from zeroize_patches.x86_64.wiping.inner_frames import copy_area, copy_arguments
 
@@ -73,12 +73,18 @@ def site(spec: CallbackSite) -> str:
     if any(map(_moves_rsp, lines)):
         prologue += "\n.outermost"
         back = returning_to(spec.end)
+    elif not taken and not any("sp" in moved.operands for moved in spec.instructions):
+        prologue, back = f"{name}:", ""
     if spec.call:
         onward = label(spec.call)
+    elif spec.leaving:
+        onward = leaving.pointer_label(spec.leaving)
     else:
-        onward = leaving.pointer_label(spec.leaving) if spec.leaving else leftovers.callback_label(spec.clears)
+        assert spec.before is not None
+        onward = before_callbacks.call_label(spec.before)
     ending = [f"mov r11, {operand(spec.instructions[-1])}", back, f"jmp @{onward}"]
-    return "\n".join([prologue, *body, *ending, ".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"])
+    rest = [".outermost", *taken, ".cfa rsp, 8\n.saved rip, -8"] if back else []
+    return "\n".join([prologue, *body, *ending, *rest])
 
 
 def _moves_rsp(moved: Moved) -> bool:

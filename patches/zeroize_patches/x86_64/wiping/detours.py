@@ -19,7 +19,7 @@ from zeroize_patches.x86_64 import caller_stack
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.relocation import relocated
 
-from . import callers, inner_frames, leftovers
+from . import before_callbacks, callers, inner_frames
 from .frames import FRAME
 from .marks import with_size
 from .registers import finish_label, trim_integers
@@ -56,7 +56,6 @@ def detour(spec: Detour, settings: Settings, has_bare_targets: bool, first: Mapp
             case Exit() as exit:
                 lines.append(_return(name, exit, settings))
             case PointerJump() as jump:
-                lines.append(_clear_if_leaving(name, jump))
                 lines.append(_pointer_jump(name, step, jump, settings, has_bare_targets))
             case CallerStackCall() as call:
                 lines.append(_pointer_call(name, step, call))
@@ -140,15 +139,9 @@ def _return(name: str, action: Exit, settings: Settings) -> str:
     """
 
 
-def _clear_if_leaving(name: str, action: PointerJump) -> str:
-    if not action.clears:
-        return ""
-    stays = _if_between(f"{name}.clear", action.target, caller_stack.FILE_START, "image_end", f"jmp @{name}.cleared")
-    return f"{stays}\n{leftovers.clearing(action.clears)}\n{name}.cleared:"
-
-
 def _pointer_jump(name: str, step: DetourStep, action: PointerJump, settings: Settings, has_bare_targets: bool) -> str:
-    hand_over = inner_frames.before_jump(_from_below(action.target, RED_ZONE))
+    target = _from_below(action.target, RED_ZONE)
+    hand_over = before_callbacks.before_jump(name, action.before, target) + inner_frames.before_jump(target)
     if action.caller_stack_call:
         hand_over += _if_between(
             f"{name}.out", action.target, caller_stack.FILE_START, "image_end", f"jmp @{name}.copy"

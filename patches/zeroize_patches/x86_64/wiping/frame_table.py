@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from zeroize_patches.specs import FrameLayout, FrameRow, FrameTable
 
 _BY_RBP, _IS_FIXED_FRAME, _RBP_DEPTH, _OFFSET_SHIFT = 1, 2, 0xF8, 8
-_DEPTH_SHIFT = 3
+_DEPTH_SHIFT = 4
 _ADDRESS_BITS = 22
 _LARGEST_OFFSET = (1 << 32 - _OFFSET_SHIFT) - 1
 # A listed call takes a row of 4 bytes or two, and the reader of unwind tables takes 2.5 KB. An index has 9 bits.
@@ -54,7 +54,7 @@ def _by_call(spec: FrameTable, fixed: Sequence[tuple[str, int]]) -> Iterable[str
 
 
 def _facts(row: FrameRow) -> int:
-    return row.depth << _DEPTH_SHIFT | row.is_lost << 2 | row.may_resume << 1 | row.is_below_rsp
+    return row.depth << _DEPTH_SHIFT | row.may_suspend << 3 | row.is_lost << 2 | row.may_resume << 1 | row.is_below_rsp
 
 
 def _word(value: int) -> str:

@@ -4,6 +4,7 @@
     rbp        the caller's rbp
     rbp - 8    FLOOR      the call will wipe down to here, or to the floor in its hints if that is lower
     rbp - 16   STAMP      the trail's clock at the start. A guest sets the top bit too.
+    rbp - 24   SUSPENDS   rbp inverted, once a coroutine of the call may live below; else whatever was there
     rbp - 48   FORWARDS   for a forwarding frame, one more than the bytes of arguments that it copied; else zero
 
 Only code that runs in the frame's own call writes to it.
@@ -16,7 +17,7 @@ from zeroize_patches.x86_64.system import saving
 from .hints import GRANULE, count, index, table
 
 FRAME = ".cfa rbp, 16\n.saved rbp, -16"
-FLOOR, STAMP, FORWARDS = 8, 16, 48
+FLOOR, STAMP, SUSPENDS, FORWARDS = 8, 16, 24, 48
 SIZE = 48  # with the return address and rbp, a multiple of what an argument may need for its alignment
 GUEST_BIT, _NEVER_BIT = 63, 62  # with the second, no trail is newer than the call
 _SPREAD = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio

@@ -3,7 +3,7 @@
 No hint is believed here. runtime/leaving walks the running call's own frames, and each of those tells its floor.
 """
 
-from zeroize_patches.specs import Additions, Leaving, Settings
+from zeroize_patches.specs import Additions, Leaving, Settings, WaitTest
 from zeroize_patches.x86_64.abi import ARGUMENTS, PAGE
 from zeroize_patches.x86_64.memory import HAS_COROUTINES_AT
 from zeroize_patches.x86_64.processor import AVX
@@ -16,23 +16,41 @@ from .marks import raise_words
 from .registers import clear_x87
 
 # What the wipe itself takes below the library's rsp. runtime/leaving/open_call.c counts on 640 below its argument.
-OWN_STACK = 736
-_KEPT = (*ARGUMENTS, "rax", "r11")
+OWN_STACK = 744
+_PLAIN = "stack_of_call"
+_KEPT = (*ARGUMENTS, "rax", "r10", "r11")
 _BELOW_SAVED = 4  # words that `erase` and its caller push
-# A stream's next byte and the end of its buffer, in the FILE of glibc and of musl.
-_NEXT_BYTE, _BUFFER_END = 8, 16
+# Each jumps to `{go}` if the call will not wait. They read the FILE and the locks of glibc and of musl.
+_UNLESS_IT_WAITS: dict[WaitTest, str] = {
+    "empty": "mov rax, qword ptr [rdi + 8]\ncmp rax, qword ptr [rdi + 16]\njb @{go}",  # the next byte, and the end
+    "command waits": "cmp esi, 7\nje @{go}.waits\ncmp esi, 38\njne @{go}\n{go}.waits:",  # F_SETLKW, F_OFD_SETLKW
+    "mutex": "cmp dword ptr [rdi], 0\nje @{go}",
+    "musl mutex": "cmp dword ptr [rdi + 4], 0\nje @{go}",
+    "writer": "test dword ptr [rdi], 0x40000002\nje @{go}",  # a bit of musl's, and one of glibc's
+    "holder": "cmp dword ptr [rdi], 1\njbe @{go}",  # the low bit only tells who had it last
+    "musl holder": "cmp dword ptr [rdi], 0\nje @{go}",
+}
+
+
+def _finder(spec: Leaving) -> str:
+    """The function of the C that finds what to wipe."""
+    return "leave_frames" if spec.ends_frames else "stack_before_longjmp" if spec.is_longjmp else _PLAIN
 
 
 def _label(spec: Leaving) -> str:
+    return f"before_{_finder(spec)}_{spec.arguments}{'_by_pointer' if spec.is_by_pointer else ''}"
+
+
+def _wiping(name: str, spec: Leaving) -> str:
     if spec.is_early:
-        return _wipe_label(ends_frames=False)
-    kind = "longjmp" if spec.ends_frames else "getc" if spec.reads_buffer else "leaving"
-    return f"before_{kind}_{spec.arguments}{'_by_pointer' if spec.is_by_pointer else ''}"
+        return f"xor r10d, r10d\ncall @{wipe_label()}"
+    test = _UNLESS_IT_WAITS[spec.only_if].format(go=f"{name}.goes_on") if spec.only_if else ""
+    return f"{test}\ncall @{_label(spec)}\n{name}.goes_on:"
 
 
-def before_mark(spec: Leaving | None) -> str:
+def before_mark(name: str, spec: Leaving | None) -> str:
     """A mark may make an inner frame, which would take in old bytes."""
-    return f"call @{_label(spec)}" if spec and not spec.ends_frames else ""
+    return _wiping(name, spec) if spec and not spec.ends_frames else ""
 
 
 def after_mark(spec: Leaving | None) -> str:
@@ -42,78 +60,75 @@ def after_mark(spec: Leaving | None) -> str:
 
 def pointer_label(spec: Leaving) -> str:
     """Wipes, and jumps on to the import in r11."""
-    return f"{_label(spec)}_and_on"
+    return f"{_label(spec)}_{(spec.only_if or 'always').replace(' ', '_')}_and_on"
 
 
 def routines(additions: Additions) -> str:
-    specs, settings = sorted(additions.leavings), additions.settings
-    if not specs or additions.frame_table is None:
-        return ""
-    wipes = (_wipe(ends_frames) for ends_frames in sorted({spec.ends_frames for spec in specs}))
-    helpers = _clear_every_vector(settings), _erase_below(settings), _for_the_walk(settings)
-    clearings = (_clearing(spec, settings) for spec in specs if not spec.is_early)
-    steps = f".routine find_step\njmp @{'listed' if additions.frame_table.calls is not None else 'parsed'}_step"
-    return "\n".join([*clearings, *wipes, *helpers, steps, ".embed leaving"])
+    specs, settings = sorted(additions.leavings, key=repr), additions.settings
+    if not additions.walks_frames or additions.frame_table is None:
+        return _clear_rare(settings) if additions.before_callbacks else ""
+    at_imports = {_label(spec): spec for spec in specs if not spec.is_early}
+    lines = [_clearing(name, spec, settings) for name, spec in at_imports.items()]
+    by_pointer = {pointer_label(spec): spec for spec in specs if spec.is_by_pointer}
+    lines += [f".routine {name}\n{_wiping(name, spec)}\n{JUMP_TO_R11}" for name, spec in by_pointer.items()]
+    finders = {*map(_finder, specs), *(_PLAIN for each in additions.before_callbacks if each.wipes)}
+    lines += [*map(_wipe, sorted(finders)), _clear_every_vector(settings) if at_imports else "", _clear_rare(settings)]
+    lines += [_erase_below(settings), _floor_of_frame(settings), _for_longjmp() if finders - {_PLAIN} else ""]
+    steps = f".routine find_step\njmp @{'parsed' if additions.frame_table.calls is None else 'listed'}_step"
+    return "\n".join([*lines, steps, ".embed leaving"])
 
 
-def _wipe_label(ends_frames: bool) -> str:
-    return "wipe_left_frames" if ends_frames else "wipe_dead_stack"
+def wipe_label(finder: str = _PLAIN) -> str:
+    return f"wipe_{finder}"
 
 
-def _clearing(spec: Leaving, settings: Settings) -> str:
-    name, unused = _label(spec), ["rax", *ARGUMENTS[spec.arguments :], "r10"]
+def _clearing(name: str, spec: Leaving, settings: Settings) -> str:
+    unused = ["rax", *ARGUMENTS[spec.arguments :], "r10"]
     if not spec.is_by_pointer:
         unused.append("r11")
     if spec.ends_frames:  # longjmp loads these too. The walk needs rbp.
         unused += ["rbx", "r12", "r13", "r14", "r15"]
-    buffered = f"""
-        mov rax, qword ptr [rdi + {_NEXT_BYTE}]
-        cmp rax, qword ptr [rdi + {_BUFFER_END}]
-        jae @{name}.empty
-        ret
-    {name}.empty:
-    """
-    by_pointer = f".routine {pointer_label(spec)}\ncall @{name}\n{JUMP_TO_R11}"
     general = "\n".join(f"xor {each}, {each}" for each in unused) if "general" in settings.clear else ""
     return f"""
     .routine {name}
-        {buffered if spec.reads_buffer else ""}
         {general}
         call @clear_every_vector
-        jmp @{_wipe_label(spec.ends_frames)}
-    {by_pointer if spec.is_by_pointer else ""}
+        jmp @{wipe_label(_finder(spec))}
+    """
+
+
+def _clear_rare(settings: Settings) -> str:
+    """Clears the registers that hold nothing at any call, in any convention."""
+    apx = "cmp byte ptr [rip + @has_apx], 0\nje @clear_rare.no_apx\ncall @clear_apx\nclear_rare.no_apx:"
+    vectors = f"{clear_x87()}\ncmp dword ptr [rip + @level], {AVX}\nja @clear_high"
+    return f"""
+    .routine clear_rare
+        cmp dword ptr [rip + @level], 0
+        jne @clear_rare.known
+        call @detect
+    clear_rare.known:
+        {apx if "general" in settings.clear else ""}
+        {vectors if "vector" in settings.clear else ""}
+        ret
     """
 
 
 def _clear_every_vector(settings: Settings) -> str:
-    clears = "vector" in settings.clear
-    apx = "cmp byte ptr [rip + @has_apx], 0\nje @clear_every_vector.no_apx\ncall @clear_apx\nclear_every_vector.no_apx:"
     with_sse = "\n".join(f"xorps xmm{n}, xmm{n}" for n in range(16))
     vectors = f"""
-        {clear_x87()}
         cmp dword ptr [rip + @level], {AVX}
         jb @clear_every_vector.sse
         vzeroall
-        ja @clear_high
         ret
     clear_every_vector.sse:
         {with_sse}
     """
-    return f"""
-    .routine clear_every_vector
-        cmp dword ptr [rip + @level], 0
-        jne @clear_every_vector.known
-        call @detect
-    clear_every_vector.known:
-        {apx if "general" in settings.clear else ""}
-        {vectors if clears else ""}
-        ret
-    """
+    return f".routine clear_every_vector\ncall @clear_rare\n{vectors if 'vector' in settings.clear else ''}\nret"
 
 
-def _wipe(ends_frames: bool) -> str:
+def _wipe(finder: str) -> str:
     """The stub's return address is at rsp, and the library's above that."""
-    name, (push, pop) = _wipe_label(ends_frames), saving(*_KEPT)
+    name, (push, pop) = wipe_label(finder), saving(*_KEPT)
     depth = 8 + 8 * len(_KEPT)
     raising = f"""
         pop rdx
@@ -124,7 +139,7 @@ def _wipe(ends_frames: bool) -> str:
         {raise_words(name, len(_KEPT) + 1)}
         .saved rip, -8
     """
-    zeros = (f"mov qword ptr [rsp - {8 * n}], r10" for n in range(1, len(_KEPT) + _BELOW_SAVED + 1))
+    zeros = (f"and qword ptr [rsp - {8 * n}], 0" for n in range(1, len(_KEPT) + _BELOW_SAVED + 1))
     newline = "\n"
     return f"""
     .routine {name}
@@ -136,14 +151,13 @@ def _wipe(ends_frames: bool) -> str:
         .cfa rsp, {depth + 16}
         mov rsi, rdi
         mov rdi, rsp
-        call @{"leave_frames" if ends_frames else "stack_of_call"}
+        call @{finder}
         mov r11, rax
         mov rsi, rdx
-        {raising if ends_frames else "add rsp, 16"}
+        {raising if finder == "leave_frames" else "add rsp, 16"}
         .cfa rsp, {depth}
         call @erase_below
         {pop}
-        xor r10d, r10d
         {newline.join(zeros)}
         ret
     """
@@ -205,14 +219,35 @@ def _erase_below(settings: Settings) -> str:
     """
 
 
-def _for_the_walk(settings: Settings) -> str:
-    """What the C calls. `floor_of_frame` finds what `release` would, and leaves the call counted."""
+def _floor_of_frame(settings: Settings) -> str:
+    """What the C calls. It finds the floor that `release` would, and leaves the call counted.
+
+    A coroutine's walk passes frames that have been written over since it started, and so may come with a wrong rbp.
+    """
     return f"""
+    .routine coroutines
+        .clobbers rax
+        {table("rax", settings)}
+        sub rax, {-HAS_COROUTINES_AT}
+        ret
+
     .routine floor_of_frame
         .clobbers caller_saved
+        {table("r8", settings)}
+        cmp byte ptr [r8 - {-HAS_COROUTINES_AT}], 0
+        je @floor_of_frame.believed
+        sub rsi, rdi
+        cmp rsi, {-frames.SIZE}
+        jne @floor_of_frame.none
+        lea rax, [rdi + 1]
+        add rax, qword ptr [rdi - {frames.SUSPENDS}]
+        jne @floor_of_frame.believed
+    floor_of_frame.none:
+        xor eax, eax
+        ret
+    floor_of_frame.believed:
         mov r11, qword ptr [rdi - {frames.FLOOR}]
         mov r10, qword ptr [rdi - {frames.STAMP}]
-        {table("r8", settings)}
         btr r10, {frames.GUEST_BIT}
         jb @floor_of_frame.trail
     floor_of_frame.granule:
@@ -234,6 +269,17 @@ def _for_the_walk(settings: Settings) -> str:
         call @follow_trail
         mov rax, r11
         ret
+    """
+
+
+def _for_longjmp() -> str:
+    return f"""
+    .routine note_coroutine
+        .clobbers rax
+        mov rax, rdi
+        not rax
+        mov qword ptr [rdi - {frames.SUSPENDS}], rax
+        ret
 
     .routine count_frame_out
         push rbp
@@ -244,11 +290,5 @@ def _for_the_walk(settings: Settings) -> str:
         pop rbp
         .cfa rsp, 8
         .same rbp
-        ret
-
-    .routine has_coroutines_below
-        .clobbers rax
-        {table("rax", settings)}
-        sub rax, {-HAS_COROUTINES_AT}
         ret
     """

@@ -91,7 +91,7 @@ def stub(spec: Stub, expected: str | None, settings: Settings) -> str:
     name = stub_label(spec)
     deeper = spec.for_unbuffered
     look = f"test byte ptr [rdi], {_UNBUFFERED}\njne @{stub_label(deeper)}" if deeper else ""
-    first = f"{leftovers.clearing(spec.clears)}\n{leaving.before_mark(spec.leaving)}"
+    first = f"{leftovers.clearing(spec.clears, settings)}\n{leaving.before_mark(name, spec.leaving)}"
     return f"{name}:\n{look}\n{first}\n{_stub_body(name, spec, expected, settings)}"
 
 

@@ -1,9 +1,10 @@
 """Finds the limits of one rewrite that no other field of its report shows, each with a note that says where."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from zeroize_analysis.elf.unknowns import is_filter, unknown_parts
+from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.reach import CALLBACK
 from zeroize_analysis.program.results import ResultAnalysis
 from zeroize_analysis.program.unexplained import held_as_offsets
@@ -25,7 +26,7 @@ class Limit(NamedTuple):
 
 
 def find_limits(library: AnalysedLibrary, plan: Plan) -> list[Limit]:
-    finders = (_of_results, _of_the_analysis, _of_outside_code, _of_the_heap, _of_isolation)
+    finders = (_of_results, _of_the_analysis, _of_outside_code, _of_leaving, _of_the_heap, _of_isolation)
     return [limit for finder in finders for limit in finder(library, plan)]
 
 
@@ -38,6 +39,10 @@ def left_to_run(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
     # Those on an alternate stack, and those that AMX has made too long for the tripwire.
     if entries and plan.additions.settings.signals != "ignore":
         yield "some signals' frames"
+    if plan.lingering.unwiped:
+        yield "the stack below some callbacks that wait"
+    if plan.lingering.callbacks or any(each.is_longjmp and not each.ends_frames for each in plan.additions.leavings):
+        yield "the frames that some longjmps leave"
 
 
 def _of_results(library: AnalysedLibrary, plan: Plan) -> Iterator[Limit]:
@@ -75,11 +80,40 @@ def _of_outside_code(library: AnalysedLibrary, plan: Plan) -> Iterator[Limit]:
     if unmarkable := [at for at in escaping if plan.depths.reach[at].lost or at in program.pinned]:
         names = ", ".join(map(program.name, unmarkable))
         yield Limit(DEEP_POINTER, f"a call through a pointer may reach these, whose depth is not recorded: {names}")
-    if plan.uncleared_calls:
-        yield Limit("some callbacks get what an earlier call left in registers")
     if unlinked := sorted(filter(library.allowances.is_unexplained, _imports(library) & reserved.keys())):
         note = f"no library that it links defines {some(unlinked)}; see `allowances.imports` in a --policy"
         yield Limit(UNLINKED_IMPORT, note)
+
+
+def _of_leaving(library: AnalysedLibrary, plan: Plan) -> Iterator[Limit]:
+    if uncleared := plan.lingering.uncleared:
+        note = f"a callback may get what an earlier call left in registers: {_by_reason(uncleared)}"
+        yield Limit("some callbacks get what an earlier call left in registers", note)
+    if plan.suspensions:
+        yield Limit(
+            "a call that may have left a coroutine on its stack is not wiped while it waits",
+            f"a longjmp may leave a coroutine on the stack under {_calls_at(plan.suspensions)}",
+        )
+
+
+def notes_without_run(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
+    """Says where `left_to_run` applies."""
+    if plan.lingering.unwiped and not library.is_for_run:
+        yield f"nothing is wiped before some callbacks: {_by_reason(plan.lingering.unwiped)}"
+    if plan.lingering.callbacks and not library.is_for_run:
+        yield (
+            "the frames of an open call stay if a callback leaves it by longjmp, or by an exception under a private"
+            f" copy of LLVM's or libunwind's unwinder; one may run under {_calls_at(plan.lingering.callbacks)}"
+        )
+
+
+def _by_reason(problems: Sequence[Problem]) -> str:
+    reasons = dict.fromkeys(problem.reason for problem in problems)
+    return "; ".join(f"for {_calls_at([p.address for p in problems if p.reason == why])}, {why}" for why in reasons)
+
+
+def _calls_at(addresses: Sequence[int]) -> str:
+    return f"the {'call' if len(addresses) == 1 else 'calls'} at {some(map(hex, addresses))}"
 
 
 def _of_the_heap(library: AnalysedLibrary, plan: Plan) -> Iterator[Limit]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.unwinders import hides_unwinder
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_patches.specs import ALL_PARTS
 from zeroize_patches.x86_64 import release_wipes
@@ -35,7 +36,7 @@ from zeroize_rewrite._reports.text import printable_path
 from .boundary import boundary_notes, describe_boundary
 from .cross_check import describe_cross_check
 from .dependencies import deep_dependencies
-from .limits import find_limits, left_to_run
+from .limits import find_limits, left_to_run, notes_without_run
 from .outside import OutsideCode
 
 _FRAMES_PILE_UP = "The figures for extra stack count a recursion once. Each further level takes at least 64 bytes more."
@@ -88,6 +89,7 @@ def describe(
         *boundary_notes(library),
         *outside.advice(),
         *(limit.note for limit in limits if limit.note),
+        *notes_without_run(library, plan),
         *knowledge.notes,
         *library.allowances.notes,
         *library.program.notes,
@@ -220,19 +222,14 @@ def _protected_heap(plan: Plan) -> Iterator[str]:
         yield "a waived entry point does not open the key, and faults if it reaches a protected block"
 
 
-def _hides_llvms_unwinder(image: Image) -> bool:
-    """Each of its fatal messages starts with its name."""
-    return b"libunwind: " in image.data and all(symbol.name != "_Unwind_RaiseException" for symbol in image.symbols)
-
-
 def _weakened(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
     options, budget, reserves = library.options, library.budget, plan.depths.reserves
     yield from (f"--clear leaves {_PARTS[part]} as they are" for part in ALL_PARTS if part not in options.clear)
     yield from (f"a call keeps what it has used while it waits or leaves, since {why}" for why in plan.unwiped_waits)
     if options.signals == "ignore":
         yield "--signals ignore leaves a signal's copy of the registers on the stack"
-    if any(entry.unwinds for entry in plan.additions.trampolines) and _hides_llvms_unwinder(library.image):
-        yield "it has a private copy of LLVM's unwinder, and an exception that this throws passes without a wipe"
+    if any(entry.unwinds for entry in plan.additions.trampolines) and hides_unwinder(library.image):
+        yield "it has a private copy of LLVM's or libunwind's unwinder, under which an exception leaves frames unwiped"
     if budget.room is None:
         return
     limit = f"--extra-stack {options.extra_stack}"
@@ -265,7 +262,7 @@ def _assumptions(plan: Plan) -> list[str]:
         heap,
         "A call that code outside the file leaves by longjmp, and a signal taken on an alternate stack, are not wiped.",
         "A callback gets the registers that may hold an argument as they are; an earlier callee's result may be one.",
-        "A call is wiped before it waits only where the file itself calls the C library to wait.",
+        "A call wipes before a callback, and where the file itself calls the C library to wait.",
     ]
     is_tracked = any(plan.depths.reserves.functions[entry.address].is_tracked for entry in entries)
     if is_tracked and plan.additions.settings.distrusts_hints:
@@ -278,11 +275,6 @@ def _assumptions(plan: Plan) -> list[str]:
         found.append(
             f"{handing} entry points may end by jumping to code whose arguments are unknown. The stack is then wiped"
             " before the jump, and the registers that can hold arguments are left to that code."
-        )
-    if plan.uncleared_calls:
-        found.append(
-            f"{plan.uncleared_calls} calls may lead outside the file with what an earlier callee left in registers."
-            " A copy that such code saves below its allowance is not wiped."
         )
     if scalars := sum(1 for entry in entries if _is_taken_for_scalar(entry)):
         found.append(

@@ -160,6 +160,9 @@ class Knowledge:
             merged = merged and other and superset(merged, other)
         return merged
 
+    def debug_prototype(self, address: int) -> Prototype | None:
+        return self._dwarf.get(address)
+
     def installed_prototype(self, names: Sequence[str]) -> Prototype | None:
         """What the headers that came with the library say. They are read when first asked, which is seldom."""
         known = [each for name in names if (each := self.installed.get(name))]

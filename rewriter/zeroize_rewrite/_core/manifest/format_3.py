@@ -11,6 +11,7 @@ import msgspec
 from zeroize_patches.release_specs import NO_RELEASE_WIPES, ReleaseWipes
 from zeroize_patches.specs import (
     AfterCall,
+    BeforeCallback,
     CallbackSite,
     CallerStackCall,
     Cleanup,
@@ -196,7 +197,7 @@ class _DetourRecord(NamedTuple):
 class _CallbackRecord(NamedTuple):
     instructions: tuple[_MovedRecord, ...]
     call: CallerStackCall | None
-    clears: tuple[str, ...] = ()
+    before: BeforeCallback | None = None
     leaving: Leaving | None = None
 
     @classmethod

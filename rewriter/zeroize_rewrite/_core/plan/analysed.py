@@ -98,7 +98,7 @@ class AnalysedLibrary:
 
     @cached_property
     def leaving(self) -> frozenset[int]:
-        """The functions that can reach a call which waits or does not come back, in this file or its group."""
+        """The functions that can reach a wait or a call that does not come back: here, in the group or a callback."""
         functions, callers = self.program.functions, defaultdict[int, list[int]](list)
         callers.update({address: [_ANYWHERE] for address in self.program.escaping})
         for address, function in functions.items():
@@ -107,8 +107,8 @@ class AnalysedLibrary:
                     callers[callee].append(address)
 
         def leaves(call: CallSite) -> bool:
-            in_group = self.membership and (call.is_open or any(map(self.membership.may_define, call.imports)))
-            return bool(in_group) or any(name in LEAVING for name in call.imports)
+            in_group = self.membership and any(map(self.membership.may_define, call.imports))
+            return bool(in_group) or (call.is_open and not self.part) or any(name in LEAVING for name in call.imports)
 
         first = [address for address, function in functions.items() if any(map(leaves, function.calls))]
         return frozenset(callees_first(first, lambda address: iter(callers[address]))) - {_ANYWHERE}

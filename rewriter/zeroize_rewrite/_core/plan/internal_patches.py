@@ -30,13 +30,14 @@ from zeroize_patches.specs import (
 from zeroize_patches.x86_64.wiping.marks import LEAST_BELOW_RSP
 
 from .analysed import AnalysedLibrary
+from .before_callbacks import Lingering, can_look, lingering, plan_callbacks
 from .callbacks import CallerStackCalls, PointerCalls, place_pointer_calls
 from .depths import Depths, needs_sweep_after
 from .exits import Exits
 from .heap import has_stand_in
 from .layouts import Layouts
 from .leaving import plan_leaving
-from .leftovers import plan_clears
+from .leftovers import find_leftovers
 from .linking import joins_group
 from .outgoing import Outgoing
 from .strategy import forwards, import_arguments, tail_calls
@@ -49,7 +50,7 @@ class InternalPatches:
     callbacks: PointerCalls
     after_calls: Mapping[int, AfterCall]  # by return address
     sweeping: frozenset[int]  # the functions that sweep after a call or as they raise rsp
-    uncleared_calls: int  # that may lead outside the file with what an earlier callee left in registers
+    lingering: Lingering
 
 
 def function_mark(depths: Depths, address: int, at_least: int = 0) -> Mark:
@@ -102,7 +103,8 @@ class InternalPatchPlanner:
         under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
         handing_over = self._handing_over([*forwarding, *under_frames])
         wipes_first = plan_leaving(self._library, self._depths, protected)
-        clears, passed_over = plan_clears(self._library, protected, wipes_first)
+        clears, at_pointers = find_leftovers(self._library, protected, wipes_first)
+        looking = plan_callbacks(self._library, protected, at_pointers)
 
         calls: dict[tuple[int, int], Stub | int] = {}
         for address, function in functions.items():
@@ -118,11 +120,11 @@ class InternalPatchPlanner:
                 elif shortcut := self._past_trampoline(call, route):
                     calls.setdefault((site, call.size), shortcut)
         leaving = {at for at, each in self._leaving_calls.by_site.items() if each.kind == "jump"}
-        by_pointer = {at: registers for at, registers in clears.items() if sites[at].route == "pointer"}
-        clearing_jumps = {at for at in by_pointer if sites[at].is_tail and self._library.room.jump_target(at)}
+        before = {at: each for at, each in looking.by_site.items() if at not in self._leaving_calls.by_site}
+        looking_jumps = {at: each for at, each in before.items() if sites[at].is_tail and can_look(self._library, at)}
         pointer_jumps = {
-            at: self._pointer_jump(sites[at], jumps.get(at))._replace(clears=clears.get(at, ()))
-            for at in handing_over | jumps.keys() | leaving | clearing_jumps
+            at: self._pointer_jump(sites[at], jumps.get(at))._replace(before=looking_jumps.get(at))
+            for at in handing_over | jumps.keys() | leaving | looking_jumps.keys()
             if sites[at].route == "pointer"
         }
         after_calls = {
@@ -140,13 +142,13 @@ class InternalPatchPlanner:
             if not rsp_writes.keys().isdisjoint(function.marked_writes)
             or any(call.address + call.size in after_calls for call in function.calls)
         )
-        clearing_calls = {at: CallbackSite((), None, each) for at, each in by_pointer.items() if not sites[at].is_tail}
+        clearing_calls = {at: CallbackSite((), None, each) for at, each in before.items() if not sites[at].is_tail}
         clearing_calls |= {
-            at: CallbackSite((), None, (), each) for at, each in wipes_first.items() if each.is_by_pointer
+            at: CallbackSite((), None, None, each) for at, each in wipes_first.items() if each.is_by_pointer
         }
         detours, callbacks = self._detours(rsp_writes, pointer_jumps, after_calls, sites, clearing_calls)
-        passed_over += len(by_pointer) - len(clearing_jumps) - sum(bool(site.clears) for site in callbacks.sites)
-        return InternalPatches(calls, detours, callbacks, after_calls, sweeping, passed_over)
+        placed = {*looking_jumps, *self._leaving_calls.by_site, *(s.instructions[-1].address for s in callbacks.sites)}
+        return InternalPatches(calls, detours, callbacks, after_calls, sweeping, lingering(looking, placed, sites))
 
     def _mark(self, call: CallSite) -> Mark:
         library, depths = self._library, self._depths

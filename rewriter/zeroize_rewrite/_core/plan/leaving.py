@@ -5,25 +5,28 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 from zeroize_analysis.facts import CallSite, Function
+from zeroize_analysis.libc import SETJMPS
 from zeroize_analysis.program.reach import call_order
+from zeroize_analysis.program.saved_places import calls_after_zero
 from zeroize_patches.specs import Additions, FrameLayout, FrameRow, FrameTable, Leaving, WrapStrategy
 from zeroize_patches.x86_64.abi import ARGUMENTS
 from zeroize_patches.x86_64.wiping.frame_table import LARGEST_LISTED, MOST_LISTED
 from zeroize_patches.x86_64.wiping.leaving import OWN_STACK
 
 from zeroize_rewrite._reports.text import some
+from zeroize_rewrite._system.linking import read_linking
 
 from .analysed import AnalysedLibrary
 from .depths import Depths
 from .layouts import Layouts
-from .leaving_imports import BYTE_READS, LEAVING, LONGJMPS, SELDOM_WAITS, WAITS
+from .leaving_imports import LEAVING, LONGJMPS, SELDOM_WAITS, UNDER_MUSL, WAIT_TESTS, WAITS
 
 # After a call to one of these, other code may resume a frame, or read it as a longjmp passes.
 _SAVES_PLACE = re.compile(r"setjmp|(get|swap)context|vfork|_pthread_cleanup_push")
 _MOST_NAMED = 5
 
 
-def _obstacle(library: AnalysedLibrary) -> str | None:
+def obstacle(library: AnalysedLibrary) -> str | None:
     if library.budget.room is not None and library.budget.room < OWN_STACK:
         return f"--extra-stack {library.options.extra_stack} has no room to find its frames"
     # No walk can tell where such a stack ends.
@@ -32,14 +35,15 @@ def _obstacle(library: AnalysedLibrary) -> str | None:
 
 def plan_leaving(library: AnalysedLibrary, depths: Depths, functions: Collection[Function]) -> dict[int, Leaving]:
     """By call site."""
-    if _obstacle(library):
+    if obstacle(library):
         return {}
     calls = [call for function in functions for call in function.calls if _has_one_target(call)]
     calls = [call for call in calls if not library.room.moves_call(call.address)]
     waiters = {at for at in _waiters(library) if not depths.passing[at].needs_r10}
     early = (call for call in calls if not call.is_tail and not waiters.isdisjoint(call.functions))
     found = {call.address: Leaving(len(ARGUMENTS), is_early=True) for call in early}
-    return found | {call.address: each for call in calls if (each := _before_import(library, call))}
+    is_for_musl = read_linking(library.path, library.image.data).is_for_musl
+    return found | {call.address: each for call in calls if (each := _before_import(library, call, is_for_musl))}
 
 
 def _has_one_target(call: CallSite) -> bool:
@@ -60,17 +64,20 @@ def _waiters(library: AnalysedLibrary) -> set[int]:
     return found
 
 
-def _before_import(library: AnalysedLibrary, call: CallSite) -> Leaving | None:
+def _before_import(library: AnalysedLibrary, call: CallSite, is_for_musl: bool) -> Leaving | None:
     name = call.imports[0] if call.imports else ""
     if name not in LEAVING:
         return None
     # Above an isolated call lies another stack, and above a program's boundary code that was not analysed.
     knows_frames = not (library.options.isolate or library.options.isolate_heap or library.part)
-    return Leaving(LEAVING[name], name in LONGJMPS and knows_frames, name in BYTE_READS, False, call.route == "pointer")
+    test = WAIT_TESTS.get(name)
+    test = UNDER_MUSL.get(test, test) if is_for_musl else test
+    is_longjmp = name in LONGJMPS
+    return Leaving(LEAVING[name], is_longjmp, is_longjmp and knows_frames, test, False, call.route == "pointer")
 
 
 def plan_frame_table(library: AnalysedLibrary, depths: Depths, additions: Additions) -> FrameTable | None:
-    if not additions.settings.group and not additions.leavings:
+    if not additions.settings.group and not additions.walks_frames:
         return None
     frames = [entry for entry in additions.trampolines if entry.strategy is WrapStrategy.FIXED_FRAME]
     fixed = tuple(entry.real for entry in frames if entry.real in library.leaving)
@@ -97,7 +104,9 @@ def _listed_calls(
     calls = list(islice(_calls_on_the_way(library), MOST_LISTED + 1))
     rows: dict[int, FrameRow] = {}
     for function, call in calls:
-        _merge(rows, call.address + call.size, _row(library, depths, function))
+        row = _row(library, depths, function)
+        may_suspend = row.may_resume and call in _after_saving(library, function)
+        _merge(rows, call.address + call.size, row._replace(may_suspend=may_suspend))
     if len(calls) + sum(map(any, rows.values())) > most_rows:
         return None
     layouts = Layouts(library)
@@ -111,7 +120,29 @@ def _rows_by_record(library: AnalysedLibrary, depths: Depths) -> dict[int, Frame
         sites = [address, *(call.address for call in function.calls if not call.is_tail)] if any(row) else []
         for record in filter(None, map(library.frames.at, sites)):  # a function's cold part has one of its own
             _merge(rows, record.start, row)
+        for call in _after_saving(library, function) if row.may_resume else ():
+            _merge(rows, call.address + call.size - 1, FrameRow(may_suspend=True))
     return rows
+
+
+def _after_saving(library: AnalysedLibrary, function: Function) -> list[CallSite]:
+    """The calls that a function can make between saving its place and being resumed there."""
+    saving = [call for call in function.calls if _SAVES_PLACE.search(" ".join(call.imports))]
+    is_plain = bool(saving) and all(SETJMPS.issuperset(call.imports) and not call.is_open for call in saving)
+    return calls_after_zero(library.image, function, saving) if is_plain else list(function.calls)
+
+
+def suspensions(library: AnalysedLibrary, protected: Collection[int]) -> Iterator[int]:
+    """The calls under which a longjmp may leave a coroutine behind. Its call then wipes nothing before it waits."""
+    functions = [library.program.functions[address] for address in sorted(library.leaving.intersection(protected))]
+    places = [(each, call) for each in functions for call in each.calls if SETJMPS.intersection(call.imports)]
+    jumping = {each.address for each in functions if any(LONGJMPS.intersection(call.imports) for call in each.calls)}
+    for function in dict.fromkeys(each for each, _ in places) if jumping else ():
+        if len(places) == 1 and function.address not in library.reachable(function.callees):
+            continue  # no frame above can be resumed
+        for call in _after_saving(library, function):
+            if LONGJMPS.intersection(call.imports) or jumping & library.reachable(call.functions):
+                yield call.address
 
 
 def _merge(rows: dict[int, FrameRow], address: int, row: FrameRow) -> None:
@@ -127,7 +158,7 @@ def _row(library: AnalysedLibrary, depths: Depths, function: Function) -> FrameR
         or (call.is_open and by_pointer)
         for call in function.calls
     )
-    row = FrameRow(may_resume=may_resume, is_lost=bool(function.lost) or bool(_obstacle(library)))
+    row = FrameRow(may_resume=may_resume, is_lost=bool(function.lost) or bool(obstacle(library)))
     if function.address not in depths.unframed:
         return row
     reserve = depths.reserves.functions[function.address]
@@ -142,10 +173,10 @@ def unwiped_waits(library: AnalysedLibrary, protected: Collection[int]) -> Itera
     program = library.program
     functions = [program.functions[address] for address in sorted(library.leaving.intersection(protected))]
     calls = [(function, call) for function in functions for call in function.calls]
-    if not any(name in LEAVING for _, call in calls for name in call.imports):
+    if not any(call.is_open or LEAVING.keys() & call.imports for _, call in calls):
         return
-    if obstacle := _obstacle(library):
-        yield obstacle
+    if why := obstacle(library):
+        yield why
         return
     on_the_way = (pair for pair in _calls_on_the_way(library) if pair[0].address in protected)
     layouts = Layouts(library)

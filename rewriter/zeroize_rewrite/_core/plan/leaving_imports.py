@@ -1,7 +1,9 @@
 """The imports before which the stack is wiped, with how many arguments each takes. None takes a floating-point one.
 
-A lock is not among them, since it seldom waits. tests/patches/wiping/test_leaving.py compares this with `run`'s list.
+tests/patches/wiping/test_leaving.py compares this with `run`'s list.
 """
+
+from zeroize_patches.specs import WaitTest
 
 _WAITS = {
     0: "pause getchar getchar_unlocked",
@@ -27,10 +29,26 @@ _DEPARTURES = {
     2: "swapcontext",
     3: "__cxa_throw",
 }
-BYTE_READS = frozenset(("getc", "_IO_getc", "fgetc", "getc_unlocked", "fgetc_unlocked"))
+# These seldom wait, and their arguments show when.
+_TESTED: dict[tuple[WaitTest, int], str] = {
+    ("empty", 1): "getc _IO_getc fgetc getc_unlocked fgetc_unlocked",
+    ("command waits", 3): "fcntl fcntl64",
+    ("mutex", 1): "pthread_mutex_lock mtx_lock",
+    ("mutex", 2): "pthread_mutex_timedlock mtx_timedlock",
+    ("mutex", 3): "pthread_mutex_clocklock",
+    ("writer", 1): "pthread_rwlock_rdlock",
+    ("writer", 2): "pthread_rwlock_timedrdlock",
+    ("writer", 3): "pthread_rwlock_clockrdlock",
+    ("holder", 1): "pthread_rwlock_wrlock",
+    ("holder", 2): "pthread_rwlock_timedwrlock",
+    ("holder", 3): "pthread_rwlock_clockwrlock",
+}
+WAIT_TESTS = {name: test for (test, _), names in _TESTED.items() for name in names.split()}
+UNDER_MUSL: dict[WaitTest | None, WaitTest] = {"mutex": "musl mutex", "holder": "musl holder"}
 # A function that calls one of the others is likely to be there in order to wait.
 SELDOM_WAITS = frozenset(("write", "writev", "send", "sendto", "sendmsg", "sendmmsg", "syscall"))
 WAITS = frozenset(name for names in _WAITS.values() for name in names.split())
 LONGJMPS = frozenset(("longjmp", "_longjmp", "siglongjmp", "__longjmp_chk"))
 LEAVING = {name: count for table in (_WAITS, _DEPARTURES) for count, names in table.items() for name in names.split()}
-LEAVING |= dict.fromkeys(BYTE_READS, 1) | dict.fromkeys(LONGJMPS, 2)
+LEAVING |= {name: count for (_, count), names in _TESTED.items() for name in names.split()}
+LEAVING |= dict.fromkeys(LONGJMPS, 2)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from zeroize_analysis.facts import ENDLESS
+from zeroize_analysis.program.reach import CALLBACK
 from zeroize_patches.specs import (
     Additions,
     Door,
@@ -22,6 +23,7 @@ from zeroize_rewrite._contract import kept_registers
 from zeroize_rewrite._errors import InputError
 
 from .analysed import AnalysedLibrary
+from .before_callbacks import Lingering, quick_imports
 from .budget import extra_stack
 from .callbacks import describe_staying, plan_caller_stack_calls
 from .depths import Depths, find_depths
@@ -30,7 +32,7 @@ from .exits import Exits, plan_cleanups, plan_exits
 from .heap import wiping_functions
 from .internal_patches import InternalPatchPlanner, function_mark
 from .isolation import plan_isolation
-from .leaving import plan_frame_table, unwiped_waits
+from .leaving import plan_frame_table, suspensions, unwiped_waits
 from .linking import plan_group, plan_own_slots
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
 from .nesting import inner_frames_below, with_nested_calls
@@ -60,9 +62,10 @@ class Plan:
     notes: tuple[str, ...]
     releases: ReleasePlan
     unwiped_waits: tuple[str, ...]  # why a call may keep its stack while it waits
-    uncleared_calls: int  # that may lead outside the file with leftovers in registers
     uncleaned: int  # functions that an exception leaves without a wipe
     staying_callbacks: int  # calls that cannot leave a private stack
+    lingering: Lingering
+    suspensions: tuple[int, ...]  # calls after which the open call may have a coroutine, and so wipes nothing before it waits
 
 
 def make_plan(library: AnalysedLibrary) -> Plan:
@@ -100,6 +103,8 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     releases = releases.beside(inner.detours)
     additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites, release_wipes=releases.wipes)
     additions = replace(additions, frame_table=plan_frame_table(library, depths, additions))
+    if any(each.wipes for each in additions.before_callbacks):
+        additions = replace(additions, quick_imports=quick_imports(library))
     if (settings.isolation or additions.heap_functions) and not can_import(image):
         raise InputError(f"{library.path}: it has no relocation table to add to, which --isolate and --wipe-heap need")
     if settings.isolation or additions.heap_functions or settings.group:
@@ -112,9 +117,13 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     reserves = depths.reserves.functions
     spare = _usual_spare(library, depths, protected)
     inner_frames = inner_frames_below(library, depths) if settings.distrusts_hints else {}
+    for_callbacks = max((each.allowance for each in additions.before_callbacks), default=0)
 
     def extra(spec: Trampoline, most_unused: int = ENDLESS) -> int:
-        return _extra_stack(spec, reserves[spec.real], exits, settings, most_unused) + inner_frames.get(spec.real, 0)
+        reserve = reserves[spec.real]
+        if CALLBACK in reserve.allowances:
+            reserve = replace(reserve, unused=max(reserve.unused, for_callbacks))
+        return _extra_stack(spec, reserve, exits, settings, most_unused) + inner_frames.get(spec.real, 0)
 
     return Plan(
         boundary=Boundary(tuple(entries), protected, _loads_in_place(library, additions), unwatched),
@@ -132,7 +141,8 @@ def make_plan(library: AnalysedLibrary) -> Plan:
         + describe_staying(inner.callbacks.staying),
         uncleaned=len(problems),
         staying_callbacks=len(inner.callbacks.staying),
-        uncleared_calls=inner.uncleared_calls,
+        lingering=inner.lingering,
+        suspensions=tuple(suspensions(library, protected)),
         unwiped_waits=tuple(unwiped_waits(library, protected)),
     )
 

@@ -261,6 +261,7 @@ class _Planner:
         return any(
             call.is_open
             or call.address in result.marked_calls
+            or not libc.SETJMPS.isdisjoint(call.imports)  # a coroutine is noted in the frame
             or any(map(self.marking.is_of_group, call.imports))
             or (call.is_tail and call.address in self.marking.entering_calls)
             or (call.route == "pointer" and not result.marked_on_entry.isdisjoint(call.functions))

@@ -140,11 +140,11 @@ def _pointer_jumps(moved: Moved, action: PointerJump, start: int, is_partial: bo
             jump,
             moved.address,
             target == FOREIGN or is_partial,
-            target != FOREIGN or action.caller_stack_call is None,
+            target != FOREIGN or not (action.caller_stack_call or action.before),
             pushed,
             aim,
             takes_rbp=thunk is not None and operand == Register(RBP, 8),
-            clears=action.clears if target == FOREIGN else (),
+            clears=action.before.clears if action.before and target == FOREIGN else (),
         )
 
 

@@ -248,6 +248,7 @@ def _paint(emulator: TrampolineEmulator, depth: int, inside: int) -> int:
 
 def start_path(emulator: TrampolineEmulator, path: CallPath, rsp: int, arrive: Callable[[int], None]) -> Sequence[int]:
     emulator.set_general({RSP: rsp})
+    emulator.registers.x87_used = 0  # as at any call
     path.prepare(emulator)
     emulator.on_arrival = arrive
     emulator.go(BASE + path.start)

@@ -3,7 +3,7 @@
 The walk through the library's own frames is left to native tests: here those frames have neither code nor tables.
 """
 
-from zeroize_analysis.x86_64.decode import NAMES, R11, RAX, RBP, RDI, RSP
+from zeroize_analysis.x86_64.decode import NAMES, R11, RAX, RBP, RDI, RSI, RSP
 from zeroize_patches.specs import UPPER_XMM0, Stub, ThroughSlot, ToFunction
 from zeroize_patches.x86_64.abi import ARGUMENTS
 
@@ -12,7 +12,8 @@ from .trampoline_emulator import BASE, CALLER, FOREIGN, STACK_TOP
 from .trial import BEFORE, SCRATCH_NUMBERS, SECRET, SECRET_WORD, Trial, expect
 from .vector_model import VectorState
 
-_ARGUMENT = STACK_TOP + 0x8000  # zeros, which are an empty stream and a jmp_buf that leads nowhere near
+_ARGUMENT = STACK_TOP + 0x8000  # a jmp_buf that leads nowhere near, an empty stream, or a lock that is held
+_SET_LOCK_AND_WAIT = 7
 _SSE_REGISTERS = 16
 
 
@@ -25,6 +26,7 @@ def as_last_jump(trial: Trial, start: int, stub: Stub) -> None:
     emulator, spec, route = trial.emulator, stub.leaving, stub.route
     assert spec is not None and isinstance(route, ThroughSlot | ToFunction)
     arguments = {NAMES.index(name): _ARGUMENT + n for n, name in enumerate(ARGUMENTS[: spec.arguments])}
+    arguments |= {RSI: _SET_LOCK_AND_WAIT} if spec.only_if == "command waits" else {}
     arguments |= {RAX: 8, R11: 0} if spec.is_early else {}
     arguments = {number: value for number, value in arguments.items() if NAMES[number] not in stub.clears}
     target = BASE + route.target if isinstance(route, ToFunction) else BASE + route.plt if route.plt else FOREIGN
@@ -32,7 +34,7 @@ def as_last_jump(trial: Trial, start: int, stub: Stub) -> None:
     def jump() -> None:
         if isinstance(route, ThroughSlot):
             emulator.memory.set_word(BASE + route.slot, FOREIGN)
-        emulator.memory.write(arguments.get(RDI, _ARGUMENT), bytes(64))
+        emulator.memory.write(arguments.get(RDI, _ARGUMENT), (b"\xff" if spec.only_if else b"\0") * 64)
         emulator.set_general(dict.fromkeys(SCRATCH_NUMBERS, SECRET_WORD) | arguments)
         emulator.registers = VectorState.filled(SECRET, emulator.level)
         emulator.on_arrival = arrive

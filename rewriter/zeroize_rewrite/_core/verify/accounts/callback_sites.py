@@ -26,7 +26,11 @@ def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledg
         is_led = hardened.read(site.start, room) == b"\x90" * room
         if not is_led or meaning(new.at(site.end - _CALL)) != ("call", start) or call is None:
             raise BreachError(f"the call that ends at {site.end:#x} does not lead to its added code")
-        _, *copies, load = _run(new, start, len(before) + 2)
+        first = _run(new, start, 1)[0]
+        raises_rsp = (first.mnemonic, first.text) == ("lea", "rsp, [rsp + 8]")  # past the return address
+        if not raises_rsp and any(map(_needs_rsp, [*before, call])):
+            raise BreachError(f"the instructions before the call that ends at {site.end:#x} run with another rsp")
+        *copies, load = _run(new, start + first.size * raises_rsp, len(before) + 1)
         is_same = all(
             meaning(original, pointers) == meaning(copy) or _is_same_branch(original, copy, new, bodies)
             for original, copy in zip(before, copies, strict=True)
@@ -34,6 +38,10 @@ def check_callback_sites(stock: Image, hardened: Image, manifest: Manifest, ledg
         if not is_same or load.mnemonic != "mov" or meaning(replace(load, mnemonic="call"))[2:] != meaning(call)[1:]:
             raise BreachError(f"an instruction before the call that ends at {site.end:#x} is missing")
         ledger.explain(site.start, site.end - site.start)
+
+
+def _needs_rsp(found: Instruction | None) -> bool:
+    return found is None or "sp" in found.text or found.mnemonic.startswith(("push", "pop", "leave", "enter", "j"))
 
 
 def _run(decoder: Decoder, address: int, count: int) -> list[Instruction]:
