@@ -65,7 +65,7 @@ class Plan:
     uncleaned: int  # functions that an exception leaves without a wipe
     staying_callbacks: int  # calls that cannot leave a private stack
     lingering: Lingering
-    suspensions: tuple[int, ...]  # calls after which the open call may have a coroutine, and so wipes nothing before it waits
+    suspensions: tuple[int, ...]  # calls that may leave a coroutine behind, which ends the wipes before a wait
 
 
 def make_plan(library: AnalysedLibrary) -> Plan:
