@@ -244,3 +244,10 @@ def test_the_cache_does_not_serve_a_copy_that_was_made_for_other_callers(stock, 
         program = build(stock, name, source, "-lt")
         assert main(["app", str(program), "--add", "libt.so", "-o", str(tmp_path / name)]) == 0
         assert run(tmp_path / name / "run", program)[1] == [0]
+
+
+def test_rax_is_cleared_after_a_void_function_that_is_taken_for_a_scalar(tmp_path):
+    build(tmp_path / "stock", "libt.so", "void set_key(long *context, const long *key) { *context = *key; }")
+    source = f"{result_registers.WATCH} {KEY} int main(void) {{ set_key(context, key); LOOK(); }}"
+    program = build(tmp_path / "stock", "main", source, "-lt")
+    assert (run(program)[1], run(app(program, "--returns=scalar"), program)[1]) == ([1], [0])

@@ -50,3 +50,25 @@ def test_those_of_the_start_files_are_not_listed(harden, tmp_path, compiler):
     )
     exports = ["_init", "op", "_fini"] if compiler == "musl-gcc" else ["op"]  # musl's start files export theirs
     assert [entry.name for entry in harden(stock).report.entries] == exports
+
+
+def test_a_programs_constructor_inside_the_boundary_is_wiped(harden, tmp_path):
+    source = """
+        static volatile char key = 0x5E;
+        __attribute__((constructor)) void own(void) {
+            volatile char copy[30000];
+            for (int n = 0; n < 32; n++) copy[n] = key;
+        }
+        int main(void) {
+            int run = 0;
+            for (volatile char *at = (char *)__builtin_frame_address(0) - 40000; run < 32; at++) {
+                if (at == __builtin_frame_address(0)) return !puts("gone");
+                run = *at == key ? run + 1 : 0;
+            }
+            puts("left");
+        }"""
+    tool("gcc", "-O2", "-w", "-xc", "-", "-o", tmp_path / "program", input=source)
+    assert (tool(tmp_path / "program"), tool(harden(tmp_path / "program", entries=("own",)).path)) == (
+        "left\n",
+        "gone\n",
+    )
