@@ -88,7 +88,7 @@ def test_the_verdict_names_a_free_that_is_not_wiped(tmp_path, capsys):
     source = "void free(void *); void (*releaser)(void *) = free; void drop(void *block) { releaser(block); }"
     tool("gcc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libdrop.so", input=source)
     assert main([str(tmp_path / "libdrop.so"), "--wipe-heap", "--dry-run"]) == 0
-    assert "released through a pointer is not wiped" in capsys.readouterr().out.splitlines()[0]
+    assert "limit: a block that is released through a pointer is not wiped" in capsys.readouterr().out.splitlines()
 
 
 @pytest.mark.parametrize("libraries", [1, 30])

@@ -50,6 +50,7 @@ CASES = {
         (PRINTS.format('sprintf(s, "%.9000f", x)'), [], {}),
         (PRINTS.format('sprintf(s, "%.9f 9000", x)'), [], {}),
     ),
+    "rare path": ("C library may go deeper", (FREES.format(""), [], {}), (PLAIN, [], {})),
     "heap": ("freed memory", (FREES.format(""), [], {}), (FREES.format(""), [], HEAP)),
     "no heap": ("freed memory", (FREES.format(""), [], {}), (PLAIN, [], {})),
     "signals": ("signals' frames", (PLAIN, [], {}), ("int f(void) { return 1; }", [], {})),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from .model import Report
 from .text import counted, listed
 
+DEEP_C_LIBRARY = "the C library may go deeper than is wiped"
 DEEP_POINTER = "a call through a pointer may go deeper than is wiped"
 UNLINKED_IMPORT = "an import from a library that is not linked may go deeper than is wiped"
 _MOST_IN_A_SENTENCE = 3
@@ -18,9 +19,7 @@ def limits_of(reports: Sequence[Report], is_under_run: bool = False) -> list[str
         "some result registers are not cleared": any(entry.kept for entry in entries),
         "some calls hand over to code that is not wiped after": any(entry.hands_over for entry in entries),
         "code outside the boundary does not wipe": any(report.boundary and report.entries for report in reports),
-        "the C library may go deeper than is wiped": any(
-            each.may_be_passed for report in reports for each in report.allowances
-        ),
+        DEEP_C_LIBRARY: any(each.may_be_passed for report in reports for each in report.allowances),
         DEEP_POINTER: any(
             not each.library and each.size > each.wiped for report in reports for each in report.pointer_imports
         ),

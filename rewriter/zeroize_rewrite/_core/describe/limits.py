@@ -14,7 +14,7 @@ from zeroize_rewrite._core.plan.analysed import AnalysedLibrary
 from zeroize_rewrite._core.plan.constructors import has_work_of_its_own, loader_functions
 from zeroize_rewrite._core.plan.heap import unwiped_frees
 from zeroize_rewrite._core.plan.plan import Plan
-from zeroize_rewrite._reports.limits import DEEP_POINTER, UNLINKED_IMPORT
+from zeroize_rewrite._reports.limits import DEEP_C_LIBRARY, DEEP_POINTER, UNLINKED_IMPORT
 from zeroize_rewrite._reports.text import some
 
 _PROTECTING = frozenset(("mprotect", "pkey_mprotect"))
@@ -22,7 +22,7 @@ _PROTECTING = frozenset(("mprotect", "pkey_mprotect"))
 
 class Limit(NamedTuple):
     text: str  # completes "but ..."
-    note: str | None = None  # None where another note or an assumption says where it applies
+    note: str | None = None  # None where the report already says where it applies
 
 
 def find_limits(library: AnalysedLibrary, plan: Plan) -> list[Limit]:
@@ -80,6 +80,8 @@ def _of_outside_code(library: AnalysedLibrary, plan: Plan) -> Iterator[Limit]:
     if unmarkable := [at for at in escaping if plan.depths.reach[at].lost or at in program.pinned]:
         names = ", ".join(map(program.name, unmarkable))
         yield Limit(DEEP_POINTER, f"a call through a pointer may reach these, whose depth is not recorded: {names}")
+    if not library.allowances.rarely_passed.isdisjoint(reserved):
+        yield Limit(DEEP_C_LIBRARY)
     if unlinked := sorted(filter(library.allowances.is_unexplained, _imports(library) & reserved.keys())):
         note = f"no library that it links defines {some(unlinked)}; see `allowances.imports` in a --policy"
         yield Limit(UNLINKED_IMPORT, note)

@@ -73,6 +73,7 @@ class Allowances:
         self.dependencies: dict[str, str] = {}  # path -> SHA-256
         self.notes: list[str] = []
         self.found: dict[str, tuple[int, str]] = {}  # import -> bytes, and where the figure comes from
+        self.rarely_passed: set[str] = set()  # functions of the C library that have a rare path below their allowance
         self.needed: list[NeededLibrary] = []  # all but the system's
         self._c_depths: dict[Path, dict[str, Paths]] = {}
         imports = [symbol.name for symbol in image.symbols if not symbol.defined and symbol.name]
@@ -176,6 +177,7 @@ class Allowances:
             if wanted > size:
                 size, source = wanted, f"analysis of {needed}"
             if paths.rare > size:
+                self.rarely_passed.add(name)
                 source += f"; a rare path in {needed} may take {paths.rare} bytes"
             if (size, source) != self.describe(name):
                 self.found[name] = size, source
