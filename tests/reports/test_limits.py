@@ -131,3 +131,15 @@ def test_a_package_names_what_stays_stock(tmp_path, capsys):
     assert main([str(tmp_path / "acme.tgz"), "-o", str(tmp_path / "out.tgz")]) == 0
     verdict = capsys.readouterr().out.splitlines()[0]
     assert "static libraries stay stock" in verdict and "as it is installed" in verdict
+
+
+@pytest.mark.parametrize("command", [["app", "site/program", "site/libt.so"], ["site"]], ids=["app", "package"])
+def test_a_private_unwinder_in_another_file_is_named(tmp_path, monkeypatch, capsys, command):
+    """Debian has no static one to link, so the program only has one of its messages."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "site").mkdir()
+    tool("gcc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", "site/libt.so", input=PLAIN)
+    for number, message in enumerate(("hello", "libunwind: %s - %s")):
+        tool("gcc", "-w", "-xc", "-", "-o", "site/program", input=f'int main() {{ puts("{message}"); }}')
+        assert main([*command, "--add", "libt.so", "--no-cache", "-o", f"out{number}"]) == 0
+        assert ("private unwinder leaves frames unwiped (program)" in capsys.readouterr().out) == bool(number)

@@ -7,6 +7,11 @@ _LLVM_MESSAGE = b"libunwind: "  # each of its fatal messages starts so
 _LIBUNWIND_IMPORTS = frozenset(("dl_iterate_phdr", "sigfillset", "mincore"))
 
 
+def may_hide_unwinder(content: bytes, imports: frozenset[str]) -> bool:
+    """A quick test, for a file that has not been read as an image."""
+    return imports >= _LIBUNWIND_IMPORTS or _LLVM_MESSAGE in content
+
+
 def hides_unwinder(image: Image) -> bool:
     names = {symbol.name for symbol in image.symbols}
     if "_Unwind_RaiseException" in names:

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from zeroize_rewrite._batch.survey import has_private_unwinder
 from zeroize_rewrite._batch.system_calls import SystemCall
-from zeroize_rewrite._reports.limits import UNLINKED_IMPORT, limits_of
+from zeroize_rewrite._reports.limits import PRIVATE_UNWINDER, UNLINKED_IMPORT, limits_of
 from zeroize_rewrite._reports.model import Report
 from zeroize_rewrite._reports.text import counted, some
 from zeroize_rewrite._system.linking import LinkedFile
@@ -45,6 +46,8 @@ def app_limits(
     causes = defaultdict[str, list[str]](list)
     for text, file in _of_run(found, launch, raw_calls):
         causes[text].append(file.path.name)
+    for file in filter(has_private_unwinder, raw_calls if any(report.entries for report in reports) else ()):
+        causes[PRIVATE_UNWINDER].append(file.path.name)
     yield from (f"{text} ({some(dict.fromkeys(names), _NAMES_SHOWN)})" for text, names in causes.items())
 
 

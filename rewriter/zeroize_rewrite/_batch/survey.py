@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from zeroize_analysis.elf.image import Image
+from zeroize_analysis.elf.unwinders import hides_unwinder, may_hide_unwinder
+from zeroize_analysis.errors import BinaryError
+
 from zeroize_rewrite._core.knowledge.policy import load_policy
 from zeroize_rewrite._core.knowledge.profiles import find_profile
 from zeroize_rewrite._core.knowledge.signs import SearchedBytes, signs
@@ -21,6 +25,14 @@ from .heap_wipe import PROCESS_WIDE
 ADDED = "been named with --add"
 # These options say something about one library, so they apply only to the files that the user names.
 _ABOUT_ONE_LIBRARY = "only skip entries headers include_dirs defines returns policies ignore_integrity boundary"
+
+
+def has_private_unwinder(file: LinkedFile) -> bool:
+    content = file.path.read_bytes()
+    try:
+        return may_hide_unwinder(content, file.imports) and hides_unwinder(Image(content))
+    except BinaryError:
+        return True
 
 
 def crypto_in(file: LinkedFile) -> str | None:

@@ -8,6 +8,7 @@ from .text import counted, listed
 DEEP_C_LIBRARY = "the C library may go deeper than is wiped"
 DEEP_POINTER = "a call through a pointer may go deeper than is wiped"
 UNLINKED_IMPORT = "an import from a library that is not linked may go deeper than is wiped"
+PRIVATE_UNWINDER = "an exception under a private unwinder leaves frames unwiped"
 _MOST_IN_A_SENTENCE = 3
 
 

@@ -15,6 +15,7 @@ from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.envelope import tool_version
+from zeroize_rewrite._reports.limits import PRIVATE_UNWINDER
 from zeroize_rewrite._reports.package import Member, PackageFile, PackageReport
 from zeroize_rewrite._reports.text import printable_path, some
 from zeroize_rewrite._system.root import Root
@@ -190,6 +191,9 @@ class PackageJob:
             yield "static libraries stay stock"
         if any(member.outcome == "foreign" for member in self._result.members):
             yield "files for other processors or systems stay stock"
+        private = [name for survey in surveys for name in survey.with_private_unwinder]
+        if private and any(member.report for member in self._result.members):
+            yield printable_path(f"{PRIVATE_UNWINDER} ({some(dict.fromkeys(private), 2)})")
         if self._linked_elsewhere():
             yield "hard links from elsewhere stay stock"
 

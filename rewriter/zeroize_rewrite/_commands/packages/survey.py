@@ -9,7 +9,7 @@ from pathlib import Path
 from zeroize_analysis.elf.structures import IDENTITY_BYTES
 
 from zeroize_rewrite._batch.cache import file_digest
-from zeroize_rewrite._batch.survey import ADDED, can_be_replaced, crypto_in, is_hardened, matches
+from zeroize_rewrite._batch.survey import ADDED, can_be_replaced, crypto_in, has_private_unwinder, is_hardened, matches
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._progress import Progress
 from zeroize_rewrite._reports.package import MemberOutcome
@@ -66,6 +66,7 @@ class TreeSurvey:
     without_crypto: dict[TreeFile, bool] = field(default_factory=dict)  # and whether --drop names each
     gaps: list[str] = field(default_factory=list)
     static_libraries: list[str] = field(default_factory=list)
+    with_private_unwinder: list[str] = field(default_factory=list)
 
     def with_inner(self) -> Iterator["TreeSurvey"]:
         yield self
@@ -141,6 +142,7 @@ class Surveyor:
             return None
         found.examined += 1
         found.linked.append(file.source)
+        found.with_private_unwinder += [posixpath.basename(paths[0])] if has_private_unwinder(linked) else []
         if not linked.is_program:
             for known_as in {linked.soname or "", *map(posixpath.basename, file.names)}:
                 found.providers[known_as].append(Provider(file.name, linked.is_for_musl))
