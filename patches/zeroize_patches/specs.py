@@ -153,6 +153,7 @@ class Trampoline:
     is_taken: bool = False  # the library may call it through a pointer
     serves_as_inner_frame: bool = False  # a call from inside may be treated like any other if no hint is believed
     is_branch_target: bool = True  # the function starts with `endbr64`
+    is_offered: bool = False  # another member of the group that has reserved enough may call the function itself
 
     @property
     def is_frameless(self) -> bool:
@@ -171,7 +172,6 @@ class Mark(NamedTuple):
     forwards: bool = False  # the inner frame is a forwarding one
     may_clobber_r10_r11: bool = False  # they hold nothing, so the usual case needs no stack
     is_counted: bool = True  # or else `copied` is the most that this caller passes, and may take in its variables
-    spares_members: bool = False  # it is skipped where the slot leads to a member of the group, which marks itself
 
 
 class Exit(NamedTuple):
@@ -419,6 +419,13 @@ class OwnSlots(NamedTuple):
     read_only: tuple[int, int] = (0, 0)  # the start and size of the pages that the loader has protected by then
 
 
+class MemberSlots(NamedTuple):
+    """A member's calls to the others. As it joins, each is led past its trampoline if it has reserved enough."""
+
+    reserves: tuple[tuple[int, int], ...] = ()  # each slot, and the least that a call through it reserves
+    read_only: tuple[int, int] = (0, 0)  # as for own slots
+
+
 class ScratchRegisterSaver(NamedTuple):
     """Calls a trampoline, and gives callers back the scratch registers that they expect to survive."""
 
@@ -458,6 +465,7 @@ class Additions:
     # Ranges that hold each call which a frameless entry point can make with no frame above it: start < return <= end.
     frameless_calls: tuple[tuple[int, int], ...] = ()
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
+    member_slots: MemberSlots = MemberSlots()  # noqa: RUF009
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     known_callers: KnownCallers | None = None
     frame_table: FrameTable | None = None  # for a file that may wait or leave, or whose group may

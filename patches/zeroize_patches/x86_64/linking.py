@@ -1,17 +1,35 @@
 """What a library does as it loads, so that its own calls and its group's cost little. runtime/linking has the C."""
 
 import struct
+from collections.abc import Iterable, Mapping
 
-from zeroize_patches.specs import Group, OwnSlots
+from zeroize_patches.specs import Group, MemberSlots, OwnSlots, Trampoline
 
 from .wiping.trampolines import entry_label
 
 OWN_SLOT = struct.Struct("<III")  # struct own_slot
+OFFER, MEMBER_SLOT = struct.Struct("<III"), struct.Struct("<II")
 
 
-def group_record(group: Group) -> str:
+def group_record(group: Group, slots: MemberSlots) -> str:
     """Goes at the start of the added code, where the other members look for it."""
-    return f"group_record:\n.data {group.identity}\n.offsets 0x0, hints, group_registry"
+    start, size = slots.read_only
+    return f"""
+    group_record:
+    .data {group.identity}
+    .offsets 0x0, group_record, hints, group_registry, offers, member_slots, member_slots, member_slots_end
+    .data {struct.pack("<II", start, start + size).hex()}
+    """
+
+
+def group_tables(entries: Iterable[Trampoline], slots: MemberSlots, labels: Mapping[str, int]) -> str:
+    offered = sorted((entry for entry in entries if entry.is_offered), key=lambda each: labels[entry_label(each.real)])
+    offers = (
+        f".offsets 0x0, {entry_label(entry.real)}, {entry.real:#x}\n.data {struct.pack('<I', entry.reserve).hex()}"
+        for entry in offered
+    )
+    rows = (f".data {MEMBER_SLOT.pack(*row).hex()}" for row in slots.reserves)
+    return "\n".join([".align 4\noffers:", *offers, "member_slots:", *rows, "member_slots_end:"])
 
 
 def bind_own_slots(slots: OwnSlots) -> str:

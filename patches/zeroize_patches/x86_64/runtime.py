@@ -66,6 +66,8 @@ def assemble(additions: Additions) -> Assembly:
         *_in_order(additions),
     ):
         assembly.add(source)
+    if additions.settings.group:
+        assembly.add(linking.group_tables(additions.trampolines, additions.member_slots, assembly.labels))
     if table := additions.frame_table:
         assembly.add(frame_table.table(table, _fixed_frames(additions, table, assembly.labels)))
     if not additions.partial:
@@ -107,7 +109,7 @@ def imports(additions: Additions) -> list[str]:
 def _first(additions: Additions) -> Iterator[str]:
     """`is_inside` takes all the added code behind itself to be inside."""
     if group := additions.settings.group:
-        yield linking.group_record(group)
+        yield linking.group_record(group, additions.member_slots)
     if additions.partial:
         yield from (partial.saver(patch.real, patch.saver) for patch in additions.entry_patches if patch.saver)
         yield partial.is_inside(additions.partial.inside)

@@ -18,7 +18,7 @@ from .options import Options
 # What a member reserves, at the least, for a call to another. A function that needs more passes a mark.
 MEMBER_ALLOWANCE = libc.CALLBACK_ALLOWANCE
 # Raise this whenever members come to share their hints, trail or registry in another way.
-_PROTOCOL = 1
+_PROTOCOL = 2
 _IN_ANY_FILE = "_init", "_fini"  # older linkers export these
 
 
@@ -27,6 +27,7 @@ class Membership(NamedTuple):
     names: tuple[str, ...]  # of all the members
     anchor: str | None  # an export of the leader; None in the leader
     imports: frozenset[str]  # that other members define
+    exports: frozenset[str]  # that other members import
 
     def may_define(self, name: str) -> bool:
         """Whether an import may lead to another member. A newer member may define more than today's."""
@@ -35,7 +36,7 @@ class Membership(NamedTuple):
     @property
     def key(self) -> object:
         """The same in every process."""
-        return self.identity, self.anchor, sorted(self.imports)
+        return self.identity, self.anchor, sorted(self.imports), sorted(self.exports)
 
 
 def find_groups(files: Sequence[LinkedFile], options: Mapping[Path, Options]) -> dict[Path, Membership]:
@@ -81,10 +82,13 @@ def _memberships(group: Sequence[LinkedFile], options: Mapping[Path, Options]) -
         return {}
     identity = hashlib.sha256(repr((_PROTOCOL, names, _wiping(options[group[0].path]))).encode()).hexdigest()[:32]
     defined = frozenset[str]().union(*(file.defines for file in group))
-    return {
-        file.path: Membership(identity, tuple(names), None if _name(file) == leader else anchor, file.imports & defined)
-        for file in group
-    }
+    imported = frozenset[str]().union(*(file.imports for file in group))
+
+    def membership(file: LinkedFile) -> Membership:
+        links = file.imports & defined, file.defines & imported
+        return Membership(identity, tuple(names), None if _name(file) == leader else anchor, *links)
+
+    return {file.path: membership(file) for file in group}
 
 
 def _anchor(leaders: Sequence[LinkedFile], group: Sequence[LinkedFile]) -> str | None:

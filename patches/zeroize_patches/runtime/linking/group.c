@@ -1,11 +1,13 @@
 // Joins the members of a group that meet in one process. A member that does not join is right and clean by itself.
 //
 // Each member imports an export of the leader. The loader then keeps the leader for as long as that member, which may
-// therefore use its hints. Members that use the same hints tell each other where their code lies.
+// therefore use its hints. Members that use the same hints tell each other where their code lies. The loader starts
+// a library's dependencies first, so a member that joins finds those that it calls.
 
 #include <link.h>
 
 #include "linking.h"
+#include "member_slots.h"
 #include "system.h"
 
 #pragma weak dl_iterate_phdr
@@ -19,6 +21,7 @@ struct range {
 
 struct member {
     struct registry *registry;
+    const struct record *record;
     struct range own, *peers;
     size_t peer_count;
 };
@@ -26,12 +29,6 @@ struct member {
 struct registry {
     bool is_locked; // musl runs the constructors of different libraries at the same time
     struct member *members[MOST_MEMBERS];
-};
-
-// At the start of the added code. The offsets count from the file's base.
-struct record {
-    uint64_t identity[2];
-    uint32_t hints, registry;
 };
 
 extern const struct record group_record;
@@ -51,13 +48,14 @@ static void unlock(struct registry *registry) {
 }
 
 // A thread may have read the place's last `end` just before. So a place is used again only for the same size.
-static void introduce(const struct member *member, const struct member *to) {
+static bool introduce(const struct member *member, const struct member *to) {
     for (struct range *peer = to->peers; member->own.size && peer < to->peers + to->peer_count; peer++)
         if (!peer->end && (!peer->size || peer->size == member->own.size)) {
             peer->size = member->own.size;
             peer->end = member->own.end;
-            return;
+            return true;
         }
+    return false;
 }
 
 static void forget(const struct member *member, const struct member *in) {
@@ -67,6 +65,9 @@ static void forget(const struct member *member, const struct member *in) {
 }
 
 static void join(struct registry *registry, size_t size, size_t peer_count) {
+    const struct record *callees[MOST_PEERS];
+    size_t callee_count = 0;
+    self.record = &group_record;
     self.own.end = (uintptr_t)image_end;
     self.own.size = size;
     self.peers = peer_0;
@@ -79,9 +80,11 @@ static void join(struct registry *registry, size_t size, size_t peer_count) {
         }
     for (size_t n = 0; n < MOST_MEMBERS && self.registry; n++)
         if (registry->members[n] && registry->members[n] != &self) {
-            introduce(&self, registry->members[n]);
+            if (introduce(&self, registry->members[n]) && callee_count < MOST_PEERS)
+                callees[callee_count++] = registry->members[n]->record;
             introduce(registry->members[n], &self);
         }
+    bind_member_slots(&group_record, callees, callee_count);
     unlock(registry);
 }
 
@@ -106,7 +109,7 @@ void lead_group(size_t size, size_t peer_count) {
 }
 
 struct search {
-    uintptr_t anchor, base;
+    uintptr_t anchor;
     const struct record *leader;
 };
 
@@ -126,16 +129,16 @@ static int examine(struct dl_phdr_info *file, size_t size, void *context) {
     if (has_anchor && found && found->identity[0] == group_record.identity[0] &&
         found->identity[1] == group_record.identity[1])
         search->leader = found;
-    search->base = file->dlpi_addr;
     return has_anchor;
 }
 
 void follow_leader(size_t size, size_t peer_count, const void *anchor) {
-    struct search search = {(uintptr_t)anchor, 0, NULL};
+    struct search search = {(uintptr_t)anchor, NULL};
     if (anchor && dl_iterate_phdr)
         dl_iterate_phdr(examine, &search);
     if (!search.leader)
         return;
-    to_shared_hints = (ptrdiff_t)(search.base + search.leader->hints - (uintptr_t)hints);
-    join((struct registry *)(search.base + search.leader->registry), size, peer_count);
+    char *base = base_of_record(search.leader);
+    to_shared_hints = base + search.leader->hints - hints;
+    join((struct registry *)(base + search.leader->registry), size, peer_count);
 }

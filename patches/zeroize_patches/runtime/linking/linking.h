@@ -1,10 +1,9 @@
-// What x86_64/linking.py calls as a library loads and unloads.
+// What x86_64/linking.py calls as a library loads and unloads. Its tables hold offsets from the library's base.
 #pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
-// Offsets from the library's base.
 struct own_slot {
     uint32_t slot, trampoline, function;
 };

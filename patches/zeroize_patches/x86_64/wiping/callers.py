@@ -12,16 +12,12 @@ def in_this_file(spare: str, return_address: str) -> str:
     return scratch(spare, test)
 
 
-def in_peer(spare: str, address: str, number: int) -> str:
-    """Sets the carry flag if so. runtime/linking/group.c fills the peers."""
-    peer = f"qword ptr [rip + @peer_{number}"
-    return f"mov {spare}, {peer}]\nsub {spare}, {address}\ncmp {spare}, {peer}.size]"
-
-
-def if_member(spare: str, address: str, then: str, settings: Settings, first: int = 0) -> str:
-    """Jumps with the carry flag set if it lies in a member that has joined."""
-    numbers = range(first, settings.group.peers if settings.group else 0)
-    return "\n".join(f"{in_peer(spare, address, number)}\njb @{then}" for number in numbers)
+def if_member(spare: str, address: str, then: str, settings: Settings) -> str:
+    """Jumps with the carry flag set if it lies in a member that has joined. runtime/linking/group.c fills the peers."""
+    peers = (f"qword ptr [rip + @peer_{number}" for number in range(settings.group.peers if settings.group else 0))
+    return "\n".join(
+        f"mov {spare}, {peer}]\nsub {spare}, {address}\ncmp {spare}, {peer}.size]\njb @{then}" for peer in peers
+    )
 
 
 def from_outside(settings: Settings, keeps_r11: bool = False) -> str:

@@ -18,7 +18,7 @@ from zeroize_patches.specs import (
 )
 from zeroize_patches.x86_64 import caller_stack, stand_ins
 from zeroize_patches.x86_64.abi import FUNCTION_ALIGNMENT
-from zeroize_patches.x86_64.directives import scratch
+from zeroize_patches.x86_64.directives import scratch, usually
 
 from . import callers, inner_frames, leaving, leftovers
 from .inner_frames import InnerFrame
@@ -63,7 +63,7 @@ def unbelieved(mark: Mark, then: str) -> str:
 
 def marking(mark: Mark, then: str) -> str:
     """Goes on at the label `then`, with that much stack sure to be wiped."""
-    return f"{_asking(mark)}\njae @{then}\n{unbelieved(mark, then)}"
+    return f"{_asking(mark)}\n{usually('jae', then)}\n{unbelieved(mark, then)}"
 
 
 def before_branch(name: str, mark: Mark | None, jump: Jump | None, then: str, settings: Settings) -> str:
@@ -102,16 +102,12 @@ def _stub_body(name: str, spec: Stub, expected: str | None, settings: Settings) 
         slot = _slot(route)
     hand_over = inner_frames.before_jump(slot) if spec.hands_over else ""
     if isinstance(route, ThroughSlot) and expected:
-        onward = f"lea r11, [rip + @{expected}]\ncmp r11, {slot}\nje @{route.target:#x}\n{hand_over}\n{onward}"
+        onward = f"lea r11, [rip + @{expected}]\ncmp r11, {slot}\n{usually('je', hex(route.target))}\n{hand_over}\n{onward}"
     elif hand_over or ending:
         onward = f"{ending}\n{hand_over}{onward}"
     elif (direct := _direct_label(route)) and (mark or spec.jump):
         return before_branch(name, mark, spec.jump, direct, settings)
     then = f"{name}.onward"
-    if mark and mark.spares_members and isinstance(route, ThroughSlot):
-        others = callers.if_member("r10", _slot(route), then, settings, first=1)
-        first = f"{callers.in_peer('r10', _slot(route), 0)}\njae @{name}.rare"
-        return f"{first}\n{then}:\n{onward}\n{name}.rare:\n{others}\n{marking(mark, then)}"
     if mark and not spec.jump:  # the floor is usually low enough, so that case takes no branch
         return f"{_asking(mark)}\njb @{name}.rare\n{then}:\n{onward}\n{name}.rare:\n{unbelieved(mark, then)}"
     return f"{before_branch(name, mark, spec.jump, then, settings)}\n{then}:\n{onward}"

@@ -2,7 +2,7 @@
 
 from zeroize_patches.specs import InsideCall, Mark, Settings, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import ARGUMENT_ALIGNMENT, FUNCTION_ALIGNMENT, PAGE
-from zeroize_patches.x86_64.directives import scratch
+from zeroize_patches.x86_64.directives import scratch, usually
 
 from . import callers, frames, inner_frames, tripwire
 from .frames import FRAME
@@ -61,11 +61,11 @@ def prologue(entry: Trampoline, settings: Settings) -> str:
     else:
         test, members = "call @is_own_or_member", ""
     if entry.inside_call is InsideCall.JUMP:
-        return f"{start}{test}\njb @{real}\n{members}\n"
+        return f"{start}{test}\n{usually('jb', real)}\n{members}\n"
     mark = inner_mark(entry)
     if entry.is_frameless or settings.is_partial or not entry.frees_r10:
         return f"{start}{test}\njae @{name}.outside\n{marking(mark, real)}\n{name}.outside:\n"
-    start += scratch("r11", f"mov r11d, {mark.reserve}\ncall @mark_if_inside\njae @{real}")
+    start += scratch("r11", f"mov r11d, {mark.reserve}\ncall @mark_if_inside\n{usually('jae', real)}")
     if entry.serves_as_inner_frame:
         return f"{start}\n"
     return f"{start}\ntest r11d, r11d\n{inner_frames.enter_short(real, InnerFrame.of(mark), 'jne')}\n"

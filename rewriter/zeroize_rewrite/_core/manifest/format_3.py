@@ -22,6 +22,7 @@ from zeroize_patches.specs import (
     Exit,
     FrameLayout,
     Hooks,
+    MemberSlots,
     InsideCall,
     Isolated,
     Jump,
@@ -88,6 +89,7 @@ class TrampolineRecord:
     is_taken: bool = False
     serves_as_inner_frame: bool = False
     is_branch_target: bool = True
+    is_offered: bool = False
 
     @classmethod
     def of(cls, spec: Trampoline) -> Self:
@@ -232,6 +234,7 @@ class _ManifestRecord:
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
     waiting_fixed_frame: int | None = None
+    member_slots: MemberSlots = MemberSlots()  # noqa: RUF009
     own_slot_rows: int | None = None
     frameless_calls: tuple[tuple[int, int], ...] = ()
     bookkeeping: Bookkeeping | None = None

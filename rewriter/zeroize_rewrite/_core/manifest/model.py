@@ -12,6 +12,7 @@ from zeroize_patches.specs import (
     Door,
     EntryPatch,
     Hooks,
+    MemberSlots,
     OwnSlots,
     PartialBoundary,
     Settings,
@@ -103,6 +104,7 @@ class Manifest:
     release_wipes: ReleaseWipes = NO_RELEASE_WIPES
     own_slots: OwnSlots = OwnSlots()  # noqa: RUF009, since it is a tuple
     waiting_fixed_frame: int | None = None  # an entry point with such a frame, to try the wipes before a wait under
+    member_slots: MemberSlots = MemberSlots()  # noqa: RUF009
     own_slot_rows: int | None = None  # the offset of their table, with the slot, trampoline and function of each
     frameless_calls: tuple[tuple[int, int], ...] = ()
     bookkeeping: Bookkeeping | None = None  # None if it is outdated
@@ -123,6 +125,7 @@ class Manifest:
             bare_targets=self.bare_targets,
             hooks=self.hooks,
             own_slots=self.own_slots,
+            member_slots=self.member_slots,
             frameless_calls=self.frameless_calls,
             release_wipes=self.release_wipes,
             partial=self.partial

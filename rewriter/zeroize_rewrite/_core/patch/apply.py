@@ -140,6 +140,7 @@ def _manifest(plan: Plan, image: Image, editor: Editor, places: Mapping[str, int
         frameless_calls=additions.frameless_calls,
         own_slots=additions.own_slots,
         waiting_fixed_frame=next(iter(additions.frame_table.fixed_frames), None) if additions.frame_table else None,
+        member_slots=additions.member_slots,
         release_wipes=additions.release_wipes,
         partial=_partial_places(additions, places),
         outside_code=places.get("image_end"),

@@ -168,8 +168,10 @@ def analyse_library(
         return set().union(*(found for glob, found in declared.items() if fnmatch.fnmatchcase(name, glob))) or None
 
     handler = handler_allowance(knowledge.policies)
-    budget, also = plan_budget(options, handler), set[int]().union(*declared.values())
-    in_group = (membership.imports if membership and not part else frozenset()).__contains__  # it must be pickled
+    membership = None if part else membership
+    has_wide_calls = membership is not None and (bool(membership.imports) or image.binds_lazily)
+    budget, also = plan_budget(options, handler, has_wide_calls), set[int]().union(*declared.values())
+    in_group = (membership.imports if membership else frozenset()).__contains__  # it must be pickled
     find_allowances = partial(
         Allowances, path, image, knowledge.policies, beside, needs, as_imports.values(), processes, in_group
     )
@@ -204,7 +206,6 @@ def analyse_library(
         }
         depths = {address: rule.depth for address, rule in rules.items() if rule.depth is not None}
     program, room = with_room(image, program, part, depths)
-    membership = None if part else membership
 
     def allowance(name: str) -> int:
         return max(allowances.of(name), MEMBER_ALLOWANCE if membership and membership.may_define(name) else 0)

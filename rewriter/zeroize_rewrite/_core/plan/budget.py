@@ -12,6 +12,8 @@ from zeroize_rewrite._core.options import SLACK, Options
 
 # The most that a call through a pointer reserves for a target that cannot be given a mark.
 MOST_UNMARKED = 4608
+# A member's everyday calls are allowed 4 to 5 KiB. A mark on each would cost far more than one longer wipe.
+_MEMBER_SLACK = int(__import__("os").environ.get("SLACK", 5632))
 # Below this, marks would go on most calls, so signals are given up instead.
 _LEAST_SLACK_WITH_SIGNALS = 512
 _MOST_COPIED = 256
@@ -27,6 +29,12 @@ class Budget:
     slack: int = SLACK
     room: int | None = None  # under a hard limit, the most that may be reserved and not used
     most_below: int | None = None
+    widening: int = 0  # of the slack, for a member of a group
+
+    @property
+    def spare(self) -> int:
+        """The most that a function reserves and may not use, where a mark can be put."""
+        return self.slack + self.widening
 
     @property
     def large_frame(self) -> int:
@@ -47,10 +55,11 @@ class Budget:
         return size if self.room is None else min(size, self.room)
 
 
-def plan_budget(options: Options, handler_allowance: int) -> Budget:
+def plan_budget(options: Options, handler_allowance: int, has_wide_calls: bool = False) -> Budget:
+    """`has_wide_calls` is for a member of a group that calls other members, or binds lazily."""
     limit = options.extra_stack
     if limit is None:
-        return Budget(options.signals)
+        return Budget(options.signals, widening=_MEMBER_SLACK - SLACK if has_wide_calls else 0)
     margin = _margin(handler_allowance)
     room = limit - _frame_bytes(options.step) - margin - tripwire.SPACING - trail.rounding(Settings()) + GRAIN
     if options.signals != "ignore" and room >= _LEAST_SLACK_WITH_SIGNALS:

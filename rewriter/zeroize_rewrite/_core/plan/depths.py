@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 from zeroize_analysis.facts import CallSite, Program
@@ -44,6 +45,7 @@ def find_depths(library: AnalysedLibrary) -> Depths:
         required=required | library.part.jumped_to if library.part else required,
         forwarding={at for at, each in passing.items() if each.forwards and library.options.distrust_hints},
         is_of_group=library.membership.may_define if library.membership else lambda name: False,
+        always_used=partial(_always_used, library),
         entering_calls=library.part.entering_calls if library.part else (),
         frameless=unframed,
         lazily_bound=_lazily_bound(library, passing),
@@ -55,6 +57,12 @@ def find_depths(library: AnalysedLibrary) -> Depths:
         lost = {at: replace(program.functions[at], lost=why) for at, why in reserves.unbounded.items()}
         reach = find_reach(replace(program, functions={**program.functions, **lost}), assumptions)
     return Depths(passing, reach, reserves, find_bounds(program, assumptions, reach, reserves.dying_calls), unframed)
+
+
+def _always_used(library: AnalysedLibrary, name: str) -> int:
+    """Only a member's counts. A library alone marks before a deep import."""
+    provider = library.allowances.provider(name) if library.membership else None
+    return provider.functions[name].certain if provider else 0
 
 
 def handed_over(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> set[int]:

@@ -16,7 +16,7 @@ from .analysed import AnalysedLibrary
 from .depths import Depths, handed_over
 from .heap import wants_wiped_heap
 from .isolation import plan_isolated
-from .linking import calls_group, looping_through_slots
+from .linking import calls_group, is_offered, looping_through_slots
 from .loading import starts_with_endbr
 from .part import Part
 from .results import ResultPlanner, fit_to_callers
@@ -188,6 +188,7 @@ def _decide(
         is_taken=address in library.program.taken,
         is_branch_target=starts_with_endbr(library.image, address),
         serves_as_inner_frame=is_plain_export and from_inside is InsideCall.MARK and strategy.has_tracked_frame,
+        is_offered=strategy is not WrapStrategy.PATCH_EXITS and is_offered(library, address),
     )
     grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"
     return EntryPoint(

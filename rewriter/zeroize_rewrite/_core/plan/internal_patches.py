@@ -97,7 +97,6 @@ class InternalPatchPlanner:
         plain = marks.keys() - self._exits.by_site.keys()
         streams = {at: sizes for at in plain if (sizes := self._by_stream(sites[at]))}
         marks |= {at: marks[at]._replace(reserve=buffered) for at, (buffered, _) in streams.items()}
-        marks |= {at: marks[at]._replace(spares_members=True) for at in self._to_members(plain, marks, sites)}
         jumps = {at: self._jump(exit, sites[at]) for at, exit in self._exits.by_site.items() if at in sites}
         framed = [*marks.items(), *((at, jump.onward) for at, jump in jumps.items())]
         under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
@@ -164,17 +163,6 @@ class InternalPatchPlanner:
             return function_mark(depths, call.functions[0], outside)
         is_plain = all(libc.is_known(name) or library.allowances.is_plain(name) for name in call.imports)
         return Mark(outside, import_arguments(library, call), may_clobber_r10_r11=is_plain)
-
-    def _to_members(self, among: Set[int], marks: Mapping[int, Mark], sites: Mapping[int, CallSite]) -> Iterator[int]:
-        """The calls that need their mark only while their slot leads to no member of the group."""
-        library = self._library
-        if library.membership is None or not joins_group(library):
-            return
-        for at in among - {call.address for call in self._depths.unframed_calls(library.program)}:
-            call, has_frame = sites[at], marks[at].copied is not None and marks[at].may_clobber_r10_r11
-            is_import = call.route == "slot" and not call.functions and self._is_symbolic(call)
-            if has_frame and is_import and library.membership.imports.issuperset(call.imports):
-                yield at
 
     def _by_stream(self, call: CallSite) -> tuple[int, int] | None:
         """What to mark for a stream with a buffer and for one without, if the call's stub can look at its stream."""

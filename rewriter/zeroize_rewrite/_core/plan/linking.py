@@ -1,9 +1,10 @@
 """Decides what a library does as it loads: which of its slots skip their trampolines, and whether it joins a group."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from zeroize_analysis.elf.structures import FUNC, PT, R
-from zeroize_patches.specs import Group, OwnSlots
+from zeroize_analysis.facts import CallSite
+from zeroize_patches.specs import Group, MemberSlots, OwnSlots, Stub
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.memory import MOST_PEERS
 
@@ -40,12 +41,41 @@ def looping_through_slots(library: AnalysedLibrary, reserves: Reserves) -> set[i
 
 def plan_own_slots(library: AnalysedLibrary, wrapped: Collection[int]) -> OwnSlots:
     targets = tuple(sorted((slot, at) for slot, at in bindable_slots(library).items() if at in wrapped))
+    return OwnSlots(targets, _read_only(library, [slot for slot, _ in targets]))
+
+
+def plan_member_slots(
+    library: AnalysedLibrary, stubs: Mapping[tuple[int, int], Stub | int], reserves: Reserves
+) -> MemberSlots:
+    """A slot stays as it is if a call through it may come with no frame of ours above it, or with no reserve."""
+    program, members = library.program, library.membership.imports if library.membership else frozenset[str]()
+    calls = [call for function in program.functions.values() for call in function.calls if call.route == "slot"]
+    bare = {site for (site, _), stub in stubs.items() if isinstance(stub, Stub) and (stub.hands_over or stub.jump)}
+    bare |= reserves.dying_calls
+    staying = program.escaping_imports.union(*(call.imports for call in calls if call.address in bare))
+    names = {call.slot: call.imports[0] for call in calls if call.slot is not None and call.imports}
+    rows = sorted(
+        (slot, library.assumptions.imports(name))
+        for slot, name in names.items()
+        if name in members and name not in staying and library.image.relocations[slot].type == R.JUMP_SLOT
+    )
+    return MemberSlots(tuple(rows), _read_only(library, [slot for slot, _ in rows]))
+
+
+def _read_only(library: AnalysedLibrary, slots: Sequence[int]) -> tuple[int, int]:
     relro = library.image.segment(PT.RELRO)
-    if relro is None or not targets:
-        return OwnSlots(targets)
-    start = max(relro.address, targets[0][0]) // PAGE * PAGE
-    end = min((relro.address + relro.size) // PAGE, targets[-1][0] // PAGE + 1) * PAGE
-    return OwnSlots(targets, (start, max(end - start, 0)))
+    if relro is None or not slots:
+        return 0, 0
+    start = max(relro.address, slots[0]) // PAGE * PAGE
+    end = min((relro.address + relro.size) // PAGE, slots[-1] // PAGE + 1) * PAGE
+    return (start, end - start) if start < end else (0, 0)
+
+
+def is_offered(library: AnalysedLibrary, address: int) -> bool:
+    """Under --distrust-hints every call from another member is to pass its mark."""
+    if library.membership is None or not joins_group(library) or library.options.distrust_hints:
+        return False
+    return any(name.partition("@")[0] in library.membership.exports for name in library.exports.get(address, ()))
 
 
 def joins_group(library: AnalysedLibrary) -> bool:

@@ -33,7 +33,7 @@ from .heap import wiping_functions
 from .internal_patches import InternalPatchPlanner, function_mark
 from .isolation import plan_isolation
 from .leaving import plan_frame_table, suspensions, unwiped_waits
-from .linking import plan_group, plan_own_slots
+from .linking import plan_group, plan_member_slots, plan_own_slots
 from .loading import LOAD, UNLOAD, can_import, hooked, is_marked_for_branch_tracking
 from .nesting import inner_frames_below, with_nested_calls
 from .release_wipes import ReleasePlan, plan_release_wipes
@@ -100,6 +100,8 @@ def make_plan(library: AnalysedLibrary) -> Plan:
     settings = _settings(library, depths, entries)
     additions = Additions(settings, trampolines, stubs, doors, inner.detours, tuple(cleanups), bare_targets)
     additions = replace(additions, own_slots=own_slots, frameless_calls=_frameless_calls(library, depths))
+    if settings.group and settings.group.wipes_for_others:
+        additions = replace(additions, member_slots=plan_member_slots(library, inner.calls, depths.reserves))
     releases = releases.beside(inner.detours)
     additions = replace(additions, partial=partial, callback_sites=inner.callbacks.sites, release_wipes=releases.wipes)
     additions = replace(additions, frame_table=plan_frame_table(library, depths, additions))
@@ -158,7 +160,7 @@ def _frameless_calls(library: AnalysedLibrary, depths: Depths) -> tuple[tuple[in
 
 def _usual_spare(library: AnalysedLibrary, depths: Depths, protected: frozenset[int]) -> int:
     """The most that is reserved and not used, leaving out the functions that call an import with a large allowance."""
-    slack, functions, outside = library.budget.slack, library.program.functions, library.assumptions.outside
+    slack, functions, outside = library.budget.spare, library.program.functions, library.assumptions.outside
     plain = (at for at in protected if all(n <= slack for call in functions[at].calls for n in outside(call).values()))
     return max([slack, depths.reserves.unmarked, *(depths.reserves.functions[at].spare for at in plain)])
 

@@ -13,8 +13,6 @@ from zeroize_analysis import libc
 from zeroize_analysis.facts import MARK_STACK, NOWHERE, CallSite, Depth, Function, Problem, Program
 from zeroize_analysis.program.reach import CALLBACK, Assumptions, Reach, call_order
 
-from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE
-
 from .budget import MOST_UNMARKED, Budget
 
 # What a path that ends in abort or a callback's exception may use without being reserved. An exception wipes more.
@@ -53,6 +51,7 @@ class Marking:
     forwarding: Collection[int] = ()  # functions whose callers reserve for the callback that may take their place
     entering_calls: Collection[int] = ()  # calls that enter a trampoline, which wipes or marks for itself
     is_of_group: Callable[[str], bool] = lambda name: False  # an import that may mark for the enclosing call
+    always_used: Callable[[str], int] = lambda name: 0  # by an import
     sweeping: Callable[["Reserves"], set[int]] = lambda reserves: set()
 
 
@@ -141,7 +140,7 @@ class _Planner:
             result.allowances[name] = size
             return Reserve(size, 0, size, False, frozenset([name]), 0)
         certain = max([function.certain_depth, *map(self.certain_depth, function.calls)])
-        limit = certain + budget.slack
+        limit = certain + budget.spare
         depth, names, unused = function.depth, set[str](), 0
         if function.marked_writes or any(call.is_tail and call.route != "direct" for call in function.calls):
             depth = depth.plus(MARK_STACK)  # a detour works below the red zone
@@ -155,7 +154,7 @@ class _Planner:
             result.allowances |= allowed
             names.update(allowed)
             outside = self.outside(call)
-            most = call.depth.fixed + COLD_SLACK if self.is_cold(call) else limit
+            most = call.depth.fixed + COLD_SLACK + budget.widening if self.is_cold(call) else limit
             depth = depth.deepest(call.depth.plus(self.cost(function, call, outside, min(most, limit))))
             if call.address in result.marked_calls:
                 unused = max(unused, outside)
@@ -178,9 +177,12 @@ class _Planner:
         done = self.result.functions
         if call.address in self.marking.entering_calls:
             return 0
-        if not call.on_every_path or call.is_open or call.imports or not all(at in done for at in call.functions):
+        if not call.on_every_path or call.is_open or not all(at in done for at in call.functions):
             return 0
-        return call.depth.fixed + min(done[callee].certain for callee in call.functions)
+        imports = [*map(self.marking.always_used, call.imports)]
+        if 0 in imports:
+            return 0
+        return call.depth.fixed + min([*imports, *(done[callee].certain for callee in call.functions)])
 
     def is_dying(self, call: CallSite) -> bool:
         """Whether nothing but the end of the process, or a callback's exception, can come of a call."""
@@ -199,7 +201,7 @@ class _Planner:
         done, result = self.result.functions, self.result
         if call.address in self.marking.entering_calls:
             return MARK_STACK
-        room = min(limit - call.depth.fixed, self.budget.slack - call.depth.floating)
+        room = min(limit - call.depth.fixed, self.budget.spare - call.depth.floating)
         # A frameless caller may have no tracked frame above it. One mark then makes a frame for all that follows.
         may_mark = not self.marking_soon.isdisjoint(call.functions) or any(map(self.marking.is_of_group, call.imports))
         wants_frame = caller.address in self.marking.frameless and may_mark
@@ -208,8 +210,7 @@ class _Planner:
             size = max([outside, *filter(None, sizes)])
             if (None in sizes or wants_frame or size > max(room, MARK_STACK)) and self.marking.on_call(call):
                 result.marked_calls.add(call.address)
-                to_member = any(map(self.marking.is_of_group, call.imports))  # the mark is then skipped
-                return max(map(self.beside_mark, call.functions), default=MEMBER_ALLOWANCE if to_member else MARK_STACK)
+                return max(map(self.beside_mark, call.functions), default=MARK_STACK)
             if None in sizes:
                 result.unbounded[caller.address] = Problem("recursion with no room for a mark", call.address)
             return size

@@ -44,7 +44,6 @@ class CallPath:
     takes_rbp: bool = False
     # Set where the entry point's own frame serves as the inner frame, so that the registers come back cleared.
     clearing: Clearing | None = None
-    keeps_r10: bool = True  # unless its mark says otherwise
     serves_members: bool = False  # other members of its group may take it too
     clears: tuple[str, ...] = ()  # registers that must arrive as zero
 
@@ -85,11 +84,6 @@ def _paths(manifest: Manifest) -> Iterator[CallPath]:
                 yield replace(path, prepare=_with_stream(path.prepare, is_unbuffered=False))
                 path = replace(path, mark=deeper.mark, prepare=_with_stream(path.prepare, is_unbuffered=True))
             yield path
-            group = manifest.settings.group
-            for member in MEMBERS[: group.peers if group and stub.mark and stub.mark.spares_members else 0]:
-                target, fill = member + 1 if route.plt is None else far, _filling(route.slot, member + 1)
-                path = CallPath(f"{name}, to a member of its group", code + offset, target, prepare=fill)
-                yield replace(path, keeps_r10=False)
     for offset, door in manifest.doors:
         yield CallPath(f"the door of {door.target:#x}", code + offset, BASE + door.target, door.mark)
     for offset, entry in manifest.entries:

@@ -263,7 +263,7 @@ def check_same(path: CallPath, before: Sequence[int], after: Sequence[int], rsp:
         (R10, R11) if any(mark and mark.may_clobber_r10_r11 for mark in marks) else () if path.keeps_r11 else (R11,)
     )
     expected = [0 if NAMES[number] in path.clears else value for number, value in enumerate(before)]
-    _unchanged(expected, after, RSP, free, *scratch, *([] if path.keeps_r10 else [R10]))
+    _unchanged(expected, after, RSP, free, *scratch)
 
 
 def _unchanged(before: Sequence[int], after: Sequence[int], *free: int) -> None:

@@ -110,7 +110,7 @@ class Theorems:
                         self._inner_frame(end, mark, reserve, free, destination)
                         continue
                     check_kept(end, state.general, state.others, free)
-                    self._check_marked(end, reserve, None if self._is_spared(end, mark, destination) else mark)
+                    self._check_marked(end, reserve, mark)
 
     def sweeping_return(self, start: int, reserve: Sum, sweeps: bool, caller: Statement) -> None:
         """A frameless function returns into the library, and wipes unless an enclosing call will."""
@@ -307,12 +307,6 @@ class Theorems:
             is_right = state.place == (slot if destination.plt is None else BASE + destination.plt)
         if not is_right:
             raise BreachError("it does not reach its destination")
-
-    def _is_spared(self, state: SymbolicState, mark: Mark | None, destination: Destination) -> bool:
-        """A member of the group marks for itself."""
-        if mark is None or not mark.spares_members or destination.slot is None:
-            return False
-        return state.proves(self._world.is_in_member(self._explorer.semantics.load(state, BASE + destination.slot, 8)))
 
     def _is_covered(self, state: SymbolicState, lowest: Sum) -> bool:
         """The running call has a floor as low as this, as a signed number."""
