@@ -299,6 +299,7 @@ class RspWrite(NamedTuple):
 
     reserve: int  # needed below the new rsp
     keeps_flags: bool
+    is_release: bool = False  # it only gives back what the function's marked writes took
 
 
 class AfterCall(NamedTuple):

@@ -24,7 +24,10 @@ _ALWAYS = {
     "has_known_callers": 2,
     "to_shared_hints": 8,
     **{f"peer_{number}{part}": 8 for number in range(MOST_PEERS) for part in ("", ".size")},
-    "spare": 48,  # so that the clock starts a cache line
+    "plain_start": 8,  # with the next, the code that reads no stack arguments; empty until the first call
+    "plain_end": 8,
+    "must_sweep": 8,  # 1 for good once a write to rsp has believed no hint
+    "spare": 24,  # so that the clock starts a cache line
     "clock": -CLOCK_AT,
     "hints": TABLES_END,
     "step_cache": PAGE,  # runtime/leaving/parsed_steps.c has the same figure

@@ -23,8 +23,8 @@ def margin(register_area: int, settings: Settings) -> int:
     return max(register_area, _LEAST_AREA) + SIGNAL_CONTEXT + settings.handler_allowance
 
 
-def detect(settings: Settings) -> str:
-    """Threads may race here: they store the same values."""
+def detect(settings: Settings, also: str = "") -> str:
+    """Threads may race here: they store the same values. `also` sets further variables, through rax."""
     push, pop = saving("rax", "rbx", "rcx", "rdx", "rsi", "rdi", "r11")
     limit = "" if settings.most_below is None else f"mov edx, {settings.most_below}\ncmp eax, edx\ncmova eax, edx"
     return f"""
@@ -73,6 +73,7 @@ def detect(settings: Settings) -> str:
         add eax, {margin(0, settings) - _LEAST_AREA}
         {limit}
         mov dword ptr [rip + @margin], eax
+        {also}
         lea rax, [rip + @detect.request]
         xor edx, edx
         rol rdi, 3                      ; Valgrind's client request: these five do nothing anywhere else

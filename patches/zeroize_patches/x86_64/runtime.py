@@ -213,7 +213,7 @@ def _options(additions: Additions) -> Iterator[str]:
         starts.append("call @start_own_slots")
     if settings.group:
         yield linking.join_group(settings.group)
-        starts.append("call @start_group")
+        starts += "call @start_group", "call @detect"  # it may never be called from outside its group
     if additions.known_callers:
         yield known_callers.start(additions.known_callers) + known_callers.clear_unread(additions.known_callers)
         starts.append("call @start_known_callers")
@@ -238,7 +238,8 @@ def _shared(additions: Additions) -> Iterator[str]:
     clearings += [frame.clearing for frame in _inner_frames(additions) if frame.clearing]
     exits = (step.action for step in additions.steps if isinstance(step.action, Exit))
     clearings += [exit.clearing for exit in exits if exit.clearing]
-    yield from (processor.detect(settings), signal_frames.below_signals(settings), registers.clear_apx())
+    yield processor.detect(settings, inner_frames.NOTE_PLAIN_CODE)
+    yield from (signal_frames.below_signals(settings), registers.clear_apx())
     if _unwinds(additions):
         yield exceptions.routines(settings)
         clearings.append(exceptions.KEEPS_EXCEPTION)

@@ -96,7 +96,7 @@ def build_app(request: AppRequest, progress: Progress) -> AppRecord:
         direct_file = None
         if is_program:
             copy = structs.replace(copy, is_program=True)
-        elif rewritten.direct and launch.route == "audit":
+        elif rewritten.direct and launch.allows_direct(choice.library):
             direct = direct_copy(rewritten.content, rewritten.direct)
             digest = hashlib.sha256(direct).hexdigest()
             place = direct_path(copy.copy, digest)

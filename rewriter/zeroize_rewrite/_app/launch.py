@@ -45,6 +45,11 @@ class Launch:
         """An entry for GLIBC_TUNABLES."""
         return f"{_TLS_TUNABLE}=0{_DEFAULT_TLS_TUNING + self.added_tls:0{_TUNING_DIGITS}o}"
 
+    def allows_direct(self, library: LinkedFile) -> bool:
+        """A file that is opened later could interpose on a slot that is bound lazily."""
+        is_bound = not library.binds_lazily or any(file.path == library.path for file in self.bound_now)
+        return self.route == "audit" and is_bound
+
     def use_of(self, copy: LibraryCopy) -> Use:
         if not copy.is_program:
             return Use.LOADED

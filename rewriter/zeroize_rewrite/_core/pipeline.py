@@ -44,7 +44,7 @@ class Outcome:
 
     def direct_differences(self) -> bytes:
         """What turns the file into its direct copy; nothing if it has none."""
-        if not self.hardened.manifest.own_slots.targets:
+        if self.hardened.manifest.settings.is_partial:
             return b""
         image, manifest = Image(self.hardened.data), self.hardened.manifest
         differences = find_differences(image, manifest, self.slot_calls)

@@ -74,10 +74,12 @@ static bool is_to_be_bound_now(const char *path) {
     return false;
 }
 
-static void bind_now(struct link_map *map) {
+static bool bind_now(struct link_map *map) {
     const Elf64_Dyn **info = (const Elf64_Dyn **)((char *)map + INFO_OFFSET), *strings = info[DT_STRTAB];
-    if ((uintptr_t)strings - (uintptr_t)map->l_ld < LONGEST_DYNAMIC && strings->d_tag == DT_STRTAB)
-        info[DT_BIND_NOW] = strings; // any pointer here will do
+    if ((uintptr_t)strings - (uintptr_t)map->l_ld >= LONGEST_DYNAMIC || strings->d_tag != DT_STRTAB)
+        return false;
+    info[DT_BIND_NOW] = strings; // any pointer here will do
+    return true;
 }
 
 // The file is mapped, and not yet relocated.
@@ -87,11 +89,10 @@ EXPORT unsigned int la_objopen(struct link_map *map, Lmid_t namespace, uintptr_t
         check_tls(map, &start);
     if (given && text_equals(map->l_name, given))
         append_text(map->l_name, asked); // a library that asks dladdr where it is must still find its own files
-    if (given && *chosen->direct && is_only_module && is_same_file(map->l_name, chosen->stock.path))
+    bool stays_lazy = is_to_be_bound_now(map->l_name) && !bind_now(map);
+    if (given && *chosen->direct && is_only_module && !stays_lazy && is_same_file(map->l_name, chosen->stock.path))
         use_direct_copy(map, chosen->direct);
     given = NULL;
-    if (is_to_be_bound_now(map->l_name))
-        bind_now(map);
     return 0; // no call of this file is to be audited
 }
 

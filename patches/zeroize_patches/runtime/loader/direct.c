@@ -36,15 +36,14 @@ static bool may_bring_definitions(const struct link_map *map) {
            find_tag(map, DT_DEPAUDIT);
 }
 
-// A direct copy skips only the PLT's slots for the library's own global functions.
-static bool defines_own_name(const struct link_map *library, const struct symbol_table *files, size_t count) {
-    const Elf64_Dyn *table = find_tag(library, DT_JMPREL), *size = find_tag(library, DT_PLTRELSZ);
-    if (!table || !size)
-        return true;
+// A direct copy skips only the slots of the library's own global functions.
+static bool defines_slot_name(const struct link_map *library, const Elf64_Rela *slots, const Elf64_Rela *end,
+                              const struct symbol_table *files, size_t count) {
     struct symbol_table own = read_symbol_table(library->l_addr, library->l_ld);
-    const Elf64_Rela *slots = table_address(library->l_addr, table);
-    for (size_t n = 0; n < size->d_un.d_val / sizeof *slots; n++) {
-        const Elf64_Sym *symbol = &own.symbols[ELF64_R_SYM(slots[n].r_info)];
+    for (const Elf64_Rela *slot = slots; slot < end; slot++) {
+        if (ELF64_R_TYPE(slot->r_info) != R_X86_64_JUMP_SLOT && ELF64_R_TYPE(slot->r_info) != R_X86_64_GLOB_DAT)
+            continue;
+        const Elf64_Sym *symbol = &own.symbols[ELF64_R_SYM(slot->r_info)];
         if (symbol->st_shndx == SHN_UNDEF || symbol->st_info != ELF64_ST_INFO(STB_GLOBAL, STT_FUNC))
             continue;
         const char *name = own.names + symbol->st_name;
@@ -52,6 +51,21 @@ static bool defines_own_name(const struct link_map *library, const struct symbol
         for (size_t file = 0; file < count; file++)
             if (find_symbol(&files[file], name, hash, DEFAULT_VERSION))
                 return true;
+    }
+    return false;
+}
+
+static bool defines_own_name(const struct link_map *library, const struct symbol_table *files, size_t count) {
+    static const Elf64_Sxword tables[][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
+    const Elf64_Dyn *relative = find_tag(library, DT_RELACOUNT); // these come first, and are most of the table
+    for (size_t n = 0; n < sizeof tables / sizeof *tables; n++) {
+        const Elf64_Dyn *table = find_tag(library, tables[n][0]), *size = find_tag(library, tables[n][1]);
+        if (!table || !size)
+            continue;
+        const Elf64_Rela *slots = table_address(library->l_addr, table);
+        size_t skipped = table->d_tag == DT_RELA && relative ? relative->d_un.d_val : 0;
+        if (defines_slot_name(library, slots + skipped, slots + size->d_un.d_val / sizeof *slots, files, count))
+            return true;
     }
     return false;
 }

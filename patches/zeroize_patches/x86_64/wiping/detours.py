@@ -152,6 +152,9 @@ def _pointer_jump(name: str, step: DetourStep, action: PointerJump, settings: Se
         if has_bare_targets:
             return f"{hand_over}\n{_copy(step)}"
         # What `hand_over` would look at first, without the call.
+        if "[" not in action.target:
+            test = inner_frames.unless_plain(action.target, f"{name}.leaves")
+            return f"{test}\n{_copy(step)}\n{name}.leaves:\n{hand_over}\njmp @{name}.copy"
         stays = _if_between(name, action.target, "image_start", "reading_arguments", _copy(step))
         return f"{stays}\n{hand_over}\njmp @{name}.copy"
     own = {name: action.function} | {f"{name}.cold_{start:x}": (start - 1, end) for start, end in action.cold_parts}
@@ -244,7 +247,9 @@ def _rsp_write(name: str, step: DetourStep, action: RspWrite) -> str:
         {_pushed(step, 0)}
     """
     layout = _layout_at(step)
+    unless_owed = f"cmp byte ptr [rip + @must_sweep], 0\nje @{name}.copy"
     return f"""
+        {unless_owed if action.is_release and not action.keeps_flags else ""}
         lea rsp, [rsp - {RED_ZONE}]
         {_pushed(step, RED_ZONE)}
         {save}

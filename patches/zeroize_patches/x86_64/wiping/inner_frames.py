@@ -32,6 +32,12 @@ _CALL_BELOW_RSP = ".bytes 3eff5424f8 ; notrack call qword ptr [rsp - 8]"
 _JUMP_BELOW_RSP = ".bytes 3eff6424f0 ; notrack jmp qword ptr [rsp - 16]"
 READ_SHADOW_POINTER = ".bytes f3480f1ec8 ; rdsspq rax, which does nothing without a shadow stack"
 _POP_SHADOW_STACK = ".bytes f3480faee8 ; incsspq rax"
+NOTE_PLAIN_CODE = """
+    lea rax, [rip + @image_start]
+    mov qword ptr [rip + @plain_start], rax
+    lea rax, [rip + @reading_arguments]
+    mov qword ptr [rip + @plain_end], rax
+"""
 
 
 class InnerFrame(NamedTuple):
@@ -204,6 +210,16 @@ def before_jump(target: str) -> str:
         .cfa rsp, {RED_ZONE + 8}
         lea rsp, [rsp + {RED_ZONE}]
         .cfa rsp, 8
+    """
+
+
+def unless_plain(register: str, then: str) -> str:
+    """Jumps unless `hand_over` would let a jump to that address be. The end is written last, and so is read first."""
+    return f"""
+        cmp {register}, qword ptr [rip + @plain_end]
+        jae @{then}
+        cmp {register}, qword ptr [rip + @plain_start]
+        jb @{then}
     """
 
 

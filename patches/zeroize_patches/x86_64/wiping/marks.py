@@ -357,7 +357,8 @@ def move_rsp(settings: Settings) -> str:
     """Called by a detour before a write to rsp, with the new rsp and then the reserve below it pushed.
 
     Lowering is a mark. Raising is the last chance to wipe what no enclosing call knows of: it moves the detour's own
-    words to below the new rsp, wipes, and sets the carry flag to say that the instruction has been done.
+    words to below the new rsp, wipes, and sets the carry flag to say that the instruction has been done. Until
+    `must_sweep` is set, each lowering has reached a floor, and so a release need not come here.
     """
     push, pop = saving(*_SAVED)
     reserve, new = f"qword ptr [rsp + {_DEPTH}]", f"qword ptr [rsp + {_DEPTH + 8}]"
@@ -382,6 +383,10 @@ def move_rsp(settings: Settings) -> str:
         ret 16
         .cfa rsp, {_DEPTH}
     move_rsp.unbelieved:
+        cmp byte ptr [rip + @must_sweep], 0 ; other threads keep reading this cache line
+        jne @move_rsp.owes
+        mov byte ptr [rip + @must_sweep], 1
+    move_rsp.owes:
         lea rax, [rsp + {_DEPTH - 8}]
         sub rax, r11
         mov {reserve}, rax

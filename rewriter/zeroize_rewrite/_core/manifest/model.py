@@ -66,6 +66,7 @@ class Bookkeeping(NamedTuple):
     detours_end: int
     hints: int
     peer_0: int
+    must_sweep: int
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,12 @@ from zeroize_rewrite._core.knowledge.library import Knowledge
 from zeroize_rewrite._core.knowledge.policy import check_names, check_release_names, require_match
 from zeroize_rewrite._core.knowledge.prototype import Prototype
 from zeroize_rewrite._core.knowledge.releases import KnownAllocators, find_release_functions
-from zeroize_rewrite._core.options import Options
+from zeroize_rewrite._core.options import SLACK, Options
 from zeroize_rewrite._progress import SILENT, Progress
 from zeroize_rewrite._system.root import Needs
 
 from .allowances import Allowances, handler_allowance
-from .budget import Budget, plan_budget
+from .budget import Budget, member_slack, plan_budget
 from .constructors import has_work_of_its_own, loader_functions
 from .leaving_imports import LEAVING
 from .part import Part, choose_part, fit_to_part
@@ -169,8 +169,8 @@ def analyse_library(
 
     handler = handler_allowance(knowledge.policies)
     membership = None if part else membership
-    has_wide_calls = membership is not None and (bool(membership.imports) or image.binds_lazily)
-    budget, also = plan_budget(options, handler, has_wide_calls), set[int]().union(*declared.values())
+    slack = member_slack(bool(membership.imports), image.binds_lazily) if membership else SLACK
+    budget, also = plan_budget(options, handler, slack), set[int]().union(*declared.values())
     in_group = (membership.imports if membership else frozenset()).__contains__  # it must be pickled
     find_allowances = partial(
         Allowances, path, image, knowledge.policies, beside, needs, as_imports.values(), processes, in_group

@@ -12,8 +12,9 @@ from zeroize_rewrite._core.options import SLACK, Options
 
 # The most that a call through a pointer reserves for a target that cannot be given a mark.
 MOST_UNMARKED = 4608
-# A member's everyday calls are allowed 4 to 5 KiB. A mark on each would cost far more than one longer wipe.
-_MEMBER_SLACK = int(__import__("os").environ.get("SLACK", 5632))
+# A member's everyday calls are allowed up to 5 KiB, for another member or for lazy binding. A mark on each would cost
+# far more than one longer wipe. The second slack is no more than its callers allow it, so that they need no mark.
+_CALLING_SLACK, _LAZY_SLACK = 5632, 5120
 # Below this, marks would go on most calls, so signals are given up instead.
 _LEAST_SLACK_WITH_SIGNALS = 512
 _MOST_COPIED = 256
@@ -55,11 +56,14 @@ class Budget:
         return size if self.room is None else min(size, self.room)
 
 
-def plan_budget(options: Options, handler_allowance: int, has_wide_calls: bool = False) -> Budget:
-    """`has_wide_calls` is for a member of a group that calls other members, or binds lazily."""
+def member_slack(calls_members: bool, binds_lazily: bool) -> int:
+    return _CALLING_SLACK if calls_members else _LAZY_SLACK if binds_lazily else SLACK
+
+
+def plan_budget(options: Options, handler_allowance: int, spare: int = SLACK) -> Budget:
     limit = options.extra_stack
     if limit is None:
-        return Budget(options.signals, widening=_MEMBER_SLACK - SLACK if has_wide_calls else 0)
+        return Budget(options.signals, widening=spare - SLACK)
     margin = _margin(handler_allowance)
     room = limit - _frame_bytes(options.step) - margin - tripwire.SPACING - trail.rounding(Settings()) + GRAIN
     if options.signals != "ignore" and room >= _LEAST_SLACK_WITH_SIGNALS:

@@ -254,7 +254,8 @@ class InternalPatchPlanner:
             below = self._depths.reserves.functions[function.address].below_marks
             for site in (*function.marked_writes, *function.releases):
                 reserve = max(below, found[site].reserve if site in found else LEAST_BELOW_RSP)
-                found[site] = RspWrite(reserve, room.needs_flags(site))
+                is_release = site not in function.marked_writes and (site not in found or found[site].is_release)
+                found[site] = RspWrite(reserve, room.needs_flags(site), is_release)
         return found
 
     def _detours(

@@ -226,8 +226,8 @@ class _Prover:
             elif isinstance(action, RspWrite):
                 following = moved.end if moved.address in last else starts[moved.end]
                 instance = self._reader.read(start, {"next": following}, {RESERVE: action.reserve})
-                prove = partial(self._rsp_write, start, copies[moved.address], following)
-                claims = copies[moved.address] - start
+                prove = partial(self._rsp_write, start, copies[moved.address], following, action.is_release)
+                claims = copies[moved.address] - start, action.is_release
                 yield _Obligation("writes to rsp", name, instance, claims, prove, least_reserve=DETOUR_WORDS)
             elif isinstance(exit := action, Exit):
                 parameters = {RESERVE: exit.reserve}
@@ -244,10 +244,10 @@ class _Prover:
         self._world.use(parameters, parameters[RESERVE] + 8)
         self._theorems.sweep_after_call(start, return_address, parameters[RESERVE], following)
 
-    def _rsp_write(self, start: int, copy: int, following: int, parameters: Parameters) -> None:
+    def _rsp_write(self, start: int, copy: int, following: int, is_release: bool, parameters: Parameters) -> None:
         self._explorer.stop = following
         self._world.use(parameters, parameters[RESERVE] + 8)
-        self._theorems.rsp_write(start, self._explorer.code.at(copy), parameters[RESERVE], following)
+        self._theorems.rsp_write(start, self._explorer.code.at(copy), parameters[RESERVE], following, is_release)
 
     def _exit(self, instance: Instance, exit: Exit, parameters: Parameters) -> int | None:
         world, theorems = self._world, self._theorems

@@ -40,6 +40,9 @@ _XORS = ("xorps", "pxor", "pxord", "pxorq")
 _OPPOSITES = {"ne": "e", "ae": "b", "a": "be", "ge": "l", "g": "le", "ns": "s"}
 
 
+MUST_SWEEP = unknown("whether a write to rsp has believed no hint", 0, 1)
+
+
 def peer_word(number: int) -> Sum:
     """Each member has two: its end and its size."""
     return unknown(("a word of the peers", number), 0, HIGHEST_ADDRESS)
@@ -68,6 +71,7 @@ class Semantics:
         self.names: Mapping[Sum, Sum] = {}  # unknowns that stand for a value once a register gets it
         self.floors = Floors()
         self.peers = range(0)  # the words that say where the other members of a group lie
+        self.must_sweep = -1  # the address of that variable, which any thread may set at any time
 
     def perform(self, state: SymbolicState, found: Decoded) -> None:
         """Any but a branch."""
@@ -161,6 +165,8 @@ class Semantics:
             return state.floors[-1]
         if size == 8 and offset.constant in self.peers:
             return peer_word(self.peers.index(offset.constant))
+        if size == 1 and offset.constant == self.must_sweep:
+            return Sum(1) if state.has_set_must_sweep else MUST_SWEEP
         if offset.constant in self._data:
             return self._variable(state, offset.constant, size)
         if self._image.is_constant(offset.constant) and offset.constant not in self._image.relocations:
@@ -178,6 +184,8 @@ class Semantics:
         elif offset.terms:
             self._check_table(offset, size)
             state.floors += (value,) if size == 8 else ()
+        elif (offset.constant, size, value) == (self.must_sweep, 1, Sum(1)):
+            state.has_set_must_sweep = True
         else:
             self._variable(state, offset.constant, size)
             rest = (each for each in state.variables if each[0] != offset.constant)
@@ -186,7 +194,7 @@ class Semantics:
 
     def _variable(self, state: SymbolicState, address: int, size: int) -> Sum:
         self._variables.add(address + size)
-        if not self._data.start <= address <= self._table_start - size or address & -8 in self.peers:
+        if not self._data.start <= address <= self._table_start - size or address & -8 in (*self.peers, self.must_sweep):
             raise BreachError("it writes outside the stack and its own variables")
         for start, length, value in state.variables:
             if start < address + size and address < start + length:

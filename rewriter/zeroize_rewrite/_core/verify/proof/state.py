@@ -115,6 +115,7 @@ class SymbolicState:
     calls: int = 0  # that have not returned
     unknowns: int = 0
     has_laid_trail: bool = False  # as a mark that believes no hint does, where the wipe comes later
+    has_set_must_sweep: bool = False
     is_fenced: bool = False  # nothing but a return has followed an `lfence`
 
     def fork(self) -> "SymbolicState":

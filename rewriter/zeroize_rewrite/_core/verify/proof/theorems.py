@@ -11,6 +11,7 @@ from zeroize_rewrite._core.verify.contracts import FLOOR
 
 from .claims import ANY_BYTE, check_arguments, check_clean, check_cleared, check_kept, check_returns, check_writes
 from .code import Decoded
+from .semantics import MUST_SWEEP
 from .state import (
     BASE,
     GENERAL,
@@ -143,8 +144,11 @@ class Theorems:
                     if not has_joined and not self._is_covered(end, rsp - reserve):
                         check_clean(end, ZERO, rsp - OWN_WORDS, self._settings)
 
-    def rsp_write(self, start: int, moved: Decoded, reserve: Sum, following: int) -> None:
-        """The detour does what the instruction did. Lowering rsp is a mark, and raising it wipes unless covered."""
+    def rsp_write(self, start: int, moved: Decoded, reserve: Sum, following: int, is_release: bool) -> None:
+        """The detour does what the instruction did. Lowering rsp is a mark, and raising it wipes unless covered.
+
+        A lowering that reaches no floor sets `must_sweep`. While that is clear, a release has nothing to answer for.
+        """
         world, old = self._world, self._world.top - 8
         for state in self._starts(self._without_vectors, start, 0):
             # The library's own rsp depends on these, so the detour may branch on them.
@@ -165,10 +169,10 @@ class Theorems:
                 case = state.fork()
                 case.assume(at_least(new, old) if is_raising else at_least(old - 1, new))
                 with _on(state.processor.name):
-                    self._rsp_moves(case, expected, new, reserve, following, is_raising)
+                    self._rsp_moves(case, expected, new, reserve, following, is_raising, is_release)
 
     def _rsp_moves(
-        self, state: SymbolicState, expected: SymbolicState, new: Sum, reserve: Sum, following: int, is_raising: bool
+        self, state: SymbolicState, expected: SymbolicState, new: Sum, reserve: Sum, following: int, is_raising: bool, is_release: bool
     ) -> None:
         world, old = self._world, state.general[RSP]
         if is_raising:
@@ -178,11 +182,16 @@ class Theorems:
             if end.place != BASE + following:
                 raise BreachError("it does not reach its destination")
             check_kept(end, expected.general, expected.others, ())
+            if is_release and not end.has_set_must_sweep and end.proves(equal(MUST_SWEEP, 0)):
+                check_writes(end)
+                continue
             if not is_raising:
                 own = within(ANY_BYTE, old - DETOUR_WORDS, old - RED_ZONE)
                 check_writes(end, own, *self._lowering(end, new - reserve - DETOUR_WORDS))
                 if not end.has_laid_trail and not self._is_covered(end, new - reserve):
                     raise BreachError("it goes on although no enclosing call may wipe that deep")
+                if end.has_laid_trail and not end.has_set_must_sweep:
+                    end.require(equal(MUST_SWEEP, 1), "it believes no hint, and does not ask for a sweep")
                 continue
             check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, new - RED_ZONE))
             if not self._is_covered(end, old - RED_ZONE):

@@ -76,6 +76,7 @@ class World:
         self._peers = settings.group.peers if settings.group else 0
         first_peer = explorer.code.bookkeeping["peer_0"]
         explorer.semantics.peers = range(first_peer, first_peer + 16 * self._peers, 8)
+        explorer.semantics.must_sweep = explorer.code.bookkeeping["must_sweep"]
         self.given = TRUE  # of the parameters
 
     def use(self, parameters: Mapping[str, Sum], depth: Sum, given: Statement = TRUE) -> None:
