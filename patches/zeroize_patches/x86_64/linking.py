@@ -8,7 +8,7 @@ from zeroize_patches.specs import Group, MemberSlots, OwnSlots, Trampoline
 from .wiping.trampolines import entry_label
 
 OWN_SLOT = struct.Struct("<III")  # struct own_slot
-OFFER, MEMBER_SLOT = struct.Struct("<III"), struct.Struct("<II")
+RECORD, OFFER, MEMBER_SLOT = map(struct.Struct, ("<16s9I", "<III", "<II"))  # of record.h
 
 
 def group_record(group: Group, slots: MemberSlots) -> str:

@@ -17,6 +17,7 @@ from zeroize_rewrite._batch.settings import Use
 from zeroize_rewrite._batch.survey import check_user_files, is_hardened, options_for_each
 from zeroize_rewrite._batch.system_calls import SystemCall, raw_system_calls
 from zeroize_rewrite._core.direct import direct_copy
+from zeroize_rewrite._core.groups import Groups
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._core.packed import packed_gap
 from zeroize_rewrite._progress import Progress
@@ -139,6 +140,7 @@ def _harden(
     pending = dict(zip(found.chosen, _options_of(found.chosen, request.options), strict=True))
     outcomes, stock_bytes = dict[Choice, Hardened[bytes] | Refused](), dict[Path, bytes]()
     surroundings = Surroundings(file for order in found.orders for file in order.files)
+    groups = Groups(keeps_room=True)
     while pending:
         jobs = {}
         for choice, options in pending.items():
@@ -148,7 +150,7 @@ def _harden(
                 digest, callers = hashlib.sha256(stock_bytes[path]).hexdigest(), surroundings.callers_of(choice.library)
                 jobs[choice] = Job(path, digest, choice.needs, options, callers=callers, is_for_run=is_for_run)
         pending = {}
-        for choice, outcome in zip(jobs, rewriter.harden(list(jobs.values())), strict=True):
+        for choice, outcome in zip(jobs, rewriter.harden(list(jobs.values()), groups), strict=True):
             outcomes[choice] = outcome
             if isinstance(outcome, Hardened):
                 added = found.add_dependencies(choice, outcome.report)

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from msgspec import structs
 from zeroize_patches.caller_specs import KnownCallers
 
-from zeroize_rewrite._core.groups import Membership, find_groups
+from zeroize_rewrite._core.groups import Groups, Membership
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError, ZeroizeError
 from zeroize_rewrite._progress import SILENT, Progress
@@ -58,8 +58,9 @@ class BatchRewriter(Generic[_Content]):
         self._keep, self._uses_cache, self._progress = keep, uses_cache, progress
         self._done: dict[str | Job, Hardened[_Content]] = {}  # by cache key, or by the job if it has none
 
-    def harden(self, jobs: Sequence[Job]) -> list[Hardened[_Content] | Refused]:
-        jobs = _in_groups(jobs)
+    def harden(self, jobs: Sequence[Job], groups: Groups) -> list[Hardened[_Content] | Refused]:
+        """`groups` lasts through all the rounds of one app or tree."""
+        jobs = _in_groups(jobs, groups)
         keys: dict[Job, str | Job] = {job: job for job in jobs}
         pending = {}
         for job in jobs:
@@ -113,13 +114,13 @@ class BatchRewriter(Generic[_Content]):
         return rewritten
 
 
-def _in_groups(jobs: Sequence[Job]) -> list[Job]:
+def _in_groups(jobs: Sequence[Job], groups: Groups) -> list[Job]:
     files = []
     for job in jobs:
         with suppress(ZeroizeError, OSError):  # the error comes again when the file is hardened
             files.append(read_linking(job.path))
-    groups = find_groups(files, {job.path: job.options for job in jobs})
-    return [replace(job, membership=groups.get(job.path)) for job in jobs]
+    placed = groups.place(files, {job.path: job.options for job in jobs})
+    return [replace(job, membership=placed.get(job.path)) for job in jobs]
 
 
 def _key(job: Job) -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from zeroize_analysis import libc
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.structures import FUNC
 from zeroize_analysis.errors import BinaryError
+from zeroize_patches.x86_64.memory import MOST_PEERS
 
 from zeroize_rewrite._system.linking import LinkedFile
+from zeroize_rewrite._system.runtimes import is_runtime
 
 from .options import Options
 
@@ -24,8 +27,9 @@ _IN_ANY_FILE = "_init", "_fini"  # older linkers export these
 
 class Membership(NamedTuple):
     identity: str
-    names: tuple[str, ...]  # of all the members
+    names: tuple[str, ...]  # of the members so far
     anchor: str | None  # an export of the leader; None in the leader
+    peers: int  # how many other members there may come to be
     imports: frozenset[str]  # that other members define
     exports: frozenset[str]  # that other members import
 
@@ -36,17 +40,72 @@ class Membership(NamedTuple):
     @property
     def key(self) -> object:
         """The same in every process."""
-        return self.identity, self.anchor, sorted(self.imports), sorted(self.exports)
+        return self.identity, self.names, self.anchor, self.peers, sorted(self.imports), sorted(self.exports)
 
 
-def find_groups(files: Sequence[LinkedFile], options: Mapping[Path, Options]) -> dict[Path, Membership]:
-    """Libraries are in one group if a chain of dependencies joins them, and they are to be wiped alike."""
-    groups: list[list[LinkedFile]] = []
-    for file in (file for file in files if _may_join(file, options[file.path])):
-        joined = [group for group in groups if any(_are_linked(file, other, options) for other in group)]
-        groups = [group for group in groups if group not in joined]
-        groups.append([file, *(member for group in joined for member in group)])
-    return {path: each for group in groups if len(group) > 1 for path, each in _memberships(group, options).items()}
+@dataclass
+class _Group:
+    identity: str
+    leader: str
+    anchor: str
+    wiping: object
+    size: int  # in names, with the room that is kept
+    files: list[LinkedFile]
+
+    @property
+    def names(self) -> set[str]:
+        return set(map(_name, self.files))
+
+    def admits(self, file: LinkedFile, options: Options) -> bool:
+        is_needed = any(_name(file) in member.needed for member in self.files)
+        has_room = len(self.names | {_name(file)}) <= self.size
+        return is_needed and has_room and _wiping(options) == self.wiping and self.anchor not in file.defines
+
+    def membership(self, file: LinkedFile) -> Membership:
+        imports = frozenset(name for member in self.files for name in file.imports & member.defines)
+        exports = frozenset(name for member in self.files for name in file.defines & member.imports)
+        anchor, peers = None if _name(file) == self.leader else self.anchor, min(self.size - 1, MOST_PEERS)
+        return Membership(self.identity, tuple(sorted(self.names)), anchor, peers, imports, exports)
+
+
+class Groups:
+    """Libraries are in one group if a chain of dependencies joins them, and they are to be wiped alike.
+
+    With `keeps_room`, a dependency that is hardened in a later round joins the group that needs it.
+    """
+
+    def __init__(self, keeps_room: bool = False) -> None:
+        self._keeps_room, self._groups = keeps_room, list[_Group]()
+
+    def place(self, files: Sequence[LinkedFile], options: Mapping[Path, Options]) -> dict[Path, Membership]:
+        chains: list[list[LinkedFile]] = []
+        for file in (file for file in files if _may_join(file, options[file.path])):
+            if group := next((each for each in self._groups if each.admits(file, options[file.path])), None):
+                group.files.append(file)
+                continue
+            joined = [chain for chain in chains if any(_are_linked(file, other, options) for other in chain)]
+            chains = [chain for chain in chains if chain not in joined]
+            chains.append([file, *(member for chain in joined for member in chain)])
+        self._groups += filter(None, (self._found(chain, options) for chain in chains if len(chain) > 1))
+        paths = {file.path for file in files}
+        return {file.path: each.membership(file) for each in self._groups for file in each.files if file.path in paths}
+
+    def _found(self, files: list[LinkedFile], options: Mapping[Path, Options]) -> _Group | None:
+        """The leader is the member that most others need, since each member keeps it loaded."""
+        names, wiping = sorted(set(map(_name, files))), _wiping(options[files[0].path])
+
+        def standing(name: str) -> tuple[bool, int]:
+            needs_none = not any(_name(file) == name and set(file.needed) & set(names) for file in files)
+            return needs_none, sum(name in file.needed for file in files)
+
+        leader = max(names, key=standing)
+        anchor = _anchor([file for file in files if _name(file) == leader], files)
+        if anchor is None:
+            return None
+        identity = hashlib.sha256(repr((_PROTOCOL, names, wiping)).encode()).hexdigest()[:32]
+        further = {name for file in files for name in file.needed if not is_runtime(name)} if self._keeps_room else ()
+        size = max(len(names), min(len({*names, *further}), MOST_PEERS + 1))
+        return _Group(identity, leader, anchor, wiping, size, files)
 
 
 def _name(file: LinkedFile) -> str:
@@ -66,29 +125,6 @@ def _wiping(options: Options) -> object:
 def _are_linked(one: LinkedFile, other: LinkedFile, options: Mapping[Path, Options]) -> bool:
     is_needed = _name(one) in other.needed or _name(other) in one.needed
     return is_needed and _wiping(options[one.path]) == _wiping(options[other.path])
-
-
-def _memberships(group: Sequence[LinkedFile], options: Mapping[Path, Options]) -> dict[Path, Membership]:
-    """The leader is the member that most others need, since each member keeps it loaded."""
-    names = sorted({_name(file) for file in group})
-
-    def standing(name: str) -> tuple[bool, int]:
-        needs_none = not any(_name(file) == name and set(file.needed) & set(names) for file in group)
-        return needs_none, sum(name in file.needed for file in group)
-
-    leader = max(names, key=standing)
-    anchor = _anchor([file for file in group if _name(file) == leader], group)
-    if anchor is None:
-        return {}
-    identity = hashlib.sha256(repr((_PROTOCOL, names, _wiping(options[group[0].path]))).encode()).hexdigest()[:32]
-    defined = frozenset[str]().union(*(file.defines for file in group))
-    imported = frozenset[str]().union(*(file.imports for file in group))
-
-    def membership(file: LinkedFile) -> Membership:
-        links = file.imports & defined, file.defines & imported
-        return Membership(identity, tuple(names), None if _name(file) == leader else anchor, *links)
-
-    return {file.path: membership(file) for file in group}
 
 
 def _anchor(leaders: Sequence[LinkedFile], group: Sequence[LinkedFile]) -> str | None:

@@ -22,7 +22,7 @@ from zeroize_rewrite._system.root import Needs
 
 from .describe.rewrite import describe
 from .direct import encode_differences
-from .groups import Membership, find_groups
+from .groups import Groups, Membership
 from .options import Options
 from .patch.apply import Hardened, apply_plan
 from .patch.direct import find_differences
@@ -78,7 +78,7 @@ def prepare(
     check_writable(other_outputs if dry_run else [*outputs, *other_outputs], inputs)
     if groups is None:
         files = [read_linking(path, image.data) for path, image in zip(paths, images, strict=True) if len(paths) > 1]
-        groups = find_groups(files, dict.fromkeys(paths, options))
+        groups = Groups().place(files, dict.fromkeys(paths, options))
     analysed = []
     for path, image in zip(paths, images, strict=True):
         progress.begin(f"analysing {path}")

@@ -17,6 +17,7 @@ def with_settled(
     """`others` are of the files that were hardened with it. `dropped` are the hashes of those that were left out.
 
     `hardened_names` are of libraries that were hardened too, and will take the place of the files that were analysed.
+    The report's group gains the dependencies that joined it in a later round.
     """
 
     def settle(dependency: DeepDependency) -> DeepDependency:
@@ -26,7 +27,8 @@ def with_settled(
         return replace(dependency, settled="dropped") if is_dropped else dependency
 
     settled = [each if each.settled else settle(each) for each in report.deep_dependencies]
-    return replace(report, deep_dependencies=settled)
+    grown = (other.group for other in others if report.group and set(other.group) >= set(report.group))
+    return replace(report, deep_dependencies=settled, group=max(grown, key=len, default=report.group))
 
 
 def _is_covered_by(dependency: DeepDependency, other: Report) -> bool:

@@ -6,13 +6,13 @@ import pytest
 from support.breaks import break_emitter
 from support.building import GCC, compile_library
 from zeroize_analysis.elf.image import Image
-from zeroize_patches.specs import OwnSlots, ThroughSlot
+from zeroize_patches.specs import OwnSlots, Stub, ThroughSlot
 from zeroize_patches.x86_64 import linking
 from zeroize_patches.x86_64.wiping import callers, marks, stubs
 from zeroize_patches.x86_64.wiping.trampolines import wipe_length
 from zeroize_rewrite import Options, VerificationError
 from zeroize_rewrite._core import pipeline
-from zeroize_rewrite._core.verify.accounts.own_slots import check_own_slots
+from zeroize_rewrite._core.verify.accounts.bound_slots import check_member_slots, check_own_slots
 from zeroize_rewrite._core.verify.breach import BreachError
 from zeroize_rewrite._core.verify.proof.library import prove_library
 from zeroize_rewrite._progress import SILENT
@@ -45,7 +45,7 @@ BREAKS = {
         MEMBER,
     ),
     "outside taken for a member": (callers, "if_member", r"cmp (\w+), .*size\]", r"stc", "on SSE2"),
-    "import taken for a member": (stubs, "stub", r"(size\]\n)jae .*", r"\1", "left dirty|rsp|goes to"),
+    "slot that reserves less": (linking, "group_tables", r"(member_slots:\n\.data \w{8})\w+", r"\g<1>00000100", "other members"),
     "follower's own table": (marks, "mark", r"add rdx, .*to_shared_hints\]", "", "changes rsp|left dirty"),
     "slot of another function": (linking, "bind_own_slots", r"(entry_\w+), 0x\w+", r"\1, 0x1000", "table of own slots"),
     "slot left out": (linking, "bind_own_slots", r"mov edx, \d+", "mov edx, 1", "does not lead where it should"),
@@ -87,7 +87,7 @@ def follower(pair):
 def test_a_member_is_proved_for_any_peers(follower):
     image, manifest = follower
     assert manifest.settings.follows_leader and manifest.frameless_calls and len(manifest.own_slots.targets) > 1
-    assert any(stub.mark and stub.mark.spares_members for _, stub in manifest.stubs)
+    assert manifest.member_slots.reserves
     slots = dict(manifest.own_slots.targets)
     assert any(isinstance(s.route, ThroughSlot) and s.route.slot in slots and s.hands_over for _, s in manifest.stubs)
     assert prove_library(image, manifest, wipe_length).proved["ways in from inside"] == len(manifest.entries)
@@ -120,3 +120,17 @@ def test_own_slots_are_checked_against_the_stock_file(pair, follower):
     ):
         with pytest.raises(BreachError, match=complaint):
             check_own_slots(stock, image, replace(manifest, own_slots=slots))
+
+
+def test_slots_for_members_are_checked_against_the_stock_file(pair, follower):
+    (image, manifest), stock = follower, Image(pair[0].read_bytes())
+    ((slot, _),) = manifest.member_slots.reserves
+    handing_over = (0, Stub(ThroughSlot(0, slot, None), hands_over=True))
+    offered = tuple((at, replace(entry, is_offered=not entry.is_frameless)) for at, entry in manifest.entries)
+    for changes, complaint in (
+        ({"stubs": (handing_over,)}, "must keep leading to a trampoline"),
+        ({"entries": offered}, "what it offers"),
+        ({"member_slots": manifest.member_slots._replace(read_only=(0, 0))}, "other members is wrong"),
+    ):
+        with pytest.raises(BreachError, match=complaint):
+            check_member_slots(stock, image, replace(manifest, **changes))

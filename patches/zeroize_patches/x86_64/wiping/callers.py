@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from zeroize_patches.specs import Settings
-from zeroize_patches.x86_64.directives import scratch
+from zeroize_patches.x86_64.directives import scratch, skip_next
 
 
 def in_this_file(spare: str, return_address: str) -> str:
@@ -21,11 +21,16 @@ def if_member(spare: str, address: str, then: str, settings: Settings) -> str:
 
 
 def from_outside(settings: Settings, keeps_r11: bool = False) -> str:
-    """Clears the carry flag if the return address at rsp lies outside the boundary. It may use the red zone."""
+    """Clears the carry flag if the return address at rsp is outside the boundary and the group. It uses the red zone.
+
+    A frameless call asks at both its ends. The answers differ only if its caller's destructor has run in between.
+    """
     if settings.is_partial:
         return "call @is_inside"
     test = in_this_file("r11", "qword ptr [rsp]")
-    return f"mov qword ptr [rsp - 8], r11\n{test}\nmov r11, qword ptr [rsp - 8]" if keeps_r11 else test
+    if settings.group:
+        test += f"\n{skip_next('jb')}\ncall @is_member"
+    return f"mov qword ptr [rsp - 16], r11\n{test}\nmov r11, qword ptr [rsp - 16]" if keeps_r11 else test
 
 
 def search_tree(name: str, borders: Sequence[str], spare: str, address: str) -> str:

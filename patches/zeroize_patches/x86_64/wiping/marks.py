@@ -292,6 +292,12 @@ def sweep(settings: Settings) -> str:
     """
 
 
+def _past_margin_under_run() -> str:
+    push, pop = saving("rcx")
+    test = tripwire.unless_run_wipes("rcx", "erase_with_margin.needed")
+    return f"{push}\n{test}\n{pop}\njmp @erase\n.cfa rsp, 16\nerase_with_margin.needed:\n{pop}"
+
+
 def _erase(settings: Settings) -> str:
     """Zeroes the stack from rsp down to rax.
 
@@ -303,6 +309,7 @@ def _erase(settings: Settings) -> str:
     .routine erase_with_margin
         .clobbers rax
         .falls_into erase
+        {_past_margin_under_run() if settings.may_rely_on_run else ""}
         xchg r11, rax
         call @below_signals
         xchg r11, rax

@@ -54,14 +54,14 @@ def prologue(entry: Trampoline, settings: Settings) -> str:
     start = f".align {FUNCTION_ALIGNMENT}\n.routine {name}\n.shares_record\n{landing}\n"
     if entry.inside_call is InsideCall.WIPE:
         return start
-    if entry.is_frameless or settings.is_partial:  # the exits, or the saver, make the same test
-        test, members = callers.from_outside(settings), ""
-    elif entry.is_taken and entry.inside_call is InsideCall.JUMP:  # a call through a pointer is often a short one
-        test, members = callers.from_outside(settings), f"call @is_member\njb @{real}" if settings.group else ""
-    else:
-        test, members = "call @is_own_or_member", ""
+    # The exits, or the saver, make the same test. A call through a pointer is often a short one.
+    is_inline = entry.is_frameless or settings.is_partial or (entry.is_taken and entry.inside_call is InsideCall.JUMP)
+    test = callers.from_outside(settings) if is_inline else "call @is_own_or_member"
     if entry.inside_call is InsideCall.JUMP:
-        return f"{start}{test}\n{usually('jb', real)}\n{members}\n"
+        if is_inline and settings.group:  # with no taken branch on the way for the file's own calls
+            own = callers.in_this_file("r11", "qword ptr [rsp]")
+            return f"{start}{own}\n{usually('jb', real)}\ncall @is_member\njb @{real}\n"
+        return f"{start}{test}\n{usually('jb', real)}\n"
     mark = inner_mark(entry)
     if entry.is_frameless or settings.is_partial or not entry.frees_r10:
         return f"{start}{test}\njae @{name}.outside\n{marking(mark, real)}\n{name}.outside:\n"

@@ -10,6 +10,7 @@ from msgspec import structs
 from zeroize_rewrite._batch.dependencies import reached_from
 from zeroize_rewrite._batch.known_callers import Surroundings
 from zeroize_rewrite._batch.rewriter import BatchRewriter, Hardened, Job, Refused
+from zeroize_rewrite._core.groups import Groups
 from zeroize_rewrite._core.options import Options
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.package import Member
@@ -82,8 +83,9 @@ class TreeHardener:
     ) -> Mapping[Finding, Hardened[Path] | Refused]:
         """A member's report names the dependencies to choose for the next round."""
         survey, outcomes = sources.surveys[0], dict[Finding, Hardened[Path] | Refused]()
+        groups = Groups(keeps_room=True)
         while chosen:
-            done, chosen = self._harden_members(chosen, sources), []
+            done, chosen = self._harden_members(chosen, sources, groups), []
             outcomes |= done
             for finding, outcome in done.items():
                 if isinstance(outcome, Hardened) and outcome.report.deep_dependencies:
@@ -92,7 +94,7 @@ class TreeHardener:
         return outcomes
 
     def _harden_members(
-        self, chosen: list[Finding], sources: LibrarySources
+        self, chosen: list[Finding], sources: LibrarySources, groups: Groups
     ) -> Mapping[Finding, Hardened[Path] | Refused]:
         jobs, surroundings = [], Surroundings(map(read_linking, sources.surveys[0].linked))
         for finding in chosen:
@@ -100,7 +102,7 @@ class TreeHardener:
             needs, callers = sources.needs(finding.file.name, file), surroundings.callers_of(file)
             options = self.options.get(finding, self.for_dependencies)
             jobs.append(Job(file.path, finding.sha256, needs, options, sources.shown, callers))
-        return dict(zip(chosen, self.rewriter.harden(jobs), strict=True))
+        return dict(zip(chosen, self.rewriter.harden(jobs, groups), strict=True))
 
     def _harden_archive(
         self,

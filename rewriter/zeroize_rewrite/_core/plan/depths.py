@@ -11,6 +11,8 @@ from zeroize_analysis.program.graph import callees_first
 from zeroize_analysis.program.reach import Reach, find_reach
 from zeroize_patches.specs import WrapStrategy
 
+from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE
+
 from .analysed import AnalysedLibrary
 from .reserves import Marking, Reserves, find_reserves
 from .strategy import Passing, find_passing, import_arguments, tail_calls
@@ -123,8 +125,9 @@ def _lazily_bound(library: AnalysedLibrary, passing: Mapping[int, Passing]) -> s
 def _sweeping(library: AnalysedLibrary, passing: Mapping[int, Passing], reserves: Reserves) -> set[int]:
     calls = (call for function in library.program.functions.values() for call in function.calls)
     found = reserves.marked_on_entry.union(*(call.functions for call in calls if call.address in reserves.marked_calls))
-    # A callback may end by jumping to an entry point, which then returns into the library.
-    found.update(address for address in library.public if reserves.functions[address].size > reserves.unmarked)
+    # A callback may end by jumping to an entry point, which then returns into the library or its group.
+    given = min(reserves.unmarked, MEMBER_ALLOWANCE) if library.membership else reserves.unmarked
+    found.update(address for address in library.public if reserves.functions[address].size > given)
     for address in frameless_chain(library, passing, found | library.public):
         found.update(_jumped_to(library, address))
     return {address for address in found if passing[address].strategy is WrapStrategy.PATCH_EXITS}

@@ -89,7 +89,7 @@ def calls_group(library: AnalysedLibrary, address: int) -> bool:
     if membership is None or not joins_group(library):
         return False
     calls = (call for at in library.reachable([address]) for call in functions[at].calls)
-    return any(call.is_open or not membership.imports.isdisjoint(call.imports) for call in calls)
+    return any(call.is_open or any(map(membership.may_define, call.imports)) for call in calls)
 
 
 def plan_group(library: AnalysedLibrary, grades: Mapping[int, str], wrapped: Collection[int]) -> Group | None:
@@ -100,4 +100,4 @@ def plan_group(library: AnalysedLibrary, grades: Mapping[int, str], wrapped: Col
     is_whole = {"waived", "uncovered"}.isdisjoint(grades.values()) and library.assumptions.callback >= MEMBER_ALLOWANCE
     is_whole = is_whole and not library.assumptions.depths  # a declared depth stands for the calls below it too
     is_whole = is_whole and not any(calls_group(library, at) for at in grades if at not in wrapped)
-    return Group(membership.identity, min(len(membership.names) - 1, MOST_PEERS), membership.anchor, is_whole)
+    return Group(membership.identity, membership.peers, membership.anchor, is_whole)

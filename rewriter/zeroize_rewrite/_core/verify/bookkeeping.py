@@ -82,7 +82,7 @@ class _Checker:
         self._moves: dict[tuple[Node, Node], dict[int, int | None]] = {}
 
     def check(self, start: int) -> None:
-        if any(self._code.bookkeeping[name] != self._variables[name] for name in ("hints", "peer_0")):
+        if any(self._code.bookkeeping[name] != self._variables[name] for name in ("hints", "peer_0", "must_sweep")):
             raise BreachError("the manifest has another place for its variables")
         pending, steps = [Node((start,), _SECRET, _SECRET)], 0
         self._states[pending[0]] = self._first

@@ -57,7 +57,8 @@ def call_paths(manifest: Manifest) -> Iterator[CallPath]:
     clears = {manifest.code + offset: stub.clears for offset, stub in manifest.stubs}
     for path in _paths(manifest):
         registers = clears.get(path.start, path.clears) if "general" in manifest.settings.clear else ()
-        yield path if registers == path.clears else replace(path, clears=registers)
+        is_exit = bool(path.jump and path.jump.exit.clearing)  # which tests its return address
+        yield replace(path, clears=registers, serves_members=path.serves_members or is_exit)
 
 
 def _paths(manifest: Manifest) -> Iterator[CallPath]:
@@ -90,8 +91,7 @@ def _paths(manifest: Manifest) -> Iterator[CallPath]:
         if entry.inside_call is not InsideCall.WIPE:
             mark = inner_mark(entry) if entry.inside_call is InsideCall.MARK else None
             name, clearing = f"a call from inside to {entry.real:#x}", entry.clearing
-            path = CallPath(name, code + offset, BASE + entry.real, mark, keeps_r11=False)
-            path = replace(path, serves_members=not entry.is_frameless)
+            path = CallPath(name, code + offset, BASE + entry.real, mark, keeps_r11=False, serves_members=True)
             yield replace(path, clearing=clearing) if entry.serves_as_inner_frame else path
     starts = {place.address: code + place.start for place in manifest.moved}
     for moved in manifest.additions.steps:

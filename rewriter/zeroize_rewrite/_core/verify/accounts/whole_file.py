@@ -22,7 +22,7 @@ from .copies import check_copies
 from .headers import check_headers, table_address
 from .ledger import Ledger
 from .loader_tables import LoaderTables
-from .own_slots import check_own_slots
+from .bound_slots import check_member_slots, check_own_slots
 from .switches import check_switches
 
 
@@ -56,6 +56,7 @@ def _account(stock: Image, hardened: Image, manifest: Manifest) -> None:
             raise BreachError("its branches, pointers and exports are not those that the manifest lists")
         check_copies(stock, hardened, manifest)
         check_own_slots(stock, hardened, manifest)
+        check_member_slots(stock, hardened, manifest)
         _check_added(hardened, manifest, ledger)
     _check_places(stock, hardened, tables)
     if code_digest(hardened, stock.code_ranges, {}) != manifest.code_sha256:

@@ -158,7 +158,7 @@ class _Prover:
             if entry.inside_call is InsideCall.MARK
             else None
         )
-        caller = either(self._world.is_from_inside, FALSE if entry.is_frameless else self._world.is_from_member)
+        caller = either(self._world.is_from_inside, self._world.is_from_member)
         self._theorems.call_path(start, destination, mark, parameters[RESERVE], caller)
 
     def _stubs(self) -> Iterator[_Obligation]:
@@ -258,9 +258,8 @@ class _Prover:
                     trampoline.start, entry, parameters[LENGTH], instance.start, exit.clearing, instance.shape
                 )
         world.use(parameters, parameters[RESERVE])
-        theorems.sweeping_return(
-            instance.start, parameters[RESERVE], exit.sweeps, world.is_from_inside if exit.clearing else TRUE
-        )
+        caller = either(world.is_from_inside, world.is_from_member) if exit.clearing else TRUE
+        theorems.sweeping_return(instance.start, parameters[RESERVE], exit.sweeps, caller)
         return 0 if exit.clearing else None
 
 

@@ -92,7 +92,7 @@ class Theorems:
         """A frameless function returns to a caller outside the library."""
         for _, returned in self._entries(entry_start, entry, length):
             returned.state.place = BASE + start
-            returned.state.assume(self._world.is_from_outside)
+            returned.state.assume(self._world.is_from_outside, negation(self._world.is_from_member))
             self._once((shape, clearing), returned, clearing)
 
     def call_path(
@@ -220,7 +220,7 @@ class Theorems:
         copied = 0 if is_frameless else entry.copied
         for state in self._starts(self._processors, start, copied):
             if entry.inside_call is not InsideCall.WIPE:
-                state.assume(world.is_from_outside, TRUE if is_frameless else negation(world.is_from_member))
+                state.assume(world.is_from_outside, negation(world.is_from_member))
             with _on(state.processor.name):
                 world.expect(state.processor, has_signals=False)
                 results = []

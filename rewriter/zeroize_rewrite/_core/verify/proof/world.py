@@ -103,12 +103,9 @@ class World:
 
     @property
     def is_from_member(self) -> Statement:
-        return self.is_in_member(RETURN_ADDRESS)
-
-    def is_in_member(self, address: Sum) -> Statement:
         """Of its group, wherever the constructor has said that those lie."""
         ends_and_sizes = ((peer_word(2 * number), peer_word(2 * number + 1)) for number in range(self._peers))
-        return either(*(within(remainder(end - address, WORD), ZERO, size) for end, size in ends_and_sizes))
+        return either(*(within(remainder(end - RETURN_ADDRESS, WORD), ZERO, size) for end, size in ends_and_sizes))
 
     @property
     def is_not_from_a_frame(self) -> Statement:
