@@ -37,10 +37,10 @@ static bool may_bring_definitions(const struct link_map *map) {
 }
 
 // A direct copy skips only the slots of the library's own global functions.
-static bool defines_slot_name(const struct link_map *library, const Elf64_Rela *slots, const Elf64_Rela *end,
+static bool defines_slot_name(const struct link_map *library, const Elf64_Rela *slots, size_t slot_count,
                               const struct symbol_table *files, size_t count) {
     struct symbol_table own = read_symbol_table(library->l_addr, library->l_ld);
-    for (const Elf64_Rela *slot = slots; slot < end; slot++) {
+    for (const Elf64_Rela *slot = slots; slot < slots + slot_count; slot++) {
         if (ELF64_R_TYPE(slot->r_info) != R_X86_64_JUMP_SLOT && ELF64_R_TYPE(slot->r_info) != R_X86_64_GLOB_DAT)
             continue;
         const Elf64_Sym *symbol = &own.symbols[ELF64_R_SYM(slot->r_info)];
@@ -64,7 +64,8 @@ static bool defines_own_name(const struct link_map *library, const struct symbol
             continue;
         const Elf64_Rela *slots = table_address(library->l_addr, table);
         size_t skipped = table->d_tag == DT_RELA && relative ? relative->d_un.d_val : 0;
-        if (defines_slot_name(library, slots + skipped, slots + size->d_un.d_val / sizeof *slots, files, count))
+        size_t total = size->d_un.d_val / sizeof *slots;
+        if (skipped < total && defines_slot_name(library, slots + skipped, total - skipped, files, count))
             return true;
     }
     return false;

@@ -102,7 +102,9 @@ def _stub_body(name: str, spec: Stub, expected: str | None, settings: Settings) 
         slot = _slot(route)
     hand_over = inner_frames.before_jump(slot) if spec.hands_over else ""
     if isinstance(route, ThroughSlot) and expected:
-        onward = f"lea r11, [rip + @{expected}]\ncmp r11, {slot}\n{usually('je', hex(route.target))}\n{hand_over}\n{onward}"
+        onward = (
+            f"lea r11, [rip + @{expected}]\ncmp r11, {slot}\n{usually('je', hex(route.target))}\n{hand_over}\n{onward}"
+        )
     elif hand_over or ending:
         onward = f"{ending}\n{hand_over}{onward}"
     elif (direct := _direct_label(route)) and (mark or spec.jump):

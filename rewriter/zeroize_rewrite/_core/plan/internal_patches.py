@@ -1,6 +1,6 @@
 """Lists the changes inside the library: calls that go through a stub, and instructions that move to a detour."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -38,7 +38,6 @@ from .heap import has_stand_in
 from .layouts import Layouts
 from .leaving import plan_leaving
 from .leftovers import find_leftovers
-from .linking import joins_group
 from .outgoing import Outgoing
 from .strategy import forwards, import_arguments, tail_calls
 

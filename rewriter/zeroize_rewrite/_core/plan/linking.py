@@ -1,12 +1,10 @@
 """Decides what a library does as it loads: which of its slots skip their trampolines, and whether it joins a group."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from zeroize_analysis.elf.structures import FUNC, PT, R
-from zeroize_analysis.facts import CallSite
 from zeroize_patches.specs import Group, MemberSlots, OwnSlots, Stub
 from zeroize_patches.x86_64.abi import PAGE
-from zeroize_patches.x86_64.memory import MOST_PEERS
 
 from zeroize_rewrite._core.groups import MEMBER_ALLOWANCE
 

@@ -20,7 +20,7 @@ from zeroize_patches.x86_64.wiping.trampolines import inner_mark
 
 from zeroize_rewrite._core.manifest import Manifest
 
-from .trampoline_emulator import BASE, FOREIGN, MEMBERS, STACK_TOP, TrampolineEmulator
+from .trampoline_emulator import BASE, FOREIGN, STACK_TOP, TrampolineEmulator
 
 _CELL = STACK_TOP + 0x8000  # where a pointer in memory is put, clear of any frame
 _IO_UNBUFFERED = 2

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from itertools import islice
 
-from iced_x86 import Code, Instruction, Mnemonic, OpKind
+from iced_x86 import Code, Mnemonic, OpKind
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.structures import DT, SYMBOL, R
 from zeroize_analysis.x86_64.iced import decode_at, decode_range

@@ -155,12 +155,12 @@ def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: DetourStep
 def moving_rsp_under_frame(trial: Trial, moved: DetourStep, start: int) -> None:
     emulator, before = trial.emulator, list[int]()
     assert isinstance(moved.action, RspWrite)
-    reserve = moved.action.reserve
+    reserve, is_release = moved.action.reserve, moved.action.is_release
 
     def jump() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK
         rsp = max(rsp, align_up(trial.deepest + reserve, 16)) if raises_by_a_constant(moved) else rsp
-        before.extend(_aim_rsp_write(emulator, moved, rsp, -GROWTH))
+        before.extend(_aim_rsp_write(emulator, moved, rsp, 0 if is_release else -GROWTH))
         emulator.on_arrival = arrive
         emulator.go(BASE + start)
 
@@ -168,7 +168,7 @@ def moving_rsp_under_frame(trial: Trial, moved: DetourStep, start: int) -> None:
         after = emulator.general()
         expect(at, BASE + moved.end)
         _unchanged(before, after, RSP, *_also_written(moved))
-        if after[RSP] < before[RSP]:
+        if after[RSP] < before[RSP] and not is_release:
             trial.dirty(after[RSP] - reserve + 8, before[RSP])
         trial.leave_body()
 
@@ -181,6 +181,16 @@ def raises_by_a_constant(moved: Moved) -> bool:
         return op.memory.displacement > 0
     step = op.operands[-1] if op.name in ("add", "sub") else None
     return isinstance(step, int) and (step > 0) == (op.name == "add")
+
+
+def lowering_rsp(emulator: TrampolineEmulator, settings: Settings, moved: DetourStep, start: int, inside: int) -> None:
+    """With no enclosing call, a write that lowers rsp must leave word for the release that follows."""
+    _paint(emulator, GROWTH, inside)
+    _aim_rsp_write(emulator, moved, _TOP, -GROWTH)
+    emulator.on_arrival = lambda at: emulator.finish()
+    emulator.run(start)
+    if emulator.general()[RSP] < _TOP and not emulator.memory.word(emulator.must_sweep):
+        raise BreachError("it believes no hint, and does not ask for a sweep")
 
 
 def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: DetourStep, start: int, inside: int) -> None:
@@ -202,6 +212,7 @@ def raising_rsp(emulator: TrampolineEmulator, settings: Settings, moved: DetourS
     if op.name == "xchg":
         expected[_also_written(moved)[0]] = rsp
     red_zone = emulator.memory.read(_TOP - RED_ZONE, RED_ZONE)
+    emulator.memory.set_word(emulator.must_sweep, moved.action.is_release)  # as the lowering before it has left that
 
     def arrive(at: int) -> None:
         expect(at, BASE + moved.end)

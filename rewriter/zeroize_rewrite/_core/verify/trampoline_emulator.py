@@ -87,7 +87,7 @@ class TrampolineEmulator(Cpu):
         # Told the whole address, when the processor comes to the library's own code or leaves the library.
         self.on_arrival: Callable[[int], None] = lambda address: None
         self.on_first_store: Callable[[], None] | None = None
-        self.has_key, self._to_shared_hints = False, 0
+        self.has_key, self._to_shared_hints, self.must_sweep = False, 0, 0
         self._start, self._code = start, code
         self._runs: dict[int, tuple[list[Operation | Stores | Instruction], int]] = {}
         self._stops: dict[int, int] = {}
@@ -122,9 +122,10 @@ class TrampolineEmulator(Cpu):
             self.memory.set_word(BASE + variables["to_shared_hints"], _TO_LEADER)
             self.memory.map((BASE + variables["clock"] + _TO_LEADER) & -PAGE, TABLES_END + 2 * PAGE)
 
-    def open_calls(self, hints: int, others: Others) -> None:
+    def open_calls(self, variables: dict[str, int], others: Others) -> None:
         """Forgets what earlier runs left open. Each other call owns one granule of the stack."""
-        hints += self._to_shared_hints
+        hints, self.must_sweep = variables["hints"] + self._to_shared_hints, BASE + variables["must_sweep"]
+        self.memory.set_word(self.must_sweep, 0)
         self.memory.set_word(BASE + hints + IS_FULL_AT, others is Others.OPEN_WITH_FULL_TRAIL)
         self.memory.write(BASE + hints + 8 * (_STACK_BOTTOM // GRANULE % (1 << HINT_BITS)), _hints(others))
 

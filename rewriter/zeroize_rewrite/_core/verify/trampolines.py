@@ -113,7 +113,7 @@ class _Schedule:
 
     def _emulator(self, level: int, others: Others = Others.NONE) -> TrampolineEmulator:
         emulator = self._emulators(level)
-        emulator.open_calls(memory.addresses(self._manifest.data)["hints"], others)
+        emulator.open_calls(memory.addresses(self._manifest.data), others)
         return emulator
 
     def _make_emulator(self, level: int) -> TrampolineEmulator:
@@ -305,6 +305,8 @@ class _Schedule:
                 if host and host[1].reserve >= _ROOM and (is_covered or not inner_paths.raises_by_a_constant(moved)):
                     yield what, partial(hosted, at, moved.action.reserve, *host)
                 yield what, partial(alone, inner_paths.raising_rsp, at)
+                if not moved.action.is_release:
+                    yield what, partial(alone, inner_paths.lowering_rsp, at)
             elif (at in self._exits or moved.after_call) and not isinstance(moved.action, PointerJump):
                 yield what, partial(alone, inner_paths.sweeping, at)
 

@@ -30,7 +30,9 @@ def check_member_slots(stock: Image, hardened: Image, manifest: Manifest) -> Non
     if manifest.settings.group is None or manifest.outdated:
         return
     rows, (start, size) = manifest.member_slots
-    _, own, _, _, offers, offers_end, slots, slots_end, *pages = RECORD.unpack(hardened.read(manifest.code, RECORD.size))
+    _, own, _, _, offers, offers_end, slots, slots_end, *pages = RECORD.unpack(
+        hardened.read(manifest.code, RECORD.size)
+    )
     offered = sorted((manifest.code + at, each.real, each.reserve) for at, each in manifest.entries if each.is_offered)
     if any(entry.is_offered and entry.is_frameless for _, entry in manifest.entries):
         raise BreachError("it offers a frameless function, whose exits may count a call out that was not counted in")

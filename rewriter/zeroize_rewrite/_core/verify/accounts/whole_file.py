@@ -16,13 +16,13 @@ from zeroize_rewrite._core.plan.loading import LOAD, UNLOAD, is_hooked_by_tag
 from zeroize_rewrite._core.verify.breach import BreachError
 from zeroize_rewrite._errors import InputError
 
+from .bound_slots import check_member_slots, check_own_slots
 from .branches import check_branches
 from .callback_sites import check_callback_sites
 from .copies import check_copies
 from .headers import check_headers, table_address
 from .ledger import Ledger
 from .loader_tables import LoaderTables
-from .bound_slots import check_member_slots, check_own_slots
 from .switches import check_switches
 
 

@@ -35,7 +35,7 @@ from .code import AddedCode, Decoded, Mem, Number, Reg
 from .paths import Explorer
 from .semantics import Semantics
 from .shapes import LENGTH, RESERVE, Instance, Length, ShapeReader
-from .terms import FALSE, TRUE, Sum, at_least, either, unknown
+from .terms import TRUE, Sum, at_least, either, unknown
 from .theorems import DETOUR_WORDS, Destination, Theorems
 from .world import LINKAGE, World
 

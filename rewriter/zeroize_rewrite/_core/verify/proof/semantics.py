@@ -194,7 +194,10 @@ class Semantics:
 
     def _variable(self, state: SymbolicState, address: int, size: int) -> Sum:
         self._variables.add(address + size)
-        if not self._data.start <= address <= self._table_start - size or address & -8 in (*self.peers, self.must_sweep):
+        if not self._data.start <= address <= self._table_start - size or address & -8 in (
+            *self.peers,
+            self.must_sweep,
+        ):
             raise BreachError("it writes outside the stack and its own variables")
         for start, length, value in state.variables:
             if start < address + size and address < start + length:

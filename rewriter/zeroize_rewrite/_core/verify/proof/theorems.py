@@ -172,7 +172,14 @@ class Theorems:
                     self._rsp_moves(case, expected, new, reserve, following, is_raising, is_release)
 
     def _rsp_moves(
-        self, state: SymbolicState, expected: SymbolicState, new: Sum, reserve: Sum, following: int, is_raising: bool, is_release: bool
+        self,
+        state: SymbolicState,
+        expected: SymbolicState,
+        new: Sum,
+        reserve: Sum,
+        following: int,
+        is_raising: bool,
+        is_release: bool,
     ) -> None:
         world, old = self._world, state.general[RSP]
         if is_raising:
@@ -183,7 +190,8 @@ class Theorems:
                 raise BreachError("it does not reach its destination")
             check_kept(end, expected.general, expected.others, ())
             if is_release and not end.has_set_must_sweep and end.proves(equal(MUST_SWEEP, 0)):
-                check_writes(end)
+                if end.stack != state.stack:
+                    raise BreachError("it may write outside the stated range")
                 continue
             if not is_raising:
                 own = within(ANY_BYTE, old - DETOUR_WORDS, old - RED_ZONE)
