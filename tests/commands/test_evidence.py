@@ -108,8 +108,9 @@ def library_in(search):
     return next(file for file in search["files"] if "libmix" in file["path"])
 
 
-def test_a_whole_pack_and_its_statement():
+def test_a_whole_pack_and_its_statement(capfd):
     document = pack(*reversed(ALL), code=0)
+    assert re.search(r"(?m)^gone: .*\nlimits: .*only `app` wipes", capfd.readouterr().out)
     statement = read("pack.json")
     assert statement["_type"] == "https://in-toto.io/Statement/v1"
     assert statement["subject"] == [{"name": "libmix.so.1", "digest": {"sha256": sha256("hardened/libmix.so.1")}}]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from zeroize_rewrite._core.options import SLACK
 from zeroize_rewrite._reports.dependencies import remedy, unsettled
-from zeroize_rewrite._reports.limits import beside_gaps, further_limits, limits_of, with_limits
+from zeroize_rewrite._reports.limits import further_limits, limits_line, limits_of, with_limits
 from zeroize_rewrite._reports.model import Entry, RealCode, Report
 from zeroize_rewrite._reports.text import clipped, counted, some
 
@@ -39,7 +39,7 @@ def failures(reports: Sequence[Report], strict: bool) -> list[str]:
 
 def summary(reports: Sequence[Report], strict: bool) -> Iterator[str]:
     yield _verdict(reports, strict)
-    yield from (beside_gaps if failures(reports, strict) else further_limits)(limits_of(reports))
+    yield from (limits_line if failures(reports, strict) else further_limits)(limits_of(reports))
     if len(reports) == 1:
         yield from _counts(reports[0])
     else:

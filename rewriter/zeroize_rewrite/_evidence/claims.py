@@ -8,6 +8,7 @@ from zeroize_rewrite._reports.app import AppRecord
 from zeroize_rewrite._reports.audit import Audit
 from zeroize_rewrite._reports.dependencies import with_settled
 from zeroize_rewrite._reports.evidence import Claim
+from zeroize_rewrite._reports.limits import limits_of, limits_of_packages
 from zeroize_rewrite._reports.model import Allowance, DeepDependency, Report, Verification
 from zeroize_rewrite._reports.package import PackageReport
 from zeroize_rewrite._reports.search import Search
@@ -15,6 +16,7 @@ from zeroize_rewrite._reports.text import counted, listed, with_counts
 from zeroize_rewrite._reports.vocabulary import AUDIT_LIMIT, SEARCH_LIMITS
 
 from .joining import FilePair, JoinedReports
+from .sources import Sources
 
 Heading = Literal["open", "proved", "measured", "assumed", "limits"]
 _Sentences = Iterator[tuple[Heading, str]]
@@ -64,6 +66,15 @@ def sorted_claims(joined: JoinedReports) -> dict[Heading, list[Claim]]:
         claims["open"].append(Claim("No report of a rewrite is in the pack, so no hashes could be compared."))
     claims["limits"].append(Claim(_CERTIFICATE))
     return claims
+
+
+def verdict_limits(sources: Sources) -> list[str]:
+    """Those that the commands which hardened the files have named. A folder's record speaks for its reports."""
+    found = [text for app in sources.of(AppRecord) for text in app.document.limits]
+    in_folders = {copy.copy_sha256 for app in sources.of(AppRecord) for copy in app.document.copies}
+    alone = [each.document for each in sources.of(Report) if each.document.output.sha256 not in in_folders]
+    packages = [each.document for each in sources.of(PackageReport)]
+    return [*dict.fromkeys([*found, *limits_of(alone), *limits_of_packages(packages)])]
 
 
 def merged(claims: Iterable[Claim]) -> list[Claim]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from .model import Report
+from .package import PackageReport
 from .text import counted, listed
 
 DEEP_C_LIBRARY = "the C library may go deeper than is wiped"
@@ -31,6 +32,14 @@ def limits_of(reports: Sequence[Report], is_under_run: bool = False) -> list[str
     return [text for text, does_apply in applies.items() if does_apply]
 
 
+def limits_of_packages(reports: Sequence[PackageReport]) -> list[str]:
+    found = []
+    for report in reports:
+        is_under_run = bool(report.images) and all(image.wipes_heap for image in report.images)
+        found += [*limits_of([each.report for each in report.members if each.report], is_under_run), *report.limits]
+    return [*dict.fromkeys(found)]
+
+
 def with_limits(verdict: str, limits: Sequence[str]) -> str:
     """A sentence with the first few. `further_limits` gives the lines that must follow it."""
     if not limits:
@@ -46,6 +55,6 @@ def further_limits(limits: Sequence[str]) -> list[str]:
     return [f"limit: {text}" for text in limits[_MOST_IN_A_SENTENCE:]]
 
 
-def beside_gaps(limits: Sequence[str]) -> list[str]:
-    """For a verdict that names only the gaps."""
+def limits_line(limits: Sequence[str]) -> list[str]:
+    """For a verdict whose first line has no room for them."""
     return [f"limits: {'; '.join(limits)}"] if limits else []

@@ -11,7 +11,7 @@ from zeroize_rewrite._console.summary import real_code
 from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display, show
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.app import RECORD, AppRecord
-from zeroize_rewrite._reports.limits import beside_gaps, further_limits, with_limits
+from zeroize_rewrite._reports.limits import further_limits, limits_line, with_limits
 from zeroize_rewrite._reports.text import counted
 
 _COPIES_SHOWN, _GAPS_SHOWN, _NOTES_SHOWN = 8, 4, 2
@@ -68,7 +68,7 @@ def _summary(record: AppRecord, folder: Path) -> Iterator[str]:
     hardened = " and ".join(parts)
     if record.gaps:
         yield f"Hardened {hardened}, with {counted(len(record.gaps), 'gap')} (exit 1): a secret may still be left."
-        yield from beside_gaps(record.limits)
+        yield from limits_line(record.limits)
     else:
         yield with_limits(f"Hardened {hardened}, and freed memory is wiped in the whole process", record.limits)
         yield from further_limits(record.limits)

@@ -12,7 +12,7 @@ from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.terminal import ExitCode, Parser, progress_display, show
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.evidence import Evidence
-from zeroize_rewrite._reports.limits import beside_gaps, further_limits
+from zeroize_rewrite._reports.limits import further_limits, limits_line
 from zeroize_rewrite._reports.search import Search
 from zeroize_rewrite._reports.text import some
 
@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _summary(pack: Evidence, searches: Sequence[Search], limits: Sequence[str]) -> Iterator[str]:
     yield f"{pack.outcome}: {pack.headline}"
-    yield from further_limits(limits) if pack.is_conclusive else beside_gaps(limits)
+    yield from further_limits(limits) if pack.is_conclusive else limits_line(limits)
     number, search = next(((n, each) for n, each in enumerate(searches, 1) if each.finds), (0, searches[-1]))
     if number:
         yield f"round {number} kept:"

@@ -1,13 +1,14 @@
 """zeroize-rewrite evidence REPORT... -o FILE.html"""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.terminal import ExitCode, Parser, show
 from zeroize_rewrite._errors import InputError
 from zeroize_rewrite._reports.evidence import Evidence
+from zeroize_rewrite._reports.limits import limits_line
 from zeroize_rewrite._reports.text import counted, some
 
 _POINTS_SHOWN, _NAMES_SHOWN = 6, 3
@@ -53,6 +54,7 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from zeroize_rewrite._evidence.claims import verdict_limits
     from zeroize_rewrite._evidence.pack import make_pack
     from zeroize_rewrite._evidence.page import evidence_page
     from zeroize_rewrite._evidence.sources import Sources
@@ -69,12 +71,13 @@ def run(arguments: argparse.Namespace) -> int:
     check_writable(arguments.outputs, sources.paths)
     pack = make_pack(sources)
     write_all({path: forms[path.suffix.lower()](pack).encode() for path in arguments.outputs})
-    show(*_summary(pack), f"wrote {', '.join(map(str, arguments.outputs))}")
+    show(*_summary(pack, verdict_limits(sources)), f"wrote {', '.join(map(str, arguments.outputs))}")
     return ExitCode.CLEAN if pack.is_conclusive else ExitCode.GAPS
 
 
-def _summary(pack: Evidence) -> Iterator[str]:
+def _summary(pack: Evidence, limits: Sequence[str]) -> Iterator[str]:
     yield f"{pack.outcome}: {pack.headline}"
+    yield from limits_line(limits)
     points = [
         f"open: {some(c.about, _NAMES_SHOWN)}: {c.text}" if c.about else f"open: {c.text}" for c in pack.open_points
     ]

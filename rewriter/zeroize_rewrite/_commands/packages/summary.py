@@ -8,7 +8,7 @@ from pathlib import Path
 
 from zeroize_rewrite._console.shorten import some_lines
 from zeroize_rewrite._console.summary import failures, real_code
-from zeroize_rewrite._reports.limits import beside_gaps, further_limits, limits_of, with_limits
+from zeroize_rewrite._reports.limits import further_limits, limits_line, limits_of_packages, with_limits
 from zeroize_rewrite._reports.package import Member, PackageReport
 from zeroize_rewrite._reports.text import clipped, counted, some
 
@@ -45,10 +45,10 @@ def package_summary(reports: Sequence[PackageReport], strict: bool) -> Iterator[
             for text in own
         ]
 
-    limits = _limits(reports)
+    limits = limits_of_packages(reports)
     if reasons := package_failures(reports, strict):
         yield f"{_start(reports)}, with {'; '.join(reasons)} (exit 1): a secret may still be left."
-        yield from beside_gaps(limits)
+        yield from limits_line(limits)
     else:
         yield with_limits(_verdict(reports), limits)
         yield from further_limits(limits)
@@ -71,14 +71,6 @@ def package_summary(reports: Sequence[PackageReport], strict: bool) -> Iterator[
         )
         yield f"added one layer to {counted(len(images), 'image')}{wipe}"
     yield from _closing(reports)
-
-
-def _limits(reports: Sequence[PackageReport]) -> list[str]:
-    found = []
-    for report in reports:
-        is_under_run = bool(report.images) and all(image.wipes_heap for image in report.images)
-        found += [*limits_of([each.report for each in report.members if each.report], is_under_run), *report.limits]
-    return [*dict.fromkeys(found)]
 
 
 def _subject(reports: Sequence[PackageReport]) -> str:
