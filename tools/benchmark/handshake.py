@@ -22,6 +22,7 @@ from tools.harden import harden_together
 
 STOCK, HEAP_WIPE, LIBRARIES, RUN = "stock", "heap wipe alone", "hardened libraries alone", "`run`"
 TWO_FILES = "two files from one command, without `run`"
+PLAIN_COPIES = "plain copies of the stock files"
 GOALS = {LIBRARIES: 0.03, RUN: 0.05, TWO_FILES: 0.06}
 NGINX_GOALS = {HEAP_WIPE: 0.03, RUN: 0.06}
 SECOND_RUN_GOAL = 0.03
@@ -73,7 +74,8 @@ def folder_launchers(folder: Path) -> dict[str, list[str | Path]]:
 def launchers(folder: Path) -> dict[str, list[str | Path]]:
     return {
         **folder_launchers(folder),
-        TWO_FILES: ["env", f"LD_LIBRARY_PATH={harden_together(['libssl.so.3', 'libcrypto.so.3'])}"],
+        PLAIN_COPIES: ["env", f"LD_LIBRARY_PATH={nginx.plain_copies('control')}"],
+        TWO_FILES: ["env", f"LD_LIBRARY_PATH={harden_together(nginx.OPENSSL)}"],
     }
 
 

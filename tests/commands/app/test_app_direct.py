@@ -183,12 +183,12 @@ def test_verify_refuses_a_wrong_direct_copy(place, tmp_path, fault):
         verify(folder / "libown.so", tmp_path / "wrong.so")
 
 
-@pytest.mark.parametrize("flag", ["-Wl,-z,lazy", "-fno-plt"])
-def test_a_library_with_lazy_slots_or_without_a_plt_has_a_direct_copy_too(place, tmp_path, flag):
+@pytest.mark.parametrize(("flag", "calls"), [("-Wl,-z,lazy", 2), ("-fno-plt", 3)])
+def test_a_library_with_lazy_slots_or_without_a_plt_has_a_direct_copy_too(place, tmp_path, flag, calls):
     (stock, _), own = place, library(tmp_path, "own", OWN, flag, "-Wl,--no-as-needed")
     request = AppRequest(files=[str(stock / "opener")], folder=tmp_path / "out", adds=[str(own)], uses_cache=False)
     (copy,) = build_app(request, SILENT).copies
-    assert "3 direct calls" in "".join(verify(own, tmp_path / "out" / copy.direct).notes)
+    assert f"{calls} direct calls" in "".join(verify(own, tmp_path / "out" / copy.direct).notes)
     for first, used in (([], copy.direct), ([f"g{stock}/libinterposer.so"], copy.copy)):
         before, after = (
             tool(*run, stock / "opener", *first, f"l{own}").split() for run in ([], [tmp_path / "out/run"])
