@@ -124,10 +124,17 @@ long yields(jmp_buf mine, jmp_buf yours) {
 static jmp_buf starter, coroutine;
 static volatile long answer;
 
+static volatile int has_helper;
+
+INTERNAL void yield_to(jmp_buf to) { longjmp(to, 1); }
+
 INTERNAL void run_coroutine(void) {
     volatile long kept = 99;
-    if (!setjmp(coroutine))
+    if (!setjmp(coroutine)) {
+        if (has_helper)
+            yield_to(starter);
         longjmp(starter, 1);
+    }
     answer = kept;
     longjmp(starter, 2);
 }
@@ -149,6 +156,33 @@ long carves_coroutine(int file) {
         longjmp(coroutine, 1);
     }
     return answer;
+}
+
+long carves_coroutine_with_helper(int file) {
+    has_helper = 1;
+    return carves_coroutine(file);
+}
+
+/* It too jumps far up from a function that has called setjmp, but nothing lives on below. */
+INTERNAL void clean_up_and_pass_on(jmp_buf to) {
+    jmp_buf here;
+    if (setjmp(here))
+        longjmp(to, 1);
+    fail(here, 1);
+}
+
+INTERNAL void far_below(jmp_buf to) {
+    LEAK(1500);
+    clean_up_and_pass_on(to);
+    sink++;
+}
+
+long passes_error_on_and_waits(int file) {
+    jmp_buf here;
+    if (!setjmp(here))
+        far_below(here);
+    deep();
+    return read_byte(file) + 1;
 }
 
 void switches_context(ucontext_t *mine, ucontext_t *yours) {

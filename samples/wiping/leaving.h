@@ -15,5 +15,7 @@ void jumps_by_copy(jmp_buf to);
 long catches_and_waits(int file);
 long yields(jmp_buf mine, jmp_buf yours);
 long carves_coroutine(int file);
+long carves_coroutine_with_helper(int file);
+long passes_error_on_and_waits(int file);
 void switches_context(ucontext_t *mine, ucontext_t *yours);
 void ends_process(void);

@@ -2,10 +2,10 @@
 
 import pytest
 from support.building import tool
-from support.leaving_libraries import generate, program
+from support.leaving_libraries import CATCHER, WAYS, flags, generate, program
 from zeroize_rewrite._cli import main
 
-A_RUN, SEEDS = 24, 504
+A_RUN, SEEDS = 2 * WAYS, 510
 BATCHES = [pytest.param(range(at, at + A_RUN), marks=pytest.mark.slow, id=str(at)) for at in range(0, SEEDS, A_RUN)]
 
 
@@ -16,15 +16,22 @@ def outcome(*command):
     return [line for line in lines if not line.startswith("left")], {seed: counts for seed, *counts in rows}
 
 
-@pytest.mark.parametrize("seeds", [pytest.param(range(SEEDS, SEEDS + 8), id="each way"), *BATCHES])
+@pytest.mark.parametrize("seeds", [pytest.param(range(SEEDS + WAYS, SEEDS + 2 * WAYS), id="each way"), *BATCHES])
 def test_no_piece_of_the_key_is_left(tmp_path, seeds):
-    libraries = [tmp_path / f"libgenerated{seed}.so" for seed in seeds]
-    for seed, path in zip(seeds, libraries, strict=True):
-        flags = ("-O2", "-O1", "-Os")[seed % 3], f"-Wl,-soname,{path.name},-z,{'now' if seed % 5 < 3 else 'lazy'}"
-        tool("gcc", "-shared", "-fPIC", "-w", *flags, "-xc", "-", "-o", path, input=generate(seed)[1])
-    stock, flags = tmp_path / "program", ("-O1", "-w", "-rdynamic", f"-Wl,-z,now,-rpath,{tmp_path}")
-    tool("gcc", *flags, "-xc", "-", "-xnone", *libraries, "-o", stock, input=program(seeds))
-    assert main(["app", str(stock), "--no-cache", "-o", f"{tmp_path}/app", *(f"--add={at}" for at in libraries)]) == 0
+    def library(name, seed, *more):
+        path, source = tmp_path / f"lib{name}{seed}.so", generate(seed)[1]
+        linking = f"-Wl,-soname,{path.name},-rpath,{tmp_path},--as-needed", "-lstdc++", "-o", path
+        tool("gcc", "-shared", "-fPIC", "-w", *flags(seed), *more, "-xc", "-", *linking, input=source)
+        return path
+
+    libraries = [library("generated", seed) for seed in seeds]
+    modules = [library("module", seed, "-DIS_MODULE") for seed in seeds if generate(seed)[0] == "destructor"]
+    stock, catcher = tmp_path / "program", tmp_path / "catcher.o"
+    tool("g++", "-O1", "-c", "-xc++", "-", "-o", catcher, input=CATCHER)
+    linking = "-rdynamic", f"-Wl,-z,now,-rpath,{tmp_path}", catcher, *libraries, "-lstdc++", "-o", stock
+    tool("gcc", "-O1", "-w", "-fexceptions", "-xc", "-", "-xnone", *linking, input=program(seeds))
+    adds = (f"--add={path}" for path in (*libraries, *modules))
+    assert main(["app", str(stock), "--no-cache", "-o", f"{tmp_path}/app", *adds]) == 0
 
     (results, before), (same, after) = outcome(stock), outcome(tmp_path / "app/run", stock)
     assert same == results and len(results) == len(seeds)

@@ -6,11 +6,13 @@ import pytest
 from support.building import GCC, ROOT, Toolchain
 from support.key_on_stack import assert_wiped, counter, library, outcome
 from support.running import run_both
+from zeroize_patches.x86_64.embedded import stack_taken
 from zeroize_rewrite._cli import main
 from zeroize_rewrite._core.plan.leaving_imports import LEAVING
 
 WAITS = """fixed_depth marks after_signal after_abandoned_call around_abandoned_call around_inner_call inner_call
-    without_frame below_alloca last_jump after_longjmp_inside context stream never_returns exit"""
+    without_frame below_alloca last_jump after_longjmp_inside context stream never_returns exit
+    after_call_with_coroutine fixed_after_call_with_coroutine after_error_passed_on"""
 LEAVES = "longjmp_to_caller short_longjmp_to_caller longjmp_after_abandoned_call longjmp_that_comes_back"
 SLOW = pytest.mark.slow
 TOO_LARGE_TO_LIST = Toolchain(flags="-O2 -Wl,-z,max-page-size=0x100000")  # so the walk reads its unwind tables
@@ -45,11 +47,30 @@ def test_nothing_is_left_at_that_moment(leaving, scenario, how):
     assert before > after == 0
 
 
-@pytest.mark.parametrize("scenario", ["longjmp_by_copy", "carved_coroutine"])
-def test_frames_that_are_still_needed_stay(leaving, scenario):
+@pytest.mark.parametrize("scenario", ["longjmp_by_copy", "carved_coroutine", "carved_by_helper"])
+@pytest.mark.parametrize("how", [{}, {"toolchain": TOO_LARGE_TO_LIST}, {"isolate": True}])
+def test_frames_that_are_still_needed_stay(leaving, scenario, how):
     """The two runs behave alike, and the frames that are surely left go."""
-    before, after = leaving(scenario)
+    before, after = leaving(scenario, **how)
     assert after < before or before == 0
+
+
+def test_only_a_file_that_may_leave_a_coroutine_is_named_for_it(workshop, harden, tmp_path):
+    passing_on = """#include <setjmp.h>
+        static jmp_buf outer, inner;
+        __attribute__((noipa)) static void middle(int (*work)(void)) { if (setjmp(inner)) longjmp(outer, 1); work(); }
+        int call(int (*work)(void)) { if (setjmp(outer)) return 1; work(); return 0; }
+        void tries(int (*work)(void)) { middle(work); }"""
+    named = harden(workshop.library("leaving"), returns="scalar", isolate=False).report
+    assert any("coroutine" in text for text in named.limits) and any("coroutine" in text for text in named.notes)
+    assert not any("coroutine" in text for text in harden(library(tmp_path, "errors", passing_on)).report.limits)
+
+
+def test_the_walk_keeps_to_the_stack_that_is_wiped_after_it():
+    """The build cannot add these up, since the assembly chooses the second."""
+    source = (ROOT / "patches/zeroize_patches/runtime/leaving/open_call.c").read_text()
+    steps = max(stack_taken("leaving", name) for name in ("listed_step", "parsed_step"))
+    assert stack_taken("leaving", "leave_frames") + steps <= int(re.search(r"OWN_STACK = (\d+)", source)[1])
 
 
 def test_an_entry_point_that_waits_for_ever_is_covered(workshop, harden):

@@ -6,6 +6,7 @@ import pytest
 from support.building import need, tool
 from support.key_on_stack import assert_wiped, counter, library, outcome
 from zeroize_rewrite import Options, rewrite
+from zeroize_rewrite._cli import main
 from zeroize_rewrite._system.locate import locate
 
 # One entry point for each kind of landing pad: in a tracked frame, in a fixed one, and in a function without a frame.
@@ -115,6 +116,21 @@ def test_a_private_copy_of_llvms_unwinder_is_named(folders, tmp_path):
     report = rewrite(library(tmp_path, "cipher", f'{SOURCE} const char message[] = "{message}";'), dry_run=True)
     assert any("LLVM's or libunwind's unwinder" in text for text in report.weakened)
     assert not rewrite(folders[0] / "libcipher.so", dry_run=True).weakened
+
+
+def test_app_names_a_program_with_a_private_copy_of_libunwind(folders, tmp_path, capsys):
+    def verdict(*flags):
+        source = THROWING + "int main() { static unsigned char key[32]; return op(key) != 114; }"
+        linking = f"-L{folders[0]}", f"-Wl,-rpath,{folders[0]}", "-lcipher", *flags, *PRIVATE
+        tool("g++", "-O2", "-no-pie", "-xc++", "-", *linking, "-o", tmp_path / "program", input=source)
+        arguments = "--add", f"{folders[0]}/libcipher.so", "--no-cache", "-o", f"{tmp_path}/app"
+        assert main(["app", f"{tmp_path}/program", *arguments]) == 0
+        tool(tmp_path / "app/run", tmp_path / "program")
+        return "".join(capsys.readouterr())
+
+    with_libunwind = "-nodefaultlibs", "-l:libstdc++.a", "-l:libunwind.a", "-l:liblzma.so.5", "-lc", "-lgcc"
+    assert "private unwinder" in verdict(*with_libunwind)
+    assert "private unwinder" not in verdict()
 
 
 STATIC_PROGRAM = r"""

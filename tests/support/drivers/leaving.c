@@ -91,6 +91,10 @@ LEAVES(short_longjmp_to_caller, jumps_to_caller(back, 0))
 LEAVES(longjmp_after_abandoned_call, (abandon(), jumps_to_caller(back, 60)))
 LEAVES(longjmp_by_copy, jumps_by_copy(back))
 WAITS(carved_coroutine, carves_coroutine(FILE_NUMBER))
+WAITS(carved_by_helper, carves_coroutine_with_helper(FILE_NUMBER))
+WAITS(after_call_with_coroutine, (carves_coroutine(-1), waits_after_marks(FILE_NUMBER, 300, nothing)))
+WAITS(fixed_after_call_with_coroutine, (carves_coroutine(-1), waits_after_fixed_depth(FILE_NUMBER)))
+WAITS(after_error_passed_on, passes_error_on_and_waits(FILE_NUMBER))
 
 static ssize_t fill_stream(void *cookie, char *buffer, size_t size) {
     (void)cookie, (void)size;
