@@ -138,7 +138,11 @@ def program(seeds):
         _, _, result = generate(seed)
         cases += f"""
         void op_{seed}(Host *); {result} value_{seed}(void);
-        static void call_{seed}(void) {{ if (!setjmp(host.error)) catching(op_{seed}, &host); SAVE(); }}
+        static void call_{seed}(void) {{
+            if (!setjmp(host.error)) catching(op_{seed}, &host);
+            SAVE();
+            getpid(); /* only a further call shows that nothing reads st0 */
+        }}
         static void read_{seed}(void) {{ volatile {result} r = value_{seed}(); SAVE(); {RESULTS[result][1]}; }}"""
     calls = "".join(f"judge({seed}, read_{seed}, call_{seed});" for seed in seeds)
     return rf"""{_PRELUDE}
