@@ -135,6 +135,21 @@ def test_a_pool_is_wiped_in_a_library_whose_exports_have_trampolines(binaries, h
     assert tool(main, env={"LD_LIBRARY_PATH": "."}) == before.replace("32 32 32 32", "0 0 0 32") != before
 
 
+def test_a_caller_keeps_its_vector_registers_across_the_wipe_of_an_empty_page(binaries, harden):
+    source = """
+    #include <stdio.h>
+    char *list, block[1 << 14];
+    volatile double k = 2;
+    __attribute__((noinline)) void put(char *block, int size) { list = block + size, k = 2; }
+    __attribute__((noipa)) double sum(double a, double b, double c, int n) {
+        return put(block, n), (a * k + b) * k + c;
+    }
+    int main(void) { printf("%g", sum(1, 2, 4, sizeof block)); }"""
+    stock = binaries.compile(source, "-fno-semantic-interposition")
+    harden(stock, policy='version = 1\n[[release]]\nfunction = "put"\nsize_argument = 2')
+    assert tool("./copy") == "12"
+
+
 def test_pages_that_were_never_touched_stay_so(binaries, harden):
     source = """
     #include <stdio.h>

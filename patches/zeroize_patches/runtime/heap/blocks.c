@@ -29,8 +29,32 @@ static size_t within_page(const char *start, size_t size) {
     return least(size, PAGE - (uintptr_t)start % PAGE);
 }
 
+static void zero_used(char *start, size_t size) {
+    if (size >= CHUNK)
+        zero_used_chunks(start, size);
+    else
+        zero_bytes(start, size);
+}
+
 // Apart, so that a small block costs no frame, in which the caller's registers would be saved.
-__attribute__((noinline)) void zero_pages(char *start, size_t size, size_t empty_pages) {
+__attribute__((noinline)) static void zero_large(char *start, size_t size) {
+    char *open = start, *end = start + size;
+    for (char *page = start; page < end; page += within_page(page, (size_t)(end - page)))
+        if (is_protected_page((uintptr_t)page)) {
+            zero_used(open, (size_t)(page - open));
+            open = page + within_page(page, (size_t)(end - page));
+        }
+    zero_used(open, (size_t)(end - open));
+}
+
+void zero_block(void *start, size_t size) {
+    if (size < PAGE)
+        zero_bytes(start, size);
+    else
+        zero_large(start, size);
+}
+
+void zero_pages(char *start, size_t size, size_t empty_pages) {
     for (size_t part, left = empty_pages; size && left; start += part, size -= part) {
         part = within_page(start, size);
         left--;
@@ -39,13 +63,6 @@ __attribute__((noinline)) void zero_pages(char *start, size_t size, size_t empty
             left = empty_pages;
         }
     }
-}
-
-void zero_block(void *start, size_t size) {
-    if (size < PAGE)
-        zero_bytes(start, size);
-    else
-        zero_pages(start, size, SIZE_MAX);
 }
 
 void copy_block(char *to, const char *from, size_t size) {

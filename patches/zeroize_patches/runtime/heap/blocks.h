@@ -19,7 +19,8 @@ struct allocator {
 
 // Writes only to pages that hold something, so that those which the program never touched still cost no memory.
 void zero_block(void *start, size_t size);
-// The same, but it ends after that many pages in a row with nothing to wipe.
+// The same for a caller that must keep the vector registers but xmm0, and so is slower. It ends after that many pages
+// in a row with nothing to wipe.
 void zero_pages(char *start, size_t size, size_t empty_pages);
 void copy_block(char *to, const char *from, size_t size);
 // Zeroes a block that is about to be freed, unless the allocator will give its pages back to the kernel.

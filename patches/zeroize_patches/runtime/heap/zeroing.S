@@ -1,7 +1,7 @@
 #include "heap/processor.h"
+#include "heap/zeroing.h"
 
 #define SHORT 256 // up to here, vector stores finish before `rep stosb` has started
-#define CHUNK 256
 
 function zero_bytes
     lea rax, [rsi - 16]
@@ -25,102 +25,117 @@ function copy_bytes
     ret
 end_function copy_bytes
 
-// Runs `or_chunk` over rsi bytes at rdi: the first and the last chunk where they lie, and the rest aligned.
-.macro scan or_chunk
-    lea rdx, [rdi + rsi - CHUNK]
-    \or_chunk rdx
-1:  \or_chunk rdi
-    add rdi, CHUNK
-    and rdi, -64
-    cmp rdi, rdx
-    jb 1b
-.endm
-
-.macro or_by_64 at
-    vporq zmm0, zmm0, [\at]
-    vporq zmm1, zmm1, [\at + 64]
-    vporq zmm2, zmm2, [\at + 128]
-    vporq zmm3, zmm3, [\at + 192]
-.endm
-
-.macro or_by_32 at
-    .irp half, 0, 128
-    .irp n, 0, 1, 2, 3
-    vorps ymm\n, ymm\n, [\at + \half + 32 * \n]
-    .endr
-    .endr
-.endm
-
-.macro or_by_16 at
-    .irp quarter, 0, 64, 128, 192
-    .irp n, 0, 1, 2, 3
-    movups xmm4, [\at + \quarter + 16 * \n]
-    por xmm\n, xmm4
-    .endr
-    .endr
-.endm
-
-// `wipe_stack_below` counts on it to keep r8 to r11.
 function has_nonzero_byte
-    cmp rsi, CHUNK
-    jb .Lshort
-    cmp qword ptr [rdi], 0      // most pages in use show it at once
-    jne .Ldone
-    get_vector_level
-    cmp eax, LEVEL_AVX
-    jb .Lsse2
-    .irp n, 0, 1, 2, 3
-    vxorps xmm\n, xmm\n, xmm\n
-    .endr
-    cmp eax, LEVEL_FAST_AVX512
-    jb .Lavx
-    scan or_by_64
-    vporq zmm0, zmm0, zmm1
-    vporq zmm2, zmm2, zmm3
-    vextracti64x4 ymm1, zmm0, 1
-    vextracti64x4 ymm3, zmm2, 1
-    jmp .Lcombine
-.Lavx:
-    scan or_by_32
-.Lcombine:
-    vorps ymm0, ymm0, ymm1
-    vorps ymm2, ymm2, ymm3
-    vorps ymm0, ymm0, ymm2
-    vptest ymm0, ymm0
-    .irp n, 0, 1, 2, 3
-    vxorps xmm\n, xmm\n, xmm\n
-    .endr
-    vzeroupper
-    jmp .Ldone
-.Lsse2:
-    .irp n, 0, 1, 2, 3
-    pxor xmm\n, xmm\n
-    .endr
-    scan or_by_16
-    .irp n, 1, 2, 3
-    por xmm0, xmm\n
-    pxor xmm\n, xmm\n
-    .endr
-    pcmpeqb xmm0, xmm1
-    pmovmskb eax, xmm0
-    pxor xmm0, xmm0
-    pxor xmm4, xmm4
-    cmp eax, 0xFFFF
-    jmp .Ldone
-.Lshort:
     xor eax, eax
-    jmp 2f
+    xor edx, edx
+    cmp rsi, 32
+    jb 4f
+    cmp qword ptr [rdi], 0      // most pages in use show it at once
+    jne 5f
+    sub rsi, 32
 1:  or rax, [rdi + rsi]
-2:  sub rsi, 8
+    or rdx, [rdi + rsi + 8]
+    or rax, [rdi + rsi + 16]
+    or rdx, [rdi + rsi + 24]
+    sub rsi, 32
     jae 1b
-    add rsi, 8
+    add rsi, 32
     jmp 4f
 3:  or al, [rdi + rsi]
 4:  sub rsi, 1
     jae 3b
-    test rax, rax
-.Ldone:
-    mov eax, 0
+    or rax, rdx
+5:  mov eax, 0
+    mov edx, eax
     setne al
     ret
 end_function has_nonzero_byte
+
+// Zeroes each chunk from rdx down to rdi that `test` finds in use. Those at the two ends are taken where they lie.
+.macro zero_chunks test, store, zero, width
+1:  \test
+    jne 3f
+2:  cmp rdx, rdi
+    je .Lzeroed\@
+    dec rdx
+    and rdx, -CHUNK
+    cmp rdx, rdi
+    jae 1b
+    mov rdx, rdi
+    jmp 1b
+3:  .set at, 0
+    .rept CHUNK / \width
+    \store [rdx + at], \zero
+    .set at, at + \width
+    .endr
+    mov rax, rdx
+    jmp 2b
+.Lzeroed\@:
+.endm
+
+// Gathers the chunk in the first of two registers. It reads downwards, as the chunks go.
+.macro or_chunk load, or, first, second, width
+    \load \first, [rdx + CHUNK - \width]
+    \load \second, [rdx + CHUNK - 2 * \width]
+    .set at, CHUNK - 2 * \width
+    .rept CHUNK / \width / 2 - 1
+    .set at, at - 2 * \width
+    \or \first, \first, [rdx + at + \width]
+    \or \second, \second, [rdx + at]
+    .endr
+    \or \first, \first, \second
+.endm
+
+.macro test_by_64
+    or_chunk vmovdqu64, vporq, zmm0, zmm1, 64
+    vextracti64x4 ymm1, zmm0, 1
+    vorps ymm0, ymm0, ymm1
+    vptest ymm0, ymm0
+.endm
+
+.macro test_by_32
+    or_chunk vmovups, vorps, ymm0, ymm1, 32
+    vptest ymm0, ymm0
+.endm
+
+.macro test_by_16
+    pxor xmm0, xmm0
+    .set at, CHUNK
+    .rept CHUNK / 16
+    .set at, at - 16
+    movups xmm1, [rdx + at]
+    por xmm0, xmm1
+    .endr
+    pcmpeqb xmm0, xmm2
+    pmovmskb ecx, xmm0
+    cmp ecx, 0xFFFF
+.endm
+
+// `wipe_stack_below` counts on it to keep r8 to r11.
+function zero_used_chunks
+    get_vector_level
+    mov ecx, eax
+    lea rdx, [rdi + rsi - CHUNK]
+    xor eax, eax
+    cmp ecx, LEVEL_AVX
+    jb .Lsse2
+    vxorps xmm2, xmm2, xmm2
+    cmp ecx, LEVEL_FAST_AVX512
+    jb .Lavx
+    zero_chunks test_by_64, vmovdqu64, zmm2, 64
+.Lclear:
+    vxorps xmm0, xmm0, xmm0
+    vxorps xmm1, xmm1, xmm1
+    vzeroupper
+    ret
+.Lavx:
+    zero_chunks test_by_32, vmovups, ymm2, 32
+    jmp .Lclear
+.Lsse2:
+    pxor xmm2, xmm2
+    zero_chunks test_by_16, movups, xmm2, 16
+    pxor xmm0, xmm0
+    pxor xmm1, xmm1
+    xor ecx, ecx
+    ret
+end_function zero_used_chunks

@@ -18,8 +18,10 @@ enum {
 };
 
 void wipe_released(char *block, size_t size, size_t keep) {
-    if (size > keep)
-        zero_block(block + keep, size - keep);
+    if (size >= PAGE && size > keep)
+        zero_pages(block + keep, size - keep, SIZE_MAX);
+    else if (size > keep)
+        zero_bytes(block + keep, size - keep);
 }
 
 void wipe_lost_end(char *block, size_t size, size_t extra, int flags, measure_function *measure,

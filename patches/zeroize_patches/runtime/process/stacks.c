@@ -165,17 +165,16 @@ uintptr_t wipe_down_to(uintptr_t low, uint32_t empty_pages) {
 }
 
 // The kernel maps the first thread's stack as it is used, so it is extended only as far as the wipe must look.
-static uintptr_t wipe_first_stack(uint32_t most_empty) {
+static uintptr_t wipe_first_stack(uint32_t empty_pages) {
     uintptr_t here = stack_pointer();
     if (thread.mapped_low > here)
         thread.mapped_low = page_below(here);
-    for (uint32_t empty_pages = most_empty;;) {
+    for (;;) {
         uintptr_t floor = above_protected(thread.mapped_low, here), lower = thread.mapped_low - GROWTH;
-        uint32_t left = wipe_stack_below(floor, empty_pages);
-        if (!left || floor != thread.mapped_low)
+        uintptr_t end = (uintptr_t)wipe_stack_below(floor, empty_pages);
+        if (end >= floor || floor != thread.mapped_low)
             break;
-        // The next pass finds empty all that this one has wiped.
-        empty_pages = (uint32_t)((here - floor) / PAGE) + (left < most_empty ? left : most_empty);
+        empty_pages = (uint32_t)((page_above(here) - end) / PAGE); // the next pass finds empty all that this one wiped
         lower = above_protected(lower > first_stack_low ? lower : first_stack_low, floor);
         if (lower >= floor)
             break;

@@ -1,51 +1,35 @@
 #include "heap/processor.h"
+#include "heap/zeroing.h"
 
 #define PAGE_BITS 12
 #define PAGE (1 << PAGE_BITS)
 
 function wipe_stack_below
+    get_vector_level            // now, since to find it takes stack
     mov r8, rdi                 // the floor
     lea r9, [rsp - 8]           // all is done from here up
     mov qword ptr [r9], 0
     mov r11d, esi
-1:  mov r10d, r11d              // how many more empty pages end the wipe
-2:  cmp r9, r8
-    jbe 4f
-    mov rcx, r9
-    dec r9
-    and r9, -PAGE
-    cmp r9, r8
-    cmovb r9, r8
-    sub rcx, r9
-    cmp ecx, PAGE
-    jne 3f
-    mov rdi, r9
-    mov esi, ecx
-    call has_nonzero_byte
-    mov ecx, PAGE
-    test al, al
-    jne 3f
-    dec r10d
-    je 4f
-    lea eax, [r10 + 1]
-    cmp eax, r11d
-    jne 2b
-    mov rsi, r10                // after one empty page the rest mostly are, and one scan of them all is quicker
-    shl rsi, PAGE_BITS
-    mov rdi, r9
-    sub rdi, rsi
-    cmp rdi, r8
-    jl 2b
-    call has_nonzero_byte
-    test al, al
-    jne 2b
-    xor r10d, r10d
-    jmp 4f
-3:  mov rdi, r9
-    xor eax, eax
-    rep stosb
-    jmp 1b
-4:  mov eax, r10d
+    shl r11, PAGE_BITS
+    mov rax, r9
+1:  and rax, -PAGE              // the lowest page that held something
+    sub rax, r11
+    mov r10, rax                // where the wipe would end but for the floor, which may be below zero
+    mov rdi, r8
+    cmp rdi, r10
+    cmovl rdi, r10
+    mov rsi, r9
+    sub rsi, rdi
+    jle 3f
+    mov r9, rdi
+    cmp rsi, CHUNK
+    jb 2f
+    call zero_used_chunks
+    test rax, rax
+    jne 1b
+    jmp 3f
+2:  call zero_bytes
+3:  mov rax, r10
     ret
 end_function wipe_stack_below
 
