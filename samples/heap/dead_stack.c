@@ -41,7 +41,9 @@ static int blocking_again(int blocking) {
     if (second == 3) close(file), CHECK(dup(blocking) == file);
     if (second == 4) fclose(fdopen(file, "r")), CHECK(dup(blocking) == file);
     if (second == 5) syscall(SYS_close, file), CHECK(dup(blocking) == file);
-    if (second == 6) ioctl(blocking, FIONBIO, &on), fcntl(file = blocking, F_SETFL, 0);
+    if (second == 6) fcntl(file, F_SETFL, 0);
+    if (second == 8) syscall(SYS_ioctl, file, FIONBIO, &off);
+    if (second == 9) ioctl(file = blocking, FIONBIO, &on), fork() ? wait(0) : (ioctl(file, FIONBIO, &off), _exit(0), 0);
 #if __GLIBC__ && __GLIBC_MINOR__ >= 34
     if (second == 7) closefrom(file), CHECK(dup(blocking) == file);
 #endif
@@ -121,13 +123,6 @@ static void *wait_once(void *unused) {
 static void waits(void) {
     way = getenv("WAY");
     first ? in_a_thread(wait_once) : (void)wait_once(0);
-}
-
-/* No wrapper sees that the socket can block again. */
-static void changed_unseen(void) {
-    int file = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
-    CHECK(!raw_call(SYS_fcntl, file, F_SETFL, 0));
-    leave_secret(2000), leave_secret(9000), read(file, &file, 0), finish();
 }
 
 /* The wait is reached through a library that was opened later. */
@@ -244,7 +239,7 @@ static void flag(void) {
 
 int main(int count, char **words) {
     read_arguments(count, words);
-    WHEN(waits) WHEN(through_plugin) WHEN(near_the_limit) WHEN(guard_in_stack) WHEN(flag) WHEN(changed_unseen)
+    WHEN(waits) WHEN(through_plugin) WHEN(near_the_limit) WHEN(guard_in_stack) WHEN(flag)
 #define SOMEWHERE(name) if (!strcmp(words[1], #name)) somewhere(name);
     SOMEWHERE(naps) SOMEWHERE(jump) SOMEWHERE(signal_spills) SOMEWHERE(signal_with_secret) SOMEWHERE(signal_jumps_out)
     return 2;

@@ -8,6 +8,7 @@ from support.process_memory import waiting
 
 WAYS = """epoll_wait epoll_pwait poll ppoll select pselect accept read readv recv recvfrom sleep nanosleep sigwait
     waitpid sem_wait barrier condition clockwait join futex fgets getc fscanf mutex timed_mutex file_lock write send"""
+CHANGES = "ioctl", "alias", "dup2", "close", "fclose", "raw-close", "fcntl", "closefrom", "raw-ioctl", "by-a-child"
 FIRST_THREAD, OTHER_THREAD, FIBRE, UNKNOWN_STACK, INNER_FIBRE = range(5)
 FORTIFIED = "-O2", "-D_FORTIFY_SOURCE=2"
 
@@ -38,15 +39,9 @@ def test_a_wait_wipes_in_any_build(over, build, place):
 
 
 @pytest.mark.parametrize("way", ["changed_read", "changed_write"])
-@pytest.mark.parametrize(
-    "change", range(8), ids=["ioctl", "alias", "dup2", "close", "fclose", "syscall", "fcntl", "closefrom"]
-)
-def test_a_descriptor_that_can_block_again_gets_the_whole_wipe(over, change, way):
+@pytest.mark.parametrize("change", range(len(CHANGES)), ids=CHANGES)
+def test_a_descriptor_that_can_block_again_gets_the_wipe(over, change, way):
     over().is_wiped("waits", FIRST_THREAD, change, WAY=way)
-
-
-def test_a_read_wipes_even_where_that_change_was_not_seen(over):
-    over().is_wiped("changed_unseen")
 
 
 @pytest.mark.parametrize("place", [FIBRE, INNER_FIBRE])

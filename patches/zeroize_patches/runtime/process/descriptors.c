@@ -6,109 +6,129 @@
 #include <sys/socket.h>
 
 enum { SYS_CLOSE_RANGE = 436 }; // came after the headers of glibc 2.28
+enum kind { UNKNOWN, BLOCKING, NONBLOCKING };
+_Static_assert(NONBLOCKING == NONBLOCKING_SOCKET, "");
 
-HIDDEN uint64_t nonblocking[MOST_DESCRIPTORS / 64];
-static uint32_t words_used;
+HIDDEN uint8_t descriptors[MOST_DESCRIPTORS]; // the kind of each
+static uint32_t known_below;
 
-bool is_nonblocking(uintptr_t descriptor) {
-    uint32_t n = (uint32_t)descriptor;
-    return n < MOST_DESCRIPTORS && __atomic_load_n(&nonblocking[n / 64], __ATOMIC_RELAXED) >> n % 64 & 1;
+static enum kind kind_of(uint32_t descriptor) {
+    return descriptor < MOST_DESCRIPTORS ? __atomic_load_n(&descriptors[descriptor], __ATOMIC_RELAXED) : UNKNOWN;
 }
 
-// The standard streams are left out. Other processes share them, and the C library replaces them by itself.
-static int remember(int descriptor) {
+// Never raises it, and writes nothing where nothing is known.
+static void lower(uint32_t descriptor, enum kind most) {
+    if (kind_of(descriptor) > most)
+        __atomic_store_n(&descriptors[descriptor], (uint8_t)most, __ATOMIC_RELAXED);
+}
+
+static void lower_all(enum kind most) {
+    for (uint32_t descriptor = __atomic_load_n(&known_below, __ATOMIC_RELAXED); descriptor--;)
+        lower(descriptor, most);
+}
+
+// The standard streams are left out, as the C library replaces them by itself.
+static int note_socket(int descriptor, bool is_nonblocking) {
     if (descriptor <= STDERR_FILENO || descriptor >= MOST_DESCRIPTORS)
         return descriptor;
-    uint32_t word = (uint32_t)descriptor / 64, used = __atomic_load_n(&words_used, __ATOMIC_RELAXED);
-    while (used <= word)
-        __atomic_compare_exchange_n(&words_used, &used, word + 1, false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED);
-    __atomic_fetch_or(&nonblocking[word], 1UL << descriptor % 64, __ATOMIC_SEQ_CST);
+    uint32_t above = (uint32_t)descriptor + 1, known = __atomic_load_n(&known_below, __ATOMIC_RELAXED);
+    while (known < above)
+        __atomic_compare_exchange_n(&known_below, &known, above, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    __atomic_store_n(&descriptors[descriptor], is_nonblocking ? NONBLOCKING : BLOCKING, __ATOMIC_RELAXED);
     return descriptor;
 }
 
-static struct cleanup forget(uintptr_t descriptor) {
-    uint32_t n = (uint32_t)descriptor;
-    if (is_nonblocking(n))
-        __atomic_fetch_and(&nonblocking[n / 64], ~(1UL << n % 64), __ATOMIC_SEQ_CST);
-    return NO_CLEANUP;
-}
-
-static struct cleanup forget_all(void) {
-    for (uint32_t word = __atomic_load_n(&words_used, __ATOMIC_SEQ_CST); word--;)
-        __atomic_store_n(&nonblocking[word], 0, __ATOMIC_RELAXED);
-    return NO_CLEANUP;
+// The flag belongs to the open file, and an unknown descriptor may be a duplicate of any socket.
+static void note_flag(int descriptor, bool is_nonblocking) {
+    if (kind_of((uint32_t)descriptor) != UNKNOWN)
+        note_socket(descriptor, is_nonblocking);
+    else if (!is_nonblocking)
+        lower_all(BLOCKING);
 }
 
 struct cleanup before_close(struct call *call) {
-    return forget(call->arguments[0]);
+    lower((uint32_t)call->arguments[0], UNKNOWN);
+    return NO_CLEANUP;
 }
 
 struct cleanup before_dup2(struct call *call) {
-    return forget(call->arguments[1]);
+    lower((uint32_t)call->arguments[1], UNKNOWN);
+    return NO_CLEANUP;
 }
 
 struct cleanup before_close_range(struct call *call) {
     (void)call;
-    return forget_all();
+    lower_all(UNKNOWN);
+    return NO_CLEANUP;
 }
 
-void note_descriptor_syscall(long number) {
-    if (number == SYS_close || number == SYS_CLOSE_RANGE || number == SYS_dup2 || number == SYS_dup3 ||
-        number == SYS_fcntl || number == SYS_ioctl)
-        forget_all();
+void note_descriptor_syscall(long number, const uintptr_t *arguments) {
+    if (number == SYS_close)
+        lower((uint32_t)arguments[0], UNKNOWN);
+    else if (number == SYS_dup2 || number == SYS_dup3)
+        lower((uint32_t)arguments[1], UNKNOWN);
+    else if (number == SYS_CLOSE_RANGE)
+        lower_all(UNKNOWN);
+    else if ((number == SYS_fcntl && (int)arguments[1] == F_SETFL) ||
+             (number == SYS_ioctl && (uint32_t)arguments[1] == FIONBIO))
+        note_flag((int)arguments[0], false);
 }
 
-static int nonblocking_socket(int domain, int type, int protocol) {
-    return remember(NEXT(socket)(domain, type, protocol));
+static int noting_socket(int domain, int type, int protocol) {
+    return note_socket(NEXT(socket)(domain, type, protocol), type & SOCK_NONBLOCK);
 }
 
 struct cleanup before_socket(struct call *call) {
-    if (call->arguments[1] & SOCK_NONBLOCK)
-        call->target = nonblocking_socket;
+    call->target = noting_socket;
     return NO_CLEANUP;
 }
 
-static int nonblocking_accept(int listener, struct sockaddr *address, socklen_t *size, int flags) {
-    return remember(NEXT(accept4)(listener, address, size, flags));
+static int noting_accept(int listener, struct sockaddr *address, socklen_t *size) {
+    return note_socket(NEXT(accept)(listener, address, size), false);
+}
+
+static int noting_accept4(int listener, struct sockaddr *address, socklen_t *size, int flags) {
+    return note_socket(NEXT(accept4)(listener, address, size, flags), flags & SOCK_NONBLOCK);
+}
+
+static struct cleanup before_accepting(struct call *call, void *target) {
+    call->target = target;
+    return kind_of((uint32_t)call->arguments[0]) == NONBLOCKING ? NO_CLEANUP : before_wait(call);
+}
+
+struct cleanup before_accept(struct call *call) {
+    return before_accepting(call, noting_accept);
 }
 
 struct cleanup before_accept4(struct call *call) {
-    if (call->arguments[3] & SOCK_NONBLOCK)
-        call->target = nonblocking_accept;
-    return before_read(call);
+    return before_accepting(call, noting_accept4);
 }
 
-static int nonblocking_fcntl(int descriptor, int command, long flags) {
+// fcntl64 differs from it only in its locks.
+static int noting_fcntl(int descriptor, int command, long flags) {
     int result = NEXT(fcntl)(descriptor, command, flags);
     if (!result)
-        remember(descriptor);
+        note_flag(descriptor, flags & O_NONBLOCK);
     return result;
 }
 
-// The flag belongs to the open file, which any other descriptor may share.
 struct cleanup before_fcntl(struct call *call) {
     int command = (int)call->arguments[1];
-    if (command == F_SETLKW || command == F_OFD_SETLKW)
-        return before_wait(call);
-    if (command == F_SETFL && !(call->arguments[2] & O_NONBLOCK))
-        return forget_all();
     if (command == F_SETFL)
-        call->target = nonblocking_fcntl;
-    return NO_CLEANUP;
+        call->target = noting_fcntl;
+    return command == F_SETLKW || command == F_OFD_SETLKW ? before_wait(call) : NO_CLEANUP;
 }
 
 // The pointer is read only once the kernel has taken it.
-static int switching_ioctl(int descriptor, unsigned long request, const int *is_on) {
+static int noting_ioctl(int descriptor, unsigned long request, const int *is_on) {
     int result = NEXT(ioctl)(descriptor, request, is_on);
-    if (!result && *is_on)
-        remember(descriptor);
-    else if (!result)
-        forget_all();
+    if (!result)
+        note_flag(descriptor, *is_on);
     return result;
 }
 
 struct cleanup before_ioctl(struct call *call) {
     if ((uint32_t)call->arguments[1] == FIONBIO)
-        call->target = switching_ioctl;
+        call->target = noting_ioctl;
     return NO_CLEANUP;
 }

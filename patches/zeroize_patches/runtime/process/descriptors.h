@@ -1,10 +1,10 @@
-// The descriptors that the program has made nonblocking, as its calls showed them.
+// The sockets that the program has made, and made nonblocking, as its calls showed them. A call on one cannot wait.
 //
-// This can be wrong, as another process or a `syscall` instruction may have changed one. So a read still wipes.
+// No other descriptor is ever taken to be nonblocking, since a process that shares a pipe or a terminal may change
+// that.
 #pragma once
 
 #include "process/hooks.h"
 
-bool is_nonblocking(uintptr_t descriptor);
 // For a call of `syscall`.
-void note_descriptor_syscall(long number);
+void note_descriptor_syscall(long number, const uintptr_t *arguments);

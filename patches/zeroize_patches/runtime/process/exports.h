@@ -8,11 +8,7 @@
     X(epoll_wait, 4, before_timed_wait) X(epoll_pwait, 5, before_timed_wait) \
     X(poll, 3, before_poll) X(__poll_chk, 4, before_poll) X(ppoll, 4, before_wait) X(__ppoll_chk, 5, before_wait) \
     X(select, 5, before_wait) X(pselect, 6, before_wait) \
-    X(accept, 3, before_read) X(accept4, 4, before_accept4) X(connect, 3, before_read) \
-    X(read, 3, before_read) X(__read_chk, 4, before_read) X(readv, 3, before_read) X(eventfd_read, 2, before_read) \
-    X(recv, 4, before_receive) X(recvfrom, 6, before_receive) X(recvmmsg, 5, before_receive) \
-    X(__recv_chk, 5, before_checked_receive) X(__recvfrom_chk, 6, before_checked_receive) \
-    X(recvmsg, 3, before_receive_message) \
+    X(accept, 3, before_accept) X(accept4, 4, before_accept4) X(eventfd_read, 2, before_wait) \
     X(sleep, 1, before_wait) X(usleep, 1, before_wait) X(nanosleep, 2, before_wait) \
     X(clock_nanosleep, 4, before_wait) X(thrd_sleep, 2, before_wait) X(pause, 0, before_wait) \
     X(sigwait, 2, before_wait) X(sigwaitinfo, 2, before_wait) X(sigtimedwait, 3, before_wait) \
@@ -53,9 +49,16 @@
     X(pthread_clockjoin_np, 4, before_wait) X(epoll_pwait2, 5, before_wait) \
     X(pthread_mutex_clocklock, 3, before_lock) X(close_range, 3, before_close_range) X(closefrom, 1, before_close_range)
 
-// X(name, how many arguments it has). These run no hook for a descriptor that is known to be nonblocking.
-#define WRITES(X) X(write, 3) X(writev, 3) X(send, 4) X(sendto, 6) X(sendmsg, 3) X(sendfile, 4) X(sendfile64, 4)
-// And these run none for a mutex that is free.
+// These run no hook for a socket that is known to be nonblocking.
+#define TRANSFERS(X) \
+    X(connect, 3, before_wait) X(read, 3, before_wait) X(__read_chk, 4, before_wait) X(readv, 3, before_wait) \
+    X(recv, 4, before_transfer) X(recvfrom, 6, before_transfer) X(recvmmsg, 5, before_transfer) \
+    X(__recv_chk, 5, before_checked_receive) X(__recvfrom_chk, 6, before_checked_receive) \
+    X(recvmsg, 3, before_message) X(sendmsg, 3, before_message) \
+    X(write, 3, before_wait) X(writev, 3, before_wait) X(send, 4, before_transfer) X(sendto, 6, before_transfer) \
+    X(sendfile, 4, before_wait) X(sendfile64, 4, before_wait)
+
+// X(name, how many arguments it has). These run none for a mutex that is free.
 #define LOCKS(X) X(pthread_mutex_lock, 1) X(mtx_lock, 1)
 
 // X(name, how many arguments it has, where its stream is). These wait only when the stream's buffer is empty.
@@ -83,8 +86,8 @@
     X(_ZdlPvm) X(_ZdlPvmSt11align_val_t) X(_ZdaPvm) X(_ZdaPvmSt11align_val_t)
 
 // In this order stubs.S numbers its stubs.
-#define HOOKED(X) WAITS(X) CHANGES(X) OLD_WAITS(X) VERSIONED(X)
-#define EXPORTS(X) HOOKED(X) WRITES(X) LOCKS(X) STREAM_READS(X) SAVES(X) WRAPPERS(X) SIZED_FREES(X) DELETES(X)
+#define HOOKED(X) WAITS(X) CHANGES(X) OLD_WAITS(X) VERSIONED(X) TRANSFERS(X)
+#define EXPORTS(X) HOOKED(X) LOCKS(X) STREAM_READS(X) SAVES(X) WRAPPERS(X) SIZED_FREES(X) DELETES(X)
 
 // Not exported, only looked up. They may be missing, and an import would find the program's own or its PLT entry.
 #define LOOKED_UP(X) \

@@ -105,7 +105,7 @@ static bool leave_frames(struct call *call, uintptr_t target, const struct stack
     // The landing must not lie where the jump's own arguments are.
     if (target - sizeof(struct landing) >= (uintptr_t)(call->others_saved) &&
         above_protected((uintptr_t)call, target) == (uintptr_t)call)
-        jump_and_wipe(call, wipe_if_dead(&frame, stack, EMPTY_PAGES), 0);
+        jump_and_wipe(call, wipe_if_dead(&frame, stack), 0);
     return true;
 }
 

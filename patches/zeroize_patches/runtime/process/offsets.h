@@ -36,6 +36,7 @@
 #define CONTEXT_MASK 296
 
 #define MOST_DESCRIPTORS (1 << 20) // that Linux allows unless it is told otherwise
+#define NONBLOCKING_SOCKET 2
 #define RED_ZONE 128
 #define RESUME_DEPTH (RED_ZONE + 32) // `resume_wiping` keeps four words beyond the red zone
 #define THUNKS 256

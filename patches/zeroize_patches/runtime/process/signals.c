@@ -195,7 +195,7 @@ uintptr_t leave_handler(const struct handler_frame *frame) {
     if (frame->is_switched)
         rest = wipe_down_to((uintptr_t)context_of(frame)->uc_stack.ss_sp, EMPTY_PAGES);
     else if (frame->must_move && stack && interrupted.rsp == frame->rsp && is_within(stack, frame->rsp))
-        rest = wipe_if_dead(&interrupted, stack, EMPTY_PAGES);
+        rest = wipe_if_dead(&interrupted, stack);
     thread.handlers -= thread.handlers > 0;
     if (!rest) { // the handler may have copied the interrupted registers
         give_up_signal_frames();

@@ -165,11 +165,11 @@ uintptr_t wipe_down_to(uintptr_t low, uint32_t empty_pages) {
 }
 
 // The kernel maps the first thread's stack as it is used, so it is extended only as far as the wipe must look.
-static uintptr_t wipe_first_stack(uint32_t empty_pages) {
+static uintptr_t wipe_first_stack(void) {
     uintptr_t here = stack_pointer();
     if (thread.mapped_low > here)
         thread.mapped_low = page_below(here);
-    for (;;) {
+    for (uint32_t empty_pages = EMPTY_PAGES;;) {
         uintptr_t floor = above_protected(thread.mapped_low, here), lower = thread.mapped_low - GROWTH;
         uintptr_t end = (uintptr_t)wipe_stack_below(floor, empty_pages);
         if (end >= floor || floor != thread.mapped_low)
@@ -184,14 +184,14 @@ static uintptr_t wipe_first_stack(uint32_t empty_pages) {
     return here - 8;
 }
 
-uintptr_t wipe_if_dead(struct frame *frame, const struct stack *stack, uint32_t empty_pages) {
+uintptr_t wipe_if_dead(struct frame *frame, const struct stack *stack) {
     if (!reaches_root(frame, stack))
         return 0;
     if (stack != &thread.own)
-        return may_fibres_be_shared ? 0 : wipe_down_to(stack->low, empty_pages);
+        return may_fibres_be_shared ? 0 : wipe_down_to(stack->low, EMPTY_PAGES);
     if (may_have_frames_below())
         return 0;
     if (thread.mapped_low)
-        return wipe_first_stack(empty_pages);
-    return wipe_down_to(stack->low + (thread.has_supplied_stack ? SPARED_BOTTOM : 0), empty_pages);
+        return wipe_first_stack();
+    return wipe_down_to(stack->low + (thread.has_supplied_stack ? SPARED_BOTTOM : 0), EMPTY_PAGES);
 }

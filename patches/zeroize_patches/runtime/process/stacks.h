@@ -6,8 +6,6 @@
 enum {
     // A wipe ends after this many empty pages in a row, so it passes an unused buffer of 64 KiB.
     EMPTY_PAGES = 17,
-    // Before a call that should not wait at all. An event loop makes many, and the long look was 1% of nginx's time.
-    FEW_EMPTY_PAGES = 2,
     // A walk is tried only with this much room below rsp. It takes about half, with the loader's part.
     LEAST_ROOM = 2048,
 };
@@ -21,7 +19,7 @@ const struct stack *current_fibre_around(uintptr_t address);
 void note_unknown_jump(uintptr_t from, uintptr_t to);
 // Wipes the stack below the caller if the frames from `frame` up show that nothing there is live. Gives the address
 // from which this function's own frames remain, or 0.
-uintptr_t wipe_if_dead(struct frame *frame, const struct stack *stack, uint32_t empty_pages);
+uintptr_t wipe_if_dead(struct frame *frame, const struct stack *stack);
 // The same for a stack that needs no proof.
 uintptr_t wipe_down_to(uintptr_t low, uint32_t empty_pages);
 // Whether coroutines that switch by longjmp may have frames below rsp on the thread's own stack.

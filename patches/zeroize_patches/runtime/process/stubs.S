@@ -47,18 +47,16 @@
     .size \name, . - \name
 .endm
 
-.macro writes name, count
+.macro transfers name, count, hook
     export \name
     cmp edi, MOST_DESCRIPTORS
     jae 2f
     mov eax, edi
-    shr eax, 6
-    lea r10, [rip + nonblocking]
-    mov r10, [r10 + 8 * rax]
-    bt r10, rdi
-    jnc 2f
+    lea r10, [rip + descriptors]
+    cmp byte ptr [r10 + rax], NONBLOCKING_SOCKET
+    jne 2f
     go_to_real
-2:  go_to_hook \count, before_wait
+2:  go_to_hook \count, \hook
     .size \name, . - \name
 .endm
 
@@ -103,7 +101,7 @@
 
 #define AS_HOOKED(name, count, hook) hooked name, count, hook;
 #define AS_VERSIONED(name, count, hook) hooked versioned_##name, count, hook;
-#define AS_WRITE(name, count) writes name, count;
+#define AS_TRANSFER(name, count, hook) transfers name, count, hook;
 #define AS_LOCK(name, count) locks name, count;
 #define AS_STREAM_READ(name, count, stream) stream_read name, count, stream;
 #define AS_SAVE(name, count) saves_place name, count;
@@ -112,7 +110,7 @@
     CHANGES(AS_HOOKED)
     OLD_WAITS(AS_VERSIONED)
     VERSIONED(AS_VERSIONED)
-    WRITES(AS_WRITE)
+    TRANSFERS(AS_TRANSFER)
     LOCKS(AS_LOCK)
     STREAM_READS(AS_STREAM_READ)
     SAVES(AS_SAVE)

@@ -34,23 +34,15 @@ struct cleanup before_nothing(struct call *call) {
     return NO_CLEANUP;
 }
 
-static struct cleanup wipe(const struct call *call, uint32_t empty_pages) {
+struct cleanup before_wait(struct call *call) {
     const struct stack *fibre = current_fibre_around((uintptr_t)call);
     struct frame frame = caller_of(call);
-    uintptr_t rest = fibre ? wipe_if_dead(&frame, fibre, empty_pages) : 0;
+    uintptr_t rest = fibre ? wipe_if_dead(&frame, fibre) : 0;
     if (!rest && stack_around((uintptr_t)call) == &thread.own) {
         frame = caller_of(call);
-        rest = wipe_if_dead(&frame, &thread.own, empty_pages);
+        rest = wipe_if_dead(&frame, &thread.own);
     }
     return (struct cleanup){rest, true};
-}
-
-struct cleanup before_wait(struct call *call) {
-    return wipe(call, EMPTY_PAGES);
-}
-
-struct cleanup before_read(struct call *call) {
-    return wipe(call, is_nonblocking(call->arguments[0]) ? FEW_EMPTY_PAGES : EMPTY_PAGES);
 }
 
 static struct cleanup wait_if(bool may_wait, struct call *call) {
@@ -65,16 +57,16 @@ struct cleanup before_poll(struct call *call) {
     return wait_if((int)call->arguments[2], call);
 }
 
-struct cleanup before_receive(struct call *call) {
-    return call->arguments[3] & MSG_DONTWAIT ? NO_CLEANUP : before_read(call);
+struct cleanup before_transfer(struct call *call) {
+    return wait_if(!(call->arguments[3] & MSG_DONTWAIT), call);
 }
 
 struct cleanup before_checked_receive(struct call *call) {
-    return call->arguments[4] & MSG_DONTWAIT ? NO_CLEANUP : before_read(call);
+    return wait_if(!(call->arguments[4] & MSG_DONTWAIT), call);
 }
 
-struct cleanup before_receive_message(struct call *call) {
-    return call->arguments[2] & MSG_DONTWAIT ? NO_CLEANUP : before_read(call);
+struct cleanup before_message(struct call *call) {
+    return wait_if(!(call->arguments[2] & MSG_DONTWAIT), call);
 }
 
 // The function would save the registers that hold no argument.
@@ -142,6 +134,6 @@ struct cleanup before_syscall(struct call *call) {
         call->target = zeroize_rewrite_execute;
     else if (number == SYS_rt_sigaction && arguments[1])
         give_up_signal_frames();
-    note_descriptor_syscall(number);
+    note_descriptor_syscall(number, arguments);
     return wait_if(may_wait(number, arguments), call);
 }
