@@ -35,6 +35,15 @@ static void protected_page(void) {
     free(block);
 }
 
+/* As a fibre's stack is. glibc unmaps it or, with `first`, joins it to the heap's end, and writes to neither. */
+static void guard_first(void) {
+    mallopt(M_MMAP_THRESHOLD, first ? 8 << 20 : 4096);
+    char *block = first ? malloc(1 << 20) : valloc(1 << 20);
+    if (first) free(block), malloc(2 * 4096 - (long)block % 4096 - 8), block = malloc(1 << 20);
+    CHECK((long)block % 4096 == 0 && !mprotect(block, 4096, PROT_NONE));
+    free(block);
+}
+
 /* A block of `first` MiB grows in steps. With `second`, it is in glibc's heap. */
 static void peak(void) {
     struct rusage before, after;
@@ -156,7 +165,7 @@ static void old_condition(void) {
 
 int main(int count, char **words) {
     read_arguments(count, words);
-    WHEN(protected_page) WHEN(peak) WHEN(large_move) WHEN(mapping_shrinks) WHEN(print_room) WHEN(traced)
+    WHEN(protected_page) WHEN(guard_first) WHEN(peak) WHEN(large_move) WHEN(mapping_shrinks) WHEN(print_room) WHEN(traced)
     WHEN(thread_locals) WHEN(last_destructor) WHEN(many_threads)
 #ifdef __GLIBC__
     WHEN(deep_bound) WHEN(old_condition)

@@ -38,7 +38,7 @@ static void freed(void) { free(filled(first)); }
 
 /* Between two neighbours, which must keep every byte. */
 static void every_size(void) {
-    for (size_t size = 16; size < 700; size += 8) {
+    for (size_t size = 16; size < 1200; size += 8) {
         char *before = malloc(size), *block = malloc(size), *after = malloc(size);
         size_t usable = malloc_usable_size(block);
         memset(before, 1, size), memset(after, 2, size), secret_to_memory((unsigned long *)block, usable / 8);

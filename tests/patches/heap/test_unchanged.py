@@ -31,6 +31,11 @@ def test_a_block_with_a_protected_page_is_wiped_around_it(over, how):
     over().is_wiped("protected_page", how)
 
 
+@pytest.mark.parametrize("is_in_heap", [0, 1])
+def test_the_protected_page_may_be_the_first(over, is_in_heap):
+    over().behaves("guard_first", is_in_heap)
+
+
 @pytest.mark.parametrize("allocator", ["jemalloc", "tcmalloc", "mimalloc"])
 def test_under_other_allocators_too(over, allocator):
     over(allocator).is_wiped("protected_page", 0)

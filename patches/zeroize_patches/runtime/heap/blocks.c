@@ -91,7 +91,7 @@ void wipe_block(const struct allocator *allocator, void *block) {
         return;
     }
     uintptr_t *mark = (uintptr_t *)block + GLIBC_CACHE_KEY_WORD;
-    bool is_marked = allocator->cache_key && *mark == allocator->cache_key;
+    bool is_marked = allocator->cache_key && !is_protected_page((uintptr_t)mark) && *mark == allocator->cache_key;
     zero_block(block, usable);
     if (is_marked)
         *mark = allocator->cache_key;

@@ -19,12 +19,14 @@ free:
     mov r11, [rip + routes + ROUTES_FAST_FREE]
     test r11, r11
     je measure_and_free
-    mov rsi, [rip + routes + ROUTES_CACHE_KEY]
-    cmp rsi, [rdi + CACHE_KEY]
-    je measure_and_free
     mov rcx, [rdi - 8]
     and rcx, -16
     sub rcx, SMALLEST_CHUNK     // the block ends 24 bytes after this offset
+    cmp rcx, SMALL_CHUNK - SMALLEST_CHUNK
+    ja measure_and_free         // before the block is read, since a large one may start with a guard page
+    mov rsi, [rip + routes + ROUTES_CACHE_KEY]
+    cmp rsi, [rdi + CACHE_KEY]
+    je measure_and_free
     pxor xmm0, xmm0
     cmp rcx, TINY_CHUNK - SMALLEST_CHUNK
     ja 3f
@@ -38,9 +40,7 @@ free:
     jmp r11
 2:  ret
 
-3:  cmp rcx, SMALL_CHUNK - SMALLEST_CHUNK
-    ja measure_and_free
-    movups [rdi + rcx + 8], xmm0
+3:  movups [rdi + rcx + 8], xmm0
 4:  .irp at, 0, 16, 32, 48
     movups [rdi + rcx - \at], xmm0
     .endr

@@ -35,7 +35,7 @@
 #define CONTEXT_REGISTER_AREA 224
 #define CONTEXT_MASK 296
 
-#define MOST_DESCRIPTORS (1 << 20) // that Linux allows unless it is told otherwise
+#define MOST_DESCRIPTORS (1 << 18) // more would take the module past 2 MiB, which Linux aligns for huge pages
 #define NONBLOCKING_SOCKET 2
 #define RED_ZONE 128
 #define RESUME_DEPTH (RED_ZONE + 32) // `resume_wiping` keeps four words beyond the red zone
