@@ -137,7 +137,7 @@ class LeftoverAnalysis:
         return 0, (instruction.near_branch_target,) if flow == FlowControl.UNCONDITIONAL_BRANCH else ()
 
     def _after(self, call: CallSite, state: Leftovers) -> Leftovers:
-        if any(map(_PRESERVING.search, call.imports)):
+        if keeps_registers(call):
             return state._replace(needed=state.needed | _with_upper(RESULTS))
         callees = [self._functions[address] for address in call.functions]
         if any(each.lost or each.foreign_convention or each.saves_scratch for each in callees):
@@ -202,6 +202,10 @@ class LeftoverAnalysis:
                 written |= changes
                 pending += following
         return written
+
+
+def keeps_registers(call: CallSite) -> bool:
+    return any(map(_PRESERVING.search, call.imports))
 
 
 def _with_upper(registers: int) -> int:

@@ -55,13 +55,19 @@ def test_a_callback_that_never_comes_back_finds_the_stack_wiped(workshop, harden
 def test_the_frames_that_it_may_leave_are_named(harden, stock):
     report = harden(stock, isolate=False).report
     assert "the frames that some longjmps leave" in report.left_to_run
-    assert not any("callbacks that wait" in text for text in report.left_to_run)
+    assert not any("waits in other code" in text for text in report.left_to_run)
 
 
 def test_a_member_of_a_group_wipes_what_another_has_left(workshop, tmp_path):
     inner, outer = library(tmp_path / "stock", "inner", SOURCE), library(tmp_path / "stock", "outer", OUTER, "-linner")
     assert main([str(outer), str(inner), "-o", f"{tmp_path}/hard/"]) == 0
     assert_wiped(*before_and_after(workshop, tmp_path, (inner.parent, tmp_path / "hard"), "shakes_hands", "-louter"))
+
+
+def test_a_wait_in_a_library_that_is_no_member_is_named(tmp_path):
+    library(tmp_path, "inner", SOURCE)
+    report = rewrite(library(tmp_path, "outer", OUTER, "-linner"), dry_run=True)
+    assert "the stack below some waits in other code" in report.left_to_run
 
 
 def test_a_file_with_too_many_pointers_looks_at_those_for_input_and_names_the_others(stock, monkeypatch):
@@ -71,8 +77,8 @@ def test_a_file_with_too_many_pointers_looks_at_those_for_input_and_names_the_ot
 
     monkeypatch.setattr(before_callbacks, "_MOST_SITES", 2)
     report = rewrite(stock, dry_run=True)
-    assert "the stack below some callbacks that wait" in report.left_to_run
-    note = next(note for note in report.notes if note.startswith("nothing is wiped before some callbacks"))
+    assert "the stack below some waits in other code" in report.left_to_run
+    note = next(note for note in report.notes if note.startswith("nothing is wiped before some calls"))
     assert call_in("progress") in note and call_in("stream_read") not in note
 
 

@@ -32,6 +32,8 @@ long in_a_loop(const unsigned char *key, Callback *back) {
     return sum;
 }
 long through_a_helper(const unsigned char *key, Callback *back) { long r = vectors(key); return notify(back) + r; }
+__attribute__((noipa)) static long pass_on(Callback *back) { return notify(back) + 1; }
+long through_two(const unsigned char *key, Callback *back) { long r = vectors(key); return pass_on(back) + r; }
 long by_last_jump(const unsigned char *key, Callback *back) { return back(vectors(key) + words(key)); }
 long after_own_vectors(const unsigned char *key, Callback *back) {
     __asm__ volatile("movdqu (%0), %%xmm12; movq 8(%0), %%mm3; emms" : : "r"(key) : "xmm12");
@@ -113,7 +115,7 @@ def folders(request, workshop, harden):
 
 
 NAMES = """after_vectors after_words after_results in_a_loop through_a_helper by_last_jump after_own_vectors after_third
-    after_many"""
+    after_many through_two"""
 
 
 @pytest.mark.parametrize("name", NAMES.split())

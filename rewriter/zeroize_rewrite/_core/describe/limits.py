@@ -40,7 +40,7 @@ def left_to_run(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
     if entries and plan.additions.settings.signals != "ignore":
         yield "some signals' frames"
     if plan.lingering.unwiped:
-        yield "the stack below some callbacks that wait"
+        yield "the stack below some waits in other code"
     if plan.lingering.callbacks or any(each.is_longjmp and not each.ends_frames for each in plan.additions.leavings):
         yield "the frames that some longjmps leave"
 
@@ -101,7 +101,7 @@ def _of_leaving(library: AnalysedLibrary, plan: Plan) -> Iterator[Limit]:
 def notes_without_run(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
     """Says where `left_to_run` applies."""
     if plan.lingering.unwiped and not library.is_for_run:
-        yield f"nothing is wiped before some callbacks: {_by_reason(plan.lingering.unwiped)}"
+        yield f"nothing is wiped before some calls to code that may wait: {_by_reason(plan.lingering.unwiped)}"
     if plan.lingering.callbacks and not library.is_for_run:
         yield (
             "the frames of an open call stay if a callback leaves it by longjmp, or by an exception under a private"

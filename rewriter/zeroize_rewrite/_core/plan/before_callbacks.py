@@ -16,32 +16,28 @@ from zeroize_patches.specs import BeforeCallback
 from .analysed import AnalysedLibrary
 from .leaving import obstacle
 from .leaving_imports import LEAVING
-from .leftovers import registers_of
+from .leftovers import Found, registers_of
 from .loading import can_import
 
 # Up to this many all look. OpenSSL 3's libcrypto has 1,500, and a handshake passes them 14,000 times.
 _MOST_SITES = 1024
 # `run` wipes at a wait or a longjmp, so only those with leftovers need look.
 _MOST_UNDER_RUN = 256
+_TOO_MANY = "the file has too many calls through pointers"
 _INPUT_OR_OUTPUT = re.compile(r"(?<![a-z])(read|write|recv|receive|send|gets|puts)(?![a-z]|_lock)|Read|Write|Send")
-
-
-class Callbacks(NamedTuple):
-    by_site: Mapping[int, BeforeCallback]
-    sites: Mapping[int, Leftovers | None]  # all that may lead outside, with what the registers hold if that is known
 
 
 class Lingering(NamedTuple):
     """What may stay because of callbacks, each at the address of a call or a jump."""
 
     callbacks: tuple[int, ...] = ()  # all: a longjmp or a hidden unwinder passes the frames above by
-    unwiped: tuple[Problem, ...] = ()  # the dead stack stays while the callback runs or waits
+    unwiped: tuple[Problem, ...] = ()  # the dead stack stays while the code outside runs or waits
     uncleared: tuple[Problem, ...] = ()  # the callback gets what an earlier callee left in registers
 
 
 def plan_callbacks(
     library: AnalysedLibrary, functions: Collection[Function], sites: Mapping[int, Leftovers | None]
-) -> Callbacks:
+) -> dict[int, BeforeCallback]:
     """`sites` are the calls that may lead outside."""
     calls = {call.address: call for function in functions for call in function.calls if call.address in sites}
     may_wait = {at for at, call in calls.items() if _may_wait(call)}
@@ -59,7 +55,7 @@ def plan_callbacks(
         clears = tuple(name for name in registers_of(state) if name != "r11") if state else ()  # that holds the target
         return BeforeCallback(clears, can_wipe and at in may_wait, allowance)
 
-    return Callbacks({at: before(at, sites[at]) for at in sorted(wanted)}, sites)
+    return {at: before(at, sites[at]) for at in sorted(wanted)}
 
 
 def _may_wait(call: CallSite) -> bool:
@@ -85,23 +81,36 @@ def can_look(library: AnalysedLibrary, jump: int) -> bool:
     return target is not None and (target == "r11" or "r11" not in target)
 
 
-def lingering(planned: Callbacks, placed: Collection[int], calls: Mapping[int, CallSite]) -> Lingering:
-    """`placed` are the calls that got their added code."""
+def lingering(
+    library: AnalysedLibrary,
+    leftovers: Found,
+    planned: Collection[int],
+    placed: Collection[int],
+    calls: Mapping[int, CallSite],
+) -> Lingering:
+    """`placed` are the calls through pointers that got their added code."""
+    sites = leftovers.at_pointers
 
     def why(at: int) -> str:
-        is_passed_over = at in planned.sites and at not in planned.by_site
-        return "the file has too many calls through pointers" if is_passed_over else "there is no room for a jump"
+        return _TOO_MANY if at in sites and at not in planned else "there is no room for a jump"
 
-    to_imports = (at for at, call in calls.items() if call.route == "pointer" and not call.is_open)
-    waiting = (at for at in sorted({*planned.sites, *to_imports}) if _may_wait(calls[at]))
-    unwiped = [Problem(why(at), at) for at in waiting if at not in placed]
-    uncleared = []
-    for at, state in sorted(planned.sites.items()):
+    def is_foreign(name: str) -> bool:
+        is_of_group = library.membership is not None and name in library.membership.imports
+        return not is_of_group and bool(library.allowances.provider(name) or library.allowances.is_unexplained(name))
+
+    unwiped = []
+    for at, call in sorted(calls.items()):
+        if call.route == "pointer" and at not in placed and _may_wait(call) and (at in sites or not call.is_open):
+            unwiped.append(Problem(why(at), at))
+        elif call.route == "slot" and not call.functions and not library.part and any(map(is_foreign, call.imports)):
+            unwiped.append(Problem("the function lies in another file", at))
+    uncleared = [Problem(_TOO_MANY, at) for at in leftovers.passed_over]
+    for at, state in sites.items():
         if state and state.has_free_data and at not in placed:
             uncleared.append(Problem(why(at), at))
         elif state and state.doubtful:
             uncleared.append(Problem("an earlier call's result may be passed on", at))
-    return Lingering(tuple(at for at in planned.sites if calls[at].is_open), tuple(unwiped), tuple(uncleared))
+    return Lingering(tuple(at for at in sites if calls[at].is_open), tuple(unwiped), tuple(uncleared))
 
 
 def quick_imports(library: AnalysedLibrary) -> tuple[str, ...]:

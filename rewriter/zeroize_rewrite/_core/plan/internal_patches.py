@@ -101,8 +101,8 @@ class InternalPatchPlanner:
         under_frames = [callee for at, mark in framed if mark.forwards for callee in sites[at].functions]
         handing_over = self._handing_over([*forwarding, *under_frames])
         wipes_first = plan_leaving(self._library, self._depths, protected)
-        clears, at_pointers = find_leftovers(self._library, protected, wipes_first)
-        looking = plan_callbacks(self._library, protected, at_pointers)
+        leftovers = find_leftovers(self._library, protected, wipes_first)
+        clears, at_pointers = leftovers.clears, plan_callbacks(self._library, protected, leftovers.at_pointers)
 
         calls: dict[tuple[int, int], Stub | int] = {}
         for address, function in functions.items():
@@ -118,11 +118,11 @@ class InternalPatchPlanner:
                 elif shortcut := self._past_trampoline(call, route):
                     calls.setdefault((site, call.size), shortcut)
         leaving = {at for at, each in self._leaving_calls.by_site.items() if each.kind == "jump"}
-        before = {at: each for at, each in looking.by_site.items() if at not in self._leaving_calls.by_site}
-        looking_jumps = {at: each for at, each in before.items() if sites[at].is_tail and can_look(self._library, at)}
+        before = {at: each for at, each in at_pointers.items() if at not in self._leaving_calls.by_site}
+        at_jumps = {at: each for at, each in before.items() if sites[at].is_tail and can_look(self._library, at)}
         pointer_jumps = {
-            at: self._pointer_jump(sites[at], jumps.get(at))._replace(before=looking_jumps.get(at))
-            for at in handing_over | jumps.keys() | leaving | looking_jumps.keys()
+            at: self._pointer_jump(sites[at], jumps.get(at))._replace(before=at_jumps.get(at))
+            for at in handing_over | jumps.keys() | leaving | at_jumps.keys()
             if sites[at].route == "pointer"
         }
         after_calls = {
@@ -145,8 +145,9 @@ class InternalPatchPlanner:
             at: CallbackSite((), None, None, each) for at, each in wipes_first.items() if each.is_by_pointer
         }
         detours, callbacks = self._detours(rsp_writes, pointer_jumps, after_calls, sites, clearing_calls)
-        placed = {*looking_jumps, *self._leaving_calls.by_site, *(s.instructions[-1].address for s in callbacks.sites)}
-        return InternalPatches(calls, detours, callbacks, after_calls, sweeping, lingering(looking, placed, sites))
+        placed = {*at_jumps, *self._leaving_calls.by_site, *(s.instructions[-1].address for s in callbacks.sites)}
+        left = lingering(self._library, leftovers, at_pointers, placed, sites)
+        return InternalPatches(calls, detours, callbacks, after_calls, sweeping, left)
 
     def _mark(self, call: CallSite) -> Mark:
         library, depths = self._library, self._depths

@@ -1,10 +1,12 @@
 """Finds what the registers hold where code outside the file may run next, and chooses the direct calls that clear."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from typing import NamedTuple
 
 from zeroize_analysis import libc
 from zeroize_analysis.facts import CallSite, Function
-from zeroize_analysis.program.leftovers import LeftoverAnalysis, Leftovers
+from zeroize_analysis.program.leftovers import LeftoverAnalysis, Leftovers, keeps_registers
 from zeroize_analysis.x86_64.usage import RESULTS, bits, names_of
 from zeroize_patches.specs import UPPER_XMM0, Leaving
 
@@ -14,42 +16,60 @@ from .analysed import AnalysedLibrary
 _MOST_NEAR = 100
 
 
-def may_lead_outside(call: CallSite) -> bool:
-    return call.route == "pointer" and (call.is_open or bool(call.imports))
+class Found(NamedTuple):
+    clears: Mapping[int, tuple[str, ...]]  # by direct call
+    at_pointers: Mapping[int, Leftovers | None]  # by call that may lead outside; None where the code is not understood
+    passed_over: tuple[int, ...] = ()  # the first direct calls that take vector data towards a callback all the same
 
 
-def find_leftovers(
-    library: AnalysedLibrary, functions: Collection[Function], leaving: Mapping[int, Leaving]
-) -> tuple[dict[int, tuple[str, ...]], dict[int, Leftovers | None]]:
-    """Gives the registers to clear before direct calls, and what is known at each pointer that may lead outside."""
+def find_leftovers(library: AnalysedLibrary, functions: Collection[Function], leaving: Mapping[int, Leaving]) -> Found:
     if library.part:  # its callbacks lie in the file itself
-        return {}, {}
-    calling_back = {function.address for function in functions if any(call.is_open for call in function.calls)}
+        return Found({}, {})
+    analysis = LeftoverAnalysis(library.image, library.program, lambda address: _results(library, address))
+    at_calls = cache(lambda address: analysis.at_calls(library.program.functions[address]))
 
-    def is_near(call: CallSite) -> bool:
-        return call.route != "pointer" and call.returns and not calling_back.isdisjoint(call.functions)
+    def states(is_wanted: Callable[[CallSite], bool]) -> dict[int, Leftovers | None]:
+        found = dict[int, set[Leftovers | None]]()
+        for function in functions:
+            for call in filter(is_wanted, function.calls):  # two functions may share it
+                found.setdefault(call.address, set()).add(at_calls(function.address).get(call.address))
+        return {site: each.pop() if len(each) == 1 else None for site, each in sorted(found.items())}
 
-    def is_wanted(call: CallSite) -> bool:
+    def is_on_the_way_out(call: CallSite) -> bool:
         """An import's allowance covers the loader's lazy binding of it, unless the call is handed over to it."""
         if call.address in leaving:
             return leaving[call.address].is_early
-        is_handed_over = call.route != "pointer" and call.is_tail and not all(map(libc.is_known, call.imports))
-        return may_lead_outside(call) or is_handed_over
+        return call.route != "pointer" and call.is_tail and not all(map(libc.is_known, call.imports))
 
-    analysis = LeftoverAnalysis(library.image, library.program, lambda address: _results(library, address))
-    calls, found = dict[int, CallSite](), dict[int, set[Leftovers | None]]()
-    for function in functions:
-        wanted = [call for call in function.calls if is_wanted(call) or is_near(call)]
-        states = analysis.at_calls(function) if wanted and (len(function.calls) > 1 or is_wanted(wanted[0])) else {}
-        for call in wanted:  # two functions may share it
-            calls[call.address] = call
-            found.setdefault(call.address, set()).add(states.get(call.address))
-    known = {site: states.pop() if len(states) == 1 else None for site, states in sorted(found.items())}
-    by_pointer = {site: state for site, state in known.items() if calls[site].route == "pointer"}
-    dirty = {site: state for site, state in known.items() if site not in by_pointer and state and state.has_free_data}
-    near = [site for site, state in dirty.items() if not is_wanted(calls[site]) and state.has_vector_data]
-    chosen = [site for site in dirty if is_wanted(calls[site])] + (near if len(near) <= _MOST_NEAR else [])
-    return {site: registers_of(dirty[site]) for site in chosen}, by_pointer
+    chosen = {site: state for site, state in states(is_on_the_way_out).items() if state and state.has_free_data}
+    near, passed_over = _towards_callbacks(functions, states)
+    clears = {site: registers_of(state) for site, state in (chosen | near).items()}
+    return Found(clears, states(lambda call: _may_lead_outside(call) and call.address not in leaving), passed_over)
+
+
+def _may_lead_outside(call: CallSite) -> bool:
+    return call.route == "pointer" and (call.is_open or bool(call.imports)) and not keeps_registers(call)
+
+
+def _towards_callbacks(
+    functions: Collection[Function], states: Callable[[Callable[[CallSite], bool]], Mapping[int, Leftovers | None]]
+) -> tuple[dict[int, Leftovers], tuple[int, ...]]:
+    """A function that calls back cannot tell its caller's leftovers from arguments. The nearest callers come first."""
+    chosen, seen = dict[int, Leftovers](), set[int]()
+    level = {function.address for function in functions if any(call.is_open for call in function.calls)}
+
+    def is_near(call: CallSite) -> bool:
+        return call.route != "pointer" and call.returns and not level.isdisjoint(call.functions)
+
+    while level:
+        found = states(is_near).items()
+        dirty = {site: state for site, state in found if state and state.has_free_data and state.has_vector_data}
+        if len(chosen) + len(dirty) > _MOST_NEAR:
+            return chosen, tuple(dirty)
+        chosen |= dirty
+        seen |= level
+        level = {function.address for function in functions if any(map(is_near, function.calls))} - seen
+    return chosen, ()
 
 
 def _results(library: AnalysedLibrary, address: int) -> int:
