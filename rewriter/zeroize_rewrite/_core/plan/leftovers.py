@@ -12,7 +12,8 @@ from zeroize_patches.specs import UPPER_XMM0, Leaving
 
 from .analysed import AnalysedLibrary
 
-# These clear whether or not a callback follows, for a few nanoseconds. A file with more has them in its inner dispatch.
+# A direct call clears whether or not a callback follows, for a few nanoseconds. In a file that has more of those and of
+# pointers with vector data before them, they are part of its inner dispatch.
 _MOST_NEAR = 100
 
 
@@ -42,9 +43,11 @@ def find_leftovers(library: AnalysedLibrary, functions: Collection[Function], le
         return call.route != "pointer" and call.is_tail and not all(map(libc.is_known, call.imports))
 
     chosen = {site: state for site, state in states(is_on_the_way_out).items() if state and state.has_free_data}
-    near, passed_over = _towards_callbacks(functions, states)
+    at_pointers = states(lambda call: _may_lead_outside(call) and call.address not in leaving)
+    room = _MOST_NEAR - sum(state.has_vector_data for state in at_pointers.values() if state)
+    near, passed_over = _towards_callbacks(functions, states, max(room, 0))
     clears = {site: registers_of(state) for site, state in (chosen | near).items()}
-    return Found(clears, states(lambda call: _may_lead_outside(call) and call.address not in leaving), passed_over)
+    return Found(clears, at_pointers, passed_over)
 
 
 def _may_lead_outside(call: CallSite) -> bool:
@@ -52,7 +55,9 @@ def _may_lead_outside(call: CallSite) -> bool:
 
 
 def _towards_callbacks(
-    functions: Collection[Function], states: Callable[[Callable[[CallSite], bool]], Mapping[int, Leftovers | None]]
+    functions: Collection[Function],
+    states: Callable[[Callable[[CallSite], bool]], Mapping[int, Leftovers | None]],
+    most: int,
 ) -> tuple[dict[int, Leftovers], tuple[int, ...]]:
     """A function that calls back cannot tell its caller's leftovers from arguments. The nearest callers come first."""
     chosen, seen = dict[int, Leftovers](), set[int]()
@@ -64,7 +69,7 @@ def _towards_callbacks(
     while level:
         found = states(is_near).items()
         dirty = {site: state for site, state in found if state and state.has_free_data and state.has_vector_data}
-        if len(chosen) + len(dirty) > _MOST_NEAR:
+        if len(chosen) + len(dirty) > most:
             return chosen, tuple(dirty)
         chosen |= dirty
         seen |= level
