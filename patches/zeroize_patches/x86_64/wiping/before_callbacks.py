@@ -10,7 +10,7 @@ from zeroize_patches.specs import Additions, BeforeCallback, Mark, Settings
 from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.system import saving
 
-from . import callers, leaving, leftovers, stubs, tripwire
+from . import callers, leaving, leftovers, stubs
 from .leftovers import JUMP_TO_R11
 
 
@@ -51,7 +51,7 @@ def routines(additions: Additions) -> str:
     lines += [_go_on(allowance) for allowance in sorted({0, *(spec.allowance for spec in at_calls)}) if at_calls]
     lines += [_is_member(settings)] if at_calls and settings.group else []
     lines += [_take_if_outside(settings)] if any(jump.before for jump in additions.pointer_jumps) else []
-    lines += [_wipe(additions.quick_imports, settings)] if any(spec.wipes for spec in specs) else []
+    lines += [_wipe(additions.quick_imports)] if any(spec.wipes for spec in specs) else []
     return "\n".join(lines)
 
 
@@ -115,25 +115,11 @@ def _outside(name: str, spec: BeforeCallback, settings: Settings) -> str:
     return f"{name}:\n{leftovers.clearing(spec.clears, settings)}\njmp @{then}"
 
 
-def _wipe(quick_imports: Sequence[str], settings: Settings) -> str:
-    """`run` sees for itself whether a callback waits or jumps."""
+def _wipe(quick_imports: Sequence[str]) -> str:
     quick = "\n".join(f"cmp r11, qword ptr [rip + @slot.{name}]\nje @wipe_for_callback.none" for name in quick_imports)
-    under_run = f"""
-        push rax
-        .cfa rsp, 16
-        {tripwire.unless_run_wipes("rax", "wipe_for_callback.alone")}
-        pop rax
-        .cfa rsp, 8
-        ret
-    wipe_for_callback.alone:
-        .cfa rsp, 16
-        pop rax
-        .cfa rsp, 8
-    """
     return f"""
     .routine wipe_for_callback
         call @clear_rare
-        {under_run if settings.may_rely_on_run else ""}
         {quick}
         jmp @{leaving.wipe_label()}
     wipe_for_callback.none:

@@ -21,8 +21,9 @@ from .loading import can_import
 
 # Up to this many all look. OpenSSL 3's libcrypto has 1,500, and a handshake passes them 14,000 times.
 _MOST_SITES = 1024
-# `run` wipes at a wait or a longjmp, so only those with leftovers need look.
-_MOST_UNDER_RUN = 256
+# `run` sees for itself when a callback waits or jumps, so only those with leftovers look. There a server's
+# whole cost is to stay within a few percent.
+_MOST_UNDER_RUN = 128
 _TOO_MANY = "the file has too many calls through pointers"
 _INPUT_OR_OUTPUT = re.compile(r"(?<![a-z])(read|write|recv|receive|send|gets|puts)(?![a-z]|_lock)|Read|Write|Send")
 
@@ -40,20 +41,20 @@ def plan_callbacks(
 ) -> dict[int, BeforeCallback]:
     """`sites` are the calls that may lead outside."""
     calls = {call.address: call for function in functions for call in function.calls if call.address in sites}
-    may_wait = {at for at, call in calls.items() if _may_wait(call)}
+    can_wipe = not library.is_for_run and not obstacle(library)
+    may_wait = {at for at, call in calls.items() if can_wipe and _may_wait(call)}
     dirty = {at: state for at, state in sites.items() if state and (state.has_free_data or state.doubtful)}
-    wanted = dirty.keys() | (() if library.is_for_run else may_wait)
+    wanted = dirty.keys() | may_wait
     if len(wanted) > (_MOST_UNDER_RUN if library.is_for_run else _MOST_SITES):
         wanted = {at for at, state in dirty.items() if state.has_vector_data}
-    wanted |= may_wait & _for_input_or_output(library)
-    can_wipe = not obstacle(library)
+    wanted |= may_wait & _for_input_or_output(library) if may_wait else set()
 
     def before(at: int, state: Leftovers | None) -> BeforeCallback:
         # What may be a result cannot be cleared. The loader, for one, would save it below a callback's allowance.
         is_deep = state is not None and state.doubtful and not calls[at].is_tail and library.budget.room is None
         allowance = libc.LAZY_BINDING_ALLOWANCE if is_deep else 0
         clears = tuple(name for name in registers_of(state) if name != "r11") if state else ()  # that holds the target
-        return BeforeCallback(clears, can_wipe and at in may_wait, allowance)
+        return BeforeCallback(clears, at in may_wait, allowance)
 
     return {at: before(at, sites[at]) for at in sorted(wanted)}
 
@@ -100,8 +101,11 @@ def lingering(
 
     unwiped = []
     for at, call in sorted(calls.items()):
-        if call.route == "pointer" and at not in placed and _may_wait(call) and (at in sites or not call.is_open):
-            unwiped.append(Problem(why(at), at))
+        if call.route == "pointer" and _may_wait(call) and (at in sites or not call.is_open):
+            if library.is_for_run and at in sites:
+                unwiped.append(Problem("that is left to `run`", at))
+            elif at not in placed:
+                unwiped.append(Problem(why(at), at))
         elif call.route == "slot" and not call.functions and not library.part and any(map(is_foreign, call.imports)):
             unwiped.append(Problem("the function lies in another file", at))
     uncleared = [Problem(_TOO_MANY, at) for at in leftovers.passed_over]
