@@ -181,6 +181,7 @@ class Exit(NamedTuple):
     clearing: Clearing | None  # for a caller outside the library; None if there can be none
     sweeps: bool  # for a caller inside it, which has not reserved for this function
     counts_out: bool = True  # False if a call from outside can come here that was not counted in
+    is_marked: bool = False  # each call from inside that has not reserved for it has passed a mark
 
 
 class Jump(NamedTuple):

@@ -40,7 +40,7 @@ BREAKS = {
     "mark with no floor to read": (frames, "claim", r"lock cmpxchg .*", "cmp eax, eax", {}, "changes rsp|left dirty"),
     "mark whose frame clobbers": (inner_frames, "leaving", "pop r9", "pop r8", {}, "changes r9"),
     "mark whose frame stays dirty": (inner_frames, "leaving", "call @erase", "", {}, "left dirty"),
-    "mark of rsp that asks for no sweep": (marks, "move_rsp", r"mov byte .*must_sweep.*", "", {}, "ask for a sweep"),
+    "mark that asks for no sweep": (marks, "sweep", r"mov byte .*must_sweep.*", "", {}, "ask for a sweep"),
     "raised rsp without the wipe for its mark": (
         marks,
         "move_rsp",

@@ -26,7 +26,7 @@ _ALWAYS = {
     **{f"peer_{number}{part}": 8 for number in range(MOST_PEERS) for part in ("", ".size")},
     "plain_start": 8,  # with the next, the code that reads no stack arguments; empty until the first call
     "plain_end": 8,
-    "must_sweep": 8,  # 1 for good once a write to rsp has believed no hint
+    "must_sweep": 8,  # 1 for good once a mark has left its wipe to a sweep
     "spare": 24,  # so that the clock starts a cache line
     "clock": -CLOCK_AT,
     "hints": TABLES_END,

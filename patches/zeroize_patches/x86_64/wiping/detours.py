@@ -21,7 +21,7 @@ from zeroize_patches.x86_64.relocation import relocated
 
 from . import before_callbacks, callers, inner_frames
 from .frames import FRAME
-from .marks import with_size
+from .marks import sweeping, with_size
 from .registers import finish_label, trim_integers
 from .stubs import before_branch
 from .trampolines import frameless_length
@@ -101,6 +101,8 @@ def _copy(step: DetourStep) -> str:
 def _after_call(name: str, step: DetourStep, action: AfterCall) -> str:
     """Other paths may join here. The return address, still in the red zone, shows that the call was made."""
     return f"""
+        cmp byte ptr [rip + @must_sweep], 0
+        je @{name}.joined
         cmp byte ptr [rip + @tripwire_enabled], 1  ; Valgrind objects to reading it
         jne @{name}.sweep
         mov qword ptr [rsp - 16], r11
@@ -118,7 +120,7 @@ def _after_call(name: str, step: DetourStep, action: AfterCall) -> str:
 
 
 def _return(name: str, action: Exit, settings: Settings) -> str:
-    inside = f"{with_size('sweep', action.reserve) if action.sweeps else ''}\n{name}.copy:\nret"
+    inside = f"{sweeping(name, action.reserve, action.is_marked) if action.sweeps else ''}\n{name}.copy:\nret"
     if action.clearing is None:
         return inside
     return f"""

@@ -28,6 +28,12 @@ def with_size(routine: str, size: int | str, depth: int = 8) -> str:
     return f"push {size}\n.cfa rsp, {depth + 8}\ncall @{routine}\n.cfa rsp, {depth}"
 
 
+def sweeping(name: str, reserve: int, is_marked: bool) -> str:
+    """At a frameless function's exit. What a mark has covered needs no sweep."""
+    unless_owed = f"cmp byte ptr [rip + @must_sweep], 0\nje @{name}.swept" if is_marked else ""
+    return f"{unless_owed}\n{with_size('sweep', reserve)}\n{name}.swept:"
+
+
 def mark(settings: Settings) -> str:
     """Each clears the carry flag if the running call will wipe that much, and sets it if the caller must see to that.
 
@@ -263,6 +269,13 @@ def sweep(settings: Settings) -> str:
     """`sweep` wipes unless the running call will, and `sweep_now` in any case."""
     push, pop = saving(*_SAVED)
     return f"""
+    .routine owe_sweep                  ; for a mark that has reached no floor, and can make no frame
+        .clobbers nothing
+        cmp byte ptr [rip + @must_sweep], 0 ; other threads keep reading this cache line
+        jne @lay_trail
+        mov byte ptr [rip + @must_sweep], 1
+        jmp @lay_trail
+
     .routine sweep
         .clobbers nothing
         {_return_if_covered("sweep", 16, 8, settings)}
@@ -390,15 +403,11 @@ def move_rsp(settings: Settings) -> str:
         ret 16
         .cfa rsp, {_DEPTH}
     move_rsp.unbelieved:
-        cmp byte ptr [rip + @must_sweep], 0 ; other threads keep reading this cache line
-        jne @move_rsp.owes
-        mov byte ptr [rip + @must_sweep], 1
-    move_rsp.owes:
         lea rax, [rsp + {_DEPTH - 8}]
         sub rax, r11
         mov {reserve}, rax
         {pop}
-        {with_size("lay_trail", "qword ptr [rsp + 8]")}
+        {with_size("owe_sweep", "qword ptr [rsp + 8]")}
         clc
         ret 16
         .cfa rsp, {_DEPTH}

@@ -22,7 +22,7 @@ from zeroize_patches.x86_64.directives import scratch, usually
 
 from . import callers, inner_frames, leaving, leftovers
 from .inner_frames import InnerFrame
-from .marks import with_size
+from .marks import sweeping, with_size
 
 # glibc's _IO_UNBUFFERED, in the first word of a FILE. Macros that old programs were built with read that word too.
 _UNBUFFERED = 2
@@ -55,7 +55,7 @@ def _asking(mark: Mark) -> str:
 def unbelieved(mark: Mark, then: str) -> str:
     """Follows a mark that has set the carry flag."""
     if mark.copied is None:
-        return f"{with_size('lay_trail', mark.reserve)}\njmp @{then}"
+        return f"{with_size('owe_sweep', mark.reserve)}\njmp @{then}"
     if mark.may_clobber_r10_r11:
         return inner_frames.enter_short(then, InnerFrame.of(mark))
     return inner_frames.enter(then, mark.reserve, InnerFrame.of(mark))
@@ -73,7 +73,7 @@ def before_branch(name: str, mark: Mark | None, jump: Jump | None, then: str, se
         return usual if mark else ""
     exit, onward, stays_frameless = jump
     # The caller has reserved nothing for this function, and so nothing for what it jumps to.
-    from_inside = f"{with_size('sweep', exit.reserve)}\n{marking(onward, then)}" if exit.sweeps else usual
+    from_inside = f"{sweeping(name, exit.reserve, exit.is_marked)}\n{marking(onward, then)}" if exit.sweeps else usual
     from_outside = with_size("count_out", exit.reserve) if exit.counts_out and not stays_frameless else ""
     if onward.copied is None:  # what follows wipes at its own exits, or lies outside the file
         from_outside += f"\n{with_size('sweep_now', exit.reserve)}\n{marking(onward, then)}"

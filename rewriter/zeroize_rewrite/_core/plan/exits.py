@@ -41,10 +41,10 @@ def plan_exits(
     for address, chain in reached.items():
         clearings |= {each: _either(clearings.get(each), frameless[address]) for each in chain}
     uncounted = _reached_by_jumps(library, {*unwrapped, *library.called_by_loader})
-    own = {
-        address: Exit(reserves.functions[address].size, clearing, address in reserves.sweeping)
-        for address, clearing in clearings.items()
-    }
+    own = {}
+    for address, clearing in clearings.items():
+        is_marked = not (library.part or address in library.public or address in library.program.taken)
+        own[address] = Exit(reserves.functions[address].size, clearing, address in reserves.sweeping, True, is_marked)
     by_site: dict[int, Exit] = {}
     for address, exit in own.items():
         for site in _sites(library, depths, address):
@@ -89,7 +89,7 @@ def _either(first: Clearing | None, second: Clearing | None) -> Clearing | None:
 def _merged(first: Exit, second: Exit) -> Exit:
     clearing = _either(first.clearing, second.clearing)
     sweeps, counts_out = first.sweeps or second.sweeps, first.counts_out and second.counts_out
-    return Exit(max(first.reserve, second.reserve), clearing, sweeps, counts_out)
+    return Exit(max(first.reserve, second.reserve), clearing, sweeps, counts_out, first.is_marked and second.is_marked)
 
 
 def plan_cleanups(

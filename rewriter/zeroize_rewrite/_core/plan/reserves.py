@@ -63,7 +63,6 @@ class Reserves:
     marked_on_entry: set[int] = field(default_factory=set)  # functions that mark when a pointer leads to them
     sweeping: set[int] = field(default_factory=set)  # frameless functions that their callers reserve nothing for
     dying_calls: set[int] = field(default_factory=set)  # calls that never come back, so nothing is reserved for them
-    computing: set[int] = field(default_factory=set)  # functions that reach a marked write to rsp by unmarked calls
     allowances: dict[str, int] = field(default_factory=dict)
     unbounded: dict[int, Problem] = field(default_factory=dict)  # by function: a cycle that no mark can go on
     clamped: set[int] = field(default_factory=set)  # functions that reserve less than they need, for a hard limit
@@ -112,7 +111,7 @@ class _Planner:
         for address in order:
             reserve = result.functions[address] = self.reserve(self.program.functions[address])
             self.note_marks(self.program.functions[address])
-            is_deep = address in result.computing or reserve.size > result.unmarked
+            is_deep = reserve.size > result.unmarked
             if (
                 (is_deep and address in self.program.escaping) or address in self.marking.required
             ) and self.can_mark_entry(address):
@@ -124,8 +123,6 @@ class _Planner:
     def note_marks(self, function: Function) -> None:
         unmarked_calls = (call for call in function.calls if call.address not in self.result.marked_calls)
         callees = {callee for call in unmarked_calls for callee in call.functions}
-        if function.marked_writes or not self.result.computing.isdisjoint(callees):
-            self.result.computing.add(function.address)
         if self.marks(function) or not self.marking_soon.isdisjoint(callees):
             self.marking_soon.add(function.address)
 

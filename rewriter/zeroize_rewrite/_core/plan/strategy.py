@@ -91,7 +91,7 @@ def inside_call(
     if follows_frameless and reserve.is_tracked and not library.part:
         return InsideCall.MARK
     if joins_group(library):
-        return InsideCall.MARK if reserve.size > MEMBER_ALLOWANCE or address in reserves.computing else InsideCall.JUMP
+        return InsideCall.MARK if reserve.size > MEMBER_ALLOWANCE else InsideCall.JUMP
     if address in library.program.taken or must_not_nest:
         # A callback may end by jumping to an export, which then returns into the library.
         may_be_deep = address in library.exports and not library.part and reserve.size > reserves.unmarked

@@ -53,6 +53,7 @@ def without_frame(emulator: TrampolineEmulator, settings: Settings, path: CallPa
     low = _paint(emulator, _reserve(path), inside)
     if path.jump and path.jump.exit.sweeps:
         emulator.memory.fill(_TOP + 8 - path.jump.exit.reserve, SECRET, path.jump.exit.reserve - 8)
+        emulator.memory.set_word(emulator.must_sweep, path.jump.exit.is_marked)  # as that mark has left it
     makes_frame = mark is not None and mark.copied is not None and not path.hands_over
     before, left = list[int](), list[int]()
 
@@ -82,6 +83,8 @@ def without_frame(emulator: TrampolineEmulator, settings: Settings, path: CallPa
 
     before.extend(start_path(emulator, path, _TOP, arrive))
     emulator.run(path.start)
+    if mark and mark.copied is None:
+        _check_asks_for_sweep(emulator)
     if makes_frame or (path.jump and path.jump.exit.sweeps):
         check_wiped(emulator, settings, low, _TOP - RED_ZONE - MARK_STACK if not makes_frame else _TOP + 8 - MARK_STACK)
 
@@ -136,6 +139,7 @@ def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: DetourStep
     must_wipe = moved.after_call is not None or (exit is not None and exit.sweeps)
     emulator.memory.fill(_TOP + 8 - sweep.reserve, SECRET, sweep.reserve - 8)
     emulator.memory.set_word(_TOP - 8, BASE + moved.address)
+    emulator.memory.set_word(emulator.must_sweep, bool(moved.after_call or (exit and exit.is_marked)))
     emulator.set_general(BEFORE | {RSP: _TOP})
     expected = [*emulator.general()]
 
@@ -189,7 +193,12 @@ def lowering_rsp(emulator: TrampolineEmulator, settings: Settings, moved: Detour
     _aim_rsp_write(emulator, moved, _TOP, -GROWTH)
     emulator.on_arrival = lambda at: emulator.finish()
     emulator.run(start)
-    if emulator.general()[RSP] < _TOP and not emulator.memory.word(emulator.must_sweep):
+    if emulator.general()[RSP] < _TOP:
+        _check_asks_for_sweep(emulator)
+
+
+def _check_asks_for_sweep(emulator: TrampolineEmulator) -> None:
+    if not emulator.memory.word(emulator.must_sweep):
         raise BreachError("it believes no hint, and does not ask for a sweep")
 
 

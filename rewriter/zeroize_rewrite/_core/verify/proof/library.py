@@ -259,7 +259,7 @@ class _Prover:
                 )
         world.use(parameters, parameters[RESERVE])
         caller = either(world.is_from_inside, world.is_from_member) if exit.clearing else TRUE
-        theorems.sweeping_return(instance.start, parameters[RESERVE], exit.sweeps, caller)
+        theorems.sweeping_return(instance.start, parameters[RESERVE], exit, caller)
         return 0 if exit.clearing else None
 
 

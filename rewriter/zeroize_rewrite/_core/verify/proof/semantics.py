@@ -40,7 +40,7 @@ _XORS = ("xorps", "pxor", "pxord", "pxorq")
 _OPPOSITES = {"ne": "e", "ae": "b", "a": "be", "ge": "l", "g": "le", "ns": "s"}
 
 
-MUST_SWEEP = unknown("whether a write to rsp has believed no hint", 0, 1)
+MUST_SWEEP = unknown("whether a mark has left its wipe to a sweep", 0, 1)
 
 
 def peer_word(number: int) -> Sum:

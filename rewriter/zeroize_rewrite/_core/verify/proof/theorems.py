@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from zeroize_patches.specs import Clearing, InsideCall, Mark, Trampoline
+from zeroize_patches.specs import Clearing, Exit, InsideCall, Mark, Trampoline
 
 from zeroize_rewrite._core.verify.breach import BreachError
 from zeroize_rewrite._core.verify.contracts import FLOOR
@@ -60,6 +60,16 @@ def _on(where: str) -> Iterator[None]:
         raise BreachError(breach if str(breach).startswith("on ") else f"on {where}: {breach}") from None
 
 
+def _owes_nothing(state: SymbolicState) -> bool:
+    """Every mark so far has reached a floor, a trail that will be followed, or a frame."""
+    return not state.has_set_must_sweep and state.proves(equal(MUST_SWEEP, 0))
+
+
+def _check_asks_for_sweep(state: SymbolicState) -> None:
+    if not state.has_set_must_sweep:
+        state.require(equal(MUST_SWEEP, 1), "it believes no hint, and does not ask for a sweep")
+
+
 class Theorems:
     def __init__(self, world: World) -> None:
         self._world, self._explorer, self._settings = world, world.explorer, world.settings
@@ -113,7 +123,7 @@ class Theorems:
                     check_kept(end, state.general, state.others, free)
                     self._check_marked(end, reserve, mark)
 
-    def sweeping_return(self, start: int, reserve: Sum, sweeps: bool, caller: Statement) -> None:
+    def sweeping_return(self, start: int, reserve: Sum, exit: Exit, caller: Statement) -> None:
         """A frameless function returns into the library, and wipes unless an enclosing call will."""
         world, top = self._world, self._world.top
         for state in self._starts(self._without_vectors, start, 0):
@@ -125,7 +135,8 @@ class Theorems:
                     check_returns(end, top)
                     check_kept(end, state.general, state.others, (RSP,))
                     check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, top - 8))
-                    if sweeps and not self._is_covered(end, top - reserve):
+                    is_spared = not exit.sweeps or (exit.is_marked and _owes_nothing(end))
+                    if not is_spared and not self._is_covered(end, top - reserve):
                         check_clean(end, ZERO, top - OWN_WORDS, self._settings)
 
     def sweep_after_call(self, start: int, return_address: int, reserve: Sum, following: int) -> None:
@@ -141,14 +152,11 @@ class Theorems:
                     check_kept(end, state.general, state.others, ())
                     check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, rsp))
                     has_joined = end.proves(negation(equal(_BELOW_RSP, BASE + return_address)))
-                    if not has_joined and not self._is_covered(end, rsp - reserve):
+                    if not has_joined and not _owes_nothing(end) and not self._is_covered(end, rsp - reserve):
                         check_clean(end, ZERO, rsp - OWN_WORDS, self._settings)
 
     def rsp_write(self, start: int, moved: Decoded, reserve: Sum, following: int, is_release: bool) -> None:
-        """The detour does what the instruction did. Lowering rsp is a mark, and raising it wipes unless covered.
-
-        A lowering that reaches no floor sets `must_sweep`. While that is clear, a release has nothing to answer for.
-        """
+        """The detour does what the instruction did. Lowering rsp is a mark, and raising it wipes unless covered."""
         world, old = self._world, self._world.top - 8
         for state in self._starts(self._without_vectors, start, 0):
             # The library's own rsp depends on these, so the detour may branch on them.
@@ -189,7 +197,7 @@ class Theorems:
             if end.place != BASE + following:
                 raise BreachError("it does not reach its destination")
             check_kept(end, expected.general, expected.others, ())
-            if is_release and not end.has_set_must_sweep and end.proves(equal(MUST_SWEEP, 0)):
+            if is_release and _owes_nothing(end):
                 if end.stack != state.stack:
                     raise BreachError("it may write outside the stated range")
                 continue
@@ -198,8 +206,8 @@ class Theorems:
                 check_writes(end, own, *self._lowering(end, new - reserve - DETOUR_WORDS))
                 if not end.has_laid_trail and not self._is_covered(end, new - reserve):
                     raise BreachError("it goes on although no enclosing call may wipe that deep")
-                if end.has_laid_trail and not end.has_set_must_sweep:
-                    end.require(equal(MUST_SWEEP, 1), "it believes no hint, and does not ask for a sweep")
+                if end.has_laid_trail:
+                    _check_asks_for_sweep(end)
                 continue
             check_writes(end, within(ANY_BYTE, world.lowest_of_all(end.processor) - self._rounding, new - RED_ZONE))
             if not self._is_covered(end, old - RED_ZONE):
@@ -331,9 +339,10 @@ class Theorems:
 
     def _check_marked(self, state: SymbolicState, reserve: Sum, mark: Mark | None) -> None:
         top = self._world.top
-        wipes_later = mark is None or (mark.copied is None and state.has_laid_trail)
-        if not wipes_later and not self._is_covered(state, top - reserve):
-            raise BreachError("it goes on although no enclosing call may wipe that deep")
+        if mark and not self._is_covered(state, top - reserve):
+            if mark.copied is not None or not state.has_laid_trail:
+                raise BreachError("it goes on although no enclosing call may wipe that deep")
+            _check_asks_for_sweep(state)
         check_writes(state, within(ANY_BYTE, top - OWN_WORDS, top - 8), *self._lowering(state, top - 8 - reserve))
 
     def _lowering(self, state: SymbolicState, wanted: Sum) -> list[Statement]:
