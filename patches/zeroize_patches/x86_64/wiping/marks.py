@@ -107,6 +107,7 @@ def _mark(name: str, size: str, pushed: int, settings: Settings) -> str:
     return f"""
     .routine {name}
         .clobbers nothing
+        {_return_if_covered(name, 16, pushed, settings) if pushed else ""}
         {push}
         {wanted}
         call @find_floor
@@ -239,7 +240,7 @@ def _move_tripwire(settings: Settings) -> str:
 def _return_if_covered(name: str, highest: int, pushed: int, settings: Settings) -> str:
     """The usual case, with few registers to save. The first pushed word is a size, and any second one a new rsp.
 
-    It returns if the running call will wipe that much below it, and below rsp + `highest`.
+    It returns with the carry flag clear if the running call will wipe that much below it, and below rsp + `highest`.
     """
     push, pop = saving("rax", "rcx")
     below_new_rsp = f"cmp qword ptr [rsp + 32], rcx\njb @{name}.unsure"
@@ -256,7 +257,7 @@ def _return_if_covered(name: str, highest: int, pushed: int, settings: Settings)
         sub rax, rcx
         cmp rax, {_QUICK_REACH}
         jae @{name}.unsure
-        {below_new_rsp if pushed > 8 else ""}
+        {below_new_rsp if pushed > 8 else "clc"}
         {pop}
         ret {pushed}
         .cfa rsp, 24
