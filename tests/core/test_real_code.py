@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 from support.assembling import assemble, export
 from support.building import header, tool
+from support.key_on_stack import library
 from zeroize_analysis.facts import RegisterEffects
 from zeroize_analysis.program.pipeline import analyse
 from zeroize_analysis.x86_64.decode import WATCHED
@@ -110,6 +111,11 @@ def test_an_index_that_strays_into_the_headers_is_no_difference(tmp_path):
         tmp_path / "libf.so", export("f", "lea rax, [rip+__ehdr_start]; movzx eax, word ptr [rax+56]; ret")
     )
     assert rewrite(stock, dry_run=True, options=Options()).real_code.corrected == []
+
+
+def test_a_stub_that_looks_at_a_null_lock_is_no_difference(tmp_path):
+    source = "int pthread_mutex_lock(); int op(void **holder) { return pthread_mutex_lock(*holder) + 1; }"
+    assert rewrite(library(tmp_path, "locks", source), tmp_path / "out.so").real_code.corrected == []
 
 
 def test_a_declared_depth_that_is_too_small_ends_the_rewrite(workshop, tmp_path, capsys):

@@ -23,9 +23,11 @@ SMALL_BLOCK, SMALL_SPARE, NOTE_BYTES = 4096, 256, 16  # as in runtime/heap/block
 _DO_NOTHING = f"""
     {CALLBACK} getenv secure_getenv getauxval getuid geteuid getgid getegid __cxa_atexit __cxa_finalize atexit
     __register_atfork pthread_atfork pthread_key_delete sched_yield pthread_mutex_init pthread_mutex_destroy
-    pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_mutexattr_init pthread_mutexattr_settype
-    pthread_mutexattr_destroy pthread_rwlock_init pthread_rwlock_destroy pthread_rwlock_rdlock pthread_rwlock_wrlock
-    pthread_rwlock_tryrdlock pthread_rwlock_trywrlock pthread_rwlock_unlock _ZNSt8ios_base4InitC1Ev"""
+    pthread_mutexattr_init pthread_mutexattr_settype pthread_mutexattr_destroy pthread_rwlock_init
+    pthread_rwlock_destroy _ZNSt8ios_base4InitC1Ev"""
+_LOCKS = """
+    pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_rwlock_rdlock pthread_rwlock_wrlock
+    pthread_rwlock_tryrdlock pthread_rwlock_trywrlock pthread_rwlock_unlock"""
 _ABORT = "abort raise exit _exit __assert_fail __stack_chk_fail __chk_fail _ZSt9terminatev"
 _SYSTEM_CALLS = {
     "mmap mmap64": calls.MMAP,
@@ -48,6 +50,7 @@ class Imports:
         self._realloc_over_allocates = realloc_over_allocates
         groups: dict[str, Model] = {
             _DO_NOTHING: lambda *_: 0,
+            _LOCKS: self._lock,
             _ABORT: _abort,
             "memcpy memmove": self._copy,
             "__memcpy_chk __memmove_chk": _checked(self._copy),
@@ -141,6 +144,11 @@ class Imports:
     def _allocate_into(self, cell: int, alignment: int, size: int, *_: int) -> int:
         block = self._system.allocate(size, alignment)
         return self._store(cell, struct.pack("<Q", block)) if block else errno.ENOMEM
+
+    def _lock(self, lock: int, *_: int) -> int:
+        """It faults on a bad pointer as the real one does, since a stub looks at the lock first."""
+        self._read(lock, 8)
+        return 0
 
     def _size(self, block: int, *_: int) -> int:
         return self._system.usable(block)
