@@ -20,15 +20,15 @@ OWN_STACK = 744
 _PLAIN = "stack_of_call"
 _KEPT = (*ARGUMENTS, "rax", "r10", "r11")
 _BELOW_SAVED = 4  # words that `erase` and its caller push
-# Each jumps to `{go}` if the call will not wait. They read the FILE and the locks of glibc and of musl.
-_UNLESS_IT_WAITS: dict[WaitTest, str] = {
-    "empty": "mov rax, qword ptr [rdi + 8]\ncmp rax, qword ptr [rdi + 16]\njb @{go}",  # the next byte, and the end
-    "command waits": "cmp esi, 7\nje @{go}.waits\ncmp esi, 38\njne @{go}\n{go}.waits:",  # F_SETLKW, F_OFD_SETLKW
-    "mutex": "cmp dword ptr [rdi], 0\nje @{go}",
-    "musl mutex": "cmp dword ptr [rdi + 4], 0\nje @{go}",
-    "writer": "test dword ptr [rdi], 0x40000002\nje @{go}",  # a bit of musl's, and one of glibc's
-    "holder": "cmp dword ptr [rdi], 1\njbe @{go}",  # the low bit only tells who had it last
-    "musl holder": "cmp dword ptr [rdi], 0\nje @{go}",
+# Each jumps to `{waits}` if the call may wait. They read the FILE and the locks of glibc and of musl.
+_IF_IT_WAITS: dict[WaitTest, str] = {
+    "empty": "mov rax, qword ptr [rdi + 8]\ncmp rax, qword ptr [rdi + 16]\njae @{waits}",  # the next byte, and the end
+    "command waits": "cmp esi, 7\nje @{waits}\ncmp esi, 38\nje @{waits}",  # F_SETLKW, F_OFD_SETLKW
+    "mutex": "cmp dword ptr [rdi], 0\njne @{waits}",
+    "musl mutex": "cmp dword ptr [rdi + 4], 0\njne @{waits}",
+    "writer": "test dword ptr [rdi], 0x40000002\njne @{waits}",  # a bit of musl's, and one of glibc's
+    "holder": "cmp dword ptr [rdi], 1\nja @{waits}",  # the low bit only tells who had it last
+    "musl holder": "cmp dword ptr [rdi], 0\njne @{waits}",
 }
 
 
@@ -41,16 +41,19 @@ def _label(spec: Leaving) -> str:
     return f"before_{_finder(spec)}_{spec.arguments}{'_by_pointer' if spec.is_by_pointer else ''}"
 
 
-def _wiping(name: str, spec: Leaving) -> str:
+def _wiping(name: str, spec: Leaving, then: str) -> str:
+    """`then` ends in a jump. A call that does not wait takes no branch on the way there."""
     if spec.is_early:
-        return f"xor r10d, r10d\ncall @{wipe_label()}"
-    test = _UNLESS_IT_WAITS[spec.only_if].format(go=f"{name}.goes_on") if spec.only_if else ""
-    return f"{test}\ncall @{_label(spec)}\n{name}.goes_on:"
+        return f"xor r10d, r10d\ncall @{wipe_label()}\n{then}"
+    if spec.only_if is None:
+        return f"call @{_label(spec)}\n{then}"
+    test = _IF_IT_WAITS[spec.only_if].format(waits=f"{name}.waits")
+    return f"{test}\n{name}.goes_on:\n{then}\n{name}.waits:\ncall @{_label(spec)}\njmp @{name}.goes_on"
 
 
-def before_mark(name: str, spec: Leaving | None) -> str:
+def before_mark(name: str, spec: Leaving | None, then: str) -> str:
     """A mark may make an inner frame, which would take in old bytes."""
-    return _wiping(name, spec) if spec and not spec.ends_frames else ""
+    return _wiping(name, spec, then) if spec and not spec.ends_frames else then
 
 
 def after_mark(spec: Leaving | None) -> str:
@@ -70,7 +73,7 @@ def routines(additions: Additions) -> str:
     at_imports = {_label(spec): spec for spec in specs if not spec.is_early}
     lines = [_clearing(name, spec, settings) for name, spec in at_imports.items()]
     by_pointer = {pointer_label(spec): spec for spec in specs if spec.is_by_pointer}
-    lines += [f".routine {name}\n{_wiping(name, spec)}\n{JUMP_TO_R11}" for name, spec in by_pointer.items()]
+    lines += [f".routine {name}\n{_wiping(name, spec, JUMP_TO_R11)}" for name, spec in by_pointer.items()]
     finders = {*map(_finder, specs), *(_PLAIN for each in additions.before_callbacks if each.wipes)}
     lines += [*map(_wipe, sorted(finders)), _clear_every_vector(settings) if at_imports else "", _clear_rare(settings)]
     lines += [_erase_below(settings), _floor_of_frame(settings), _for_longjmp() if finders - {_PLAIN} else ""]

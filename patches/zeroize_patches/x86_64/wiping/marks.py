@@ -5,6 +5,7 @@ A routine takes a size that is pushed before the call, and counted from where rs
 
 from zeroize_patches.specs import Settings
 from zeroize_patches.x86_64.abi import RED_ZONE
+from zeroize_patches.x86_64.directives import scratch
 from zeroize_patches.x86_64.memory import IS_FULL_AT
 from zeroize_patches.x86_64.system import saving
 
@@ -26,6 +27,17 @@ _QUICK_REACH = 1 << 24
 def with_size(routine: str, size: int | str, depth: int = 8) -> str:
     """Calls one of these routines, from `depth` bytes below the caller's rsp."""
     return f"push {size}\n.cfa rsp, {depth + 8}\ncall @{routine}\n.cfa rsp, {depth}"
+
+
+def _compare_floor(pushed: int) -> str:
+    """Clears the carry flag if the hint in r10 is a floor for the size in r11."""
+    return f"lea r10, [r10 + r11 - {pushed + 1}]\nsub r10, rsp\ncmp r10, {-_QUICK_REACH}"
+
+
+def look_at_floor(size: int, settings: Settings) -> str:
+    """The start of `mark_quickly`, without its call and return. If it sets the carry flag, `mark_slowly` is next."""
+    hint = f"{index('r11d', 'esp')}\n{table('r10', settings)}\nmov r10, qword ptr [r10 + r11*8]"
+    return scratch("r10, r11", f"{hint}\nmov r11d, {size}\n{_compare_floor(pushed=0)}")
 
 
 def sweeping(name: str, reserve: int, is_marked: bool) -> str:
@@ -64,9 +76,7 @@ def mark(settings: Settings) -> str:
         mov r10, qword ptr [r10 + rax*8]
         pop rax
         .cfa rsp, 8
-        lea r10, [r10 + r11 - 9]
-        sub r10, rsp
-        cmp r10, {-_QUICK_REACH}
+        {_compare_floor(pushed=8)}
         jb @mark_slowly
         ret
 

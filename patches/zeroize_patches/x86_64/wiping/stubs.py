@@ -22,7 +22,7 @@ from zeroize_patches.x86_64.directives import scratch, usually
 
 from . import callers, inner_frames, leaving, leftovers
 from .inner_frames import InnerFrame
-from .marks import sweeping, with_size
+from .marks import look_at_floor, sweeping, with_size
 
 # glibc's _IO_UNBUFFERED, in the first word of a FILE. Macros that old programs were built with read that word too.
 _UNBUFFERED = 2
@@ -91,8 +91,8 @@ def stub(spec: Stub, expected: str | None, settings: Settings) -> str:
     name = stub_label(spec)
     deeper = spec.for_unbuffered
     look = f"test byte ptr [rdi], {_UNBUFFERED}\njne @{stub_label(deeper)}" if deeper else ""
-    first = f"{leftovers.clearing(spec.clears, settings)}\n{leaving.before_mark(name, spec.leaving)}"
-    return f"{name}:\n{look}\n{first}\n{_stub_body(name, spec, expected, settings)}"
+    body = leaving.before_mark(name, spec.leaving, _stub_body(name, spec, expected, settings))
+    return f"{name}:\n{look}\n{leftovers.clearing(spec.clears, settings)}\n{body}"
 
 
 def _stub_body(name: str, spec: Stub, expected: str | None, settings: Settings) -> str:
@@ -102,16 +102,18 @@ def _stub_body(name: str, spec: Stub, expected: str | None, settings: Settings) 
         slot = _slot(route)
     hand_over = inner_frames.before_jump(slot) if spec.hands_over else ""
     if isinstance(route, ThroughSlot) and expected:
-        onward = (
-            f"lea r11, [rip + @{expected}]\ncmp r11, {slot}\n{usually('je', hex(route.target))}\n{hand_over}\n{onward}"
-        )
+        test = f"lea r11, [rip + @{expected}]\ncmp r11, {slot}"
+        onward = f"{test}\n{usually('je', hex(route.target))}\n{hand_over}\n{onward}"
     elif hand_over or ending:
         onward = f"{ending}\n{hand_over}{onward}"
-    elif (direct := _direct_label(route)) and (mark or spec.jump):
+    elif (direct := _direct_label(route)) and spec.jump:
         return before_branch(name, mark, spec.jump, direct, settings)
     then = f"{name}.onward"
     if mark and not spec.jump:  # the floor is usually low enough, so that case takes no branch
-        return f"{_asking(mark)}\njb @{name}.rare\n{then}:\n{onward}\n{name}.rare:\n{unbelieved(mark, then)}"
+        quickly, slowly = _asking(mark), ""
+        if mark.may_clobber_r10_r11:
+            quickly, slowly = look_at_floor(mark.reserve, settings), f"call @mark_slowly\njae @{then}"
+        return f"{quickly}\njb @{name}.rare\n{then}:\n{onward}\n{name}.rare:\n{slowly}\n{unbelieved(mark, then)}"
     return f"{before_branch(name, mark, spec.jump, then, settings)}\n{then}:\n{onward}"
 
 
