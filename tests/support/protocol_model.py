@@ -104,6 +104,8 @@ class Library:
         steps["alloca", ROOM] = DetourStep(
             ALLOCA, b"\x48\x89\xc4", "mov", "rsp, rax", None, specs.RspWrite(ROOM, False)
         )
+        # A stub looks at the floor by itself. A trampoline calls a routine for that, and so do the jumps here.
+        jumps = {("tail jump", size): f"jump_{size}" for size in sorted(reserves)}
         assembly = runtime.assemble(
             specs.Additions(
                 settings,
@@ -113,11 +115,14 @@ class Library:
                 frameless_calls=((FRAMELESS_CALL - 5, FRAMELESS_CALL),),
             )
         )
+        for (_, size), name in jumps.items():
+            assembly.add(f".routine {name}\n{stubs.marking(Mark(size, 0, False, True), hex(FUNCTION))}")
         outside = {"image_start": 0, "image_end": DATA, "image_size": DATA - 8, "c_variables": 0}
         labels = {name: CODE + at for name, at in assembly.labels.items()}
         self.starts = {key: labels[trampolines.entry_label(entry.real)] for key, entry in entries.items()}
         self.starts |= {key: labels[stubs.stub_label(stub)] for key, stub in marks.items()}
         self.starts |= {key: labels[detours.moved_label(step)] for key, step in steps.items()}
+        self.starts |= {key: labels[name] for key, name in jumps.items()}
         self.sites = {key: step.address for key, step in steps.items()}
         self.wipe, self.erase = labels[wipe.wipe_label(16, has_avx=False)], labels["erase"]
         self.interpreter = Interpreter(assembly.link(CODE, VARIABLES | outside), CODE, {self.wipe, self.erase})
@@ -202,7 +207,7 @@ class Run:
     def tail_jump(self, last):
         top = self.own[-1] = self.own[-1]._replace(last=last)
         self.registers[RBP] = top.rbp
-        self._start(self.library.starts["quick mark", self._reserve()], top.rsp)
+        self._start(self.library.starts["tail jump", self._reserve()], top.rsp)
 
     def alloca(self, first):
         top, self.registers[RAX] = self.own[-1], self.fibre.places[first]

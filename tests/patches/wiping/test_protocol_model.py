@@ -124,7 +124,15 @@ BREAKS = {
         "frameless calls",
         OVERREACH,
     ),
-    "a quick mark believes any hint": (marks, "mark", "jb @mark_slowly\n", "clc\n", "abandoned calls", DIRTY),
+    "a quick mark believes any hint": (marks, "_compare_floor", "cmp r10.*", "clc", "abandoned calls", DIRTY),
+    "a quick mark's routine believes any hint": (
+        marks,
+        "mark",
+        "jb @mark_slowly\n",
+        "clc\n",
+        "every kind of call",
+        DIRTY,
+    ),
     "a mark overlooks guests": (
         marks,
         "mark",
