@@ -21,8 +21,7 @@ from .loading import can_import
 
 # Up to this many all look. OpenSSL 3's libcrypto has 1,500, and a handshake passes them 14,000 times.
 _MOST_SITES = 1024
-# `run` sees for itself when a callback waits or jumps, so only those with leftovers look. There a server's
-# whole cost is to stay within a few percent.
+# `run` sees for itself when a callback waits or jumps, so only those with leftovers look, and a server pays less.
 _MOST_UNDER_RUN = 128
 _TOO_MANY = "the file has too many calls through pointers"
 _INPUT_OR_OUTPUT = re.compile(r"(?<![a-z])(read|write|recv|receive|send|gets|puts)(?![a-z]|_lock)|Read|Write|Send")

@@ -132,13 +132,13 @@ def _after_saving(library: AnalysedLibrary, function: Function) -> list[CallSite
     return calls_after_zero(library.image, function, saving) if is_plain else list(function.calls)
 
 
-def suspensions(library: AnalysedLibrary, protected: Collection[int]) -> Iterator[int]:
+def suspensions(library: AnalysedLibrary, depths: Depths, protected: Collection[int]) -> Iterator[int]:
     """The calls under which a longjmp may leave a coroutine behind. Its call then wipes nothing before it waits."""
     functions = [library.program.functions[address] for address in sorted(library.leaving.intersection(protected))]
-    places = [(each, call) for each in functions for call in each.calls if SETJMPS.intersection(call.imports)]
     jumping = {each.address for each in functions if any(LONGJMPS.intersection(call.imports) for call in each.calls)}
-    for function in dict.fromkeys(each for each, _ in places) if jumping else ():
-        if len(places) == 1 and function.address not in library.reachable(function.callees):
+    saving = [each for each in functions if jumping and _row(library, depths, each).may_resume]
+    for function in saving:
+        if len(saving) == 1 and function.address not in library.reachable(function.callees):
             continue  # no frame above can be resumed
         for call in _after_saving(library, function):
             if LONGJMPS.intersection(call.imports) or jumping & library.reachable(call.functions):

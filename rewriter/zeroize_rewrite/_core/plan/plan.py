@@ -144,7 +144,7 @@ def make_plan(library: AnalysedLibrary) -> Plan:
         uncleaned=len(problems),
         staying_callbacks=len(inner.callbacks.staying),
         lingering=inner.lingering,
-        suspensions=tuple(suspensions(library, protected)),
+        suspensions=tuple(suspensions(library, depths, protected)),
         unwiped_waits=tuple(unwiped_waits(library, protected)),
     )
 
