@@ -101,3 +101,13 @@ def test_a_dependency_that_is_hardened_in_a_later_round_joins_the_group(workshop
     assert [report.group for report in reports.values()] == [["liblate.so", "liblower.so", "libupper.so"]] * 3
     before, after = (outcome(counter(workshop), folder / "libupper.so") for folder in (stock, hard))
     assert before[1] and after[0] and not after[1]
+
+
+def test_a_member_s_call_of_4_kib_still_runs_on_16_kib_with_room_for_a_signal(workshop, tmp_path):
+    stock = tmp_path / "stock"
+    library(stock, "lower", "long any(char *k) { volatile char b[*k & 127]; b[0] = 1; return b[0]; }")
+    calls = "long any(); long op(char *k) { volatile char b[3700]; b[0] = *k; return *k ? any(k + 1) + b[0] : 0; }"
+    library(stock, "upper", calls, "-llower")
+    hard, _ = harden_folder(stock, "lower", "upper")
+    before, after = (outcome(counter(workshop), folder / "libupper.so") for folder in (stock, hard))
+    assert before[0] == after[0] and before[2] <= 4096 < after[2] <= 16384 - 2048
