@@ -91,6 +91,7 @@ def raw(number):
     ("body", "texts"),
     [
         ("", []),
+        ("pthread_rwlock_wrlock();", ["read-write lock"]),
         (f"dlmopen(); clone(); {raw(13)} {raw(59)}", ["dlmopen", "clone", "handler", "child"]),
     ],
 )
