@@ -50,6 +50,11 @@ CASES = {
         (PRINTS.format('sprintf(s, "%.9000f", x)'), [], {}),
         (PRINTS.format('sprintf(s, "%.9f 9000", x)'), [], {}),
     ),
+    "longjmp": (
+        "longjmps leave",
+        ("#include <setjmp.h>\nint f(jmp_buf b) { if (!setjmp(b)) longjmp(b, 1); return 1; }", [], {}),
+        ("#include <setjmp.h>\nint f(jmp_buf b, int n) { if (n) longjmp(b, 1); return 1; }", [], {}),
+    ),
     "rare path": ("C library may go deeper", (FREES.format(""), [], {}), (PLAIN, [], {})),
     "heap": ("freed memory", (FREES.format(""), [], {}), (FREES.format(""), [], HEAP)),
     "no heap": ("freed memory", (FREES.format(""), [], {}), (PLAIN, [], {})),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from zeroize_analysis import libc
 from zeroize_analysis.elf.unknowns import is_filter, unknown_parts
 from zeroize_analysis.facts import Problem
 from zeroize_analysis.program.reach import CALLBACK
@@ -41,7 +42,10 @@ def left_to_run(library: AnalysedLibrary, plan: Plan) -> Iterator[str]:
         yield "some signals' frames"
     if plan.lingering.unwiped:
         yield "the stack below some waits in other code"
-    if plan.lingering.callbacks or any(each.is_longjmp and not each.ends_frames for each in plan.additions.leavings):
+    # One that lands within its own call loses its floor if the trail is full, or a frameless call its start time.
+    may_land_inside = not libc.SETJMPS.isdisjoint(_imports(library))
+    longjmps = (each for each in plan.additions.leavings if each.is_longjmp)
+    if plan.lingering.callbacks or any(may_land_inside or not each.ends_frames for each in longjmps):
         yield "the frames that some longjmps leave"
 
 
