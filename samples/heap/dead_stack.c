@@ -32,6 +32,14 @@ static void *hold_briefly(void *mutex) {
     return pthread_mutex_lock(mutex), usleep(200000), pthread_mutex_unlock(mutex), mutex;
 }
 
+/* Whoever gets it may make it blocking. */
+static void send_away(int file) {
+    int ends[2];
+    struct { struct cmsghdr header; int file; } rights = {{.cmsg_len = CMSG_LEN(sizeof file), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}, file};
+    struct msghdr message = {.msg_iov = &(struct iovec){"", 1}, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = sizeof rights};
+    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends) && sendmsg(ends[0], &message, 0) == 1);
+}
+
 /* A descriptor that was nonblocking, and is no more since the program did what `second` says. */
 static int blocking_again(int blocking) {
     int off = 0, on = 1, file = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
@@ -44,6 +52,8 @@ static int blocking_again(int blocking) {
     if (second == 6) fcntl(file, F_SETFL, 0);
     if (second == 8) syscall(SYS_ioctl, file, FIONBIO, &off);
     if (second == 9) ioctl(file = blocking, FIONBIO, &on), fork() ? wait(0) : (ioctl(file, FIONBIO, &off), _exit(0), 0);
+    if (second == 10) fork() ? wait(0) : (ioctl(file, FIONBIO, &off), _exit(0), 0);
+    if (second == 11) send_away(file);
 #if __GLIBC__ && __GLIBC_MINOR__ >= 34
     if (second == 7) closefrom(file), CHECK(dup(blocking) == file);
 #endif

@@ -40,7 +40,7 @@ class _InRax(IntEnum):
 class _Vectors(NamedTuple):
     """Of the first vector registers, by number."""
 
-    sizes: tuple[int, ...] = (0,) * _MOST_PIECES  # of the last write; 0 for a scalar or a zero
+    sizes: tuple[int, ...] = (0,) * (_MOST_PIECES + 1)  # of the last write; 0 for a scalar or a zero
     read: frozenset[int] = frozenset()  # since then
     has_effects: bool = False  # the path has called something, or stored outside its frame
 
@@ -48,6 +48,13 @@ class _Vectors(NamedTuple):
     def pieces(self) -> range:
         count = _WIDEST_VECTOR // (self.sizes[0] or _WIDEST_VECTOR)
         return range(count if count > 1 and len(set(self.sizes[:count])) == 1 else 0)
+
+    @property
+    def has_only_pieces(self) -> bool:
+        """A compiler computes nothing in vain. So an unused value in the next register too is a sign of assembly."""
+        count = len(self.pieces)
+        is_next_unused = bool(self.sizes[count]) and count not in self.read
+        return bool(count) and not (self.has_effects or is_next_unused or self.read.intersection(self.pieces))
 
 
 class ResultAnalysis:
@@ -101,8 +108,7 @@ class ResultAnalysis:
         ends = self._ends(function, _Vectors(), _vectors_after, lambda call, _: _Vectors(has_effects=True))
         if is_declared_wide:
             return any(end.pieces for end in ends)
-        found = {bool(end.pieces) and not (end.has_effects or end.read.intersection(end.pieces)) for end in ends}
-        return found == {True}
+        return {end.has_only_pieces for end in ends} == {True}
 
     def _rax_at_return(self, function: int) -> _InRax:
         if function not in self._in_rax:
@@ -215,7 +221,7 @@ def _rax_after(instruction: Instruction, held: _InRax) -> _InRax:
 
 def _vectors_after(instruction: Instruction, vectors: _Vectors) -> _Vectors:
     usage, name = usage_of(instruction), MNEMONICS[instruction.mnemonic]
-    bits = [BITS[f"xmm{number}"] for number in range(_MOST_PIECES)]
+    bits = [BITS[f"xmm{number}"] for number in range(len(vectors.sizes))]
     sizes, read = list(vectors.sizes), {n for n, bit in enumerate(bits) if (usage.needs | usage.may_need) & bit}
     read |= vectors.read
     for number in (number for number, bit in enumerate(bits) if usage.changes & bit):

@@ -9,6 +9,7 @@ from support.process_memory import waiting
 WAYS = """epoll_wait epoll_pwait poll ppoll select pselect accept read readv recv recvfrom sleep nanosleep sigwait
     waitpid sem_wait barrier condition clockwait join futex fgets getc fscanf mutex timed_mutex file_lock write send"""
 CHANGES = "ioctl", "alias", "dup2", "close", "fclose", "raw-close", "fcntl", "closefrom", "raw-ioctl", "by-a-child"
+CHANGES += "socket-by-a-child", "sent-away"
 FIRST_THREAD, OTHER_THREAD, FIBRE, UNKNOWN_STACK, INNER_FIBRE = range(5)
 FORTIFIED = "-O2", "-D_FORTIFY_SOURCE=2"
 

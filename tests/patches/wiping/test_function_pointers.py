@@ -8,7 +8,7 @@ from support.pointer_libraries import build
 from zeroize_rewrite import rewrite
 
 IN_CI, IN_ALL = 10, 2000
-ONCE_FAILED = {96, 497, 566, 740, 755, 835, 886}
+ONCE_FAILED = {32, 96, 497, 566, 740, 755, 772, 835, 886, 1203}
 SEEDS = [pytest.param(n, marks=() if n < IN_CI or n in ONCE_FAILED else pytest.mark.slow) for n in range(IN_ALL)]
 
 

@@ -16,6 +16,13 @@ struct additions additions;
 static const char *module_path;
 static char *(*next_getenv)(const char *);
 
+EXPORT void zeroize_rewrite_shares_descriptors(void) __attribute__((weak));
+
+void share_descriptors(void) {
+    if (zeroize_rewrite_shares_descriptors)
+        zeroize_rewrite_shares_descriptors();
+}
+
 void set_up(const char **environment) {
     find_next_starters();
     find_next_shell_callers();

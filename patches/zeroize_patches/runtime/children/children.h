@@ -19,6 +19,9 @@ bool can_load_modules(void);
 // have.
 void with_room(size_t size, void (*use)(void *room, void *context), void *context);
 
+// Tells the library that wipes, if it is loaded, that a child will have the program's sockets too.
+void share_descriptors(void);
+
 // The definitions that this module hides. After fork it is too late to look for them, as that takes a lock.
 void find_next_starters(void);
 void find_next_shell_callers(void);

@@ -68,6 +68,7 @@ static struct call run_command(const char *command, const char *mode) {
     static const char *const empty[] = {NULL};
     if (!next_popen) // an earlier constructor is calling
         find_next_shell_callers();
+    share_descriptors();
     struct call call = {command, mode, environ ? (const char *const *)environ : empty, 0, 0, NULL};
     call.additions_room = command ? room_for_additions(&additions, call.environment) : 0;
     if (call.additions_room && can_load_modules())

@@ -133,6 +133,7 @@ static __attribute__((noinline)) void lead_to_copy(struct call *call) {
 }
 
 static int start_child(struct call call) {
+    share_descriptors();
     if (!next[EXECVE]) // an earlier constructor is calling
         find_next_starters();
     if (has_copies(&settings, EXECUTED) && !variable((const char **)given_environment(&call), LEAVE_ALONE))

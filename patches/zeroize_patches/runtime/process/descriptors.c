@@ -5,7 +5,7 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-enum { SYS_CLOSE_RANGE = 436 }; // came after the headers of glibc 2.28
+enum { SYS_CLONE3 = 435, SYS_CLOSE_RANGE = 436 }; // these came after the headers of glibc 2.28
 enum kind { UNKNOWN, BLOCKING, NONBLOCKING };
 _Static_assert(NONBLOCKING == NONBLOCKING_SOCKET, "");
 
@@ -62,12 +62,39 @@ struct cleanup before_close_range(struct call *call) {
     return NO_CLEANUP;
 }
 
+void zeroize_rewrite_shares_descriptors(void) {
+    lower_all(UNKNOWN);
+}
+
+struct cleanup before_fork(struct call *call) {
+    return before_close_range(call);
+}
+
+// The message is read only once the kernel has taken it.
+static ssize_t noting_sendmsg(int descriptor, const struct msghdr *message, int flags) {
+    ssize_t result = NEXT(sendmsg)(descriptor, message, flags);
+    const char *control = result < 0 ? NULL : message->msg_control;
+    for (size_t at = 0; control && at + sizeof(struct cmsghdr) <= (uint32_t)message->msg_controllen;) {
+        const struct cmsghdr *header = (const struct cmsghdr *)(control + at);
+        if (header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS)
+            lower_all(UNKNOWN);
+        at += (uint32_t)header->cmsg_len < sizeof *header ? sizeof *header : CMSG_ALIGN((uint32_t)header->cmsg_len);
+    }
+    return result;
+}
+
+struct cleanup before_sendmsg(struct call *call) {
+    call->target = noting_sendmsg;
+    return kind_of((uint32_t)call->arguments[0]) == NONBLOCKING ? NO_CLEANUP : before_message(call);
+}
+
 void note_descriptor_syscall(long number, const uintptr_t *arguments) {
     if (number == SYS_close)
         lower((uint32_t)arguments[0], UNKNOWN);
     else if (number == SYS_dup2 || number == SYS_dup3)
         lower((uint32_t)arguments[1], UNKNOWN);
-    else if (number == SYS_CLOSE_RANGE)
+    else if (number == SYS_CLOSE_RANGE || number == SYS_fork || number == SYS_clone || number == SYS_CLONE3 ||
+             number == SYS_sendmsg)
         lower_all(UNKNOWN);
     else if ((number == SYS_fcntl && (int)arguments[1] == F_SETFL) ||
              (number == SYS_ioctl && (uint32_t)arguments[1] == FIONBIO))

@@ -39,7 +39,8 @@
     X(setregid, 2, before_set_id) X(setresgid, 3, before_set_id) X(setgroups, 2, before_set_id) \
     X(initgroups, 2, before_set_id) \
     X(socket, 3, before_socket) X(fcntl, 3, before_fcntl) X(fcntl64, 3, before_fcntl) X(ioctl, 3, before_ioctl) \
-    X(close, 1, before_close) X(fdopen, 2, before_close) X(dup2, 2, before_dup2) X(dup3, 3, before_dup2)
+    X(close, 1, before_close) X(fdopen, 2, before_close) X(dup2, 2, before_dup2) X(dup3, 3, before_dup2) \
+    X(fork, 0, before_fork) X(sendmsg, 3, before_sendmsg)
 
 // These are exported under versions. The first two take the condition variable of glibc before 2.3.2.
 #define OLD_WAITS(X) X(old_pthread_cond_wait, 2, before_wait) X(old_pthread_cond_timedwait, 3, before_wait)
@@ -54,7 +55,7 @@
     X(connect, 3, before_wait) X(read, 3, before_wait) X(__read_chk, 4, before_wait) X(readv, 3, before_wait) \
     X(recv, 4, before_transfer) X(recvfrom, 6, before_transfer) X(recvmmsg, 5, before_transfer) \
     X(__recv_chk, 5, before_checked_receive) X(__recvfrom_chk, 6, before_checked_receive) \
-    X(recvmsg, 3, before_message) X(sendmsg, 3, before_message) \
+    X(recvmsg, 3, before_message) \
     X(write, 3, before_wait) X(writev, 3, before_wait) X(send, 4, before_transfer) X(sendto, 6, before_transfer) \
     X(sendfile, 4, before_wait) X(sendfile64, 4, before_wait)
 

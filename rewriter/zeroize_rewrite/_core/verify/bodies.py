@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain, pairwise, zip_longest
 
-from zeroize_analysis.elf.structures import WRITE, align_up
+from zeroize_analysis.elf.structures import PT, WRITE, align_up
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_patches.specs import InsideCall, Trampoline, WrapStrategy
+from zeroize_patches.specs import Clearing, InsideCall, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, returned_bytes
@@ -153,19 +153,38 @@ class Bodies:
             raise BreachError(f"{name} differs from the stock one's{f' at byte {offset}' if offset else ''}")
         if lost := unrestored(hardened) - unrestored(stock):
             raise BreachError(f"{', '.join(sorted(lost))} is not restored")
+        is_past_allowance = stock.depth > entry.reserve and self._calls_uncovered(stock_run)
         if (
             "stack" in settings.clear
             and stock.depth > entry.reserve
             and self._marks.isdisjoint(self._past_entry(entry, run))
+            and not is_past_allowance
         ):
             raise BreachError(f"it uses {stock.depth} bytes of stack, more than its bound of {entry.reserve}")
-        if self._hands_over(entry, stock_run, run):
+        if is_past_allowance or self._hands_over(entry, stock_run, run):
             return stock
-        if left := [*residue(hardened, entry.clearing, settings.clear), *self._private_residue(stock.depth)]:
+        if left := [
+            *residue(hardened, self._last_clearing(entry, run), settings.clear),
+            *self._private_residue(stock.depth),
+        ]:
             raise BreachError(f"it leaves {', '.join(left)}")
         if "flags" in settings.clear and hardened.after.flags & ARITHMETIC_FLAGS != CONSTANT_FLAGS:
             raise BreachError("the flags are not constant")
         return stock
+
+    def _calls_uncovered(self, stock: Run) -> bool:
+        """Whether a pointer led to a function that can have no mark. The report names that function as a gap."""
+        bare = {self.stock.base + at for at, to, obstacle in self._manifest.unwrapped if at == to and obstacle}
+        branches = (self.stock.lines.get(source) for source, target in pairwise(stock.trace) if target in bare)
+        return any(last and not last.text.startswith("0x") for last in branches)
+
+    def _last_clearing(self, entry: Trampoline, hardened: Run) -> Clearing:
+        """A call that hands over to an entry point that may be `ms_abi` leaves it the arguments in rsi and rdi."""
+        manifest, code = self._manifest, self.hardened.base + self._manifest.code
+        if entry.strategy not in _UNCOUNTED or code + (manifest.hand_over or 0) not in hardened.trace:
+            return entry.clearing
+        targets = {code + at for at, each in manifest.entries if each.clearing.microsoft and each.reads_stack_arguments}
+        return entry.clearing if targets.isdisjoint(hardened.trace) else replace(entry.clearing, microsoft=True)
 
     def _past_entry(self, entry: Trampoline, run: Run) -> Sequence[int]:
         """The blocks that ran after the trampoline reached the function, or its moved first instructions."""
@@ -228,6 +247,9 @@ class Bodies:
             edges = [load.address, *chain(*code), end]
             for start, stop in zip(edges[::2], edges[1::2], strict=True):
                 machine.memory.write(machine.base + start, hardened.library.image.rest(start, stop - start), READ)
+        if dynamic := stock.segment(PT.DYNAMIC):
+            tags = hardened.library.image.rest(dynamic.address, dynamic.file_size)
+            machine.memory.write(machine.base + dynamic.address, tags, READ)
         return machine
 
     def _private_residue(self, depth: int) -> Iterator[str]:
