@@ -128,3 +128,14 @@ def test_a_member_of_a_group_wipes_for_the_member_that_called_it(workshop, tmp_p
     host = library(tmp_path, "host", HOST, f"-DCALLED={name}", f"-L{folders[0]}", "-louter")
     command = "/usr/bin/env", f"LD_PRELOAD={host}", counter(workshop), host
     assert_wiped(*(outcome(*command, folder=folder) for folder in folders))
+
+
+def test_a_frameless_function_may_end_by_jumping_to_a_wait(workshop, harden, tmp_path):
+    source = r"""__attribute__((visibility("hidden"))) EXPAND(fill, 900)
+        __asm__(".globl op; .type op, @function; op: .cfi_startproc; push %rdi; .cfi_adjust_cfa_offset 8; call fill;"
+                "pop %rsi; .cfi_adjust_cfa_offset -8; movzbl 32(%rsi), %edx; mov 8(%rsp,%rdx,8), %rcx;"
+                "mov $1, %edi; jmp write@plt; .cfi_endproc; .size op, . - op");"""
+    stock = library(tmp_path, "says", source)
+    hardened = harden(stock)
+    assert hardened.report.entry("op").stack_arguments is None
+    assert_wiped(*(outcome(counter(workshop), path) for path in (stock, hardened.path)))

@@ -144,6 +144,12 @@ class _Schedule:
             found[site] = by_start[int(jump.text, 0)] if jump and jump.text.startswith("0x") else []
         return found
 
+    def _waits_at(self, site: int) -> bool:
+        """Whether this last jump leads to a stub that wipes before a wait. Native tests run those."""
+        jump, code = Decoder(self._hardened).at(site), self._manifest.code
+        starts = (hex(code + at) for at, stub in self._manifest.stubs if stub.leaving and stub.jump)
+        return jump is not None and jump.text in starts
+
     def _check_fences(self) -> None:
         reals = {hex(entry.real) for _, entry in self._entries} | set(map(hex, self._manifest.bodies))
         starts = [at + i.size for at, i in self._code.items() if i.mnemonic == "call" and i.text in reals]
@@ -161,9 +167,8 @@ class _Schedule:
             for site in entry.exits if entry.is_frameless else (None,):
                 if site is not None and site not in self._exits:
                     yield from ((what, partial(self._last_jump, level, address, entry, p)) for p in self._jumps[site])
-                    yield from (
-                        [] if self._jumps[site] else [(what, partial(_fail, f"its exit at {site:#x} is missing"))]
-                    )
+                    if not self._jumps[site] and not self._waits_at(site):
+                        yield what, partial(_fail, f"its exit at {site:#x} is missing")
                     continue
                 yield what, partial(self._call, level, address, entry, site, number % 4 * 16)
                 shape = wipe_length(entry), entry.strategy, entry.copied, entry.isolated
