@@ -13,6 +13,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#define EXPORTED __attribute__((visibility("default")))
+
 enum { PAGE = 4096 };
 
 static inline long system_call(long number, long first, long second, long third) {

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from zeroize_rewrite._batch.heap_wipe import WIPE, wipe_module
-from zeroize_rewrite._batch.settings import CHILDREN_MODULE, LONGEST_FOLDER, PLACE, Settings, compiled, with_settings
+from zeroize_rewrite._batch.settings import LONGEST_FOLDER, PLACE, Settings, compiled, with_settings
 from zeroize_rewrite._batch.substitute import for_each_platform, loader_files, mirror_parent_folders
 from zeroize_rewrite._core.patch.module import initialised_first
 from zeroize_rewrite._errors import InputError
@@ -116,11 +116,8 @@ def _check_library_paths(copies: Sequence[LibraryCopy], launch: Launch) -> None:
 
 
 def _modules(settings: Settings, launch: Launch) -> dict[Path, bytes]:
-    wipe = wipe_module(launch.needs_libpthread)
-    children = initialised_first(with_settings("preload_glibc", settings))
-    for_glibc = for_each_platform(WIPE, wipe) | for_each_platform(CHILDREN_MODULE, children)
-    for_musl = {Path(PLACE, WIPE): wipe, Path(PLACE, CHILDREN_MODULE): with_settings("preload_musl", settings)}
-    return loader_files(settings) | for_glibc | for_musl
+    wipe = wipe_module(launch.needs_libpthread, settings)
+    return loader_files(settings) | for_each_platform(WIPE, initialised_first(wipe)) | {Path(PLACE, WIPE): wipe}
 
 
 def _tree(copy: LibraryCopy) -> Path:

@@ -7,7 +7,6 @@ from pathlib import Path
 from zeroize_rewrite._batch.heap_wipe import WIPE
 from zeroize_rewrite._batch.settings import (
     AUDIT_MODULE,
-    CHILDREN_MODULE,
     COPIES_MODULE,
     PLACE,
     Copy,
@@ -22,7 +21,7 @@ from zeroize_rewrite._reports.app import LibraryCopy
 
 from .launch import Launch
 
-REQUIRED = [f"{Path(PLACE).with_name('x86_64')}/{name}" for name in (WIPE, COPIES_MODULE, CHILDREN_MODULE)]
+REQUIRED = [f"{Path(PLACE).with_name('x86_64')}/{name}" for name in (WIPE, COPIES_MODULE)]
 # Where the launcher puts the folder's path in the unit's text. systemd expands $ only in a command.
 _FOLDER_IN_VALUE, _FOLDER_IN_COMMAND = "\1", "\2"
 
@@ -86,8 +85,7 @@ def _variables(launch: Launch, has_space: bool) -> Iterator[Variable]:
     # $PLATFORM is for the loader, which then finds an idle module for a 32-bit child.
     if has_space:  # a space would end a path in LD_PRELOAD
         yield Variable("LD_LIBRARY_PATH", PLACE, is_in_folder=True)
-    for name in (WIPE, CHILDREN_MODULE):  # the last comes first, which under musl the program's copy needs
-        yield Variable("LD_PRELOAD", name if has_space else f"{PLACE}/{name}", is_in_folder=not has_space)
+    yield Variable("LD_PRELOAD", WIPE if has_space else f"{PLACE}/{WIPE}", is_in_folder=not has_space)
 
 
 def _unit(copies: Sequence[LibraryCopy], launch: Launch, has_space: bool) -> str:

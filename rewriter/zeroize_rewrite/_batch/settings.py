@@ -15,7 +15,7 @@ from zeroize_rewrite._errors import InputError
 
 # glibc puts the processor's name for $PLATFORM, so a 32-bit child gets another file. musl takes it as it is.
 PLACE = "loader/$PLATFORM"
-COPIES_MODULE, CHILDREN_MODULE = "zeroize-copies.so", "zeroize-children.so"
+COPIES_MODULE = "zeroize-copies.so"
 AUDIT_MODULE = f"{PLACE}/{COPIES_MODULE}"
 _LONGEST_ENTRY = 254  # glibc passes over a longer one in LD_AUDIT
 LONGEST_FOLDER = _LONGEST_ENTRY - len(f"/{AUDIT_MODULE}")

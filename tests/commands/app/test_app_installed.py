@@ -33,8 +33,8 @@ def test_a_folder_from_the_release(command):
     command("app", "./main", "-o", "out")
     assert_uses_a_copy("out/run", "./main")
     assert [len(list(Path("out", name).iterdir())) for name in ("copies", "reports")] == [1, 1]
-    Path("out/loader/x86_64/zeroize-children.so").unlink()
-    assert "zeroize-children.so is missing" in command("status", "out", code=1)
+    Path("out/loader/x86_64/zeroize-wipe.so").unlink()
+    assert "zeroize-wipe.so is missing" in command("status", "out", code=1)
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ FILES = (
     "*.c app/*.c symbols/*.c loader/[fot]*.c children/additions.c children/shell.c children/next.c children/children.c"
 )
 # Without a constructor or any wrapper of exec, the library leaves the test's own process alone.
-STUB = "void find_next_starters(void) {}"
+STUB = "void find_next_starters(void) {} void share_descriptors(void) {}"
 VARIABLES = Variable("LD_AUDIT", "a", is_in_folder=True), Variable("LD_PRELOAD", "p"), Variable("D", "d", True)
 STARTED_WITH = b"LD_AUDIT=/f/a", b"LD_PRELOAD=p", b"D=d"
 AT_PAGESZ, GUARD = 6, b"\xa5" * 64

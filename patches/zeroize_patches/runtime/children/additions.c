@@ -175,6 +175,8 @@ static const char *without(struct addition *addition, const char *assignment, co
 }
 
 void hide_additions(const struct additions *additions, const char **environment) {
+    if (!additions->count)
+        return;
     const char *note = NULL, **kept = environment, **entry;
     for (entry = environment; *entry; entry++) // a static program may have passed on an earlier one
         note = value_in(*entry, additions->note) ? value_in(*entry, additions->note) : note;

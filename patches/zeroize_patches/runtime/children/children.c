@@ -16,13 +16,6 @@ struct additions additions;
 static const char *module_path;
 static char *(*next_getenv)(const char *);
 
-EXPORT void zeroize_rewrite_shares_descriptors(void) __attribute__((weak));
-
-void share_descriptors(void) {
-    if (zeroize_rewrite_shares_descriptors)
-        zeroize_rewrite_shares_descriptors();
-}
-
 void set_up(const char **environment) {
     find_next_starters();
     find_next_shell_callers();
@@ -50,7 +43,7 @@ void with_room(size_t size, void (*use)(void *room, void *context), void *contex
 }
 
 // A run-time still gets the default that it needs, such as PYTHONMALLOC, where that is hidden from its environment.
-EXPORT char *getenv(const char *name) {
+EXPORTED char *getenv(const char *name) {
     if (!next_getenv) // a resolver may even ask before this module is relocated
         return &environ && environ ? (char *)variable((const char **)environ, name) : NULL;
     const char *value = next_getenv(name);

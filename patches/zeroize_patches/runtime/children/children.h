@@ -1,9 +1,8 @@
-// A module to preload, which sees to it that a child is covered whatever environment it is given.
+// The part of the preloaded library that sees to it that a child is covered whatever environment it is given.
 #pragma once
 
 #include "additions.h"
-
-#define EXPORT __attribute__((visibility("default")))
+#include "system.h"
 
 // Each is empty until the constructor has filled it, and stays so if the module does not lie in a folder.
 extern struct settings settings;
@@ -18,9 +17,6 @@ bool can_load_modules(void);
 // Calls `use` with that many bytes, which are on the stack unless they are many, or with NULL if there are none to
 // have.
 void with_room(size_t size, void (*use)(void *room, void *context), void *context);
-
-// Tells the library that wipes, if it is loaded, that a child will have the program's sockets too.
-void share_descriptors(void);
 
 // The definitions that this module hides. After fork it is too late to look for them, as that takes a lock.
 void find_next_starters(void);

@@ -6,6 +6,7 @@
 #include "app/bytes.h"
 #include "children.h"
 #include "next.h"
+#include "process/descriptors.h"
 #include "system.h"
 #include "text.h"
 
@@ -78,10 +79,10 @@ static struct call run_command(const char *command, const char *mode) {
     return call;
 }
 
-EXPORT int system(const char *command) {
+int covering_system(const char *command) {
     return run_command(command, NULL).status;
 }
 
-EXPORT FILE *popen(const char *command, const char *mode) {
+EXPORTED FILE *popen(const char *command, const char *mode) {
     return run_command(command, mode).pipe;
 }

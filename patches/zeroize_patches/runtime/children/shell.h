@@ -4,6 +4,8 @@
 
 #include <stddef.h>
 
+// The hook of `system` sends its calls here.
+int covering_system(const char *command);
 // The most bytes that `write_command` needs, if the new entries have `added` bytes in all.
 size_t room_for_command(const char *command, size_t added);
 // `wanted` is `given`, with some entries replaced and others added at the end.

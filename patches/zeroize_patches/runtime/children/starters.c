@@ -10,6 +10,7 @@
 #include "app/memory.h"
 #include "children.h"
 #include "next.h"
+#include "process/descriptors.h"
 
 #define DEFAULT_PATH "/bin:/usr/bin" // execvp's
 
@@ -150,31 +151,31 @@ static int execute(enum function function, const char *path, char *const *argume
         (struct call){.function = function, .path = path, .arguments = arguments, .environment = environment});
 }
 
-EXPORT int execve(const char *path, char *const arguments[], char *const environment[]) {
+EXPORTED int execve(const char *path, char *const arguments[], char *const environment[]) {
     return execute(EXECVE, path, arguments, environment);
 }
 
-EXPORT int execvpe(const char *name, char *const arguments[], char *const environment[]) {
+EXPORTED int execvpe(const char *name, char *const arguments[], char *const environment[]) {
     return execute(EXECVE_P, name, arguments, environment);
 }
 
-EXPORT int execv(const char *path, char *const arguments[]) {
+EXPORTED int execv(const char *path, char *const arguments[]) {
     return execute(EXECV, path, arguments, environ);
 }
 
-EXPORT int execvp(const char *name, char *const arguments[]) {
+EXPORTED int execvp(const char *name, char *const arguments[]) {
     return execute(EXECV_P, name, arguments, environ);
 }
 
-EXPORT int execveat(int folder, const char *path, char *const arguments[], char *const environment[], int flags) {
+EXPORTED int execveat(int folder, const char *path, char *const arguments[], char *const environment[], int flags) {
     return start_child((struct call){EXECVEAT, path, arguments, environment, folder, .flags = flags});
 }
 
-EXPORT int fexecve(int file, char *const arguments[], char *const environment[]) {
+EXPORTED int fexecve(int file, char *const arguments[], char *const environment[]) {
     return start_child((struct call){FEXECVE, "", arguments, environment, file, .flags = AT_EMPTY_PATH});
 }
 
-long zeroize_rewrite_execute(long number, long first, long second, long third, long fourth, long fifth) {
+long executing_syscall(long number, long first, long second, long third, long fourth, long fifth) {
     if (number == SYS_execve)
         return execute(RAW_EXECVE, (const char *)first, (char *const *)second, (char *const *)third);
     return start_child((struct call){RAW_EXECVEAT, (const char *)second, (char *const *)third, (char *const *)fourth,
@@ -196,7 +197,7 @@ static int execute_listed(enum function function, const char *path, const char *
 }
 
 #define LISTED(name, function)                                                                                         \
-    EXPORT int name(const char *path, const char *first, ...) {                                                        \
+    EXPORTED int name(const char *path, const char *first, ...) {                                                        \
         va_list rest;                                                                                                  \
         va_start(rest, first);                                                                                         \
         int result = execute_listed(function, path, first, rest);                                                      \
@@ -209,7 +210,7 @@ LISTED(execle, EXECVE)
 LISTED(execlp, EXECV_P)
 
 #define SPAWNER(name, function)                                                                                        \
-    EXPORT int name(int *process, const char *path, const posix_spawn_file_actions_t *actions,                         \
+    EXPORTED int name(int *process, const char *path, const posix_spawn_file_actions_t *actions,                         \
                     const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[]) {         \
         return start_child(                                                                                            \
             (struct call){function, path, arguments, environment, 0, 0, process, actions, attributes, 0});             \

@@ -11,6 +11,5 @@ int execveat(int folder, const char *path, char *const arguments[], char *const 
 // For a program that was linked before glibc 2.15, these give a script with no #! line to the shell.
 spawner old_spawn, old_spawnp;
 
-// The library that wipes stands in front of `syscall`, and sends its calls of execve and execveat here.
-__attribute__((visibility("default"))) long zeroize_rewrite_execute(long number, long first, long second, long third,
-                                                                    long fourth, long fifth);
+// The hook of `syscall` sends its calls of execve and execveat here.
+long executing_syscall(long number, long first, long second, long third, long fourth, long fifth);

@@ -12,8 +12,6 @@
 #include "text.h"
 #include "tls.h"
 
-#define EXPORT __attribute__((visibility("default")))
-
 // The loader's pointers to a file's dynamic entries, by tag. They are private to it, so their place is checked.
 enum { INFO_OFFSET = 64, LONGEST_DYNAMIC = 1 << 16 };
 
@@ -37,7 +35,7 @@ __attribute__((constructor)) static void on_load(int count, const char **argumen
     start = (struct start){environment, use_program_copy(&settings, arguments, environment)};
 }
 
-EXPORT unsigned int la_version(unsigned int version) {
+EXPORTED unsigned int la_version(unsigned int version) {
     (void)version;
     return 1;
 }
@@ -53,7 +51,7 @@ static const char *lengthened(const char *path, size_t length) {
 }
 
 // The loader takes the path that this returns for `name`.
-EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned int flag) {
+EXPORTED char *la_objsearch(const char *name, uintptr_t *cookie, unsigned int flag) {
     (void)flag;
     given = NULL;
     for (const struct copy *each = settings.copies; each < settings.copies + settings.copy_count; each++)
@@ -83,7 +81,7 @@ static bool bind_now(struct link_map *map) {
 }
 
 // The file is mapped, and not yet relocated.
-EXPORT unsigned int la_objopen(struct link_map *map, Lmid_t namespace, uintptr_t *cookie) {
+EXPORTED unsigned int la_objopen(struct link_map *map, Lmid_t namespace, uintptr_t *cookie) {
     (void)namespace, (void)cookie;
     if (!is_running)
         check_tls(map, &start);
@@ -96,7 +94,7 @@ EXPORT unsigned int la_objopen(struct link_map *map, Lmid_t namespace, uintptr_t
     return 0; // no call of this file is to be audited
 }
 
-EXPORT void la_activity(uintptr_t *cookie, unsigned int flag) {
+EXPORTED void la_activity(uintptr_t *cookie, unsigned int flag) {
     (void)cookie;
     is_running |= flag == LA_ACT_CONSISTENT; // the libraries of the start are all there
 }

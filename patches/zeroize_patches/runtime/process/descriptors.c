@@ -1,5 +1,6 @@
 #include "process/descriptors.h"
 
+#include "process/hooks.h"
 #include "process/offsets.h"
 
 #include <sys/ioctl.h>
@@ -62,7 +63,7 @@ struct cleanup before_close_range(struct call *call) {
     return NO_CLEANUP;
 }
 
-void zeroize_rewrite_shares_descriptors(void) {
+void share_descriptors(void) {
     lower_all(UNKNOWN);
 }
 

@@ -4,10 +4,10 @@
 // forgotten when the program starts a child or sends descriptors.
 #pragma once
 
-#include "process/hooks.h"
+#include <stdint.h>
 
-// The module that starts children calls this first.
-EXPORTED void zeroize_rewrite_shares_descriptors(void);
+// Before a child starts.
+void share_descriptors(void);
 
 // For a call of `syscall`.
 void note_descriptor_syscall(long number, const uintptr_t *arguments);

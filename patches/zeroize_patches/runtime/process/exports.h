@@ -14,7 +14,7 @@
     X(sigwait, 2, before_wait) X(sigwaitinfo, 2, before_wait) X(sigtimedwait, 3, before_wait) \
     X(sigsuspend, 1, before_wait) X(sigpause, 1, before_wait) X(__xpg_sigpause, 1, before_wait) \
     X(wait, 1, before_wait) X(waitpid, 3, before_wait) X(waitid, 4, before_wait) X(wait3, 3, before_wait) \
-    X(wait4, 4, before_wait) X(system, 1, before_wait) X(pclose, 1, before_wait) \
+    X(wait4, 4, before_wait) X(system, 1, before_system) X(pclose, 1, before_wait) \
     X(sem_wait, 1, before_wait) X(sem_timedwait, 2, before_wait) X(pthread_barrier_wait, 1, before_wait) \
     X(pthread_join, 2, before_wait) X(pthread_timedjoin_np, 3, before_wait) X(thrd_join, 2, before_wait) \
     X(pthread_mutex_timedlock, 2, before_lock) X(mtx_timedlock, 2, before_lock) \

@@ -1,6 +1,8 @@
 // A module that is opened with RTLD_DEEPBIND looks in the C library before it looks in this one. So from the first such
 // call on, the C library's own symbols lead to our exports. That reaches the module's constructors, its dependencies
 // and its lazy binding, and leaves dlopen its real caller, from whom it takes the search path.
+#include "app/copies.h"
+#include "children/children.h"
 #include "process/allocator.h"
 #include "process/signals.h"
 
@@ -30,8 +32,17 @@ static void redirect_symbols(const struct symbol_table *libc) {
     is_redirected = true;
 }
 
+// musl has no LD_AUDIT to do this.
+static void lead_to_copy(uintptr_t *path) {
+    const struct copy *copy = *path ? library_copy(&settings, (const char *)*path) : NULL;
+    if (copy)
+        *path = (uintptr_t)copy->copy;
+}
+
 struct cleanup before_dlopen(struct call *call) {
     static bool is_busy;
+    if (!is_glibc())
+        lead_to_copy(&call->arguments[0]);
     if (!(call->arguments[1] & RTLD_DEEPBIND) || !is_glibc())
         return NO_CLEANUP;
     // One thread must not take the right to write away from another.

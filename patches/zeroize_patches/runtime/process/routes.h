@@ -6,7 +6,6 @@
 #include "symbols/symbols.h"
 #include "system.h"
 
-#define EXPORTED __attribute__((visibility("default")))
 #define HIDDEN __attribute__((visibility("hidden")))
 
 #define AS_ROUTE(name, ...) ROUTE_##name,

@@ -1,4 +1,6 @@
 // Before a thread waits, its dead stack and its scratch registers are wiped. A call that cannot wait is let through.
+#include "children/shell.h"
+#include "children/starters.h"
 #include "process/descriptors.h"
 #include "process/mappings.h"
 #include "process/signals.h"
@@ -9,9 +11,6 @@
 
 // These came after the headers of glibc 2.28.
 enum { SYS_IO_URING_ENTER = 426, SYS_EPOLL_PWAIT2 = 441, SYS_FUTEX_WAITV = 449, SYS_FUTEX_WAIT = 455 };
-
-// Of the module that covers children, if that is loaded. It takes the arguments of `syscall`.
-EXPORTED void zeroize_rewrite_execute(void) __attribute__((weak));
 
 static long no_such_function(void) {
     errno = ENOSYS;
@@ -43,6 +42,11 @@ struct cleanup before_wait(struct call *call) {
         rest = wipe_if_dead(&frame, &thread.own);
     }
     return (struct cleanup){rest, true};
+}
+
+struct cleanup before_system(struct call *call) {
+    call->target = covering_system;
+    return before_wait(call);
 }
 
 static struct cleanup wait_if(bool may_wait, struct call *call) {
@@ -130,8 +134,8 @@ struct cleanup before_syscall(struct call *call) {
     const uintptr_t *arguments = call->arguments + 1;
     if (changes_mappings(number))
         call->target = mapping_syscall;
-    else if ((number == SYS_execve || number == SYS_execveat) && zeroize_rewrite_execute)
-        call->target = zeroize_rewrite_execute;
+    else if (number == SYS_execve || number == SYS_execveat)
+        call->target = executing_syscall;
     else if (number == SYS_rt_sigaction && arguments[1])
         give_up_signal_frames();
     note_descriptor_syscall(number, arguments);
