@@ -106,7 +106,9 @@ def test_deleting_any_one_direct_call_is_caught(workshop, sample, toolchain):
             assert function.marked_writes
             continue
         (back,) = (each for each in mended.functions[function.address].calls if each.address == call.address)
-        assert replace(back, depth=call.depth, on_every_path=call.on_every_path) == call
+        assert replace(back, depth=call.depth, on_every_path=call.on_every_path) == replace(
+            call, format_may_go_deep=any("printf" in name or "scanf" in name for name in call.imports)
+        )
         assert back.depth.total == call.depth.total
 
 

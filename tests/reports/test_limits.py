@@ -97,6 +97,10 @@ def raw(number):
     [
         ("", []),
         ("pthread_rwlock_wrlock();", ["read-write lock"]),
+        ("pthread_exit(0);", ["first thread"]),
+        ("__register_frame();", ["no unwind tables"]),
+        ('__asm__("mov %rsp, (%rdi); mov (%rsi), %rsp");', ["fibre"]),
+        ('__asm__("mov %rsp, %rax; mov %rdi, %rsp");', ["fibre"]),
         (f"dlmopen(); clone(); {raw(13)} {raw(59)}", ["dlmopen", "clone", "handler", "child"]),
     ],
 )

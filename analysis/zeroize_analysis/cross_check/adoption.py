@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from zeroize_analysis.facts import NOWHERE, CallSite, Depth, Function, Problem, Program
 from zeroize_analysis.program.graph import graph_of, reachable
+from zeroize_analysis.x86_64.formats import format_position
 from zeroize_analysis.x86_64.summary import ANY_EFFECTS
 
 from .frames import CallEdge, SecondFrame
@@ -108,7 +109,8 @@ def _with_edge(program: Program, function: Function, edge: CallEdge, frame: Seco
     if isinstance(edge.target, int):
         call = replace(call, functions=tuple(sorted({*call.functions, edge.target})))
     elif edge.target:
-        call = replace(call, imports=tuple(sorted({*call.imports, edge.target})))
+        may_go_deep = call.format_may_go_deep or format_position(edge.target) is not None  # its format was not read
+        call = replace(call, imports=tuple(sorted({*call.imports, edge.target})), format_may_go_deep=may_go_deep)
     if call.route != "pointer" and len(call.functions) + len(call.imports) > 1:
         return replace(function, lost=Problem("a call for which angr finds another target", edge.site))
     calls[edge.site] = call

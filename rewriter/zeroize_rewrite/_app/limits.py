@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from zeroize_rewrite._batch.survey import has_private_unwinder
 from zeroize_rewrite._batch.system_calls import SystemCall
+from zeroize_rewrite._batch.unwalkable import lacks_unwind_tables, switches_stacks
 from zeroize_rewrite._reports.limits import PRIVATE_UNWINDER, UNLINKED_IMPORT, limits_of
 from zeroize_rewrite._reports.model import Report
 from zeroize_rewrite._reports.text import counted, some
@@ -76,5 +77,11 @@ def _of_run(
         is_wiped_by_its_copy = not file.is_program and any(file.path == each.library.path for each in found.chosen)
         if not is_wiped_by_its_copy and not _READ_WRITE_LOCKS.isdisjoint(file.imports):
             yield "`run` does not wipe before a wait for a read-write lock", file
+        if lacks_unwind_tables(file):
+            yield "`run` does not wipe before a wait under code that has no unwind tables", file
+        if switches_stacks(file):
+            yield "`run` does not wipe a fibre that hand-written code switches to", file
+        if file.is_program and "pthread_exit" in file.imports:
+            yield "`run` does not wipe the first thread if that ends by `pthread_exit`", file
         if file.tls_bytes and "__tls_get_addr" not in file.imports and at_start and file.path not in at_start:
             yield "`run` may not wipe the thread-local variables of a module", file

@@ -25,6 +25,7 @@ class LinkedFile:
     runpath: str | None
     skips_default_folders: bool
     binds_lazily: bool
+    has_unwind_index: bool
     tls_bytes: int
     tls_alignment: int
     defines: frozenset[str]
@@ -71,6 +72,7 @@ def _describe(path: Path, elf: ElfFile) -> LinkedFile:
         runpath=next(reversed(elf.tag_strings(DT.RUNPATH)), None),
         skips_default_folders=bool(elf.tags.get(DT.FLAGS_1, 0) & _DF_1_NODEFLIB),
         binds_lazily=DT.JMPREL in elf.tags and elf.binds_lazily,
+        has_unwind_index=elf.segment(PT.EH_FRAME) is not None,
         tls_bytes=tls.size if tls else 0,
         tls_alignment=tls.align if tls else 0,
         defines=defines,
