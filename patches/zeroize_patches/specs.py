@@ -16,13 +16,14 @@ WipeStrategy = Literal["auto", "unrolled", "loop", "loop-fenced"]  # of the stor
 Keys = Literal["use", "require", "off"]
 # A call or a jump through a pointer, a call to an import that may wait, or a call to any other function.
 CallerStackKind = Literal["call", "jump", "wait", "import"]
-WaitTest = Literal["empty", "command waits", "mutex", "musl mutex", "writer", "holder", "musl holder"]
+WaitTest = Literal["empty", "command waits", "mutex", "musl mutex", "writer", "holder", "musl holder", "blocking"]
 Part = Literal["stack", "general", "vector", "flags"]
 ALL_PARTS: tuple[Part, ...] = ("stack", "general", "vector", "flags")
 UPPER_XMM0 = "upper xmm0"  # among the names of registers to clear: all of it but the low 8 bytes
 # What a signal handler may use below the kernel's frame; it pushes some of the interrupted registers again.
 HANDLER_ALLOWANCE = 1024
 RUN_WIPES = "zeroize_rewrite_wipes_signal_frames"  # the promise of runtime/process/signals.c
+RUN_DESCRIPTORS = "zeroize_rewrite_descriptors"  # the table of runtime/process/descriptors.c
 
 
 class WrapStrategy(Enum):

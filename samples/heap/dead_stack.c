@@ -32,6 +32,10 @@ static void *hold_briefly(void *mutex) {
     return pthread_mutex_lock(mutex), usleep(200000), pthread_mutex_unlock(mutex), mutex;
 }
 
+static void *write_briefly(void *lock) {
+    return pthread_rwlock_wrlock(lock), usleep(200000), pthread_rwlock_unlock(lock), lock;
+}
+
 /* Whoever gets it may make it blocking. */
 static void send_away(int file) {
     int ends[2];
@@ -86,6 +90,10 @@ static void *wait_once(void *unused) {
     pthread_mutex_t held = PTHREAD_MUTEX_INITIALIZER;
     if (strstr(way, "mutex") && !pthread_create(&thread, 0, hold_briefly, &held))
         while (!pthread_mutex_trylock(&held)) pthread_mutex_unlock(&held), sched_yield();
+    pthread_rwlock_t written = PTHREAD_RWLOCK_INITIALIZER, being_read = PTHREAD_RWLOCK_INITIALIZER;
+    pthread_rwlock_rdlock(&being_read);
+    if (strstr(way, "er_lock") && !pthread_create(&thread, 0, write_briefly, &written))
+        while (!pthread_rwlock_tryrdlock(&written)) pthread_rwlock_unlock(&written), sched_yield();
 #define WAY(name, call)                                                                                                \
     if (!strcmp(way, name)) {                                                                                          \
         leave_secret(2000), leave_secret(60000), leave_secret(120000), secret_to_registers();                          \
@@ -116,6 +124,9 @@ static void *wait_once(void *unused) {
     WAY("futex", syscall(SYS_futex, &word, 0, 0, 0, 0, 0) < 0 && errno == EAGAIN)
     WAY("mutex", !pthread_mutex_lock(&held))
     WAY("timed_mutex", pthread_mutex_timedlock(&held, &soon) == ETIMEDOUT)
+    WAY("reader_lock", !pthread_rwlock_rdlock(&written))
+    WAY("writer_lock", !pthread_rwlock_wrlock(&written))
+    WAY("lock_being_read", pthread_rwlock_timedwrlock(&being_read, &soon) == ETIMEDOUT)
     WAY("file_lock", fcntl(-1, F_SETLKW, 0) < 0 && errno == EBADF)
     WAY("write", write(ends[1], "1", 1) == 1)
     WAY("send", send(ends[1], "1", 1, 0) == 1)

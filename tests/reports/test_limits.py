@@ -96,7 +96,6 @@ def raw(number):
     ("body", "texts"),
     [
         ("", []),
-        ("pthread_rwlock_wrlock();", ["read-write lock"]),
         ("pthread_exit(0);", ["first thread"]),
         ("__register_frame();", ["no unwind tables"]),
         ('__asm__("mov %rsp, (%rdi); mov (%rsi), %rsp");', ["fibre"]),

@@ -40,6 +40,12 @@ def piped(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -
         yield Worker(process.pid, time)
 
 
+def _warm_turn(worker: Worker, jobs: int) -> float:
+    """Some variants share their files' pages, and so would find their code in the processor's caches more often."""
+    worker.time(jobs)
+    return worker.time(jobs)
+
+
 def take_turns(
     variants: Mapping[str, Start], jobs: int, processes: int, check: Callable[[str, int], None]
 ) -> list[Round]:
@@ -54,7 +60,8 @@ def take_turns(
                 worker.time(WARM_UP_TURNS * jobs)
                 check(name, worker.pid)
             for _ in range(ROUNDS):
-                rounds.append({name: workers[name].time(jobs) for name in shuffler.sample([*workers], len(workers))})
+                order = shuffler.sample([*workers], len(workers))
+                rounds.append({name: _warm_turn(workers[name], jobs) for name in order})
     return rounds
 
 

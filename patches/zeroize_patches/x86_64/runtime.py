@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from zeroize_patches.specs import (
+    RUN_DESCRIPTORS,
     RUN_WIPES,
     Additions,
     Detour,
@@ -100,6 +101,8 @@ def imports(additions: Additions) -> list[str]:
         names.append(group.anchor)
     if additions.settings.may_rely_on_run:
         names.append(RUN_WIPES)
+    if any(each.only_if == "blocking" for each in additions.leavings):
+        names.append(RUN_DESCRIPTORS)
     names += additions.quick_imports
     if additions.known_callers:
         names += known_callers.IMPORTS

@@ -22,7 +22,6 @@ _BY_IMPORT = {
     "dlmopen": "`run` does not reach what `dlmopen` loads",
     **dict.fromkeys(("clone", "timer_create", "mq_notify", "aio_read", "aio_read64", "getaddrinfo_a"), _OTHER_THREADS),
 }
-_READ_WRITE_LOCKS = frozenset(("pthread_rwlock_rdlock", "pthread_rwlock_wrlock"))
 _BY_SYSTEM_CALL = {
     SystemCall.SIGACTION: "`run` does not wipe after a handler that a raw system call installs",
     SystemCall.FUTEX: "`run` does not wipe before a wait by a raw system call",
@@ -74,9 +73,6 @@ def _of_run(
             continue
         yield from ((text, file) for name, text in _BY_IMPORT.items() if name in file.imports)
         yield from ((text, file) for call, text in _BY_SYSTEM_CALL.items() if call in calls)
-        is_wiped_by_its_copy = not file.is_program and any(file.path == each.library.path for each in found.chosen)
-        if not is_wiped_by_its_copy and not _READ_WRITE_LOCKS.isdisjoint(file.imports):
-            yield "`run` does not wipe before a wait for a read-write lock", file
         if lacks_unwind_tables(file):
             yield "`run` does not wipe before a wait under code that has no unwind tables", file
         if switches_stacks(file):

@@ -7,7 +7,8 @@ from support.preloading import player_of
 from support.process_memory import waiting
 
 WAYS = """epoll_wait epoll_pwait poll ppoll select pselect accept read readv recv recvfrom sleep nanosleep sigwait
-    waitpid sem_wait barrier condition clockwait join futex fgets getc fscanf mutex timed_mutex file_lock write send"""
+    waitpid sem_wait barrier condition clockwait join futex fgets getc fscanf mutex timed_mutex file_lock write send
+    reader_lock writer_lock lock_being_read"""
 CHANGES = "ioctl", "alias", "dup2", "close", "fclose", "raw-close", "fcntl", "closefrom", "raw-ioctl", "by-a-child"
 CHANGES += "socket-by-a-child", "sent-away"
 FIRST_THREAD, OTHER_THREAD, FIBRE, UNKNOWN_STACK, INNER_FIBRE = range(5)
@@ -34,9 +35,8 @@ def test_so_does_its_checked_form(over, way):
     "build", [("musl",), ("jemalloc",), ("glibc", "-O0"), ("glibc", "-no-pie", "-fno-pie")], ids=str
 )
 def test_a_wait_wipes_in_any_build(over, build, place):
-    over(*build).is_wiped("waits", place, WAY="read")
-    over(*build).is_wiped("waits", place, WAY="getc")
-    over(*build).is_wiped("waits", place, WAY="mutex")
+    for way in ("read", "getc", "mutex", "reader_lock", "lock_being_read"):
+        over(*build).is_wiped("waits", place, WAY=way)
 
 
 @pytest.mark.parametrize("way", ["changed_read", "changed_write"])

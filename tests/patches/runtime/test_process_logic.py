@@ -12,7 +12,9 @@ from elftools.dwarf.callframe import FDE
 from elftools.elf.elffile import ELFFile
 from support.building import GCC, Toolchain, compile_library, sample_file, tool
 from zeroize_patches.runtime.build import SOURCES, binary_path
+from zeroize_patches.specs import RUN_DESCRIPTORS, RUN_WIPES
 from zeroize_patches.x86_64 import domains
+from zeroize_patches.x86_64.wiping import leaving
 from zeroize_rewrite._batch.heap_wipe import PROCESS_WIDE, wipe_module
 
 PAGE = 4096
@@ -156,9 +158,15 @@ def test_a_domain_has_the_layout_that_isolation_gives_it():
     }
 
 
+def test_a_copy_reads_the_table_of_descriptors_as_the_module_keeps_it():
+    offsets = (SOURCES / "process/offsets.h").read_text()
+    assert f"MOST_DESCRIPTORS (1 << {leaving.MOST_DESCRIPTORS.bit_length() - 1})" in offsets
+    assert f"NONBLOCKING_SOCKET {leaving.NONBLOCKING_SOCKET}\n" in offsets
+
+
 def test_the_module_exports_what_others_look_for_and_needs_no_version():
     symbols = tool("nm", "-D", binary_path("process"))
-    assert {PROCESS_WIDE, domains.WATCH, "zeroize_rewrite_wipes_signal_frames"} <= set(symbols.split())
+    assert {PROCESS_WIDE, domains.WATCH, RUN_WIPES, RUN_DESCRIPTORS} <= set(symbols.split())
     assert not re.search(r" [Uw] \w+@", symbols)
 
 

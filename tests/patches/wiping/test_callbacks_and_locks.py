@@ -3,9 +3,12 @@
 import pytest
 from support.building import need, tool
 from support.key_on_stack import assert_wiped, counter, library, outcome
-from zeroize_rewrite import rewrite
+from zeroize_patches.specs import RUN_DESCRIPTORS
+from zeroize_rewrite import Options, rewrite
 from zeroize_rewrite._cli import main
+from zeroize_rewrite._core.pipeline import prepare
 from zeroize_rewrite._core.plan import before_callbacks
+from zeroize_rewrite._progress import SILENT
 
 SOURCE = """#include <unistd.h>
 typedef int Callback(unsigned);
@@ -145,3 +148,40 @@ def test_a_thread_that_waits_for_a_lock_holds_no_key(tmp_path, compiler):
     before, after = (outcome(program, tmp_path / "lock", folder=tmp_path / each) for each in ("stock", "hard"))
     assert all(before[1::2]) and len(before) == 10
     assert after[::2] == before[::2] and not any(after[1::2])
+
+
+READING = """#include <unistd.h>
+static EXPAND(expand, 9000)
+long reads(const unsigned char *key, int file) { long sum = expand(key); return sum + read(file, 0, 0); }"""
+# It stands in for `run`, with a `read` that counts the key on the dead stack.
+READER = r"""
+#include <stdio.h>
+long reads(const unsigned char *, int);
+#ifdef TABLE
+unsigned char TABLE[2 << 18] = {[4] = 1, [5] = 2, [1 << 18] = 2};
+#endif
+static unsigned char key[32];
+static int pieces;
+long read(int file, void *to, unsigned long size) {
+    volatile unsigned char *top = __builtin_frame_address(0);
+    for (int depth = 200; depth < 9000; depth++) pieces += top[-depth] == key[0] && top[1 - depth] == key[1];
+    return file;
+}
+int main(void) {
+    int files[] = {3, 4, 5, 1 << 18, -1};
+    for (int at = 0; at < 32; at++) key[at] = 0x81 + 3 * at;
+    for (int at = 0; at < 5; at++, pieces = 0) printf("%ld ", reads(key, files[at])), printf("%d ", pieces);
+}"""
+
+
+@pytest.mark.parametrize("has_table", [False, True])
+def test_a_copy_spares_the_wipe_only_for_a_socket_that_run_knows_to_be_nonblocking(tmp_path, has_table):
+    stock, program = library(tmp_path / "stock", "reading", READING), tmp_path / "reader"
+    flags = "-O1", "-w", "-rdynamic", *[f"-DTABLE={RUN_DESCRIPTORS}"] * has_table
+    tool("gcc", *flags, "-xc", "-", f"-L{stock.parent}", "-lreading", "-o", program, input=READER)
+    (copy,) = prepare([stock], None, Options(), True, SILENT, is_for_run=True)
+    (tmp_path / "hard").mkdir()
+    (tmp_path / "hard" / stock.name).write_bytes(copy.hardened.data)
+    before, after = (outcome(program, folder=tmp_path / each) for each in ("stock", "hard"))
+    assert all(before[1::2]) and after[::2] == before[::2]
+    assert [bool(pieces) for pieces in after[1::2]] == [False, False, has_table, False, False]

@@ -11,6 +11,8 @@ enum kind { UNKNOWN, BLOCKING, NONBLOCKING };
 _Static_assert(NONBLOCKING == NONBLOCKING_SOCKET, "");
 
 HIDDEN uint8_t descriptors[MOST_DESCRIPTORS]; // the kind of each
+// `app`'s copies read it too, to spare their own wipe before a call that cannot wait.
+EXPORTED extern __typeof__(descriptors) zeroize_rewrite_descriptors __attribute__((alias("descriptors")));
 static uint32_t known_below;
 
 static enum kind kind_of(uint32_t descriptor) {

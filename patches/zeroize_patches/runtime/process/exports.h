@@ -59,8 +59,11 @@
     X(write, 3, before_wait) X(writev, 3, before_wait) X(send, 4, before_transfer) X(sendto, 6, before_transfer) \
     X(sendfile, 4, before_wait) X(sendfile64, 4, before_wait)
 
-// X(name, how many arguments it has). These run none for a mutex that is free.
-#define LOCKS(X) X(pthread_mutex_lock, 1) X(mtx_lock, 1)
+// X(name, how many arguments it has, its kind). These run none for a lock that is free.
+#define LOCKS(X) \
+    X(pthread_mutex_lock, 1, mutex) X(mtx_lock, 1, mutex) \
+    X(pthread_rwlock_rdlock, 1, to_read) X(pthread_rwlock_timedrdlock, 2, to_read) \
+    X(pthread_rwlock_wrlock, 1, to_write) X(pthread_rwlock_timedwrlock, 2, to_write)
 
 // X(name, how many arguments it has, where its stream is). These wait only when the stream's buffer is empty.
 #define STREAM_READS(X) \

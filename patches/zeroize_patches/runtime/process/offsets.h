@@ -4,7 +4,8 @@
 // struct routes
 #define ROUTES_CACHE_KEY 32
 #define ROUTES_FAST_FREE 48
-#define ROUTES_NEXT 56
+#define ROUTES_FREE_RWLOCK 56
+#define ROUTES_NEXT 64
 
 // struct thread
 #define THREAD_PLACE_RSP 0

@@ -7,6 +7,7 @@
 
 _Static_assert(offsetof(struct routes, allocator.cache_key) == ROUTES_CACHE_KEY &&
                    offsetof(struct routes, fast_free) == ROUTES_FAST_FREE &&
+                   offsetof(struct routes, free_rwlock) == ROUTES_FREE_RWLOCK &&
                    offsetof(struct routes, next) == ROUTES_NEXT && sizeof(struct routes) == PAGE,
                "");
 
@@ -119,6 +120,7 @@ void find_routes(void) {
     note_unwind_tables();
     change_symbols(&routes.own_file, withdraw_exports);
     choose_allocator();
+    routes.free_rwlock = is_glibc(); // glibc's low bit only tells who had it last
     __atomic_store_n(&routes.is_ready, true, __ATOMIC_RELEASE);
 }
 

@@ -16,6 +16,7 @@ enum route { EXPORTS(AS_ROUTE) LOOKED_UP(AS_ROUTE) ROUTE_COUNT };
 struct __attribute__((aligned(PAGE))) routes {
     struct allocator allocator; // all NULL unless one file has all four functions
     void (*fast_free)(void *);  // glibc's free, once its blocks are known to be the only ones
+    size_t free_rwlock;         // the highest first word of a read-write lock that nobody holds
     void *next[ROUTE_COUNT];
     uintptr_t file[ROUTE_COUNT]; // the base of the file that has each
     // For a module that is bound to glibc's allocator while the program uses another.

@@ -5,6 +5,7 @@
 
 #define READ_POSITION 8 // in a FILE, of glibc and of musl
 #define READ_END 16
+#define HAS_WRITER 0x40000002 // in the first word of a read-write lock: a bit of musl's, and one of glibc's
 
     .text
     .set route, 0
@@ -60,13 +61,25 @@
     .size \name, . - \name
 .endm
 
-// The first 8 bytes of a free mutex are zero, in glibc and in musl, unless it is of an unusual kind.
-.macro locks name, count
+.macro locks name, count, kind
     export \name
-    cmp qword ptr [rdi], 0
+    .ifc \kind, mutex
+    cmp qword ptr [rdi], 0      // as in a free one of glibc or musl, unless it is of an unusual kind
     jne 2f
     go_to_real
 2:  go_to_hook \count, before_lock
+    .else
+    .ifc \kind, to_read
+    test dword ptr [rdi], HAS_WRITER
+    jne 2f
+    .else
+    mov eax, [rdi]
+    cmp eax, [rip + routes + ROUTES_FREE_RWLOCK]
+    ja 2f
+    .endif
+    go_to_real
+2:  go_to_hook \count, before_wait
+    .endif
     .size \name, . - \name
 .endm
 
@@ -102,7 +115,7 @@
 #define AS_HOOKED(name, count, hook) hooked name, count, hook;
 #define AS_VERSIONED(name, count, hook) hooked versioned_##name, count, hook;
 #define AS_TRANSFER(name, count, hook) transfers name, count, hook;
-#define AS_LOCK(name, count) locks name, count;
+#define AS_LOCK(name, count, kind) locks name, count, kind;
 #define AS_STREAM_READ(name, count, stream) stream_read name, count, stream;
 #define AS_SAVE(name, count) saves_place name, count;
     .cfi_startproc

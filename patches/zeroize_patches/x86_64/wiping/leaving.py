@@ -3,7 +3,7 @@
 No hint is believed here. runtime/leaving walks the running call's own frames, and each of those tells its floor.
 """
 
-from zeroize_patches.specs import Additions, Leaving, Settings, WaitTest
+from zeroize_patches.specs import RUN_DESCRIPTORS, Additions, Leaving, Settings, WaitTest
 from zeroize_patches.x86_64.abi import ARGUMENTS, PAGE
 from zeroize_patches.x86_64.memory import HAS_COROUTINES_AT
 from zeroize_patches.x86_64.processor import AVX
@@ -20,6 +20,7 @@ OWN_STACK = 744
 _PLAIN = "stack_of_call"
 _KEPT = (*ARGUMENTS, "rax", "r10", "r11")
 _BELOW_SAVED = 4  # words that `erase` and its caller push
+MOST_DESCRIPTORS, NONBLOCKING_SOCKET = 1 << 18, 2  # as in runtime/process/offsets.h
 # Each jumps to `{waits}` if the call may wait. They read the FILE and the locks of glibc and of musl.
 _IF_IT_WAITS: dict[WaitTest, str] = {
     "empty": "mov rax, qword ptr [rdi + 8]\ncmp rax, qword ptr [rdi + 16]\njae @{waits}",  # the next byte, and the end
@@ -29,6 +30,16 @@ _IF_IT_WAITS: dict[WaitTest, str] = {
     "writer": "test dword ptr [rdi], 0x40000002\njne @{waits}",  # a bit of musl's, and one of glibc's
     "holder": "cmp dword ptr [rdi], 1\nja @{waits}",  # the low bit only tells who had it last
     "musl holder": "cmp dword ptr [rdi], 0\njne @{waits}",
+    "blocking": f"""
+        mov eax, edi
+        cmp eax, {MOST_DESCRIPTORS}
+        jae @{{waits}}
+        cmp qword ptr [rip + @slot.{RUN_DESCRIPTORS}], 0
+        je @{{waits}}
+        add rax, qword ptr [rip + @slot.{RUN_DESCRIPTORS}]
+        cmp byte ptr [rax], {NONBLOCKING_SOCKET}
+        jne @{{waits}}
+    """,
 }
 
 

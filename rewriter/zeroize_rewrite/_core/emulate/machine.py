@@ -13,7 +13,7 @@ from zeroize_analysis.elf.structures import OBJECT, Symbol, align_up
 from zeroize_analysis.errors import CorruptError
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import R8, R9, R11, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP
-from zeroize_patches.specs import RUN_WIPES
+from zeroize_patches.specs import RUN_DESCRIPTORS, RUN_WIPES
 from zeroize_patches.x86_64.abi import PAGE
 
 from . import loader
@@ -177,7 +177,8 @@ class Machine:
         return first_stop
 
     def _imported(self, symbol: Symbol) -> int:
-        if symbol.name in ("__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregisterTMCloneTable", RUN_WIPES):
+        lacking = "__gmon_start__", "_ITM_registerTMCloneTable", "_ITM_deregisterTMCloneTable"
+        if symbol.name in (*lacking, RUN_WIPES, RUN_DESCRIPTORS):
             return 0  # weak symbols that an ordinary process lacks
         return self._import_addresses[symbol.name] + (_UNMAPPED if symbol.type == OBJECT else 0)
 

@@ -19,7 +19,7 @@ from zeroize_rewrite._system.linking import read_linking
 from .analysed import AnalysedLibrary
 from .depths import Depths
 from .layouts import Layouts
-from .leaving_imports import LEAVING, LONGJMPS, SELDOM_WAITS, UNDER_MUSL, WAIT_TESTS, WAITS
+from .leaving_imports import LEAVING, LONGJMPS, SELDOM_WAITS, TESTS_UNDER_RUN, UNDER_MUSL, WAIT_TESTS, WAITS
 
 # After a call to one of these, other code may resume a frame, or read it as a longjmp passes.
 _SAVES_PLACE = re.compile(r"setjmp|(get|swap)context|vfork|_pthread_cleanup_push")
@@ -70,7 +70,7 @@ def _before_import(library: AnalysedLibrary, call: CallSite, is_for_musl: bool) 
         return None
     # Above an isolated call lies another stack, and above a program's boundary code that was not analysed.
     knows_frames = not (library.options.isolate or library.options.isolate_heap or library.part)
-    test = WAIT_TESTS.get(name)
+    test = (TESTS_UNDER_RUN if library.is_for_run else WAIT_TESTS).get(name)
     test = UNDER_MUSL.get(test, test) if is_for_musl else test
     is_longjmp = name in LONGJMPS
     return Leaving(LEAVING[name], is_longjmp, is_longjmp and knows_frames, test, False, call.route == "pointer")

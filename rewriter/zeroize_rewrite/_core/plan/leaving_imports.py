@@ -44,6 +44,10 @@ _TESTED: dict[tuple[WaitTest, int], str] = {
     ("holder", 3): "pthread_rwlock_clockwrlock",
 }
 WAIT_TESTS = {name: test for (test, _), names in _TESTED.items() for name in names.split()}
+# None of these waits on a socket that `run` knows to be nonblocking.
+_ON_SOCKETS = """accept accept4 connect read readv __read_chk recv recvfrom recvmsg recvmmsg __recv_chk __recvfrom_chk
+    write writev send sendto sendmsg sendmmsg"""
+TESTS_UNDER_RUN: dict[str, WaitTest] = WAIT_TESTS | dict.fromkeys(_ON_SOCKETS.split(), "blocking")
 UNDER_MUSL: dict[WaitTest | None, WaitTest] = {"mutex": "musl mutex", "holder": "musl holder"}
 # A function that calls one of the others is likely to be there in order to wait.
 SELDOM_WAITS = frozenset(("write", "writev", "send", "sendto", "sendmsg", "sendmmsg", "syscall"))

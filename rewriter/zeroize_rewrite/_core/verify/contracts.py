@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from zeroize_analysis.elf.image import Image
 from zeroize_analysis.x86_64.decode import R8, R9, R10, R11, RAX, RCX, RDX, RSI
-from zeroize_patches.specs import RUN_WIPES
 
 GRANULES = 1 << 16
 FLOOR, STAMP = 8, 16  # below a tracked frame's address
@@ -39,7 +38,6 @@ CONTRACTS = {
 }
 
 
-def promise_slots(image: Image) -> set[int]:
-    """Where a copy looks for `run`'s promise to wipe the frames of signals."""
-    promises = {number for number, symbol in enumerate(image.symbols) if symbol.name == RUN_WIPES}
-    return {at for at, each in image.relocations.items() if each.symbol in promises} if promises else set()
+def import_slots(image: Image, *names: str) -> set[int]:
+    symbols = {number for number, symbol in enumerate(image.symbols) if symbol.name in names}
+    return {at for at, each in image.relocations.items() if each.symbol in symbols} if symbols else set()

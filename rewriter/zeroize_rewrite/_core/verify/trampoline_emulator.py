@@ -11,7 +11,7 @@ from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.unwind import UnwindTables
 from zeroize_analysis.facts import Instruction
 from zeroize_analysis.x86_64.decode import RSP, Decoder, Operation, operation
-from zeroize_patches.specs import Settings
+from zeroize_patches.specs import RUN_DESCRIPTORS, RUN_WIPES, Settings
 from zeroize_patches.x86_64 import domains
 from zeroize_patches.x86_64.abi import PAGE, RED_ZONE
 from zeroize_patches.x86_64.memory import HINT_BITS, IS_FULL_AT, TABLES_END
@@ -24,7 +24,7 @@ from zeroize_rewrite._core.emulate.system import THREAD
 
 from . import vector_model
 from .breach import BreachError
-from .contracts import promise_slots
+from .contracts import import_slots
 from .vector_model import Stores, VectorState
 
 BASE = 0x7F00_0000_0000
@@ -96,7 +96,7 @@ class TrampolineEmulator(Cpu):
         for load in image.loads:
             content = image.read(load.address, load.file_size)
             self.memory.write(BASE + load.address, content if load.address >= start else TRAP * len(content))
-        for slot in promise_slots(image):  # as without `run`
+        for slot in import_slots(image, RUN_WIPES, RUN_DESCRIPTORS):  # as without `run`
             self.memory.set_word(BASE + slot, 0)
         for address in _modelled_places(code):
             self.memory.write(BASE + address, TRAP)

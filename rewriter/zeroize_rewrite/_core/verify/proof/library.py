@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from zeroize_analysis.elf.image import Image
 from zeroize_patches.specs import (
+    RUN_WIPES,
     CallerStackCall,
     Door,
     Exit,
@@ -27,7 +28,7 @@ from zeroize_patches.specs import (
 
 from zeroize_rewrite._core.manifest import Manifest
 from zeroize_rewrite._core.verify.breach import BreachError, blaming
-from zeroize_rewrite._core.verify.contracts import promise_slots
+from zeroize_rewrite._core.verify.contracts import import_slots
 from zeroize_rewrite._progress import SILENT, Progress
 from zeroize_rewrite._reports.model import Proof
 
@@ -68,7 +69,7 @@ class _Prover:
     def __init__(self, hardened: Image, manifest: Manifest, length: Length) -> None:
         code = AddedCode(hardened, manifest.code, manifest)
         self._manifest, self._length, self._reader = manifest, length, ShapeReader(code, manifest)
-        self._explorer = Explorer(code, Semantics(hardened, manifest.data, promise_slots(hardened)))
+        self._explorer = Explorer(code, Semantics(hardened, manifest.data, import_slots(hardened, RUN_WIPES)))
         self._world = World(self._explorer, manifest.settings)
         self._theorems = Theorems(self._world)
         self._frameless: list[tuple[Instance, Trampoline]] = []
