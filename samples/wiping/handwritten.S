@@ -72,6 +72,19 @@ function probed_frame
     ret
 end probed_frame
 
+/* As SHA-2 does in assembly. */
+function stepping_frame
+    push rbp
+    mov rbp, rsp
+    mov eax, edi
+1:  lea rsp, [rsp - 64]
+    leak 0
+    dec edi
+    jnz 1b
+    leave
+    ret
+end stepping_frame
+
 function falls_through
     add rdi, 100
 end falls_through

@@ -6,6 +6,7 @@ long rsp_in_register(long a);
 long rsp_on_stack(long a);
 long red_zone(long a);
 long probed_frame(long a);
+long stepping_frame(long steps);
 long falls_through(long a);
 long fallen_into(long a);
 long reads_text(long index);

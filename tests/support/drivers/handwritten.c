@@ -10,6 +10,7 @@ SCENARIO(frames) {
     SHOW("%ld", MEASURE(rsp_on_stack, R_WORD)(1));
     SHOW("%ld", MEASURE(red_zone, R_WORD)(1));
     SHOW("%ld", MEASURE(probed_frame, R_WORD)(1));
+    SHOW("%ld", MEASURE(stepping_frame, R_WORD)(200));
     SHOW("%ld", MEASURE(falls_through, R_WORD)(1));
     SHOW("%ld", MEASURE(fallen_into, R_WORD)(1));
 }

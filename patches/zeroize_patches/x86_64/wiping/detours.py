@@ -21,12 +21,13 @@ from zeroize_patches.x86_64.relocation import relocated
 
 from . import before_callbacks, callers, inner_frames
 from .frames import FRAME
-from .marks import sweeping, with_size
+from .marks import look_at_floor, sweeping, with_size
 from .registers import finish_label, trim_integers
 from .stubs import before_branch
 from .trampolines import frameless_length
 
 _AT_ENTRY = FrameLayout("rsp", 8, ())
+_LOWERING = re.compile(r"sub rsp, (0x[0-9a-f]+|\d+)|lea rsp, \[rsp - (0x[0-9a-f]+|\d+)\]")
 
 
 def detour_label(detour: Detour) -> str:
@@ -52,7 +53,7 @@ def detour(spec: Detour, settings: Settings, has_bare_targets: bool, first: Mapp
             lines.append(_after_call(name, step, step.after_call))
         match step.action:
             case RspWrite() as write:
-                lines.append(_rsp_write(name, step, write))
+                lines += _unless_covered(name, step, write, settings), _rsp_write(name, step, write)
             case Exit() as exit:
                 lines.append(_return(name, exit, settings))
             case PointerJump() as jump:
@@ -225,6 +226,29 @@ def _from_below(operand: str, distance: int) -> str:
 
 def _spare_register(operands: str) -> str:
     return next(name for name in ("rcx", "rdx", "rsi") if name[1:] not in operands)
+
+
+def _unless_covered(name: str, step: DetourStep, action: RspWrite, settings: Settings) -> str:
+    """A loop may lower rsp a little in each round, as hand-written SHA-2 does. It then need not call `move_rsp`."""
+    found = _LOWERING.fullmatch(f"{step.mnemonic} {step.operands}")
+    if not found or action.keeps_flags or int(found[1] or found[2], 0) > RED_ZONE:
+        return ""
+    return f"""
+        lea rsp, [rsp - {RED_ZONE}]
+        {_pushed(step, RED_ZONE)}
+        push r10
+        {_pushed(step, RED_ZONE + 8)}
+        push r11
+        {_pushed(step, RED_ZONE + 16)}
+        {look_at_floor(action.reserve, settings)}
+        pop r11
+        {_pushed(step, RED_ZONE + 8)}
+        pop r10
+        {_pushed(step, RED_ZONE)}
+        lea rsp, [rsp + {RED_ZONE}]
+        {_pushed(step, 0)}
+        jae @{name}.copy
+    """
 
 
 def _rsp_write(name: str, step: DetourStep, action: RspWrite) -> str:
