@@ -155,6 +155,7 @@ class Trampoline:
     serves_as_inner_frame: bool = False  # a call from inside may be treated like any other if no hint is believed
     is_branch_target: bool = True  # the function starts with `endbr64`
     is_offered: bool = False  # another member of the group that has reserved enough may call the function itself
+    has_sparse_tripwire: bool = False
 
     @property
     def is_frameless(self) -> bool:

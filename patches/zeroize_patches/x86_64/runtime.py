@@ -250,9 +250,10 @@ def _shared(additions: Additions) -> Iterator[str]:
     yield from (inner_frames.leaving(settings), inner_frames.hand_over(settings, additions.bare_targets))
     yield callers.is_in_frameless(additions.frameless_calls)
     yield from (marks.sweep(settings), marks.move_rsp(settings), marks.mark(settings), callers.routines(settings))
-    yield frames.claim(settings) + tripwire.arm(settings)
+    has_sparse = any(entry.has_sparse_tripwire for entry in entries)
+    yield frames.claim(settings) + tripwire.arm(settings) + (tripwire.arm_sparse() if has_sparse else "")
     tracked = {registers.finish_label(entry.clearing) for entry in entries if entry.strategy.has_tracked_frame}
     finishes = {registers.finish_label(clearing): clearing for clearing in clearings}
     for name in sorted(finishes):
         yield registers.finish(finishes[name], settings, name in tracked, additions.known_callers is not None)
-    yield wipe.wipes(settings, {trampolines.wipe_length(entry) for entry in entries})
+    yield wipe.wipes(settings, {trampolines.wipe_length(entry) for entry in entries}, has_sparse)

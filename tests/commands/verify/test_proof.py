@@ -200,6 +200,13 @@ def test_broken_code_is_rejected(workshop, fixed, unchecked, monkeypatch, name):
         prove(path)
 
 
+@pytest.mark.parametrize("offsets", [(8, 840, 1664, 2480), (8, 832, 1656, 2304)], ids=["gap", "too high"])
+def test_a_sparse_tripwire_that_a_signal_can_miss_is_rejected(fixed, unchecked, monkeypatch, offsets):
+    monkeypatch.setattr(tripwire, "SPARSE_OFFSETS", offsets)
+    with pytest.raises(VerificationError, match="after a signal"):
+        prove(unchecked(fixed))
+
+
 def test_a_wipe_that_is_shorter_than_the_manifest_says_is_rejected(fixed, unchecked, monkeypatch):
     """The proof is told the same wrong length, as it would be if the emitter's own formula were wrong."""
     monkeypatch.setattr(trampolines, "wipe_length", lambda entry: 256)

@@ -70,7 +70,7 @@ def clear_apx() -> str:
 
 def finish(clearing: Clearing, settings: Settings, is_tracked: bool, knows_callers: bool = False) -> str:
     """Clears the registers and goes on to the wipe. It is entered by a jump, in a frame on rbp,
-    with the bytes to wipe below that frame in rcx.
+    with the bytes to wipe below that frame in rcx. That number is negated if the tripwire is sparse.
 
     With `is_tracked`, a tracked frame can enter at `leave_label`, which finds that length.
     """

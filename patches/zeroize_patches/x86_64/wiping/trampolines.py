@@ -85,6 +85,8 @@ def wiping(name: str, entry: Trampoline, settings: Settings) -> str:
     size, finish = frame_size(entry), finish_label(entry.clearing)
     if entry.strategy is WrapStrategy.FIXED_FRAME:
         begin, end = "call @arm", f"mov ecx, {length}\njmp @{finish}"
+        if entry.has_sparse_tripwire:
+            begin, end = "call @arm_sparse", f"mov rcx, {-length}\njmp @{finish}"
         pad = f".landing {name}.back\n{settings.branch_target}\nmov ecx, {length}\njmp @unwind"
     else:
         begin, end, pad = "call @claim", f"jmp @{leave_label(entry.clearing)}", f".landing {name}.back, shared"

@@ -4,18 +4,24 @@ The kernel leaves holes in a signal frame (1,600 bytes on AMD processors without
 416 bytes that hold the x87 and SSE registers. The words lie closer together than that, down to where those bytes
 fall for a signal at the deepest point. A signal that they miss put those bytes inside the wiped area; only a call
 deeper than the register area leaves room for that, and such a call always wipes OVERHANG more.
+
+With AVX the kernel also writes bytes 464 to 831, so a *sparse* tripwire of half as many words will do. If one of those
+lies in the hole between, the next lies among the general registers, 416 to 216 bytes below the area. It is less likely
+to notice code that goes past its allowance, so only a call that has no such code gets one.
 """
+
+from collections.abc import Sequence
 
 from zeroize_patches.specs import RUN_WIPES, Settings
 from zeroize_patches.x86_64.abi import PAGE
-from zeroize_patches.x86_64.processor import SIGNAL_CONTEXT
+from zeroize_patches.x86_64.processor import AVX, SIGNAL_CONTEXT
 from zeroize_patches.x86_64.system import saving
 
 SPACING = 384
-WORDS = 8
-SPAN = SPACING * WORDS
+SPAN = SPACING * 8
 PAINT = -0x5A17C0DF
-OFFSETS = tuple(8 + SPACING * word for word in range(WORDS))  # below the floor, from high to low
+# Below the floor, from high to low.
+OFFSETS, SPARSE_OFFSETS = tuple(range(8, SPAN, SPACING)), tuple(range(8, SPAN, 824))
 
 
 def overhang(settings: Settings) -> int:
@@ -36,9 +42,30 @@ def unless_run_wipes(spare: str, then: str) -> str:
     """
 
 
+def _stores(offsets: Sequence[int], value: int | str) -> str:
+    return "\n".join(f"mov qword ptr [r11 - {offset}], {value}" for offset in offsets)
+
+
+def arm_sparse() -> str:
+    return f"""
+    .routine arm_sparse
+        .clobbers nothing
+        cmp dword ptr [rip + @level], {AVX}
+        jb @arm_sparse.other
+        cmp byte ptr [rip + @tripwire_enabled], 1
+        jne @arm.done
+        {_stores(SPARSE_OFFSETS, PAINT)}
+        ret
+    arm_sparse.other:
+        cmp dword ptr [rip + @level], 0
+        jne @arm
+        call @detect
+        jmp @arm_sparse
+    """
+
+
 def arm(settings: Settings) -> str:
     """`arm` writes the tripwire below the floor in r11."""
-    stores = "\n".join(f"mov qword ptr [r11 - {offset}], {PAINT}" for offset in OFFSETS)
     push, pop = saving("rax")
     under_run = f"{push}\n{unless_run_wipes('rax', 'arm.needed')}\n{pop}\nret\n.cfa rsp, 16\narm.needed:\n{pop}"
     return f"""
@@ -47,7 +74,7 @@ def arm(settings: Settings) -> str:
         cmp byte ptr [rip + @tripwire_enabled], 1
         jne @arm.disabled
         {under_run if settings.may_rely_on_run else ""}
-        {stores if settings.uses_tripwire else ""}
+        {_stores(OFFSETS, PAINT) if settings.uses_tripwire else ""}
     arm.done:
         ret
     arm.disabled:
@@ -79,12 +106,12 @@ def arm(settings: Settings) -> str:
     """
 
 
-def check() -> str:
+def check(offsets: Sequence[int] = OFFSETS) -> str:
     """Sets ZF if every word below the floor in r11 is as `arm` wrote it."""
-    adds = "\n".join(f"add r10, qword ptr [r11 - {offset}]" for offset in OFFSETS)
-    return f"mov r10, {-PAINT * WORDS}\n{adds}"
+    adds = "\n".join(f"add r10, qword ptr [r11 - {offset}]" for offset in offsets)
+    return f"mov r10, {-PAINT * len(offsets)}\n{adds}"
 
 
-def erase() -> str:
+def erase(offsets: Sequence[int]) -> str:
     """Zeroes the tripwire. It must follow a check that passed, which leaves r10 zero."""
-    return "\n".join(f"mov qword ptr [r11 - {offset}], r10" for offset in OFFSETS)
+    return _stores(offsets, "r10")

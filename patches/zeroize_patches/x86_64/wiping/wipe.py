@@ -3,7 +3,7 @@
 A short wipe jumps into the ladder, which is an unrolled run of stores with a rung for each length. A long one loops.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from zeroize_patches.specs import Settings
 from zeroize_patches.x86_64.abi import RED_ZONE
@@ -49,8 +49,8 @@ def _store(step: int, has_avx: bool, place: str, aligned: bool = True) -> str:
     )
 
 
-def wipes(settings: Settings, lengths: Collection[int]) -> str:
-    """`lengths` are those of the entry points that have a fixed one."""
+def wipes(settings: Settings, lengths: Collection[int], has_sparse: bool = False) -> str:
+    """`lengths` are those of the entry points that have a fixed one. `has_sparse` is for their tripwires."""
     limit = {"auto": 0 if settings.speculative else AUTO_LADDER, "unrolled": LONGEST_LADDER}.get(settings.strategy, 0)
     if settings.speculative and settings.most_below is not None:
         limit = 0
@@ -67,7 +67,7 @@ def wipes(settings: Settings, lengths: Collection[int]) -> str:
         forms.append((64, True))
     # Few processors lack AVX, so unless it is asked for they get no ladder, which would be the longest.
     code = "".join(
-        _wipe(step, has_avx, settings, rungs if has_avx or settings.strategy != "auto" else [])
+        _wipe(step, has_avx, settings, rungs if has_avx or settings.strategy != "auto" else [], has_sparse)
         for step, has_avx in forms
     )
     if settings.step < 64:
@@ -86,7 +86,7 @@ def _overhang(settings: Settings) -> int:
     return -(-tripwire.overhang(settings) // GRAIN) * GRAIN
 
 
-def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str:
+def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int], has_sparse: bool) -> str:
     name = wipe_label(step, has_avx)
     leave = f"""
         xor r8d, r8d
@@ -107,6 +107,10 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
     narrow = min(step, 16)
     unaligned_top = "\n".join(_store(narrow, has_avx, f"rbp - {n}", False) for n in range(narrow, step + 1, narrow))
     check, check_paths = signal_check(name, settings)
+    if has_sparse:
+        sparse = _check_tripwire(name, tripwire.SPARSE_OFFSETS if has_avx else tripwire.OFFSETS)
+        check = f"test rcx, rcx\njs @{name}.sparse\n{check}"
+        check_paths += f"\n{name}.sparse:\nneg rcx\n{_if_enabled(name)}\n{sparse}\njmp @{name}.sized"
     round_size = step * _stores_a_round(settings.most_below is not None)
     loop_stores = "\n".join(
         _store(step, has_avx, f"rcx + {_BIAS + round_size - n}") for n in range(step, round_size + 1, step)
@@ -141,6 +145,27 @@ def _wipe(step: int, has_avx: bool, settings: Settings, rungs: list[int]) -> str
     """
 
 
+def _if_enabled(name: str) -> str:
+    return f"""
+        mov r11, rbp
+        sub r11, rcx
+        xor r10d, r10d
+        cmp byte ptr [rip + @tripwire_enabled], 1
+        jne @{name}.signalled
+    """
+
+
+def _check_tripwire(name: str, offsets: Sequence[int]) -> str:
+    return f"""
+        {tripwire.check(offsets)}
+        jne @{name}.signalled
+        {tripwire.erase(offsets)}
+        lea r8, [rcx - {RED_ZONE - 16}]
+        cmp r8d, dword ptr [rip + @shallow]
+        jg @{name}.deep
+    """
+
+
 def signal_check(name: str, settings: Settings) -> tuple[str, str]:
     """Adds to the length in rcx what a signal may have left, and goes on at `name.sized`.
 
@@ -149,21 +174,10 @@ def signal_check(name: str, settings: Settings) -> tuple[str, str]:
     margin = "mov r11, rbp\nsub r11, rcx\ncall @below_signals\nmov rcx, rbp\nsub rcx, r11"
     if not settings.uses_tripwire:
         return scratch("rcx, r11", margin) if settings.signals == "always" else "", ""
-    by_tripwire = f"""
-        {tripwire.check()}
-        jne @{name}.signalled
-        {tripwire.erase()}
-        lea r8, [rcx - {RED_ZONE - 16}]
-        cmp r8d, dword ptr [rip + @shallow]
-        jg @{name}.deep
-    """
+    by_tripwire = _check_tripwire(name, tripwire.OFFSETS)
     usual = f"""
         .scratch rcx, r8, r10, r11
-        mov r11, rbp
-        sub r11, rcx
-        xor r10d, r10d
-        cmp byte ptr [rip + @tripwire_enabled], 1
-        jne @{name}.signalled
+        {_if_enabled(name)}
         {tripwire.unless_run_wipes("r10", f"{name}.wired") if settings.may_rely_on_run else by_tripwire}
         .end_scratch
     """

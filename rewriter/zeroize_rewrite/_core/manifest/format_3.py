@@ -90,6 +90,7 @@ class TrampolineRecord:
     serves_as_inner_frame: bool = False
     is_branch_target: bool = True
     is_offered: bool = False
+    has_sparse_tripwire: bool = False
 
     @classmethod
     def of(cls, spec: Trampoline) -> Self:

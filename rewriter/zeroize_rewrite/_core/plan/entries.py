@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from zeroize_analysis.elf.structures import IFUNC
 from zeroize_analysis.facts import Problem
+from zeroize_analysis.libc import UNKNOWN_ALLOWANCE
 from zeroize_analysis.program.bounds import Bounded
 from zeroize_analysis.program.reach import Reach
 from zeroize_patches.specs import InsideCall, Trampoline, WrapStrategy
@@ -19,6 +20,7 @@ from .isolation import plan_isolated
 from .linking import calls_group, is_offered, looping_through_slots
 from .loading import starts_with_endbr
 from .part import Part
+from .reserves import Reserve
 from .results import ResultPlanner, fit_to_callers
 from .strategy import Passing, inside_call, trampoline_strategy
 
@@ -142,6 +144,14 @@ def _without_trampoline(library: AnalysedLibrary, passing: Passing, reach: Reach
     return None
 
 
+def _sparse_tripwire_will_do(library: AnalysedLibrary, address: int, reserve: Reserve) -> bool:
+    """A wipe before a wait looks for the whole tripwire, which also notices code that passes its allowance."""
+    budget = library.budget
+    has_tripwire = budget.signals == "detect" and "stack" in library.options.clear and not library.is_for_run
+    may_be_passed = reserve.size >= UNKNOWN_ALLOWANCE or library.allowances.rarely_passed & reserve.allowances
+    return has_tripwire and not (may_be_passed or library.part) and address not in library.leaving
+
+
 def _decide(
     library: AnalysedLibrary,
     depths: Depths,
@@ -174,6 +184,7 @@ def _decide(
     from_inside = inside_call(library, address, strategy, passing, depths.reserves, is_looping, has_open)
     # Only an export's results are known to be the same for every caller.
     is_plain_export = address in library.exports and not (copied or isolated or library.part or passing.needs_r10)
+    is_plain_frame = strategy is WrapStrategy.FIXED_FRAME and not (unwinds or isolated)
     spec = Trampoline(
         real=address,
         reserve=reserve.size,
@@ -189,6 +200,7 @@ def _decide(
         is_branch_target=starts_with_endbr(library.image, address),
         serves_as_inner_frame=is_plain_export and from_inside is InsideCall.MARK and strategy.has_tracked_frame,
         is_offered=strategy is not WrapStrategy.PATCH_EXITS and is_offered(library, address),
+        has_sparse_tripwire=is_plain_frame and _sparse_tripwire_will_do(library, address, reserve),
     )
     grade: Grade = "assumed" if reserve.allowances else "tracked" if reserve.is_tracked else "bounded"
     return EntryPoint(

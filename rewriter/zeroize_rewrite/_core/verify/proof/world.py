@@ -44,6 +44,8 @@ FRAME_SIZE = 48  # of a tracked frame
 FURTHEST_FLOOR = 1 << 30  # below its frame
 # The kernel aligns the register area to 64 bytes, always writes its first 416, and puts rt_sigframe below it.
 _AREA_ALIGNMENT, _ALWAYS_WRITTEN, _SIGFRAME = 64, 416, 456
+# With AVX it also writes these, from the start of that area: the general registers, and all up to the end of ymm15.
+_WRITTEN_WITH_AVX = (-416, -216), (464, 832)
 _LOWEST_STACK = 1 << 16  # Linux maps nothing below this
 # How far a call may start below a trail that it follows, and a search for signal frames may look beyond the last.
 _BELOW_OTHER_FLOOR, _BEYOND_SIGNALS = 64, 1024
@@ -203,12 +205,13 @@ class World:
         area = red_zone - register_area(state) - unknown("alignment of the register area", 0, _AREA_ALIGNMENT)
         state.assume(at_least(state.general[RSP] - RED_ZONE, red_zone))
         state.stack += (Write(area - _SIGFRAME - self.settings.handler_allowance, floor, None, is_given=True),)
-        changes, hits = ZERO, []
+        changes, hits = ZERO, list[Statement]()
+        written = (0, _ALWAYS_WRITTEN), *(_WRITTEN_WITH_AVX if state.processor.vector_bytes >= 32 else ())
         for number, wire in enumerate(wires):
             change = unknown(("change to the tripwire", number))
             state.stack += (wire._replace(value=(wire.value or ZERO) + change),)
             changes += change
-            hits.append(every(at_least(wire.low, area), at_least(area + _ALWAYS_WRITTEN, wire.high)))
+            hits += (every(at_least(wire.low, area + low), at_least(area + high, wire.high)) for low, high in written)
         state.assume(either(negation(either(*hits)), at_least(remainder(changes, WORD), 1)))
         return state
 
