@@ -62,3 +62,11 @@ def fingerprint(inputs: Iterable[str | Path]) -> str:
     for item in inputs:
         digest.update(hashlib.sha256(item.read_bytes() if isinstance(item, Path) else item.encode()).digest())
     return digest.hexdigest()[:12]
+
+
+def run_tool(main: Callable[[], None]) -> None:
+    """A step that fails ends the tool with its message and exit code 1."""
+    try:
+        main()
+    except (ToolError, OSError) as error:
+        sys.exit(str(error))

@@ -8,7 +8,7 @@ from tools.arguments import one_of, positive, split_rewriter_options
 from tools.benchmark import call_table, chart, rewriter
 from tools.benchmark.timing import measure
 from tools.benchmark.variants import CONTROL, KEYLESS, PEER, STOCKS, UNBLOCKED, UNDER_RUN, VARIANTS, prepare
-from tools.cache import CACHE, ToolError, progress
+from tools.cache import CACHE, progress, run_tool
 from tools.harden import RELEASE
 
 CALLS = f"""Time calls into stock and hardened libraries, in turns, and set the overhead beside its goals.
@@ -68,18 +68,13 @@ def benchmark_rewriter(words: list[str], options: list[str]) -> None:
     print(rewriter.render(arguments.subjects or everything, options, not arguments.no_cfgfast))
 
 
-def main() -> int:
+def main() -> None:
     words, options = split_rewriter_options(sys.argv[1:])
-    try:
-        if words[:1] == ["rewriter"]:
-            benchmark_rewriter(words[1:], options)
-        else:
-            benchmark_calls(words, options)
-    except ToolError as error:
-        progress(str(error))
-        return 1
-    return 0
+    if words[:1] == ["rewriter"]:
+        benchmark_rewriter(words[1:], options)
+    else:
+        benchmark_calls(words, options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_tool(main)

@@ -10,7 +10,7 @@ from tools.arguments import positive
 from tools.benchmark import handshake
 from tools.benchmark.rewriter import watch
 from tools.benchmark.turns import piped, table, take_turns
-from tools.cache import ToolError, cached, fingerprint, progress, run
+from tools.cache import ToolError, cached, fingerprint, run, run_tool
 
 GOALS = {handshake.RUN: 0.06}
 _GROUP = "libgnutls.so", "libnettle.so", "libhogweed.so", "libgmp.so"
@@ -39,29 +39,20 @@ def _check_loaded(name: str, pid: int, folder: Path) -> None:
         raise ToolError(f"{name}: it did not load what it should, so its time would mean nothing")
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark.gnutls", description=__doc__)
     parser.add_argument("--processes", type=positive, default=9, metavar="N", help="fresh ones to pool (default: 9)")
     parser.add_argument("--folder", type=Path, help="one that `app` wrote for GnuTLS (default: write one)")
     arguments = parser.parse_args()
-    try:
-        with tempfile.TemporaryDirectory() as temporary:
-            command = [build(), *handshake.build()[1:]]
-            folder = (arguments.folder or harden(command[0], Path(temporary))).resolve()
-            variants = {
-                name: partial(piped, [*start, *command]) for name, start in handshake.folder_launchers(folder).items()
-            }
-            check = partial(_check_loaded, folder=folder)
-            print(
-                table(
-                    take_turns(variants, handshake.CONNECTIONS_A_TURN, arguments.processes, check), [*variants], GOALS
-                )
-            )
-    except (ToolError, OSError) as error:
-        progress(str(error))
-        return 1
-    return 0
+    with tempfile.TemporaryDirectory() as temporary:
+        command = [build(), *handshake.build()[1:]]
+        folder = (arguments.folder or harden(command[0], Path(temporary))).resolve()
+        variants = {
+            name: partial(piped, [*start, *command]) for name, start in handshake.folder_launchers(folder).items()
+        }
+        check = partial(_check_loaded, folder=folder)
+        print(table(take_turns(variants, handshake.CONNECTIONS_A_TURN, arguments.processes, check), [*variants], GOALS))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_tool(main)

@@ -17,7 +17,7 @@ from tools.arguments import positive
 from tools.benchmark import nginx
 from tools.benchmark.rewriter import Usage, watch
 from tools.benchmark.turns import Worker, piped, table, take_turns
-from tools.cache import ToolError, cached, fingerprint, progress, run
+from tools.cache import ToolError, cached, fingerprint, run, run_tool
 from tools.harden import harden_together
 
 STOCK, HEAP_WIPE, LIBRARIES, RUN = "stock", "heap wipe alone", "hardened libraries alone", "`run`"
@@ -103,25 +103,20 @@ def _second_run(first: Usage, second: Usage) -> str:
     return markdown.table(["`app`", "usage", "share of the CPU time", "goal"], rows)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark.handshake", description=__doc__)
     parser.add_argument("--processes", type=positive, default=9, metavar="N", help="fresh ones to pool (default: 9)")
     parser.add_argument("--folder", type=Path, help="one that `app` wrote for OpenSSL and nginx (default: write one)")
     arguments = parser.parse_args()
-    try:
-        with tempfile.TemporaryDirectory() as temporary:
-            program, *files = build()
-            runs = [] if arguments.folder else [harden(program, Path(temporary)) for _ in range(2)]
-            folder, processes = (arguments.folder or Path(temporary, "app")).absolute(), arguments.processes
-            print(compare(lambda launcher: piped([*launcher, program, *files]), folder, processes, GOALS), end="\n\n")
-            print(compare(lambda launcher: nginx.serving(launcher, *files), folder, processes, NGINX_GOALS), end="\n\n")
-    except (ToolError, OSError) as error:
-        progress(str(error))
-        return 1
+    with tempfile.TemporaryDirectory() as temporary:
+        program, *files = build()
+        runs = [] if arguments.folder else [harden(program, Path(temporary)) for _ in range(2)]
+        folder, processes = (arguments.folder or Path(temporary, "app")).absolute(), arguments.processes
+        print(compare(lambda launcher: piped([*launcher, program, *files]), folder, processes, GOALS), end="\n\n")
+        print(compare(lambda launcher: nginx.serving(launcher, *files), folder, processes, NGINX_GOALS), end="\n\n")
     if runs:
         print(_second_run(*runs))
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_tool(main)

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from pathlib import Path
 from tools import libraries
 from tools.arguments import positive
 from tools.benchmark.turns import Worker, piped, table, take_turns
-from tools.cache import ToolError, cached, fingerprint, progress, run
+from tools.cache import ToolError, cached, fingerprint, run, run_tool
 from tools.harden import harden
 
 MODULE = Path("/usr/lib/softhsm/libsofthsm2.so")
@@ -47,26 +46,21 @@ def check_keys(name: str, pid: int) -> None:
         raise ToolError(f"{name}: it does not use the protection keys that it should, so its time would mean nothing")
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark.pkcs11", description=__doc__)
     parser.add_argument("--processes", type=positive, default=9, metavar="N", help="fresh ones to pool (default: 9)")
     processes = parser.parse_args().processes
-    try:
-        crypto = libraries.libcrypto()
-        copies = {STOCK: (MODULE, crypto.loader_environment)}
-        for name, options in OPTIONS.items():
-            # The program calls only the module, so the same libcrypto serves both.
-            hardened = harden(crypto, ["--isolate-heap"]).library
-            (module,) = harden(libraries.LibrarySet((MODULE,), MODULE.parent), options).library.files
-            copies[name] = module, hardened.loader_environment
-        for job in ("sign", "encrypt"):
-            variants = {name: partial(logged_in, job, *copy) for name, copy in copies.items()}
-            print(f"{job}\n\n{table(take_turns(variants, JOBS_A_TURN, processes, check_keys), [*variants], {})}\n")
-    except (ToolError, OSError) as error:
-        progress(str(error))
-        return 1
-    return 0
+    crypto = libraries.libcrypto()
+    copies = {STOCK: (MODULE, crypto.loader_environment)}
+    for name, options in OPTIONS.items():
+        # The program calls only the module, so the same libcrypto serves both.
+        hardened = harden(crypto, ["--isolate-heap"]).library
+        (module,) = harden(libraries.LibrarySet((MODULE,), MODULE.parent), options).library.files
+        copies[name] = module, hardened.loader_environment
+    for job in ("sign", "encrypt"):
+        variants = {name: partial(logged_in, job, *copy) for name, copy in copies.items()}
+        print(f"{job}\n\n{table(take_turns(variants, JOBS_A_TURN, processes, check_keys), [*variants], {})}\n")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_tool(main)

@@ -20,7 +20,7 @@ from zeroize_rewrite._search.derived import aes_decryption_keys, aes_round_keys,
 from tools import markdown
 from tools.arguments import positive
 from tools.benchmark.rewriter import Usage, watch
-from tools.cache import SHOWN_OUTPUT, ToolError, progress, run
+from tools.cache import SHOWN_OUTPUT, ToolError, progress, run, run_tool
 
 TIMES_SHA256SUM, MOST_MEGABYTES = 3, 500
 PLANTED = 3
@@ -138,7 +138,7 @@ def against_aeskeyfind(folder: Path, mebibytes: int, peers_mebibytes: int) -> st
     return markdown.table(("measure", "result", "goal"), rows)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark.search", description=__doc__)
     parser.add_argument("--mebibytes", type=positive, default=2048, metavar="N", help="the core's size (default: 2048)")
     parser.add_argument("--secrets", type=positive, default=100, metavar="N", help="how many (default: 100)")
@@ -147,18 +147,13 @@ def main() -> int:
     parser.add_argument("--peer-mebibytes", type=positive, default=512, metavar="N", help="for that (default: 512)")
     parser.add_argument("--turns", type=positive, default=3, metavar="N", help="pairs of runs (default: 3)")
     arguments = parser.parse_args()
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            if arguments.unknown_keys:
-                print(against_aeskeyfind(Path(folder), arguments.mebibytes, arguments.peer_mebibytes))
-            else:
-                sizes = arguments.mebibytes, arguments.secrets, arguments.bytes
-                print(render(measure(Path(folder), *sizes, arguments.turns)))
-    except ToolError as error:
-        progress(str(error))
-        return 1
-    return 0
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.unknown_keys:
+            print(against_aeskeyfind(Path(folder), arguments.mebibytes, arguments.peer_mebibytes))
+        else:
+            sizes = arguments.mebibytes, arguments.secrets, arguments.bytes
+            print(render(measure(Path(folder), *sizes, arguments.turns)))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_tool(main)

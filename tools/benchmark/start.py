@@ -7,7 +7,6 @@ copy, so those rows are left out.
 import argparse
 import os
 import statistics
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +16,7 @@ from typing import NamedTuple
 from tools import markdown
 from tools.arguments import positive
 from tools.benchmark.turns import Worker, take_turns
-from tools.cache import CHECKOUT, ToolError, cached, fingerprint, progress, run
+from tools.cache import CHECKOUT, ToolError, cached, fingerprint, run, run_tool
 from tools.harden import app_folder
 
 RELEASE, NOW, GOAL = "ff46629", "now", 1.0
@@ -107,20 +106,15 @@ def _rows(paths: Sequence[Path], folders: Mapping[str, Path], passes: int) -> It
             yield how, program.name, *figures, f"{GOAL:.2f}"
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark.start", description=__doc__)
     parser.add_argument("--passes", type=positive, default=1, metavar="N", help="of 200 starts each (default: 1)")
     arguments = parser.parse_args()
-    try:
-        paths = build()
-        folders = {RELEASE: app_folder(paths, commit=RELEASE), NOW: app_folder(paths)}
-        header = ["started", "with", "stock, CPU microseconds", *folders, "ratio", "goal"]
-        print(markdown.table(header, [*_rows(paths, folders, arguments.passes)]))
-    except (ToolError, OSError) as error:
-        progress(str(error))
-        return 1
-    return 0
+    paths = build()
+    folders = {RELEASE: app_folder(paths, commit=RELEASE), NOW: app_folder(paths)}
+    header = ["started", "with", "stock, CPU microseconds", *folders, "ratio", "goal"]
+    print(markdown.table(header, [*_rows(paths, folders, arguments.passes)]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_tool(main)

@@ -1,14 +1,13 @@
 """Time HMAC in hardened libcrypto while no other call is open, and while 10,000 fibres wait inside the library."""
 
 import argparse
-import sys
 from functools import partial
 from pathlib import Path
 
 from tools import libraries
 from tools.arguments import positive
 from tools.benchmark.turns import piped, table, take_turns
-from tools.cache import ToolError, cached, fingerprint, progress, run
+from tools.cache import ToolError, cached, fingerprint, run, run_tool
 from tools.harden import harden
 
 MANY = "10,000 suspended calls"
@@ -16,32 +15,27 @@ SUSPENDED = {"no suspended call": 0, "none again": 0, MANY: 10_000}
 GOAL, CALLS_A_TURN = 0.10, 1000
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark.suspended", description=__doc__)
     parser.add_argument("--processes", type=positive, default=9, metavar="N", help="fresh ones to pool (default: 9)")
     arguments, source = parser.parse_args(), Path(__file__).with_name("suspended.c")
-    try:
-        built = cached(
-            f"build/suspended-{fingerprint([source])}",
-            lambda folder: run("cc", "-O2", source, "-o", folder / "suspended", "-lcrypto"),
-        )
-        library = harden(libraries.libcrypto()).library
+    built = cached(
+        f"build/suspended-{fingerprint([source])}",
+        lambda folder: run("cc", "-O2", source, "-o", folder / "suspended", "-lcrypto"),
+    )
+    library = harden(libraries.libcrypto()).library
 
-        def check_loaded(name: str, pid: int) -> None:
-            if str(library.files[0].resolve()) not in Path(f"/proc/{pid}/maps").read_text():
-                raise ToolError(f"{name}: it did not load the hardened library")
+    def check_loaded(name: str, pid: int) -> None:
+        if str(library.files[0].resolve()) not in Path(f"/proc/{pid}/maps").read_text():
+            raise ToolError(f"{name}: it did not load the hardened library")
 
-        variants = {
-            name: partial(piped, [built / "suspended", str(count)], library.loader_environment)
-            for name, count in SUSPENDED.items()
-        }
-        rounds = take_turns(variants, CALLS_A_TURN, arguments.processes, check_loaded)
-    except (ToolError, OSError) as error:
-        progress(str(error))
-        return 1
+    variants = {
+        name: partial(piped, [built / "suspended", str(count)], library.loader_environment)
+        for name, count in SUSPENDED.items()
+    }
+    rounds = take_turns(variants, CALLS_A_TURN, arguments.processes, check_loaded)
     print(table(rounds, list(SUSPENDED), {MANY: GOAL}))
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_tool(main)

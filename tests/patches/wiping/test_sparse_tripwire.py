@@ -15,7 +15,8 @@ SOURCE = r"""
     long result; \
     __asm__ volatile("test %4, %4; je 1f; sub $2048, %%rsp; movq $0, (%%rsp); add $2048, %%rsp; 1:" \
                      "movups (%2), %%xmm5; sub $" #n ", %%rsp; syscall; add $" #n ", %%rsp" \
-                     : "=a"(result) : "a"(62L), "r"(key), "D"(process), "r"(goes_deep), "S"(10L) : "rcx", "r11", "xmm5"); \
+                     : "=a"(result) : "a"(62L), "r"(key), "D"(process), "r"(goes_deep), "S"(10L) \
+                     : "rcx", "r11", "xmm5"); \
     return result; }
 #include <stdlib.h>
 void *allocates(long size) { return (char *)malloc(size) + 1; }

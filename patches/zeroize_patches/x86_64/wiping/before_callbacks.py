@@ -7,10 +7,9 @@ import hashlib
 from collections.abc import Sequence
 
 from zeroize_patches.specs import Additions, BeforeCallback, Mark, Settings
-from zeroize_patches.x86_64.abi import RED_ZONE
 from zeroize_patches.x86_64.system import saving
 
-from . import callers, leaving, leftovers, stubs
+from . import callers, inner_frames, leaving, leftovers, stubs
 from .leftovers import JUMP_TO_R11
 
 
@@ -28,14 +27,7 @@ def before_jump(name: str, spec: BeforeCallback | None, target_below_red_zone: s
     if spec is None:
         return ""
     return f"""
-        lea rsp, [rsp - {RED_ZONE}]
-        .cfa rsp, {RED_ZONE + 8}
-        push {target_below_red_zone}
-        .cfa rsp, {RED_ZONE + 16}
-        call @take_if_outside
-        .cfa rsp, {RED_ZONE + 8}
-        lea rsp, [rsp + {RED_ZONE}]
-        .cfa rsp, 8
+        {inner_frames.before_jump(target_below_red_zone, "take_if_outside")}
         jb @{name}.inside
         call @{_label(spec)}
     {name}.inside:

@@ -199,14 +199,14 @@ def _each(mnemonic: str, names: Sequence[str]) -> str:
     return "\n".join(f"{mnemonic} {name}" for name in names)
 
 
-def before_jump(target: str) -> str:
-    """Goes before a jump to code that may read stack arguments. It keeps the red zone, which may still be live."""
+def before_jump(target: str, routine: str = "hand_over") -> str:
+    """Gives a jump's target to a routine. It keeps the red zone, which may still be live."""
     return f"""
         lea rsp, [rsp - {RED_ZONE}]
         .cfa rsp, {RED_ZONE + 8}
         push {target}
         .cfa rsp, {RED_ZONE + 16}
-        call @hand_over
+        call @{routine}
         .cfa rsp, {RED_ZONE + 8}
         lea rsp, [rsp + {RED_ZONE}]
         .cfa rsp, 8
