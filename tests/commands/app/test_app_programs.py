@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 from support.building import need, tool
+from zeroize_rewrite._app.status import folder_status
 from zeroize_rewrite._cli import main
 
 pytestmark = pytest.mark.slow
@@ -123,7 +124,10 @@ def test_nginx_with_curl(compare, folder, env):
                 for options in ["--tlsv1.3 --http2", "--tls-max 1.2 --http1.1"] * 5:
                     answer = tool(*fetch, *options.split(), f"https://localhost:{port}/file", env=env)
                     results.append((answer, Path("got").read_bytes() == content))
-                assert main(["status", str(folder), "--pid", str(server.pid)]) == (0 if launcher else 1)
+                status = folder_status(folder, server.pid)
+                assert bool(status.unprotected) == (not launcher)
+                # glibc opens the machine's name services, and systemd's has crypto of its own.
+                assert [each for each in status.stale if "/libnss_systemd" not in each] == []
             finally:
                 server.terminate()
         return results, server.returncode
