@@ -10,9 +10,9 @@ from support.key_on_stack import library
 from zeroize_analysis.facts import RegisterEffects
 from zeroize_analysis.program.pipeline import analyse
 from zeroize_analysis.x86_64.decode import WATCHED
-from zeroize_rewrite import Options, rewrite, verify
+from zeroize_rewrite import Options, VerificationError, rewrite, verify
 from zeroize_rewrite._cli import main
-from zeroize_rewrite._core.plan import analysed, cross_check
+from zeroize_rewrite._core.plan import analysed, cross_check, leftovers
 from zeroize_rewrite._core.verify import real_code
 
 
@@ -116,6 +116,30 @@ def test_an_index_that_strays_into_the_headers_is_no_difference(tmp_path):
 def test_a_stub_that_looks_at_a_null_lock_is_no_difference(tmp_path):
     source = "int pthread_mutex_lock(); int op(void **holder) { return pthread_mutex_lock(*holder) + 1; }"
     assert rewrite(library(tmp_path, "locks", source), tmp_path / "out.so").real_code.corrected == []
+
+
+# `fill` may write vector registers and `notify` may call back, but with the numbers of a made-up call neither does.
+ON_THE_WAY = """#define VECTORS "xmm0", "xmm1", "xmm2"
+__attribute__((noipa)) static long fill(long kind, void *from) {
+    if (kind == 123456) __asm__ volatile(".irp n, 0, 1, 2; movups (%0), %%xmm\\\\n; .endr" :: "r"(from) : VECTORS);
+    return kind & 3;
+}
+__attribute__((noipa)) static double notify(long kind, double (*back)(void), double half) {
+    return kind == 123456 ? back() + 1 : 2 * half;
+}
+__attribute__((noipa)) static int tell(long kind, int (*back)(void)) { return kind == 123456 ? back() + 1 : 0; }
+int op(long kind, void *from, void *back) { return tell(kind + fill(kind, from), back) + 1; }
+double doubled(long kind, void *from, void *back) { return notify(kind, back, fill(kind, from) + 1); }"""
+
+
+def test_a_leftover_that_is_cleared_on_the_way_to_a_callback_is_no_difference(tmp_path):
+    assert rewrite(library(tmp_path, "way", ON_THE_WAY), dry_run=True).real_code.corrected == []
+
+
+def test_an_argument_that_is_cleared_on_the_way_is_a_difference(tmp_path, monkeypatch):
+    monkeypatch.setattr(leftovers, "registers_of", lambda state: ("xmm0",))
+    with pytest.raises(VerificationError, match="doubled: the result in xmm0 differs"):
+        rewrite(library(tmp_path, "way", ON_THE_WAY), dry_run=True)
 
 
 def test_a_declared_depth_that_is_too_small_ends_the_rewrite(workshop, tmp_path, capsys):

@@ -6,9 +6,13 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain, pairwise, zip_longest
 
+from iced_x86 import FlowControl
+from zeroize_analysis.elf.image import Image
 from zeroize_analysis.elf.structures import PT, WRITE, align_up
 from zeroize_analysis.elf.unwind import UnwindTables
-from zeroize_patches.specs import Clearing, InsideCall, Trampoline, WrapStrategy
+from zeroize_analysis.x86_64.iced import decode_at
+from zeroize_analysis.x86_64.usage import BITS, usage_of
+from zeroize_patches.specs import UPPER_XMM0, Clearing, InsideCall, Trampoline, WrapStrategy
 from zeroize_patches.x86_64.abi import PAGE
 
 from zeroize_rewrite._contract import ARITHMETIC_FLAGS, CONSTANT_FLAGS, returned_bytes
@@ -147,7 +151,7 @@ class Bodies:
             raise BreachError(f"it {run.stop}, while the stock one returns")
         hardened = self.hardened.aftermath()
         if different := _differences(self._visible(wrapped, stock), self._visible(wrapped, hardened), self._same):
-            different -= self._unstable(wrapped, call, stock_run, stock)
+            different -= self._unstable(wrapped, call, stock_run, stock) | self._cleared_leftovers(run)
         if different:
             name, offset = min(different)
             raise BreachError(f"{name} differs from the stock one's{f' at byte {offset}' if offset else ''}")
@@ -171,6 +175,21 @@ class Bodies:
         if "flags" in settings.clear and hardened.after.flags & ARITHMETIC_FLAGS != CONSTANT_FLAGS:
             raise BreachError("the flags are not constant")
         return stock
+
+    def _cleared_leftovers(self, run: Run) -> set[Place]:
+        """What a stub has cleared on the way to a callback that then did not come, and that nothing has written since.
+
+        No caller can keep a value there across such a call, so the stock function only returns with it by chance.
+        """
+        base, manifest, places = self.hardened.base, self._manifest, set[Place]()
+        stubs, written = {manifest.code + at: stub for at, stub in manifest.stubs}, 0
+        for block in dict.fromkeys(at - base for at in reversed(run.trace)):
+            if self.stock.library.image.is_code(block):
+                written |= _written_in_block(self.stock.library.image, block)
+            for cleared in stubs[block].clears if block in stubs else ():
+                name, offsets = ("xmm0", [8]) if cleared == UPPER_XMM0 else (cleared, [0, 8])
+                places |= {(f"the result in {name}", at) for at in offsets if not written & BITS[name]}
+        return places
 
     def _calls_uncovered(self, stock: Run) -> bool:
         """Whether a pointer led to a function that can have no mark. The report names that function as a gap."""
@@ -259,6 +278,13 @@ class Bodies:
             size = min(depth + PAGE, rsp - machine.memory.find(rsp).start)
             if count := size - machine.memory.read(rsp - size, size).count(0):
                 yield f"{count} bytes on its private stack"
+
+
+def _written_in_block(image: Image, start: int) -> int:
+    written = 0
+    while (instruction := decode_at(image, start)).flow_control == FlowControl.NEXT:
+        written, start = written | usage_of(instruction).changes, instruction.next_ip
+    return written
 
 
 def with_room_for_marks(call: TrialCall) -> TrialCall:
