@@ -86,8 +86,9 @@ def app_folder(files: Sequence[Path], options: Sequence[str] = (), commit: str |
 
 
 def copy_by_app(library: Path, options: Sequence[str] = ()) -> Path:
-    """The copy that `app` writes for a library."""
-    return next(app_folder([library], options).glob(f"copies/*/root/{library.name.partition('.so')[0]}.so*"))
+    """The copy that `run` maps for a library: the direct one, where `app` writes that."""
+    copies = app_folder([library], options).glob(f"copies/*/root/{library.name.partition('.so')[0]}.so*")
+    return max((copy for copy in copies if not copy.is_symlink()), key=lambda copy: copy.suffix == ".direct")
 
 
 def _source_path(commit: str) -> str:
