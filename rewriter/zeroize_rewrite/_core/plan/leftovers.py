@@ -11,6 +11,7 @@ from zeroize_analysis.x86_64.usage import RESULTS, bits, names_of
 from zeroize_patches.specs import UPPER_XMM0, Leaving
 
 from .analysed import AnalysedLibrary
+from .leaving_imports import LEAVING
 
 # A direct call clears whether or not a callback follows, for a few nanoseconds. In a file that has more of those and of
 # pointers with vector data before them, they are part of its inner dispatch.
@@ -51,7 +52,10 @@ def find_leftovers(library: AnalysedLibrary, functions: Collection[Function], le
 
 
 def _may_lead_outside(call: CallSite) -> bool:
-    return call.route == "pointer" and (call.is_open or bool(call.imports)) and not keeps_registers(call)
+    """Rust calls `memcpy` through a register. That needs no more than a direct call does, which is its allowance."""
+    is_allowed_for = not call.is_tail and all(libc.cannot_block(name) and name not in LEAVING for name in call.imports)
+    is_foreign = call.is_open or (bool(call.imports) and not is_allowed_for)
+    return call.route == "pointer" and is_foreign and not keeps_registers(call)
 
 
 def _towards_callbacks(
