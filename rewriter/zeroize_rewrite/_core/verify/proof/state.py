@@ -161,6 +161,9 @@ class SymbolicState:
         """What the path has not written or read before is secret."""
         end, is_secret, is_mixed = address + size, False, False
         for write in reversed(self.stack):
+            is_near = write.low.terms == address.terms == write.high.terms  # as most are, and then no solver is needed
+            if is_near and (write.low.constant >= end.constant or write.high.constant <= address.constant):
+                continue
             if not is_mixed and write.value is not None and write.low == address and write.high == end:
                 return write.value if size == 8 else self.unsigned(write.value, size)
             if write.is_reading or self.proves(_apart(address, end, write.low, write.high)):
