@@ -197,7 +197,7 @@ static int execute_listed(enum function function, const char *path, const char *
 }
 
 #define LISTED(name, function)                                                                                         \
-    EXPORTED int name(const char *path, const char *first, ...) {                                                        \
+    EXPORTED int name(const char *path, const char *first, ...) {                                                      \
         va_list rest;                                                                                                  \
         va_start(rest, first);                                                                                         \
         int result = execute_listed(function, path, first, rest);                                                      \
@@ -210,8 +210,8 @@ LISTED(execle, EXECVE)
 LISTED(execlp, EXECV_P)
 
 #define SPAWNER(name, function)                                                                                        \
-    EXPORTED int name(int *process, const char *path, const posix_spawn_file_actions_t *actions,                         \
-                    const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[]) {         \
+    EXPORTED int name(int *process, const char *path, const posix_spawn_file_actions_t *actions,                       \
+                      const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[]) {       \
         return start_child(                                                                                            \
             (struct call){function, path, arguments, environment, 0, 0, process, actions, attributes, 0});             \
     }
