@@ -102,6 +102,7 @@ def test_in_place_on_a_full_disk(command, site, monkeypatch):
 
 
 def test_the_next_run_removes_the_copy_that_a_killed_one_began(command, site):
+    rewrite_package(site, "copies/site")  # with the cache filled, every run takes the same steps
     for step in count():
         shutil.rmtree("copies", ignore_errors=True)
         assert is_killed(lambda: rewrite_package(site, "copies/site"), step)

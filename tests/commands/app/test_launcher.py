@@ -176,3 +176,14 @@ def test_a_checkout_that_is_not_built_says_how(monkeypatch, capsys):
     assert main(["app", "bin/copied", "-o", "new"]) == 2
     assert "runtime/build.py" in capsys.readouterr().err
     assert not Path("new").exists()
+
+
+def test_gdb_unwinds_through_the_preloaded_library():
+    need("gdb")
+    source = """#include <pthread.h>
+        void *work(void *none) { __builtin_trap(); }
+        int main(void) { pthread_t thread; pthread_create(&thread, 0, work, 0); pthread_join(thread, 0); }"""
+    tool("gcc", "-xc", "-", "-o", "traps", input=source)
+    commands = ("-ex", "set exec-wrapper out/run", "-ex", "run", "-ex", "backtrace")
+    frames = [line for line in tool("gdb", "-q", "-batch", *commands, "./traps").splitlines() if line.startswith("#")]
+    assert len(frames) == 4 and "zeroize-wipe.so" in frames[1]

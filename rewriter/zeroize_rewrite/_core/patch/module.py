@@ -12,7 +12,9 @@ from zeroize_analysis.elf.structures import (
     HEADER,
     PT,
     READ,
+    SECTION,
     SEGMENT,
+    SHT,
     SYMBOL,
     WRITE,
     Segment,
@@ -25,7 +27,7 @@ from zeroize_patches.x86_64.assembler import Assembly
 
 _IDENTITY, _IDENTITY_32 = b"\x7fELF\x02\x01\x01", b"\x7fELF\x01\x01\x01"
 _SHARED_OBJECT, _X86_64, _I386, _GLOBAL, _DT_SYMENT = 3, 62, 3, 0x10, 11
-_DF_1_INITFIRST = 0x20
+_DF_1_INITFIRST, _SHF_ALLOC = 0x20, 2
 _SEGMENTS = 5
 
 
@@ -73,10 +75,12 @@ def shared_library(assembly: Assembly) -> bytes:
 def with_data_segment(program: bytes, data: bytes) -> bytes:
     """Maps `data` on the first page past the end of a program or module from the run-time.
 
-    Its header takes the place of PT_PHDR, which a loader needs only in a dynamic program. The section headers go, as
-    they would let `strip` drop the data.
+    Its header takes the place of PT_PHDR, which a loader needs only in a dynamic program. It also gets a section, or
+    `strip` would drop it. gdb needs the other sections to unwind.
     """
-    *start, table_at, _, flags, header_size, entry_size, count, _, _, _ = HEADER.unpack_from(program)
+    *start, table_at, sections_at, flags, header_size, entry_size, count, _, sections, names = HEADER.unpack_from(
+        program
+    )
     table_end = table_at + count * entry_size
     segments = [Segment(*fields) for fields in SEGMENT.iter_unpack(program[table_at:table_end])]
     loads = [each for each in segments if each.type == PT.LOAD]
@@ -84,12 +88,15 @@ def with_data_segment(program: bytes, data: bytes) -> bytes:
     assert len(loads) + len(others) < count, "the program has no PT_PHDR"
     offset, address = align_up(len(program), PAGE), align_up(loads[-1].address + loads[-1].size, PAGE)
     added = Segment(PT.LOAD, READ, offset, address, address, len(data), len(data), PAGE)
+    section = SECTION.pack(0, SHT.PROGBITS, _SHF_ALLOC, address, offset, len(data), 0, 0, 1, 0)
+    end, sizes = align_up(offset + len(data), 8), (header_size, entry_size, count, SECTION.size, sections + 1)
     return _place(
         {
-            0: HEADER.pack(*start, table_at, 0, flags, header_size, entry_size, count, 0, 0, 0),
+            0: HEADER.pack(*start, table_at, end, flags, *sizes, names),
             table_at: b"".join(SEGMENT.pack(*each) for each in (*loads, added, *others)),
             table_end: program[table_end:],
             offset: data,
+            end: program[sections_at : sections_at + sections * SECTION.size] + section,
         }
     )
 
