@@ -146,3 +146,8 @@ def test_a_declared_depth_that_is_too_small_ends_the_rewrite(workshop, tmp_path,
     (policy := tmp_path / "policy.toml").write_text('version = 1\n[[function]]\nmatch = "leaves_a_hole"\ndepth = 256\n')
     assert main([str(workshop.library("depth")), "--policy", str(policy), "--dry-run"]) == 3
     assert "Check what your policy or header says of it" in capsys.readouterr().err
+
+
+def test_a_release_that_keeps_the_flags_may_wipe_all_that_its_function_reserves():
+    """libnsl gives back an array's stack between a test and its branch."""
+    assert all(entry.grade != "uncovered" for entry in rewrite("libnsl.so.2", dry_run=True).entries)

@@ -159,11 +159,13 @@ def sweeping(emulator: TrampolineEmulator, settings: Settings, moved: DetourStep
 def moving_rsp_under_frame(trial: Trial, moved: DetourStep, start: int) -> None:
     emulator, before = trial.emulator, list[int]()
     assert isinstance(moved.action, RspWrite)
-    reserve, is_release = moved.action.reserve, moved.action.is_release
+    reserve, keeps_flags, is_release = moved.action
 
     def jump() -> None:
         rsp = trial.deepest + RED_ZONE + MARK_STACK
         rsp = max(rsp, align_up(trial.deepest + reserve, 16)) if raises_by_a_constant(moved) else rsp
+        if is_release and keeps_flags:  # it cannot be skipped, and may wipe what its function reserves
+            trial.deepest = min(trial.deepest, rsp - reserve)
         before.extend(_aim_rsp_write(emulator, moved, rsp, 0 if is_release else -GROWTH))
         emulator.on_arrival = arrive
         emulator.go(BASE + start)
