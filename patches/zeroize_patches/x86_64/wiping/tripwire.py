@@ -19,9 +19,10 @@ from zeroize_patches.x86_64.system import saving
 
 SPACING = 384
 SPAN = SPACING * 8
+_SPARSE_SPACING = 824  # so that a whole word lies in the first 832 bytes of any register area
 PAINT = -0x5A17C0DF
 # Below the floor, from high to low.
-OFFSETS, SPARSE_OFFSETS = tuple(range(8, SPAN, SPACING)), tuple(range(8, SPAN, 824))
+OFFSETS, SPARSE_OFFSETS = tuple(range(8, SPAN, SPACING)), tuple(range(8, SPAN, _SPARSE_SPACING))
 
 
 def overhang(settings: Settings) -> int:

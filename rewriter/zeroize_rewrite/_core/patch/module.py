@@ -25,9 +25,11 @@ from zeroize_patches.x86_64 import cfi
 from zeroize_patches.x86_64.abi import PAGE
 from zeroize_patches.x86_64.assembler import Assembly
 
+from .sections import ALLOCATED
+
 _IDENTITY, _IDENTITY_32 = b"\x7fELF\x02\x01\x01", b"\x7fELF\x01\x01\x01"
 _SHARED_OBJECT, _X86_64, _I386, _GLOBAL, _DT_SYMENT = 3, 62, 3, 0x10, 11
-_DF_1_INITFIRST, _SHF_ALLOC = 0x20, 2
+_DF_1_INITFIRST = 0x20
 _SEGMENTS = 5
 
 
@@ -88,7 +90,7 @@ def with_data_segment(program: bytes, data: bytes) -> bytes:
     assert len(loads) + len(others) < count, "the program has no PT_PHDR"
     offset, address = align_up(len(program), PAGE), align_up(loads[-1].address + loads[-1].size, PAGE)
     added = Segment(PT.LOAD, READ, offset, address, address, len(data), len(data), PAGE)
-    section = SECTION.pack(0, SHT.PROGBITS, _SHF_ALLOC, address, offset, len(data), 0, 0, 1, 0)
+    section = SECTION.pack(0, SHT.PROGBITS, ALLOCATED, address, offset, len(data), 0, 0, 1, 0)
     end, sizes = align_up(offset + len(data), 8), (header_size, entry_size, count, SECTION.size, sections + 1)
     return _place(
         {
